@@ -1,0 +1,17 @@
+#pragma once
+
+#include "backend/backend.h"
+
+namespace longtune {
+
+// Memory and copies for a back end whose device is the host's own processor. A copy is done when
+// it returns.
+class HostBackend : public Backend {
+ public:
+  Memory allocate(Space space, int64_t bytes) override;
+  Event copy(Tensor to, Tensor from) override;
+  void wait(Event /*event*/) override {}
+  void finish() override {}
+};
+
+}  // namespace longtune
