@@ -1,0 +1,31 @@
+"""The errors that longtune raises, one for each exit code of the command line."""
+
+
+class LongtuneError(Exception):
+    """The run failed."""
+
+    exit_code = 1
+
+
+class InputError(LongtuneError, ValueError):
+    """An option, a data row or a model file is at fault."""
+
+    exit_code = 2
+
+
+class DoesNotFitError(LongtuneError):
+    """No layout fits the memory."""
+
+    exit_code = 3
+
+
+class MachineError(LongtuneError):
+    """The machine is in the way: its devices, driver or disk."""
+
+    exit_code = 4
+
+
+class StoppedError(LongtuneError):
+    """A signal stopped the run, and its work is saved."""
+
+    exit_code = 75
