@@ -1,0 +1,207 @@
+#include "backend/torch/torch_kernels.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/silu.h>
+
+#include <cmath>
+
+namespace longtune {
+namespace {
+
+at::ScalarType scalar_type(DType dtype) {
+  switch (dtype) {
+    case DType::float64:
+      return at::kDouble;
+    case DType::float32:
+      return at::kFloat;
+    case DType::bfloat16:
+      return at::kBFloat16;
+    case DType::float16:
+      return at::kHalf;
+    case DType::int32:
+      return at::kInt;
+    case DType::byte:
+      break;
+  }
+  return at::kByte;
+}
+
+at::ScalarType working_type(DType dtype) {
+  if (dtype == DType::int32) return at::kLong;
+  return dtype == DType::float64 ? at::kDouble : at::kFloat;
+}
+
+at::Tensor inverse_rms(const at::Tensor& x, double epsilon) {
+  return (x.square().mean(-1, /*keepdim=*/true) + epsilon).rsqrt();
+}
+
+// PyTorch has no arithmetic on uint32, so Dropout's words are the low halves of int64 values.
+at::Tensor low_word(const at::Tensor& bits) { return bits.bitwise_and(int64_t{UINT32_MAX}); }
+
+// Taken as signed, the factor gives the same low word and cannot overflow int64.
+at::Tensor multiply_words(const at::Tensor& words, uint32_t factor) {
+  return low_word(words * static_cast<int32_t>(factor));
+}
+
+at::Tensor scramble(const at::Tensor& bits) {
+  const auto fold = [](const at::Tensor& words, int shift) {
+    return words ^ words.__rshift__(shift);
+  };
+  const at::Tensor once = multiply_words(fold(low_word(bits), 16), Dropout::first_multiplier);
+  return fold(multiply_words(fold(once, 15), Dropout::second_multiplier), 16);
+}
+
+at::Tensor running_mean(const at::Tensor& mean, const at::Tensor& value, double beta) {
+  return beta * mean + (1 - beta) * value;
+}
+
+}  // namespace
+
+at::Tensor TorchKernels::view(Tensor tensor) const {
+  return at::from_blob(tensor.data(), {tensor.rows(), tensor.columns()}, {tensor.stride(), 1},
+                       at::device(device_).dtype(scalar_type(tensor.dtype())));
+}
+
+at::Tensor TorchKernels::load(Tensor tensor) const {
+  return view(tensor).to(working_type(tensor.dtype()), /*non_blocking=*/false, /*copy=*/true,
+                         at::MemoryFormat::Contiguous);
+}
+
+void TorchKernels::store(Tensor out, const at::Tensor& value, Write write) const {
+  const at::Tensor matrix = value.reshape({out.rows(), out.columns()});
+  view(out).copy_(write == Write::add ? load(out) + matrix : matrix);
+}
+
+void TorchKernels::fill(Tensor out, double value) { view(out).fill_(value); }
+
+void TorchKernels::convert(Tensor out, Tensor in) { view(out).copy_(view(in)); }
+
+void TorchKernels::gemm(Tensor out, Factor a, Factor b, Write write, double scale) {
+  const auto factor = [&](Factor matrix) {
+    const at::Tensor values = load(matrix.tensor).to(working_type(out.dtype()));
+    return matrix.transposed ? values.t() : values;
+  };
+  store(out, scale * factor(a).mm(factor(b)), write);
+}
+
+void TorchKernels::add_bias(Tensor out, Tensor bias) { store(out, load(out) + load(bias)); }
+
+void TorchKernels::add_column_sums(Tensor sums, Tensor in) {
+  store(sums, load(in).sum(0), Write::add);
+}
+
+void TorchKernels::add_squares(Tensor total, Tensor in) {
+  store(total, load(in).square().sum(), Write::add);
+}
+
+void TorchKernels::gather_rows(Tensor out, Tensor table, Tensor indices) {
+  store(out, view(table).index_select(0, load(indices).flatten()));
+}
+
+void TorchKernels::scatter_add_rows(Tensor table, Tensor in, Tensor indices, int32_t skipped) {
+  // A skipped row adds zeros to row 0, since leaving it out would wait for the device.
+  const at::Tensor rows = load(indices);
+  const at::Tensor is_skipped = rows == skipped;
+  const at::Tensor sums = view(table).to(working_type(table.dtype()));
+  sums.index_add_(0, rows.masked_fill(is_skipped, 0).flatten(),
+                  load(in).masked_fill(is_skipped, 0).to(sums.dtype()));
+  if (sums.scalar_type() != scalar_type(table.dtype())) store(table, sums);
+}
+
+void TorchKernels::rms_norm(Tensor out, Tensor x, Tensor weight, double epsilon) {
+  const at::Tensor runs = load(x).view({-1, weight.columns()});
+  store(out, runs * inverse_rms(runs, epsilon) * load(weight));
+}
+
+void TorchKernels::rms_norm_backward(Tensor d_x, Tensor d_weight, Tensor d_out, Tensor x,
+                                     Tensor weight, double epsilon, Write write) {
+  const at::Tensor runs = load(x).view({-1, weight.columns()});
+  const at::Tensor d_runs = load(d_out).view_as(runs);
+  const at::Tensor scale = inverse_rms(runs, epsilon);
+  const at::Tensor normal = runs * scale;
+  const at::Tensor d_normal = d_runs * load(weight);
+  store(d_x, scale * (d_normal - normal * (d_normal * normal).mean(-1, /*keepdim=*/true)), write);
+  if (!d_weight.empty()) store(d_weight, (d_runs * normal).sum(0), Write::add);
+}
+
+void TorchKernels::rotary_table(Tensor table, Tensor positions, Tensor frequencies, double scale) {
+  const at::Tensor angles = load(positions) * load(frequencies);
+  store(table, scale * at::cat({angles.cos(), angles.sin()}, -1));
+}
+
+void TorchKernels::rotate(Tensor out, Tensor x, Tensor table, Direction direction) {
+  const auto halves = load(x).view({x.rows(), -1, table.columns()}).chunk(2, -1);
+  const auto turn = load(table).unsqueeze(1).chunk(2, -1);
+  const at::Tensor& u = halves[0];
+  const at::Tensor& v = halves[1];
+  const at::Tensor& cos = turn[0];
+  const at::Tensor sin = direction == Direction::forward ? turn[1] : -turn[1];
+  store(out, at::cat({u * cos - v * sin, v * cos + u * sin}, -1));
+}
+
+void TorchKernels::swiglu(Tensor out, Tensor gate_up) {
+  const auto halves = load(gate_up).chunk(2, -1);
+  store(out, at::silu(halves[0]) * halves[1]);
+}
+
+void TorchKernels::swiglu_backward(Tensor d_gate_up, Tensor d_out, Tensor gate_up) {
+  const auto halves = load(gate_up).chunk(2, -1);
+  const at::Tensor& gate = halves[0];
+  const at::Tensor& up = halves[1];
+  const at::Tensor d_product = load(d_out);
+  const at::Tensor sigmoid = gate.sigmoid();
+  const at::Tensor d_gate = d_product * up * sigmoid * (1 + gate * (1 - sigmoid));
+  store(d_gate_up, at::cat({d_gate, d_product * gate * sigmoid}, -1));
+}
+
+void TorchKernels::dropout(Tensor out, Tensor in, Tensor samples, Tensor positions, Dropout dropout,
+                           Write write) {
+  const at::Tensor keys =
+      scramble(scramble(load(samples) ^ int64_t{dropout.key}) ^ load(positions));
+  const at::Tensor columns = at::arange(in.columns(), keys.options());
+  const at::Tensor draws = scramble(keys + multiply_words(columns, Dropout::column_step));
+  const at::Tensor dropped = draws < int64_t{dropout.threshold()};
+  store(out, (load(in) / (1 - dropout.probability)).masked_fill(dropped, 0), write);
+}
+
+void TorchKernels::cross_entropy(Tensor losses, Tensor d_logits, Tensor logits, Tensor targets,
+                                 Tensor weights) {
+  const at::Tensor log_probabilities = load(logits).log_softmax(-1);
+  const at::Tensor target = load(targets);
+  const at::Tensor weight = load(weights);
+  store(losses, weight * -log_probabilities.gather(-1, target));
+  if (d_logits.empty()) return;
+  store(d_logits, weight * log_probabilities.exp().scatter_(-1, target, -1, "add"));
+}
+
+void TorchKernels::optimize(Tensor weights, Moments moments, Tensor gradients, Update update) {
+  const at::Tensor weight = load(weights);
+  const at::Tensor decay = update.decay * weight;
+  const at::Tensor gradient = update.gradient_scale * load(gradients);
+  const auto advance = [&](Tensor moment, const at::Tensor& value, double beta) {
+    at::Tensor mean = running_mean(load(moment), value, beta);
+    store(moment, mean);
+    return mean;
+  };
+  at::Tensor step;
+  if (update.rule == Rule::adamw) {
+    const auto unbiased = [&](Tensor moment, const at::Tensor& value, double beta) {
+      return advance(moment, value, beta) / (1 - std::pow(beta, update.step));
+    };
+    const at::Tensor mean = unbiased(moments.mean, gradient, update.beta1);
+    const at::Tensor square = unbiased(moments.square, gradient.square(), update.beta2);
+    step = mean / (square.sqrt() + update.epsilon) + decay;
+  } else {
+    step = gradient + decay;
+    if (update.rule == Rule::rmsprop) {
+      step /= advance(moments.square, step.square(), update.beta2).sqrt() + update.epsilon;
+    }
+  }
+  store(weights, weight - update.rate * step);
+}
+
+}  // namespace longtune
