@@ -1,0 +1,80 @@
+#include "kernels/kernel_test.h"
+
+namespace longtune {
+namespace {
+
+enum class Transposed { neither, a, b };
+constexpr std::array orientations{Transposed::neither, Transposed::a, Transposed::b};
+
+// out [rows, columns] from a [rows, depth] and b [depth, columns].
+struct Product {
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t depth = 0;
+  Transposed transposed = Transposed::neither;
+  Write write = Write::assign;
+  DType out = wide;
+  DType a = wide;
+  DType b = wide;
+
+  void operator()(Trial& trial) const {
+    const auto factor = [&](DType dtype, Shape shape, Transposed which) -> Factor {
+      if (which != transposed) return trial.input(dtype, shape);
+      return longtune::transposed(trial.input(dtype, {shape.columns, shape.rows}));
+    };
+    const Tensor result = trial.destination(out, {rows, columns}, random_walk(depth), write);
+    const Factor left = factor(a, {rows, depth}, Transposed::a);
+    const Factor right = factor(b, {depth, columns}, Transposed::b);
+    trial.kernels().gemm(result, left, right, write, write == Write::add ? -0.75 : 1);
+  }
+};
+
+TEST_P(Kernel, GemmAtAwkwardSizes) {
+  for (Product product : std::initializer_list<Product>{
+           {1, 1, 1}, {1, 65, 63}, {63, 1, 64}, {65, 64, 1}, {64, 63, 65}, {65, 8, 63}}) {
+    for (const Transposed which : orientations) {
+      for (const Write write : writes) {
+        product.transposed = which;
+        product.write = write;
+        check(product);
+      }
+    }
+  }
+}
+
+TEST_P(Kernel, GemmAcrossCacheBlocks) {
+  for (Product product : std::initializer_list<Product>{
+           {1103, 19, 33}, {7, 4201, 9}, {13, 35, 1301}, {151, 275, 290}}) {
+    for (const Transposed which : orientations) {
+      product.transposed = which;
+      check(product);
+    }
+  }
+}
+
+TEST_P(Kernel, GemmMixesTypes) {
+  for (const Transposed which : orientations) {
+    for (const DType out : activation_types) {
+      for (const DType a : weight_types) {
+        for (const DType b : weight_types) check(Product{19, 35, 21, which, Write::add, out, a, b});
+      }
+    }
+  }
+}
+
+TEST_P(Kernel, GemmRoundsALongSumOnce) {
+  for (const Transposed which : orientations) {
+    for (const Write write : writes) check(Product{13, 35, 1301, which, write, DType::bfloat16});
+  }
+}
+
+TEST_P(Kernel, GemmScalesWhatItAssigns) {
+  check([](Trial& trial) {
+    const Tensor out = trial.output(wide, {7, 17}, random_walk(5));
+    const Tensor a = trial.input(wide, {7, 5});
+    trial.kernels().gemm(out, a, trial.input(wide, {5, 17}), Write::assign, 2.5);
+  });
+}
+
+}  // namespace
+}  // namespace longtune

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <array>
+#include <functional>
+#include <memory>
+#include <ostream>
+#include <string>
+#include <vector>
+
+#include "kernels/trial.h"
+
+namespace longtune {
+
+inline constexpr DType wide = DType::float32;
+inline constexpr std::array activation_types{DType::float32, DType::bfloat16};
+inline constexpr std::array weight_types{DType::float32, DType::bfloat16, DType::float16};
+inline constexpr std::array writes{Write::assign, Write::add};
+
+// Around the vector widths, and one large enough to be shared among threads.
+inline constexpr std::array<Shape, 6> awkward_shapes{
+    {{1, 1}, {1, 65}, {63, 1}, {65, 63}, {3, 64}, {67, 521}}};
+
+// A back end under test.
+struct Subject {
+  std::string name;
+  std::function<std::unique_ptr<Backend>()> make;
+
+  friend std::ostream& operator<<(std::ostream& out, const Subject& subject) {
+    return out << subject.name;
+  }
+};
+
+// Each of its tests runs once for every subject.
+class Kernel : public testing::TestWithParam<Subject> {
+ protected:
+  using Case = std::function<void(Trial&)>;
+
+  Kernel();
+
+  // Every tensor that the case makes must come out within its tolerance of the reference's, with
+  // its guards intact, and with the same bits whether it is contiguous or strided.
+  void check(const Case& run);
+
+  // For a case that knows its answer without the reference.
+  std::vector<Trial::Result> run_on_subject(const Case& run);
+
+ private:
+  std::unique_ptr<Backend> reference_;
+  std::unique_ptr<Backend> subject_;
+  Memory workspace_;
+};
+
+}  // namespace longtune

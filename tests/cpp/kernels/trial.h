@@ -1,0 +1,89 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "backend/backend.h"
+#include "tolerance.h"
+
+namespace longtune {
+
+struct Shape {
+  int64_t rows = 0;
+  int64_t columns = 0;
+};
+
+// What a tensor holds at a row and column.
+using Values = std::function<double(int64_t, int64_t)>;
+
+Values constant(double value);
+
+// `value` as a tensor of that type holds it.
+double stored_as(DType dtype, double value);
+
+// One run of a test case on one back end. It makes the case's tensors, each framed by guard values,
+// and every trial of a case starts from the same numbers.
+class Trial {
+ public:
+  enum class Form {
+    reference,  // floating-point tensors are float64, holding what their own type would
+    contiguous,
+    strided,  // and aligned to no vector
+  };
+
+  // A tensor after the run.
+  struct Result {
+    DType dtype;
+    Shape shape;
+    Sum sum;
+    std::vector<double> values;
+    bool guards_intact = true;
+  };
+
+  Trial(Backend& backend, Form form) : backend_(backend), form_(form) {}
+
+  Kernels& kernels() { return backend_.kernels(); }
+
+  // Uniform, and new at each call.
+  Values random(double low = -1, double high = 1);
+
+  // Kernels must leave it as it is. Without `values` it holds `random()`.
+  Tensor input(DType dtype, Shape shape, const Values& values = {});
+  // int32 [rows, 1].
+  Tensor indices(int64_t rows, const std::function<int64_t(int64_t)>& index);
+  // Starts as NaN.
+  Tensor output(DType dtype, Shape shape, Sum sum);
+  // Both read and written. Without `values` it starts as `random()`.
+  Tensor updated(DType dtype, Shape shape, Sum sum, const Values& values = {});
+  // Whichever of the two `write` calls for.
+  Tensor destination(DType dtype, Shape shape, Sum sum, Write write);
+
+  // In the order in which the tensors were made.
+  std::vector<Result> results();
+
+ private:
+  struct Buffer {
+    DType dtype;
+    Sum sum;
+    double guard;
+    Span rows;
+    Span columns;
+    Memory host_memory;
+    Memory device_memory;
+    Tensor host;
+    Tensor device;
+
+    bool inside(int64_t row, int64_t column) const;
+  };
+
+  Tensor make(DType dtype, Shape shape, Sum sum, const Values& values, double guard);
+  static Result read(const Buffer& buffer);
+
+  Backend& backend_;
+  Form form_;
+  uint64_t draws_ = 0;
+  std::vector<Buffer> buffers_;
+};
+
+}  // namespace longtune

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "core/dtype.h"
+
+namespace longtune {
+
+// The largest relative error of rounding to nearest in a type.
+constexpr double unit_roundoff(DType dtype) {
+  if (dtype == DType::bfloat16) return 0x1p-8;
+  if (dtype == DType::float16) return 0x1p-11;
+  return dtype == DType::float32 ? 0x1p-24 : 0x1p-53;
+}
+
+// The float32 arithmetic behind a value: a sum of `terms`, whose partial sums are about as large as
+// `magnitude` even where they cancel in the end.
+struct Sum {
+  int64_t terms = 1;
+  double magnitude = 1;
+};
+
+// A few operations on values of about 1.
+inline constexpr Sum formula{};
+
+// No arithmetic: the value is the reference's, rounded to nearest even.
+inline constexpr Sum exact{.terms = 0};
+
+// Terms of about 1 with random signs.
+inline Sum random_walk(int64_t terms) { return {terms, std::sqrt(terms)}; }
+
+// How far a value of type `dtype` may be from the true one. Each addition rounds a partial sum, and
+// those errors add up like a random walk. Making a term and storing the result round too.
+inline double tolerance(double expected, DType dtype, Sum sum) {
+  constexpr double roundings_in_a_term = 32;  // covers a polynomial exponential and its argument
+  const double roundings = roundings_in_a_term + 2 * std::sqrt(sum.terms);
+  return roundings * unit_roundoff(DType::float32) * (std::abs(expected) + sum.magnitude) +
+         unit_roundoff(dtype) * std::abs(expected);
+}
+
+}  // namespace longtune
