@@ -1,0 +1,296 @@
+#define HWY_TARGET_INCLUDE "backend/cpu/attention.cpp"
+#include "backend/cpu/each_target.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+#include <numeric>
+
+#include "backend/cpu/attention_block.h"
+#include "backend/cpu/blocks-inl.h"
+#include "backend/cpu/checks.h"
+#include "backend/cpu/vector_kernels-inl.h"
+
+// Flash attention. Scores are held as [keys, queries], so that each query has a lane of its own:
+// the softmax never sums across a vector, and its result is already a panel for the next product.
+HWY_BEFORE_NAMESPACE();
+namespace longtune::cpu::HWY_NAMESPACE {
+namespace {
+
+// Merges a block into one head of some queries. So far, a query's output is its column of
+// `outputs_` over its `totals_`, both in units of e^`peaks_`.
+class Forward {
+ public:
+  static constexpr int64_t most_queries = 256;
+  static constexpr int64_t key_step = 16 * patch_rows;
+
+  Forward(const AttentionBlock& block, int64_t head, Span queries, Scratch scratch)
+      : block_(block),
+        head_(head),
+        queries_(queries),
+        packed_queries_(pack(scratch.take(block.head_dim(), most_queries),
+                             transposed(block.slice(block.inputs().queries, queries, head)))),
+        output_buffer_(scratch.take(block.head_dim(), most_queries)),
+        key_buffer_(scratch.take(key_step, block.head_dim())),
+        value_buffer_(scratch.take(key_step, block.head_dim())),
+        score_buffer_(scratch.take(key_step, panel_width)) {}
+
+  void merge_into(const AttentionOutputs& merged) {
+    const Tensor values = block_.slice(merged.values, queries_, head_);
+    const Tensor log_sum_exp = merged.log_sum_exp.slice(queries_);
+    outputs_ = pack(output_buffer_, transposed(values));
+    totals_.fill(1);
+    for (int64_t i = 0; i < queries_.size(); ++i) peaks_[i] = log_sum_exp.row<float>(i)[head_];
+
+    const Span seen = block_.keys_seen(queries_);
+    for (int64_t step = seen.begin / key_step; step * key_step < seen.end; ++step) {
+      add_keys(block_.keys().part(step, key_step).overlap(seen));
+    }
+
+    for (int64_t panel = 0; panel * panel_width < queries_.size(); ++panel) {
+      const Span rows = Span{0, queries_.size()}.part(panel, panel_width);
+      for (int64_t vector = 0; vector < panel_vectors; ++vector) {
+        rescale(panel, vector, splat(1) / load(&totals_[rows.begin + vector * lanes]));
+      }
+      transpose(values.slice(rows), outputs_.panel(panel).slice_columns({0, rows.size()}));
+    }
+    for (int64_t i = 0; i < queries_.size(); ++i) {
+      log_sum_exp.row<float>(i)[head_] = peaks_[i] + std::log(totals_[i]);
+    }
+  }
+
+ private:
+  void add_keys(Span step) {
+    const int64_t key_head = head_ / block_.group_size();
+    const Tensor keys = stage(key_buffer_, block_.slice(block_.inputs().keys, step, key_head));
+    const Tensor values =
+        stage(value_buffer_, block_.slice(block_.inputs().values, step, key_head));
+    for (int64_t panel = 0; panel * panel_width < queries_.size(); ++panel) {
+      const Span queries = queries_.part(panel, panel_width);
+      const Span seen = step.overlap(block_.keys_seen(queries));
+      if (seen.empty()) continue;
+      const Span rows = seen.shifted(-step.begin);
+      const Tensor scores = score_buffer_.first(seen.size());
+      multiply(scores, keys.slice(rows), {packed_queries_.panel(panel), block_.head_dim()},
+               Write::assign, block_.scale());
+      block_.apply_mask(scores, seen, queries);
+      exponentiate(scores, panel);
+      multiply(outputs_.panel(panel), transposed(values.slice(rows)), {scores, seen.size()},
+               Write::add);
+    }
+  }
+
+  // Raises a panel's peaks to its scores, and turns those into weights in the new units.
+  void exponentiate(Tensor scores, int64_t panel) {
+    float* const first = scores.data<float>();
+    const int64_t size = scores.size();
+    // A finite floor keeps NaN from a query that sees none of these keys.
+    std::array<Floats, panel_vectors> highest;
+    highest.fill(splat(std::numeric_limits<float>::lowest()));
+    for (int64_t at = 0; at < size; at += panel_width) {
+#pragma GCC unroll 4
+      for (int64_t vector = 0; vector < panel_vectors; ++vector) {
+        highest[vector] = hn::Max(highest[vector], load(first + at + vector * lanes));
+      }
+    }
+    for (int64_t vector = 0; vector < panel_vectors; ++vector) {
+      const int64_t query = panel * panel_width + vector * lanes;
+      const Floats peak = hn::Max(load(&peaks_[query]), highest[vector]);
+      const Floats change = exponential(load(&peaks_[query]) - peak);
+      Floats total = splat(0);
+      for (int64_t at = vector * lanes; at < size; at += panel_width) {
+        const Floats weight = exponential(load(first + at) - peak);
+        store(first + at, weight);
+        total = total + weight;
+      }
+      store(&peaks_[query], peak);
+      store(&totals_[query], hn::MulAdd(load(&totals_[query]), change, total));
+      rescale(panel, vector, change);
+    }
+  }
+
+  void rescale(int64_t panel, int64_t vector, Floats factor) {
+    const Tensor outputs = outputs_.panel(panel);
+    float* const first = outputs.data<float>();
+    for (int64_t at = vector * lanes; at < outputs.size(); at += panel_width) {
+      store(first + at, load(first + at) * factor);
+    }
+  }
+
+  const AttentionBlock& block_;
+  int64_t head_;
+  Span queries_;
+  Panels packed_queries_;  // [head_dim, queries]
+  Panels outputs_;         // [head_dim, queries]
+  Tensor output_buffer_;
+  Tensor key_buffer_;
+  Tensor value_buffer_;
+  Tensor score_buffer_;
+  std::array<float, most_queries> peaks_{};
+  std::array<float, most_queries> totals_{};
+};
+
+struct BackwardArguments {
+  AttentionGradients gradients;
+  Tensor d_values;
+  AttentionOutputs merged;
+};
+
+// Adds the gradients that flow between one head of up to `step` queries and the keys it is shown.
+class Backward {
+ public:
+  static constexpr int64_t step = 64;
+
+  Backward(const AttentionBlock& block, const BackwardArguments& arguments, int64_t head,
+           Span queries, Scratch scratch)
+      : block_(block), gradients_(arguments.gradients), head_(head), queries_(queries) {
+    const int64_t width = round_up(block.head_dim(), panel_width);
+    const Tensor query_rows = block.slice(block.inputs().queries, queries, head);
+    const Tensor d_output_rows = block.slice(arguments.d_values, queries, head);
+    query_rows_ = pack(scratch.take(step, width), query_rows);
+    query_columns_ = pack(scratch.take(width, step), transposed(query_rows));
+    d_output_rows_ = pack(scratch.take(step, width), d_output_rows);
+    d_output_columns_ = pack(scratch.take(width, step), transposed(d_output_rows));
+    buffer_ = scratch.take(step, width);
+    weights_ = scratch.take(step, step);
+    d_scores_ = scratch.take(step, step);
+
+    const Tensor output_rows = block.slice(arguments.merged.values, queries, head);
+    for (int64_t i = 0; i < queries.size(); ++i) {
+      const Row output{output_rows, i};
+      const Row d_output{d_output_rows, i};
+      Sum mean;
+      for (const Span at : Vectors{block.head_dim()}) mean.add(output.load(at) * d_output.load(at));
+      mean_d_weights_[i] = static_cast<float>(mean.total());
+      log_sum_exp_[i] = arguments.merged.log_sum_exp.row<float>(queries.begin + i)[head];
+    }
+  }
+
+  // At most `step` keys.
+  void add_keys(Span keys) {
+    const int64_t key_head = head_ / block_.group_size();
+    const float scale = block_.scale();
+    const Tensor key_rows = block_.slice(block_.inputs().keys, keys, key_head);
+    const Tensor value_rows = block_.slice(block_.inputs().values, keys, key_head);
+    // Whole vectors are computed. The lanes beyond the last query are then left out.
+    const Span computed{0, round_up(queries_.size(), lanes)};
+    const Tensor weights = weights_.first(keys.size()).slice_columns(computed);
+    const Tensor d_scores = d_scores_.first(keys.size()).slice_columns(computed);
+
+    multiply(weights, stage(buffer_, key_rows), query_columns_, Write::assign, scale);
+    multiply(d_scores, stage(buffer_, value_rows), d_output_columns_, Write::assign);
+    block_.apply_mask(weights, keys, queries_);
+    differentiate_softmax(weights, d_scores);
+
+    const Span used{0, queries_.size()};
+    multiply(block_.slice(gradients_.values, keys, key_head), weights.slice_columns(used),
+             d_output_rows_, Write::add);
+    multiply(block_.slice(gradients_.keys, keys, key_head), d_scores.slice_columns(used),
+             query_rows_, Write::add, scale);
+    multiply(block_.slice(gradients_.queries, queries_, head_),
+             transposed(d_scores.slice_columns(used)), pack(buffer_, key_rows), Write::add, scale);
+  }
+
+ private:
+  // In place: scores become weights, and the weights' gradients become the scores'.
+  void differentiate_softmax(Tensor weights, Tensor d_scores) const {
+    float* const first_weight = weights.data<float>();
+    float* const first_d_score = d_scores.data<float>();
+    for (int64_t query = 0; query < weights.columns(); query += lanes) {
+      const Floats log_sum_exp = load(&log_sum_exp_[query]);
+      const Floats mean = load(&mean_d_weights_[query]);
+      for (int64_t at = query; at < weights.rows() * step; at += step) {
+        const Floats weight = exponential(load(first_weight + at) - log_sum_exp);
+        store(first_weight + at, weight);
+        store(first_d_score + at, weight * (load(first_d_score + at) - mean));
+      }
+    }
+  }
+
+  const AttentionBlock& block_;
+  const AttentionGradients& gradients_;
+  int64_t head_;
+  Span queries_;
+  Panels query_rows_;        // [queries, head_dim]
+  Panels query_columns_;     // [head_dim, queries]
+  Panels d_output_rows_;     // [queries, head_dim]
+  Panels d_output_columns_;  // [head_dim, queries]
+  Tensor buffer_;
+  Tensor weights_;
+  Tensor d_scores_;
+  std::array<float, step> log_sum_exp_{};
+  std::array<float, step> mean_d_weights_{};  // under the softmax over all of a query's keys
+};
+
+// Queries and keys are each dealt out in steps, like cards, into equally many hands. That gives
+// every pair of hands about the same work under any mask.
+struct Hands {
+  int64_t count = 1;
+  int64_t of_queries = 0;
+  int64_t of_keys = 0;
+};
+
+void backward_hands(const AttentionBlock& block, const BackwardArguments& arguments, int64_t head,
+                    Hands hands, Scratch scratch) {
+  constexpr int64_t step = Backward::step;
+  for (int64_t i = hands.of_queries; i * step < block.queries().end; i += hands.count) {
+    const Span queries = block.queries().part(i, step);
+    const Span seen = block.keys_seen(queries);
+    int64_t j = hands.of_keys;
+    while ((j + 1) * step <= seen.begin) j += hands.count;
+    if (j * step >= seen.end) continue;
+    Backward backward{block, arguments, head, queries, scratch};
+    for (; j * step < seen.end; j += hands.count) {
+      backward.add_keys(block.keys().part(j, step).overlap(seen));
+    }
+  }
+}
+
+}  // namespace
+
+void VectorKernels::attention(AttentionOutputs merged, AttentionInputs block) {
+  const AttentionBlock checked{block, merged};
+  const int64_t heads = checked.heads();
+  const int64_t threads = workers_.threads_for(checked.multiply_adds());
+  constexpr int64_t tasks_per_thread = 4;
+  const int64_t parts = std::max(divide_up(checked.queries().size(), Forward::most_queries),
+                                 divide_up(tasks_per_thread * threads, heads));
+  const int64_t step = round_up(divide_up(checked.queries().size(), parts), panel_width);
+  const int64_t tasks = divide_up(checked.queries().size(), step) * heads;
+  workers_.for_each_task(tasks, threads, [&](int64_t task, Scratch scratch) {
+    // The last queries go first, because under a causal mask they take longest.
+    const Span queries = checked.queries().part((tasks - 1 - task) / heads, step);
+    Forward{checked, task % heads, queries, scratch}.merge_into(merged);
+  });
+}
+
+// Tasks that run together must share neither queries nor keys. So in each round every hand of keys
+// meets a different hand of queries, and the order of the rounds is the order of the sums.
+void VectorKernels::attention_backward(AttentionGradients gradients, Tensor d_values,
+                                       AttentionOutputs merged, AttentionInputs block) {
+  const AttentionBlock checked{block, merged};
+  ensure(wide(gradients.queries, gradients.keys, gradients.values) && activations(d_values),
+         "attention's gradients are summed in float32");
+  ensure(same_shape(block.queries, gradients.queries, d_values) &&
+             same_shape(block.keys, gradients.keys, gradients.values),
+         "attention's gradients are shaped as its inputs");
+  const BackwardArguments arguments{gradients, d_values, merged};
+  const int64_t threads = workers_.threads_for(checked.multiply_adds());
+  const int64_t tokens = std::min(checked.queries().size(), checked.keys().size());
+  const int64_t hands =
+      std::min(threads / std::gcd(threads, checked.key_heads()), divide_up(tokens, Backward::step));
+  const int64_t tasks = checked.key_heads() * hands;
+  for (int64_t round = 0; round < hands; ++round) {
+    workers_.for_each_task(tasks, threads, [&](int64_t task, Scratch scratch) {
+      const Span group = Span{0, checked.heads()}.part(task / hands, checked.group_size());
+      for (int64_t head = group.begin; head < group.end; ++head) {
+        backward_hands(checked, arguments, head, {hands, (task + round) % hands, task % hands},
+                       scratch);
+      }
+    });
+  }
+}
+
+}  // namespace longtune::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

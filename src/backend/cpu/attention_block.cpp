@@ -1,0 +1,67 @@
+#include "backend/cpu/attention_block.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "backend/cpu/checks.h"
+#include "core/error.h"
+
+namespace longtune::cpu {
+
+AttentionBlock::AttentionBlock(const AttentionInputs& inputs, const AttentionOutputs& merged)
+    : inputs_(inputs) {
+  ensure(activations(inputs.queries, inputs.keys, inputs.values) &&
+             wide(merged.values, merged.log_sum_exp),
+         "attention reads activations and merges in float32");
+  ensure(head_dim() > 0 && head_dim() <= largest_head_dim, "a head has 1 to 256 columns");
+  ensure(!inputs.queries.empty() && !inputs.keys.empty() &&
+             inputs.keys.columns() % head_dim() == 0 &&
+             inputs.queries.columns() % inputs.keys.columns() == 0,
+         "each key head serves a whole number of query heads");
+  ensure(same_shape(inputs.keys, inputs.values) && same_shape(inputs.queries, merged.values) &&
+             has_shape(merged.log_sum_exp, queries().size(), heads()),
+         "attention's shapes agree");
+  const auto boundaries = inputs.mask.boundaries;
+  ensure(boundaries.empty() ||
+             (queries() == keys() && Span{boundaries.front(), boundaries.back()} == keys() &&
+              std::is_sorted(boundaries.begin(), boundaries.end())),
+         "the samples of a block cover its tokens in order");
+  for (int64_t query = 0; query < queries().end; ++query) {
+    ensure(!keys_seen_by(query).empty(), "every query sees some key");
+  }
+}
+
+float AttentionBlock::scale() const {
+  return static_cast<float>(1 / std::sqrt(static_cast<double>(head_dim())));
+}
+
+Span AttentionBlock::keys_seen_by(int64_t query) const {
+  const Mask& mask = inputs_.mask;
+  Span seen = keys();
+  if (!mask.boundaries.empty()) {
+    const auto next = std::upper_bound(mask.boundaries.begin(), mask.boundaries.end(), query);
+    seen = {*(next - 1), *next};
+  }
+  const int64_t diagonal = query + keys().size() - queries().size();
+  if (mask.left) seen.begin = diagonal - std::min(*mask.left, diagonal - seen.begin);
+  if (mask.right) seen.end = diagonal + 1 + std::min(*mask.right, seen.end - diagonal - 1);
+  return seen;
+}
+
+void AttentionBlock::apply_mask(Tensor scores, Span keys, Span queries) const {
+  const Span seen_by_all = keys_seen_by(queries.begin).overlap(keys_seen_by(queries.end - 1));
+  if (keys.overlap(seen_by_all) == keys) return;
+  for (int64_t query = queries.begin; query < queries.end; ++query) {
+    const Span seen = keys_seen_by(query);
+    float* column = scores.data<float>() + (query - queries.begin);
+    for (const Span side : {Span{keys.begin, seen.begin}, Span{seen.end, keys.end}}) {
+      const Span hidden = keys.overlap(side).shifted(-keys.begin);
+      for (int64_t row = hidden.begin; row < hidden.end; ++row) {
+        column[row * scores.stride()] = -std::numeric_limits<float>::infinity();
+      }
+    }
+  }
+}
+
+}  // namespace longtune::cpu

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+
+#include "backend/kernels.h"
+
+namespace longtune::cpu {
+
+// A block of attention whose arguments have been checked: its heads, and who sees whom.
+class AttentionBlock {
+ public:
+  static constexpr int64_t largest_head_dim = 256;
+
+  AttentionBlock(const AttentionInputs& inputs, const AttentionOutputs& merged);
+
+  const AttentionInputs& inputs() const { return inputs_; }
+  Span queries() const { return {0, inputs_.queries.rows()}; }
+  Span keys() const { return {0, inputs_.keys.rows()}; }
+  int64_t head_dim() const { return inputs_.head_dim; }
+  int64_t heads() const { return inputs_.queries.columns() / head_dim(); }
+  int64_t key_heads() const { return inputs_.keys.columns() / head_dim(); }
+  int64_t group_size() const { return heads() / key_heads(); }
+  float scale() const;
+
+  // Of one product of all queries with all keys.
+  int64_t multiply_adds() const { return inputs_.queries.size() * keys().size(); }
+
+  // Some rows of one head of a tensor.
+  Tensor slice(Tensor tensor, Span rows, int64_t head) const {
+    return tensor.slice(rows).slice_columns({head * head_dim(), (head + 1) * head_dim()});
+  }
+
+  // From the first key that any of these queries sees to the last.
+  Span keys_seen(Span queries) const {
+    return {keys_seen_by(queries.begin).begin, keys_seen_by(queries.end - 1).end};
+  }
+
+  // In scores, float32 [keys, queries], sets those that the mask hides to minus infinity.
+  void apply_mask(Tensor scores, Span keys, Span queries) const;
+
+ private:
+  // Neither end falls as the query rises.
+  Span keys_seen_by(int64_t query) const;
+
+  AttentionInputs inputs_;
+};
+
+}  // namespace longtune::cpu

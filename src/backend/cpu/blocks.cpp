@@ -1,0 +1,218 @@
+#define HWY_TARGET_INCLUDE "backend/cpu/blocks.cpp"
+#include "backend/cpu/each_target.h"
+
+#include <algorithm>
+#include <array>
+
+#include "backend/cpu/blocks-inl.h"
+#include "core/error.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace longtune::cpu::HWY_NAMESPACE {
+namespace {
+
+// A float32 matrix as the innermost loops see it.
+struct Strided {
+  float* data = nullptr;
+  int64_t row_stride = 0;
+  int64_t column_stride = 1;
+
+  float* at(int64_t row, int64_t column) const {
+    return data + row * row_stride + column * column_stride;
+  }
+  Strided from(int64_t row, int64_t column) const {
+    return {at(row, column), row_stride, column_stride};
+  }
+};
+
+Strided strided(const Factor& factor) {
+  auto* data = factor.tensor.data<float>();
+  const int64_t stride = factor.tensor.stride();
+  return factor.transposed ? Strided{data, 1, stride} : Strided{data, stride, 1};
+}
+
+Tensor start_of(Tensor buffer, int64_t rows, int64_t columns) {
+  ensure(rows * columns <= buffer.size(), "a block fits its buffer");
+  return {buffer.space(), buffer.address(), buffer.dtype(), rows, columns};
+}
+
+#if HWY_TARGET == HWY_SCALAR
+constexpr int64_t square_side = 1;
+
+void transpose_square(Strided out, Strided in) { *out.data = *in.data; }
+#else
+// Shuffles are cheapest within 128 bits, on wider vector units too.
+constexpr int64_t square_side = 4;
+
+HWY_INLINE void transpose_square(Strided out, Strided in) {
+  const hn::FixedTag<float, square_side> tag;
+  const auto row0 = hn::LoadU(tag, in.at(0, 0));
+  const auto row1 = hn::LoadU(tag, in.at(1, 0));
+  const auto row2 = hn::LoadU(tag, in.at(2, 0));
+  const auto row3 = hn::LoadU(tag, in.at(3, 0));
+  const auto even_left = hn::InterleaveLower(tag, row0, row2);
+  const auto even_right = hn::InterleaveUpper(tag, row0, row2);
+  const auto odd_left = hn::InterleaveLower(tag, row1, row3);
+  const auto odd_right = hn::InterleaveUpper(tag, row1, row3);
+  hn::StoreU(hn::InterleaveLower(tag, even_left, odd_left), tag, out.at(0, 0));
+  hn::StoreU(hn::InterleaveUpper(tag, even_left, odd_left), tag, out.at(1, 0));
+  hn::StoreU(hn::InterleaveLower(tag, even_right, odd_right), tag, out.at(2, 0));
+  hn::StoreU(hn::InterleaveUpper(tag, even_right, odd_right), tag, out.at(3, 0));
+}
+#endif
+
+void transpose_floats(Strided out, Tensor in) {
+  const Strided source = strided(in);
+  const int64_t whole_rows = in.rows() - in.rows() % square_side;
+  const int64_t whole_columns = in.columns() - in.columns() % square_side;
+  for (int64_t column = 0; column < whole_columns; column += square_side) {
+    for (int64_t row = 0; row < whole_rows; row += square_side) {
+      transpose_square(out.from(column, row), source.from(row, column));
+    }
+  }
+  for (int64_t row = 0; row < in.rows(); ++row) {
+    for (int64_t column = row < whole_rows ? whole_columns : 0; column < in.columns(); ++column) {
+      *out.at(column, row) = *source.at(row, column);
+    }
+  }
+}
+
+// What all the patches of one product share.
+struct Terms {
+  int64_t depth = 0;
+  Write write = Write::assign;
+  float scale = 1;
+};
+
+// The innermost loop of GEMM and attention. Unrolled, the sums stay in registers.
+template <int64_t rows, int64_t vectors>
+HWY_INLINE void multiply_patch(Strided out, Strided a, const float* panel, const Terms& terms) {
+  std::array<Floats, rows * vectors> sums;
+#pragma GCC unroll 24
+  for (Floats& sum : sums) sum = splat(0);
+#pragma GCC unroll 4
+  for (int64_t step = 0; step < terms.depth; ++step) {
+#pragma GCC unroll 6
+    for (int64_t row = 0; row < rows; ++row) {
+      const Floats left = hn::Set(float_tag, *a.at(row, step));
+#pragma GCC unroll 4
+      for (int64_t vector = 0; vector < vectors; ++vector) {
+        Floats& sum = sums[row * vectors + vector];
+        sum = hn::MulAdd(left, load(panel + step * panel_width + vector * lanes), sum);
+      }
+    }
+  }
+  const Floats scale = hn::Set(float_tag, terms.scale);
+  const bool add = terms.write == Write::add;
+#pragma GCC unroll 24
+  for (int64_t index = 0; index < rows * vectors; ++index) {
+    float* to = out.at(index / vectors, 0) + index % vectors * lanes;
+    store(to, add ? hn::MulAdd(scale, sums[index], load(to)) : scale * sums[index]);
+  }
+}
+
+// A last panel that is not full goes through a patch of its own, so as not to write past `out`.
+template <int64_t rows, int64_t vectors = panel_vectors>
+HWY_NOINLINE void multiply_edge(Strided out, int64_t columns, Strided a, const float* panel,
+                                const Terms& terms) {
+  if constexpr (vectors > 1) {
+    if (columns <= vectors / 2 * lanes) {
+      return multiply_edge<rows, vectors / 2>(out, columns, a, panel, terms);
+    }
+  }
+  std::array<float, rows * vectors * lanes> values{};
+  const Strided patch = columns == vectors * lanes ? out : Strided{values.data(), vectors * lanes};
+  const int64_t copied_rows = patch.data == out.data ? 0 : rows;
+  for (int64_t row = 0; row < copied_rows; ++row) {
+    std::copy_n(out.at(row, 0), columns, patch.at(row, 0));
+  }
+  multiply_patch<rows, vectors>(patch, a, panel, terms);
+  for (int64_t row = 0; row < copied_rows; ++row) {
+    std::copy_n(patch.at(row, 0), columns, out.at(row, 0));
+  }
+}
+
+// A few rows of `a` stay in the first-level cache while all panels stream past.
+template <int64_t rows>
+HWY_NOINLINE void multiply_rows(Strided out, int64_t columns, Strided a, const float* panels,
+                                const Terms& terms) {
+  int64_t column = 0;
+  for (; column + panel_width <= columns; column += panel_width) {
+    multiply_patch<rows, panel_vectors>(out.from(0, column), a, panels + column * terms.depth,
+                                        terms);
+  }
+  if (column < columns) {
+    multiply_edge<rows>(out.from(0, column), columns - column, a, panels + column * terms.depth,
+                        terms);
+  }
+}
+
+}  // namespace
+
+void copy(Tensor out, Tensor in) {
+  for (int64_t row = 0; row < in.rows(); ++row) {
+    const Row to{out, row};
+    const Row from{in, row};
+    for (const Span at : Vectors{in.columns()}) to.store(at, from.load(at));
+  }
+}
+
+void transpose(Tensor out, Tensor in) {
+  constexpr int64_t height = 16;  // Fills whole cache lines of `out`.
+  constexpr int64_t width = 128;
+  alignas(Floats) std::array<float, height * width> values;
+  const Tensor buffer = Tensor::on_host(values.data(), DType::float32, height, width);
+  for (int64_t row = 0; row < in.rows(); row += height) {
+    const Tensor strip = in.slice({row, std::min(row + height, in.rows())});
+    for (int64_t column = 0; column < in.columns(); column += width) {
+      const Tensor piece = strip.slice_columns({column, std::min(column + width, in.columns())});
+      transpose_floats(strided(out).from(column, row),
+                       in.dtype() == DType::float32 ? piece : stage(buffer, piece));
+    }
+  }
+}
+
+Tensor stage(Tensor buffer, Factor in) {
+  const Tensor staged = start_of(buffer, in.rows(), in.columns());
+  (in.transposed ? transpose : copy)(staged, in.tensor);
+  return staged;
+}
+
+Panels pack(Tensor buffer, Factor in) {
+  const Span columns{0, in.columns()};
+  const int64_t count = divide_up(columns.size(), panel_width);
+  const Panels panels{start_of(buffer, count * in.rows(), panel_width), in.rows()};
+  if (columns.size() % panel_width != 0) {
+    std::fill_n(panels.panel(count - 1).data<float>(), panels.depth * panel_width, 0.0F);
+  }
+  if (in.transposed) {
+    for (int64_t index = 0; index < count; ++index) {
+      transpose(panels.panel(index), in.tensor.slice(columns.part(index, panel_width)));
+    }
+    return panels;
+  }
+  for (int64_t row = 0; row < panels.depth; ++row) {
+    const Row from{in.tensor, row};
+    float* to = panels.stacked.row<float>(row);
+    for (const Span at : Vectors{columns}) {
+      const int64_t within = at.begin & (panel_width - 1);
+      store(to + (at.begin - within) * panels.depth + within, from.load(at));
+    }
+  }
+  return panels;
+}
+
+void multiply(Tensor out, Factor a, Panels b, Write write, float scale) {
+  static constexpr std::array<decltype(&multiply_rows<1>), patch_rows> by_rows{
+      multiply_rows<1>, multiply_rows<2>, multiply_rows<3>,
+      multiply_rows<4>, multiply_rows<5>, multiply_rows<6>};
+  const Terms terms{b.depth, write, scale};
+  for (int64_t row = 0; row < out.rows(); row += patch_rows) {
+    const int64_t rows = std::min(patch_rows, out.rows() - row);
+    by_rows[rows - 1](strided(out).from(row, 0), out.columns(), strided(a).from(row, 0),
+                      b.stacked.data<float>(), terms);
+  }
+}
+
+}  // namespace longtune::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,56 @@
+#define HWY_TARGET_INCLUDE "backend/cpu/cpu_backend.cpp"
+#include "backend/cpu/each_target.h"
+
+#include <memory>
+
+#include "backend/cpu/cpu_backend.h"
+#include "backend/cpu/vector_kernels-inl.h"
+#include "backend/host_backend.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace longtune::cpu::HWY_NAMESPACE {
+
+std::unique_ptr<Kernels> make_kernels(Workers& workers) {
+  return std::make_unique<VectorKernels>(workers);
+}
+
+}  // namespace longtune::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace longtune {
+namespace cpu {
+namespace {
+
+HWY_EXPORT(make_kernels);
+
+class CpuBackend final : public HostBackend {
+ public:
+  explicit CpuBackend(int threads)
+      : traits_(cpu_traits(threads)),
+        workers_(threads),
+        kernels_(HWY_DYNAMIC_DISPATCH(make_kernels)(workers_)) {}
+
+  Traits traits() const override { return traits_; }
+  void set_workspace(Tensor bytes) override { workers_.set_workspace(bytes); }
+  Kernels& kernels() override { return *kernels_; }
+
+ private:
+  Traits traits_;
+  Workers workers_;
+  std::unique_ptr<Kernels> kernels_;
+};
+
+}  // namespace
+}  // namespace cpu
+
+Traits cpu_traits(int threads) {
+  return {.workspace_bytes = cpu::Workers::workspace_bytes(threads), .mixes_types = true};
+}
+
+std::unique_ptr<Backend> make_cpu_backend(int threads) {
+  return std::make_unique<cpu::CpuBackend>(threads);
+}
+
+}  // namespace longtune
+#endif

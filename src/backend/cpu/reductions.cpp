@@ -1,0 +1,196 @@
+#define HWY_TARGET_INCLUDE "backend/cpu/reductions.cpp"
+#include "backend/cpu/each_target.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numeric>
+
+#include "backend/cpu/checks.h"
+#include "backend/cpu/vector_kernels-inl.h"
+#include "backend/cpu/vectors-inl.h"
+
+// The kernels that sum along rows or columns. The shapes alone fix the order of each sum.
+HWY_BEFORE_NAMESPACE();
+namespace longtune::cpu::HWY_NAMESPACE {
+namespace {
+
+double sum_of_squares(Row values, Span columns) {
+  Sum sum;
+  for (const Span at : Vectors{columns}) {
+    const Floats value = values.load(at);
+    sum.add(value * value);
+  }
+  return sum.total();
+}
+
+double inverse_rms(Row values, Span columns, double epsilon) {
+  const double mean = sum_of_squares(values, columns) / static_cast<double>(columns.size());
+  return 1 / std::sqrt(mean + epsilon);
+}
+
+// sums += term(row, at), over all rows. Threads share out the columns.
+template <typename Term>
+void add_down_columns(Workers& workers, Tensor sums, int64_t rows, const Term& term) {
+  constexpr int64_t width = 64;
+  workers.for_each(divide_up(sums.columns(), width), rows * width, [&](int64_t strip) {
+    const Span columns = Span{0, sums.columns()}.part(strip, width);
+    std::array<double, width> totals{};
+    std::array<float, width> recent{};
+    for (int64_t first = 0; first < rows; first += short_sum) {
+      recent.fill(0);
+      for (int64_t row = first; row < std::min(first + short_sum, rows); ++row) {
+        for (const Span at : Vectors{columns}) {
+          float* sum = &recent[at.begin - columns.begin];
+          store(sum, load(sum) + term(row, at));
+        }
+      }
+      for (int64_t i = 0; i < width; ++i) totals[i] += recent[i];
+    }
+    float* out = sums.data<float>() + columns.begin;
+    for (int64_t i = 0; i < columns.size(); ++i) out[i] = static_cast<float>(out[i] + totals[i]);
+  });
+}
+
+// One run of columns, in d_out and x.
+void add_norm_weight_gradient(Workers& workers, Tensor d_weight, Tensor d_out, Tensor x,
+                              double epsilon) {
+  constexpr int64_t most_rows = 65536;
+  auto* scales = workers.scratch().take(1, most_rows).data<float>();
+  for (int64_t first = 0; first < x.rows(); first += most_rows) {
+    const int64_t rows = std::min(most_rows, x.rows() - first);
+    workers.for_each(rows, x.columns(), [&](int64_t i) {
+      scales[i] = static_cast<float>(inverse_rms({x, first + i}, {0, x.columns()}, epsilon));
+    });
+    add_down_columns(workers, d_weight, rows, [&](int64_t i, Span at) {
+      return Row{x, first + i}.load(at) * splat(scales[i]) * Row{d_out, first + i}.load(at);
+    });
+  }
+}
+
+void norm_input_gradient(Row d_x, Row d_out, Row x, Row weight, Span run, double epsilon,
+                         Write write) {
+  const Floats scale = splat(inverse_rms(x, run, epsilon));
+  Sum along;
+  for (const Span at : Vectors{run}) {
+    along.add(d_out.load(at) * weight.load(at.shifted(-run.begin)) * x.load(at));
+  }
+  const Floats mean_along = splat(along.total() / static_cast<double>(run.size())) * scale;
+  for (const Span at : Vectors{run}) {
+    const Floats d_normed = d_out.load(at) * weight.load(at.shifted(-run.begin));
+    d_x.store(at, hn::NegMulAdd(x.load(at) * scale, mean_along, d_normed) * scale, write);
+  }
+}
+
+bool is_norm_weight(Tensor weight, Tensor x) {
+  return readable(weight) && weight.rows() == 1 && !weight.empty() &&
+         x.columns() % weight.columns() == 0;
+}
+
+// A row's softmax is e^(logit - peak) / total. A NaN may miss the peak, but never the total.
+struct Softmax {
+  float peak = 0;
+  double total = 0;
+};
+
+Softmax softmax_of(Row logits, int64_t columns) {
+  Floats peak = splat(-infinity);
+  for (const Span at : Vectors{columns}) peak = hn::Max(peak, logits.load(at, -infinity));
+  peak = hn::MaxOfLanes(float_tag, peak);
+  Sum total;
+  for (const Span at : Vectors{columns}) total.add(exponential(logits.load(at, -infinity) - peak));
+  return {hn::GetLane(peak), total.total()};
+}
+
+}  // namespace
+
+void VectorKernels::add_column_sums(Tensor sums, Tensor in) {
+  ensure(wide(sums) && activations(in), "columns are summed in float32");
+  ensure(has_shape(sums, 1, in.columns()), "each column has a sum");
+  add_down_columns(workers_, sums, in.rows(), [&](int64_t row, Span at) {
+    return Row{in, row}.load(at);
+  });
+}
+
+void VectorKernels::add_squares(Tensor total, Tensor in) {
+  ensure(wide(total, in) && has_shape(total, 1, 1) && in.contiguous(),
+         "add_squares sums contiguous float32 into one value");
+  constexpr int64_t most_parts = 256;
+  const int64_t step = round_up(divide_up(in.size() + 1, most_parts), Workers::task_values);
+  std::array<double, most_parts> parts{};
+  workers_.for_each(divide_up(in.size(), step), step, [&](int64_t part) {
+    parts[part] = sum_of_squares({in, 0}, Span{0, in.size()}.part(part, step));
+  });
+  float& sum = *total.data<float>();
+  sum = static_cast<float>(std::accumulate(parts.begin(), parts.end(), double{sum}));
+}
+
+void VectorKernels::rms_norm(Tensor out, Tensor x, Tensor weight, double epsilon) {
+  ensure(activations(out, x), "rms_norm gets float32 or bfloat16");
+  ensure(same_shape(out, x) && is_norm_weight(weight, x), "rms_norm's shapes agree");
+  const int64_t width = weight.columns();
+  workers_.for_each_row(x, [&](int64_t row) {
+    const Row to{out, row};
+    const Row from{x, row};
+    const Row gains{weight, 0};
+    for (Span run{0, width}; run.end <= x.columns(); run = run.shifted(width)) {
+      const Floats scale = splat(inverse_rms(from, run, epsilon));
+      for (const Span at : Vectors{run}) {
+        to.store(at, from.load(at) * scale * gains.load(at.shifted(-run.begin)));
+      }
+    }
+  });
+}
+
+void VectorKernels::rms_norm_backward(Tensor d_x, Tensor d_weight, Tensor d_out, Tensor x,
+                                      Tensor weight, double epsilon, Write write) {
+  ensure(activations(d_x, d_out, x), "rms_norm_backward gets float32 or bfloat16");
+  ensure(same_shape(x, d_x, d_out) && is_norm_weight(weight, x),
+         "rms_norm_backward's shapes agree");
+  const int64_t width = weight.columns();
+  // The weight's gradient comes first, because d_x may overwrite d_out.
+  if (!d_weight.empty()) {
+    ensure(wide(d_weight) && same_shape(d_weight, weight), "a norm's gradient matches its weight");
+    for (Span run{0, width}; run.end <= x.columns(); run = run.shifted(width)) {
+      add_norm_weight_gradient(workers_, d_weight, d_out.slice_columns(run), x.slice_columns(run),
+                               epsilon);
+    }
+  }
+  workers_.for_each_row(x, [&](int64_t row) {
+    for (Span run{0, width}; run.end <= x.columns(); run = run.shifted(width)) {
+      norm_input_gradient({d_x, row}, {d_out, row}, {x, row}, {weight, 0}, run, epsilon, write);
+    }
+  });
+}
+
+void VectorKernels::cross_entropy(Tensor losses, Tensor d_logits, Tensor logits, Tensor targets,
+                                  Tensor weights) {
+  const int64_t rows = logits.rows();
+  ensure(wide(logits) && is_column(losses, DType::float32, rows) &&
+             is_column(weights, DType::float32, rows),
+         "each row of float32 logits has a float32 loss and weight");
+  ensure(d_logits.empty() || (activations(d_logits) && same_shape(d_logits, logits)),
+         "the logits' gradient is shaped as they are");
+  ensure(are_indices(targets, rows, logits.columns()), "targets are in the vocabulary");
+  workers_.for_each_row(logits, [&](int64_t row) {
+    const Row from{logits, row};
+    const int64_t target = index_at(targets, row);
+    const double weight = *weights.row<float>(row);
+    const Softmax softmax = softmax_of(from, logits.columns());
+    const double surprise =
+        std::log(softmax.total) + (double{softmax.peak} - logits.row<float>(row)[target]);
+    *losses.row<float>(row) = static_cast<float>(weight * surprise);
+    if (d_logits.empty()) return;
+
+    const Row to{d_logits, row};
+    const Floats peak = splat(softmax.peak);
+    const Floats scale = splat(weight / softmax.total);
+    for (const Span at : Vectors{logits.columns()}) {
+      to.store(at, exponential(from.load(at) - peak) * scale);
+    }
+    to.store({target, target + 1}, splat(weight * std::expm1(-surprise)));
+  });
+}
+
+}  // namespace longtune::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
