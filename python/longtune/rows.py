@@ -47,7 +47,7 @@ def open_split(
 
 def _call_datasets(function: str, name: str, *arguments: Any, **keywords: Any) -> Any:
     try:
-        import datasets
+        import datasets  # type: ignore[import-untyped, unused-ignore]
     except ImportError:
         raise InputError(
             f"{name!r} is no data file, and reading it as a Hugging Face data set needs the "
@@ -135,7 +135,10 @@ def _lines(path: Path) -> Iterator[str]:
         try:
             for number, line in enumerate(file, 1):
                 if re.search("[\0\udc80-\udcff]", line):
-                    raise InputError(f"{path}, line {number}: not UTF-8 text. Save it as UTF-8.")
+                    raise InputError(
+                        f"{path}, line {number}: not UTF-8 text, or holds a NUL byte. "
+                        "Save the file as UTF-8 text."
+                    )
                 yield line.removeprefix("\ufeff")
         except UnicodeError as error:
             raise InputError(f"{path}: not valid {encoding} text. Save it as UTF-8.") from error
@@ -198,7 +201,7 @@ def _read_csv(path: Path) -> _Records:
 
 def _read_parquet(path: Path) -> _Records:
     try:
-        from pyarrow import ArrowException, parquet
+        from pyarrow import ArrowException, parquet  # type: ignore[import-untyped, unused-ignore]
     except ImportError:
         raise InputError(f"{path}: reading Parquet needs `pip install pyarrow`.") from None
     try:

@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from os.path import commonprefix
 from typing import Any
 
 from longtune.errors import InputError
@@ -33,6 +32,10 @@ class Template:
     tokenizer: Tokenizer
     variables: Mapping[str, Any]
 
+    def source(self) -> str:
+        chosen, tools = self.variables.get("chat_template"), self.variables.get("tools")
+        return str(self.tokenizer.get_chat_template(chosen, tools))
+
     def render(self, messages: Messages, **options: Any) -> Any:
         try:
             options = {**self.variables, "tokenize": False, **options}
@@ -45,10 +48,7 @@ class Template:
 
     def assistant_mask(self, messages: Messages, text: str) -> list[int]:
         """For each token of `text`, the rendered messages: whether the assistant wrote it."""
-        source = self.tokenizer.get_chat_template(
-            self.variables.get("chat_template"), self.variables.get("tools")
-        )
-        if re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", source):
+        if re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", self.source()):
             options = {"tokenize": True, "return_dict": True, "return_assistant_tokens_mask": True}
             return list(self.render(messages, **options)["assistant_masks"])
         written = bytearray(len(text))
@@ -81,11 +81,16 @@ class Template:
 
     def _turn_pattern(self) -> tuple[re.Pattern[str], list[str]]:
         """A pattern whose group "turn" is an assistant's turn, and the marks that it looks for."""
-        pieces = self.render([_QUESTION, _ANSWER, _QUESTION, _ANSWER]).split(_PROBE)
-        end = _added_token(self.tokenizer).match(pieces[2].lstrip()) if len(pieces) == 5 else None
         opening, prompt = self._opening([_QUESTION])
-        if not end or not opening.strip():
-            raise _uncertain("they have no header or no end-of-turn token that the tokenizer knows")
+        pieces = self.render([_QUESTION, _ANSWER, _QUESTION, _ANSWER]).split(_PROBE)
+        after_answers = _common_start(pieces[2], pieces[4]) if len(pieces) == 5 else ""
+        end, *further = _added_token(self.tokenizer).findall(after_answers) or [""]
+        if (
+            not end
+            or opening.strip() in ("", end)
+            or any(token not in opening for token in further)
+        ):
+            raise _uncertain("it gives them no header, or no single end-of-turn token")
         openings = [opening]
         if not prompt:  # With no header of its own, a turn opens where a tool's result closes.
             with suppress(InputError):
@@ -93,8 +98,8 @@ class Template:
         opens = "|".join(map(re.escape, openings))
         # The model never writes what the generation prompt fills in, such as an empty thought.
         start = f"{re.escape(prompt)}|{opens}" if prompt.startswith(opening) else opens
-        pattern = rf"(?:{start})(?P<turn>(?:(?!{opens}).)*?{re.escape(end[0])}\n?)"
-        return re.compile(pattern, re.DOTALL), [mark.strip() for mark in (*openings, end[0])]
+        pattern = rf"(?:{start})(?P<turn>(?:(?!{opens}).)*?{re.escape(end)}\n?)"
+        return re.compile(pattern, re.DOTALL), [mark.strip() for mark in (*openings, end)]
 
     def _opening(self, history: Messages) -> tuple[str, str]:
         """What stands before every answer to `history`, and the generation prompt, if any."""
@@ -105,13 +110,19 @@ class Template:
         if prompted == closed:
             return answered.rstrip(" "), ""
         skipped = len(closed) if prompted.startswith(closed) else 0
-        return commonprefix([prompted, answered])[skipped:].lstrip(), prompted[skipped:].lstrip()
+        return _common_start(prompted, answered)[skipped:].lstrip(), prompted[skipped:].lstrip()
 
 
 @lru_cache(maxsize=1)
 def _added_token(tokenizer: Tokenizer) -> re.Pattern[str]:
     tokens = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
     return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+
+
+def _common_start(text: str, other: str) -> str:
+    while not other.startswith(text):
+        text = text[:-1]
+    return text
 
 
 def _defused(value: Any, marks: list[str]) -> Any:
@@ -128,6 +139,6 @@ def _defused(value: Any, marks: list[str]) -> Any:
 
 def _uncertain(reason: str) -> InputError:
     return InputError(
-        f"--assistant_only_loss cannot find the assistant's turns under this chat template: "
+        "--assistant_only_loss cannot find the assistant's turns under this chat template: "
         f"{reason}. Give a template with {{% generation %}} markers through --chat_template_path."
     )

@@ -164,7 +164,7 @@ class Encoder:
         messages = [*prompt, *rest]
         text = template.render(messages)
         ids = self._tokenize(text, special_tokens=False)
-        self._count_dropped(messages, text)
+        self._count_dropped(template, messages, text)
         masks = []
         if prompt and self._completion_only:
             prompt_text = template.render(prompt, add_generation_prompt=True)
@@ -186,14 +186,14 @@ class Encoder:
         self._counts[_BLURRED_PROMPTS] += ids[: len(prompt_ids)] != prompt_ids
         return [position >= len(prompt_ids) for position in range(len(ids))]
 
-    def _count_dropped(self, messages: Messages, text: str) -> None:
+    def _count_dropped(self, template: Template, messages: Messages, text: str) -> None:
         for message in messages:
             if message["role"] == "assistant":
                 thought = message.get("content", "").rpartition("</think>")[0]
                 reasoning = message.get("reasoning_content", thought.rpartition("<think>")[2])
                 self._counts[_LOST_REASONING] += reasoning.strip() not in text
-                for call in message.get("tool_calls", []):
-                    self._counts[_LOST_CALLS] += _call_name(call) not in text
+            if message.get("tool_calls") and "tool_calls" not in template.source():
+                self._counts[_LOST_CALLS] += len(message["tool_calls"])
 
 
 def _labelled(ids: list[int], masks: list[list[int]]) -> _Encoded:
@@ -237,22 +237,22 @@ def _messages(fields: _Fields, key: str) -> Messages:
 def _message(message: Any, name: str) -> _Fields:
     if not isinstance(message, Mapping):
         raise _wrong(name, message, "an object with 'role' and 'content'")
-    message = _present(message)
-    role, calls = message.get("role"), message.get("tool_calls", [])
+    fields = _present(message)
+    role, calls = fields.get("role"), fields.get("tool_calls", [])
     if role not in _ROLES:
         raise _wrong(f"{name}.role", role, f"one of {', '.join(_ROLES)}")
-    if not isinstance(calls, list) or not all(map(_call_name, calls)):
+    if not isinstance(calls, list) or not all(map(_is_call, calls)):
         raise _wrong(f"{name}.tool_calls", calls, "a list of calls, each with a function's name")
     # Templates write other types as nothing, or as Python prints them.
     for key, default in (("content", "" if calls else None), ("reasoning_content", "")):
-        if not isinstance(value := message.get(key, default), str):
+        if not isinstance(value := fields.get(key, default), str):
             raise _wrong(f"{name}.{key}", value, "a string")
-    return message
+    return fields
 
 
-def _call_name(call: Any) -> str:
+def _is_call(call: Any) -> bool:
     function = (call.get("function") or call) if isinstance(call, Mapping) else None
-    return str(function.get("name") or "") if isinstance(function, Mapping) else ""
+    return isinstance(function, Mapping) and bool(function.get("name"))
 
 
 def _template_variables(fields: _Fields) -> _Fields:
