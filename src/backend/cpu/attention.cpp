@@ -178,8 +178,8 @@ class Backward {
     const Tensor weights = weights_.first(keys.size()).slice_columns(computed);
     const Tensor d_scores = d_scores_.first(keys.size()).slice_columns(computed);
 
-    multiply(weights, stage(buffer_, key_rows), query_columns_, Write::assign, scale);
-    multiply(d_scores, stage(buffer_, value_rows), d_output_columns_, Write::assign);
+    multiply(weights, widened(key_rows), query_columns_, Write::assign, scale);
+    multiply(d_scores, widened(value_rows), d_output_columns_, Write::assign);
     block_.apply_mask(weights, keys, queries_);
     differentiate_softmax(weights, d_scores);
 
@@ -193,6 +193,8 @@ class Backward {
   }
 
  private:
+  Tensor widened(Tensor rows) const { return wide(rows) ? rows : stage(buffer_, rows); }
+
   // In place: scores become weights, and the weights' gradients become the scores'.
   void differentiate_softmax(Tensor weights, Tensor d_scores) const {
     float* const first_weight = weights.data<float>();

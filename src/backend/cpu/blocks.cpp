@@ -3,6 +3,8 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
+#include <cstring>
 
 #include "backend/cpu/blocks-inl.h"
 #include "core/error.h"
@@ -86,10 +88,12 @@ struct Terms {
 
 // The innermost loop of GEMM and attention. Unrolled, the sums stay in registers.
 template <int64_t rows, int64_t vectors>
-HWY_INLINE void multiply_patch(Strided out, Strided a, const float* panel, const Terms& terms) {
+HWY_INLINE void multiply_patch(Strided out, Strided a, const float* panel, Terms terms) {
   std::array<Floats, rows * vectors> sums;
 #pragma GCC unroll 24
   for (Floats& sum : sums) sum = splat(0);
+#pragma GCC unroll 6
+  for (int64_t row = 0; row < rows; ++row) __builtin_prefetch(out.at(row, 0));
 #pragma GCC unroll 4
   for (int64_t step = 0; step < terms.depth; ++step) {
 #pragma GCC unroll 6
@@ -114,7 +118,7 @@ HWY_INLINE void multiply_patch(Strided out, Strided a, const float* panel, const
 // A last panel that is not full goes through a patch of its own, so as not to write past `out`.
 template <int64_t rows, int64_t vectors = panel_vectors>
 HWY_NOINLINE void multiply_edge(Strided out, int64_t columns, Strided a, const float* panel,
-                                const Terms& terms) {
+                                Terms terms) {
   if constexpr (vectors > 1) {
     if (columns <= vectors / 2 * lanes) {
       return multiply_edge<rows, vectors / 2>(out, columns, a, panel, terms);
@@ -132,18 +136,27 @@ HWY_NOINLINE void multiply_edge(Strided out, int64_t columns, Strided a, const f
   }
 }
 
-// A few rows of `a` stay in the first-level cache while all panels stream past.
-template <int64_t rows>
-HWY_NOINLINE void multiply_rows(Strided out, int64_t columns, Strided a, const float* panels,
-                                const Terms& terms) {
-  int64_t column = 0;
-  for (; column + panel_width <= columns; column += panel_width) {
-    multiply_patch<rows, panel_vectors>(out.from(0, column), a, panels + column * terms.depth,
-                                        terms);
+// A few rows of `a` stay in the first-level cache while all panels stream past. The rows left over
+// at the end go to a lower patch.
+template <int64_t rows = patch_rows>
+HWY_NOINLINE void multiply_rows(const Tensor& out, int64_t row, Strided a, const float* panels,
+                                Terms terms) {
+  const Strided to = strided(out);
+  const int64_t columns = out.columns();
+  const int64_t whole_columns = columns - columns % panel_width;
+  for (; row + rows <= out.rows(); row += rows) {
+    for (int64_t column = 0; column < whole_columns; column += panel_width) {
+      multiply_patch<rows, panel_vectors>(to.from(row, column), a.from(row, 0),
+                                          panels + column * terms.depth, terms);
+    }
+    if (whole_columns < columns) {
+      multiply_edge<rows>(to.from(row, whole_columns), columns - whole_columns, a.from(row, 0),
+                          panels + whole_columns * terms.depth, terms);
+    }
   }
-  if (column < columns) {
-    multiply_edge<rows>(out.from(0, column), columns - column, a, panels + column * terms.depth,
-                        terms);
+  if constexpr (rows > 1) {
+    if (row < out.rows())
+      multiply_rows<std::bit_floor(size_t{rows - 1})>(out, row, a, panels, terms);
   }
 }
 
@@ -151,6 +164,10 @@ HWY_NOINLINE void multiply_rows(Strided out, int64_t columns, Strided a, const f
 
 void copy(Tensor out, Tensor in) {
   for (int64_t row = 0; row < in.rows(); ++row) {
+    if (out.dtype() == in.dtype()) {
+      std::memcpy(out.row(row), in.row(row), in.columns() * size_of(in.dtype()));
+      continue;
+    }
     const Row to{out, row};
     const Row from{in, row};
     for (const Span at : Vectors{in.columns()}) to.store(at, from.load(at));
@@ -191,27 +208,27 @@ Panels pack(Tensor buffer, Factor in) {
     }
     return panels;
   }
+  // Row by row, so that the source is read in long runs.
+  const int64_t whole_columns = columns.end - columns.end % panel_width;
   for (int64_t row = 0; row < panels.depth; ++row) {
     const Row from{in.tensor, row};
-    float* to = panels.stacked.row<float>(row);
-    for (const Span at : Vectors{columns}) {
-      const int64_t within = at.begin & (panel_width - 1);
-      store(to + (at.begin - within) * panels.depth + within, from.load(at));
+    auto* to = panels.stacked.row<float>(row);
+    for (int64_t column = 0; column < whole_columns; column += panel_width) {
+#pragma GCC unroll 4
+      for (int64_t within = 0; within < panel_width; within += lanes) {
+        store(to + column * panels.depth + within,
+              from.load(Span{0, lanes}.shifted(column + within)));
+      }
+    }
+    for (const Span at : Vectors{Span{whole_columns, columns.end}}) {
+      store(to + whole_columns * panels.depth + (at.begin - whole_columns), from.load(at));
     }
   }
   return panels;
 }
 
 void multiply(Tensor out, Factor a, Panels b, Write write, float scale) {
-  static constexpr std::array<decltype(&multiply_rows<1>), patch_rows> by_rows{
-      multiply_rows<1>, multiply_rows<2>, multiply_rows<3>,
-      multiply_rows<4>, multiply_rows<5>, multiply_rows<6>};
-  const Terms terms{b.depth, write, scale};
-  for (int64_t row = 0; row < out.rows(); row += patch_rows) {
-    const int64_t rows = std::min(patch_rows, out.rows() - row);
-    by_rows[rows - 1](strided(out).from(row, 0), out.columns(), strided(a).from(row, 0),
-                      b.stacked.data<float>(), terms);
-  }
+  multiply_rows(out, 0, strided(a), b.stacked.data<float>(), {b.depth, write, scale});
 }
 
 }  // namespace longtune::cpu::HWY_NAMESPACE

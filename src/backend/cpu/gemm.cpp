@@ -19,8 +19,10 @@ constexpr int64_t most_depth = 288;
 constexpr int64_t most_columns = 288 / panel_width * panel_width;
 // Rows of the left factor that are converted or transposed at a time.
 constexpr int64_t staged_rows = 8 * patch_rows;
-// Rows of a bfloat16 output whose float32 sums fit the workspace.
-constexpr int64_t most_narrow_rows = 96 * patch_rows;
+// Rows of a bfloat16 output whose float32 sums fit the workspace beside those two.
+constexpr int64_t most_narrow_rows = 90 * patch_rows;
+static_assert((most_depth + most_narrow_rows) * most_columns + staged_rows * most_depth <=
+              Scratch::bytes / size_of(DType::float32));
 
 struct Product {
   Tensor out;
