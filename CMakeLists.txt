@@ -1,31 +1,48 @@
 cmake_minimum_required(VERSION 3.24)
 project(longtune VERSION 0.1.0 LANGUAGES CXX)
 
-option(LONGTUNE_TESTS "Build the C++ tests" OFF)
+option(LONGTUNE_PYTHON "Build the Python package's modules" OFF)
+option(LONGTUNE_PACKAGE "Build the shared library and its CMake package" ON)
+option(LONGTUNE_TESTS "Build the C++ tests and the kernel benchmark" OFF)
+option(LONGTUNE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
-set(CMAKE_CXX_STANDARD 20)
-set(CMAKE_CXX_STANDARD_REQUIRED ON)
-set(CMAKE_CXX_EXTENSIONS OFF)
-set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-find_program(CMAKE_CXX_COMPILER_LAUNCHER ccache)
-add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers)
+include(cmake/compiler.cmake)
+include(cmake/dependencies.cmake)
 
-find_package(Threads REQUIRED)
-find_package(fmt REQUIRED)
-find_package(hwy REQUIRED)
-find_package(nlohmann_json REQUIRED)
+# The files that match the patterns. The build notices when one is added.
+macro(longtune_sources)
+  file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
+endmacro()
 
-# A library of the sources in the given folders of src/.
 function(longtune_library name)
-  list(TRANSFORM ARGN REPLACE ".+" "${PROJECT_SOURCE_DIR}/src/\\0/*.cpp" OUTPUT_VARIABLE patterns)
-  file(GLOB sources CONFIGURE_DEPENDS ${patterns})
+  longtune_sources(${ARGN})
   add_library(${name} STATIC ${sources})
   target_include_directories(${name} PUBLIC src include)
 endfunction()
 
-longtune_library(longtune_core core backend)
+longtune_library(longtune_core src/core/*.cpp src/backend/*.cpp)
 target_link_libraries(longtune_core PUBLIC fmt::fmt nlohmann_json::nlohmann_json)
 
-longtune_library(longtune_cpu backend/cpu)
+longtune_library(longtune_cpu src/backend/cpu/*.cpp)
 target_link_libraries(longtune_cpu PUBLIC longtune_core PRIVATE hwy::hwy Threads::Threads)
+
+longtune_library(longtune_engine
+  src/format/*.cpp src/batch/*.cpp src/parallel/*.cpp src/model/*.cpp
+  src/objective/*.cpp src/train/*.cpp src/plan/*.cpp src/run/*.cpp)
+target_link_libraries(longtune_engine PUBLIC longtune_core longtune_cpu PRIVATE ${CMAKE_DL_LIBS})
+
+if(LONGTUNE_PYTHON OR LONGTUNE_TESTS)
+  include(cmake/torch.cmake)
+  longtune_library(longtune_torch_backend src/backend/torch/torch_*.cpp)
+  target_link_libraries(longtune_torch_backend PUBLIC longtune_core PRIVATE longtune_libtorch)
+endif()
+
+if(LONGTUNE_PYTHON)
+  include(cmake/python.cmake)
+endif()
+if(LONGTUNE_PACKAGE)
+  include(cmake/package.cmake)
+endif()
+if(LONGTUNE_TESTS)
+  include(cmake/tests.cmake)
+endif()
