@@ -8,7 +8,6 @@
 
 #include <fmt/format.h>
 
-#include <array>
 #include <chrono>
 #include <functional>
 #include <limits>
@@ -27,7 +26,8 @@ namespace longtune::cpu::HWY_NAMESPACE {
 double saturate() {
   constexpr int64_t rounds = 1 << 18;
   volatile float opaque = 0.5F;
-  std::array<Floats, 12> sums;
+  constexpr int64_t chains = 12;
+  Registers<chains> sums;
   for (Floats& sum : sums) sum = splat(opaque);
   const Floats factor = splat(opaque);
   for (int64_t round = 0; round < rounds; ++round) {
@@ -35,7 +35,7 @@ double saturate() {
     for (Floats& sum : sums) sum = hn::MulAdd(sum, factor, factor);
   }
   for (const Floats& sum : sums) opaque = hn::GetLane(hn::SumOfLanes(float_tag, sum));
-  return 2.0 * rounds * lanes * sums.size();
+  return 2.0 * rounds * lanes * chains;
 }
 
 }  // namespace longtune::cpu::HWY_NAMESPACE

@@ -86,8 +86,8 @@ class Forward {
     float* const first = scores.data<float>();
     const int64_t size = scores.size();
     // A finite floor keeps NaN from a query that sees none of these keys.
-    std::array<Floats, panel_vectors> highest;
-    highest.fill(splat(std::numeric_limits<float>::lowest()));
+    Registers<panel_vectors> highest;
+    for (Floats& floor : highest) floor = splat(std::numeric_limits<float>::lowest());
     for (int64_t at = 0; at < size; at += panel_width) {
 #pragma GCC unroll 4
       for (int64_t vector = 0; vector < panel_vectors; ++vector) {

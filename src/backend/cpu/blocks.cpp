@@ -89,7 +89,7 @@ struct Terms {
 // The innermost loop of GEMM and attention. Unrolled, the sums stay in registers.
 template <int64_t rows, int64_t vectors>
 HWY_INLINE void multiply_patch(Strided out, Strided a, const float* panel, Terms terms) {
-  std::array<Floats, rows * vectors> sums;
+  Registers<rows * vectors> sums;
 #pragma GCC unroll 24
   for (Floats& sum : sums) sum = splat(0);
 #pragma GCC unroll 6

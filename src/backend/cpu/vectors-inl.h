@@ -28,6 +28,10 @@ inline constexpr hn::Rebind<uint16_t, FloatTag> half_word_tag;
 inline constexpr int64_t lanes = hn::MaxLanes(float_tag);
 inline constexpr float infinity = std::numeric_limits<float>::infinity();
 
+// std::array would not do: its members are compiled without the target's instructions.
+template <int64_t count>
+using Registers = Floats[count];  // NOLINT(modernize-avoid-c-arrays)
+
 HWY_INLINE Floats splat(double value) { return hn::Set(float_tag, static_cast<float>(value)); }
 HWY_INLINE Words splat_word(uint32_t value) { return hn::Set(word_tag, value); }
 HWY_INLINE Floats load(const float* from) { return hn::LoadU(float_tag, from); }
