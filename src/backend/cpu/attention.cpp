@@ -253,6 +253,7 @@ void backward_hands(const AttentionBlock& block, const BackwardArguments& argume
 
 void VectorKernels::attention(AttentionOutputs merged, AttentionInputs block) {
   const AttentionBlock checked{block, merged};
+  ensure(wide(merged.values), "attention merges in float32");
   const int64_t heads = checked.heads();
   const int64_t threads = workers_.threads_for(checked.multiply_adds());
   constexpr int64_t tasks_per_thread = 4;

@@ -11,9 +11,9 @@ namespace longtune::cpu {
 
 AttentionBlock::AttentionBlock(const AttentionInputs& inputs, const AttentionOutputs& merged)
     : inputs_(inputs) {
-  ensure(activations(inputs.queries, inputs.keys, inputs.values) &&
-             wide(merged.values, merged.log_sum_exp),
-         "attention reads activations and merges in float32");
+  ensure(activations(inputs.queries, inputs.keys, inputs.values, merged.values) &&
+             wide(merged.log_sum_exp),
+         "attention gets activations and a float32 log-sum-exp");
   ensure(head_dim() > 0 && head_dim() <= largest_head_dim, "a head has 1 to 256 columns");
   ensure(!inputs.queries.empty() && !inputs.keys.empty() &&
              inputs.keys.columns() % head_dim() == 0 &&
