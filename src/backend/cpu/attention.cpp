@@ -83,7 +83,7 @@ class Forward {
 
   // Raises a panel's peaks to its scores, and turns those into weights in the new units.
   void exponentiate(Tensor scores, int64_t panel) {
-    float* const first = scores.data<float>();
+    auto* const first = scores.data<float>();
     const int64_t size = scores.size();
     // A finite floor keeps NaN from a query that sees none of these keys.
     Registers<panel_vectors> highest;
@@ -112,7 +112,7 @@ class Forward {
 
   void rescale(int64_t panel, int64_t vector, Floats factor) {
     const Tensor outputs = outputs_.panel(panel);
-    float* const first = outputs.data<float>();
+    auto* const first = outputs.data<float>();
     for (int64_t at = vector * lanes; at < outputs.size(); at += panel_width) {
       store(first + at, load(first + at) * factor);
     }
@@ -197,8 +197,8 @@ class Backward {
 
   // In place: scores become weights, and the weights' gradients become the scores'.
   void differentiate_softmax(Tensor weights, Tensor d_scores) const {
-    float* const first_weight = weights.data<float>();
-    float* const first_d_score = d_scores.data<float>();
+    auto* const first_weight = weights.data<float>();
+    auto* const first_d_score = d_scores.data<float>();
     for (int64_t query = 0; query < weights.columns(); query += lanes) {
       const Floats log_sum_exp = load(&log_sum_exp_[query]);
       const Floats mean = load(&mean_d_weights_[query]);

@@ -30,7 +30,7 @@ inline constexpr float infinity = std::numeric_limits<float>::infinity();
 
 // std::array would not do: its members are compiled without the target's instructions.
 template <int64_t count>
-using Registers = Floats[count];  // NOLINT(modernize-avoid-c-arrays)
+using Registers = Floats[count];
 
 HWY_INLINE Floats splat(double value) { return hn::Set(float_tag, static_cast<float>(value)); }
 HWY_INLINE Words splat_word(uint32_t value) { return hn::Set(word_tag, value); }
