@@ -27,4 +27,8 @@ if(LONGTUNE_PACKAGE AND NOT LONGTUNE_SANITIZE)
     --test-command user)
   set_tests_properties(package_installs PROPERTIES FIXTURES_SETUP package)
   set_tests_properties(package_is_usable PROPERTIES FIXTURES_REQUIRED package)
+
+  # Never built here: it tells clang-tidy and editors how that project's source compiles.
+  add_library(package_user OBJECT EXCLUDE_FROM_ALL tests/cpp/package/user.cpp)
+  target_link_libraries(package_user PRIVATE longtune::longtune)
 endif()

@@ -1,0 +1,3 @@
+"""What the compiled modules were built against. CMake writes the module."""
+
+TORCH_VERSION: str
