@@ -1,0 +1,37 @@
+#pragma once
+
+#include <deque>
+
+#include "backend/backend.h"
+
+namespace longtune {
+
+// For tests: another back end, with every copy put off until the last moment that the rules allow,
+// and NaN in all memory whose contents nobody may rely on. A missing wait changes the result.
+class Deferring : public Backend {
+ public:
+  explicit Deferring(Backend& inner) : inner_(inner) {}
+
+  Traits traits() const override { return inner_.traits(); }
+  Memory allocate(Space space, int64_t bytes) override;
+  void set_workspace(Tensor bytes) override { inner_.set_workspace(bytes); }
+  Kernels& kernels() override { return inner_.kernels(); }
+  Event copy(Tensor to, Tensor from) override;
+  void wait(Event event) override;
+  void finish() override;
+
+ private:
+  struct Copy {
+    Tensor to;
+    Tensor from;
+  };
+
+  bool awaits_a_copy(Tensor tensor) const;
+  void poison(Tensor tensor);
+
+  Backend& inner_;
+  std::deque<Copy> pending_;
+  int64_t done_ = 0;
+};
+
+}  // namespace longtune

@@ -1,0 +1,75 @@
+#include "backend/device.h"
+
+#include "core/convert.h"
+
+namespace longtune {
+namespace {
+
+constexpr int64_t buffer_bytes = 1 << 20;
+
+Tensor typed(Tensor bytes, DType dtype) {
+  return {bytes.space(), bytes.address(), dtype, 1, bytes.bytes() / size_of(dtype)};
+}
+
+Tensor elements(Tensor tensor, Span span) {
+  return tensor.reshaped(1, tensor.size()).slice_columns(span);
+}
+
+// Calls `body(span, staged)` for each piece of `tensor` that fits the staging buffer.
+template <typename Body>
+void in_pieces(Tensor tensor, Tensor staging, Body body) {
+  const Tensor buffer = typed(staging, tensor.dtype());
+  const Span all{0, tensor.size()};
+  for (int64_t piece = 0; piece < divide_up(all.size(), buffer.size()); ++piece) {
+    const Span span = all.part(piece, buffer.size());
+    body(span, elements(buffer, {0, span.size()}));
+  }
+}
+
+}  // namespace
+
+Device::Device(Backend& backend, ArenaBytes sizes)
+    : backend_(backend),
+      device_arena_(backend.allocate(Space::device, sizes.device)),
+      host_arena_(backend.allocate(Space::host, sizes.host)),
+      staging_(host_arena_.take(Part::transfers, "staging", DType::byte, 1, buffer_bytes)),
+      file_buffer_(host_arena_.take(Part::transfers, "file", DType::byte, 1, buffer_bytes)) {
+  backend.set_workspace(device_arena_.take(Part::scratch, "workspace", DType::byte, 1,
+                                           backend.traits().workspace_bytes));
+}
+
+// Nothing may be in flight when the arenas go.
+Device::~Device() {
+  try {
+    backend_.finish();
+  } catch (const std::exception&) {  // A broken device has nothing in flight.
+  }
+}
+
+void Device::upload(Tensor to, Tensor from_host) {
+  if (!holds_data()) return;
+  backend_.finish();
+  in_pieces(to, staging_, [&](Span span, Tensor staged) {
+    if (to.space() == Space::host) {
+      convert_on_host(elements(to, span), elements(from_host, span));
+      return;
+    }
+    convert_on_host(staged, elements(from_host, span));
+    backend_.wait(backend_.copy(elements(to, span), staged));
+    backend_.finish();
+  });
+}
+
+void Device::download(Tensor to_host, Tensor from) {
+  if (!holds_data()) return;
+  in_pieces(from, staging_, [&](Span span, Tensor staged) {
+    const bool on_host = from.space() == Space::host;
+    if (!on_host) backend_.wait(backend_.copy(staged, elements(from, span)));
+    backend_.finish();
+    convert_on_host(elements(to_host, span), on_host ? elements(from, span) : staged);
+  });
+}
+
+Tensor Device::file_buffer(DType dtype) const { return typed(file_buffer_, dtype); }
+
+}  // namespace longtune

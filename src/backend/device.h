@@ -1,0 +1,80 @@
+#pragma once
+
+#include "backend/backend.h"
+#include "backend/rehearsal.h"
+
+namespace longtune {
+
+struct ArenaBytes {
+  int64_t device = 0;
+  int64_t host = 0;
+};
+
+struct Footprint {
+  Usage device;
+  Usage host;
+
+  ArenaBytes bytes() const { return {device.bytes(), host.bytes()}; }
+  bool operator==(const Footprint&) const = default;
+};
+
+// A back end with its two arenas: all the memory that one rank ever takes.
+class Device {
+ public:
+  // A rehearsal ignores the sizes.
+  Device(Backend& backend, ArenaBytes sizes);
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
+  ~Device();
+
+  Backend& backend() const { return backend_; }
+  Kernels& kernels() const { return backend_.kernels(); }
+  Arena& arena(Space space) { return space == Space::device ? device_arena_ : host_arena_; }
+  Footprint peak() const { return {device_arena_.peak(), host_arena_.peak()}; }
+  bool holds_data() const { return backend_.rehearsal() == nullptr; }
+
+  // Between a contiguous tensor of either arena and any host memory of the same size, converting
+  // types. Both block the host, and neither does anything in a rehearsal.
+  void upload(Tensor to, Tensor from_host);
+  void download(Tensor to_host, Tensor from);
+
+  // Host memory for carrying a tensor to or from a file, piece by piece: [1, as many as fit].
+  Tensor file_buffer(DType dtype) const;
+
+  // Calls `body(i)` for each i of the range, in order. Indices of equal `kind(i)` must do the same
+  // work and stand next to each other: a rehearsal runs one of them and multiplies.
+  template <typename Kind, typename Body>
+  void repeat(Span range, Kind kind, Body body) const {
+    Rehearsal* rehearsal = backend_.rehearsal();
+    if (rehearsal == nullptr || rehearsal->loops() == Loops::unrolled) {
+      for (int64_t index = range.begin; index < range.end; ++index) body(index);
+      return;
+    }
+    while (!range.empty()) {
+      const int64_t end = end_of_run(range, kind);
+      rehearsal->multiplied(end - range.begin, [&] { body(range.begin); });
+      range.begin = end;
+    }
+  }
+
+ private:
+  template <typename Kind>
+  static int64_t end_of_run(Span range, Kind kind) {
+    const auto first = kind(range.begin);
+    int64_t alike = range.begin;
+    int64_t other = range.end;
+    while (other - alike > 1) {
+      const int64_t middle = alike + (other - alike) / 2;
+      (kind(middle) == first ? alike : other) = middle;
+    }
+    return other;
+  }
+
+  Backend& backend_;
+  Arena device_arena_;
+  Arena host_arena_;
+  Tensor staging_;
+  Tensor file_buffer_;
+};
+
+}  // namespace longtune

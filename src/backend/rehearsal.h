@@ -1,0 +1,81 @@
+#pragma once
+
+#include "backend/backend.h"
+
+namespace longtune {
+
+// The work that a rehearsal has seen. Counts pass 2^63 on long samples, so they are doubles.
+struct Tally {
+  double gemm_operations = 0;
+  double attention_operations = 0;
+  double kernel_bytes = 0;  // read and written by kernels
+  double copied_bytes = 0;  // between the device and the host
+  double launches = 0;      // kernels and copies
+
+  bool operator==(const Tally&) const = default;
+};
+
+// Whether a rehearsal runs alike bodies of a loop once, or each time as a real run does.
+enum class Loops { folded, unrolled };
+
+// The back end that planning runs the real step on. It holds no data and only counts. Its memory
+// has no end, so an arena's peak on it is what a real run must take.
+class Rehearsal final : public Backend, private Kernels {
+ public:
+  explicit Rehearsal(Traits traits, Loops loops = Loops::folded) : traits_(traits), loops_(loops) {}
+
+  const Tally& tally() const { return tally_; }
+  Loops loops() const { return loops_; }
+
+  // Runs `body` once and counts it `times` times.
+  template <typename Body>
+  void multiplied(int64_t times, Body body) {
+    const double outer = times_;
+    times_ *= static_cast<double>(times);
+    body();
+    times_ = outer;
+  }
+
+  Traits traits() const override { return traits_; }
+  Memory allocate(Space space, int64_t bytes) override;
+  Kernels& kernels() override { return *this; }
+  Event copy(Tensor to, Tensor from) override;
+  void wait(Event /*event*/) override {}
+  void finish() override {}
+  Rehearsal* rehearsal() override { return this; }
+
+ private:
+  void launch(std::initializer_list<Tensor> touched);
+  void count_attention(const AttentionInputs& block, int products);
+
+  void fill(Tensor out, double value) override;
+  void convert(Tensor out, Tensor in) override;
+  void gemm(Tensor out, Factor a, Factor b, Write write, double scale) override;
+  void add_bias(Tensor out, Tensor bias) override;
+  void add_column_sums(Tensor sums, Tensor in) override;
+  void add_squares(Tensor total, Tensor in) override;
+  void gather_rows(Tensor out, Tensor table, Tensor indices) override;
+  void scatter_add_rows(Tensor table, Tensor in, Tensor indices, int32_t skipped) override;
+  void rms_norm(Tensor out, Tensor x, Tensor weight, double epsilon) override;
+  void rms_norm_backward(Tensor d_x, Tensor d_weight, Tensor d_out, Tensor x, Tensor weight,
+                         double epsilon, Write write) override;
+  void rotary_table(Tensor table, Tensor positions, Tensor frequencies, double scale) override;
+  void rotate(Tensor out, Tensor x, Tensor table, Direction direction) override;
+  void swiglu(Tensor out, Tensor gate_up) override;
+  void swiglu_backward(Tensor d_gate_up, Tensor d_out, Tensor gate_up) override;
+  void dropout(Tensor out, Tensor in, Tensor samples, Tensor positions, Dropout dropout,
+               Write write) override;
+  void cross_entropy(Tensor losses, Tensor d_logits, Tensor logits, Tensor targets,
+                     Tensor weights) override;
+  void attention(AttentionOutputs merged, AttentionInputs block) override;
+  void attention_backward(AttentionGradients gradients, Tensor d_values, AttentionOutputs merged,
+                          AttentionInputs block) override;
+  void optimize(Tensor weights, Moments moments, Tensor gradients, Update update) override;
+
+  Traits traits_;
+  Loops loops_;
+  Tally tally_;
+  double times_ = 1;
+};
+
+}  // namespace longtune

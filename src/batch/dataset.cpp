@@ -1,0 +1,172 @@
+#include "batch/dataset.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+
+#include "batch/order.h"
+#include "core/error.h"
+#include "core/text.h"
+
+namespace longtune {
+namespace {
+
+using Units = std::vector<std::vector<int64_t>>;
+
+Units each_alone(int64_t samples) {
+  Units units;
+  for (int64_t sample = 0; sample < samples; ++sample) units.push_back({sample});
+  return units;
+}
+
+// Best fit decreasing: the longest sample first, each into the fullest row that has room for it.
+Units best_fit(const TokenStore& samples, int64_t capacity) {
+  std::vector<int64_t> order = in_order(samples.size());
+  std::stable_sort(order.begin(), order.end(),
+                   [&](int64_t a, int64_t b) { return samples[a].length > samples[b].length; });
+  Units units;
+  std::multimap<int64_t, size_t> by_room;
+  for (const int64_t sample : order) {
+    const int64_t length = samples[sample].length;
+    auto row = by_room.lower_bound(length);
+    if (row == by_room.end()) {
+      row = by_room.emplace(capacity, units.size());
+      units.emplace_back();
+    }
+    units[row->second].push_back(sample);
+    by_room.emplace(row->first - length, row->second);
+    by_room.erase(row);
+  }
+  return units;
+}
+
+}  // namespace
+
+std::vector<Sample> Dataset::samples_of(std::span<const int64_t> units) const {
+  std::vector<Sample> samples;
+  for (const int64_t unit : units) {
+    for (const int64_t sample : units_[static_cast<size_t>(unit)]) {
+      samples.push_back(samples_[sample]);
+    }
+  }
+  return samples;
+}
+
+int64_t Dataset::longest_sample() const {
+  int64_t longest = 0;
+  for (int64_t sample = 0; sample < samples_.size(); ++sample) {
+    longest = std::max(longest, samples_[sample].length);
+  }
+  return longest;
+}
+
+int64_t Dataset::largest_batch_tokens(int64_t batch_size) const {
+  std::vector<int64_t> tokens;
+  for (const auto& unit : units_) {
+    tokens.push_back(0);
+    for (const int64_t sample : unit) tokens.back() += samples_[sample].length;
+  }
+  const auto end = tokens.begin() + std::min(batch_size, units());
+  std::nth_element(tokens.begin(), end, tokens.end(), std::greater<>{});
+  return std::accumulate(tokens.begin(), end, int64_t{0});
+}
+
+Dataset Dataset::subset(std::span<const int64_t> units) const {
+  Dataset subset{{}, {}};
+  for (const int64_t unit : units) {
+    auto& members = subset.units_.emplace_back();
+    for (const int64_t sample : units_[static_cast<size_t>(unit)]) {
+      members.push_back(subset.samples_.size());
+      subset.samples_.add(samples_[sample]);
+    }
+  }
+  return subset;
+}
+
+Dataset Dataset::hold_out(int64_t count, uint64_t seed) {
+  std::vector<int64_t> order = shuffled(units(), seed);
+  std::sort(order.begin() + count, order.end());
+  Dataset held = subset(std::span{order}.first(static_cast<size_t>(count)));
+  *this = subset(std::span{order}.subspan(static_cast<size_t>(count)));
+  return held;
+}
+
+void DatasetBuilder::add(std::span<const int32_t> ids, std::span<const int32_t> labels,
+                         std::string_view place) {
+  if (ids.size() != labels.size()) {
+    refuse("{}: {} ids come with {} labels.", place, ids.size(), labels.size());
+  }
+  const auto check = [&](int32_t token, std::string_view kind) {
+    if (token >= 0 && token < rules_.vocabulary) return;
+    refuse(
+        "{}: the {} {} is outside the model's vocabulary of {}. Is the tokenizer the model's own?",
+        place, kind, token, grouped(rules_.vocabulary));
+  };
+  for (const int32_t id : ids) check(id, "token id");
+  for (const int32_t label : labels) {
+    if (label != no_label) check(label, "label");
+  }
+  ++rows_;
+
+  Sample sample{std::ssize(ids), ids.data(), labels.data()};
+  if (rules_.packing == Packing::wrapped) return samples_.add(sample);
+  const int64_t excess = sample.length - rules_.max_length.value_or(sample.length);
+  if (excess > 0) {
+    const int64_t start = rules_.truncation == Truncation::keep_end ? excess : 0;
+    sample = {sample.length - excess, sample.ids + start, sample.labels + start};
+    ++cut_rows_;
+    cut_tokens_ += excess;
+  }
+  keep_if_trained(sample);
+}
+
+void DatasetBuilder::keep_if_trained(Sample sample) {
+  if (sample.trained_tokens() > 0) {
+    samples_.add(sample);
+  } else {
+    ++dropped_;
+  }
+}
+
+void DatasetBuilder::cut_into_blocks() {
+  const TokenStore whole = std::exchange(samples_, {});
+  const Sample all = whole.joined();
+  const int64_t length = *rules_.max_length;
+  for (int64_t start = 0; start + length <= all.length; start += length) {
+    keep_if_trained({length, all.ids + start, all.labels + start});
+  }
+  remainder_tokens_ = all.length % length;
+}
+
+Dataset DatasetBuilder::finish(std::string_view name) {
+  if (rules_.packing == Packing::wrapped) cut_into_blocks();
+  if (samples_.size() == 0) refuse("{} has no token to train on ({}).", name, counts());
+  Units units = rules_.packing == Packing::best_fit ? best_fit(samples_, *rules_.max_length)
+                                                    : each_alone(samples_.size());
+  return {std::move(samples_), std::move(units)};
+}
+
+std::string DatasetBuilder::summary(std::string_view name, const Dataset& finished) const {
+  const bool packed = rules_.packing != Packing::none;
+  return fmt::format("{} has {}{} ({}).", name, counted(finished.samples().tokens(), "token"),
+                     packed ? " in " + counted(finished.units(), "packed row") : "", counts());
+}
+
+std::string DatasetBuilder::counts() const {
+  std::string text = "read " + counted(rows_, "row");
+  if (cut_rows_ > 0) {
+    text += fmt::format("; --max_length {} cut {} by {} in all", *rules_.max_length,
+                        counted(cut_rows_, "sample"), counted(cut_tokens_, "token"));
+  }
+  if (dropped_ > 0) {
+    text += fmt::format("; dropped {} with no token to train on",
+                        counted(dropped_, rules_.packing == Packing::wrapped ? "block" : "sample"));
+  }
+  if (remainder_tokens_ > 0) {
+    text += fmt::format("; dropped the last {}, short of a block of {}",
+                        counted(remainder_tokens_, "token"), *rules_.max_length);
+  }
+  return text;
+}
+
+}  // namespace longtune

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "format/token_store.h"
+
+namespace longtune {
+
+enum class Packing { none, best_fit, wrapped };
+enum class Truncation { keep_start, keep_end };
+
+struct DataRules {
+  int64_t vocabulary = 0;
+  std::optional<int64_t> max_length;  // packing needs one
+  Truncation truncation = Truncation::keep_start;
+  Packing packing = Packing::none;
+};
+
+// Samples, grouped into the units that a batch size counts: each by itself, or a packed row.
+class Dataset {
+ public:
+  Dataset(TokenStore samples, std::vector<std::vector<int64_t>> units)
+      : samples_(std::move(samples)), units_(std::move(units)) {}
+
+  const TokenStore& samples() const { return samples_; }
+  int64_t units() const { return std::ssize(units_); }
+  std::vector<Sample> samples_of(std::span<const int64_t> units) const;
+  int64_t longest_sample() const;
+  // The most tokens that any batch of this many units can hold.
+  int64_t largest_batch_tokens(int64_t batch_size) const;
+
+  // Moves `count` units, chosen by the seed, to a data set of their own.
+  Dataset hold_out(int64_t count, uint64_t seed);
+
+ private:
+  Dataset subset(std::span<const int64_t> units) const;
+
+  TokenStore samples_;
+  std::vector<std::vector<int64_t>> units_;
+};
+
+// Checks, cuts and packs rows as they are tokenized, and counts all that it leaves out.
+class DatasetBuilder {
+ public:
+  explicit DatasetBuilder(DataRules rules) : rules_(rules) {}
+
+  // `place` names the row in messages.
+  void add(std::span<const int32_t> ids, std::span<const int32_t> labels, std::string_view place);
+  // Refuses data with nothing to train on, under this name.
+  Dataset finish(std::string_view name);
+  // What was read, cut and dropped to make the finished data set.
+  std::string summary(std::string_view name, const Dataset& finished) const;
+
+ private:
+  void keep_if_trained(Sample sample);
+  void cut_into_blocks();
+  std::string counts() const;
+
+  DataRules rules_;
+  TokenStore samples_;
+  int64_t rows_ = 0;
+  int64_t cut_rows_ = 0;
+  int64_t cut_tokens_ = 0;
+  int64_t dropped_ = 0;
+  int64_t remainder_tokens_ = 0;
+};
+
+}  // namespace longtune

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+#include "core/dtype.h"
+
+namespace longtune {
+
+// What a layer keeps from forward for backward. The rest is computed again.
+enum class Keep {
+  all,        // whatever took a matrix product to make
+  attention,  // its input, and attention's output and log-sum-exp
+  input,
+};
+inline constexpr std::array<std::string_view, 3> keep_names{"all", "attention", "input"};
+
+// Where a buffer lives while no kernel is using it, nearest first.
+enum class Home { device, host };
+inline constexpr std::array<std::string_view, 2> home_names{"device", "host"};
+
+struct Homes {
+  Home weights = Home::device;
+  Home gradients = Home::device;
+  Home optimizer = Home::device;    // moments, and masters where they differ from the weights
+  Home activations = Home::device;  // what layers keep
+  Home attention = Home::device;    // the working set of the current layer
+
+  bool operator==(const Homes&) const = default;
+};
+
+// How a job is laid out in memory. It decides speed and size, and never the answer.
+struct Layout {
+  int64_t tile_tokens = 0;  // the most that row-wise work and an attention block take at once
+  int64_t row_tokens = 0;   // the most that go through the layers together
+  Keep keep = Keep::all;
+  Homes homes;
+
+  bool operator==(const Layout&) const = default;
+};
+
+struct Precision {
+  DType narrow = DType::float32;  // activations, and trained weights as kernels read them
+  DType frozen = DType::float32;  // weights that are not trained
+  DType wide = DType::float32;    // masters, moments, sums of gradients, logits
+};
+
+}  // namespace longtune

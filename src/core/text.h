@@ -1,0 +1,30 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace longtune {
+
+std::string grouped(int64_t number);        // 1,048,576
+std::string size_text(int64_t bytes);       // 1.50 GiB
+std::string duration_text(double seconds);  // 2 min 5 s
+// "1 sample", "2,000 samples".
+std::string counted(int64_t number, std::string_view noun);
+
+// An enum's names are a list in the order of its values.
+template <typename Enum, typename Names>
+std::optional<Enum> named(const Names& names, std::string_view name) {
+  const auto found = std::find(names.begin(), names.end(), name);
+  if (found == names.end()) return std::nullopt;
+  return static_cast<Enum>(found - names.begin());
+}
+
+template <typename Enum, typename Names>
+std::string_view name_in(const Names& names, Enum value) {
+  return names.at(static_cast<size_t>(value));
+}
+
+}  // namespace longtune

@@ -1,0 +1,103 @@
+#include "format/file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <system_error>
+
+#include "core/error.h"
+#include "core/text.h"
+
+namespace longtune {
+namespace {
+
+constexpr int64_t largest_text_bytes = int64_t{256} << 20;
+constexpr std::string_view draft_prefix = ".partial-";
+
+int flags_for(File::Mode mode) {
+  // Without O_NONBLOCK, opening a pipe that stands in for a file would wait for ever.
+  if (mode == File::Mode::read) return O_RDONLY | O_NONBLOCK;
+  return O_WRONLY | O_CREAT | (mode == File::Mode::create ? O_TRUNC : 0);
+}
+
+}  // namespace
+
+File::File(Path path, Mode mode)
+    : path_(std::move(path)),
+      mode_(mode),
+      descriptor_(open(path_.c_str(), flags_for(mode) | O_CLOEXEC, 0666)) {
+  if (descriptor_ < 0) fail_with_errno();
+}
+
+File::~File() { close(descriptor_); }
+
+int64_t File::size() const {
+  struct stat status {};
+  if (fstat(descriptor_, &status) != 0) fail_with_errno();
+  return status.st_size;
+}
+
+void File::read(int64_t offset, void* data, int64_t bytes) const {
+  for (int64_t done = 0; done < bytes;) {
+    const ssize_t count = pread(descriptor_, static_cast<char*>(data) + done,
+                                static_cast<size_t>(bytes - done), offset + done);
+    if (count == 0) refuse("{} ends early, at byte {}.", path_.string(), grouped(offset + done));
+    if (count < 0 && errno != EINTR) fail_with_errno();
+    done += std::max<ssize_t>(count, 0);
+  }
+}
+
+void File::write(int64_t offset, const void* data, int64_t bytes) const {
+  for (int64_t done = 0; done < bytes;) {
+    const ssize_t count = pwrite(descriptor_, static_cast<const char*>(data) + done,
+                                 static_cast<size_t>(bytes - done), offset + done);
+    if (count < 0 && errno != EINTR) fail_with_errno();
+    done += std::max<ssize_t>(count, 0);
+  }
+}
+
+void File::append(std::string_view text) const { write(size(), text.data(), std::ssize(text)); }
+
+void File::sync() const {
+  // EINVAL: the file system has no such thing, as some network mounts do for folders.
+  if (fsync(descriptor_) != 0 && errno != EINVAL) fail_with_errno();
+}
+
+void File::fail_with_errno() const {
+  const std::string cause = std::generic_category().message(errno);
+  if (mode_ == Mode::read) refuse("Cannot read {}: {}.", path_.string(), cause);
+  fail(Failure::machine, "Cannot write {}: {}.", path_.string(), cause);
+}
+
+std::string read_text(const Path& path) {
+  const File file{path, File::Mode::read};
+  const int64_t bytes = file.size();
+  if (bytes > largest_text_bytes) {
+    refuse("{} holds {}, and a file of its kind at most {}.", path.string(), size_text(bytes),
+           size_text(largest_text_bytes));
+  }
+  std::string text(static_cast<size_t>(bytes), '\0');
+  file.read(0, text.data(), bytes);
+  return text;
+}
+
+void write_text(const Path& path, std::string_view text) {
+  File{draft_of(path), File::Mode::create}.append(text);
+  publish(path);
+}
+
+Path draft_of(const Path& path) {
+  return path.parent_path() / (std::string{draft_prefix} + path.filename().string());
+}
+
+void publish(const Path& path) {
+  File{draft_of(path), File::Mode::read}.sync();
+  std::filesystem::rename(draft_of(path), path);
+  File{std::filesystem::absolute(path).parent_path(), File::Mode::read}.sync();
+}
+
+bool is_draft(const Path& path) { return path.filename().string().starts_with(draft_prefix); }
+
+}  // namespace longtune

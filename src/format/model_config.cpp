@@ -1,0 +1,191 @@
+#include "format/model_config.h"
+
+#include <algorithm>
+#include <limits>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+
+namespace longtune {
+namespace {
+
+// Far above any real model, and low enough that no size overflows.
+constexpr int64_t widest = 1 << 18;
+constexpr int64_t most_layers = 1 << 10;
+constexpr int64_t most_words = 1 << 24;
+constexpr int64_t most_positions = std::numeric_limits<int32_t>::max();
+constexpr int64_t widest_head = 256;  // flash attention's limit
+
+enum class Windows { none, every_layer, later_layers_if_switched_on };
+enum class Biases { none, query_key_value, attention_if_asked, all_if_asked };
+
+// How a family differs from Llama, and what Transformers assumes where its config is silent.
+struct Family {
+  std::string_view model_type;
+  Biases biases;
+  Windows windows;
+  bool head_norms;
+  int64_t default_positions;
+  std::optional<int64_t> default_key_heads;
+  std::optional<int64_t> default_head_dim;
+};
+
+constexpr std::array<Family, 4> families{{
+    {"llama", Biases::all_if_asked, Windows::none, false, 2048, {}, {}},
+    {"mistral", Biases::none, Windows::every_layer, false, 131072, 8, {}},
+    {"qwen2", Biases::query_key_value, Windows::later_layers_if_switched_on, false, 32768, 32, {}},
+    {"qwen3", Biases::attention_if_asked, Windows::later_layers_if_switched_on, true, 32768, 32,
+     128},
+}};
+
+// Fields that change the arithmetic when they are set, and what they ask for.
+constexpr std::array<std::pair<const char*, const char*>, 11> unsupported_fields{{
+    {"quantization_config", "quantized weights"},
+    {"attention_dropout", "dropout inside attention"},
+    {"rope_interleaved", "interleaved rotary pairs"},
+    {"use_mrope", "multimodal rotary positions"},
+    {"attn_logit_softcapping", "soft caps"},
+    {"final_logit_softcapping", "soft caps"},
+    {"num_local_experts", "mixtures of experts"},
+    {"num_experts", "mixtures of experts"},
+    {"dual_chunk_attention_config", "dual chunk attention"},
+    {"per_layer_config", "layers of different shapes"},
+    {"use_bidirectional_attention", "bidirectional attention"},
+}};
+
+const Family& family_of(const Fields& config) {
+  const std::string type = config.text("model_type");
+  std::vector<std::string_view> names;
+  for (const Family& family : families) {
+    if (family.model_type == type) return family;
+    names.push_back(family.model_type);
+  }
+  config.reject("model_type", fmt::format("the families supported are {}", fmt::join(names, ", ")));
+}
+
+void refuse_unsupported(const Fields& config) {
+  for (const auto& [key, feature] : unsupported_fields) {
+    if (config.is_set(key))
+      config.reject(key, fmt::format("longtune does not support {}", feature));
+  }
+  const std::string activation = config.text("hidden_act", "silu");
+  if (activation != "silu" && activation != "swish") {
+    config.reject("hidden_act", "only silu is supported");
+  }
+  if (!config.flag("is_causal", true)) config.reject("is_causal", "sft trains causal models");
+  if (config.is_set("architectures") &&
+      !config.texts("architectures").front().ends_with("ForCausalLM")) {
+    config.reject("architectures", "only causal language models are supported");
+  }
+  if (config.has("auto_map") && config.object("auto_map").has("AutoModelForCausalLM")) {
+    config.reject("auto_map", "a model that is defined by its own code is not supported");
+  }
+}
+
+void read_heads(ModelConfig& model, const Fields& config, const Family& family) {
+  model.heads = config.integer("num_attention_heads", 1, widest / widest_head);
+  const bool defaulted = !config.contains("num_key_value_heads") && family.default_key_heads;
+  model.key_heads = config.integer("num_key_value_heads", 1, model.heads,
+                                   defaulted ? *family.default_key_heads : model.heads);
+  if (model.heads % model.key_heads != 0) {
+    config.reject("num_key_value_heads", fmt::format("must divide the {} heads", model.heads));
+  }
+  model.head_dim = config.integer("head_dim", 1, widest,
+                                  family.default_head_dim.value_or(model.hidden / model.heads));
+  if (model.head_dim < 2 || model.head_dim > widest_head || model.head_dim % 2 != 0) {
+    refuse("{}: head_dim is {}, but only even sizes from 2 to {} are supported.", config.source(),
+           model.head_dim, widest_head);
+  }
+  model.head_norms = family.head_norms;
+}
+
+void read_biases(ModelConfig& model, const Fields& config, const Family& family) {
+  const auto asked = [&](const char* key, bool possible) {
+    const bool value = config.flag(key, false);
+    if (value && !possible) config.reject(key, fmt::format("{} has none", family.model_type));
+    return value;
+  };
+  const bool always = family.biases == Biases::query_key_value;
+  model.bias.output = asked("attention_bias", family.biases != Biases::none) && !always;
+  model.bias.query_key_value = model.bias.output || always;
+  model.bias.mlp = asked("mlp_bias", family.biases == Biases::all_if_asked);
+}
+
+Window read_window(const Fields& config, const Family& family) {
+  constexpr int64_t default_window = 4096;
+  const bool is_null = config.contains("sliding_window") && !config.has("sliding_window");
+  if (family.windows == Windows::none) {
+    if (config.has("sliding_window")) {
+      config.reject("sliding_window", fmt::format("{} has no window", family.model_type));
+    }
+    return {};
+  }
+  const bool is_on =
+      family.windows == Windows::every_layer || config.flag("use_sliding_window", false);
+  if (is_null || !is_on) return {};
+  return config.integer("sliding_window", 1, most_positions, default_window);
+}
+
+std::vector<Window> read_windows(const Fields& config, const Family& family) {
+  const auto layers = static_cast<size_t>(config.integer("num_hidden_layers", 1, most_layers));
+  const Window window = read_window(config, family);
+  std::vector<Window> windows(layers, window);
+  if (config.has("layer_types")) {
+    const auto types = config.texts("layer_types");
+    if (types.size() != layers) config.reject("layer_types", "must have an entry for each layer");
+    for (size_t layer = 0; layer < layers; ++layer) {
+      if (types[layer] == "full_attention") {
+        windows[layer].reset();
+      } else if (types[layer] != "sliding_attention" || !window) {
+        refuse(
+            "{}: layer_types asks for {}, but only full_attention is supported, and "
+            "sliding_attention where the model has a window.",
+            config.source(), types[layer]);
+      }
+    }
+  } else if (family.windows == Windows::later_layers_if_switched_on) {
+    const auto full = static_cast<size_t>(config.integer("max_window_layers", 0, most_layers, 28));
+    std::fill_n(windows.begin(), std::min(full, layers), std::nullopt);
+  }
+  return windows;
+}
+
+DType read_stored_dtype(const Fields& config) {
+  const std::string name = config.text("dtype", config.text("torch_dtype", "float32"));
+  for (const DType dtype : {DType::bfloat16, DType::float16}) {
+    if (name == name_of(dtype)) return dtype;
+  }
+  return DType::float32;
+}
+
+}  // namespace
+
+ModelConfig read_model_config(const Fields& config) {
+  const Family& family = family_of(config);
+  refuse_unsupported(config);
+  ModelConfig model;
+  model.vocabulary = config.integer("vocab_size", 1, most_words);
+  model.hidden = config.integer("hidden_size", 1, widest);
+  model.intermediate = config.integer("intermediate_size", 1, widest);
+  read_heads(model, config, family);
+  read_biases(model, config, family);
+  model.windows = read_windows(config, family);
+  model.norm_epsilon = config.positive("rms_norm_eps", 1e-6);
+  model.trained_positions =
+      config.integer("max_position_embeddings", 1, most_positions, family.default_positions);
+  model.rotary = read_rotary(config, model.head_dim, model.trained_positions);
+  model.tied_embeddings = config.flag("tie_word_embeddings", false);
+  if (config.has("pad_token_id")) {  // A negative one counts from the end.
+    const int64_t id = config.integer("pad_token_id", -model.vocabulary, model.vocabulary - 1);
+    model.padding_token = static_cast<int32_t>((id + model.vocabulary) % model.vocabulary);
+  }
+  model.stored_dtype = read_stored_dtype(config);
+  return model;
+}
+
+void set_stored_dtype(Json& config, DType dtype) {
+  if (config.contains("torch_dtype")) config["torch_dtype"] = name_of(dtype);
+  config["dtype"] = name_of(dtype);
+}
+
+}  // namespace longtune

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/dtype.h"
+#include "format/json.h"
+#include "format/rotary.h"
+
+namespace longtune {
+
+inline constexpr std::string_view config_file = "config.json";
+
+// The most tokens that a query sees, itself included. Without a value, all before it.
+using Window = std::optional<int64_t>;
+
+// All that a config.json says about the arithmetic, the same for every family.
+struct ModelConfig {
+  int64_t vocabulary = 0;
+  int64_t hidden = 0;
+  int64_t intermediate = 0;
+  int64_t heads = 0;
+  int64_t key_heads = 0;
+  int64_t head_dim = 0;
+  std::vector<Window> windows;  // one for each layer
+  double norm_epsilon = 0;
+  Rotary rotary;
+  int64_t trained_positions = 0;
+
+  bool tied_embeddings = false;
+  bool head_norms = false;  // on queries and keys
+  struct {
+    bool query_key_value = false;
+    bool output = false;
+    bool mlp = false;
+  } bias;
+  // Looking this token up sends no gradient to its embedding, as in Transformers. -1 for none.
+  int32_t padding_token = -1;
+  DType stored_dtype = DType::float32;  // as the config claims
+
+  int64_t layers() const { return std::ssize(windows); }
+  int64_t query_width() const { return heads * head_dim; }
+  int64_t key_width() const { return key_heads * head_dim; }
+};
+
+// Refuses, by name, whatever the config asks for that the engine does not compute.
+ModelConfig read_model_config(const Fields& config);
+
+// Makes a config.json say that its weights are stored in `dtype`.
+void set_stored_dtype(Json& config, DType dtype);
+
+}  // namespace longtune

@@ -1,0 +1,199 @@
+#include "format/safetensors.h"
+
+#include <bit>
+#include <nlohmann/json.hpp>
+#include <numeric>
+#include <set>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "format/json.h"
+
+namespace longtune {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "safetensors is little-endian");
+
+constexpr int64_t length_bytes = 8;
+constexpr uint64_t largest_header_bytes = 100'000'000;  // The format's own limit.
+constexpr std::string_view metadata_key = "__metadata__";
+// In the order of DType.
+constexpr std::array<std::string_view, 4> stored_dtype_names{"F64", "F32", "BF16", "F16"};
+
+[[noreturn]] void refuse_damaged(const File& file, std::string_view cause) {
+  refuse("{} is not a whole safetensors file: {}. Download or copy it again.", file.path().string(),
+         cause);
+}
+
+std::string read_header(const File& file) {
+  if (file.size() < length_bytes) refuse_damaged(file, "it is too short to have a header");
+  uint64_t bytes = 0;
+  file.read(0, &bytes, length_bytes);
+  if (bytes > largest_header_bytes || static_cast<int64_t>(bytes) > file.size() - length_bytes) {
+    refuse_damaged(file, "its first bytes are not the length of a header");
+  }
+  std::string header(bytes, '\0');
+  file.read(length_bytes, header.data(), std::ssize(header));
+  return header;
+}
+
+std::vector<int64_t> read_sizes(const Fields& entry, const std::string& key) {
+  const Json& list = entry.at(key);
+  const auto is_size = [](const Json& size) {
+    return size.is_number_unsigned() && size.get<int64_t>() >= 0;
+  };
+  if (!list.is_array() || !std::all_of(list.begin(), list.end(), is_size)) {
+    entry.reject(key, "must be a list of sizes");
+  }
+  return list.get<std::vector<int64_t>>();
+}
+
+// The tensor's offset counts from the end of the header.
+StoredTensor read_entry(const std::string& name, const Fields& entry) {
+  const auto dtype = named<DType>(stored_dtype_names, entry.text("dtype"));
+  if (!dtype) entry.reject("dtype", "only float32, bfloat16 and float16 weights are supported");
+  const Shape shape = read_sizes(entry, "shape");
+  const auto offsets = read_sizes(entry, "data_offsets");
+  int64_t bytes = size_of(*dtype);
+  for (const int64_t extent : shape) {
+    if (__builtin_mul_overflow(bytes, extent, &bytes)) entry.reject("shape", "no file is so large");
+  }
+  if (offsets.size() != 2 || offsets[1] - offsets[0] != bytes) {
+    entry.reject("data_offsets", fmt::format("the tensor takes {} bytes", grouped(bytes)));
+  }
+  return {name, *dtype, shape, nullptr, offsets[0]};
+}
+
+int64_t bytes_of(const StoredTensor& tensor) { return tensor.size() * size_of(tensor.dtype); }
+
+// The format leaves no gap and no overlap between tensors.
+void check_extents(const File& file, std::vector<StoredTensor>& tensors, int64_t data_bytes) {
+  std::sort(tensors.begin(), tensors.end(), [](const auto& a, const auto& b) {
+    return std::pair{a.offset, a.size()} < std::pair{b.offset, b.size()};
+  });
+  int64_t end = 0;
+  for (const StoredTensor& tensor : tensors) {
+    if (tensor.offset != end) refuse_damaged(file, tensor.name + " is out of place");
+    end += bytes_of(tensor);
+  }
+  if (end > data_bytes) {
+    refuse_damaged(file, fmt::format("its last {} are missing", size_text(end - data_bytes)));
+  }
+}
+
+int64_t offset_of(const StoredTensor& tensor, Tensor piece, int64_t first_element) {
+  ensure(piece.dtype() == tensor.dtype && piece.contiguous() &&
+             first_element + piece.size() <= tensor.size(),
+         "a piece lies inside its stored tensor");
+  return tensor.offset + first_element * size_of(tensor.dtype);
+}
+
+}  // namespace
+
+int64_t StoredTensor::size() const {
+  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>{});
+}
+
+void StoredTensor::read(Tensor into, int64_t first_element) const {
+  file->read(offset_of(*this, into, first_element), into.data(), into.bytes());
+}
+
+void StoredTensor::write(Tensor from, int64_t first_element) const {
+  file->write(offset_of(*this, from, first_element), from.data(), from.bytes());
+}
+
+void StoredTensors::add_file(const Path& path) {
+  const auto file = std::make_shared<const File>(path, File::Mode::read);
+  const std::string text = read_header(*file);
+  const int64_t data_start = length_bytes + std::ssize(text);
+  const Json json = parse_json(text, "The header of " + path.string());
+  const Fields header{json, path.string()};
+  std::vector<StoredTensor> tensors;
+  for (const std::string& name : header.keys()) {
+    if (name != metadata_key) tensors.push_back(read_entry(name, header.object(name)));
+  }
+  check_extents(*file, tensors, file->size() - data_start);
+  for (StoredTensor& tensor : tensors) {
+    // Old checkpoints hold the rotary frequencies, which are no weights: they follow from the
+    // config.
+    if (tensor.name.ends_with("rotary_emb.inv_freq")) continue;
+    tensor.file = file;
+    tensor.offset += data_start;
+    if (!tensors_.emplace(tensor.name, tensor).second) {
+      refuse("{} holds {}, and so does another shard.", path.string(), tensor.name);
+    }
+  }
+}
+
+StoredTensors StoredTensors::of_file(const Path& path) {
+  StoredTensors stored{path};
+  stored.add_file(path);
+  return stored;
+}
+
+StoredTensors StoredTensors::of_model(const Path& folder) {
+  if (exists(folder / model_file)) return of_file(folder / model_file);
+  const Path index_path = folder / model_index_file;
+  if (!exists(index_path)) {
+    refuse("{} has neither {} nor {}. Only weights in safetensors are supported.", folder.string(),
+           model_file, model_index_file);
+  }
+  const Json index = read_json(index_path);
+  const Fields map = Fields{index, index_path.string()}.object("weight_map");
+  std::set<std::string> shards;
+  for (const std::string& name : map.keys()) {
+    const std::string shard = map.text(name);
+    if (Path{shard}.filename() != shard) map.reject(name, "a shard lies beside its index");
+    shards.insert(shard);
+  }
+  StoredTensors stored{folder};
+  for (const std::string& shard : shards) stored.add_file(folder / shard);
+  return stored;
+}
+
+StoredTensors StoredTensors::create(const Path& path, std::vector<StoredTensor> tensors) {
+  Json header{{metadata_key, {{"format", "pt"}}}};
+  int64_t end = 0;
+  for (StoredTensor& tensor : tensors) {
+    tensor.offset = std::exchange(end, end + bytes_of(tensor));
+    header[tensor.name] = {{"dtype", name_in(stored_dtype_names, tensor.dtype)},
+                           {"shape", tensor.shape},
+                           {"data_offsets", {tensor.offset, end}}};
+  }
+  std::string text = json_text(header);
+  const int64_t text_bytes = round_up(std::ssize(text), length_bytes);  // Aligns the data.
+  text.resize(static_cast<size_t>(text_bytes), ' ');
+
+  const auto file = std::make_shared<const File>(path, File::Mode::create);
+  file->write(0, &text_bytes, length_bytes);
+  file->append(text);
+  StoredTensors stored{path};
+  for (StoredTensor& tensor : tensors) {
+    tensor.file = file;
+    tensor.offset += length_bytes + text_bytes;
+    stored.tensors_.emplace(tensor.name, tensor);
+  }
+  return stored;
+}
+
+const StoredTensor& StoredTensors::at(const std::string& name, const Shape& shape) const {
+  const auto found = tensors_.find(name);
+  if (found == tensors_.end()) {
+    refuse("{} has no tensor {}, which its config calls for.", source_.string(), name);
+  }
+  const StoredTensor& tensor = found->second;
+  if (tensor.shape != shape) {
+    refuse("{}: {} has the shape {}, and its config calls for {}.", tensor.file->path().string(),
+           name, tensor.shape, shape);
+  }
+  return tensor;
+}
+
+DType StoredTensors::common_dtype() const {
+  std::set<DType> dtypes;
+  for (const auto& item : tensors_) dtypes.insert(item.second.dtype);
+  const bool one_half_type = dtypes.size() == 1 && size_of(*dtypes.begin()) == 2;
+  return one_half_type ? *dtypes.begin() : DType::float32;
+}
+
+}  // namespace longtune

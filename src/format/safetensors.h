@@ -1,0 +1,55 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/tensor.h"
+#include "format/file.h"
+
+namespace longtune {
+
+using Shape = std::vector<int64_t>;
+
+// One tensor in an open file. Its pieces go to and from contiguous host tensors of its own type.
+struct StoredTensor {
+  std::string name;
+  DType dtype = DType::float32;
+  Shape shape;
+  std::shared_ptr<const File> file;
+  int64_t offset = 0;  // in bytes, from the start of the file
+
+  int64_t size() const;
+  void read(Tensor into, int64_t first_element) const;
+  void write(Tensor from, int64_t first_element) const;
+};
+
+// The tensors of one or more safetensors files. Only their headers have been read.
+class StoredTensors {
+ public:
+  static StoredTensors of_file(const Path& path);
+  // model.safetensors, or the shards that model.safetensors.index.json lists.
+  static StoredTensors of_model(const Path& folder);
+
+  // Writes the header of a new file. The caller then writes each tensor, in any order.
+  static StoredTensors create(const Path& path, std::vector<StoredTensor> tensors);
+
+  const std::map<std::string, StoredTensor>& all() const { return tensors_; }
+  // Refuses a tensor that is missing or has another shape.
+  const StoredTensor& at(const std::string& name, const Shape& shape) const;
+  // The narrowest type that holds every tensor exactly.
+  DType common_dtype() const;
+
+ private:
+  explicit StoredTensors(Path source) : source_(std::move(source)) {}
+  void add_file(const Path& path);
+
+  Path source_;
+  std::map<std::string, StoredTensor> tensors_;
+};
+
+inline constexpr std::string_view model_file = "model.safetensors";
+inline constexpr std::string_view model_index_file = "model.safetensors.index.json";
+
+}  // namespace longtune

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace longtune {
+
+inline constexpr int32_t no_label = -100;
+
+// A view of one sample. Labels are unshifted: token i predicts labels[i + 1].
+struct Sample {
+  int64_t length = 0;
+  // Both null in a rehearsal, which takes every token to be trained.
+  const int32_t* ids = nullptr;
+  const int32_t* labels = nullptr;
+
+  int32_t target(int64_t position) const {
+    return position + 1 < length ? labels[position + 1] : no_label;
+  }
+  int64_t trained_tokens() const;
+};
+
+// The samples of a data set, end to end.
+class TokenStore {
+ public:
+  void add(Sample sample);
+
+  int64_t size() const { return std::ssize(ends_); }
+  int64_t tokens() const { return std::ssize(ids_); }
+  // Valid until the next `add`.
+  Sample operator[](int64_t index) const;
+  // All tokens as one sample.
+  Sample joined() const { return {tokens(), ids_.data(), labels_.data()}; }
+  // Differs, all but surely, between stores that hold anything different.
+  uint64_t fingerprint() const;
+
+ private:
+  std::vector<int32_t> ids_;
+  std::vector<int32_t> labels_;
+  std::vector<int64_t> ends_;
+};
+
+}  // namespace longtune

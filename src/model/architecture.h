@@ -1,0 +1,45 @@
+#pragma once
+
+#include "model/mlp.h"
+#include "model/self_attention.h"
+
+namespace longtune {
+
+// A model's modules and the weights that they declare. It holds no values, so planning, training
+// and merging share one. With `lora` only the adapter is trained, and without it everything.
+struct Architecture {
+  Architecture(ModelConfig model, std::optional<Lora> adapter);
+
+  // The head is the embedding's own stage when the two are tied.
+  static constexpr int64_t embedding_stage = 0;
+  int64_t head_stage() const { return vocabulary_table.stages() - 1; }
+
+  // Calls `visit(table, stage, weight)` for every weight of the model and its adapter.
+  template <typename Visit>
+  void each_weight(Visit visit) const {
+    for (const WeightTable* table : {&vocabulary_table, &layer_table, &final_norm_table}) {
+      for (int64_t stage = 0; stage < table->stages(); ++stage) {
+        for (const Weight& weight : table->weights()) visit(*table, stage, weight);
+      }
+    }
+  }
+
+  int64_t model_parameters() const;
+  int64_t trained_parameters() const;
+
+  ModelConfig config;
+  std::optional<Lora> lora;
+  WeightTable vocabulary_table;
+  WeightTable layer_table;
+  WeightTable final_norm_table;
+
+  Weight embedding;
+  SelfAttention attention;
+  Mlp mlp;
+  Norm final_norm;
+  Linear head;
+};
+
+inline constexpr std::string_view head_name = "lm_head";
+
+}  // namespace longtune

@@ -1,0 +1,74 @@
+#include "model/decoder.h"
+
+#include "model/layer.h"
+
+namespace longtune {
+namespace {
+
+// Neighbours with one window do the same work, except the last, whose output goes to the stream.
+std::vector<int64_t> layer_kinds(const std::vector<Window>& windows) {
+  std::vector<int64_t> kinds{0};
+  for (size_t layer = 1; layer < windows.size(); ++layer) {
+    const bool alike = windows[layer] == windows[layer - 1] && layer + 1 < windows.size();
+    kinds.push_back(kinds.back() + (alike ? 0 : 1));
+  }
+  return kinds;
+}
+
+}  // namespace
+
+Decoder::Decoder(Device& device, const Architecture& model, const Precision& precision,
+                 const Layout& layout)
+    : model_(model),
+      vocabulary_(device, model.vocabulary_table, precision, layout.homes, 1),
+      layers_(device, model.layer_table, precision, layout.homes, 2),
+      final_norm_(device, model.final_norm_table, precision, layout.homes, 1),
+      activations_({device, layout, model.config.layers()}, model, precision),
+      layer_kinds_(layer_kinds(model.config.windows)) {
+  const std::vector<double>& frequencies = model.config.rotary.frequencies;
+  const int64_t pairs = std::ssize(frequencies);
+  rotary_frequencies_ =
+      device.arena(Space::device).take(Part::weights, "frequencies", DType::float64, 1, pairs);
+  device.upload(rotary_frequencies_, Tensor::on_host(frequencies.data(), DType::float64, 1, pairs));
+}
+
+void Decoder::forward(const Pass& pass) {
+  {
+    const StageWeights weights =
+        vocabulary_.acquire({Architecture::embedding_stage}, Direction::forward);
+    pass.each_tile([&](const Tile& tile) {
+      pass.kernels().gather_rows(activations_.input.of(0).write(tile),
+                                 weights.value(model_.embedding),
+                                 TokenTable{pass.token_table.read(tile)}.ids());
+    });
+  }
+  run_layers(pass, Direction::forward);
+}
+
+void Decoder::backward(const Pass& pass) {
+  run_layers(pass, Direction::backward);
+  if (!model_.embedding.trained) return;
+  const StageWeights weights =
+      vocabulary_.acquire({Architecture::embedding_stage}, Direction::backward);
+  pass.each_tile([&](const Tile& tile) {
+    pass.kernels().scatter_add_rows(weights.gradient(model_.embedding), stream().read(tile),
+                                    TokenTable{pass.token_table.read(tile)}.ids(),
+                                    model_.config.padding_token);
+  });
+}
+
+void Decoder::run_layers(const Pass& pass, Direction direction) {
+  const int64_t count = model_.config.layers();
+  const bool forward = direction == Direction::forward;
+  const auto layer_at = [&](int64_t turn) { return forward ? turn : count - 1 - turn; };
+  const auto kind = [&](int64_t turn) { return layer_kinds_[static_cast<size_t>(layer_at(turn))]; };
+  pass.device.repeat({0, count}, kind, [&](int64_t turn) {
+    Stage stage{layer_at(turn)};
+    if (turn + 1 < count) stage.next = layer_at(turn + 1);
+    const StageWeights weights = layers_.acquire(stage, direction);
+    const Layer layer{pass, model_, weights, activations_, rotary_frequencies_};
+    forward ? layer.forward() : layer.backward();
+  });
+}
+
+}  // namespace longtune

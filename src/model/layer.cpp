@@ -1,0 +1,87 @@
+#include "model/layer.h"
+
+namespace longtune {
+
+template <typename Body>
+void Layer::each_tile(Body body) const {
+  pass_.each_tile([&](const Tile& tile) {
+    const Lease tokens = pass_.token_table.read(tile);
+    body(Work{pass_, weights_, TokenTable{tokens}, pass_.layout.tile_tokens}, tile);
+  });
+}
+
+void Layer::forward() const {
+  project();
+  attention().forward(pass_);
+  each_tile([&](const Work& work, const Tile& tile) {
+    const Lease middle = own(activations_.middle).write(tile);
+    const Lease gate_up = own(activations_.gate_up).write(tile);
+    widen(work, tile, middle, gate_up, own(activations_.attended).read(tile));
+    model_.mlp.narrow(work, output().write(tile), gate_up, middle);
+  });
+}
+
+void Layer::backward() const {
+  if (!activations_.queries.kept()) project();
+  if (!activations_.attended.kept()) attention().forward(pass_);
+  each_tile([&](const Work& work, const Tile& tile) {
+    const Lease attended = own(activations_.attended).read(tile);
+    const Lease middle = own(activations_.middle).read(tile);
+    const Lease gate_up = own(activations_.gate_up).read(tile);
+    if (!activations_.gate_up.kept()) widen(work, tile, middle, gate_up, attended);
+
+    const Lease gradient = own(activations_.stream).update(tile);
+    model_.mlp.backward(work, gradient, gate_up, middle);
+    model_.attention.output_backward(work, own(activations_.d_attention).write(tile), gradient,
+                                     attended);
+  });
+  attention().backward(pass_, own(activations_.d_attention), own(activations_.d_keys_values));
+  project_backward();
+}
+
+void Layer::project() const {
+  each_tile([&](const Work& work, const Tile& tile) {
+    Scratch scratch = work.scratch();
+    model_.attention.project(
+        work, {own(activations_.queries).write(tile), own(activations_.keys_values).write(tile)},
+        own(activations_.before_norm).write(tile), own(activations_.input).read(tile),
+        rotary_table(work, scratch));
+  });
+}
+
+void Layer::project_backward() const {
+  each_tile([&](const Work& work, const Tile& tile) {
+    Scratch scratch = work.scratch();
+    model_.attention.project_backward(
+        work, own(activations_.stream).update(tile),
+        {own(activations_.d_attention).read(tile), own(activations_.d_keys_values).read(tile)},
+        own(activations_.before_norm).read(tile), own(activations_.input).read(tile),
+        rotary_table(work, scratch));
+  });
+}
+
+void Layer::widen(const Work& work, const Tile& tile, Tensor middle, Tensor gate_up,
+                  Tensor attended) const {
+  model_.attention.output(work, middle, attended, own(activations_.input).read(tile));
+  model_.mlp.widen(work, gate_up, middle);
+}
+
+Tiled Layer::output() const {
+  const int64_t next = weights_.stage + 1;
+  return next < model_.config.layers() ? activations_.input.of(next) : own(activations_.stream);
+}
+
+RowAttention Layer::attention() const {
+  return {own(activations_.queries),  own(activations_.keys_values),
+          own(activations_.attended), own(activations_.log_sum_exp),
+          model_.config.head_dim,     model_.config.windows[static_cast<size_t>(weights_.stage)]};
+}
+
+Tensor Layer::rotary_table(const Work& work, Scratch& scratch) const {
+  const Tensor table = scratch.take_wide("rotary", model_.config.head_dim);
+  work.kernels().rotary_table(table, work.tokens.positions(), rotary_frequencies_,
+                              model_.config.rotary.scale);
+  return table;
+}
+
+}  // namespace longtune

@@ -1,0 +1,76 @@
+#include "model/linear.h"
+
+#include "core/random.h"
+
+namespace longtune {
+
+Linear::Linear(WeightTable& table, const Spec& spec, const std::optional<Lora>& lora)
+    : matrix_(table.declare(spec.name + ".weight", {spec.outputs, spec.inputs})) {
+  if (spec.bias) bias_ = table.declare(spec.name + ".bias", {spec.outputs});
+  if (!lora || !lora->targets.contains(spec.name.substr(spec.name.rfind('.') + 1))) return;
+  adapter_ = Adapter{
+      table.declare(lora_name(matrix_.name, 'A'), {lora->rank, spec.inputs}, Origin::lora_down),
+      table.declare(lora_name(matrix_.name, 'B'), {spec.outputs, lora->rank}, Origin::lora_up),
+      lora->scale(), lora->dropout};
+}
+
+void Linear::forward(const Work& work, Tensor y, Tensor x, Write write) const {
+  Kernels& kernels = work.kernels();
+  kernels.gemm(y, x, transposed(work.weights.value(matrix_)), write, 1);
+  if (bias_) kernels.add_bias(y, work.weights.value(*bias_));
+  if (!adapter_) return;
+  Scratch scratch = work.scratch();
+  kernels.gemm(y, project_down(work, scratch, x).value,
+               transposed(work.weights.value(adapter_->up)), Write::add, adapter_->scale);
+}
+
+void Linear::backward(const Work& work, Tensor d_x, Tensor d_y, Tensor x, Write write) const {
+  Kernels& kernels = work.kernels();
+  kernels.gemm(d_x, d_y, work.weights.value(matrix_), write, 1);
+  if (matrix_.trained) {
+    kernels.gemm(work.weights.gradient(matrix_), transposed(d_y), x, Write::add, 1);
+    if (bias_) kernels.add_column_sums(work.weights.gradient(*bias_), d_y);
+  }
+  if (adapter_) adapter_backward(work, d_x, d_y, x);
+}
+
+std::optional<Dropout> Linear::dropout(const Work& work) const {
+  if (adapter_->dropout == 0 || !work.pass.dropout_key) return {};
+  const uint64_t layer = derive(*work.pass.dropout_key, static_cast<uint64_t>(work.weights.stage));
+  return Dropout{adapter_->dropout, static_cast<uint32_t>(derive(layer, matrix_.name))};
+}
+
+Linear::LowRank Linear::project_down(const Work& work, Scratch& scratch, Tensor x) const {
+  LowRank low{x, scratch.take("lora.low_rank", adapter_->down.rows())};
+  if (const auto mask = dropout(work)) {
+    low.input = scratch.take("lora.dropped", x.columns());
+    work.kernels().dropout(low.input, x, work.tokens.samples(), work.tokens.positions(), *mask,
+                           Write::assign);
+  }
+  work.kernels().gemm(low.value, low.input, transposed(work.weights.value(adapter_->down)),
+                      Write::assign, 1);
+  return low;
+}
+
+void Linear::adapter_backward(const Work& work, Tensor d_x, Tensor d_y, Tensor x) const {
+  Kernels& kernels = work.kernels();
+  const StageWeights& weights = work.weights;
+  const Adapter& adapter = *adapter_;
+  Scratch scratch = work.scratch();
+  const LowRank low = project_down(work, scratch, x);
+  const Tensor d_low = scratch.take("lora.d_low_rank", low.value.columns());
+  kernels.gemm(weights.gradient(adapter.up), transposed(d_y), low.value, Write::add, adapter.scale);
+  kernels.gemm(d_low, d_y, weights.value(adapter.up), Write::assign, adapter.scale);
+  kernels.gemm(weights.gradient(adapter.down), transposed(d_low), low.input, Write::add, 1);
+
+  if (const auto mask = dropout(work)) {
+    const Tensor d_dropped = low.input;  // Its value has served.
+    kernels.gemm(d_dropped, d_low, weights.value(adapter.down), Write::assign, 1);
+    kernels.dropout(d_x, d_dropped, work.tokens.samples(), work.tokens.positions(), *mask,
+                    Write::add);
+  } else {
+    kernels.gemm(d_x, d_low, weights.value(adapter.down), Write::add, 1);
+  }
+}
+
+}  // namespace longtune

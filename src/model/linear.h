@@ -1,0 +1,54 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "format/adapter.h"
+#include "model/work.h"
+
+namespace longtune {
+
+// y = x W^T + b, and with LoRA + scale * dropout(x) A^T B^T.
+class Linear {
+ public:
+  struct Spec {
+    std::string name;
+    int64_t outputs;
+    int64_t inputs;
+    bool bias;
+  };
+
+  // The module is adapted if `lora` lists the last part of its name.
+  Linear(WeightTable& table, const Spec& spec, const std::optional<Lora>& lora);
+  explicit Linear(Weight matrix) : matrix_(std::move(matrix)) {}
+
+  int64_t outputs() const { return matrix_.rows(); }
+  // If not, backward does not look at x.
+  bool learns() const { return matrix_.trained || adapter_; }
+
+  void forward(const Work& work, Tensor y, Tensor x, Write write = Write::assign) const;
+  void backward(const Work& work, Tensor d_x, Tensor d_y, Tensor x,
+                Write write = Write::assign) const;
+
+ private:
+  struct Adapter {
+    Weight down;  // A
+    Weight up;    // B
+    double scale;
+    double dropout;
+  };
+  struct LowRank {
+    Tensor input;  // x after dropout
+    Tensor value;  // input A^T
+  };
+
+  std::optional<Dropout> dropout(const Work& work) const;
+  LowRank project_down(const Work& work, Scratch& scratch, Tensor x) const;
+  void adapter_backward(const Work& work, Tensor d_x, Tensor d_y, Tensor x) const;
+
+  Weight matrix_;
+  std::optional<Weight> bias_;
+  std::optional<Adapter> adapter_;
+};
+
+}  // namespace longtune

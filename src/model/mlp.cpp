@@ -1,0 +1,46 @@
+#include "model/mlp.h"
+
+namespace longtune {
+
+Mlp::Mlp(WeightTable& table, const ModelConfig& model, const std::optional<Lora>& lora)
+    : width_(model.intermediate),
+      norm_(table, "post_attention_layernorm.weight", model.hidden, model.norm_epsilon),
+      gate_(table, {"mlp.gate_proj", width_, model.hidden, model.bias.mlp}, lora),
+      up_(table, {"mlp.up_proj", width_, model.hidden, model.bias.mlp}, lora),
+      down_(table, {"mlp.down_proj", model.hidden, width_, model.bias.mlp}, lora) {}
+
+void Mlp::widen(const Work& work, Tensor gate_up, Tensor x) const {
+  Scratch scratch = work.scratch();
+  const Tensor normed = scratch.take("mlp.normed", x.columns());
+  norm_.forward(work, normed, x);
+  gate_.forward(work, gate_of(gate_up), normed);
+  up_.forward(work, up_of(gate_up), normed);
+}
+
+void Mlp::narrow(const Work& work, Tensor y, Tensor gate_up, Tensor x) const {
+  Scratch scratch = work.scratch();
+  const Tensor gated = scratch.take("mlp.gated", width_);
+  work.kernels().swiglu(gated, gate_up);
+  work.kernels().convert(y, x);
+  down_.forward(work, y, gated, Write::add);
+}
+
+void Mlp::backward(const Work& work, Tensor gradient, Tensor gate_up, Tensor x) const {
+  Scratch scratch = work.scratch();
+  const Tensor gated = scratch.take("mlp.gated", width_);
+  const Tensor d_gated = scratch.take("mlp.d_gated", width_);
+  if (down_.learns()) work.kernels().swiglu(gated, gate_up);
+  down_.backward(work, d_gated, gradient, gated);
+
+  const Tensor d_gate_up = scratch.take("mlp.d_gate_up", 2 * width_);
+  work.kernels().swiglu_backward(d_gate_up, d_gated, gate_up);
+
+  const Tensor normed = scratch.take("mlp.normed", x.columns());
+  const Tensor d_normed = scratch.take("mlp.d_normed", x.columns());
+  if (gate_.learns() || up_.learns()) norm_.forward(work, normed, x);
+  gate_.backward(work, d_normed, gate_of(d_gate_up), normed);
+  up_.backward(work, d_normed, up_of(d_gate_up), normed, Write::add);
+  norm_.backward(work, gradient, d_normed, x, Write::add);
+}
+
+}  // namespace longtune

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "format/model_config.h"
+#include "model/linear.h"
+#include "model/norm.h"
+
+namespace longtune {
+
+// y = x + down(silu(gate(norm(x))) * up(norm(x))), in two halves, since backward needs only the
+// first one's result.
+class Mlp {
+ public:
+  Mlp(WeightTable& table, const ModelConfig& model, const std::optional<Lora>& lora);
+
+  void widen(const Work& work, Tensor gate_up, Tensor x) const;
+  void narrow(const Work& work, Tensor y, Tensor gate_up, Tensor x) const;
+  // `gradient` holds y's on entry and x's on return.
+  void backward(const Work& work, Tensor gradient, Tensor gate_up, Tensor x) const;
+
+ private:
+  Tensor gate_of(Tensor gate_up) const { return gate_up.slice_columns({0, width_}); }
+  Tensor up_of(Tensor gate_up) const { return gate_up.slice_columns({width_, 2 * width_}); }
+
+  int64_t width_;
+  Norm norm_;
+  Linear gate_;
+  Linear up_;
+  Linear down_;
+};
+
+}  // namespace longtune

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "model/work.h"
+
+namespace longtune {
+
+// RMS norm, over a whole row or over each of its heads.
+class Norm {
+ public:
+  Norm(WeightTable& table, std::string name, int64_t width, double epsilon)
+      : weight_(table.declare(std::move(name), {width})), epsilon_(epsilon) {}
+
+  void forward(const Work& work, Tensor y, Tensor x) const {
+    work.kernels().rms_norm(y, x, work.weights.value(weight_), epsilon_);
+  }
+
+  void backward(const Work& work, Tensor d_x, Tensor d_y, Tensor x, Write write) const {
+    work.kernels().rms_norm_backward(d_x, work.weights.gradient(weight_), d_y, x,
+                                     work.weights.value(weight_), epsilon_, write);
+  }
+
+ private:
+  Weight weight_;
+  double epsilon_;
+};
+
+}  // namespace longtune

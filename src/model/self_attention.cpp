@@ -1,0 +1,74 @@
+#include "model/self_attention.h"
+
+namespace longtune {
+
+SelfAttention::SelfAttention(WeightTable& table, const ModelConfig& model,
+                             const std::optional<Lora>& lora)
+    : norm_(table, "input_layernorm.weight", model.hidden, model.norm_epsilon),
+      query_(table,
+             {"self_attn.q_proj", model.query_width(), model.hidden, model.bias.query_key_value},
+             lora),
+      key_(table, {"self_attn.k_proj", model.key_width(), model.hidden, model.bias.query_key_value},
+           lora),
+      value_(table,
+             {"self_attn.v_proj", model.key_width(), model.hidden, model.bias.query_key_value},
+             lora),
+      output_(table, {"self_attn.o_proj", model.hidden, model.query_width(), model.bias.output},
+              lora) {
+  if (!model.head_norms) return;
+  head_norms_ = HeadNorms{{table, "self_attn.q_norm.weight", model.head_dim, model.norm_epsilon},
+                          {table, "self_attn.k_norm.weight", model.head_dim, model.norm_epsilon}};
+}
+
+void SelfAttention::project(const Work& work, Heads heads, Tensor before_norm, Tensor x,
+                            Tensor rotary) const {
+  Scratch scratch = work.scratch();
+  const Tensor normed = scratch.take("attention.normed", x.columns());
+  const Tensor queries = heads.queries;
+  const Tensor keys = front(heads.keys_values);
+  norm_.forward(work, normed, x);
+  query_.forward(work, head_norms_ ? front(before_norm) : queries, normed);
+  key_.forward(work, head_norms_ ? back(before_norm) : keys, normed);
+  value_.forward(work, back(heads.keys_values), normed);
+  if (head_norms_) {
+    head_norms_->query.forward(work, queries, front(before_norm));
+    head_norms_->key.forward(work, keys, back(before_norm));
+  }
+  work.kernels().rotate(queries, queries, rotary, Direction::forward);
+  work.kernels().rotate(keys, keys, rotary, Direction::forward);
+}
+
+void SelfAttention::project_backward(const Work& work, Tensor d_x, Heads d_heads,
+                                     Tensor before_norm, Tensor x, Tensor rotary) const {
+  Scratch scratch = work.scratch();
+  const Tensor d_queries = scratch.take("attention.d_queries", query_.outputs());
+  const Tensor d_keys = scratch.take("attention.d_keys", key_.outputs());
+  const Tensor d_values = scratch.take("attention.d_values", value_.outputs());
+  work.kernels().rotate(d_queries, d_heads.queries, rotary, Direction::backward);
+  work.kernels().rotate(d_keys, front(d_heads.keys_values), rotary, Direction::backward);
+  work.kernels().convert(d_values, back(d_heads.keys_values));
+  if (head_norms_) {
+    head_norms_->query.backward(work, d_queries, d_queries, front(before_norm), Write::assign);
+    head_norms_->key.backward(work, d_keys, d_keys, back(before_norm), Write::assign);
+  }
+
+  const Tensor normed = scratch.take("attention.normed", x.columns());
+  const Tensor d_normed = scratch.take("attention.d_normed", x.columns());
+  norm_.forward(work, normed, x);
+  query_.backward(work, d_normed, d_queries, normed);
+  key_.backward(work, d_normed, d_keys, normed, Write::add);
+  value_.backward(work, d_normed, d_values, normed, Write::add);
+  norm_.backward(work, d_x, d_normed, x, Write::add);
+}
+
+void SelfAttention::output(const Work& work, Tensor y, Tensor attended, Tensor x) const {
+  work.kernels().convert(y, x);
+  output_.forward(work, y, attended, Write::add);
+}
+
+void SelfAttention::output_backward(const Work& work, Tensor d_attended, Tensor d_y,
+                                    Tensor attended) const {
+  output_.backward(work, d_attended, d_y, attended);
+}
+
+}  // namespace longtune

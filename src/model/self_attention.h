@@ -1,0 +1,56 @@
+#pragma once
+
+#include "format/model_config.h"
+#include "model/linear.h"
+#include "model/norm.h"
+
+namespace longtune {
+
+// A tile of attention's inputs, or of their gradients.
+struct Heads {
+  Tensor queries;
+  Tensor keys_values;  // (keys | values)
+};
+
+// The row-wise parts of y = x + output(attention(project(x))). What lies between crosses tokens and
+// belongs to RowAttention.
+class SelfAttention {
+ public:
+  SelfAttention(WeightTable& table, const ModelConfig& model, const std::optional<Lora>& lora);
+
+  // The width of `before_norm`: queries and keys as projected, in a family that then normalises
+  // them. 0 in the others.
+  int64_t before_norm_width() const { return head_norms_ ? query_.outputs() + key_.outputs() : 0; }
+
+  // `rotary` is the tile's table of cosines and sines.
+  void project(const Work& work, Heads heads, Tensor before_norm, Tensor x, Tensor rotary) const;
+  // Adds to d_x.
+  void project_backward(const Work& work, Tensor d_x, Heads d_heads, Tensor before_norm, Tensor x,
+                        Tensor rotary) const;
+
+  void output(const Work& work, Tensor y, Tensor attended, Tensor x) const;
+  void output_backward(const Work& work, Tensor d_attended, Tensor d_y, Tensor attended) const;
+
+ private:
+  struct HeadNorms {
+    Norm query;
+    Norm key;
+  };
+
+  // The first columns of a pair that ends with keys or values, and those last columns.
+  Tensor front(Tensor pair) const {
+    return pair.slice_columns({0, pair.columns() - key_.outputs()});
+  }
+  Tensor back(Tensor pair) const {
+    return pair.slice_columns({pair.columns() - key_.outputs(), pair.columns()});
+  }
+
+  Norm norm_;
+  Linear query_;
+  Linear key_;
+  Linear value_;
+  Linear output_;
+  std::optional<HeadNorms> head_norms_;
+};
+
+}  // namespace longtune

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "model/weight_bank.h"
+#include "parallel/pass.h"
+
+namespace longtune {
+
+// What row-wise code works with: one stage's weights, on some tokens of a tile.
+struct Work {
+  const Pass& pass;
+  const StageWeights& weights;
+  TokenTable tokens;
+  int64_t capacity;  // the most tokens that this work is ever given
+
+  Kernels& kernels() const { return pass.kernels(); }
+  Scratch scratch() const { return {pass, tokens.rows(), capacity}; }
+};
+
+}  // namespace longtune

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "model/decoder.h"
+
+namespace longtune {
+
+// Adds the weighted cross-entropies of a row's trained tokens to `total`, wide [1, 1], from the
+// decoder's output. In the backward direction it also replaces that output by its gradient.
+void add_next_token_loss(Tensor total, const Pass& pass, Decoder& decoder, Direction direction);
+
+}  // namespace longtune

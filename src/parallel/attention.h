@@ -1,0 +1,24 @@
+#pragma once
+
+#include "format/model_config.h"
+#include "parallel/pass.h"
+
+namespace longtune {
+
+// Attention over a whole row, as a sum of blocks: a tile of queries stays on the device while the
+// tiles of keys that it sees stream past.
+struct RowAttention {
+  Tiled queries;
+  Tiled keys_values;  // (keys | values)
+  Tiled outputs;
+  Tiled log_sum_exp;
+  int64_t head_dim;
+  Window window;
+
+  void forward(const Pass& pass) const;
+
+  // `gradients` holds the outputs' on entry and the queries' on return. d_keys_values is wide.
+  void backward(const Pass& pass, Tiled gradients, Tiled d_keys_values) const;
+};
+
+}  // namespace longtune

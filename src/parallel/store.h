@@ -1,0 +1,97 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "backend/device.h"
+#include "core/layout.h"
+
+namespace longtune {
+
+enum class Access {
+  read,
+  write,   // the old contents are not fetched
+  update,  // read and write
+};
+
+// Rows of a store, with those that will be asked for after them (empty if none will).
+struct Piece {
+  Span rows;
+  Span next;
+};
+
+class Store;
+
+// A piece of a store, on the device for as long as the lease lasts.
+class Lease : public Tensor {
+ public:
+  Lease() = default;
+  explicit Lease(Tensor view, Store* store = nullptr, size_t slot = 0)
+      : Tensor(view), store_(store), slot_(slot) {}
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
+  // Starts the way home of what was written.
+  ~Lease() noexcept(false);
+
+ private:
+  Store* store_ = nullptr;
+  size_t slot_ = 0;
+};
+
+// A long-lived matrix with a home, which kernels reach only piece by piece. At home on the device,
+// a lease is a view. From the host it is a copy into a fixed slot, started while the piece before
+// is in use.
+class Store {
+ public:
+  struct Spec {
+    std::string_view name;
+    Part part;
+    Home home;
+    DType dtype;
+    int64_t rows;
+    int64_t columns;
+    int64_t piece_rows;  // of the largest piece
+    int slots = 2;       // the piece in use, and the next
+  };
+
+  Store(Device& device, const Spec& spec);
+  Store(const Store&) = delete;
+  Store& operator=(const Store&) = delete;
+
+  DType dtype() const { return home_.dtype(); }
+  bool empty() const { return home_.empty(); }
+
+  // An empty store gives empty leases.
+  Lease acquire(Piece piece, Access access);
+
+  // The rows where they live, for loading and saving. Call `Backend::finish` before the host
+  // touches rows that were leased, as `Device::upload` and `Device::download` do.
+  Tensor at_home(Span rows);
+
+ private:
+  friend class Lease;
+
+  struct Slot {
+    enum class State { free, fetched_ahead, read, written };
+
+    Tensor buffer;
+    State state = State::free;
+    Span rows;
+    Event last_copy;
+    int64_t last_use = 0;
+  };
+
+  Slot* find(Slot::State state, Span rows);
+  Slot* oldest(Slot::State state);
+  void fetch(Slot& slot, Span rows);
+  void fetch_ahead(Span rows);
+  void forget_fetched(Span rows);
+  void release(size_t index, bool completed);
+
+  Device& device_;
+  Tensor home_;
+  std::vector<Slot> slots_;
+  int64_t uses_ = 0;
+};
+
+}  // namespace longtune

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+
+#include "format/file.h"
+
+namespace longtune {
+
+// What this process may use of the machine it runs on. `root` stands for / in tests.
+
+// The memory that it could take now without swapping: what is available on the host, and within the
+// limits of its container.
+int64_t free_memory_bytes(const Path& root = "/");
+// The processors that it may run on, within its container's quota.
+int usable_threads(const Path& root = "/");
+
+int64_t resident_bytes();
+int64_t peak_resident_bytes();
+
+}  // namespace longtune

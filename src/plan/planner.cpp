@@ -1,0 +1,221 @@
+#include "plan/planner.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "core/error.h"
+#include "core/text.h"
+
+namespace longtune {
+namespace {
+
+constexpr int64_t most_positions = std::numeric_limits<int32_t>::max();
+// Estimates cannot tell layouts apart that are this close, and then the smaller wins.
+constexpr double equally_fast = 1.01;
+// A row of several tiles fills them better, and fetches each weight less often.
+constexpr std::array<int64_t, 3> tiles_in_a_row{0, 2, 8};
+
+constexpr Home here = Home::device;
+constexpr Home away = Home::host;
+// Weights, gradients, optimizer, activations, attention: what is used least often leaves first.
+constexpr std::array<Homes, 8> homes_to_try{{
+    {here, here, here, here, here},
+    {here, here, away, here, here},
+    {here, here, here, away, here},
+    {here, here, away, away, here},
+    {here, here, away, away, away},
+    {away, away, away, here, here},
+    {away, away, away, away, here},
+    {away, away, away, away, away},
+}};
+
+struct Candidate {
+  Layout layout;
+  Footprint footprint;
+  double seconds = 0;
+};
+
+class Search {
+ public:
+  Search(const Job& job, const Hardware& hardware, const LayoutChoice& choice)
+      : job_(job), hardware_(hardware), choice_(choice) {}
+
+  // Of each kind, the layouts that fit with the largest tile.
+  std::vector<Candidate> fitting(const Workload& workload) const {
+    std::vector<Candidate> found;
+    for (const Layout& kind : kinds()) {
+      for (const int64_t row_tiles : tiles_in_a_row) {
+        const auto layout = largest_fitting(kind, workload.length, row_tiles);
+        const auto same = [&](const Candidate& other) { return other.layout == layout; };
+        if (layout && std::none_of(found.begin(), found.end(), same)) {
+          found.push_back(timed(*layout, workload));
+        }
+      }
+    }
+    return found;
+  }
+
+  Candidate closest(const Workload& workload) const {
+    std::vector<Layout> layouts = kinds();
+    for (Layout& layout : layouts) layout = leanest(layout, job_, workload.length);
+    const auto closer = [&](const Layout& a, const Layout& b) {
+      return shortfall(job_, a) < shortfall(job_, b);
+    };
+    return timed(*std::min_element(layouts.begin(), layouts.end(), closer), workload);
+  }
+
+  // Memory only grows with length, so each kind's limit is found by bisection.
+  int64_t longest_length(int64_t batch_size) const {
+    int64_t longest = 0;
+    const int64_t limit = choice_.row_tokens.value_or(most_positions);
+    for (const Layout& kind : kinds()) {
+      const auto fits = [&](int64_t length) {
+        Job job = job_;
+        job.step_tokens = batch_size * length;
+        return length <= limit && shortfall(job, leanest(kind, job, length)) <= 0;
+      };
+      int64_t stride = 1;
+      for (; fits(longest + stride); stride *= 2) longest += stride;
+      for (stride /= 2; stride > 0; stride /= 2) {
+        if (fits(longest + stride)) longest += stride;
+      }
+    }
+    return longest;
+  }
+
+ private:
+  // What is kept and where things live, without the sizes.
+  std::vector<Layout> kinds() const {
+    std::vector<Layout> kinds;
+    for (Homes homes : homes_to_try) {
+      for (size_t index = 0; index < home_fields.size(); ++index) {
+        Home& home = homes.*home_fields.at(index).second;
+        home = choice_.homes.at(index).value_or(std::min(home, choice_.farthest));
+      }
+      for (const Keep keep : {Keep::input, Keep::attention, Keep::all}) {
+        const Layout kind{0, 0, choice_.keep.value_or(keep), homes};
+        if (std::count(kinds.begin(), kinds.end(), kind) == 0) kinds.push_back(kind);
+      }
+    }
+    return kinds;
+  }
+
+  Layout sized(Layout kind, const Job& job, int64_t length, int64_t tile, int64_t row_tiles) const {
+    const int64_t wanted =
+        std::min(choice_.tile_tokens.value_or(tile) * row_tiles, job.step_tokens);
+    kind.row_tokens = choice_.row_tokens.value_or(std::max(length, wanted));
+    kind.tile_tokens = choice_.tile_tokens.value_or(std::min(tile, kind.row_tokens));
+    return kind;
+  }
+
+  Layout leanest(const Layout& kind, const Job& job, int64_t length) const {
+    return sized(kind, job, length, hardware_.tile_sizes.back(), 0);
+  }
+
+  std::optional<Layout> largest_fitting(const Layout& kind, int64_t length,
+                                        int64_t row_tiles) const {
+    for (const int64_t tile : hardware_.tile_sizes) {
+      const Layout layout = sized(kind, job_, length, tile, row_tiles);
+      if (shortfall(job_, layout) <= 0) return layout;
+    }
+    return {};
+  }
+
+  // The bytes by which the tightest limit is passed.
+  int64_t shortfall(const Job& job, const Layout& layout) const {
+    const ArenaBytes need = footprint_of(job, layout, hardware_.traits).bytes();
+    const int64_t both = need.device + need.host;
+    return std::max({need.device - hardware_.device_bytes,
+                     need.host + hardware_.host_reserve_bytes - hardware_.host_bytes,
+                     hardware_.shared_bytes ? both - *hardware_.shared_bytes : 0});
+  }
+
+  Candidate timed(const Layout& layout, const Workload& workload) const {
+    const Rehearsed rehearsed = rehearse(job_, layout, hardware_.traits, workload.typical_step);
+    return {layout, rehearsed.footprint, hardware_.speeds.seconds(rehearsed.step)};
+  }
+
+  const Job& job_;
+  const Hardware& hardware_;
+  const LayoutChoice& choice_;
+};
+
+Candidate fastest(std::vector<Candidate> candidates) {
+  double least = std::numeric_limits<double>::infinity();
+  for (const Candidate& candidate : candidates) least = std::min(least, candidate.seconds);
+  std::erase_if(candidates,
+                [&](const Candidate& one) { return one.seconds > least * equally_fast; });
+  // Of equally fast ones, that which takes the least from the host, and then from the device.
+  const auto size = [](const Candidate& one) {
+    return std::pair{one.footprint.host.bytes(), one.footprint.device.bytes()};
+  };
+  return *std::min_element(candidates.begin(), candidates.end(),
+                           [&](const auto& a, const auto& b) { return size(a) < size(b); });
+}
+
+std::string what_is_short(const Plan& plan) {
+  const Hardware& hardware = plan.hardware;
+  const ArenaBytes need = plan.footprint.bytes();
+  const auto lack = [&](int64_t needed, std::string_view where, int64_t allowed) {
+    return fmt::format("Samples of {} need {} {}, which is {} more than the {} that may be used.",
+                       counted(plan.length, "token"), size_text(needed), where,
+                       size_text(needed - allowed), size_text(allowed));
+  };
+  if (hardware.shared_bytes && need.device + need.host > *hardware.shared_bytes) {
+    return lack(need.device + need.host, "of this machine's memory", *hardware.shared_bytes);
+  }
+  if (need.device > hardware.device_bytes) {
+    return lack(need.device, "on the device", hardware.device_bytes);
+  }
+  return lack(need.host + hardware.host_reserve_bytes, "on the host", hardware.host_bytes);
+}
+
+// Each remedy has been rehearsed.
+std::vector<std::string> remedies(const Plan& plan, const Job& job, const Workload& workload,
+                                  const LayoutChoice& choice) {
+  std::vector<std::string> advice;
+  const auto fits_with = [&](const Hardware& hardware, const LayoutChoice& other) {
+    return !Search{job, hardware, other}.fitting(workload).empty();
+  };
+  if (plan.longest_length >= 2) {
+    advice.push_back(fmt::format("It fits with --max_length {}.", plan.longest_length));
+  }
+  Hardware larger = plan.hardware;
+  larger.device_bytes = round_up(plan.footprint.device.bytes(), 1 << 20);
+  if (fits_with(larger, choice)) {
+    advice.push_back(fmt::format("It fits with --device_memory {}MiB.", larger.device_bytes >> 20));
+  }
+  LayoutChoice offloading = choice;
+  offloading.farthest = Home::host;
+  if (fits_with(plan.hardware, offloading)) advice.emplace_back("It fits with --offload host.");
+  if (fits_with(plan.hardware, {.farthest = choice.farthest})) {
+    advice.emplace_back("It fits without --layout.");
+  }
+  if (advice.empty() && !job.model.lora) advice.emplace_back("--use_peft needs much less.");
+  return advice;
+}
+
+}  // namespace
+
+Plan make_plan(const Job& job, const Workload& workload, const Hardware& hardware,
+               const LayoutChoice& choice) {
+  if (choice.row_tokens && *choice.row_tokens < workload.length) {
+    refuse("--layout: row_tokens is {}, but a row must hold the longest sample, of {}.",
+           *choice.row_tokens, counted(workload.length, "token"));
+  }
+  const Search search{job, hardware, choice};
+  const std::vector<Candidate> fitting = search.fitting(workload);
+  const bool fits = !fitting.empty();
+  const Candidate chosen = fits ? fastest(fitting) : search.closest(workload);
+  const int64_t longest = search.longest_length(workload.batch_size);
+  Plan plan{fits,          workload.length,  fits ? std::max(longest, workload.length) : longest,
+            chosen.layout, chosen.footprint, chosen.seconds,
+            hardware};
+  if (!fits) {
+    plan.advice = remedies(plan, job, workload, choice);
+    plan.advice.insert(plan.advice.begin(), what_is_short(plan));
+  }
+  return plan;
+}
+
+}  // namespace longtune

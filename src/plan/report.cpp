@@ -1,0 +1,96 @@
+#include "plan/report.h"
+
+#include <fmt/format.h>
+
+#include <nlohmann/json.hpp>
+
+#include "core/text.h"
+
+namespace longtune {
+namespace {
+
+constexpr int plan_format = 1;
+constexpr int64_t bar_width = 32;
+
+Json memory_json(const Usage& usage, int64_t capacity, int64_t reserve) {
+  Json json{
+      {"capacity_bytes", capacity}, {"arena_bytes", usage.bytes()}, {"reserve_bytes", reserve}};
+  for (size_t part = 0; part < part_names.size(); ++part) {
+    json["parts"][std::string{part_names.at(part)}] = usage.parts.at(part);
+  }
+  return json;
+}
+
+std::string chart(const Usage& usage, int64_t largest) {
+  std::string text;
+  for (size_t part = 0; part < part_names.size(); ++part) {
+    const int64_t bytes = usage.parts.at(part);
+    if (bytes == 0) continue;
+    std::string bar = bytes < largest / bar_width / 2 ? "▏" : "";
+    const double share = static_cast<double>(bytes) / static_cast<double>(largest);
+    for (int64_t cell = std::llround(share * bar_width); cell > 0; --cell) bar += "█";
+    text += fmt::format("    {:<12}{:>10}  {}\n", part_names.at(part), size_text(bytes), bar);
+  }
+  return text;
+}
+
+std::string layout_text(const Layout& layout) {
+  constexpr std::array<std::string_view, 3> kept{"everything", "their inputs and attention",
+                                                 "only their inputs"};
+  std::vector<std::string_view> away;
+  for (const auto& [name, field] : home_fields) {
+    if (layout.homes.*field == Home::host) away.emplace_back(name);
+  }
+  return fmt::format("rows of {} in tiles of {}; layers keep {}{}{}",
+                     counted(layout.row_tokens, "token"), grouped(layout.tile_tokens),
+                     name_in(kept, layout.keep),
+                     away.empty() ? "" : "; on the host: ", fmt::join(away, ", "));
+}
+
+}  // namespace
+
+Json plan_json(const Plan& plan, const Architecture& model) {
+  const Hardware& hardware = plan.hardware;
+  return {
+      {"format", plan_format},
+      {"fits", plan.fits},
+      {"devices", 1},
+      {"length", plan.length},
+      {"longest_length", plan.longest_length},
+      {"parameters", model.model_parameters()},
+      {"trained_parameters", model.trained_parameters()},
+      {"layout", layout_json(plan.layout)},
+      {"device", memory_json(plan.footprint.device, hardware.device_bytes, 0)},
+      {"host", memory_json(plan.footprint.host, hardware.host_bytes, hardware.host_reserve_bytes)},
+      {"disk", {{"bytes", 0}}},
+      {"step_seconds", plan.step_seconds},
+      {"advice", plan.advice}};
+}
+
+std::string plan_text(const Plan& plan, const Architecture& model) {
+  const Footprint& memory = plan.footprint;
+  int64_t largest = 1;
+  for (const Usage& usage : {memory.device, memory.host}) {
+    largest = std::max(largest, *std::max_element(usage.parts.begin(), usage.parts.end()));
+  }
+  std::string text = fmt::format(
+      "Plan: {} {} parameters, samples of up to {}. It {}.\n",
+      model.lora ? fmt::format("LoRA of {} on", grouped(model.trained_parameters())) : "all",
+      grouped(model.model_parameters()), counted(plan.length, "token"),
+      plan.fits ? "fits" : "does not fit");
+  text += fmt::format("  Device ({}): {} of {}\n", plan.hardware.name,
+                      size_text(memory.device.bytes()), size_text(plan.hardware.device_bytes));
+  text += chart(memory.device, largest);
+  text += fmt::format("  Host: {}, and {} for the interpreter\n", size_text(memory.host.bytes()),
+                      size_text(plan.hardware.host_reserve_bytes));
+  if (plan.layout.homes != Homes{}) text += chart(memory.host, largest);
+  text += fmt::format("  Layout: {}\n", layout_text(plan.layout));
+  text += fmt::format("  Longest sample that fits: {}. Estimated time for a step: {}.",
+                      counted(plan.longest_length, "token"), duration_text(plan.step_seconds));
+  if (plan.fits) {
+    for (const std::string& line : plan.advice) text += "\n  " + line;
+  }
+  return text;
+}
+
+}  // namespace longtune

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "format/file.h"
+
+namespace longtune {
+
+// A checkpoint is a float32 model or adapter folder with these two files added.
+inline constexpr std::string_view checkpoint_file = "checkpoint.json";
+inline constexpr std::string_view moments_file = "optimizer.safetensors";
+
+// The steps since the last line of the log.
+struct Unlogged {
+  int64_t steps = 0;
+  int64_t tokens = 0;
+  double loss_sum = 0;
+  double seconds = 0;
+};
+
+// Where a run stands. With the weights and moments, it is all that a resume needs.
+struct RunState {
+  int64_t step = 0;  // the last that is finished
+  int64_t batch_size = 0;
+  std::string layout;  // JSON
+  // What a resumed run must share with this one, each under the name that a user knows it by.
+  std::map<std::string, std::string> identity;
+  Unlogged unlogged;
+};
+
+RunState read_run_state(const Path& checkpoint);
+void write_run_state(const Path& checkpoint, const RunState& state);
+
+}  // namespace longtune

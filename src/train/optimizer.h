@@ -1,0 +1,46 @@
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "model/weight_bank.h"
+
+namespace longtune {
+
+inline constexpr std::array<std::string_view, 3> rule_names{"adamw_torch", "rmsprop", "sgd"};
+
+// The moments of one bank's trained weights, and all that is done to them once a step. The work
+// goes chunk by chunk, in the same chunks wherever the stores live.
+class Optimizer {
+ public:
+  Optimizer(Device& device, WeightBank& bank, Rule rule);
+
+  WeightBank& bank() const { return bank_; }
+  // By their names in torch.optim. Those that the rule does not keep are empty.
+  std::array<std::pair<std::string_view, Store*>, 2> moments() {
+    return {{{"exp_avg", &mean_}, {"exp_avg_sq", &square_}}};
+  }
+
+  void clear_moments();
+  void clear_gradients();
+  void add_gradient_squares(Tensor total);
+  void apply(const Update& update);
+
+ private:
+  struct Chunk {
+    Span values;  // within a stage
+    bool decays;
+  };
+
+  // Calls `body(piece, decays)` for each chunk of each stage.
+  template <typename Body>
+  void each_chunk(Body body);
+
+  Device& device_;
+  WeightBank& bank_;
+  Store mean_;
+  Store square_;
+  std::vector<Chunk> chunks_;
+};
+
+}  // namespace longtune

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <span>
+
+#include "model/decoder.h"
+#include "train/optimizer.h"
+
+namespace longtune {
+
+// What is trained, and how. With a layout, this fixes all memory.
+struct Job {
+  const Architecture& model;
+  Precision precision;
+  Rule rule = Rule::adamw;
+  uint64_t seed = 0;
+  int64_t step_tokens = 0;  // the most that any step holds
+};
+
+struct StepResult {
+  double loss = 0;  // the mean over the step's trained tokens
+  double gradient_norm = 0;
+};
+
+// The training step. It takes all its lasting memory when it is made, and planning runs it as it is
+// on a device that only counts.
+class Trainer {
+ public:
+  Trainer(Device& device, const Job& job, const Layout& layout);
+
+  Device& device() const { return device_; }
+  const Architecture& model() const { return job_.model; }
+  std::deque<Optimizer>& optimizers() { return optimizers_; }
+
+  // Called between tiles. If it throws, the step is abandoned and the weights are as before.
+  void call_between_tiles(std::function<void()> hook) { between_tiles_ = std::move(hook); }
+
+  // Replaces the gradients by those of the samples' mean loss. `step` keys dropout. The host waits
+  // once, at the end, to read the result.
+  StepResult compute_gradients(std::span<const Sample> samples, int64_t step);
+  void apply(const Update& update);
+  // The mean loss, without dropout.
+  double evaluate(std::span<const Sample> samples);
+
+ private:
+  void run_rows(std::span<const Sample> samples, Direction direction,
+                std::optional<uint64_t> dropout_key);
+  StepResult read_totals();
+  Tensor loss_total() const { return totals_.slice_columns({0, 1}); }
+  Tensor squares_total() const { return totals_.slice_columns({1, 2}); }
+
+  Device& device_;
+  Job job_;
+  Layout layout_;
+  Decoder decoder_;
+  std::deque<Optimizer> optimizers_;  // one for each bank
+  Store token_table_;                 // of the whole step, so that no row waits for the one before
+  Tensor totals_;
+  std::function<void()> between_tiles_;
+};
+
+int64_t trained_tokens(std::span<const Sample> samples);
+
+}  // namespace longtune

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "format/safetensors.h"
+#include "train/trainer.h"
+
+namespace longtune {
+
+// Moving weights and moments between files and their homes. Everything goes through one small
+// buffer, so there is never a second copy.
+
+// Refuse files that lack a weight, have one of another shape, or hold any that the model has not.
+void check_model(const Architecture& model, const StoredTensors& files);
+void check_adapter(const Architecture& model, const StoredTensors& file);
+
+void load_model(Trainer& trainer, const StoredTensors& files);
+void load_adapter(Trainer& trainer, const StoredTensors& file);
+// As PEFT starts one: A uniform within 1 / sqrt(inputs), and B zero.
+void start_adapter(Trainer& trainer, uint64_t seed);
+void load_moments(Trainer& trainer, const StoredTensors& file);
+
+// The model or the adapter, whichever is trained, from its masters.
+void save_trained(Trainer& trainer, const Path& path, DType dtype);
+void save_moments(Trainer& trainer, const Path& path);
+
+// Between a contiguous tensor of either arena and the elements of a stored one from `first` on.
+void read_into(Device& device, Tensor to, const StoredTensor& from, int64_t first = 0);
+void write_from(Device& device, const StoredTensor& to, Tensor from, int64_t first = 0);
+
+}  // namespace longtune
