@@ -30,6 +30,8 @@ longtune_library(longtune_engine
   src/format/*.cpp src/batch/*.cpp src/parallel/*.cpp src/model/*.cpp
   src/objective/*.cpp src/train/*.cpp src/plan/*.cpp src/run/*.cpp)
 target_link_libraries(longtune_engine PUBLIC longtune_core longtune_cpu PRIVATE ${CMAKE_DL_LIBS})
+set_source_files_properties(src/run/command_line.cpp PROPERTIES
+  COMPILE_DEFINITIONS LONGTUNE_VERSION="${PROJECT_VERSION}")
 
 if(LONGTUNE_PYTHON OR LONGTUNE_TESTS)
   include(cmake/torch.cmake)

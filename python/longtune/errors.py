@@ -29,3 +29,8 @@ class StoppedError(LongtuneError):
     """A signal stopped the run, and its work is saved."""
 
     exit_code = 75
+
+
+BY_EXIT_CODE = {kind.exit_code: kind for kind in LongtuneError.__subclasses__()} | {
+    LongtuneError.exit_code: LongtuneError
+}

@@ -88,9 +88,9 @@ struct Moments {
 // ones unless said.
 //
 // A "wide" tensor is float32 (float64 for the reference). Any other is wide or bfloat16, each
-// independently of the rest, and a weight may be float16 too. Indices are int32 [rows, 1].
-// Arithmetic is wide, and an output is rounded once, to nearest even. Equal calls give equal bits
-// on the CPU, wherever their tensors lie and whatever their strides. NaN is never hidden.
+// independently of the rest, and a weight may be float16 too. Indices are int32 [rows, 1], in
+// range. Arithmetic is wide, and an output is rounded once, to nearest even. Equal calls give equal
+// bits on the CPU, wherever their tensors lie and whatever their strides. NaN is never hidden.
 class Kernels {
  public:
   Kernels() = default;
@@ -158,7 +158,8 @@ class Kernels {
   // zeros with a log-sum-exp of minus infinity before the first block.
   virtual void attention(AttentionOutputs merged, AttentionInputs block) = 0;
 
-  // gradients += one block's share, given the outputs merged over all of its queries' blocks.
+  // gradients += one block's share, given the outputs merged over all of its queries' blocks. Their
+  // values need not be wide here.
   virtual void attention_backward(AttentionGradients gradients, Tensor d_values,
                                   AttentionOutputs merged, AttentionInputs block) = 0;
 

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "longtune/error.h"
+
+namespace longtune {
+
+// What the engine leaves to the program around it: downloads, tokenizers and the terminal. The
+// defaults suit a program that has its models in folders and wants no output. Anything that a
+// method throws ends the run and reaches the caller of `run`.
+class Front {
+ public:
+  enum class Files { description, all };  // the first is all but a model's weights
+  enum class Split { training, evaluation };
+
+  // Labels are unshifted, with -100 for no loss. `place` names the row in messages.
+  using SampleSink = std::function<void(std::span<const int32_t> ids,
+                                        std::span<const int32_t> labels, std::string_view place)>;
+
+  struct Progress {
+    int64_t step = 0;
+    int64_t steps = 0;
+    double loss = 0;
+    double tokens_per_second = 0;
+    double seconds_left = 0;
+  };
+
+  virtual ~Front() = default;
+
+  // Comes first, with every option checked and every default filled in.
+  virtual void begin(std::string_view /*options_json*/) {}
+
+  // The folder of a model or an adapter, for a name that is no folder itself.
+  virtual std::filesystem::path download(const std::string& name, const std::string& /*revision*/,
+                                         Files /*files*/) {
+    throw Error(Failure::input, "There is no folder " + name + ".");
+  }
+
+  // Gives the sink each row of a split, in order. False if there is no such data.
+  virtual bool read_samples(Split /*split*/, const std::filesystem::path& /*tokenizer_folder*/,
+                            const SampleSink& /*sink*/) {
+    return false;
+  }
+
+  virtual void save_tokenizer(const std::filesystem::path& /*from_folder*/,
+                              const std::filesystem::path& /*to_folder*/) {}
+
+  virtual void say(std::string_view /*text*/) {}
+  virtual void progress(const Progress& /*after_a_step*/) {}
+
+  // Asked often while training. True saves the last finished step and fails as `stopped`.
+  virtual bool stop_requested() { return false; }
+
+  // Loads PyTorch into this process, and gives the path of liblongtune_torch.so.
+  virtual std::filesystem::path torch_library() {
+    throw Error(Failure::input, "This program has no PyTorch back end.");
+  }
+};
+
+// Runs "sft", "plan sft" or "merge". The options are a JSON object with the command line's names,
+// and the result is a JSON object too. Throws Error.
+std::string run(std::string_view command, std::string_view options_json, Front& front);
+
+}  // namespace longtune

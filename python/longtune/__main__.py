@@ -1,0 +1,5 @@
+import sys
+
+from longtune.cli import main
+
+sys.exit(main())

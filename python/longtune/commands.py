@@ -1,0 +1,76 @@
+"""The commands as Python functions. Their keywords are the command line's options."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from longtune import _engine
+from longtune.errors import InputError
+from longtune.front import Front
+
+Result = dict[str, Any]
+
+
+def sft(**options: Any) -> Result:
+    """Fine-tunes a model. `dataset` and `eval_dataset` may give the rows in memory.
+
+    Returns what run.json holds, with `output_dir` and the logged `metrics`.
+    """
+    return run("sft", options)
+
+
+def plan(command: str = "sft", **options: Any) -> Result:
+    """The plan that the command would run with. Its key `fits` says whether it would start."""
+    return run(f"plan {command}", {"json": True, **options})
+
+
+def merge(**options: Any) -> Result:
+    """Folds `adapter` into its model, and saves that in `output_dir`."""
+    return run("merge", options)
+
+
+def run(command: str, keywords: Mapping[str, Any], *, print_json: bool = False) -> Result:
+    options = dict(keywords)
+    files = options.pop("config", None) or []
+    rows = {}
+    for key in ("dataset", "eval_dataset"):
+        if (source := options.pop(key, None)) is not None:
+            rows[f"{key}_name"], options[f"{key}_name"] = source, key
+    merged: dict[str, Any] = {}
+    for file in [files] if isinstance(files, str | os.PathLike) else files:
+        merged |= _read_config(Path(file))
+    with Front(rows) as front:
+        result: Result = json.loads(_engine.run(command, _as_json(merged | options), front))
+    if print_json and front.wants_json:
+        print(json.dumps(result, indent=2))
+    return result
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    import yaml
+
+    try:
+        text = path.read_bytes()
+        options = json.loads(text) if path.suffix == ".json" else yaml.safe_load(text)
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        raise InputError(f"Cannot read the config {path}: {' '.join(str(error).split())}") from None
+    if not isinstance(options, dict):
+        raise InputError(f"The config {path} must hold option names with their values.")
+    return {str(name).replace("-", "_"): value for name, value in options.items()}
+
+
+def _as_json(options: Mapping[str, Any]) -> str:
+    def plain(value: Any) -> Any:
+        if isinstance(value, set | frozenset):
+            return sorted(value)
+        return value.tolist() if hasattr(value, "tolist") else str(value).removeprefix("torch.")
+
+    texts = []
+    for name, value in options.items():
+        try:
+            texts.append(json.dumps({name: value}, default=plain, allow_nan=False)[1:-1])
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InputError(f"--{name} has a value that is not allowed: {error}.") from None
+    return "{" + ",".join(texts) + "}"

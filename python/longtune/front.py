@@ -1,0 +1,154 @@
+"""What the engine asks of Python: the methods of longtune::Front in include/longtune/run.h."""
+
+import json
+import shutil
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from longtune import _engine, hub
+from longtune.errors import InputError, MachineError
+from longtune.rows import Row, open_split
+from longtune.terminal import Terminal
+from longtune.tokens import Encoder, load_tokenizer
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+_TOKENIZER_FILES = (
+    "tokenizer*",
+    "tokenization*.py",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+    "vocab.*",
+    "merges.txt",
+    "*.tiktoken",
+)
+
+
+class Front:
+    def __init__(self, rows: Mapping[str, Any]) -> None:
+        """`rows` are data sets in memory, under the names of the options that they stand for."""
+        self._rows = rows
+        self._options: dict[str, Any] = {}
+        self._tokenizers: dict[Path, Any] = {}
+        self._terminal = Terminal()
+        self._handlers_before: dict[int, Any] | None = None
+        self._stop = False
+        self.progress = self._terminal.progress
+        self.download = hub.download
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._terminal.close()
+        for number, handler in (self._handlers_before or {}).items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+    def begin(self, options: str) -> None:
+        self._options = json.loads(options) | dict(self._rows)
+
+    def say(self, text: str) -> None:
+        if not self.wants_json:
+            self._terminal.say(text)
+
+    @property
+    def wants_json(self) -> bool:
+        return bool(self._options["json"])
+
+    def read_samples(
+        self, evaluation: bool, folder: Path, add: Callable[[list[int], list[int], str], None]
+    ) -> bool:
+        rows = self._evaluation_rows() if evaluation else self._training_rows()
+        if rows is None:
+            return False
+        encoder = Encoder(
+            lambda: self._tokenizer(folder),
+            text_field=self._options["dataset_text_field"],
+            completion_only_loss=self._options["completion_only_loss"],
+            assistant_only_loss=self._options["assistant_only_loss"],
+        )
+        if self._changes_tokenizer():
+            self._tokenizer(folder)  # Saving needs it, and a fault must not wait until then.
+        for row in rows:
+            add(*encoder.encode(row), row[0].encode(errors="replace").decode())
+        for note in encoder.notes():
+            self.say(note)
+        return True
+
+    def save_tokenizer(self, source: Path, folder: Path) -> None:
+        try:
+            if self._changes_tokenizer():
+                self._tokenizer(source).save_pretrained(folder)
+                _stop_generation_at(self._tokenizer(source).eos_token_id, folder)
+                return
+            for file in (file for pattern in _TOKENIZER_FILES for file in source.glob(pattern)):
+                if file.is_file():
+                    shutil.copyfile(file, folder / file.name)
+        except OSError as error:
+            raise MachineError(f"Cannot save the tokenizer in {folder}: {error}.") from error
+
+    def stop_requested(self) -> bool:
+        """The first call is the start of training: from then on, a signal saves the work."""
+        if self._handlers_before is None and threading.current_thread() is threading.main_thread():
+            self._handlers_before = {n: signal.signal(n, self._request_stop) for n in _STOP_SIGNALS}
+        return self._stop
+
+    def torch_library(self) -> Path:
+        import torch
+
+        from longtune._build import TORCH_VERSION
+
+        if torch.__version__.split(".")[:2] != TORCH_VERSION.split(".")[:2]:
+            raise MachineError(
+                f"longtune was built for PyTorch {TORCH_VERSION}, and {torch.__version__} is "
+                "installed. Install longtune again, with pip's --no-build-isolation."
+            )
+        return Path(_engine.__file__).with_name("liblongtune_torch.so")
+
+    def _request_stop(self, *_: object) -> None:
+        self._stop = True
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    def _open(self, option: str, splits: list[str], required: bool) -> Iterator[Row] | None:
+        config = self._options["dataset_config"] if option == "dataset_name" else None
+        for split in splits:
+            if (rows := open_split(self._options[option], split, config)) is not None:
+                return rows
+        if required:
+            raise InputError(f"--{option} has no split named {' or '.join(map(repr, splits))}.")
+        return None
+
+    def _training_rows(self) -> Iterator[Row] | None:
+        if self._options["dataset_name"] is None:
+            return None
+        return self._open("dataset_name", [self._options["dataset_train_split"]], required=True)
+
+    def _evaluation_rows(self) -> Iterator[Row] | None:
+        asked = self._options["dataset_test_split"]
+        splits = [asked] if asked else ["test", "validation"]
+        if self._options["eval_dataset_name"] is not None:
+            return self._open("eval_dataset_name", [*splits, "train"], required=True)
+        return self._open("dataset_name", splits, required=asked not in (None, "test"))
+
+    def _changes_tokenizer(self) -> bool:
+        return bool(self._options["eos_token"] or self._options["chat_template_path"])
+
+    def _tokenizer(self, folder: Path) -> Any:
+        if folder not in self._tokenizers:
+            names = ("eos_token", "chat_template_path", "trust_remote_code")
+            settings = {name: self._options[name] for name in names}
+            self._tokenizers[folder] = load_tokenizer(str(folder), **settings)
+        return self._tokenizers[folder]
+
+
+def _stop_generation_at(token: int, folder: Path) -> None:
+    path = folder / "generation_config.json"
+    if path.exists():
+        config = json.loads(path.read_bytes())
+        known = config.get("eos_token_id")
+        stops = known if isinstance(known, list) else [] if known is None else [known]
+        config["eos_token_id"] = list(dict.fromkeys([token, *stops]))
+        path.write_text(json.dumps(config, indent=2))

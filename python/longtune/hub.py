@@ -1,0 +1,37 @@
+"""Downloads models and adapters from the Hugging Face hub."""
+
+import errno
+import sys
+from pathlib import Path
+
+from longtune.errors import InputError, MachineError
+
+_DESCRIPTION = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "tokenization*.py"]
+_WEIGHTS = ["model*.safetensors", "adapter_model.safetensors"]
+_OTHER_FORMATS = ["original/*", "onnx/*", "runs/*", "checkpoint-*/*"]
+
+
+def download(name: str, revision: str, with_weights: bool) -> Path:
+    import huggingface_hub
+    from huggingface_hub.errors import HFValidationError
+    from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
+
+    # Only weights take long enough for a bar, and a log file wants none.
+    (enable_progress_bars if with_weights and sys.stderr.isatty() else disable_progress_bars)()
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(
+                name,
+                revision=revision or None,
+                allow_patterns=_DESCRIPTION + _WEIGHTS * with_weights,
+                ignore_patterns=_OTHER_FORMATS,
+            )
+        )
+    except HFValidationError:
+        raise InputError(f"There is no folder {name!r} (seen from {Path.cwd()}).") from None
+    except Exception as error:  # The client raises its HTTP library's errors too.
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise MachineError(f"No room to download {name}. Set HF_HOME elsewhere.") from error
+        raise InputError(
+            f"{name!r} is no folder, and the hub did not give it: {' '.join(str(error).split())}"
+        ) from error

@@ -1,0 +1,40 @@
+"""What a run shows: lines on standard output, and a progress bar where there is a terminal."""
+
+import contextlib
+import re
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+
+def printable(text: str) -> str:
+    """Messages quote users' files, whose control characters must not steer the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+class Terminal:
+    def __init__(self) -> None:
+        self._bar: Any = None
+
+    def say(self, text: str) -> None:
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        if "utf" not in encoding.lower():
+            text = text.replace("█", "#").replace("▏", "|")
+        # A reader that has gone away must not end the run.
+        with contextlib.suppress(OSError):
+            tqdm.write(printable(text).encode(encoding, "replace").decode(encoding))
+            sys.stdout.flush()
+
+    def progress(self, step: int, steps: int, loss: float, speed: float, left: float) -> None:
+        if self._bar is None:
+            layout = "{n}/{total} |{bar:20}| {desc}"
+            self._bar = tqdm(total=steps, bar_format=layout, leave=False, disable=None)
+        self._bar.n = step
+        self._bar.set_description_str(
+            f"loss {loss:.4f}, {speed:,.0f} tokens a second, {tqdm.format_interval(left)} left"
+        )
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

@@ -1,0 +1,94 @@
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <nlohmann/json.hpp>
+
+#include "longtune/run.h"
+#include "run/command_line.h"
+
+namespace longtune {
+namespace {
+
+namespace nb = nanobind;
+
+// Messages quote users' files, which need not be UTF-8.
+nb::object as_text(std::string_view bytes) {
+  return nb::steal(PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "replace"));
+}
+
+// Hands each call to the method of the same name in longtune.front. The engine runs without the
+// interpreter's lock.
+class PythonFront final : public Front {
+ public:
+  explicit PythonFront(nb::handle front) : front_(front) {}
+
+  void begin(std::string_view options_json) override { call("begin", options_json); }
+
+  Path download(const std::string& name, const std::string& revision, Files files) override {
+    return call<Path>("download", name, revision, files == Files::all);
+  }
+
+  bool read_samples(Split split, const Path& tokenizer_folder, const SampleSink& sink) override {
+    using Tokens = const std::vector<int32_t>&;
+    const std::function<void(Tokens, Tokens, std::string_view)> add = sink;
+    return call<bool>("read_samples", split == Split::evaluation, tokenizer_folder, add);
+  }
+
+  void save_tokenizer(const Path& from_folder, const Path& to_folder) override {
+    call("save_tokenizer", from_folder, to_folder);
+  }
+
+  void say(std::string_view text) override {
+    const nb::gil_scoped_acquire lock;
+    front_.attr("say")(as_text(text));
+  }
+
+  void progress(const Progress& now) override {
+    call("progress", now.step, now.steps, now.loss, now.tokens_per_second, now.seconds_left);
+  }
+
+  bool stop_requested() override { return call<bool>("stop_requested"); }
+  Path torch_library() override { return call<Path>("torch_library"); }
+
+ private:
+  template <typename Result = void, typename... Arguments>
+  Result call(const char* method, const Arguments&... arguments) const {
+    const nb::gil_scoped_acquire lock;
+    const nb::object result = front_.attr(method)(arguments...);
+    if constexpr (!std::is_void_v<Result>) return nb::cast<Result>(result);
+  }
+
+  nb::handle front_;
+};
+
+void raise_as_python_error(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const nb::object type = nb::module_::import_("longtune.errors")
+                                .attr("BY_EXIT_CODE")[nb::int_(static_cast<int>(error.failure()))];
+    PyErr_SetObject(type.ptr(), as_text(error.what()).ptr());
+  }
+}
+
+}  // namespace
+}  // namespace longtune
+
+// NOLINTNEXTLINE: the macro's names and signature are nanobind's
+NB_MODULE(_engine, module) {
+  namespace nb = nanobind;
+  nb::register_exception_translator(longtune::raise_as_python_error);
+  module.def("run", [](const std::string& command, const std::string& options, nb::handle front) {
+    longtune::PythonFront python_front{front};
+    const nb::gil_scoped_release unlocked;
+    return longtune::run(command, options, python_front);
+  });
+  module.def("parse_command_line", [](const std::vector<std::string>& words) {
+    return longtune::json_text(longtune::parse_command_line(words));
+  });
+  module.def("options_page", longtune::options_page);
+}

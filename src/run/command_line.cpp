@@ -1,0 +1,138 @@
+#include "run/command_line.h"
+
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "run/options.h"
+
+namespace longtune {
+namespace {
+
+using Words = std::span<const std::string>;
+
+constexpr std::string_view overview = R"(Usage: longtune COMMAND [CONFIG_FILE] [--OPTION VALUE]...
+
+  sft        Fine-tunes a model, fully or with LoRA.
+  plan sft   Says whether that fits this machine, and how.
+  merge      Folds an adapter into its model.
+
+longtune COMMAND --help lists a command's options.)";
+
+constexpr std::string_view spelling =
+    R"(Write an option with `-` or `_`, as `--a=b` or `--a b`. A flag may stand bare, or take `true` or
+`false`. Lists take spaces or commas. `--config FILE`, which may repeat, or a lone file argument
+reads options from YAML or JSON; later files win, and the command line wins over all.)";
+
+bool is_option(const std::string& word) { return word.starts_with("--"); }
+
+std::string values_of(const Option& option, std::string_view separator) {
+  constexpr std::array<std::string_view, 8> types{"",     "N", "X",        "SIZE",
+                                                  "TEXT", "",  "NAME ...", "JSON"};
+  return fmt::format("{}{}", name_in(types, option.type), fmt::join(option.choices, separator));
+}
+
+std::string help(Command command) {
+  std::string text = fmt::format("Usage: longtune {} [CONFIG_FILE] [--OPTION VALUE]...\n\n{}",
+                                 name_in(command_names, command), spelling);
+  for (const OptionGroup& group : option_table()) {
+    std::string lines;
+    for (const Option& option : group.options) {
+      if (!option.is_for(command)) continue;
+      lines +=
+          fmt::format("\n  --{} {}\n      {}", option.name, values_of(option, "|"), option.help);
+      if (!option.fallback.empty()) lines += fmt::format(" Default: {}.", option.fallback);
+    }
+    if (!lines.empty()) text += fmt::format("\n\n{}{}", group.title, lines);
+  }
+  return text;
+}
+
+std::string take_word(Words& words) { return std::exchange(words, words.subspan(1)).front(); }
+
+std::string take_value(std::string_view name, Words& words) {
+  if (words.empty() || is_option(words.front())) refuse("--{} needs a value.", name);
+  return take_word(words);
+}
+
+Json take_values(const Option& option, Words& words) {
+  if (option.type == Type::flag) {
+    return !words.empty() && as_flag(words.front()) ? take_word(words) : "true";
+  }
+  std::string value = take_value(option.name, words);
+  while (option.type == Type::list && !words.empty() && !is_option(words.front())) {
+    value += "," + take_word(words);
+  }
+  return value;
+}
+
+bool names_a_config(const std::string& word) {
+  return word.ends_with(".yaml") || word.ends_with(".yml") || word.ends_with(".json");
+}
+
+}  // namespace
+
+Json parse_command_line(Words words) {
+  const bool wants_help = std::any_of(words.begin(), words.end(), [](const std::string& word) {
+    return word == "--help" || word == "-h";
+  });
+  if (!words.empty() && words.front() == "--version")
+    return {{"text", "longtune " LONGTUNE_VERSION}};
+  if (words.empty()) refuse("Name a command. {}", overview);
+
+  std::string name = take_word(words);
+  if (name == "plan" && !words.empty() && !words.front().starts_with('-')) {
+    name += " " + take_word(words);
+  }
+  if (wants_help) {
+    const auto command = named<Command>(command_names, name);
+    return {{"text", command ? help(*command) : std::string{overview}}};
+  }
+  const Command command = find_command(name);
+
+  Json parsed{{"command", name}, {"config_files", Json::array()}, {"options", Json::object()}};
+  while (!words.empty()) {
+    const std::string word = take_word(words);
+    if (!is_option(word)) {
+      if (!names_a_config(word)) {
+        refuse("{} is no option, no value of one, and no YAML or JSON file.", shown(word));
+      }
+      parsed["config_files"].push_back(word);
+      continue;
+    }
+    const size_t equals = word.find('=');
+    const std::string key = word.substr(2, equals - 2);
+    const bool attached = equals != std::string::npos;
+    if (key == "config") {
+      parsed["config_files"].push_back(attached ? word.substr(equals + 1) : take_value(key, words));
+      continue;
+    }
+    const Option& option = find_option(command, key);
+    parsed["options"][std::string{option.name}] =
+        attached ? Json(word.substr(equals + 1)) : take_values(option, words);
+  }
+  return parsed;
+}
+
+std::string options_page() {
+  std::string page = fmt::format(
+      "# Options\n\n<!-- Written by scripts/write-options from src/run/option_table.cpp. "
+      "-->\n\n{}\n\n"
+      "`sft` and `plan sft` take all of these, and `merge` those marked †. The Python functions "
+      "take\n"
+      "the same names as keywords.\n",
+      spelling);
+  for (const OptionGroup& group : option_table()) {
+    page += fmt::format("\n## {}\n\n| option | value | default | meaning |\n|---|---|---|---|\n",
+                        group.title);
+    for (const Option& option : group.options) {
+      page += fmt::format("| `--{}`{} | {} | {} | {}{} |\n", option.name,
+                          option.is_for(Command::merge) ? " †" : "", values_of(option, ", "),
+                          option.fallback, option.help,
+                          option.takers == Takers::plan ? " For `plan` only." : "");
+    }
+  }
+  return page;
+}
+
+}  // namespace longtune

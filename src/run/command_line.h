@@ -1,0 +1,18 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "format/json.h"
+#include "run/option_table.h"
+
+namespace longtune {
+
+// Sorts the words after the program's name into {"command", "config_files", "options"}, with the
+// options' values still as text. If they ask for help or the version, gives {"text"} to print.
+Json parse_command_line(std::span<const std::string> words);
+
+// The page docs/options.md.
+std::string options_page();
+
+}  // namespace longtune

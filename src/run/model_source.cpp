@@ -1,0 +1,155 @@
+#include "run/model_source.h"
+
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "train/weight_files.h"
+
+namespace longtune {
+namespace {
+
+constexpr std::string_view generation_config_file = "generation_config.json";
+
+Path locate(Front& front, const std::string& name, const std::string& revision,
+            Front::Files files) {
+  std::error_code unreachable;
+  if (std::filesystem::exists(name, unreachable)) return name;
+  return front.download(name, revision, files);
+}
+
+// A lone config.json, under any name, is enough for a plan.
+Path config_path(const Path& model) {
+  if (is_directory(model)) {
+    if (!exists(model / config_file) && exists(model / adapter_config_file)) {
+      refuse("{} is an adapter, not a model. Give it as --adapter.", model.string());
+    }
+    return model / config_file;
+  }
+  if (model.extension() != ".json") {
+    refuse(
+        "--model_name_or_path {} is a file. Name a folder with config.json and safetensors "
+        "weights, or a model on the hub.",
+        model.string());
+  }
+  return model;
+}
+
+std::set<std::string, std::less<>> chosen_targets(const Options& options) {
+  std::set<std::string, std::less<>> targets;
+  for (const std::string& name : options.list("lora_target_modules")) {
+    if (name == "all-linear") {
+      for (const std::string_view projection : projection_names) targets.emplace(projection);
+    } else if (std::count(projection_names.begin(), projection_names.end(), name) > 0) {
+      targets.insert(name);
+    } else {
+      refuse("--lora_target_modules names {}, but LoRA is supported on {}, or all-linear.",
+             shown(name), fmt::join(projection_names, ", "));
+    }
+  }
+  return targets;
+}
+
+Lora chosen_lora(const Options& options) {
+  return {options.integer("lora_r"), options.number("lora_alpha"), options.number("lora_dropout"),
+          false, chosen_targets(options)};
+}
+
+// An adapter that is trained further keeps its shape and scale, and may change its dropout.
+void reconcile(Lora& stored, const Options& options) {
+  const Lora asked = chosen_lora(options);
+  const auto agree = [&](const char* option, const Json& own, const Json& chosen) {
+    if (!options.given(option) || own == chosen) return;
+    refuse("--{} is {}, but --adapter has {}. Leave the option out.", option, shown(chosen),
+           shown(own));
+  };
+  agree("lora_r", stored.rank, asked.rank);
+  agree("lora_alpha", stored.alpha, asked.alpha);
+  agree("lora_target_modules", stored.targets, asked.targets);
+  if (options.given("lora_dropout")) stored.dropout = asked.dropout;
+}
+
+}  // namespace
+
+ModelSource::ModelSource(const Options& options, Front& front) : front_(front) {
+  if (options.has("adapter")) {
+    adapter_folder_ = locate(front, options.text("adapter"), "", Front::Files::all);
+    adapter_ = read_adapter_config(*adapter_folder_);
+    reconcile(adapter_.lora, options);
+  } else if (options.flag("use_peft")) {
+    adapter_.lora = chosen_lora(options);
+  }
+  if (options.has("model_name_or_path")) {
+    adapter_.base_model = options.text("model_name_or_path");
+    adapter_.base_revision.clear();
+  }
+  if (options.has("model_revision")) adapter_.base_revision = options.text("model_revision");
+  if (options.has("rope_scaling")) adapter_.rope_scaling = json_text(options.at("rope_scaling"));
+  if (adapter_.base_model.empty()) refuse("Name the model with --model_name_or_path.");
+
+  const Path found =
+      locate(front, adapter_.base_model, adapter_.base_revision, Front::Files::description);
+  const Path path = config_path(found);
+  folder_ = absolute(path).parent_path();
+  // An adapter must find a local model again from any working directory.
+  if (found == adapter_.base_model) adapter_.base_model = canonical(folder_).string();
+  const bool adapter_has_tokenizer =
+      adapter_folder_ && exists(*adapter_folder_ / "tokenizer_config.json");
+  tokenizer_folder_ = adapter_has_tokenizer ? *adapter_folder_ : folder_;
+
+  config_ = std::make_shared<Json>(read_json(path));
+  if (!adapter_.rope_scaling.empty()) {
+    override_rotary_scaling(*config_, Json::parse(adapter_.rope_scaling));
+  }
+  const bool has_lora = !adapter_.lora.targets.empty();
+  model_.emplace(read_model_config({*config_, path.string()}),
+                 has_lora ? std::optional{adapter_.lora} : std::nullopt);
+}
+
+std::vector<Path> ModelSource::folders() const {
+  return {folder_, adapter_folder_.value_or(folder_)};
+}
+
+DType ModelSource::stored_dtype() const {
+  try {
+    return StoredTensors::of_model(folder_).common_dtype();
+  } catch (const Error&) {  // A plan needs no weights, and `open_model` reports what is wrong.
+    return model().config.stored_dtype;
+  }
+}
+
+StoredTensors ModelSource::open_model() {
+  folder_ = locate(front_, adapter_.base_model, adapter_.base_revision, Front::Files::all);
+  StoredTensors files = StoredTensors::of_model(folder_);
+  check_model(model(), files);
+  return files;
+}
+
+std::optional<StoredTensors> ModelSource::open_adapter() const {
+  if (!adapter_folder_) return {};
+  StoredTensors file = StoredTensors::of_file(*adapter_folder_ / adapter_file);
+  check_adapter(model(), file);
+  return file;
+}
+
+void ModelSource::describe_model(const Path& folder, DType dtype) const {
+  Json config = *config_;
+  set_stored_dtype(config, dtype);
+  write_json(folder / config_file, config);
+  if (exists(folder_ / generation_config_file)) {
+    write_text(folder / generation_config_file, read_text(folder_ / generation_config_file));
+  }
+  front_.save_tokenizer(tokenizer_folder_, folder);
+}
+
+void ModelSource::describe_adapter(const Path& folder) const {
+  write_adapter_config(folder, adapter_);
+  front_.save_tokenizer(tokenizer_folder_, folder);
+}
+
+DType chosen_dtype(const Options& options) {
+  const std::string name = options.text("dtype");
+  const bool narrow = name == "auto" ? options.flag("bf16") : name == name_of(DType::bfloat16);
+  return narrow ? DType::bfloat16 : DType::float32;
+}
+
+}  // namespace longtune

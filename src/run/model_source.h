@@ -1,0 +1,47 @@
+#pragma once
+
+#include <memory>
+
+#include "format/adapter.h"
+#include "longtune/run.h"
+#include "model/architecture.h"
+#include "run/options.h"
+
+namespace longtune {
+
+// The model that a command starts from, with the adapter that it has or gets, and all that is saved
+// beside their weights.
+class ModelSource {
+ public:
+  ModelSource(const Options& options, Front& front);
+
+  const Architecture& model() const { return *model_; }
+  const Json& config() const { return *config_; }  // with --rope_scaling in place
+  const Path& tokenizer_folder() const { return tokenizer_folder_; }
+  // The folders that are read, and so must not be written.
+  std::vector<Path> folders() const;
+
+  // The type of the weight files if they are at hand, and else what the config claims.
+  DType stored_dtype() const;
+  // Downloads the weights if need be, and checks their names and shapes.
+  StoredTensors open_model();
+  std::optional<StoredTensors> open_adapter() const;
+
+  // Write all files of a model or an adapter folder, but for the weights.
+  void describe_model(const Path& folder, DType dtype) const;
+  void describe_adapter(const Path& folder) const;
+
+ private:
+  Front& front_;
+  std::optional<Path> adapter_folder_;
+  AdapterConfig adapter_;
+  Path folder_;
+  Path tokenizer_folder_;
+  std::shared_ptr<Json> config_;
+  std::optional<Architecture> model_;
+};
+
+// What --dtype and --bf16 come to.
+DType chosen_dtype(const Options& options);
+
+}  // namespace longtune

@@ -1,0 +1,185 @@
+#include "run/options.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+
+namespace longtune {
+namespace {
+
+std::string lower_case(std::string_view text) {
+  std::string lower{text};
+  for (char& letter : lower) {
+    if (letter >= 'A' && letter <= 'Z') letter += 'a' - 'A';
+  }
+  return lower;
+}
+
+// Reads one option's value.
+class Reader {
+ public:
+  Reader(const Option& option, const Json& value)
+      : option_(option),
+        value_(value),
+        text_(value.is_string() ? value.get<std::string>() : json_text(value)) {}
+
+  Json read() const {
+    switch (option_.type) {
+      case Type::flag:
+        return flag();
+      case Type::integer:
+        return std::llround(number());
+      case Type::number:
+        return number();
+      case Type::size:
+        return size();
+      case Type::choice:
+        return choice();
+      case Type::list:
+        return list();
+      case Type::object:
+        return object();
+      case Type::text:
+        break;
+    }
+    if (value_.is_structured() || text_.empty()) reject("a word or a path");
+    return text_;
+  }
+
+ private:
+  [[noreturn]] void reject(std::string_view wanted) const {
+    refuse("--{} is {}, but must be {}.", option_.name, shown(value_), wanted);
+  }
+
+  // The number that the text starts with, or NaN, and the rest of the text.
+  std::pair<double, std::string_view> leading_number() const {
+    double number = NAN;
+    const char* end = text_.data() + text_.size();
+    const char* rest = std::from_chars(text_.data(), end, number).ptr;
+    return {number, {rest, end}};
+  }
+
+  bool flag() const {
+    const auto value = as_flag(text_);
+    if (!value) reject("true or false");
+    return *value;
+  }
+
+  double number() const {
+    const auto [value, rest] = leading_number();
+    const bool whole = option_.type == Type::integer;
+    if (rest.empty() && value >= option_.least && value <= option_.most &&
+        (!whole || value == std::floor(value))) {
+      return value;
+    }
+    if (option_.least == option_.most) reject(fmt::format("{}", option_.least));
+    const bool bounded = option_.most < std::numeric_limits<double>::max();
+    reject(fmt::format("a {} from {}{}", whole ? "whole number" : "number", option_.least,
+                       bounded ? fmt::format(" to {}", option_.most) : " up"));
+  }
+
+  int64_t size() const {
+    const auto [value, rest] = leading_number();
+    std::string unit = lower_case(rest);
+    std::erase(unit, ' ');
+    double bytes = unit.empty() || unit == "b" ? value : NAN;
+    double power = 0;
+    for (const std::string prefix : {"k", "m", "g", "t"}) {
+      ++power;
+      if (unit == prefix || unit == prefix + "ib") bytes = value * std::pow(1024, power);
+      if (unit == prefix + "b") bytes = value * std::pow(1000, power);
+    }
+    if (std::isnan(bytes) || bytes < 1 || bytes > 0x1p60) reject("a size such as 24GiB or 512MiB");
+    return static_cast<int64_t>(bytes);
+  }
+
+  std::string choice() const {
+    // YAML reads a bare `no` as false, and other tools' configs give report_to as a list.
+    std::string word = value_ == false ? "no" : text_;
+    if (value_.is_array() && value_.size() <= 1) word = value_.empty() ? "none" : list().front();
+    if (std::count(option_.choices.begin(), option_.choices.end(), word) == 0) {
+      reject(fmt::format("one of: {}", fmt::join(option_.choices, ", ")));
+    }
+    return word;
+  }
+
+  std::vector<std::string> list() const {
+    std::vector<std::string> words{""};
+    for (const Json& item : value_.is_array() ? value_ : Json::array({value_})) {
+      if (!item.is_string()) reject("a list of names");
+      for (const char letter : item.get<std::string>() + ",") {
+        if (letter == ',' || letter == ' ') {
+          words.emplace_back();
+        } else {
+          words.back() += letter;
+        }
+      }
+    }
+    std::erase(words, "");
+    if (words.empty()) reject("a list of names");
+    return words;
+  }
+
+  Json object() const {
+    Json json = parse_json(text_, fmt::format("--{}", option_.name));
+    if (!json.is_object()) reject("a JSON object");
+    return json;
+  }
+
+  const Option& option_;
+  const Json& value_;
+  std::string text_;
+};
+
+}  // namespace
+
+std::optional<bool> as_flag(std::string_view word) {
+  const std::string lower = lower_case(word);
+  if (lower == "true" || lower == "yes" || lower == "1") return true;
+  if (lower == "false" || lower == "no" || lower == "0") return false;
+  return {};
+}
+
+Options::Options(Command command, const Json& given)
+    : command_(command), values_(std::make_shared<Json>()) {
+  for (const OptionGroup& group : option_table()) {
+    for (const Option& option : group.options) {
+      (*values_)[std::string{option.name}] =
+          option.fallback.empty() ? Json{} : Reader{option, Json(option.fallback)}.read();
+    }
+  }
+  const Fields fields{given, "The options"};
+  for (const std::string& name : fields.keys()) {
+    const Option& option = find_option(command, name);
+    if (!fields.has(name)) continue;
+    (*values_)[std::string{option.name}] = Reader{option, fields.at(name)}.read();
+    given_.insert(option.name);
+  }
+}
+
+const Json& Options::at(std::string_view name) const { return values_->at(std::string{name}); }
+
+bool Options::has(std::string_view name) const { return !at(name).is_null(); }
+
+bool Options::flag(std::string_view name) const { return at(name).get<bool>(); }
+
+int64_t Options::integer(std::string_view name) const { return at(name).get<int64_t>(); }
+
+std::optional<int64_t> Options::optional_integer(std::string_view name) const {
+  return has(name) ? std::optional{integer(name)} : std::nullopt;
+}
+
+double Options::number(std::string_view name) const { return at(name).get<double>(); }
+
+std::string Options::text(std::string_view name) const {
+  return has(name) ? at(name).get<std::string>() : "";
+}
+
+std::vector<std::string> Options::list(std::string_view name) const {
+  return at(name).get<std::vector<std::string>>();
+}
+
+}  // namespace longtune

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <set>
+
+#include "format/json.h"
+#include "run/option_table.h"
+
+namespace longtune {
+
+// A command's options, checked against the table. A value may come as its own JSON type, or as text
+// as it would be typed.
+class Options {
+ public:
+  Options(Command command, const Json& given);
+
+  Command command() const { return command_; }
+  const Json& json() const { return *values_; }
+  // Whether the user set it, and whether it has any value.
+  bool given(std::string_view name) const { return given_.contains(name); }
+  bool has(std::string_view name) const;
+
+  const Json& at(std::string_view name) const;
+  bool flag(std::string_view name) const;
+  int64_t integer(std::string_view name) const;
+  std::optional<int64_t> optional_integer(std::string_view name) const;
+  double number(std::string_view name) const;
+  std::string text(std::string_view name) const;  // empty without a value
+  std::vector<std::string> list(std::string_view name) const;
+
+ private:
+  Command command_;
+  std::shared_ptr<Json> values_;
+  std::set<std::string_view> given_;
+};
+
+// For true, false, yes, no, 1 and 0, in any case.
+std::optional<bool> as_flag(std::string_view word);
+
+}  // namespace longtune

@@ -1,0 +1,173 @@
+#include "run/output_folder.h"
+
+#include <charconv>
+#include <fstream>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "format/adapter.h"
+#include "format/model_config.h"
+#include "train/checkpoint.h"
+
+namespace longtune {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view metrics_file = "metrics.jsonl";
+constexpr std::string_view checkpoint_prefix = "checkpoint-";
+
+std::optional<int64_t> step_of(const Path& checkpoint) {
+  const std::string name = checkpoint.filename().string();
+  if (!name.starts_with(checkpoint_prefix)) return {};
+  int64_t step = 0;
+  const char* end = name.data() + name.size();
+  const auto [rest, error] = std::from_chars(name.data() + checkpoint_prefix.size(), end, step);
+  return error == std::errc{} && rest == end ? std::optional{step} : std::nullopt;
+}
+
+// Left beside a new result, any of these would make loaders read the old one.
+bool belongs_to_a_result(const Path& path) {
+  const std::string name = path.filename().string();
+  const std::array<std::string_view, 7> names{
+      model_file,          model_index_file,    config_file,          adapter_file,
+      adapter_config_file, adapter_extras_file, "chat_template.jinja"};
+  const bool is_shard = name.starts_with("model-") && name.ends_with(".safetensors");
+  return is_shard || std::count(names.begin(), names.end(), name) > 0;
+}
+
+bool same_place(const Path& a, const Path& b) {
+  std::error_code missing;
+  return equivalent(a, b, missing);
+}
+
+// A kill in the middle leaves no half of a checkpoint under its name.
+void discard(const Path& checkpoint) {
+  const Path doomed = draft_of(checkpoint.string() + "-old");
+  fs::remove_all(doomed);
+  fs::rename(checkpoint, doomed);
+  fs::remove_all(doomed);
+}
+
+void fill_draft(const Path& draft, const std::function<void(const Path&)>& write) {
+  fs::remove_all(draft);
+  fs::create_directories(draft);
+  try {
+    write(draft);
+  } catch (...) {
+    std::error_code ignored;  // The first failure is the one to report.
+    fs::remove_all(draft, ignored);
+    throw;
+  }
+}
+
+}  // namespace
+
+OutputFolder::OutputFolder(const Options& options, const std::vector<Path>& inputs)
+    : path_(options.text("output_dir")),
+      checkpoint_limit_(options.optional_integer("save_total_limit")) {
+  if (exists(path_) && !is_directory(path_)) {
+    refuse("--output_dir {} is a file. Name a folder.", path_.string());
+  }
+  const std::string resume = options.text("resume_from_checkpoint");
+  resumed_ = find_resumed(resume);
+  for (const Path& input : inputs) {
+    const bool is_own_checkpoint = step_of(canonical(input)) && same_place(input / "..", path_);
+    if (same_place(input, path_) || is_own_checkpoint) {
+      refuse("--output_dir {} holds the model or adapter that is read. Name another folder.",
+             path_.string());
+    }
+  }
+  if (options.flag("overwrite_output_dir") || (resumed_ && same_place(*resumed_ / "..", path_))) {
+    return;
+  }
+  for (const Path& entry : entries()) {
+    // With auto, a run that died before its first checkpoint may start again.
+    if (resume == "auto" && (entry.filename() == metrics_file || is_draft(entry))) continue;
+    refuse("--output_dir {} is not empty. Name another folder, or add --overwrite_output_dir{}.",
+           path_.string(), checkpoints().empty() ? "" : " or --resume_from_checkpoint true");
+  }
+}
+
+std::optional<Path> OutputFolder::find_resumed(const std::string& asked) const {
+  const std::optional<bool> newest = asked.empty() ? false : as_flag(asked);
+  if (newest == false) return {};
+  if (!newest && asked != "auto") {
+    if (!exists(Path{asked} / checkpoint_file)) {
+      refuse("--resume_from_checkpoint {} is not a checkpoint of longtune's: it has no {}.", asked,
+             checkpoint_file);
+    }
+    return asked;
+  }
+  const auto found = checkpoints();
+  if (!found.empty()) return found.back().second;
+  if (asked == "auto") return {};
+  refuse("--resume_from_checkpoint: {} has no checkpoint. With auto, the run starts afresh.",
+         path_.string());
+}
+
+std::vector<Path> OutputFolder::entries() const {
+  if (!exists(path_)) return {};
+  return {fs::directory_iterator{path_}, {}};
+}
+
+std::vector<std::pair<int64_t, Path>> OutputFolder::checkpoints() const {
+  std::vector<std::pair<int64_t, Path>> found;
+  for (const Path& entry : entries()) {
+    const auto step = step_of(entry);
+    if (step && exists(entry / checkpoint_file)) found.emplace_back(*step, entry);
+  }
+  std::sort(found.begin(), found.end());
+  return found;
+}
+
+void OutputFolder::begin_after(int64_t step) const {
+  fs::create_directories(path_);
+  for (const Path& entry : entries()) {
+    if (is_draft(entry)) fs::remove_all(entry);
+  }
+  if (!resumed_) {
+    for (const auto& checkpoint : checkpoints()) discard(checkpoint.second);
+  }
+  std::string kept;
+  std::ifstream metrics{path_ / metrics_file};
+  for (std::string line; std::getline(metrics, line);) {
+    const Json entry = Json::parse(line, nullptr, false);
+    if (entry.is_object() && entry.contains("step") && entry["step"] <= step) kept += line + "\n";
+  }
+  write_text(path_ / metrics_file, kept);
+}
+
+void OutputFolder::log(const Json& metrics) const {
+  File{path_ / metrics_file, File::Mode::append}.append(json_text(metrics) + "\n");
+}
+
+void OutputFolder::save_checkpoint(int64_t step,
+                                   const std::function<void(const Path&)>& write) const {
+  const Path checkpoint = path_ / fmt::format("{}{}", checkpoint_prefix, step);
+  fill_draft(draft_of(checkpoint), write);
+  if (exists(checkpoint)) discard(checkpoint);
+  publish(checkpoint);
+
+  // Later ones are left over from before a resume, and will be replaced in their turn.
+  auto older = checkpoints();
+  std::erase_if(older, [&](const auto& other) { return other.first > step; });
+  const int64_t excess = std::ssize(older) - checkpoint_limit_.value_or(std::ssize(older));
+  for (int64_t index = 0; index < excess; ++index)
+    discard(older[static_cast<size_t>(index)].second);
+}
+
+void OutputFolder::save_result(const std::function<void(const Path&)>& write) const {
+  const Path draft = draft_of(path_ / "result");
+  fill_draft(draft, write);
+  for (const Path& entry : entries()) {
+    if (belongs_to_a_result(entry) && !exists(draft / entry.filename())) fs::remove(entry);
+  }
+  for (const Path& file : std::vector<Path>{fs::directory_iterator{draft}, {}}) {
+    if (is_directory(file)) fs::remove_all(path_ / file.filename());
+    fs::rename(file, path_ / file.filename());
+  }
+  fs::remove(draft);
+}
+
+}  // namespace longtune

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "format/json.h"
+#include "run/options.h"
+
+namespace longtune {
+
+// --output_dir: which files a run may replace there, and how they appear.
+class OutputFolder {
+ public:
+  // Changes nothing. Refuses a folder that is among the `inputs`, or that holds anything and was
+  // neither to be overwritten nor resumed.
+  OutputFolder(const Options& options, const std::vector<Path>& inputs);
+
+  const Path& path() const { return path_; }
+  const std::optional<Path>& checkpoint_to_resume() const { return resumed_; }
+
+  // Makes the folder, and clears away what an earlier run logged and saved after `step`.
+  void begin_after(int64_t step) const;
+  void log(const Json& metrics) const;
+
+  // `write` fills a new folder, which becomes checkpoint-STEP only once it is whole.
+  void save_checkpoint(int64_t step, const std::function<void(const Path&)>& write) const;
+  // The same, but the files then replace the model or adapter in this folder.
+  void save_result(const std::function<void(const Path&)>& write) const;
+
+ private:
+  // Oldest first.
+  std::vector<std::pair<int64_t, Path>> checkpoints() const;
+  std::optional<Path> find_resumed(const std::string& asked) const;
+  std::vector<Path> entries() const;
+
+  Path path_;
+  std::optional<int64_t> checkpoint_limit_;
+  std::optional<Path> resumed_;
+};
+
+inline constexpr std::string_view run_file = "run.json";
+
+}  // namespace longtune

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "plan/planner.h"
+#include "run/run_data.h"
+
+namespace longtune {
+
+int64_t chosen_batch_size(const Options& options);
+
+// From options and data to a job and its plan. `plan` and training share it, so they agree.
+class Planning {
+ public:
+  // Without data, every sample is taken to be --max_length long.
+  Planning(const Options& options, const ModelSource& source, const RunData* data,
+           int64_t batch_size, Hardware hardware);
+
+  // These follow the type of the weight files, once the source has them.
+  Job job() const;
+  Plan plan() const;
+  // With a checkpoint's layout, as JSON.
+  Plan plan_with(const std::string& layout) const;
+
+ private:
+  Plan plan_for(LayoutChoice choice) const;
+
+  const Options& options_;
+  const ModelSource& source_;
+  Hardware hardware_;
+  Workload workload_;
+  int64_t step_tokens_ = 0;
+};
+
+}  // namespace longtune

@@ -1,0 +1,145 @@
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/random.h"
+#include "core/text.h"
+#include "plan/machine.h"
+#include "plan/report.h"
+#include "run/backends.h"
+#include "run/commands.h"
+#include "run/planning.h"
+#include "run/training_loop.h"
+#include "train/weight_files.h"
+
+namespace longtune {
+namespace {
+
+std::map<std::string, std::string> identity_of(const Options& options, const ModelSource& source,
+                                               const Dataset& data) {
+  const auto hexadecimal = [](uint64_t key) { return fmt::format("{:016x}", key); };
+  const std::optional<Lora>& lora = source.model().lora;
+  return {{"data", fmt::format("{} rows, fingerprint {}", data.units(),
+                               hexadecimal(data.samples().fingerprint()))},
+          {"model config", "fingerprint " + hexadecimal(derive(0, json_text(source.config())))},
+          {"method", lora ? fmt::format("LoRA of rank {} and scale {} on {}", lora->rank,
+                                        lora->scale(), fmt::join(lora->targets, ", "))
+                          : "full fine-tuning"},
+          {"optimizer", std::string{name_in(rule_names, chosen_rule(options))}}};
+}
+
+RunState resumed_state(const Path& checkpoint, const RunState& fresh, Front& front) {
+  RunState state = read_run_state(checkpoint);
+  for (const auto& [what, value] : fresh.identity) {
+    if (state.identity[what] == value) continue;
+    refuse("{} cannot be resumed with another {}: it had {}, and this run has {}.",
+           checkpoint.string(), what == "data" ? "set of data" : what, state.identity[what], value);
+  }
+  front.say(fmt::format("Resuming from {}.", checkpoint.string()));
+  if (state.batch_size != fresh.batch_size) {
+    front.say(fmt::format("The batch size stays {}, as it was.", grouped(state.batch_size)));
+  }
+  return state;
+}
+
+// A resumed run keeps its layout, and so its bits, if it can.
+Plan plan_to_run(const Planning& planning, const Options& options, const RunState& state) {
+  const bool has_layout = !state.layout.empty() && !options.has("layout");
+  if (has_layout) {
+    if (Plan same = planning.plan_with(state.layout); same.fits) return same;
+  }
+  Plan plan = planning.plan();
+  if (!plan.fits) fail(Failure::does_not_fit, "{}", fmt::join(plan.advice, "\n"));
+  if (has_layout) plan.advice.emplace_back("The checkpoint's layout no longer fits; this is new.");
+  return plan;
+}
+
+// The files that the weights and moments start from, opened and checked before memory is taken.
+struct StartingPoint {
+  std::optional<StoredTensors> model;
+  std::optional<StoredTensors> adapter;
+  std::optional<StoredTensors> moments;
+
+  StartingPoint(ModelSource& source, const std::optional<Path>& checkpoint) {
+    const Architecture& architecture = source.model();
+    if (!checkpoint || architecture.lora) model = source.open_model();
+    if (!checkpoint) {
+      adapter = source.open_adapter();
+      return;
+    }
+    if (architecture.lora) {
+      check_adapter(architecture,
+                    adapter.emplace(StoredTensors::of_file(*checkpoint / adapter_file)));
+    } else {
+      check_model(architecture, model.emplace(StoredTensors::of_model(*checkpoint)));
+    }
+    moments = StoredTensors::of_file(*checkpoint / moments_file);
+  }
+
+  void load(Trainer& trainer, uint64_t seed) const {
+    load_model(trainer, *model);
+    adapter ? load_adapter(trainer, *adapter) : start_adapter(trainer, seed);
+    if (moments) return load_moments(trainer, *moments);
+    for (Optimizer& optimizer : trainer.optimizers()) optimizer.clear_moments();
+  }
+};
+
+}  // namespace
+
+Json plan_sft(const Options& options, Front& front) {
+  const ModelSource source{options, front};
+  const std::optional<RunData> data = read_data(options, source, front);
+  Hardware hardware = chosen_hardware(options, *open_backend(options, front));
+  // A budget beyond what is free asks what a larger machine could do.
+  const int64_t free_bytes = *hardware.shared_bytes;
+  if (hardware.device_bytes > free_bytes) hardware.shared_bytes.reset();
+
+  Plan plan =
+      Planning{options, source, data ? &*data : nullptr, chosen_batch_size(options), hardware}
+          .plan();
+  if (plan.fits && plan.footprint.device.bytes() + plan.footprint.host.bytes() > free_bytes) {
+    plan.advice.push_back(fmt::format("This machine has only {} free.", size_text(free_bytes)));
+  }
+  front.say(plan_text(plan, source.model()));
+  return plan_json(plan, source.model());
+}
+
+Json sft(const Options& options, Front& front) {
+  ModelSource source{options, front};
+  const OutputFolder output{options, source.folders()};
+  const std::optional<Path>& checkpoint = output.checkpoint_to_resume();
+  const std::optional<RunData> data = read_data(options, source, front);
+  if (!data) refuse("Name the data with --dataset_name.");
+  RunState state{0, chosen_batch_size(options), "", identity_of(options, source, data->training)};
+  if (checkpoint) state = resumed_state(*checkpoint, state, front);
+
+  const std::unique_ptr<Backend> backend = open_backend(options, front);
+  const Planning planning{options, source, &*data, state.batch_size,
+                          chosen_hardware(options, *backend)};
+  // Nothing is downloaded for a job that cannot fit. The files then have the last word on their
+  // type.
+  const DType claimed = source.stored_dtype();
+  Plan plan = plan_to_run(planning, options, state);
+  const StartingPoint start{source, checkpoint};
+  if (source.stored_dtype() != claimed) plan = plan_to_run(planning, options, state);
+  front.say(plan_text(plan, source.model()));
+  state.layout = json_text(layout_json(plan.layout));
+
+  const Job job = planning.job();
+  Device device{*backend, plan.footprint.bytes()};
+  Trainer trainer{device, job, plan.layout};
+  start.load(trainer, job.seed);
+  const Json log = TrainingLoop{{options, front, source, *data, output, trainer}, state}.run();
+
+  const Json measured{{"arena_peak_bytes", device.peak().device.bytes()},
+                      {"host_arena_peak_bytes", device.peak().host.bytes()},
+                      {"process_peak_bytes", peak_resident_bytes()}};
+  Json result{{"plan", plan_json(plan, source.model())}, {"measured", Json::array({measured})}};
+  write_json(output.path() / run_file, result);
+  front.say(fmt::format("Saved the {} in {}.", source.model().lora ? "adapter" : "model",
+                        output.path().string()));
+  result["output_dir"] = output.path().string();
+  result["metrics"] = log;
+  return result;
+}
+
+}  // namespace longtune

@@ -1,0 +1,209 @@
+#include "run/training_loop.h"
+
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "train/weight_files.h"
+
+namespace longtune {
+namespace {
+
+double seconds_since(std::chrono::steady_clock::time_point start) {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+int64_t round_upwards(double value) { return std::llround(std::ceil(value)); }
+
+// Below 1, a number of steps is a share of all of them.
+int64_t as_steps(double value, int64_t steps) {
+  return value < 1 ? round_upwards(value * static_cast<double>(steps))
+                   : static_cast<int64_t>(value);
+}
+
+Schedule chosen_schedule(const Options& options, const Order& order) {
+  const int64_t steps = options.integer("max_steps") > 0
+                            ? options.integer("max_steps")
+                            : round_upwards(options.number("num_train_epochs") *
+                                            static_cast<double>(order.steps_per_epoch()));
+  const double warmup = options.number("warmup_steps");
+  return {*named<Decay>(decay_names, options.text("lr_scheduler_type")),
+          options.number("learning_rate"),
+          warmup > 0 ? as_steps(warmup, steps)
+                     : round_upwards(options.number("warmup_ratio") * static_cast<double>(steps)),
+          steps};
+}
+
+Update chosen_update(const Options& options, int64_t step, double rate, double gradient_norm) {
+  constexpr double rmsprop_alpha = 0.99;
+  constexpr double clipping_epsilon = 1e-6;
+  Update update{chosen_rule(options), step, 1, rate, options.number("weight_decay")};
+  if (const double limit = options.number("max_grad_norm"); limit > 0) {
+    update.gradient_scale = std::min(1.0, limit / (gradient_norm + clipping_epsilon));
+  }
+  if (update.rule == Rule::adamw) {
+    update.beta1 = options.number("adam_beta1");
+    update.beta2 = options.number("adam_beta2");
+    update.epsilon = options.number("adam_epsilon");
+  } else {
+    update.beta2 = rmsprop_alpha;
+  }
+  return update;
+}
+
+}  // namespace
+
+Order chosen_order(const Options& options, const Dataset& data, int64_t batch_size) {
+  const auto seed = static_cast<uint64_t>(options.integer("seed"));
+  return {data.units(), batch_size, options.flag("shuffle") ? std::optional{seed} : std::nullopt};
+}
+
+Rule chosen_rule(const Options& options) {
+  return named<Rule>(rule_names, options.text("optim")).value_or(Rule::adamw);
+}
+
+TrainingLoop::TrainingLoop(Parts parts, RunState state)
+    : parts_(parts),
+      state_(std::move(state)),
+      order_(chosen_order(parts.options, parts.data.training, state_.batch_size)),
+      schedule_(chosen_schedule(parts.options, order_)),
+      first_step_(state_.step),
+      saved_step_(state_.step) {
+  parts_.trainer.call_between_tiles([this] {
+    if (parts_.front.stop_requested()) throw Error{Failure::stopped, ""};
+  });
+}
+
+Json TrainingLoop::run() {
+  const Options& options = parts_.options;
+  parts_.output.begin_after(state_.step);
+  Json log = Json::array();
+  const auto record = [&](const Json& line) {
+    parts_.output.log(line);
+    log.push_back(line);
+  };
+  try {
+    while (state_.step < schedule_.steps) {
+      const Json line = take_step();
+      if (is_due("steps", "logging_steps")) {
+        record(line);
+        state_.unlogged = {};
+        parts_.front.say(fmt::format(
+            "Step {} of {}: loss {:.4f}, {} tokens a second, {} left.", grouped(state_.step),
+            grouped(schedule_.steps), line["loss"].get<double>(),
+            grouped(std::llround(line["tokens"].get<double>() / line["seconds"].get<double>())),
+            duration_text(progress_.seconds_left)));
+      }
+      const char* interval = options.has("eval_steps") ? "eval_steps" : "logging_steps";
+      if (is_due(evaluation_strategy(options), interval)) record(evaluate());
+      if (checkpoint_is_due()) save_checkpoint();
+    }
+  } catch (const Error& error) {
+    if (error.failure() == Failure::stopped) stop();
+    throw;
+  }
+  parts_.output.save_result(
+      [&](const Path& folder) { save_weights(folder, chosen_dtype(options)); });
+  return log;
+}
+
+// Returns the line that the log would get now.
+Json TrainingLoop::take_step() {
+  const auto began = Clock::now();
+  const int64_t step = state_.step + 1;
+  const std::vector<Sample> samples = parts_.data.training.samples_of(order_.units_of(step));
+  const StepResult result = parts_.trainer.compute_gradients(samples, step);
+  if (!std::isfinite(result.loss) || !std::isfinite(result.gradient_norm)) {
+    fail(Failure::run,
+         "Step {} has the loss {} and the gradient norm {}, and was not applied. Lower "
+         "--learning_rate, or check the model's weights.",
+         step, result.loss, result.gradient_norm);
+  }
+  const double rate = schedule_.rate_at(step);
+  parts_.trainer.apply(chosen_update(parts_.options, step, rate, result.gradient_norm));
+  state_.step = step;
+
+  int64_t tokens = 0;
+  for (const Sample& sample : samples) tokens += sample.length;
+  const double seconds = seconds_since(began);
+  Unlogged& since = state_.unlogged;
+  since = {since.steps + 1, since.tokens + tokens, since.loss_sum + result.loss,
+           since.seconds + seconds};
+  const double seconds_a_step = seconds_since(started_) / static_cast<double>(step - first_step_);
+  progress_ = {step, schedule_.steps, result.loss, static_cast<double>(tokens) / seconds,
+               seconds_a_step * static_cast<double>(schedule_.steps - step)};
+  parts_.front.progress(progress_);
+  return {{"step", step},
+          {"epoch", static_cast<double>(step) / static_cast<double>(order_.steps_per_epoch())},
+          {"loss", since.loss_sum / static_cast<double>(since.steps)},
+          {"grad_norm", result.gradient_norm},
+          {"learning_rate", rate},
+          {"tokens", since.tokens},
+          {"seconds", since.seconds}};
+}
+
+// The mean over all trained tokens, so that it does not depend on the batch size.
+Json TrainingLoop::evaluate() {
+  const Dataset& data = *parts_.data.evaluation;
+  Order order{data.units(), state_.batch_size, std::nullopt};
+  double sum = 0;
+  double tokens = 0;
+  for (int64_t batch = 1; batch <= order.steps_per_epoch(); ++batch) {
+    const std::vector<Sample> samples = data.samples_of(order.units_of(batch));
+    const auto trained = static_cast<double>(trained_tokens(samples));
+    sum += parts_.trainer.evaluate(samples) * trained;
+    tokens += trained;
+  }
+  parts_.front.say(
+      fmt::format("Step {}: evaluation loss {:.4f}.", grouped(state_.step), sum / tokens));
+  return {{"step", state_.step}, {"eval_loss", sum / tokens}};
+}
+
+// Whatever happens at intervals also happens after the last step.
+bool TrainingLoop::is_due(const std::string& strategy, std::string_view steps_option) const {
+  if (strategy == "no") return false;
+  const int64_t interval = strategy == "epoch"
+                               ? order_.steps_per_epoch()
+                               : as_steps(parts_.options.number(steps_option), schedule_.steps);
+  return state_.step % interval == 0 || state_.step == schedule_.steps;
+}
+
+bool TrainingLoop::checkpoint_is_due() const {
+  const std::string strategy = parts_.options.text("save_strategy");
+  const double minutes = parts_.options.number("save_minutes");
+  const bool by_the_clock =
+      strategy != "no" && minutes > 0 && seconds_since(saved_) >= 60 * minutes;
+  return by_the_clock || is_due(strategy, "save_steps");
+}
+
+void TrainingLoop::save_checkpoint() {
+  parts_.output.save_checkpoint(state_.step, [&](const Path& folder) {
+    save_weights(folder, DType::float32);
+    save_moments(parts_.trainer, folder / moments_file);
+    write_run_state(folder, state_);
+  });
+  saved_step_ = state_.step;
+  saved_ = Clock::now();
+}
+
+void TrainingLoop::save_weights(const Path& folder, DType model_dtype) const {
+  if (parts_.source.model().lora) {
+    save_trained(parts_.trainer, folder / adapter_file, DType::float32);
+    parts_.source.describe_adapter(folder);
+  } else {
+    save_trained(parts_.trainer, folder / model_file, model_dtype);
+    parts_.source.describe_model(folder, model_dtype);
+  }
+}
+
+void TrainingLoop::stop() {
+  if (state_.step == 0) fail(Failure::stopped, "Stopped before the first step was finished.");
+  if (state_.step != saved_step_) save_checkpoint();
+  fail(Failure::stopped,
+       "Stopped, with step {} saved. To go on, run the same command with "
+       "--resume_from_checkpoint true.",
+       state_.step);
+}
+
+}  // namespace longtune

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <chrono>
+
+#include "batch/order.h"
+#include "run/output_folder.h"
+#include "run/run_data.h"
+#include "train/checkpoint.h"
+#include "train/schedule.h"
+#include "train/trainer.h"
+
+namespace longtune {
+
+Order chosen_order(const Options& options, const Dataset& data, int64_t batch_size);
+Rule chosen_rule(const Options& options);
+
+// Steps from where `state` stands to the end, with the logs, evaluations and checkpoints between.
+class TrainingLoop {
+ public:
+  struct Parts {
+    const Options& options;
+    Front& front;
+    const ModelSource& source;
+    const RunData& data;
+    const OutputFolder& output;
+    Trainer& trainer;
+  };
+
+  TrainingLoop(Parts parts, RunState state);
+
+  // Saves the result, and returns every line that it logged.
+  Json run();
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  Json take_step();
+  Json evaluate();
+  bool is_due(const std::string& strategy, std::string_view steps_option) const;
+  bool checkpoint_is_due() const;
+  void save_checkpoint();
+  void save_weights(const Path& folder, DType model_dtype) const;
+  [[noreturn]] void stop();
+
+  Parts parts_;
+  RunState state_;
+  Order order_;
+  Schedule schedule_;
+  Front::Progress progress_;
+  int64_t first_step_;
+  int64_t saved_step_;
+  Clock::time_point started_ = Clock::now();
+  Clock::time_point saved_ = started_;
+};
+
+}  // namespace longtune
