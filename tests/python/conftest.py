@@ -1,0 +1,107 @@
+"""Fixtures for the tests that use longtune from end to end."""
+
+import itertools
+import shutil
+import sys
+from dataclasses import dataclass
+
+import pytest
+import torch
+import transformers
+
+pytest.register_assert_rewrite("runs", "tolerance")
+
+import runs  # noqa: E402
+import tiny  # noqa: E402
+from longtune import cli  # noqa: E402
+
+
+def pytest_configure():
+    torch.set_num_threads(1)  # PyTorch's threads gain little here, and crawl on a busy machine.
+    transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """The folder of a tiny Llama with biases and a tokenizer. Tests leave it as it is."""
+    folder = tmp_path_factory.mktemp("model")
+    tiny.write_tokenizer(folder)
+    return tiny.write_model(folder, attention_bias=True, mlp_bias=True)
+
+
+@pytest.fixture(scope="session")
+def adapter(model, tmp_path_factory):
+    return tiny.write_adapter(tmp_path_factory.mktemp("adapter"), model)
+
+
+@pytest.fixture
+def own_model(model, tmp_path):
+    """A copy of the model, to edit or to damage."""
+    return shutil.copytree(model, tmp_path / "model")
+
+
+@pytest.fixture
+def own_adapter(adapter, tmp_path):
+    return shutil.copytree(adapter, tmp_path / "adapter")
+
+
+@pytest.fixture(params=["full", "lora"])
+def adapter_or_none(request, adapter):
+    return adapter if request.param == "lora" else None
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def train(model, tmp_path):
+    """Runs sft, by default on the tiny model and rows, and into a new folder each time."""
+    folders = (tmp_path / f"run-{number}" for number in itertools.count(1))
+
+    def run(**options):
+        data = {} if "dataset_name" in options else {"dataset": tiny.rows()}
+        return runs.sft(
+            **{"model_name_or_path": model, "output_dir": next(folders)} | data | options
+        )
+
+    return run
+
+
+@pytest.fixture
+def job(model, out, tmp_path):
+    """The words of a one-step job. Later words win over them."""
+    data = tiny.write_rows(tmp_path / "rows.jsonl", tiny.rows())
+    return runs.words(
+        model_name_or_path=model, dataset_name=data, output_dir=out, max_steps=1, threads=1
+    )
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    def assert_refused(self, *names, code=2):
+        """There is one message, with no traceback, and it holds each of the names."""
+        assert self.code == code, self.err
+        assert self.err.startswith("longtune: ")
+        assert self.err.count("longtune: ") == 1
+        assert "Traceback" not in self.err
+        for name in names:
+            assert str(name) in self.err
+
+
+@pytest.fixture
+def command(monkeypatch, capfd, tmp_path):
+    """Runs the command line in this process."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["longtune", *map(str, words)])
+        capfd.readouterr()
+        return Outcome(cli.main(), *capfd.readouterr())
+
+    return run

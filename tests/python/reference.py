@@ -1,0 +1,93 @@
+"""What Transformers, PEFT and torch.optim compute, in float64 and one sample at a time."""
+
+import peft
+import torch
+import transformers
+
+from tiny import NO_LOSS
+
+
+def load(model_folder, adapter=None):
+    model = transformers.AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float64)
+    if adapter is not None:
+        model = peft.PeftModel.from_pretrained(model, adapter, is_trainable=True)
+    return model.double()
+
+
+def trained(model):
+    """The trained parameters, under the names that they have in files."""
+    named = model.named_parameters()
+    return {name.replace(".default", ""): weight for name, weight in named if weight.requires_grad}
+
+
+def trained_tokens(rows):
+    return sum(label != NO_LOSS for row in rows for label in row["labels"][1:])
+
+
+def logits(model, row):
+    return model(torch.tensor([row["input_ids"]]), use_cache=False).logits[0]
+
+
+def _loss(model, rows):
+    """Transformers' own loss would round the logits to float32."""
+    predictions = torch.cat([logits(model, row)[:-1] for row in rows])
+    targets = torch.tensor([label for row in rows for label in row["labels"][1:]])
+    return torch.nn.functional.cross_entropy(predictions, targets, ignore_index=NO_LOSS)
+
+
+def loss(model, rows):
+    with torch.no_grad():
+        return _loss(model, rows).item()
+
+
+def loss_and_gradients(model, rows):
+    model.zero_grad()
+    mean = _loss(model, rows)
+    mean.backward()
+    return mean.item(), {name: weight.grad for name, weight in trained(model).items()}
+
+
+def train(model, batches, *, max_grad_norm=1, lr_scheduler_type="linear", warmup_steps=0, **rule):
+    """Takes a step for each batch, as Transformers' Trainer does, and returns the log."""
+    weights = list(trained(model).values())
+    optimizer = _optimizer(weights, **rule)
+    schedule = transformers.get_scheduler(lr_scheduler_type, optimizer, warmup_steps, len(batches))
+    log = []
+    for batch in batches:
+        mean, _ = loss_and_gradients(model, batch)
+        norm = torch.nn.utils.clip_grad_norm_(weights, max_grad_norm or torch.inf)
+        log.append({"loss": mean, "grad_norm": norm.item()})
+        optimizer.step()
+        schedule.step()
+    return log
+
+
+def _optimizer(
+    weights,
+    *,
+    optim="adamw_torch",
+    learning_rate=2e-5,
+    weight_decay=0,
+    adam_beta1=0.9,
+    adam_beta2=0.999,
+    adam_epsilon=1e-8,
+):
+    groups = [
+        {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": weight_decay},
+        {"params": [weight for weight in weights if weight.ndim == 1], "weight_decay": 0},
+    ]
+    if optim.startswith("adamw_torch"):
+        return torch.optim.AdamW(groups, learning_rate, (adam_beta1, adam_beta2), adam_epsilon)
+    return {"rmsprop": torch.optim.RMSprop, "sgd": torch.optim.SGD}[optim](groups, learning_rate)
+
+
+def rates(name, peak, warmup_steps, steps):
+    """The learning rate of each step."""
+    optimizer = torch.optim.SGD([torch.zeros(1)], peak)
+    schedule = transformers.get_scheduler(name, optimizer, warmup_steps, steps)
+    found = []
+    for _ in range(steps):
+        found += schedule.get_last_lr()
+        optimizer.step()
+        schedule.step()
+    return found

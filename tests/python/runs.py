@@ -1,0 +1,100 @@
+"""Runs longtune as a user does, and reads what it leaves behind."""
+
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+
+import longtune
+import reference
+import tolerance
+
+PROGRAM = [sys.executable, "-m", "longtune"]
+DEFAULTS = {"threads": 1, "shuffle": False, "logging_steps": 1, "save_strategy": "no"}
+
+# A power of two scales a gradient exactly, and this one lifts it far above its weight's rounding.
+PROBING_RATE = 2.0**20
+
+
+@dataclass
+class Run:
+    result: dict
+
+    @property
+    def folder(self):
+        return Path(self.result["output_dir"])
+
+    @property
+    def weights(self):
+        return read_weights(self.folder)
+
+    def logged(self, key):
+        return logged(self.folder, key)
+
+
+def sft(**options):
+    return Run(longtune.sft(**DEFAULTS | options))
+
+
+def read_weights(folder):
+    files = [*folder.glob("model*.safetensors"), *folder.glob("adapter_model.safetensors")]
+    assert files, f"{folder} holds no weights"
+    return {name: w for file in files for name, w in safetensors.torch.load_file(file).items()}
+
+
+def logged(folder, key):
+    """The values of `key` in metrics.jsonl, in order."""
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [line[key] for line in lines if key in line]
+
+
+def checkpoints(folder):
+    return sorted(int(path.name.removeprefix("checkpoint-")) for path in folder.glob("checkpoint*"))
+
+
+def changes(before, after):
+    return {name: after[name].detach().double() - before[name].double() for name in after}
+
+
+def words(**options):
+    """The options as a command line."""
+    return [
+        f"--{name}={json.dumps(value) if isinstance(value, dict) else value}"
+        for name, value in options.items()
+    ]
+
+
+def loss_and_gradients(model, rows, output_dir, **options):
+    """Takes one plain SGD step on all the rows, and reads the gradients off the weights."""
+    step = {"max_steps": 1, "optim": "sgd", "learning_rate": PROBING_RATE, "max_grad_norm": 0}
+    if "per_device_train_batch_size" not in options:
+        step["batch_size"] = len(rows)
+    run = sft(
+        model_name_or_path=model,
+        dataset=rows,
+        output_dir=output_dir,
+        save_strategy="steps",  # A checkpoint is float32, whatever the dtype.
+        **step | options,
+    )
+    before = read_weights(options.get("adapter") or model)
+    moved = changes(before, read_weights(output_dir / "checkpoint-1"))
+    return run.logged("loss")[0], {name: change / -PROBING_RATE for name, change in moved.items()}
+
+
+def assert_parity(model, rows, output_dir, *, expected=None, **options):
+    """One step with any further options of sft has the loss and gradients of the reference.
+
+    `expected` replaces these where an option changes the model or the samples.
+    """
+    loss, gradients = loss_and_gradients(model, rows, output_dir, **options)
+    expected_loss, expected_gradients = expected or reference.loss_and_gradients(
+        reference.load(model, options.get("adapter")), rows
+    )
+    narrow = options.get("dtype") == "bfloat16"
+    loss_bound = tolerance.BFLOAT16_LOSS if narrow else tolerance.LOSS
+    gradient_bound = tolerance.BFLOAT16_GRADIENT if narrow else tolerance.GRADIENT
+    assert loss == pytest.approx(expected_loss, abs=loss_bound)
+    tolerance.assert_tensors_close(gradients, expected_gradients, gradient_bound)

@@ -1,0 +1,165 @@
+"""The loss and every gradient equal those of Transformers and PEFT in float64."""
+
+import pytest
+import torch
+
+import reference
+import tiny
+from runs import assert_parity
+
+TILES = {"tile_tokens": 16}
+WINDOW = 21
+LATER_WINDOWS = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}
+FAMILIES = {
+    "llama": {},
+    "llama-tied": {"tie_word_embeddings": True},
+    "llama-biases": {"attention_bias": True, "mlp_bias": True},
+    "llama-ungrouped": {"num_key_value_heads": 6},
+    "llama-one-key-head": {"num_key_value_heads": 1},
+    "mistral": {"model_type": "mistral", "sliding_window": None},
+    "mistral-window": {"model_type": "mistral", "sliding_window": WINDOW},
+    "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True},
+    "qwen2-later-windows": {"model_type": "qwen2", **LATER_WINDOWS},
+    "qwen3-wide-heads": {"model_type": "qwen3", "head_dim": 18},
+    "qwen3-biases-windows": {"model_type": "qwen3", "attention_bias": True, **LATER_WINDOWS},
+}
+
+THETA = 300.0
+ORIGINAL = {"factor": 4.0, "original_max_position_embeddings": 32}
+SCALINGS = {
+    "linear": {"rope_type": "linear", "factor": 3.0},
+    "llama3": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL},
+    "yarn": {"rope_type": "yarn", **ORIGINAL},
+    "yarn-ramp": {
+        "rope_type": "yarn",
+        "beta_fast": 4,
+        "beta_slow": 0.5,
+        "truncate": False,
+        **ORIGINAL,
+    },
+    "yarn-attention-factor": {"rope_type": "yarn", "attention_factor": 1.3, **ORIGINAL},
+    "yarn-mscale": {"rope_type": "yarn", "mscale": 1.5, "mscale_all_dim": 0.5, **ORIGINAL},
+}
+
+
+def cases(table):
+    return [pytest.param(value, id=name) for name, value in table.items()]
+
+
+@pytest.fixture(params=["full", "lora"])
+def check(request, tmp_path, out):
+    """Checks a model folder's parity: once fully trained, and once with LoRA everywhere."""
+
+    def run(model, rows=None, *, like=None, **options):
+        rows = rows or tiny.rows()
+        adapter = tiny.write_adapter(tmp_path / "lora", model) if request.param == "lora" else None
+        expected = reference.loss_and_gradients(reference.load(like or model, adapter), rows)
+        options = {"layout": TILES, "adapter": adapter} | options
+        assert_parity(model, rows, out, expected=expected, **options)
+
+    return run
+
+
+@pytest.fixture
+def write(tmp_path):
+    return lambda name="model", **fields: tiny.write_model(tmp_path / name, **fields)
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+@pytest.mark.parametrize("fields", cases(FAMILIES))
+def test_every_family(check, write, fields, backend):
+    check(write(**fields), backend=backend)
+
+
+@pytest.mark.parametrize("homes", ["device", "host"])
+@pytest.mark.parametrize("keep", ["all", "attention", "input"])
+@pytest.mark.parametrize("family", ["llama-biases", "qwen2", "qwen3-biases-windows"])
+def test_every_keep_and_home(check, write, family, keep, homes):
+    layout = {**TILES, "row_tokens": 80, "keep": keep, "homes": homes}
+    check(write(**FAMILIES[family]), layout=layout)
+
+
+@pytest.mark.parametrize(
+    "options",
+    cases(
+        {
+            "planned": {"layout": {}},
+            "odd-tiles": {"layout": {"tile_tokens": 7, "row_tokens": 70}},
+            "one-row": {"layout": {**TILES, "row_tokens": sum(tiny.LENGTHS)}},
+            "one-tile": {"layout": {"tile_tokens": 256, "row_tokens": 256}},
+            "three-threads": {"threads": 3},
+            "torch-on-host": {
+                "backend": "torch",
+                "layout": {**TILES, "keep": "input", "homes": "host"},
+            },
+        }
+    ),
+)
+def test_other_layouts(check, model, options):
+    check(model, **options)
+
+
+@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+def test_the_padding_token_may_occur_in_the_data(check, write, tied):
+    check(write(pad_token_id=3, tie_word_embeddings=tied), tiny.rows(tokens=range(8)))
+
+
+@pytest.mark.parametrize("length", [WINDOW - 1, WINDOW, WINDOW + 1, 6 * WINDOW])
+def test_pitfall_9_the_window_reaches_the_kernel(check, write, length):
+    # The last token of a sample is only a target, so `length` tokens attend.
+    check(write(**FAMILIES["mistral-window"]), tiny.rows([length + 1, length]))
+
+
+@pytest.mark.parametrize("scaling", cases(SCALINGS))
+def test_pitfall_18_rope_parameters_are_read(check, write, scaling):
+    check(write(rope_parameters={"rope_theta": THETA, **scaling}))
+
+
+@pytest.mark.parametrize("type_key", ["rope_type", "type"])
+@pytest.mark.parametrize("name", ["linear", "llama3", "yarn"])
+def test_pitfall_18_the_older_rope_scaling_is_read(check, write, name, type_key):
+    scaled = {"rope_theta": THETA, **SCALINGS[name]}
+    older = write("older", rope_parameters=dict(scaled))
+    with tiny.editing(older / "config.json") as config:
+        scaling = config["rope_scaling"] = config.pop("rope_parameters")
+        config["rope_theta"] = scaling.pop("rope_theta")
+        scaling[type_key] = scaling.pop("rope_type")
+    check(older, like=write("newer", rope_parameters=scaled))
+
+
+@pytest.mark.parametrize("name", ["linear", "llama3", "yarn"])
+def test_the_rope_scaling_option_replaces_the_scaling_and_keeps_theta(check, write, name):
+    own = write(rope_parameters={"rope_theta": THETA, "rope_type": "linear", "factor": 2.0})
+    scaled = write("scaled", rope_parameters={"rope_theta": THETA, **SCALINGS[name]})
+    check(own, like=scaled, rope_scaling=SCALINGS[name])
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_weights_in_shards_of_any_float_type(check, write, stored, backend):
+    model = write(stored=stored, shard_size="40KB", **FAMILIES["qwen2"])
+    assert len(list(model.glob("model-*.safetensors"))) > 2
+    check(model, backend=backend)
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+@pytest.mark.parametrize("family", ["llama-tied", "qwen3-wide-heads"])
+def test_bfloat16_is_close(check, write, family, backend):
+    check(write(stored=torch.bfloat16, **FAMILIES[family]), dtype="bfloat16", backend=backend)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    cases(
+        {
+            "query-and-value": {"target_modules": ["q_proj", "v_proj"]},
+            "key-and-up": {"target_modules": ["k_proj", "up_proj"]},
+            "down-alone": {"target_modules": ["down_proj"]},
+            "rank-one": {"r": 1},
+            "rank-stabilized": {"use_rslora": True},
+        }
+    ),
+)
+def test_other_adapters(model, tmp_path, out, fields):
+    adapter = tiny.write_adapter(tmp_path / "lora", model, **fields)
+    assert_parity(model, tiny.rows(), out, adapter=adapter, layout=TILES)
