@@ -1,0 +1,127 @@
+"""Times the same training step in longtune, and in Transformers with PEFT at their best.
+
+The model has SmolLM2-135M's shape, in float32. A step is forward, backward, clipping and AdamW on
+one sample. The two take turns, each in a new process, and each warms up with one step.
+"""
+
+import argparse
+import functools
+import resource
+import statistics
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import workload
+
+# Keeping freed pages spares PyTorch the page faults of every large tensor.
+KEEP_FREED_PAGES = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**62)}
+
+
+@dataclass
+class Measurement:
+    tokens_per_second: float
+    peak_bytes: int
+
+
+def measured(step_seconds: list[float], length: int) -> Measurement:
+    peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * workload.KIB
+    return Measurement(length / statistics.median(step_seconds[1:]), peak_bytes)
+
+
+def time_longtune(model: Path, options: argparse.Namespace) -> Measurement:
+    result = workload.train_with_longtune(
+        model, options.length, 1 + options.steps, use_peft=not options.full, threads=options.threads
+    )
+    return measured([line["seconds"] for line in result["metrics"]], options.length)
+
+
+def time_transformers(folder: Path, options: argparse.Namespace) -> Measurement:
+    import peft
+    import torch
+    import transformers
+
+    torch.set_num_threads(options.threads)
+    transformers.logging.disable_progress_bar()
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="sdpa"
+    )
+    if not options.full:
+        lora = peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            r=workload.LORA_RANK,
+            lora_alpha=workload.LORA_ALPHA,
+            lora_dropout=workload.LORA_DROPOUT,
+            target_modules=workload.LORA_TARGETS,
+        )
+        model = peft.get_peft_model(model, lora)
+    model.train()
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trained, workload.LEARNING_RATE, weight_decay=0, fused=True)
+    ids = torch.tensor([workload.sample(options.length)])
+
+    def step() -> float:
+        began = time.perf_counter()
+        model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1)
+        optimizer.step()
+        optimizer.zero_grad()
+        return time.perf_counter() - began
+
+    return measured([step() for _ in range(1 + options.steps)], options.length)
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument("--length", type=positive, default=2048, help="tokens in the sample")
+    parser.add_argument("--full", action="store_true", help="train all weights, without LoRA")
+    parser.add_argument("--rounds", type=positive, default=3, help="turns that each takes")
+    parser.add_argument("--steps", type=positive, default=2, help="timed steps in a turn")
+    parser.add_argument(
+        "--threads", type=positive, default=workload.usable_threads(), help="for both"
+    )
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = parse_options()
+    method = "full fine-tuning" if options.full else "LoRA on q and v"
+    print(f"{options.length:,} tokens, float32, {method}, {options.threads} threads")
+    peers = {"longtune": (time_longtune, {}), "Transformers": (time_transformers, KEEP_FREED_PAGES)}
+    results: dict[str, list[Measurement]] = {name: [] for name in peers}
+    with workload.random_model() as model:
+        for number in range(1, options.rounds + 1):
+            # Who goes first alternates, so that a drifting machine favours neither.
+            for name in list(peers)[:: 1 if number % 2 else -1]:
+                function, environment = peers[name]
+                turn = workload.in_fresh_process(
+                    functools.partial(function, model, options), environment
+                )
+                results[name].append(turn)
+                print(f"Round {number}: {name} {turn.tokens_per_second:.1f} tokens/s", flush=True)
+
+    print(f"\n{'':14}{'median tokens/s':>16}{'peak MiB':>10}")
+    for name, turns in results.items():
+        speed = statistics.median(turn.tokens_per_second for turn in turns)
+        peak = max(turn.peak_bytes for turn in turns)
+        print(f"{name:14}{speed:16.1f}{peak / workload.MIB:10,.0f}")
+    ratios = [
+        ours.tokens_per_second / theirs.tokens_per_second
+        for ours, theirs in zip(*results.values(), strict=True)
+    ]
+    print(
+        f"longtune is {statistics.median(ratios):.2f} times as fast "
+        f"(the median of the rounds, which gave {min(ratios):.2f} to {max(ratios):.2f})."
+    )
+
+
+if __name__ == "__main__":
+    main()
