@@ -14,10 +14,22 @@ macro(longtune_sources)
   file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
 endmacro()
 
+# Compiles each folder of a target's `sources` as one file. The libraries' headers are most of the
+# work, for the compiler and for clang-tidy, whose analyzer looks into files of this name.
+function(longtune_unify target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME folder)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP UnifiedSource_${folder})
+  endforeach()
+endfunction()
+
 function(longtune_library name)
   longtune_sources(${ARGN})
   add_library(${name} STATIC ${sources})
   target_include_directories(${name} PUBLIC src include)
+  longtune_unify(${name})
 endfunction()
 
 longtune_library(longtune_core src/core/*.cpp src/backend/*.cpp)
@@ -25,13 +37,14 @@ target_link_libraries(longtune_core PUBLIC fmt::fmt nlohmann_json::nlohmann_json
 
 longtune_library(longtune_cpu src/backend/cpu/*.cpp)
 target_link_libraries(longtune_cpu PUBLIC longtune_core PRIVATE hwy::hwy Threads::Threads)
+# Highway has each file include itself, once for each instruction set.
+set_target_properties(longtune_cpu PROPERTIES UNITY_BUILD OFF)
 
 longtune_library(longtune_engine
   src/format/*.cpp src/batch/*.cpp src/parallel/*.cpp src/model/*.cpp
   src/objective/*.cpp src/train/*.cpp src/plan/*.cpp src/run/*.cpp)
 target_link_libraries(longtune_engine PUBLIC longtune_core longtune_cpu PRIVATE ${CMAKE_DL_LIBS})
-set_source_files_properties(src/run/command_line.cpp PROPERTIES
-  COMPILE_DEFINITIONS LONGTUNE_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(longtune_engine PRIVATE LONGTUNE_VERSION="${PROJECT_VERSION}")
 
 if(LONGTUNE_PYTHON OR LONGTUNE_TESTS)
   include(cmake/torch.cmake)

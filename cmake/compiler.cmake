@@ -14,6 +14,9 @@ endif()
 
 add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers)
 
+# GCC 12 sees overlapping copies in std::string where there are none (its bug 105329).
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
+
 # Otherwise GCC inlines no public function in position-independent code.
 add_compile_options(-fno-semantic-interposition)
 

@@ -8,6 +8,7 @@ find_package(nanobind CONFIG REQUIRED)
 longtune_sources(src/bindings/*.cpp)
 nanobind_add_module(_engine NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_engine PRIVATE longtune_engine)
+set_target_properties(nanobind-static PROPERTIES COMPILE_OPTIONS -w)
 
 # Opened only after Python has imported torch, so it needs no search path for LibTorch.
 add_library(longtune_torch MODULE src/backend/torch/module.cpp)

@@ -4,6 +4,7 @@ enable_testing()
 function(longtune_test name folder)
   longtune_sources(tests/cpp/${folder}/*.cpp)
   add_executable(${name} ${sources})
+  longtune_unify(${name})
   target_include_directories(${name} PRIVATE tests/cpp)
   target_compile_options(${name} PRIVATE $<$<CONFIG:Release>:-O1>) # Quicker to compile.
   target_link_libraries(${name} PRIVATE ${ARGN} GTest::gtest_main)

@@ -48,8 +48,11 @@ class Front {
     return false;
   }
 
-  virtual void save_tokenizer(const std::filesystem::path& /*from_folder*/,
-                              const std::filesystem::path& /*to_folder*/) {}
+  // Writes the tokenizer if the options changed it. If not, the engine copies its files.
+  virtual bool save_changed_tokenizer(const std::filesystem::path& /*tokenizer_folder*/,
+                                      const std::filesystem::path& /*to_folder*/) {
+    return false;
+  }
 
   virtual void say(std::string_view /*text*/) {}
   virtual void progress(const Progress& /*after_a_step*/) {}

@@ -13,10 +13,13 @@ from longtune.terminal import printable
 def main() -> int:
     try:
         _run(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader has seen enough. Python would flush again on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except LongtuneError as error:
         return _report(str(error), error.exit_code)
     except KeyboardInterrupt:
-        return _report("Interrupted before training began.", 128 + signal.SIGINT)
+        return _report("Interrupted.", 128 + signal.SIGINT)
     except Exception as error:
         if os.environ.get("LONGTUNE_TRACEBACK"):
             raise

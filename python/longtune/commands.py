@@ -37,10 +37,14 @@ def run(command: str, keywords: Mapping[str, Any], *, print_json: bool = False) 
     rows = {}
     for key in ("dataset", "eval_dataset"):
         if (source := options.pop(key, None)) is not None:
+            if options.get(f"{key}_name") is not None:
+                raise InputError(f"Give {key} or {key}_name, not both.")
             rows[f"{key}_name"], options[f"{key}_name"] = source, key
     merged: dict[str, Any] = {}
-    for file in [files] if isinstance(files, str | os.PathLike) else files:
-        merged |= _read_config(Path(file))
+    for file in files if isinstance(files, list | tuple) else [files]:
+        merged |= _read_config(command, Path(str(file)))
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise InputError("longtune runs on one device. Start it without torchrun.")
     with Front(rows) as front:
         result: Result = json.loads(_engine.run(command, _as_json(merged | options), front))
     if print_json and front.wants_json:
@@ -48,7 +52,7 @@ def run(command: str, keywords: Mapping[str, Any], *, print_json: bool = False) 
     return result
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def _read_config(command: str, path: Path) -> dict[str, Any]:
     import yaml
 
     try:
@@ -58,11 +62,22 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise InputError(f"Cannot read the config {path}: {' '.join(str(error).split())}") from None
     if not isinstance(options, dict):
         raise InputError(f"The config {path} must hold option names with their values.")
-    return {str(name).replace("-", "_"): value for name, value in options.items()}
+    try:
+        _engine.check_options(command, _as_json(options))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    return {str(name).replace("-", "_"): _with_home(value) for name, value in options.items()}
+
+
+def _with_home(value: Any) -> Any:
+    """No shell has seen a config's paths."""
+    return os.path.expanduser(value) if isinstance(value, str) and value[:2] == "~/" else value
 
 
 def _as_json(options: Mapping[str, Any]) -> str:
     def plain(value: Any) -> Any:
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
         if isinstance(value, set | frozenset):
             return sorted(value)
         return value.tolist() if hasattr(value, "tolist") else str(value).removeprefix("torch.")

@@ -1,7 +1,7 @@
 """What the engine asks of Python: the methods of longtune::Front in include/longtune/run.h."""
 
 import json
-import shutil
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -15,16 +15,6 @@ from longtune.terminal import Terminal
 from longtune.tokens import Encoder, load_tokenizer
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-_TOKENIZER_FILES = (
-    "tokenizer*",
-    "tokenization*.py",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.*",
-    "vocab.*",
-    "merges.txt",
-    "*.tiktoken",
-)
 
 
 class Front:
@@ -72,23 +62,26 @@ class Front:
         )
         if self._changes_tokenizer():
             self._tokenizer(folder)  # Saving needs it, and a fault must not wait until then.
+        files = {}
         for row in rows:
-            add(*encoder.encode(row), row[0].encode(errors="replace").decode())
+            place = row[0].encode(errors="replace").decode()
+            add(*encoder.encode(row), place)
+            files[place.rpartition(", ")[0]] = True
+        if not evaluation and not self._rows and os.path.isdir(self._options["dataset_name"]):
+            self.say(f"Of the folder's files, these are training data: {', '.join(files)}.")
         for note in encoder.notes():
             self.say(note)
         return True
 
-    def save_tokenizer(self, source: Path, folder: Path) -> None:
+    def save_changed_tokenizer(self, source: Path, folder: Path) -> bool:
+        if not self._changes_tokenizer():
+            return False
         try:
-            if self._changes_tokenizer():
-                self._tokenizer(source).save_pretrained(folder)
-                _stop_generation_at(self._tokenizer(source).eos_token_id, folder)
-                return
-            for file in (file for pattern in _TOKENIZER_FILES for file in source.glob(pattern)):
-                if file.is_file():
-                    shutil.copyfile(file, folder / file.name)
+            self._tokenizer(source).save_pretrained(folder)
+            _stop_generation_at(self._tokenizer(source).eos_token_id, folder)
         except OSError as error:
             raise MachineError(f"Cannot save the tokenizer in {folder}: {error}.") from error
+        return True
 
     def stop_requested(self) -> bool:
         """The first call is the start of training: from then on, a signal saves the work."""
@@ -146,9 +139,8 @@ class Front:
 
 def _stop_generation_at(token: int, folder: Path) -> None:
     path = folder / "generation_config.json"
-    if path.exists():
-        config = json.loads(path.read_bytes())
-        known = config.get("eos_token_id")
-        stops = known if isinstance(known, list) else [] if known is None else [known]
-        config["eos_token_id"] = list(dict.fromkeys([token, *stops]))
-        path.write_text(json.dumps(config, indent=2))
+    config = json.loads(path.read_bytes()) if path.exists() else {}
+    known = config.get("eos_token_id")
+    stops = known if isinstance(known, list) else [known]
+    config["eos_token_id"] = [stop for stop in dict.fromkeys([token, *stops]) if stop is not None]
+    path.write_text(json.dumps(config, indent=2))

@@ -9,6 +9,7 @@
 
 #include "longtune/run.h"
 #include "run/command_line.h"
+#include "run/options.h"
 
 namespace longtune {
 namespace {
@@ -38,8 +39,8 @@ class PythonFront final : public Front {
     return call<bool>("read_samples", split == Split::evaluation, tokenizer_folder, add);
   }
 
-  void save_tokenizer(const Path& from_folder, const Path& to_folder) override {
-    call("save_tokenizer", from_folder, to_folder);
+  bool save_changed_tokenizer(const Path& tokenizer_folder, const Path& to_folder) override {
+    return call<bool>("save_changed_tokenizer", tokenizer_folder, to_folder);
   }
 
   void say(std::string_view text) override {
@@ -89,6 +90,10 @@ NB_MODULE(_engine, module) {
   });
   module.def("parse_command_line", [](const std::vector<std::string>& words) {
     return longtune::json_text(longtune::parse_command_line(words));
+  });
+  module.def("check_options", [](const std::string& command, const std::string& options) {
+    const longtune::Options checked{longtune::find_command(command),
+                                    longtune::parse_json(options, "The options")};
   });
   module.def("options_page", longtune::options_page);
 }

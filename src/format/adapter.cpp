@@ -32,14 +32,15 @@ constexpr std::array<std::string_view, 19> understood_fields{"auto_mapping",
                                                              "task_type",
                                                              "use_rslora"};
 
-void refuse_unsupported(const Fields& config) {
+void refuse_other_methods(const Fields& config) {
   if (config.text("peft_type", "LORA") != "LORA") {
     config.reject("peft_type", "only LORA is supported");
   }
   if (config.text("bias", "none") != "none") config.reject("bias", "only \"none\" is supported");
   for (const std::string& key : config.keys()) {
     const bool understood = std::count(understood_fields.begin(), understood_fields.end(), key) > 0;
-    if (!understood && config.is_set(key)) config.reject(key, "only plain LoRA is supported");
+    if (!understood && config.is_set(key))
+      config.reject(key, "only plain LoRA is supported, which has no such setting");
   }
   // PiSSA, LoftQ and their like also change the model's own weights.
   const std::string start = "init_lora_weights";
@@ -67,6 +68,17 @@ std::set<std::string, std::less<>> read_targets(const Path& path) {
   return targets;
 }
 
+// PEFT would leave a module that is not listed without its adapter.
+void check_listed(const Fields& config, const Lora& lora) {
+  if (!config.has("target_modules") || !config.at("target_modules").is_array()) return;
+  const auto listed = config.texts("target_modules");
+  for (const std::string& target : lora.targets) {
+    const auto names_it = [&](const std::string& name) { return name.ends_with(target); };
+    if (std::any_of(listed.begin(), listed.end(), names_it)) continue;
+    config.reject("target_modules", fmt::format("the adapter has weights for {} too", target));
+  }
+}
+
 }  // namespace
 
 std::string lora_name(std::string_view weight, char matrix) {
@@ -81,13 +93,14 @@ double Lora::scale() const {
 AdapterConfig read_adapter_config(const Path& folder) {
   const Json json = read_json(folder / adapter_config_file);
   const Fields config{json, (folder / adapter_config_file).string()};
-  refuse_unsupported(config);
+  refuse_other_methods(config);
   AdapterConfig adapter{{config.integer("r", 1, 1 << 16), config.positive("lora_alpha"),
                          config.number("lora_dropout", 0), config.flag("use_rslora", false),
                          read_targets(folder / adapter_file)},
                         config.text("base_model_name_or_path", ""),
                         config.text("revision", ""),
                         ""};
+  check_listed(config, adapter.lora);
   if (adapter.lora.dropout < 0 || adapter.lora.dropout >= 1) {
     config.reject("lora_dropout", "must be at least 0 and below 1");
   }

@@ -1,6 +1,7 @@
 #include "format/file.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -63,6 +64,11 @@ void File::append(std::string_view text) const { write(size(), text.data(), std:
 void File::sync() const {
   // EINVAL: the file system has no such thing, as some network mounts do for folders.
   if (fsync(descriptor_) != 0 && errno != EINVAL) fail_with_errno();
+}
+
+// A file system without locks lets everyone in.
+bool File::try_lock() const {
+  return flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
 }
 
 void File::fail_with_errno() const {

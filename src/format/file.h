@@ -26,6 +26,8 @@ class File {
   void append(std::string_view text) const;
   // Returns once the disk has everything.
   void sync() const;
+  // False if another process has the lock. It ends with this object, or with the process.
+  bool try_lock() const;
 
  private:
   [[noreturn]] void fail_with_errno() const;

@@ -19,6 +19,11 @@ struct Unscaled {
   double original_positions;
 };
 
+double factor_of(const Fields& scaling) {
+  if (scaling.number("factor") < 1) scaling.reject("factor", "must be 1 or more");
+  return scaling.number("factor");
+}
+
 // Slows each frequency by `factor`, fully where `share(index)` is 1 and not at all where it is 0.
 template <typename Share>
 void slow_down(Rotary& rotary, double factor, Share share) {
@@ -31,21 +36,21 @@ void slow_down(Rotary& rotary, double factor, Share share) {
 void scale_nothing(Rotary& /*rotary*/, const Fields& /*scaling*/, Unscaled /*unscaled*/) {}
 
 void scale_linear(Rotary& rotary, const Fields& scaling, Unscaled /*unscaled*/) {
-  slow_down(rotary, scaling.positive("factor"), [](size_t) { return 1.0; });
+  slow_down(rotary, factor_of(scaling), [](size_t) { return 1.0; });
 }
 
 void scale_llama3(Rotary& rotary, const Fields& scaling, Unscaled unscaled) {
   const double low = scaling.positive("low_freq_factor");
   const double high = scaling.positive("high_freq_factor");
   if (high <= low) scaling.reject("high_freq_factor", "must be above low_freq_factor");
-  slow_down(rotary, scaling.positive("factor"), [&](size_t index) {
+  slow_down(rotary, factor_of(scaling), [&](size_t index) {
     const double turns = unscaled.original_positions * rotary.frequencies[index] / turn;
     return (high - turns) / (high - low);
   });
 }
 
 void scale_yarn(Rotary& rotary, const Fields& scaling, Unscaled unscaled) {
-  const double factor = scaling.positive("factor");
+  const double factor = factor_of(scaling);
   const auto pairs = static_cast<double>(rotary.frequencies.size());
   const auto pair_that_makes = [&](double turns) {
     return pairs * std::log(unscaled.original_positions / (turns * turn)) /
@@ -122,6 +127,7 @@ Rotary read_parameters(const Fields& parameters, Unscaled defaults, int64_t head
     rotary.frequencies.push_back(std::pow(unscaled.theta, -depth));
   }
   scaling.apply(rotary, parameters, unscaled);
+  rotary.scaled = scaling.apply != scale_nothing;
   return rotary;
 }
 
@@ -155,7 +161,7 @@ void override_rotary_scaling(Json& config, const Json& scaling) {
     if (!asked.has(field) && before.contains(field)) parameters[field] = before[field];
   };
   inherit("rope_theta");
-  if (parameters["rope_type"] == "yarn" || parameters["rope_type"] == "llama3") {
+  if (before.is_object() && scaling_of({before, key}).name == scaling_of(asked).name) {
     inherit(original_key);
   }
   // Other programs read the model's reach from max_position_embeddings.

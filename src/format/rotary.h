@@ -11,6 +11,7 @@ namespace longtune {
 struct Rotary {
   std::vector<double> frequencies;  // radians a position, one for each pair of a head's columns
   double scale = 1;                 // on the cosines and sines (YaRN)
+  bool scaled = false;
 };
 
 // From either spelling of a config.json: `rope_theta` with `rope_scaling`, or `rope_parameters`.

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "core/error.h"
+#include "core/random.h"
 #include "core/text.h"
 #include "format/json.h"
 
@@ -187,6 +188,16 @@ const StoredTensor& StoredTensors::at(const std::string& name, const Shape& shap
            name, tensor.shape, shape);
   }
   return tensor;
+}
+
+uint64_t StoredTensors::fingerprint() const {
+  uint64_t key = 0;
+  for (const auto& item : tensors_) {
+    std::string start(static_cast<size_t>(std::min<int64_t>(bytes_of(item.second), 1024)), '\0');
+    item.second.file->read(item.second.offset, start.data(), std::ssize(start));
+    key = derive(key, start);
+  }
+  return key;
 }
 
 DType StoredTensors::common_dtype() const {

@@ -40,6 +40,8 @@ class StoredTensors {
   const StoredTensor& at(const std::string& name, const Shape& shape) const;
   // The narrowest type that holds every tensor exactly.
   DType common_dtype() const;
+  // Of the first values of every tensor, however the files are sharded.
+  uint64_t fingerprint() const;
 
  private:
   explicit StoredTensors(Path source) : source_(std::move(source)) {}

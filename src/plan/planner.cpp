@@ -61,7 +61,8 @@ class Search {
     const auto closer = [&](const Layout& a, const Layout& b) {
       return shortfall(job_, a) < shortfall(job_, b);
     };
-    return timed(*std::min_element(layouts.begin(), layouts.end(), closer), workload);
+    const Layout layout = *std::min_element(layouts.begin(), layouts.end(), closer);
+    return {layout, footprint_of(job_, layout, hardware_.traits)};
   }
 
   // Memory only grows with length, so each kind's limit is found by bisection.
@@ -185,13 +186,18 @@ std::vector<std::string> remedies(const Plan& plan, const Job& job, const Worklo
   if (fits_with(larger, choice)) {
     advice.push_back(fmt::format("It fits with --device_memory {}MiB.", larger.device_bytes >> 20));
   }
+  larger = plan.hardware;
+  larger.host_bytes = round_up(plan.footprint.host.bytes() + larger.host_reserve_bytes, 1 << 20);
+  if (fits_with(larger, choice)) {
+    advice.push_back(fmt::format("It fits with --host_memory {}MiB.", larger.host_bytes >> 20));
+  }
   LayoutChoice offloading = choice;
   offloading.farthest = Home::host;
   if (fits_with(plan.hardware, offloading)) advice.emplace_back("It fits with --offload host.");
   if (fits_with(plan.hardware, {.farthest = choice.farthest})) {
     advice.emplace_back("It fits without --layout.");
   }
-  if (advice.empty() && !job.model.lora) advice.emplace_back("--use_peft needs much less.");
+  if (advice.empty()) advice.emplace_back("Even the shortest samples need more memory than that.");
   return advice;
 }
 

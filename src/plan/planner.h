@@ -23,7 +23,7 @@ struct Plan {
   // The fastest that fits. If none does, the one that comes closest.
   Layout layout;
   Footprint footprint;
-  double step_seconds = 0;
+  double step_seconds = 0;  // if it fits
   Hardware hardware;
   std::vector<std::string> advice;  // when nothing fits, what is short and what would help
 };

@@ -37,14 +37,14 @@ std::string chart(const Usage& usage, int64_t largest) {
 std::string layout_text(const Layout& layout) {
   constexpr std::array<std::string_view, 3> kept{"everything", "their inputs and attention",
                                                  "only their inputs"};
-  std::vector<std::string_view> away;
+  std::vector<std::string_view> on_host;
   for (const auto& [name, field] : home_fields) {
-    if (layout.homes.*field == Home::host) away.emplace_back(name);
+    if (layout.homes.*field == Home::host) on_host.emplace_back(name);
   }
   return fmt::format("rows of {} in tiles of {}; layers keep {}{}{}",
                      counted(layout.row_tokens, "token"), grouped(layout.tile_tokens),
                      name_in(kept, layout.keep),
-                     away.empty() ? "" : "; on the host: ", fmt::join(away, ", "));
+                     on_host.empty() ? "" : "; on the host: ", fmt::join(on_host, ", "));
 }
 
 }  // namespace
@@ -85,11 +85,10 @@ std::string plan_text(const Plan& plan, const Architecture& model) {
                       size_text(plan.hardware.host_reserve_bytes));
   if (plan.layout.homes != Homes{}) text += chart(memory.host, largest);
   text += fmt::format("  Layout: {}\n", layout_text(plan.layout));
-  text += fmt::format("  Longest sample that fits: {}. Estimated time for a step: {}.",
-                      counted(plan.longest_length, "token"), duration_text(plan.step_seconds));
-  if (plan.fits) {
-    for (const std::string& line : plan.advice) text += "\n  " + line;
-  }
+  text += fmt::format("  Longest sample that fits: {}.", counted(plan.longest_length, "token"));
+  if (!plan.fits) return text;
+  text += fmt::format(" Estimated time for a step: {}.", duration_text(plan.step_seconds));
+  for (const std::string& line : plan.advice) text += "\n  " + line;
   return text;
 }
 

@@ -84,11 +84,9 @@ Json parse_command_line(Words words) {
   if (name == "plan" && !words.empty() && !words.front().starts_with('-')) {
     name += " " + take_word(words);
   }
-  if (wants_help) {
-    const auto command = named<Command>(command_names, name);
-    return {{"text", command ? help(*command) : std::string{overview}}};
-  }
+  if (wants_help && (name == "plan" || name.starts_with('-'))) return {{"text", overview}};
   const Command command = find_command(name);
+  if (wants_help) return {{"text", help(command)}};
 
   Json parsed{{"command", name}, {"config_files", Json::array()}, {"options", Json::object()}};
   while (!words.empty()) {

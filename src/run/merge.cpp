@@ -62,7 +62,7 @@ void write_merged(const Merger& merger, Backend& backend) {
 Json merge(const Options& options, Front& front) {
   if (!options.has("adapter")) refuse("Name the adapter to merge with --adapter.");
   ModelSource source{options, front};
-  const OutputFolder output{options, source.folders()};
+  OutputFolder output{options, source.folders()};
   const StoredTensors base = source.open_model();
   const std::optional<StoredTensors> adapter = source.open_adapter();
   const DType dtype = chosen_dtype(options);
@@ -72,6 +72,7 @@ Json merge(const Options& options, Front& front) {
     if (weight.origin != Origin::model) return;
     entries.push_back({table.stored_name(stage, weight), dtype, weight.shape});
   });
+  output.claim(0);
   output.save_result([&](const Path& folder) {
     const StoredTensors merged = StoredTensors::create(draft_of(folder / model_file), entries);
     write_merged({source.model(), base, *adapter, merged}, *open_backend(options, front));

@@ -3,12 +3,11 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "format/tokenizer_files.h"
 #include "train/weight_files.h"
 
 namespace longtune {
 namespace {
-
-constexpr std::string_view generation_config_file = "generation_config.json";
 
 Path locate(Front& front, const std::string& name, const std::string& revision,
             Front::Files files) {
@@ -18,14 +17,14 @@ Path locate(Front& front, const std::string& name, const std::string& revision,
 }
 
 // A lone config.json, under any name, is enough for a plan.
-Path config_path(const Path& model) {
+Path config_path(const Path& model, Command command) {
   if (is_directory(model)) {
     if (!exists(model / config_file) && exists(model / adapter_config_file)) {
       refuse("{} is an adapter, not a model. Give it as --adapter.", model.string());
     }
     return model / config_file;
   }
-  if (model.extension() != ".json") {
+  if (model.extension() != ".json" || command != Command::plan_sft) {
     refuse(
         "--model_name_or_path {} is a file. Name a folder with config.json and safetensors "
         "weights, or a model on the hub.",
@@ -47,11 +46,6 @@ std::set<std::string, std::less<>> chosen_targets(const Options& options) {
     }
   }
   return targets;
-}
-
-Lora chosen_lora(const Options& options) {
-  return {options.integer("lora_r"), options.number("lora_alpha"), options.number("lora_dropout"),
-          false, chosen_targets(options)};
 }
 
 // An adapter that is trained further keeps its shape and scale, and may change its dropout.
@@ -77,6 +71,8 @@ ModelSource::ModelSource(const Options& options, Front& front) : front_(front) {
     reconcile(adapter_.lora, options);
   } else if (options.flag("use_peft")) {
     adapter_.lora = chosen_lora(options);
+  } else if (options.given("lora_r") || options.given("lora_target_modules")) {
+    front.say("Without --use_peft the LoRA options have no effect: the whole model is trained.");
   }
   if (options.has("model_name_or_path")) {
     adapter_.base_model = options.text("model_name_or_path");
@@ -88,21 +84,34 @@ ModelSource::ModelSource(const Options& options, Front& front) : front_(front) {
 
   const Path found =
       locate(front, adapter_.base_model, adapter_.base_revision, Front::Files::description);
-  const Path path = config_path(found);
+  const Path path = config_path(found, options.command());
   folder_ = absolute(path).parent_path();
   // An adapter must find a local model again from any working directory.
   if (found == adapter_.base_model) adapter_.base_model = canonical(folder_).string();
-  const bool adapter_has_tokenizer =
-      adapter_folder_ && exists(*adapter_folder_ / "tokenizer_config.json");
-  tokenizer_folder_ = adapter_has_tokenizer ? *adapter_folder_ : folder_;
+  find_tokenizer();
 
   config_ = std::make_shared<Json>(read_json(path));
   if (!adapter_.rope_scaling.empty()) {
+    if (read_model_config({*config_, path.string()}).rotary.scaled) {
+      front.say("--rope_scaling replaces the rotary scaling that the model was trained with.");
+    }
     override_rotary_scaling(*config_, Json::parse(adapter_.rope_scaling));
   }
   const bool has_lora = !adapter_.lora.targets.empty();
   model_.emplace(read_model_config({*config_, path.string()}),
                  has_lora ? std::optional{adapter_.lora} : std::nullopt);
+}
+
+// An adapter's own come first.
+void ModelSource::find_tokenizer() {
+  tokenizer_folder_ = folder_;
+  for (const Path& folder : folders()) {
+    if (exists(folder / "tokenizer_config.json")) tokenizer_folder_ = folder;
+    if (const Path path = folder / generation_config_file; exists(path)) {
+      generation_config_ = read_text(path);
+      Fields{parse_json(generation_config_, path.string()), path.string()}.keys();
+    }
+  }
 }
 
 std::vector<Path> ModelSource::folders() const {
@@ -135,15 +144,29 @@ void ModelSource::describe_model(const Path& folder, DType dtype) const {
   Json config = *config_;
   set_stored_dtype(config, dtype);
   write_json(folder / config_file, config);
-  if (exists(folder_ / generation_config_file)) {
-    write_text(folder / generation_config_file, read_text(folder_ / generation_config_file));
-  }
-  front_.save_tokenizer(tokenizer_folder_, folder);
+  save_tokenizer(folder);
 }
 
 void ModelSource::describe_adapter(const Path& folder) const {
   write_adapter_config(folder, adapter_);
-  front_.save_tokenizer(tokenizer_folder_, folder);
+  save_tokenizer(folder);
+}
+
+// The generation config goes with the tokenizer, since it says which tokens end an answer.
+void ModelSource::save_tokenizer(const Path& folder) const {
+  if (!generation_config_.empty()) write_text(folder / generation_config_file, generation_config_);
+  if (front_.save_changed_tokenizer(tokenizer_folder_, folder)) return;
+  for (const Path& file :
+       std::vector<Path>{std::filesystem::directory_iterator{tokenizer_folder_}, {}}) {
+    if (is_tokenizer_file(file) && is_regular_file(file)) {
+      write_text(folder / file.filename(), read_text(file));
+    }
+  }
+}
+
+Lora chosen_lora(const Options& options) {
+  return {options.integer("lora_r"), options.number("lora_alpha"), options.number("lora_dropout"),
+          false, chosen_targets(options)};
 }
 
 DType chosen_dtype(const Options& options) {

@@ -32,14 +32,20 @@ class ModelSource {
   void describe_adapter(const Path& folder) const;
 
  private:
+  void find_tokenizer();
+  void save_tokenizer(const Path& folder) const;
+
   Front& front_;
   std::optional<Path> adapter_folder_;
   AdapterConfig adapter_;
   Path folder_;
   Path tokenizer_folder_;
+  std::string generation_config_;
   std::shared_ptr<Json> config_;
   std::optional<Architecture> model_;
 };
+
+Lora chosen_lora(const Options& options);
 
 // What --dtype and --bf16 come to.
 DType chosen_dtype(const Options& options);

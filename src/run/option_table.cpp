@@ -116,6 +116,8 @@ OptionGroup machine_options() {
   return {"Machine", {
     choice("device", "auto", "The kind of device.", {"auto", "cpu"}),
     {"devices", Type::integer, "1", "How many devices.", 1, 1},
+    {"context_parallel", Type::integer, "", "Fixes that axis of the mesh.", 1, 1},
+    {"tensor_parallel", Type::integer, "", "Fixes that axis of the mesh.", 1, 1},
     choice("backend", "auto", "torch runs PyTorch's operators in place of longtune's own kernels.", {"auto", "torch"}),
     everywhere({"threads", Type::integer, "", "CPU threads: all that the process may use if left out.", 1, 1024}),
     {"device_memory", Type::size, "", "What the device may use, such as 24GiB: what is free if left out."},

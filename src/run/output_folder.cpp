@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "format/adapter.h"
 #include "format/model_config.h"
+#include "format/tokenizer_files.h"
 #include "train/checkpoint.h"
 
 namespace longtune {
@@ -16,6 +17,8 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view metrics_file = "metrics.jsonl";
 constexpr std::string_view checkpoint_prefix = "checkpoint-";
+// Locked while a run has the folder, and left behind by one that did not finish.
+constexpr std::string_view lock_file = ".longtune-lock";
 
 std::optional<int64_t> step_of(const Path& checkpoint) {
   const std::string name = checkpoint.filename().string();
@@ -26,14 +29,18 @@ std::optional<int64_t> step_of(const Path& checkpoint) {
   return error == std::errc{} && rest == end ? std::optional{step} : std::nullopt;
 }
 
+bool holds_weights(const Path& path) {
+  const std::string name = path.filename().string();
+  return name == model_file || name == adapter_file ||
+         (name.starts_with("model-") && name.ends_with(".safetensors"));
+}
+
 // Left beside a new result, any of these would make loaders read the old one.
 bool belongs_to_a_result(const Path& path) {
-  const std::string name = path.filename().string();
-  const std::array<std::string_view, 7> names{
-      model_file,          model_index_file,    config_file,          adapter_file,
-      adapter_config_file, adapter_extras_file, "chat_template.jinja"};
-  const bool is_shard = name.starts_with("model-") && name.ends_with(".safetensors");
-  return is_shard || std::count(names.begin(), names.end(), name) > 0;
+  const std::array names{model_index_file,    config_file,         generation_config_file,
+                         adapter_config_file, adapter_extras_file, run_file};
+  return holds_weights(path) || is_tokenizer_file(path) ||
+         std::count(names.begin(), names.end(), path.filename().string()) > 0;
 }
 
 bool same_place(const Path& a, const Path& b) {
@@ -65,12 +72,16 @@ void fill_draft(const Path& draft, const std::function<void(const Path&)>& write
 
 OutputFolder::OutputFolder(const Options& options, const std::vector<Path>& inputs)
     : path_(options.text("output_dir")),
+      overwrites_(options.flag("overwrite_output_dir")),
+      may_start_again_(options.text("resume_from_checkpoint") == "auto" &&
+                       exists(path_ / lock_file)),
       checkpoint_limit_(options.optional_integer("save_total_limit")) {
-  if (exists(path_) && !is_directory(path_)) {
-    refuse("--output_dir {} is a file. Name a folder.", path_.string());
+  Path nearest = absolute(path_);
+  while (!exists(nearest)) nearest = nearest.parent_path();
+  if (!is_directory(nearest)) {
+    refuse("--output_dir {}: {} is a file. Name a folder.", path_.string(), nearest.string());
   }
-  const std::string resume = options.text("resume_from_checkpoint");
-  resumed_ = find_resumed(resume);
+  resumed_ = find_resumed(options.text("resume_from_checkpoint"));
   for (const Path& input : inputs) {
     const bool is_own_checkpoint = step_of(canonical(input)) && same_place(input / "..", path_);
     if (same_place(input, path_) || is_own_checkpoint) {
@@ -78,12 +89,16 @@ OutputFolder::OutputFolder(const Options& options, const std::vector<Path>& inpu
              path_.string());
     }
   }
-  if (options.flag("overwrite_output_dir") || (resumed_ && same_place(*resumed_ / "..", path_))) {
-    return;
-  }
+  refuse_if_taken();
+}
+
+bool OutputFolder::resumes_here() const { return resumed_ && same_place(*resumed_ / "..", path_); }
+
+void OutputFolder::refuse_if_taken() const {
+  if (overwrites_ || resumes_here()) return;
   for (const Path& entry : entries()) {
-    // With auto, a run that died before its first checkpoint may start again.
-    if (resume == "auto" && (entry.filename() == metrics_file || is_draft(entry))) continue;
+    const bool of_a_dead_run = entry.filename() == metrics_file || is_draft(entry);
+    if (entry.filename() == lock_file || (may_start_again_ && of_a_dead_run)) continue;
     refuse("--output_dir {} is not empty. Name another folder, or add --overwrite_output_dir{}.",
            path_.string(), checkpoints().empty() ? "" : " or --resume_from_checkpoint true");
   }
@@ -121,13 +136,29 @@ std::vector<std::pair<int64_t, Path>> OutputFolder::checkpoints() const {
   return found;
 }
 
-void OutputFolder::begin_after(int64_t step) const {
+void OutputFolder::claim(int64_t step) {
   fs::create_directories(path_);
+  if (!lock_.emplace(path_ / lock_file, File::Mode::append).try_lock()) {
+    refuse("Another run is using --output_dir {}. Name another folder.", path_.string());
+  }
+  refuse_if_taken();  // Tokenizing and downloading may have taken a long time.
+  keep_history_until(resumes_here() ? step : 0);
+}
+
+void OutputFolder::keep_history_until(int64_t step) const {
   for (const Path& entry : entries()) {
     if (is_draft(entry)) fs::remove_all(entry);
   }
-  if (!resumed_) {
-    for (const auto& checkpoint : checkpoints()) discard(checkpoint.second);
+  for (const auto& [saved_step, checkpoint] : checkpoints()) {
+    if (saved_step <= step) continue;
+    if (!resumes_here()) {
+      discard(checkpoint);
+      continue;
+    }
+    // Nobody asked for these to go, but the next resume must not take them for this run's.
+    Path aside = checkpoint;
+    while (exists(aside)) aside.replace_filename("superseded-" + aside.filename().string());
+    fs::rename(checkpoint, aside);
   }
   std::string kept;
   std::ifstream metrics{path_ / metrics_file};
@@ -135,7 +166,11 @@ void OutputFolder::begin_after(int64_t step) const {
     const Json entry = Json::parse(line, nullptr, false);
     if (entry.is_object() && entry.contains("step") && entry["step"] <= step) kept += line + "\n";
   }
-  write_text(path_ / metrics_file, kept);
+  if (kept.empty()) {
+    fs::remove(path_ / metrics_file);
+  } else {
+    write_text(path_ / metrics_file, kept);
+  }
 }
 
 void OutputFolder::log(const Json& metrics) const {
@@ -149,25 +184,26 @@ void OutputFolder::save_checkpoint(int64_t step,
   if (exists(checkpoint)) discard(checkpoint);
   publish(checkpoint);
 
-  // Later ones are left over from before a resume, and will be replaced in their turn.
-  auto older = checkpoints();
-  std::erase_if(older, [&](const auto& other) { return other.first > step; });
-  const int64_t excess = std::ssize(older) - checkpoint_limit_.value_or(std::ssize(older));
-  for (int64_t index = 0; index < excess; ++index)
-    discard(older[static_cast<size_t>(index)].second);
+  const auto all = checkpoints();
+  const int64_t excess = std::ssize(all) - checkpoint_limit_.value_or(std::ssize(all));
+  for (int64_t index = 0; index < excess; ++index) discard(all[static_cast<size_t>(index)].second);
 }
 
 void OutputFolder::save_result(const std::function<void(const Path&)>& write) const {
   const Path draft = draft_of(path_ / "result");
   fill_draft(draft, write);
-  for (const Path& entry : entries()) {
-    if (belongs_to_a_result(entry) && !exists(draft / entry.filename())) fs::remove(entry);
+  const std::vector<Path> old = entries();
+  if (std::any_of(old.begin(), old.end(), holds_weights)) {
+    for (const Path& entry : old) {
+      if (belongs_to_a_result(entry) && !exists(draft / entry.filename())) fs::remove(entry);
+    }
   }
   for (const Path& file : std::vector<Path>{fs::directory_iterator{draft}, {}}) {
     if (is_directory(file)) fs::remove_all(path_ / file.filename());
     fs::rename(file, path_ / file.filename());
   }
   fs::remove(draft);
+  fs::remove(path_ / lock_file);
 }
 
 }  // namespace longtune

@@ -19,8 +19,9 @@ class OutputFolder {
   const Path& path() const { return path_; }
   const std::optional<Path>& checkpoint_to_resume() const { return resumed_; }
 
-  // Makes the folder, and clears away what an earlier run logged and saved after `step`.
-  void begin_after(int64_t step) const;
+  // Makes the folder and keeps other runs out of it. Of its history, there stays only what led to
+  // `step`: that of the resumed checkpoint, or 0.
+  void claim(int64_t step);
   void log(const Json& metrics) const;
 
   // `write` fills a new folder, which becomes checkpoint-STEP only once it is whole.
@@ -34,7 +35,14 @@ class OutputFolder {
   std::optional<Path> find_resumed(const std::string& asked) const;
   std::vector<Path> entries() const;
 
+  bool resumes_here() const;
+  void refuse_if_taken() const;
+  void keep_history_until(int64_t step) const;
+
   Path path_;
+  bool overwrites_;
+  bool may_start_again_;
+  std::optional<File> lock_;
   std::optional<int64_t> checkpoint_limit_;
   std::optional<Path> resumed_;
 };

@@ -8,6 +8,21 @@
 
 namespace longtune {
 
+namespace {
+
+std::string beyond_reach(const ModelConfig& config, int64_t length) {
+  std::string text =
+      fmt::format("Samples are longer than the model's max_position_embeddings of {}.",
+                  grouped(config.trained_positions));
+  if (config.rotary.scaled) return text;
+  return text +
+         fmt::format(
+             R"( YaRN reaches that far: --rope_scaling '{{"rope_type": "yarn", "factor": {}}}'.)",
+             divide_up(length, config.trained_positions));
+}
+
+}  // namespace
+
 int64_t chosen_batch_size(const Options& options) {
   const int64_t product = options.integer("per_device_train_batch_size") *
                           options.integer("gradient_accumulation_steps");
@@ -45,11 +60,11 @@ Planning::Planning(const Options& options, const ModelSource& source, const RunD
   }
 }
 
-Job Planning::job() const {
+Job Planning::job_for(const Architecture& model) const {
   const DType narrow = chosen_dtype(options_);
   const DType stored = source_.stored_dtype();
   const bool stays_as_stored = hardware_.traits.mixes_types && size_of(stored) <= size_of(narrow);
-  return {source_.model(),
+  return {model,
           {narrow, stays_as_stored ? stored : narrow},
           chosen_rule(options_),
           static_cast<uint64_t>(options_.integer("seed")),
@@ -70,12 +85,15 @@ Plan Planning::plan_with(const std::string& layout) const {
 Plan Planning::plan_for(LayoutChoice choice) const {
   if (options_.text("offload") == "none") choice.farthest = Home::device;
   Plan plan = make_plan(job(), workload_, hardware_, choice);
-  const int64_t positions = source_.model().config.trained_positions;
-  if (plan.length > positions) {
-    plan.advice.push_back(fmt::format(
-        "The model was trained on {}. To go beyond them, turn on YaRN with --rope_scaling.",
-        counted(positions, "position")));
+  const ModelConfig& config = source_.model().config;
+  if (!plan.fits && !source_.model().lora) {
+    const Architecture adapted{config, chosen_lora(options_)};
+    if (make_plan(job_for(adapted), workload_, hardware_, choice).fits) {
+      plan.advice.emplace_back("It fits with --use_peft.");
+    }
   }
+  if (plan.length > config.trained_positions)
+    plan.advice.push_back(beyond_reach(config, plan.length));
   return plan;
 }
 

@@ -15,12 +15,13 @@ class Planning {
            int64_t batch_size, Hardware hardware);
 
   // These follow the type of the weight files, once the source has them.
-  Job job() const;
+  Job job() const { return job_for(source_.model()); }
   Plan plan() const;
   // With a checkpoint's layout, as JSON.
   Plan plan_with(const std::string& layout) const;
 
  private:
+  Job job_for(const Architecture& model) const;
   Plan plan_for(LayoutChoice choice) const;
 
   const Options& options_;

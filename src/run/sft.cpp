@@ -14,26 +14,33 @@
 namespace longtune {
 namespace {
 
+std::string fingerprint(uint64_t key) { return fmt::format("fingerprint {:016x}", key); }
+
 std::map<std::string, std::string> identity_of(const Options& options, const ModelSource& source,
                                                const Dataset& data) {
-  const auto hexadecimal = [](uint64_t key) { return fmt::format("{:016x}", key); };
   const std::optional<Lora>& lora = source.model().lora;
-  return {{"data", fmt::format("{} rows, fingerprint {}", data.units(),
-                               hexadecimal(data.samples().fingerprint()))},
-          {"model config", "fingerprint " + hexadecimal(derive(0, json_text(source.config())))},
-          {"method", lora ? fmt::format("LoRA of rank {} and scale {} on {}", lora->rank,
-                                        lora->scale(), fmt::join(lora->targets, ", "))
-                          : "full fine-tuning"},
-          {"optimizer", std::string{name_in(rule_names, chosen_rule(options))}}};
+  return {
+      {"data", fmt::format("{} rows, {}", data.units(), fingerprint(data.samples().fingerprint()))},
+      {"model config", fingerprint(derive(0, json_text(source.config())))},
+      {"method", lora ? fmt::format("LoRA of rank {} and scale {} on {}", lora->rank, lora->scale(),
+                                    fmt::join(lora->targets, ", "))
+                      : "full fine-tuning"},
+      {"seed", std::to_string(options.integer("seed"))},
+      {"order", options.flag("shuffle") ? "shuffled" : "the data's own"},
+      {"optimizer", std::string{name_in(rule_names, chosen_rule(options))}}};
+}
+
+// Notes a part of a new run's identity, and holds a resumed run to its own.
+void insist_on(RunState& state, const std::string& what, const std::string& value) {
+  const std::string& before = state.identity.try_emplace(what, value).first->second;
+  if (before == value) return;
+  refuse("The checkpoint cannot be resumed with a change of {}: it had {}, and this run has {}.",
+         what, before, value);
 }
 
 RunState resumed_state(const Path& checkpoint, const RunState& fresh, Front& front) {
   RunState state = read_run_state(checkpoint);
-  for (const auto& [what, value] : fresh.identity) {
-    if (state.identity[what] == value) continue;
-    refuse("{} cannot be resumed with another {}: it had {}, and this run has {}.",
-           checkpoint.string(), what == "data" ? "set of data" : what, state.identity[what], value);
-  }
+  for (const auto& [what, value] : fresh.identity) insist_on(state, what, value);
   front.say(fmt::format("Resuming from {}.", checkpoint.string()));
   if (state.batch_size != fresh.batch_size) {
     front.say(fmt::format("The batch size stays {}, as it was.", grouped(state.batch_size)));
@@ -105,7 +112,7 @@ Json plan_sft(const Options& options, Front& front) {
 
 Json sft(const Options& options, Front& front) {
   ModelSource source{options, front};
-  const OutputFolder output{options, source.folders()};
+  OutputFolder output{options, source.folders()};
   const std::optional<Path>& checkpoint = output.checkpoint_to_resume();
   const std::optional<RunData> data = read_data(options, source, front);
   if (!data) refuse("Name the data with --dataset_name.");
@@ -121,6 +128,8 @@ Json sft(const Options& options, Front& front) {
   Plan plan = plan_to_run(planning, options, state);
   const StartingPoint start{source, checkpoint};
   if (source.stored_dtype() != claimed) plan = plan_to_run(planning, options, state);
+  if (source.model().lora)
+    insist_on(state, "model weights", fingerprint(start.model->fingerprint()));
   front.say(plan_text(plan, source.model()));
   state.layout = json_text(layout_json(plan.layout));
 

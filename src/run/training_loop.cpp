@@ -77,7 +77,13 @@ TrainingLoop::TrainingLoop(Parts parts, RunState state)
 
 Json TrainingLoop::run() {
   const Options& options = parts_.options;
-  parts_.output.begin_after(state_.step);
+  if (state_.step > schedule_.steps) {
+    refuse(
+        "The checkpoint is at step {}, and this run ends at step {}. Raise --max_steps or "
+        "--num_train_epochs.",
+        state_.step, schedule_.steps);
+  }
+  parts_.output.claim(state_.step);
   Json log = Json::array();
   const auto record = [&](const Json& line) {
     parts_.output.log(line);
@@ -115,10 +121,9 @@ Json TrainingLoop::take_step() {
   const std::vector<Sample> samples = parts_.data.training.samples_of(order_.units_of(step));
   const StepResult result = parts_.trainer.compute_gradients(samples, step);
   if (!std::isfinite(result.loss) || !std::isfinite(result.gradient_norm)) {
-    fail(Failure::run,
-         "Step {} has the loss {} and the gradient norm {}, and was not applied. Lower "
-         "--learning_rate, or check the model's weights.",
-         step, result.loss, result.gradient_norm);
+    fail(Failure::run, "Step {} has the loss {} and the gradient norm {}, and was not applied. {}",
+         step, result.loss, result.gradient_norm,
+         step == 1 ? "Check the model's weights." : "Lower --learning_rate.");
   }
   const double rate = schedule_.rate_at(step);
   parts_.trainer.apply(chosen_update(parts_.options, step, rate, result.gradient_norm));

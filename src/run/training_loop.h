@@ -22,7 +22,7 @@ class TrainingLoop {
     Front& front;
     const ModelSource& source;
     const RunData& data;
-    const OutputFolder& output;
+    OutputFolder& output;
     Trainer& trainer;
   };
 

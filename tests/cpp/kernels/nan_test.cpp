@@ -7,9 +7,9 @@
 namespace longtune {
 namespace {
 
-constexpr Shape shape{5, 66};
-constexpr Shape one_row{1, shape.columns};
-constexpr Shape one_column{shape.rows, 1};
+constexpr Shape nan_shape{5, 66};
+constexpr Shape one_row{1, nan_shape.columns};
+constexpr Shape one_column{nan_shape.rows, 1};
 
 // Its NaN is in the last row.
 Tensor poisoned(Trial& trial, DType dtype, Shape size, int64_t nan_column = 3) {
@@ -22,10 +22,11 @@ Tensor poisoned(Trial& trial, DType dtype, Shape size, int64_t nan_column = 3) {
 TEST_P(Kernel, NanPassesThroughConvertAndGemm) {
   for (const DType dtype : weight_types) {
     check([&](Trial& trial) {
-      const Tensor weight = poisoned(trial, dtype, shape);
-      trial.kernels().convert(trial.output(DType::bfloat16, shape, exact), weight);
-      const Tensor out = trial.output(DType::bfloat16, {3, shape.columns}, random_walk(shape.rows));
-      const Tensor zeros = trial.input(wide, {3, shape.rows}, constant(0));
+      const Tensor weight = poisoned(trial, dtype, nan_shape);
+      trial.kernels().convert(trial.output(DType::bfloat16, nan_shape, exact), weight);
+      const Tensor out =
+          trial.output(DType::bfloat16, {3, nan_shape.columns}, random_walk(nan_shape.rows));
+      const Tensor zeros = trial.input(wide, {3, nan_shape.rows}, constant(0));
       trial.kernels().gemm(out, zeros, weight, Write::assign, 1);
     });
   }
@@ -33,20 +34,20 @@ TEST_P(Kernel, NanPassesThroughConvertAndGemm) {
 
 TEST_P(Kernel, NanPassesThroughRmsNorm) {
   check([](Trial& trial) {
-    const Tensor x = poisoned(trial, wide, shape);
+    const Tensor x = poisoned(trial, wide, nan_shape);
     const Tensor weight = trial.input(wide, one_row);
-    trial.kernels().rms_norm(trial.output(wide, shape, {shape.columns}), x, weight, 1e-6);
-    const Tensor d_x = trial.updated(wide, shape, {shape.columns});
+    trial.kernels().rms_norm(trial.output(wide, nan_shape, {nan_shape.columns}), x, weight, 1e-6);
+    const Tensor d_x = trial.updated(wide, nan_shape, {nan_shape.columns});
     trial.kernels().rms_norm_backward(d_x, {}, d_x, x, weight, 1e-6, Write::assign);
   });
 }
 
 TEST_P(Kernel, NanPassesThroughSwiglu) {
   check([](Trial& trial) {
-    const Tensor gate_up = poisoned(trial, wide, shape);
-    const Shape half{shape.rows, shape.columns / 2};
+    const Tensor gate_up = poisoned(trial, wide, nan_shape);
+    const Shape half{nan_shape.rows, nan_shape.columns / 2};
     trial.kernels().swiglu(trial.output(wide, half, formula), gate_up);
-    const Tensor d_gate_up = trial.output(wide, shape, formula);
+    const Tensor d_gate_up = trial.output(wide, nan_shape, formula);
     trial.kernels().swiglu_backward(d_gate_up, trial.input(wide, half), gate_up);
   });
 }
@@ -54,10 +55,10 @@ TEST_P(Kernel, NanPassesThroughSwiglu) {
 TEST_P(Kernel, NanPassesThroughCrossEntropy) {
   for (const int64_t nan_column : {0, 3, 65}) {
     check([&](Trial& trial) {
-      const Tensor losses = trial.output(wide, one_column, {shape.columns});
-      const Tensor d_logits = trial.output(wide, shape, {shape.columns});
-      const Tensor logits = poisoned(trial, wide, shape, nan_column);
-      const Tensor targets = trial.indices(shape.rows, [](int64_t row) { return 10 + row; });
+      const Tensor losses = trial.output(wide, one_column, {nan_shape.columns});
+      const Tensor d_logits = trial.output(wide, nan_shape, {nan_shape.columns});
+      const Tensor logits = poisoned(trial, wide, nan_shape, nan_column);
+      const Tensor targets = trial.indices(nan_shape.rows, [](int64_t row) { return 10 + row; });
       trial.kernels().cross_entropy(losses, d_logits, logits, targets,
                                     trial.input(DType::float32, one_column));
     });
@@ -65,20 +66,21 @@ TEST_P(Kernel, NanPassesThroughCrossEntropy) {
 }
 
 TEST_P(Kernel, NanPassesThroughAttention) {
-  constexpr int64_t head_dim = shape.columns / 3;
-  constexpr Sum sum{shape.rows + head_dim};
+  constexpr int64_t head_dim = nan_shape.columns / 3;
+  constexpr Sum sum{nan_shape.rows + head_dim};
   for (const int which : {0, 1, 2}) {
     check([&](Trial& trial) {
       const auto input = [&](int index) {
-        return index == which ? poisoned(trial, wide, shape) : trial.input(wide, shape);
+        return index == which ? poisoned(trial, wide, nan_shape) : trial.input(wide, nan_shape);
       };
-      const auto gradient = [&] { return trial.updated(wide, shape, sum); };
+      const auto gradient = [&] { return trial.updated(wide, nan_shape, sum); };
       const AttentionInputs block{input(0), input(1), input(2), head_dim};
-      const AttentionOutputs merged{trial.updated(wide, shape, sum, constant(0)),
-                                    trial.updated(wide, {shape.rows, 3}, sum, constant(-HUGE_VAL))};
+      const AttentionOutputs merged{
+          trial.updated(wide, nan_shape, sum, constant(0)),
+          trial.updated(wide, {nan_shape.rows, 3}, sum, constant(-HUGE_VAL))};
       trial.kernels().attention(merged, block);
       const AttentionGradients gradients{gradient(), gradient(), gradient()};
-      trial.kernels().attention_backward(gradients, trial.input(wide, shape), merged, block);
+      trial.kernels().attention_backward(gradients, trial.input(wide, nan_shape), merged, block);
     });
   }
 }
@@ -86,7 +88,7 @@ TEST_P(Kernel, NanPassesThroughAttention) {
 TEST_P(Kernel, NanPassesThroughTheOptimizer) {
   check([](Trial& trial) {
     const Tensor gradients = poisoned(trial, wide, one_row);
-    trial.kernels().add_squares(trial.updated(wide, {1, 1}, {shape.columns}), gradients);
+    trial.kernels().add_squares(trial.updated(wide, {1, 1}, {nan_shape.columns}), gradients);
     const auto state = [&] { return trial.updated(wide, one_row, formula, constant(1)); };
     const Tensor weights = state();
     trial.kernels().optimize(weights, {state(), state()}, gradients, {.rate = 0.1});

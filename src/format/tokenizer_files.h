@@ -1,0 +1,19 @@
+#pragma once
+
+#include "format/file.h"
+
+namespace longtune {
+
+inline constexpr std::string_view generation_config_file = "generation_config.json";
+
+// By its name, for the tokenizers that Transformers writes.
+inline bool is_tokenizer_file(const Path& path) {
+  const std::string name = path.filename().string();
+  for (const std::string_view start : {"tokenizer.", "tokenizer_config.", "tokenization_", "vocab.",
+                                       "special_tokens_map.", "added_tokens.", "chat_template."}) {
+    if (name.starts_with(start)) return true;
+  }
+  return name == "merges.txt" || name.ends_with(".tiktoken");
+}
+
+}  // namespace longtune
