@@ -1,5 +1,6 @@
 """What a run leaves behind is what Transformers and PEFT load, and nothing is lost unasked."""
 
+import fcntl
 import json
 
 import peft
@@ -176,3 +177,31 @@ def test_the_model_that_is_read_is_never_overwritten(command, job, own_model):
     onto_itself = runs.words(model_name_or_path=own_model, output_dir=own_model)
     command("sft", *job, *onto_itself, "--overwrite_output_dir").assert_refused("--output_dir")
     assert contents(own_model) == before
+
+
+def test_a_folder_that_another_run_is_using_is_refused(command, job, out):
+    out.mkdir()
+    with (out / ".longtune-lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        command("sft", *job, "--overwrite_output_dir").assert_refused("Another run")
+    assert command("sft", *job).code == 0
+
+
+def test_auto_does_not_take_another_programs_log_for_its_own(command, job, out):
+    out.mkdir()
+    (out / "metrics.jsonl").write_text("{}\n")
+    command("sft", *job, "--resume_from_checkpoint", "auto").assert_refused("not empty")
+
+
+def test_overwriting_leaves_no_tokenizer_of_the_earlier_model(train, out, tmp_path):
+    train(output_dir=out)
+    bare = tiny.write_model(tmp_path / "bare")
+    train(model_name_or_path=bare, output_dir=out, overwrite_output_dir=True)
+    assert list(out.glob("tokenizer*")) == []
+
+
+def test_a_merged_model_stops_at_the_token_that_its_adapter_was_trained_to_end_on(train, out):
+    longtune.merge(adapter=train(use_peft=True, eos_token="~").folder, output_dir=out)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(out)
+    assert tokenizer.eos_token == "~"
+    assert read_json(out / "generation_config.json")["eos_token_id"][0] == tokenizer.eos_token_id

@@ -130,3 +130,32 @@ def test_sigterm_exits_75_with_the_work_saved(train, job, out):
 
     resumed = train(output_dir=out, resume_from_checkpoint=True, max_steps=saved + 2, **options)
     assert_same_run(resumed, train(max_steps=saved + 2, **options))
+
+
+def test_a_rewound_run_never_resumes_from_its_abandoned_future(train, out):
+    saving = {"output_dir": out, "save_strategy": "steps", "save_steps": 2}
+    train(max_steps=6, **saving)
+    rewound = train(max_steps=4, resume_from_checkpoint=out / "checkpoint-2", **saving).weights
+    assert runs.checkpoints(out) == [2, 4]
+    assert (out / "superseded-checkpoint-6").is_dir()
+    again = train(max_steps=4, resume_from_checkpoint=True, **saving)
+    tolerance.assert_same_bits(again.weights, rewound)
+    with pytest.raises(longtune.InputError, match="at step 4, and this run ends at step 3"):
+        train(max_steps=3, resume_from_checkpoint=True, **saving)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"), [({"seed": 1}, "seed"), ({"shuffle": False}, "order")]
+)
+def test_another_order_cannot_resume(train, out, change, named):
+    train(output_dir=out, **THREE_EPOCHS)
+    with pytest.raises(longtune.InputError, match=named):
+        train(output_dir=out, resume_from_checkpoint=True, **THREE_EPOCHS | change)
+
+
+def test_an_adapter_cannot_resume_on_other_weights(train, out, own_model):
+    job = {"model_name_or_path": own_model, "use_peft": True, "output_dir": out, **THREE_EPOCHS}
+    train(**job)
+    shutil.copy(train(learning_rate=0.01).folder / "model.safetensors", own_model)
+    with pytest.raises(longtune.InputError, match="model weights"):
+        train(resume_from_checkpoint=True, **job)

@@ -1,0 +1,32 @@
+#include "batch/token_table.h"
+
+#include <gtest/gtest.h>
+
+namespace longtune {
+namespace {
+
+std::vector<int32_t> first_values(Tensor column, int64_t count) {
+  std::vector<int32_t> values;
+  for (int64_t row = 0; row < count; ++row) values.push_back(*column.row<int32_t>(row));
+  return values;
+}
+
+TEST(TokenTable, RestartsPositionsAndShiftsTargetsWithinSamples) {
+  using Values = std::vector<int32_t>;
+  const Values ids{10, 11, 12, 20, 21, 22, 23, 24};
+  const Values labels{10, 11, 12, 20, no_label, 22, 23, 24};
+  const std::array samples{Sample{3, ids.data(), labels.data()},
+                           Sample{5, &ids.at(3), &labels.at(3)}};
+  Values memory(ids.size() * TokenTable::columns);
+  const Tensor matrix = Tensor::on_host(memory.data(), DType::int32, 8, TokenTable::columns);
+
+  EXPECT_EQ(write_token_table(matrix, Row{samples, 6, 0, 4}, 1), (std::vector<int64_t>{2, 3}));
+  const TokenTable table{matrix};
+  EXPECT_EQ(first_values(table.positions(), 8), (Values{0, 1, 2, 0, 1, 2, 3, 4}));
+  EXPECT_EQ(first_values(table.samples(), 8), (Values{6, 6, 6, 7, 7, 7, 7, 7}));
+  EXPECT_EQ(first_values(table.targets(), 2), (Values{11, 12}));
+  EXPECT_EQ(first_values(table.slice({4, 8}).targets(), 3), (Values{22, 23, 24}));
+}
+
+}  // namespace
+}  // namespace longtune
