@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <string>
 
 #include "backend/kernels.h"
 #include "core/arena.h"
@@ -20,6 +22,19 @@ struct Traits {
   int64_t workspace_bytes = 0;
   // Whether gemm takes a weight whose type differs from the other factor's.
   bool mixes_types = false;
+  // Whether row kernels are PyTorch's operators, and which attention is. These allocate.
+  bool plain_row_kernels = false;
+  enum class Attention { own, plain, flash } attention = Attention::own;
+};
+
+// A GPU, as it is after a warm-up.
+struct Card {
+  std::string name;
+  int capability = 0;    // 86 for sm86
+  std::string software;  // the driver, PyTorch and our kernels: all that a self-test vouches for
+  int64_t total_bytes = 0;
+  int64_t free_bytes = 0;
+  int64_t library_bytes = 0;  // what the warm-up took, beyond the context
 };
 
 // A device: its memory, copies to and from it, and its kernels.
@@ -50,6 +65,15 @@ class Backend {
 
   // Blocks the host until every kernel and copy is done.
   virtual void finish() = 0;
+
+  // None for a processor. It waits for the device.
+  virtual std::optional<Card> card() { return {}; }
+
+  // Takes, once and for all, the device memory that libraries allocate their temporaries from.
+  virtual void reserve_temporaries(int64_t /*bytes*/) {}
+
+  // Runs the kernel of this name in its plain form from now on. False if it did already.
+  virtual bool stop_fusing(std::string_view /*kernel*/) { return false; }
 
   // Null for a back end that holds data.
   virtual Rehearsal* rehearsal() { return nullptr; }

@@ -9,7 +9,7 @@
 
 namespace longtune {
 
-Memory HostBackend::allocate(Space space, int64_t bytes) {
+Memory allocate_pages(Space space, int64_t bytes) {
   const auto size = static_cast<size_t>(std::max<int64_t>(bytes, 1));
   void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (pages == MAP_FAILED) {

@@ -103,6 +103,9 @@ class Kernels {
   // out = in, in out's type.
   virtual void convert(Tensor out, Tensor in) = 0;
 
+  // out += in.
+  virtual void add(Tensor out, Tensor in) = 0;
+
   // out = or += scale * a b. At most one factor is transposed, and either may be a weight.
   virtual void gemm(Tensor out, Factor a, Factor b, Write write, double scale) = 0;
 
@@ -165,6 +168,19 @@ class Kernels {
 
   // All wide, contiguous and of one shape.
   virtual void optimize(Tensor weights, Moments moments, Tensor gradients, Update update) = 0;
+
+  // The rest are sequences of the above, which a back end may fuse into one pass over memory.
+
+  virtual void add_and_norm(Tensor out, Tensor x, Tensor residual, Tensor weight, double epsilon) {
+    add(x, residual);
+    rms_norm(out, x, weight, epsilon);
+  }
+
+  // The weight is [1, head_dim]. What lies between the two steps need not be rounded.
+  virtual void norm_and_rotate(Tensor out, Tensor x, Tensor weight, double epsilon, Tensor table) {
+    rms_norm(out, x, weight, epsilon);
+    rotate(out, out, table, Direction::forward);
+  }
 };
 
 }  // namespace longtune

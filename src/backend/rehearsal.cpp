@@ -60,6 +60,8 @@ void Rehearsal::fill(Tensor out, double /*value*/) { launch({out}); }
 
 void Rehearsal::convert(Tensor out, Tensor in) { launch({out, in}); }
 
+void Rehearsal::add(Tensor out, Tensor in) { launch({out, out, in}); }
+
 void Rehearsal::gemm(Tensor out, Factor a, Factor b, Write /*write*/, double /*scale*/) {
   launch({out, a.tensor, b.tensor});
   tally_.gemm_operations += times_ * 2 * static_cast<double>(out.size() * a.columns());

@@ -50,6 +50,7 @@ class Rehearsal final : public Backend, private Kernels {
 
   void fill(Tensor out, double value) override;
   void convert(Tensor out, Tensor in) override;
+  void add(Tensor out, Tensor in) override;
   void gemm(Tensor out, Factor a, Factor b, Write write, double scale) override;
   void add_bias(Tensor out, Tensor bias) override;
   void add_column_sums(Tensor sums, Tensor in) override;

@@ -32,8 +32,8 @@ void Layer::backward() const {
 
     const Lease gradient = own(activations_.stream).update(tile);
     model_.mlp.backward(work, gradient, gate_up, middle);
-    model_.attention.output_backward(work, own(activations_.d_attention).write(tile), gradient,
-                                     attended);
+    model_.attention.output().backward(work, own(activations_.d_attention).write(tile), gradient,
+                                       attended);
   });
   attention().backward(pass_, own(activations_.d_attention), own(activations_.d_keys_values));
   project_backward();
@@ -62,8 +62,8 @@ void Layer::project_backward() const {
 
 void Layer::widen(const Work& work, const Tile& tile, Tensor middle, Tensor gate_up,
                   Tensor attended) const {
-  model_.attention.output(work, middle, attended, own(activations_.input).read(tile));
-  model_.mlp.widen(work, gate_up, middle);
+  model_.attention.output().forward(work, middle, attended);
+  model_.mlp.widen(work, gate_up, middle, own(activations_.input).read(tile));
 }
 
 Tiled Layer::output() const {

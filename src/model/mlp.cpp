@@ -9,10 +9,10 @@ Mlp::Mlp(WeightTable& table, const ModelConfig& model, const std::optional<Lora>
       up_(table, {"mlp.up_proj", width_, model.hidden, model.bias.mlp}, lora),
       down_(table, {"mlp.down_proj", model.hidden, width_, model.bias.mlp}, lora) {}
 
-void Mlp::widen(const Work& work, Tensor gate_up, Tensor x) const {
+void Mlp::widen(const Work& work, Tensor gate_up, Tensor x, Tensor residual) const {
   Scratch scratch = work.scratch();
   const Tensor normed = scratch.take("mlp.normed", x.columns());
-  norm_.forward(work, normed, x);
+  norm_.add_and_forward(work, normed, x, residual);
   gate_.forward(work, gate_of(gate_up), normed);
   up_.forward(work, up_of(gate_up), normed);
 }

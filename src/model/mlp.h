@@ -12,7 +12,8 @@ class Mlp {
  public:
   Mlp(WeightTable& table, const ModelConfig& model, const std::optional<Lora>& lora);
 
-  void widen(const Work& work, Tensor gate_up, Tensor x) const;
+  // Completes x first, by adding the residual to it.
+  void widen(const Work& work, Tensor gate_up, Tensor x, Tensor residual) const;
   void narrow(const Work& work, Tensor y, Tensor gate_up, Tensor x) const;
   // `gradient` holds y's on entry and x's on return.
   void backward(const Work& work, Tensor gradient, Tensor gate_up, Tensor x) const;

@@ -14,6 +14,15 @@ class Norm {
     work.kernels().rms_norm(y, x, work.weights.value(weight_), epsilon_);
   }
 
+  // x += residual first.
+  void add_and_forward(const Work& work, Tensor y, Tensor x, Tensor residual) const {
+    work.kernels().add_and_norm(y, x, residual, work.weights.value(weight_), epsilon_);
+  }
+
+  void forward_and_rotate(const Work& work, Tensor y, Tensor x, Tensor rotary) const {
+    work.kernels().norm_and_rotate(y, x, work.weights.value(weight_), epsilon_, rotary);
+  }
+
   void backward(const Work& work, Tensor d_x, Tensor d_y, Tensor x, Write write) const {
     work.kernels().rms_norm_backward(d_x, work.weights.gradient(weight_), d_y, x,
                                      work.weights.value(weight_), epsilon_, write);

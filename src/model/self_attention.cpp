@@ -31,11 +31,12 @@ void SelfAttention::project(const Work& work, Heads heads, Tensor before_norm, T
   key_.forward(work, head_norms_ ? back(before_norm) : keys, normed);
   value_.forward(work, back(heads.keys_values), normed);
   if (head_norms_) {
-    head_norms_->query.forward(work, queries, front(before_norm));
-    head_norms_->key.forward(work, keys, back(before_norm));
+    head_norms_->query.forward_and_rotate(work, queries, front(before_norm), rotary);
+    head_norms_->key.forward_and_rotate(work, keys, back(before_norm), rotary);
+  } else {
+    work.kernels().rotate(queries, queries, rotary, Direction::forward);
+    work.kernels().rotate(keys, keys, rotary, Direction::forward);
   }
-  work.kernels().rotate(queries, queries, rotary, Direction::forward);
-  work.kernels().rotate(keys, keys, rotary, Direction::forward);
 }
 
 void SelfAttention::project_backward(const Work& work, Tensor d_x, Heads d_heads,
@@ -59,16 +60,6 @@ void SelfAttention::project_backward(const Work& work, Tensor d_x, Heads d_heads
   key_.backward(work, d_normed, d_keys, normed, Write::add);
   value_.backward(work, d_normed, d_values, normed, Write::add);
   norm_.backward(work, d_x, d_normed, x, Write::add);
-}
-
-void SelfAttention::output(const Work& work, Tensor y, Tensor attended, Tensor x) const {
-  work.kernels().convert(y, x);
-  output_.forward(work, y, attended, Write::add);
-}
-
-void SelfAttention::output_backward(const Work& work, Tensor d_attended, Tensor d_y,
-                                    Tensor attended) const {
-  output_.backward(work, d_attended, d_y, attended);
 }
 
 }  // namespace longtune

@@ -12,7 +12,7 @@ struct Heads {
   Tensor keys_values;  // (keys | values)
 };
 
-// The row-wise parts of y = x + output(attention(project(x))). What lies between crosses tokens and
+// The row-wise parts of y = output(attention(project(x))). What lies between crosses tokens and
 // belongs to RowAttention.
 class SelfAttention {
  public:
@@ -28,8 +28,7 @@ class SelfAttention {
   void project_backward(const Work& work, Tensor d_x, Heads d_heads, Tensor before_norm, Tensor x,
                         Tensor rotary) const;
 
-  void output(const Work& work, Tensor y, Tensor attended, Tensor x) const;
-  void output_backward(const Work& work, Tensor d_attended, Tensor d_y, Tensor attended) const;
+  const Linear& output() const { return output_; }
 
  private:
   struct HeadNorms {

@@ -16,6 +16,14 @@ void write_row(Row to, Row from, Span columns, Write write) {
   for (const Span at : Vectors{columns}) to.store(at, from.load(at), write);
 }
 
+void write_all(Workers& workers, Tensor out, Tensor in, Write write) {
+  ensure(activations(out) && readable(in), "convert and add get floating-point types");
+  ensure(same_shape(out, in), "convert and add get equal shapes");
+  workers.for_each_piece(out, [&](int64_t row, Span columns) {
+    write_row({out, row}, {in, row}, columns, write);
+  });
+}
+
 HWY_INLINE Floats sigmoid(Floats x) {
   const Floats small = exponential(hn::Neg(hn::Abs(x)));
   return hn::IfThenElse(x < splat(0), small, splat(1)) / (splat(1) + small);
@@ -74,13 +82,9 @@ void VectorKernels::fill(Tensor out, double value) {
   });
 }
 
-void VectorKernels::convert(Tensor out, Tensor in) {
-  ensure(activations(out) && readable(in), "convert gets floating-point types");
-  ensure(same_shape(out, in), "convert's shapes agree");
-  workers_.for_each_piece(out, [&](int64_t row, Span columns) {
-    write_row({out, row}, {in, row}, columns, Write::assign);
-  });
-}
+void VectorKernels::convert(Tensor out, Tensor in) { write_all(workers_, out, in, Write::assign); }
+
+void VectorKernels::add(Tensor out, Tensor in) { write_all(workers_, out, in, Write::add); }
 
 void VectorKernels::add_bias(Tensor out, Tensor bias) {
   ensure(activations(out) && readable(bias), "add_bias gets floating-point types");

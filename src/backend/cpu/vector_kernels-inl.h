@@ -21,6 +21,7 @@ class VectorKernels final : public Kernels {
   // elementwise.cpp
   void fill(Tensor out, double value) override;
   void convert(Tensor out, Tensor in) override;
+  void add(Tensor out, Tensor in) override;
   void add_bias(Tensor out, Tensor bias) override;
   void gather_rows(Tensor out, Tensor table, Tensor indices) override;
   void scatter_add_rows(Tensor table, Tensor in, Tensor indices, int32_t skipped) override;

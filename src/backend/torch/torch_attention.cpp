@@ -69,6 +69,17 @@ void TorchKernels::attention(AttentionOutputs merged, AttentionInputs block) {
   }
 }
 
+void TorchKernels::merge_attention(AttentionOutputs merged, Tensor values, Tensor log_sum_exp) {
+  const at::Tensor before = load(merged.log_sum_exp).unsqueeze(-1);
+  const at::Tensor further = load(log_sum_exp).t().unsqueeze(-1);
+  const at::Tensor after = before.logaddexp(further);
+  const auto share = [&](Tensor part, const at::Tensor& sums) {
+    return load(part).view({after.size(0), after.size(1), -1}) * (sums - after).exp();
+  };
+  store(merged.values, share(merged.values, before) + share(values, further));
+  store(merged.log_sum_exp, after);
+}
+
 void TorchKernels::attention_backward(AttentionGradients gradients, Tensor d_values,
                                       AttentionOutputs merged, AttentionInputs block) {
   const auto heads = [&](Tensor tensor, Span tokens) {

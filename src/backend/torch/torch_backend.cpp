@@ -10,7 +10,9 @@ namespace {
 
 class TorchBackend final : public HostBackend {
  public:
-  Traits traits() const override { return {.mixes_types = false}; }
+  Traits traits() const override {
+    return {.plain_row_kernels = true, .attention = Traits::Attention::plain};
+  }
   Kernels& kernels() override { return kernels_; }
 
  private:

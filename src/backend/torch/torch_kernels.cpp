@@ -62,8 +62,14 @@ at::Tensor running_mean(const at::Tensor& mean, const at::Tensor& value, double 
 }  // namespace
 
 at::Tensor TorchKernels::view(Tensor tensor) const {
-  return at::from_blob(tensor.data(), {tensor.rows(), tensor.columns()}, {tensor.stride(), 1},
-                       at::device(device_).dtype(scalar_type(tensor.dtype())));
+  const std::array sizes{tensor.rows(), tensor.columns()};
+  const std::array strides{tensor.stride(), int64_t{1}};
+  // With a target device, PyTorch does not ask the driver where the address lies.
+  return at::for_blob(tensor.data(), sizes)
+      .strides(strides)
+      .options(at::device(device_).dtype(scalar_type(tensor.dtype())))
+      .target_device(device_)
+      .make_tensor();
 }
 
 at::Tensor TorchKernels::load(Tensor tensor) const {
@@ -79,6 +85,8 @@ void TorchKernels::store(Tensor out, const at::Tensor& value, Write write) const
 void TorchKernels::fill(Tensor out, double value) { view(out).fill_(value); }
 
 void TorchKernels::convert(Tensor out, Tensor in) { view(out).copy_(view(in)); }
+
+void TorchKernels::add(Tensor out, Tensor in) { store(out, load(in), Write::add); }
 
 void TorchKernels::gemm(Tensor out, Factor a, Factor b, Write write, double scale) {
   const auto factor = [&](Factor matrix) {

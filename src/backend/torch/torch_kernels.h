@@ -18,6 +18,7 @@ class TorchKernels : public Kernels {
 
   void fill(Tensor out, double value) override;
   void convert(Tensor out, Tensor in) override;
+  void add(Tensor out, Tensor in) override;
   void gemm(Tensor out, Factor a, Factor b, Write write, double scale) override;
   void add_bias(Tensor out, Tensor bias) override;
   void add_column_sums(Tensor sums, Tensor in) override;
@@ -40,7 +41,13 @@ class TorchKernels : public Kernels {
                           AttentionInputs block) override;
   void optimize(Tensor weights, Moments moments, Tensor gradients, Update update) override;
 
+  // Merges attention over further keys into `merged`. `values` is shaped as merged's, and
+  // `log_sum_exp` is wide [heads, queries], as flash attention leaves it.
+  virtual void merge_attention(AttentionOutputs merged, Tensor values, Tensor log_sum_exp);
+
  protected:
+  c10::Device device() const { return device_; }
+
   // Exactly the tensor's own elements, so that no operator can reach its neighbours.
   at::Tensor view(Tensor tensor) const;
 

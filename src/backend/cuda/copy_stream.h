@@ -1,0 +1,36 @@
+#pragma once
+
+#include <array>
+
+#include "backend/backend.h"
+#include "backend/cuda/driver.h"
+
+namespace longtune::cuda {
+
+// Copies on a stream of their own, tied to the compute stream by events. The host never waits.
+class CopyStream {
+ public:
+  explicit CopyStream(const Driver& driver);
+  CopyStream(const CopyStream&) = delete;
+  CopyStream& operator=(const CopyStream&) = delete;
+  ~CopyStream();
+
+  // As Backend has them.
+  Event copy(Tensor to, Tensor from);
+  void wait(Event event);
+  void finish();
+
+ private:
+  // Events are reused in turn. Copies run in order, so one that now marks a later copy is still
+  // safe to wait for.
+  Handle event_of(int64_t copy) const { return copied_.at(copy % std::ssize(copied_)); }
+
+  const Driver& driver_;
+  Handle stream_ = nullptr;
+  Handle computed_ = nullptr;
+  std::array<Handle, 64> copied_{};
+  int64_t started_ = 0;
+  int64_t awaited_ = 0;
+};
+
+}  // namespace longtune::cuda

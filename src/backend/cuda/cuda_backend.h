@@ -1,0 +1,29 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "backend/backend.h"
+
+namespace longtune {
+
+struct CudaRequest {
+  int index = 0;      // among the visible GPUs
+  bool fused = true;  // false runs every row kernel in its plain form
+  std::string cache_folder;
+  std::function<void(std::string_view)> warn;
+};
+
+// What tests put in the place of a GPU.
+struct StandIn {
+  std::string
+      driver_library;  // its device memory is the host's, so PyTorch's tensors are the CPU's
+};
+
+// cuBLAS and flash attention through PyTorch, our own row kernels through NVRTC, and memory,
+// streams and events through the driver. Refuses a card before sm80.
+std::unique_ptr<Backend> make_cuda_backend(const CudaRequest& request,
+                                           const std::optional<StandIn>& stand_in = {});
+
+}  // namespace longtune

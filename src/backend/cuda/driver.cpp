@@ -1,0 +1,52 @@
+#include "backend/cuda/driver.h"
+
+#include "core/error.h"
+
+namespace longtune::cuda {
+namespace {
+
+// Values of CUresult.
+constexpr int success = 0;
+constexpr int out_of_memory = 2;
+constexpr int stub_library = 34;
+constexpr int no_device = 100;
+
+SharedLibrary open_driver(const std::string& name) {
+  SharedLibrary library{name};
+  if (library.is_open()) return library;
+  fail(Failure::machine, "There is no NVIDIA driver here ({}). Install one, or use --device cpu.",
+       library.why_not_open());
+}
+
+int start(const SharedLibrary& library) { return library.function<int(unsigned)>("cuInit")(0); }
+
+}  // namespace
+
+Driver::Driver(const std::string& library) : library_(open_driver(library)) {
+  const int result = start(library_);
+  if (result == no_device) {
+    fail(Failure::machine,
+         "The NVIDIA driver sees no GPU. Check CUDA_VISIBLE_DEVICES, or use --device cpu.");
+  }
+  check(result, "cuInit");
+}
+
+// A driver that is there but broken counts: its user wants to hear of it, not to train on the CPU.
+bool Driver::has_gpu(const std::string& library) {
+  const SharedLibrary driver{library};
+  if (!driver.is_open()) return false;
+  const int result = start(driver);
+  return result != no_device && result != stub_library;
+}
+
+void Driver::check(int result, const char* function) const {
+  if (result == success) return;
+  const char* cause = nullptr;
+  library_.function<int(int, const char**)>("cuGetErrorString")(result, &cause);
+  fail(
+      Failure::machine, "The NVIDIA driver's {} failed with error {}: {}.{}", function, result,
+      cause == nullptr ? "unknown" : cause,
+      result == out_of_memory ? " Another program may have taken the memory; see nvidia-smi." : "");
+}
+
+}  // namespace longtune::cuda

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <cstdint>
+
+namespace longtune {
+
+// Flash attention takes bfloat16 heads whose size is a multiple of this.
+inline constexpr int64_t flash_head_multiple = 8;
+
+// Each sample of a call adds 128 rows to the backward's float32 sums, so a call has at most so
+// many.
+inline constexpr int64_t flash_samples_a_call = 32;
+
+}  // namespace longtune
