@@ -32,8 +32,9 @@ function(longtune_library name)
   longtune_unify(${name})
 endfunction()
 
-longtune_library(longtune_core src/core/*.cpp src/backend/*.cpp)
-target_link_libraries(longtune_core PUBLIC fmt::fmt nlohmann_json::nlohmann_json)
+longtune_library(longtune_core src/core/*.cpp src/backend/*.cpp src/backend/trial/*.cpp)
+target_link_libraries(longtune_core PUBLIC fmt::fmt nlohmann_json::nlohmann_json
+  PRIVATE ${CMAKE_DL_LIBS})
 
 longtune_library(longtune_cpu src/backend/cpu/*.cpp)
 target_link_libraries(longtune_cpu PUBLIC longtune_core PRIVATE hwy::hwy Threads::Threads)
@@ -42,14 +43,15 @@ set_target_properties(longtune_cpu PROPERTIES UNITY_BUILD OFF)
 
 longtune_library(longtune_engine
   src/format/*.cpp src/batch/*.cpp src/parallel/*.cpp src/model/*.cpp
-  src/objective/*.cpp src/train/*.cpp src/plan/*.cpp src/run/*.cpp)
-target_link_libraries(longtune_engine PUBLIC longtune_core longtune_cpu PRIVATE ${CMAKE_DL_LIBS})
+  src/objective/*.cpp src/train/*.cpp src/plan/*.cpp src/diagnose/*.cpp src/run/*.cpp)
+target_link_libraries(longtune_engine PUBLIC longtune_core longtune_cpu)
 target_compile_definitions(longtune_engine PRIVATE LONGTUNE_VERSION="${PROJECT_VERSION}")
 
 if(LONGTUNE_PYTHON OR LONGTUNE_TESTS)
   include(cmake/torch.cmake)
   longtune_library(longtune_torch_backend src/backend/torch/torch_*.cpp)
   target_link_libraries(longtune_torch_backend PUBLIC longtune_core PRIVATE longtune_libtorch)
+  include(cmake/cuda.cmake)
 endif()
 
 if(LONGTUNE_PYTHON)

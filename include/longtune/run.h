@@ -55,6 +55,7 @@ class Front {
   }
 
   virtual void say(std::string_view /*text*/) {}
+  virtual void warn(std::string_view text) { say(text); }
   virtual void progress(const Progress& /*after_a_step*/) {}
 
   // Asked often while training. True saves the last finished step and fails as `stopped`.
@@ -66,8 +67,8 @@ class Front {
   }
 };
 
-// Runs "sft", "plan sft" or "merge". The options are a JSON object with the command line's names,
-// and the result is a JSON object too. Throws Error.
+// Runs "sft", "plan sft", "merge" or "doctor". The options are a JSON object with the command
+// line's names, and the result is a JSON object too. Throws Error.
 std::string run(std::string_view command, std::string_view options_json, Front& front);
 
 }  // namespace longtune

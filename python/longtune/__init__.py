@@ -1,6 +1,6 @@
 """Fine-tunes Hugging Face language models on long samples, in exactly the memory planned."""
 
-from longtune.commands import merge, plan, sft
+from longtune.commands import doctor, merge, plan, sft
 from longtune.errors import (
     DoesNotFitError,
     InputError,
@@ -15,6 +15,7 @@ __all__ = [
     "LongtuneError",
     "MachineError",
     "StoppedError",
+    "doctor",
     "merge",
     "plan",
     "sft",

@@ -6,7 +6,7 @@ import signal
 import sys
 
 from longtune import _engine, commands
-from longtune.errors import DoesNotFitError, InputError, LongtuneError
+from longtune.errors import DoesNotFitError, InputError, LongtuneError, MachineError
 from longtune.terminal import printable
 
 
@@ -39,6 +39,8 @@ def _run(words: list[str]) -> None:
     result = commands.run(parsed["command"], options, print_json=True)
     if result.get("fits") is False:
         raise DoesNotFitError("\n".join(result["advice"]))
+    if result.get("ok") is False:
+        raise MachineError("\n".join(problem["message"] for problem in result["problems"]))
 
 
 def _report(message: str, exit_code: int) -> int:

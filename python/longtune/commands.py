@@ -31,6 +31,11 @@ def merge(**options: Any) -> Result:
     return run("merge", options)
 
 
+def doctor(**options: Any) -> Result:
+    """What the device is, and in `problems` what keeps it from training."""
+    return run("doctor", {"json": True, **options})
+
+
 def run(command: str, keywords: Mapping[str, Any], *, print_json: bool = False) -> Result:
     options = dict(keywords)
     files = options.pop("config", None) or []

@@ -27,6 +27,7 @@ class Front:
         self._handlers_before: dict[int, Any] | None = None
         self._stop = False
         self.progress = self._terminal.progress
+        self.warn = self._terminal.warn
         self.download = hub.download
 
     def __enter__(self) -> Self:

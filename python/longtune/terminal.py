@@ -26,6 +26,9 @@ class Terminal:
             tqdm.write(printable(text).encode(encoding, "replace").decode(encoding))
             sys.stdout.flush()
 
+    def warn(self, text: str) -> None:
+        tqdm.write(f"Warning: {printable(text)}", file=sys.stderr)
+
     def progress(self, step: int, steps: int, loss: float, speed: float, left: float) -> None:
         if self._bar is None:
             layout = "{n}/{total} |{bar:20}| {desc}"

@@ -17,9 +17,9 @@ class Row {
       int64_t tile_tokens);
 
   std::span<const Sample> samples() const { return samples_; }
-  // Where the row starts among the samples and the tokens of its step.
+  // Where the row lies among the samples and the tokens of its step.
   int64_t first_sample() const { return first_sample_; }
-  int64_t first_token() const { return first_token_; }
+  Span tokens_in_step() const { return {first_token_, first_token_ + tokens()}; }
 
   int64_t tokens() const { return boundaries_.back(); }
   // Sample s is the tokens [boundaries[s], boundaries[s + 1]).

@@ -43,10 +43,8 @@ class PythonFront final : public Front {
     return call<bool>("save_changed_tokenizer", tokenizer_folder, to_folder);
   }
 
-  void say(std::string_view text) override {
-    const nb::gil_scoped_acquire lock;
-    front_.attr("say")(as_text(text));
-  }
+  void say(std::string_view text) override { tell("say", text); }
+  void warn(std::string_view text) override { tell("warn", text); }
 
   void progress(const Progress& now) override {
     call("progress", now.step, now.steps, now.loss, now.tokens_per_second, now.seconds_left);
@@ -56,6 +54,11 @@ class PythonFront final : public Front {
   Path torch_library() override { return call<Path>("torch_library"); }
 
  private:
+  void tell(const char* method, std::string_view text) const {
+    const nb::gil_scoped_acquire lock;
+    front_.attr(method)(as_text(text));
+  }
+
   template <typename Result = void, typename... Arguments>
   Result call(const char* method, const Arguments&... arguments) const {
     const nb::gil_scoped_acquire lock;

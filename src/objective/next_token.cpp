@@ -3,13 +3,6 @@
 namespace longtune {
 namespace {
 
-// Logits are the widest thing in a step, so a large vocabulary gets less than a tile at once.
-int64_t tokens_scored_at_once(const Layout& layout, int64_t vocabulary) {
-  constexpr int64_t most_logits = 1 << 27;
-  constexpr int64_t step = 64;
-  return std::min(layout.tile_tokens, std::max(step, most_logits / vocabulary / step * step));
-}
-
 struct Scorer {
   const Architecture& model;
   const Work& norm;
@@ -41,6 +34,12 @@ struct Scorer {
 };
 
 }  // namespace
+
+int64_t tokens_scored_at_once(const Layout& layout, int64_t vocabulary) {
+  constexpr int64_t most_logits = 1 << 27;
+  constexpr int64_t step = 64;
+  return std::min(layout.tile_tokens, std::max(step, most_logits / vocabulary / step * step));
+}
 
 void add_next_token_loss(Tensor total, const Pass& pass, Decoder& decoder, Direction direction) {
   const Architecture& model = decoder.model();

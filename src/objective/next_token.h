@@ -4,6 +4,9 @@
 
 namespace longtune {
 
+// Logits are the widest thing in a step, so a large vocabulary gets less than a tile at once.
+int64_t tokens_scored_at_once(const Layout& layout, int64_t vocabulary);
+
 // Adds the weighted cross-entropies of a row's trained tokens to `total`, wide [1, 1], from the
 // decoder's output. In the backward direction it also replaces that output by its gradient.
 void add_next_token_loss(Tensor total, const Pass& pass, Decoder& decoder, Direction direction);

@@ -29,6 +29,26 @@ constexpr std::array<Homes, 8> homes_to_try{{
     {away, away, away, away, away},
 }};
 
+struct Limit {
+  std::string_view where;
+  int64_t needed;
+  int64_t allowed;
+
+  int64_t excess() const { return needed - allowed; }
+};
+
+Limit tightest_limit(ArenaBytes arenas, Reserve reserve, const Hardware& hardware) {
+  std::vector<Limit> limits{
+      {"on the device", arenas.device + reserve.device, hardware.device_bytes},
+      {"on the host", arenas.host + reserve.host, hardware.host_bytes}};
+  if (hardware.shared_bytes) {
+    limits.push_back({"of this machine's memory", arenas.device + arenas.host + reserve.temporaries,
+                      *hardware.shared_bytes});
+  }
+  return *std::max_element(limits.begin(), limits.end(),
+                           [](Limit a, Limit b) { return a.excess() < b.excess(); });
+}
+
 struct Candidate {
   Layout layout;
   Footprint footprint;
@@ -124,11 +144,8 @@ class Search {
 
   // The bytes by which the tightest limit is passed.
   int64_t shortfall(const Job& job, const Layout& layout) const {
-    const ArenaBytes need = footprint_of(job, layout, hardware_.traits).bytes();
-    const int64_t both = need.device + need.host;
-    return std::max({need.device - hardware_.device_bytes,
-                     need.host + hardware_.host_reserve_bytes - hardware_.host_bytes,
-                     hardware_.shared_bytes ? both - *hardware_.shared_bytes : 0});
+    const ArenaBytes arenas = footprint_of(job, layout, hardware_.traits).bytes();
+    return tightest_limit(arenas, reserve_for(job.model, layout, hardware_), hardware_).excess();
   }
 
   Candidate timed(const Layout& layout, const Workload& workload) const {
@@ -155,20 +172,10 @@ Candidate fastest(std::vector<Candidate> candidates) {
 }
 
 std::string what_is_short(const Plan& plan) {
-  const Hardware& hardware = plan.hardware;
-  const ArenaBytes need = plan.footprint.bytes();
-  const auto lack = [&](int64_t needed, std::string_view where, int64_t allowed) {
-    return fmt::format("Samples of {} need {} {}, which is {} more than the {} that may be used.",
-                       counted(plan.length, "token"), size_text(needed), where,
-                       size_text(needed - allowed), size_text(allowed));
-  };
-  if (hardware.shared_bytes && need.device + need.host > *hardware.shared_bytes) {
-    return lack(need.device + need.host, "of this machine's memory", *hardware.shared_bytes);
-  }
-  if (need.device > hardware.device_bytes) {
-    return lack(need.device, "on the device", hardware.device_bytes);
-  }
-  return lack(need.host + hardware.host_reserve_bytes, "on the host", hardware.host_bytes);
+  const Limit limit = tightest_limit(plan.footprint.bytes(), plan.reserve, plan.hardware);
+  return fmt::format("Samples of {} need {} {}, which is {} more than the {} that may be used.",
+                     counted(plan.length, "token"), size_text(limit.needed), limit.where,
+                     size_text(limit.excess()), size_text(limit.allowed));
 }
 
 // Each remedy has been rehearsed.
@@ -182,12 +189,12 @@ std::vector<std::string> remedies(const Plan& plan, const Job& job, const Worklo
     advice.push_back(fmt::format("It fits with --max_length {}.", plan.longest_length));
   }
   Hardware larger = plan.hardware;
-  larger.device_bytes = round_up(plan.footprint.device.bytes(), 1 << 20);
+  larger.device_bytes = round_up(plan.footprint.device.bytes() + plan.reserve.device, 1 << 20);
   if (fits_with(larger, choice)) {
     advice.push_back(fmt::format("It fits with --device_memory {}MiB.", larger.device_bytes >> 20));
   }
   larger = plan.hardware;
-  larger.host_bytes = round_up(plan.footprint.host.bytes() + larger.host_reserve_bytes, 1 << 20);
+  larger.host_bytes = round_up(plan.footprint.host.bytes() + plan.reserve.host, 1 << 20);
   if (fits_with(larger, choice)) {
     advice.push_back(fmt::format("It fits with --host_memory {}MiB.", larger.host_bytes >> 20));
   }
@@ -214,9 +221,9 @@ Plan make_plan(const Job& job, const Workload& workload, const Hardware& hardwar
   const bool fits = !fitting.empty();
   const Candidate chosen = fits ? fastest(fitting) : search.closest(workload);
   const int64_t longest = search.longest_length(workload.batch_size);
-  Plan plan{fits,          workload.length,  fits ? std::max(longest, workload.length) : longest,
-            chosen.layout, chosen.footprint, chosen.seconds,
-            hardware};
+  Plan plan{fits,           workload.length,  fits ? std::max(longest, workload.length) : longest,
+            chosen.layout,  chosen.footprint, reserve_for(job.model, chosen.layout, hardware),
+            chosen.seconds, hardware};
   if (!fits) {
     plan.advice = remedies(plan, job, workload, choice);
     plan.advice.insert(plan.advice.begin(), what_is_short(plan));

@@ -6,6 +6,7 @@
 #include "plan/hardware.h"
 #include "plan/layout_choice.h"
 #include "plan/rehearse.h"
+#include "plan/reserve.h"
 
 namespace longtune {
 
@@ -23,6 +24,7 @@ struct Plan {
   // The fastest that fits. If none does, the one that comes closest.
   Layout layout;
   Footprint footprint;
+  Reserve reserve;
   double step_seconds = 0;  // if it fits
   Hardware hardware;
   std::vector<std::string> advice;  // when nothing fits, what is short and what would help

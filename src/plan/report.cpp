@@ -21,15 +21,18 @@ Json memory_json(const Usage& usage, int64_t capacity, int64_t reserve) {
   return json;
 }
 
+std::string bar_line(std::string_view name, int64_t bytes, int64_t largest) {
+  if (bytes == 0) return "";
+  const double share = static_cast<double>(bytes) / static_cast<double>(largest);
+  std::string bar;
+  for (int64_t cell = std::llround(share * bar_width); cell > 0; --cell) bar += "█";
+  return fmt::format("    {:<12}{:>10}  {}\n", name, size_text(bytes), bar.empty() ? "▏" : bar);
+}
+
 std::string chart(const Usage& usage, int64_t largest) {
   std::string text;
   for (size_t part = 0; part < part_names.size(); ++part) {
-    const int64_t bytes = usage.parts.at(part);
-    if (bytes == 0) continue;
-    std::string bar = bytes < largest / bar_width / 2 ? "▏" : "";
-    const double share = static_cast<double>(bytes) / static_cast<double>(largest);
-    for (int64_t cell = std::llround(share * bar_width); cell > 0; --cell) bar += "█";
-    text += fmt::format("    {:<12}{:>10}  {}\n", part_names.at(part), size_text(bytes), bar);
+    text += bar_line(part_names.at(part), usage.parts.at(part), largest);
   }
   return text;
 }
@@ -60,8 +63,8 @@ Json plan_json(const Plan& plan, const Architecture& model) {
       {"parameters", model.model_parameters()},
       {"trained_parameters", model.trained_parameters()},
       {"layout", layout_json(plan.layout)},
-      {"device", memory_json(plan.footprint.device, hardware.device_bytes, 0)},
-      {"host", memory_json(plan.footprint.host, hardware.host_bytes, hardware.host_reserve_bytes)},
+      {"device", memory_json(plan.footprint.device, hardware.device_bytes, plan.reserve.device)},
+      {"host", memory_json(plan.footprint.host, hardware.host_bytes, plan.reserve.host)},
       {"disk", {{"bytes", 0}}},
       {"step_seconds", plan.step_seconds},
       {"advice", plan.advice}};
@@ -69,7 +72,7 @@ Json plan_json(const Plan& plan, const Architecture& model) {
 
 std::string plan_text(const Plan& plan, const Architecture& model) {
   const Footprint& memory = plan.footprint;
-  int64_t largest = 1;
+  int64_t largest = plan.reserve.device;
   for (const Usage& usage : {memory.device, memory.host}) {
     largest = std::max(largest, *std::max_element(usage.parts.begin(), usage.parts.end()));
   }
@@ -79,10 +82,11 @@ std::string plan_text(const Plan& plan, const Architecture& model) {
       grouped(model.model_parameters()), counted(plan.length, "token"),
       plan.fits ? "fits" : "does not fit");
   text += fmt::format("  Device ({}): {} of {}\n", plan.hardware.name,
-                      size_text(memory.device.bytes()), size_text(plan.hardware.device_bytes));
-  text += chart(memory.device, largest);
+                      size_text(memory.device.bytes() + plan.reserve.device),
+                      size_text(plan.hardware.device_bytes));
+  text += chart(memory.device, largest) + bar_line("reserve", plan.reserve.device, largest);
   text += fmt::format("  Host: {}, and {} for the interpreter\n", size_text(memory.host.bytes()),
-                      size_text(plan.hardware.host_reserve_bytes));
+                      size_text(plan.reserve.host));
   if (plan.layout.homes != Homes{}) text += chart(memory.host, largest);
   text += fmt::format("  Layout: {}\n", layout_text(plan.layout));
   text += fmt::format("  Longest sample that fits: {}.", counted(plan.longest_length, "token"));

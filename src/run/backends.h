@@ -2,17 +2,26 @@
 
 #include <memory>
 
-#include "backend/backend.h"
+#include "diagnose/self_test.h"
 #include "longtune/run.h"
 #include "plan/hardware.h"
 #include "run/options.h"
 
 namespace longtune {
 
-// The back end that the options ask for.
+// Works out --device auto and --dtype auto, and refuses float32 on a GPU.
+void settle_device(Options& options);
+
+// The back end that the options ask for. A GPU is warmed up, and has passed the self-test: now, or
+// before with the same driver and PyTorch.
 std::unique_ptr<Backend> open_backend(const Options& options, Front& front);
 
-// This machine as that back end sees it, within --device_memory and --host_memory.
-Hardware chosen_hardware(const Options& options, const Backend& backend);
+// The same, but the self-test always runs, and from nothing. Returns the findings that plain forms
+// cured, and fails as the machine's fault at any other.
+std::pair<std::unique_ptr<Backend>, std::vector<Finding>> open_and_test(const Options& options,
+                                                                        Front& front);
+
+// This machine as that back end sees it.
+Hardware this_hardware(const Options& options, Backend& backend);
 
 }  // namespace longtune

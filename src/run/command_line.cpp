@@ -16,6 +16,7 @@ constexpr std::string_view overview = R"(Usage: longtune COMMAND [CONFIG_FILE] [
   sft        Fine-tunes a model, fully or with LoRA.
   plan sft   Says whether that fits this machine, and how.
   merge      Folds an adapter into its model.
+  doctor     Says whether this machine can train.
 
 longtune COMMAND --help lists a command's options.)";
 
@@ -114,20 +115,22 @@ Json parse_command_line(Words words) {
 
 std::string options_page() {
   std::string page = fmt::format(
-      "# Options\n\n<!-- Written by scripts/write-options from src/run/option_table.cpp. "
-      "-->\n\n{}\n\n"
-      "`sft` and `plan sft` take all of these, and `merge` those marked †. The Python functions "
-      "take\n"
-      "the same names as keywords.\n",
+      "# Options\n\n<!-- Written by scripts/write-options from src/run/option_table.cpp. -->\n\n"
+      "{}\n\nThe Python functions take the same names as keywords. An option is for `sft` and "
+      "`plan "
+      "sft`, unless\nit lists its commands.\n",
       spelling);
   for (const OptionGroup& group : option_table()) {
     page += fmt::format("\n## {}\n\n| option | value | default | meaning |\n|---|---|---|---|\n",
                         group.title);
     for (const Option& option : group.options) {
-      page += fmt::format("| `--{}`{} | {} | {} | {}{} |\n", option.name,
-                          option.is_for(Command::merge) ? " †" : "", values_of(option, ", "),
+      std::vector<std::string_view> names;
+      for (const Command command : option.commands)
+        names.push_back(name_in(command_names, command));
+      const bool usual = option.commands == Option{}.commands;
+      page += fmt::format("| `--{}` | {} | {} | {}{} |\n", option.name, values_of(option, ", "),
                           option.fallback, option.help,
-                          option.takers == Takers::plan ? " For `plan` only." : "");
+                          usual ? "" : fmt::format(" For `{}`.", fmt::join(names, "`, `")));
     }
   }
   return page;

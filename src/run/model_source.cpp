@@ -170,9 +170,7 @@ Lora chosen_lora(const Options& options) {
 }
 
 DType chosen_dtype(const Options& options) {
-  const std::string name = options.text("dtype");
-  const bool narrow = name == "auto" ? options.flag("bf16") : name == name_of(DType::bfloat16);
-  return narrow ? DType::bfloat16 : DType::float32;
+  return options.text("dtype") == name_of(DType::bfloat16) ? DType::bfloat16 : DType::float32;
 }
 
 }  // namespace longtune

@@ -47,7 +47,6 @@ class ModelSource {
 
 Lora chosen_lora(const Options& options);
 
-// What --dtype and --bf16 come to.
 DType chosen_dtype(const Options& options);
 
 }  // namespace longtune

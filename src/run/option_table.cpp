@@ -24,23 +24,29 @@ Option choice(std::string_view name, std::string_view fallback, std::string_view
   return option;
 }
 
-Option taken_by(Takers takers, Option option) {
-  option.takers = takers;
+Option only_for(std::vector<Command> commands, Option option) {
+  option.commands = std::move(commands);
   return option;
 }
 
-Option everywhere(Option option) { return taken_by(Takers::all, std::move(option)); }
+Option also_for(Command command, Option option) {
+  option.commands.push_back(command);
+  return option;
+}
+
+Option also_merge(Option option) { return also_for(Command::merge, std::move(option)); }
+Option also_doctor(Option option) { return also_for(Command::doctor, std::move(option)); }
 
 // clang-format off
 OptionGroup model_options() {
   return {"Model", {
-    everywhere({"model_name_or_path", Type::text, "", "A model folder or a hub name. An adapter's own base model if left out."}),
-    everywhere({"model_revision", Type::text, "", "The branch, tag or commit on the hub."}),
-    everywhere({"adapter", Type::text, "", "A PEFT adapter to train further, or to merge."}),
-    everywhere(choice("dtype", "auto", "The type of activations and of a saved model. auto is float32 on a CPU.", {"auto", "float32", "bfloat16"})),
-    everywhere({"bf16", Type::flag, "false", "Makes --dtype auto mean bfloat16."}),
-    everywhere({"rope_scaling", Type::object, "", "Replaces the model's rotary scaling, and is saved with the result."}),
-    everywhere({"trust_remote_code", Type::flag, "false", "Lets a tokenizer run its own code."}),
+    also_merge({"model_name_or_path", Type::text, "", "A model folder or a hub name. An adapter's own base model if left out."}),
+    also_merge({"model_revision", Type::text, "", "The branch, tag or commit on the hub."}),
+    also_merge({"adapter", Type::text, "", "A PEFT adapter to train further, or to merge."}),
+    also_merge(choice("dtype", "auto", "The type of activations and of a saved model. auto is bfloat16 on a GPU and float32 on a CPU.", {"auto", "float32", "bfloat16"})),
+    also_merge({"bf16", Type::flag, "false", "Makes --dtype auto mean bfloat16."}),
+    also_merge({"rope_scaling", Type::object, "", "Replaces the model's rotary scaling, and is saved with the result."}),
+    also_merge({"trust_remote_code", Type::flag, "false", "Lets a tokenizer run its own code."}),
   }};
 }
 
@@ -97,8 +103,8 @@ OptionGroup training_options() {
 
 OptionGroup output_options() {
   return {"Output", {
-    everywhere({"output_dir", Type::text, "trainer_output", "Where the result goes. It must be empty or new."}),
-    everywhere({"overwrite_output_dir", Type::flag, "false", "Replaces an earlier run's files there."}),
+    also_merge({"output_dir", Type::text, "trainer_output", "Where the result goes. It must be empty or new."}),
+    also_merge({"overwrite_output_dir", Type::flag, "false", "Replaces an earlier run's files there."}),
     {"logging_steps", Type::number, "10", "Steps between log lines, or below 1 a share of all steps.", 1e-9, most_steps},
     choice("eval_strategy", "", "When to evaluate. If left out: steps with --eval_steps, epoch with --eval_dataset_name, and else no.", {"no", "steps", "epoch"}),
     {"eval_steps", Type::number, "", "Steps between evaluations: --logging_steps if left out.", 1e-9, most_steps},
@@ -108,22 +114,23 @@ OptionGroup output_options() {
     {"save_total_limit", Type::integer, "", "Keeps only so many of the newest checkpoints.", 1, most_steps},
     {"resume_from_checkpoint", Type::text, "", "A checkpoint's folder; true for the newest; auto to start afresh if there is none."},
     choice("report_to", "none", "Metrics always go to metrics.jsonl.", {"none"}),
-    taken_by(Takers::plan, {"json", Type::flag, "false", "Prints the plan as one JSON object."}),
+    only_for({Command::plan_sft, Command::doctor}, {"json", Type::flag, "false", "Prints the result as one JSON object."}),
   }};
 }
 
 OptionGroup machine_options() {
   return {"Machine", {
-    choice("device", "auto", "The kind of device.", {"auto", "cpu"}),
+    also_doctor(choice("device", "auto", "The kind of device. auto takes a GPU if there is one.", {"auto", "cpu", "cuda"})),
     {"devices", Type::integer, "1", "How many devices.", 1, 1},
     {"context_parallel", Type::integer, "", "Fixes that axis of the mesh.", 1, 1},
     {"tensor_parallel", Type::integer, "", "Fixes that axis of the mesh.", 1, 1},
-    choice("backend", "auto", "torch runs PyTorch's operators in place of longtune's own kernels.", {"auto", "torch"}),
-    everywhere({"threads", Type::integer, "", "CPU threads: all that the process may use if left out.", 1, 1024}),
+    also_doctor(choice("backend", "auto", "torch runs PyTorch's operators in place of longtune's own kernels.", {"auto", "torch"})),
+    also_merge({"threads", Type::integer, "", "CPU threads: all that the process may use if left out.", 1, 1024}),
     {"device_memory", Type::size, "", "What the device may use, such as 24GiB: what is free if left out."},
     {"host_memory", Type::size, "", "The same for the host, the interpreter included."},
     choice("offload", "auto", "The farthest home that the planner may use. auto is the host.", {"auto", "none", "host"}),
     {"layout", Type::object, "", "Fixes any fields of the layout, as a plan prints them."},
+    only_for({Command::doctor}, {"self_test", Type::flag, "false", "Holds the device's kernels against the reference."}),
   }};
 }
 // clang-format on
@@ -145,8 +152,7 @@ size_t edit_distance(std::string_view a, std::string_view b) {
 }  // namespace
 
 bool Option::is_for(Command command) const {
-  if (takers == Takers::plan) return command == Command::plan_sft;
-  return takers == Takers::all || command != Command::merge;
+  return std::count(commands.begin(), commands.end(), command) > 0;
 }
 
 std::span<const OptionGroup> option_table() {

@@ -9,13 +9,11 @@
 
 namespace longtune {
 
-enum class Command { sft, plan_sft, merge };
-inline constexpr std::array<std::string_view, 3> command_names{"sft", "plan sft", "merge"};
+enum class Command { sft, plan_sft, merge, doctor };
+inline constexpr std::array<std::string_view, 4> command_names{"sft", "plan sft", "merge",
+                                                               "doctor"};
 
 enum class Type { flag, integer, number, size, text, choice, list, object };
-
-// The commands that take an option. `plan` takes all that training does.
-enum class Takers { training, all, plan };
 
 struct Option {
   std::string_view name;
@@ -25,7 +23,7 @@ struct Option {
   double least = 0;
   double most = std::numeric_limits<double>::max();
   std::vector<std::string_view> choices = {};
-  Takers takers = Takers::training;
+  std::vector<Command> commands = {Command::sft, Command::plan_sft};
 
   bool is_for(Command command) const;
 };

@@ -160,6 +160,10 @@ Options::Options(Command command, const Json& given)
   }
 }
 
+void Options::settle(std::string_view name, std::string_view word) {
+  values_->at(std::string{name}) = word;
+}
+
 const Json& Options::at(std::string_view name) const { return values_->at(std::string{name}); }
 
 bool Options::has(std::string_view name) const { return !at(name).is_null(); }

@@ -21,6 +21,9 @@ class Options {
   bool given(std::string_view name) const { return given_.contains(name); }
   bool has(std::string_view name) const;
 
+  // Puts what a default or `auto` has come to in its place.
+  void settle(std::string_view name, std::string_view word);
+
   const Json& at(std::string_view name) const;
   bool flag(std::string_view name) const;
   int64_t integer(std::string_view name) const;

@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "backend/flash_limits.h"
 #include "core/error.h"
 #include "core/text.h"
 #include "run/training_loop.h"
@@ -40,6 +41,13 @@ int64_t chosen_batch_size(const Options& options) {
 Planning::Planning(const Options& options, const ModelSource& source, const RunData* data,
                    int64_t batch_size, Hardware hardware)
     : options_(options), source_(source), hardware_(std::move(hardware)) {
+  const int64_t head_dim = source.model().config.head_dim;
+  if (hardware_.traits.attention == Traits::Attention::flash &&
+      head_dim % flash_head_multiple != 0) {
+    refuse(
+        "The model's head_dim is {}, but on a GPU it must be a multiple of {}. Use --device cpu.",
+        head_dim, flash_head_multiple);
+  }
   workload_.batch_size = batch_size;
   if (data == nullptr) {
     if (!options.has("max_length")) refuse("A plan needs --max_length or --dataset_name.");

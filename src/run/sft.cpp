@@ -48,6 +48,15 @@ RunState resumed_state(const Path& checkpoint, const RunState& fresh, Front& fro
   return state;
 }
 
+Hardware within_budgets(Hardware hardware, const Options& options) {
+  const auto limit = [&](int64_t& bytes, std::string_view option) {
+    bytes = std::min(bytes, options.optional_integer(option).value_or(bytes));
+  };
+  limit(hardware.device_bytes, "device_memory");
+  limit(hardware.host_bytes, "host_memory");
+  return hardware;
+}
+
 // A resumed run keeps its layout, and so its bits, if it can.
 Plan plan_to_run(const Planning& planning, const Options& options, const RunState& state) {
   const bool has_layout = !state.layout.empty() && !options.has("layout");
@@ -95,16 +104,23 @@ struct StartingPoint {
 Json plan_sft(const Options& options, Front& front) {
   const ModelSource source{options, front};
   const std::optional<RunData> data = read_data(options, source, front);
-  Hardware hardware = chosen_hardware(options, *open_backend(options, front));
+  const Hardware actual = this_hardware(options, *open_backend(options, front));
   // A budget beyond what is free asks what a larger machine could do.
-  const int64_t free_bytes = *hardware.shared_bytes;
-  if (hardware.device_bytes > free_bytes) hardware.shared_bytes.reset();
+  Hardware imagined = actual;
+  imagined.device_bytes = options.optional_integer("device_memory").value_or(actual.device_bytes);
+  imagined.host_bytes = options.optional_integer("host_memory").value_or(actual.host_bytes);
+  const bool larger =
+      imagined.device_bytes > actual.device_bytes || imagined.host_bytes > actual.host_bytes;
+  if (larger && actual.is_cpu())
+    imagined.shared_bytes = imagined.device_bytes + imagined.host_bytes;
 
-  Plan plan =
-      Planning{options, source, data ? &*data : nullptr, chosen_batch_size(options), hardware}
-          .plan();
-  if (plan.fits && plan.footprint.device.bytes() + plan.footprint.host.bytes() > free_bytes) {
-    plan.advice.push_back(fmt::format("This machine has only {} free.", size_text(free_bytes)));
+  const Planning planning{options, source, data ? &*data : nullptr, chosen_batch_size(options),
+                          imagined};
+  Plan plan = planning.plan();
+  if (larger) {
+    plan.advice.push_back(fmt::format("Only {} of the device and {} of the host are free now.",
+                                      size_text(actual.device_bytes),
+                                      size_text(actual.host_bytes)));
   }
   front.say(plan_text(plan, source.model()));
   return plan_json(plan, source.model());
@@ -121,7 +137,7 @@ Json sft(const Options& options, Front& front) {
 
   const std::unique_ptr<Backend> backend = open_backend(options, front);
   const Planning planning{options, source, &*data, state.batch_size,
-                          chosen_hardware(options, *backend)};
+                          within_budgets(this_hardware(options, *backend), options)};
   // Nothing is downloaded for a job that cannot fit. The files then have the last word on their
   // type.
   const DType claimed = source.stored_dtype();
@@ -134,6 +150,7 @@ Json sft(const Options& options, Front& front) {
   state.layout = json_text(layout_json(plan.layout));
 
   const Job job = planning.job();
+  backend->reserve_temporaries(plan.reserve.temporaries);
   Device device{*backend, plan.footprint.bytes()};
   Trainer trainer{device, job, plan.layout};
   start.load(trainer, job.seed);

@@ -33,8 +33,11 @@ Trainer::Trainer(Device& device, const Job& job, const Layout& layout)
       job_(job),
       layout_(layout),
       decoder_(device, job.model, job.precision, layout),
-      token_table_(device, {"token table", Part::activations, Home::host, DType::int32,
-                            job.step_tokens, TokenTable::columns, layout.tile_tokens}),
+      step_table_(device, {"step's tokens", Part::activations, Home::host, DType::int32,
+                           job.step_tokens, TokenTable::columns, layout.tile_tokens}),
+      row_table_(device, {"row's tokens", Part::attention, Home::device, DType::int32,
+                          layout.homes.attention == Home::device ? layout.row_tokens : 0,
+                          TokenTable::columns, layout.tile_tokens}),
       totals_(device.arena(Space::device).take(Part::scratch, "totals", job.precision.wide, 1, 2)) {
   for (WeightBank* bank : decoder_.banks()) optimizers_.emplace_back(device, *bank, job.rule);
 }
@@ -66,16 +69,25 @@ void Trainer::run_rows(std::span<const Sample> samples, Direction direction,
 
   device_.repeat({0, std::ssize(rows)}, kind, [&](int64_t index) {
     const Row& row = rows[static_cast<size_t>(index)];
-    Pass pass{device_, layout_,     job_.precision, row, {token_table_, row.first_token()},
-              {},      dropout_key, between_tiles_};
+    std::vector<int64_t> trained;
     if (device_.holds_data()) {
-      const Span tokens = Span{0, row.tokens()}.shifted(row.first_token());
-      pass.trained_tokens = write_token_table(token_table_.at_home(tokens), row, loss_weight);
+      trained = write_token_table(step_table_.at_home(row.tokens_in_step()), row, loss_weight);
     }
+    const Pass pass{device_,           layout_, job_.precision, row,
+                    place_tokens(row), trained, dropout_key,    between_tiles_};
     decoder_.forward(pass);
     add_next_token_loss(loss_total(), pass, decoder_, direction);
     if (direction == Direction::backward) decoder_.backward(pass);
   });
+}
+
+// A tile's tokens that came from the host would queue behind the next layer's weights.
+Tiled Trainer::place_tokens(const Row& row) {
+  if (row_table_.empty()) return {step_table_, row.tokens_in_step().begin};
+  Backend& backend = device_.backend();
+  backend.wait(backend.copy(row_table_.at_home({0, row.tokens()}),
+                            step_table_.at_home(row.tokens_in_step())));
+  return {row_table_, 0};
 }
 
 StepResult Trainer::read_totals() {

@@ -46,6 +46,7 @@ class Trainer {
  private:
   void run_rows(std::span<const Sample> samples, Direction direction,
                 std::optional<uint64_t> dropout_key);
+  Tiled place_tokens(const Row& row);
   StepResult read_totals();
   Tensor loss_total() const { return totals_.slice_columns({0, 1}); }
   Tensor squares_total() const { return totals_.slice_columns({1, 2}); }
@@ -55,7 +56,9 @@ class Trainer {
   Layout layout_;
   Decoder decoder_;
   std::deque<Optimizer> optimizers_;  // one for each bank
-  Store token_table_;                 // of the whole step, so that no row waits for the one before
+  Store
+      step_table_;   // the whole step's tokens on the host, so that no row waits for the one before
+  Store row_table_;  // the current row's on the device, unless the working set lives elsewhere
   Tensor totals_;
   std::function<void()> between_tiles_;
 };

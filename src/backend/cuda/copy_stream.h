@@ -3,7 +3,7 @@
 #include <array>
 
 #include "backend/backend.h"
-#include "backend/cuda/driver.h"
+#include "backend/cuda_driver.h"
 
 namespace longtune::cuda {
 

@@ -3,8 +3,8 @@
 #include <array>
 #include <vector>
 
-#include "backend/cuda/driver.h"
 #include "backend/cuda/fused_kernels.h"
+#include "backend/cuda_driver.h"
 #include "backend/flash_limits.h"
 
 namespace longtune::cuda {

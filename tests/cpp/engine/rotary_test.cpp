@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "backend/cpu/cpu_backend.h"
+#include "backend/trial/tolerance.h"
 #include "engine/tiny.h"
-#include "tolerance.h"
 
 namespace longtune {
 namespace {

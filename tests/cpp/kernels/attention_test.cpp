@@ -24,13 +24,13 @@ struct Attention {
   // About the size of a score.
   double sharpness = 1;
 
-  Shape query_shape() const { return {queries, heads * head_dim}; }
+  Extent query_shape() const { return {queries, heads * head_dim}; }
 
   std::vector<AttentionInputs> blocks(Trial& trial) const {
     const Tensor query =
         trial.input(dtype, query_shape(), trial.random(-3 * sharpness, 3 * sharpness));
     const auto block = [&](int64_t tokens, Mask block_mask) {
-      const Shape shape{tokens, key_heads * head_dim};
+      const Extent shape{tokens, key_heads * head_dim};
       return AttentionInputs{query, trial.input(dtype, shape), trial.input(dtype, shape), head_dim,
                              block_mask};
     };
@@ -53,7 +53,7 @@ struct Attention {
     const Tensor d_values = trial.input(dtype, query_shape());
     const Tensor d_queries = trial.updated(wide, query_shape(), over_keys);
     for (const AttentionInputs& block : inputs) {
-      const Shape shape{block.keys.rows(), block.keys.columns()};
+      const Extent shape{block.keys.rows(), block.keys.columns()};
       const AttentionGradients gradients{d_queries, trial.updated(wide, shape, over_queries),
                                          trial.updated(wide, shape, over_queries)};
       trial.kernels().attention_backward(gradients, d_values, merged, block);

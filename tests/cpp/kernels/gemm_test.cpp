@@ -18,7 +18,7 @@ struct Product {
   DType b = wide;
 
   void operator()(Trial& trial) const {
-    const auto factor = [&](DType dtype, Shape shape, Transposed which) -> Factor {
+    const auto factor = [&](DType dtype, Extent shape, Transposed which) -> Factor {
       if (which != transposed) return trial.input(dtype, shape);
       return longtune::transposed(trial.input(dtype, {shape.columns, shape.rows}));
     };

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/trial.h"
+#include "backend/trial/trial.h"
 
 namespace longtune {
 
@@ -19,7 +19,7 @@ inline constexpr std::array weight_types{DType::float32, DType::bfloat16, DType:
 inline constexpr std::array writes{Write::assign, Write::add};
 
 // Around the vector widths, and one large enough to be shared among threads.
-inline constexpr std::array<Shape, 6> awkward_shapes{
+inline constexpr std::array<Extent, 6> awkward_shapes{
     {{1, 1}, {1, 65}, {63, 1}, {65, 63}, {3, 64}, {67, 521}}};
 
 // A back end under test.
@@ -35,8 +35,6 @@ struct Subject {
 // Each of its tests runs once for every subject.
 class Kernel : public testing::TestWithParam<Subject> {
  protected:
-  using Case = std::function<void(Trial&)>;
-
   Kernel();
 
   // Every tensor that the case makes must come out within its tolerance of the reference's, with
@@ -44,7 +42,7 @@ class Kernel : public testing::TestWithParam<Subject> {
   void check(const Case& run);
 
   // For a case that knows its answer without the reference.
-  std::vector<Trial::Result> run_on_subject(const Case& run);
+  Results run_on_subject(const Case& run);
 
  private:
   std::unique_ptr<Backend> reference_;

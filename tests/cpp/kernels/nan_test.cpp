@@ -7,12 +7,12 @@
 namespace longtune {
 namespace {
 
-constexpr Shape nan_shape{5, 66};
-constexpr Shape one_row{1, nan_shape.columns};
-constexpr Shape one_column{nan_shape.rows, 1};
+constexpr Extent nan_shape{5, 66};
+constexpr Extent one_row{1, nan_shape.columns};
+constexpr Extent one_column{nan_shape.rows, 1};
 
 // Its NaN is in the last row.
-Tensor poisoned(Trial& trial, DType dtype, Shape size, int64_t nan_column = 3) {
+Tensor poisoned(Trial& trial, DType dtype, Extent size, int64_t nan_column = 3) {
   const Values values = trial.random();
   return trial.input(dtype, size, [&](int64_t row, int64_t column) {
     return row == size.rows - 1 && column == nan_column ? NAN : values(row, column);
@@ -45,7 +45,7 @@ TEST_P(Kernel, NanPassesThroughRmsNorm) {
 TEST_P(Kernel, NanPassesThroughSwiglu) {
   check([](Trial& trial) {
     const Tensor gate_up = poisoned(trial, wide, nan_shape);
-    const Shape half{nan_shape.rows, nan_shape.columns / 2};
+    const Extent half{nan_shape.rows, nan_shape.columns / 2};
     trial.kernels().swiglu(trial.output(wide, half, formula), gate_up);
     const Tensor d_gate_up = trial.output(wide, nan_shape, formula);
     trial.kernels().swiglu_backward(d_gate_up, trial.input(wide, half), gate_up);

@@ -9,7 +9,7 @@ namespace {
 // Calls `visit(shape, type, other_type)` for every awkward shape and pair of types.
 template <typename Types, typename Visit>
 void for_each_variant(const Types& other_types, Visit visit) {
-  for (const Shape shape : awkward_shapes) {
+  for (const Extent shape : awkward_shapes) {
     for (const DType dtype : activation_types) {
       for (const DType other : other_types) visit(shape, dtype, other);
     }
@@ -17,7 +17,7 @@ void for_each_variant(const Types& other_types, Visit visit) {
 }
 
 TEST_P(Kernel, Fill) {
-  for (const Shape shape : awkward_shapes) {
+  for (const Extent shape : awkward_shapes) {
     for (const DType dtype : activation_types) {
       for (const double value : {0.0, 0.7, -HUGE_VAL}) {
         check(
@@ -28,7 +28,7 @@ TEST_P(Kernel, Fill) {
 }
 
 TEST_P(Kernel, Convert) {
-  for_each_variant(weight_types, [&](Shape shape, DType to, DType from) {
+  for_each_variant(weight_types, [&](Extent shape, DType to, DType from) {
     check([&](Trial& trial) {
       const Tensor out = trial.output(to, shape, exact);
       trial.kernels().convert(out, trial.input(from, shape));
@@ -58,7 +58,7 @@ TEST_P(Kernel, ConvertKeepsSubnormalFloat16) {
 }
 
 TEST_P(Kernel, AddBias) {
-  for_each_variant(weight_types, [&](Shape shape, DType dtype, DType bias) {
+  for_each_variant(weight_types, [&](Extent shape, DType dtype, DType bias) {
     check([&](Trial& trial) {
       const Tensor out = trial.updated(dtype, shape, formula);
       trial.kernels().add_bias(out, trial.input(bias, {1, shape.columns}));
@@ -67,7 +67,7 @@ TEST_P(Kernel, AddBias) {
 }
 
 TEST_P(Kernel, AddColumnSums) {
-  for (const Shape shape : awkward_shapes) {
+  for (const Extent shape : awkward_shapes) {
     for (const DType dtype : activation_types) {
       check([&](Trial& trial) {
         const Tensor sums = trial.updated(wide, {1, shape.columns}, random_walk(shape.rows));
@@ -78,7 +78,7 @@ TEST_P(Kernel, AddColumnSums) {
 }
 
 TEST_P(Kernel, AddSquares) {
-  for (const Shape shape : awkward_shapes) {
+  for (const Extent shape : awkward_shapes) {
     check([&](Trial& trial) {
       const int64_t size = shape.rows * shape.columns;
       const Tensor total = trial.updated(wide, {1, 1}, {.terms = size});
@@ -89,7 +89,7 @@ TEST_P(Kernel, AddSquares) {
 }
 
 TEST_P(Kernel, GatherRows) {
-  for_each_variant(weight_types, [&](Shape shape, DType dtype, DType table_type) {
+  for_each_variant(weight_types, [&](Extent shape, DType dtype, DType table_type) {
     check([&](Trial& trial) {
       const Tensor out = trial.output(dtype, shape, exact);
       const Tensor table = trial.input(table_type, {11, shape.columns});
@@ -100,7 +100,7 @@ TEST_P(Kernel, GatherRows) {
 }
 
 TEST_P(Kernel, ScatterAddRows) {
-  for_each_variant(activation_types, [&](Shape shape, DType dtype, DType table_type) {
+  for_each_variant(activation_types, [&](Extent shape, DType dtype, DType table_type) {
     const int64_t rows = table_type == wide ? 11 : 71;  // Only a wide table's indices may repeat.
     for (const int32_t skipped : {-1, 3}) {
       check([&](Trial& trial) {
@@ -120,7 +120,7 @@ struct Norm {
   int64_t runs;
   int64_t width;
 
-  Shape shape() const { return {rows, runs * width}; }
+  Extent shape() const { return {rows, runs * width}; }
 };
 
 constexpr std::array<Norm, 6> norms{
@@ -199,7 +199,7 @@ TEST_P(Kernel, Rotate) {
     for (const DType dtype : activation_types) {
       for (const Direction direction : {Direction::forward, Direction::backward}) {
         check([&](Trial& trial) {
-          const Shape shape{65, 3 * head_dim};
+          const Extent shape{65, 3 * head_dim};
           const Tensor table = trial.input(wide, {shape.rows, head_dim});
           const Tensor out = trial.output(dtype, shape, formula);
           trial.kernels().rotate(out, trial.input(wide, shape), table, direction);
@@ -212,9 +212,9 @@ TEST_P(Kernel, Rotate) {
 }
 
 TEST_P(Kernel, Swiglu) {
-  for_each_variant(activation_types, [&](Shape shape, DType dtype, DType in_type) {
+  for_each_variant(activation_types, [&](Extent shape, DType dtype, DType in_type) {
     check([&](Trial& trial) {
-      const Shape both{shape.rows, 2 * shape.columns};
+      const Extent both{shape.rows, 2 * shape.columns};
       const Tensor gate_up = trial.input(in_type, both, trial.random(-4, 4));
       trial.kernels().swiglu(trial.output(dtype, shape, formula), gate_up);
       const Tensor d_gate_up = trial.output(dtype, both, formula);
@@ -240,7 +240,7 @@ int64_t sample_of(int64_t row) { return row / 5 * 100'003; }
 int64_t position_of(int64_t row) { return 1'000'000 + row % 5; }
 
 TEST_P(Kernel, Dropout) {
-  for_each_variant(activation_types, [&](Shape shape, DType dtype, DType in_type) {
+  for_each_variant(activation_types, [&](Extent shape, DType dtype, DType in_type) {
     for (const Write write : writes) {
       check([&](Trial& trial) {
         const Tensor out = trial.destination(dtype, shape, formula, write);
@@ -256,7 +256,7 @@ TEST_P(Kernel, Dropout) {
 TEST_P(Kernel, DropoutFollowsItsDefinition) {
   for (const double probability : {0.0, 0.5, 0.875}) {
     const Dropout dropout{probability, 0xC0FFEE42};
-    const Shape shape{67, 131};
+    const Extent shape{67, 131};
     const auto results = run_on_subject([&](Trial& trial) {
       const Tensor out = trial.output(wide, shape, exact);
       const Tensor in = trial.input(wide, shape, constant(1 - probability));

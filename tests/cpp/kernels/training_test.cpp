@@ -9,7 +9,7 @@ enum class Gradient { none, separate, in_place };
 
 // Logits lie within 4 of `centre`.
 struct Loss {
-  Shape shape;
+  Extent shape;
   Gradient gradient = Gradient::separate;
   double centre = 0;
 
@@ -33,7 +33,7 @@ struct Loss {
 
 TEST_P(Kernel, CrossEntropy) {
   for (const Gradient gradient : {Gradient::none, Gradient::separate, Gradient::in_place}) {
-    for (const Shape shape : awkward_shapes) check(Loss{shape, gradient});
+    for (const Extent shape : awkward_shapes) check(Loss{shape, gradient});
   }
   check(Loss{{2, 49'153}});
 }
@@ -55,8 +55,8 @@ TEST_P(Kernel, CrossEntropyOfAnUnlikelyTarget) {
 }
 
 // The mean square keeps away from zero, where dividing by its root magnifies any rounding.
-void optimize(Trial& trial, Shape shape, const Update& update) {
-  const Shape flat{1, shape.rows * shape.columns};
+void optimize(Trial& trial, Extent shape, const Update& update) {
+  const Extent flat{1, shape.rows * shape.columns};
   const auto state = [&](const Values& values) {
     return trial.updated(wide, flat, formula, values).reshaped(shape.rows, shape.columns);
   };
@@ -69,7 +69,7 @@ void optimize(Trial& trial, Shape shape, const Update& update) {
 }
 
 TEST_P(Kernel, Optimize) {
-  for (const Shape shape : awkward_shapes) {
+  for (const Extent shape : awkward_shapes) {
     for (const Rule rule : {Rule::adamw, Rule::rmsprop, Rule::sgd}) {
       for (const int64_t step : {1, 1000}) {
         const Update update{.rule = rule,
@@ -88,7 +88,7 @@ TEST_P(Kernel, Optimize) {
 
 TEST_P(Kernel, OptimizeFromZeroMoments) {
   check([](Trial& trial) {
-    const Shape shape{1, 65};
+    const Extent shape{1, 65};
     const Sum relative{.magnitude = 0};
     const Tensor weights = trial.updated(wide, shape, formula);
     const Moments moments{trial.updated(wide, shape, relative, constant(0)),

@@ -2,14 +2,15 @@
 
 #include <cstdint>
 #include <functional>
+#include <string>
 #include <vector>
 
 #include "backend/backend.h"
-#include "tolerance.h"
+#include "backend/trial/tolerance.h"
 
 namespace longtune {
 
-struct Shape {
+struct Extent {
   int64_t rows = 0;
   int64_t columns = 0;
 };
@@ -35,7 +36,7 @@ class Trial {
   // A tensor after the run.
   struct Result {
     DType dtype;
-    Shape shape;
+    Extent shape;
     Sum sum;
     std::vector<double> values;
     bool guards_intact = true;
@@ -49,15 +50,15 @@ class Trial {
   Values random(double low = -1, double high = 1);
 
   // Kernels must leave it as it is. Without `values` it holds `random()`.
-  Tensor input(DType dtype, Shape shape, const Values& values = {});
+  Tensor input(DType dtype, Extent shape, const Values& values = {});
   // int32 [rows, 1].
   Tensor indices(int64_t rows, const std::function<int64_t(int64_t)>& index);
   // Starts as NaN.
-  Tensor output(DType dtype, Shape shape, Sum sum);
+  Tensor output(DType dtype, Extent shape, Sum sum);
   // Both read and written. Without `values` it starts as `random()`.
-  Tensor updated(DType dtype, Shape shape, Sum sum, const Values& values = {});
+  Tensor updated(DType dtype, Extent shape, Sum sum, const Values& values = {});
   // Whichever of the two `write` calls for.
-  Tensor destination(DType dtype, Shape shape, Sum sum, Write write);
+  Tensor destination(DType dtype, Extent shape, Sum sum, Write write);
 
   // In the order in which the tensors were made.
   std::vector<Result> results();
@@ -77,7 +78,7 @@ class Trial {
     bool inside(int64_t row, int64_t column) const;
   };
 
-  Tensor make(DType dtype, Shape shape, Sum sum, const Values& values, double guard);
+  Tensor make(DType dtype, Extent shape, Sum sum, const Values& values, double guard);
   static Result read(const Buffer& buffer);
 
   Backend& backend_;
@@ -85,5 +86,17 @@ class Trial {
   uint64_t draws_ = 0;
   std::vector<Buffer> buffers_;
 };
+
+using Case = std::function<void(Trial&)>;
+using Results = std::vector<Trial::Result>;
+
+Results run_case(Backend& backend, Trial::Form form, const Case& run);
+
+// The first value outside its tolerance of the reference's, or the first guard overwritten. Empty
+// if there is none.
+std::string first_fault(const Results& results, const Results& reference);
+
+// Gives a back end's kernels their workspace, full of NaN, for as long as the result lives.
+Memory lend_workspace(Backend& backend);
 
 }  // namespace longtune

@@ -1,7 +1,10 @@
-#include "kernels/trial.h"
+#include "backend/trial/trial.h"
+
+#include <fmt/format.h>
 
 #include <bit>
 #include <cmath>
+#include <cstring>
 
 #include "core/random.h"
 
@@ -41,6 +44,13 @@ double get(Tensor tensor, int64_t row, int64_t column) {
   return tensor.dtype() == DType::bfloat16 ? from_bfloat16(bits) : from_float16(bits);
 }
 
+bool within_tolerance(double actual, double expected, DType dtype, Sum sum) {
+  if (sum.terms != exact.terms && std::isfinite(expected)) {
+    return std::abs(actual - expected) <= tolerance(expected, dtype, sum);
+  }
+  return actual == stored_as(dtype, expected) || (std::isnan(actual) && std::isnan(expected));
+}
+
 }  // namespace
 
 Values constant(double value) {
@@ -60,7 +70,7 @@ Values Trial::random(double low, double high) {
   };
 }
 
-Tensor Trial::input(DType dtype, Shape shape, const Values& values) {
+Tensor Trial::input(DType dtype, Extent shape, const Values& values) {
   return make(dtype, shape, exact, values ? values : random(), input_guard);
 }
 
@@ -71,15 +81,15 @@ Tensor Trial::indices(int64_t rows, const std::function<int64_t(int64_t)>& index
   return make(DType::int32, {rows, 1}, exact, values, index_guard);
 }
 
-Tensor Trial::output(DType dtype, Shape shape, Sum sum) {
+Tensor Trial::output(DType dtype, Extent shape, Sum sum) {
   return updated(dtype, shape, sum, constant(NAN));
 }
 
-Tensor Trial::updated(DType dtype, Shape shape, Sum sum, const Values& values) {
+Tensor Trial::updated(DType dtype, Extent shape, Sum sum, const Values& values) {
   return make(dtype, shape, sum, values ? values : random(), output_guard);
 }
 
-Tensor Trial::destination(DType dtype, Shape shape, Sum sum, Write write) {
+Tensor Trial::destination(DType dtype, Extent shape, Sum sum, Write write) {
   return write == Write::add ? updated(dtype, shape, sum) : output(dtype, shape, sum);
 }
 
@@ -96,9 +106,9 @@ bool Trial::Buffer::inside(int64_t row, int64_t column) const {
   return row >= rows.begin && row < rows.end && column >= columns.begin && column < columns.end;
 }
 
-Tensor Trial::make(DType dtype, Shape shape, Sum sum, const Values& values, double guard) {
+Tensor Trial::make(DType dtype, Extent shape, Sum sum, const Values& values, double guard) {
   const int64_t margin = form_ == Form::strided ? 3 : 0;
-  const Shape frame{shape.rows + 2, shape.columns + 2 * margin};
+  const Extent frame{shape.rows + 2, shape.columns + 2 * margin};
   const DType held = form_ == Form::reference && dtype != DType::int32 ? DType::float64 : dtype;
   const int64_t bytes = frame.rows * frame.columns * size_of(held);
 
@@ -136,6 +146,42 @@ Trial::Result Trial::read(const Buffer& buffer) {
     }
   }
   return result;
+}
+
+Results run_case(Backend& backend, Trial::Form form, const Case& run) {
+  Trial trial{backend, form};
+  run(trial);
+  return trial.results();
+}
+
+std::string first_fault(const Results& results, const Results& reference) {
+  for (size_t tensor = 0; tensor < reference.size(); ++tensor) {
+    const Trial::Result& expected = reference[tensor];
+    const auto [rows, columns] = expected.shape;
+    const std::string name =
+        fmt::format("tensor {}, {} [{}, {}],", tensor, name_of(expected.dtype), rows, columns);
+    if (!results[tensor].guards_intact) return name + " has its surroundings overwritten";
+    for (int64_t index = 0; index < rows * columns; ++index) {
+      const double actual = results[tensor].values[index];
+      if (within_tolerance(actual, expected.values[index], expected.dtype, expected.sum)) continue;
+      return fmt::format("{} has {} at [{}, {}] where the reference has {}", name, actual,
+                         index / columns, index % columns, expected.values[index]);
+    }
+  }
+  return {};
+}
+
+Memory lend_workspace(Backend& backend) {
+  const int64_t bytes = backend.traits().workspace_bytes;
+  Memory memory = backend.allocate(Space::device, bytes);
+  const Memory staging = backend.allocate(Space::host, bytes);
+  const Tensor workspace{Space::device, memory.address, DType::byte, 1, bytes};
+  const Tensor ones{Space::host, staging.address, DType::byte, 1, bytes};
+  std::memset(ones.data(), 0xFF, bytes);  // NaN in every type
+  backend.wait(backend.copy(workspace, ones));
+  backend.finish();
+  backend.set_workspace(workspace);
+  return memory;
 }
 
 }  // namespace longtune

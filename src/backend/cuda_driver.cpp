@@ -1,4 +1,4 @@
-#include "backend/cuda/driver.h"
+#include "backend/cuda_driver.h"
 
 #include "core/error.h"
 

@@ -19,6 +19,7 @@ constexpr double unit_roundoff(DType dtype) {
 struct Sum {
   int64_t terms = 1;
   double magnitude = 1;
+  int narrow_roundings = 0;  // to bfloat16, on the way
 };
 
 // A few operations on values of about 1.
@@ -35,7 +36,9 @@ inline Sum random_walk(int64_t terms) { return {terms, std::sqrt(terms)}; }
 inline double tolerance(double expected, DType dtype, Sum sum) {
   constexpr double roundings_in_a_term = 32;  // covers a polynomial exponential and its argument
   const double roundings = roundings_in_a_term + 2 * std::sqrt(sum.terms);
-  return roundings * unit_roundoff(DType::float32) * (std::abs(expected) + sum.magnitude) +
+  const double relative = roundings * unit_roundoff(DType::float32) +
+                          sum.narrow_roundings * unit_roundoff(DType::bfloat16);
+  return relative * (std::abs(expected) + sum.magnitude) +
          unit_roundoff(dtype) * std::abs(expected);
 }
 

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <set>
+
+#include "backend/backend.h"
+#include "format/file.h"
+
+namespace longtune {
+
+// $XDG_CACHE_HOME/longtune, or ~/.cache/longtune.
+Path cache_folder();
+
+// What the last self-test found on this kind of card, with this driver, PyTorch and longtune. A
+// record that cannot be read or written only means another test.
+struct CardRecord {
+  bool passed = false;
+  std::set<std::string> failed_fused;
+
+  static CardRecord read(const Card& card, bool fused);
+  void write(const Card& card, bool fused) const;
+};
+
+}  // namespace longtune

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "backend/backend.h"
+
+namespace longtune {
+
+// A kernel that failed its case.
+struct Finding {
+  std::string kernel;
+  std::string fault;
+  bool was_fused = false;  // and is plain from now on
+  bool cured = false;      // by that
+};
+
+// Holds each row kernel, the GEMM and attention against `reference`, in the types of a GPU run.
+// Stops at the first failure that a plain form does not cure.
+std::vector<Finding> self_test(Backend& subject, Backend& reference);
+
+// Runs the same cases unchecked, so that libraries take what they take on first use.
+void warm_up(Backend& backend);
+
+}  // namespace longtune

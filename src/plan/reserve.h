@@ -1,0 +1,20 @@
+#pragma once
+
+#include "model/architecture.h"
+#include "plan/hardware.h"
+
+namespace longtune {
+
+// What is taken outside the arenas.
+struct Reserve {
+  // What PyTorch's operators allocate while they run. It is part of a GPU's reserve, and on a CPU
+  // of the host's.
+  int64_t temporaries = 0;
+  int64_t device = 0;
+  int64_t host = 0;
+};
+
+// Bounded by the tile size, whatever the length.
+Reserve reserve_for(const Architecture& model, const Layout& layout, const Hardware& hardware);
+
+}  // namespace longtune
