@@ -6,6 +6,7 @@ venv=$root/.venv
 build=$root/build/release
 # Dated when the last successful build began.
 built=$build/built
+library_packages=(libfmt-dev libhwy-dev nlohmann-json3-dev)
 export PATH=$venv/bin:$PATH
 
 # Installs those of the Debian packages that are missing. Where it cannot, it names them and goes
