@@ -1,6 +1,9 @@
 set(LONGTUNE_FETCH_FROM "https://github.com" CACHE STRING
   "Where to download a library that the system lacks; empty to download nothing")
 
+# What scripts/pack-libraries made: a copy of Debian's packages in usr/, or sources.
+set(packed "${PROJECT_SOURCE_DIR}/libraries")
+
 # Leaves a release's sources in `folder`, or the reason why not in `failure`.
 function(longtune_fetch folder repository tag)
   set(failure "" PARENT_SCOPE)
@@ -23,26 +26,34 @@ function(longtune_fetch folder repository tag)
   file(RENAME "${top_folder}" "${folder}")
 endfunction()
 
-# Takes a library from the system, or else builds the release TAG of REPOSITORY with the options in
-# DISABLE turned off.
+# Takes a library from the system or from the packed ones, or else builds the release TAG of
+# REPOSITORY with the options in DISABLE turned off.
 function(longtune_dependency name version)
   cmake_parse_arguments(PARSE_ARGV 2 arg "" "DEBIAN;REPOSITORY;TAG" DISABLE)
-  find_package(${name} ${version} CONFIG QUIET)
+  find_package(${name} ${version} CONFIG QUIET PATHS "${packed}/usr")
   if(${name}_FOUND)
+    cmake_path(IS_PREFIX packed "${${name}_DIR}" is_packed)
+    if(is_packed)
+      set(CMAKE_INSTALL_RPATH "${packed}/usr/lib/${CMAKE_LIBRARY_ARCHITECTURE}" PARENT_SCOPE)
+    endif()
     return()
   endif()
-  set(folder "${PROJECT_BINARY_DIR}/fetched/${name}-${arg_TAG}")
+  set(release "${name}-${arg_TAG}")
+  set(folder "${packed}/${release}")
+  if(NOT EXISTS "${folder}")
+    set(folder "${PROJECT_BINARY_DIR}/fetched/${release}")
+  endif()
   longtune_fetch("${folder}" ${arg_REPOSITORY} ${arg_TAG})
   if(failure)
     message(FATAL_ERROR "longtune needs ${name} ${version} or later, which is not installed and "
       "could not be downloaded (${failure}). Install it: on Debian and Ubuntu the package is "
-      "${arg_DEBIAN}.")
+      "${arg_DEBIAN}. Or bring the folder that scripts/pack-libraries makes on another machine.")
   endif()
   foreach(option IN LISTS arg_DISABLE)
     set(${option} OFF CACHE BOOL "" FORCE)
   endforeach()
   set(BUILD_SHARED_LIBS OFF)
-  add_subdirectory("${folder}" "${folder}.build" EXCLUDE_FROM_ALL)
+  add_subdirectory("${folder}" "${PROJECT_BINARY_DIR}/fetched/${release}.build" EXCLUDE_FROM_ALL)
 endfunction()
 
 find_package(Threads REQUIRED)
