@@ -4,7 +4,7 @@
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
-#include <torch/version.h>
+#include <torch/headeronly/version.h>
 
 #include <map>
 
