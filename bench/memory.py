@@ -6,12 +6,11 @@ a new process.
 
 import argparse
 import functools
-from pathlib import Path
 
 import workload
 
 
-def measure(model: Path, length: int, keep: str) -> tuple[int, int]:
+def measure(model: workload.Model, length: int, keep: str) -> tuple[int, int]:
     """The bytes of the plan's arenas, and the process's peak."""
     step = functools.partial(
         workload.train_with_longtune, model, length, 1, use_peft=True, layout={"keep": keep}

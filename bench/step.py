@@ -8,9 +8,7 @@ import argparse
 import functools
 import resource
 import statistics
-import time
 from dataclasses import dataclass
-from pathlib import Path
 
 import workload
 
@@ -26,49 +24,24 @@ class Measurement:
 
 def measured(step_seconds: list[float], length: int) -> Measurement:
     peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * workload.KIB
-    return Measurement(length / statistics.median(step_seconds[1:]), peak_bytes)
+    return Measurement(workload.tokens_per_second(length, step_seconds), peak_bytes)
 
 
-def time_longtune(model: Path, options: argparse.Namespace) -> Measurement:
+def time_longtune(model: workload.Model, options: argparse.Namespace) -> Measurement:
     result = workload.train_with_longtune(
         model, options.length, 1 + options.steps, use_peft=not options.full, threads=options.threads
     )
     return measured([line["seconds"] for line in result["metrics"]], options.length)
 
 
-def time_transformers(folder: Path, options: argparse.Namespace) -> Measurement:
-    import peft
+def time_transformers(model: workload.Model, options: argparse.Namespace) -> Measurement:
     import torch
-    import transformers
+
+    from peer import Peer
 
     torch.set_num_threads(options.threads)
-    transformers.logging.disable_progress_bar()
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="sdpa"
-    )
-    if not options.full:
-        lora = peft.LoraConfig(
-            task_type="CAUSAL_LM",
-            r=workload.LORA_RANK,
-            lora_alpha=workload.LORA_ALPHA,
-            lora_dropout=workload.LORA_DROPOUT,
-            target_modules=workload.LORA_TARGETS,
-        )
-        model = peft.get_peft_model(model, lora)
-    model.train()
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(trained, workload.LEARNING_RATE, weight_decay=0, fused=True)
-    ids = torch.tensor([workload.sample(options.length)])
-
-    def step() -> float:
-        began = time.perf_counter()
-        model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
-        torch.nn.utils.clip_grad_norm_(trained, 1)
-        optimizer.step()
-        optimizer.zero_grad()
-        return time.perf_counter() - began
-
-    return measured([step() for _ in range(1 + options.steps)], options.length)
+    peer = Peer(model, options.length, lora=not options.full)
+    return measured([peer.step() for _ in range(1 + options.steps)], options.length)
 
 
 def positive(text: str) -> int:

@@ -6,15 +6,18 @@ import io
 import multiprocessing
 import os
 import random
+import statistics
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 from unittest import mock
 
 KIB = 1024
 MIB = 1024 * KIB
+GIB = 1024 * MIB
 
 SMOLLM2_135M = {
     "vocab_size": 49152,
@@ -26,6 +29,16 @@ SMOLLM2_135M = {
     "max_position_embeddings": 8192,
     "tie_word_embeddings": True,
 }
+LLAMA_3_2_1B = {
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "tie_word_embeddings": True,
+}
 LORA_RANK = 16
 LORA_ALPHA = 32
 LORA_DROPOUT = 0.05
@@ -33,6 +46,17 @@ LORA_TARGETS = ["q_proj", "v_proj"]
 LEARNING_RATE = 2e-5
 
 Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Model:
+    folder: Path
+    shape: Mapping[str, int]
+    device: str
+    dtype: str
+
+    def sample(self, length: int) -> list[int]:
+        return random.Random(0).choices(range(self.shape["vocab_size"]), k=length)
 
 
 def usable_threads() -> int:
@@ -51,36 +75,44 @@ def in_fresh_process(
 
 
 @contextlib.contextmanager
-def random_model() -> Iterator[Path]:
-    """A folder with SmolLM2-135M's shape in float32. Speed and memory do not depend on values."""
+def random_model(
+    shape: Mapping[str, int] = SMOLLM2_135M, device: str = "cpu", dtype: str = "float32"
+) -> Iterator[Model]:
+    """Speed and memory do not depend on what a model has learnt."""
     with tempfile.TemporaryDirectory() as folder:
-        in_fresh_process(functools.partial(_write_model, folder))
-        yield Path(folder)
+        model = Model(Path(folder), shape, device, dtype)
+        in_fresh_process(functools.partial(_write_model, model))
+        yield model
 
 
-def _write_model(folder: str) -> None:
+def _write_model(model: Model) -> None:
+    import torch
     import transformers
 
     transformers.logging.disable_progress_bar()
     transformers.set_seed(0)
-    transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMOLLM2_135M)).save_pretrained(folder)
+    config = transformers.AutoConfig.for_model("llama", **model.shape)
+    with torch.device(model.device):
+        made = transformers.AutoModelForCausalLM.from_config(config, dtype=model.dtype)
+    made.save_pretrained(model.folder)
 
 
-def sample(length: int) -> list[int]:
-    return random.Random(0).choices(range(SMOLLM2_135M["vocab_size"]), k=length)
+def tokens_per_second(length: int, step_seconds: list[float]) -> float:
+    """The first step is a warm-up, unless it is the only one."""
+    return length / statistics.median(step_seconds[1:] or step_seconds)
 
 
-def train_with_longtune(model: Path, length: int, steps: int, **options: Any) -> dict[str, Any]:
-    """Steps of AdamW on one sample in float32, with the LoRA above if `use_peft` is given."""
+def train_with_longtune(model: Model, length: int, steps: int, **options: Any) -> dict[str, Any]:
+    """Steps of AdamW on one sample, with the LoRA above if `use_peft` is given."""
     import longtune
 
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         return longtune.sft(
-            model_name_or_path=model,
-            dataset=[{"input_ids": sample(length)}],
+            model_name_or_path=model.folder,
+            dataset=[{"input_ids": model.sample(length)}],
             output_dir=folder,
-            device="cpu",
-            dtype="float32",
+            device=model.device,
+            dtype=model.dtype,
             batch_size=1,
             max_steps=steps,
             learning_rate=LEARNING_RATE,

@@ -1,0 +1,65 @@
+"""The workload's training step in Transformers and PEFT."""
+
+import re
+import time
+
+import peft
+import torch
+import transformers
+
+import workload
+
+
+class Peer:
+    def __init__(
+        self, model: workload.Model, length: int, *, lora: bool, checkpointing: bool = False
+    ) -> None:
+        transformers.logging.disable_progress_bar()
+        base = transformers.AutoModelForCausalLM.from_pretrained(
+            model.folder, dtype=model.dtype, attn_implementation="sdpa"
+        )
+        if checkpointing:
+            base.gradient_checkpointing_enable(
+                gradient_checkpointing_kwargs={"use_reentrant": False}
+            )
+        self._model = (_with_lora(base) if lora else base).to(model.device).train()
+        self._trained = [weight for weight in self._model.parameters() if weight.requires_grad]
+        self._optimizer = torch.optim.AdamW(
+            self._trained, workload.LEARNING_RATE, weight_decay=0, fused=True
+        )
+        self._ids = torch.tensor([model.sample(length)], device=model.device)
+
+    def step(self) -> float:
+        """Returns its seconds."""
+        began = time.perf_counter()
+        self._model(input_ids=self._ids, labels=self._ids, use_cache=False).loss.backward()
+        torch.nn.utils.clip_grad_norm_(self._trained, 1)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        torch.get_device_module(self._ids.device).synchronize()
+        return time.perf_counter() - began
+
+    def attention_kernels(self) -> list[str]:
+        """Profiles a step, which may slow later ones. Names the operator, then its kernels."""
+        with torch.profiler.profile(acc_events=True) as profile:
+            self.step()
+        operators, kernels = set(), set()
+        for event in profile.key_averages():
+            if event.device_type == torch.profiler.DeviceType.CUDA:
+                if re.search("flash|fmha|sdpa|attention", event.key, re.IGNORECASE):
+                    kernels.add(re.split("[<(]", event.key.removeprefix("void "))[0])
+            elif re.fullmatch("aten::_scaled_dot_product.*(?<!backward)", event.key):
+                operators.add(event.key)
+        return [*sorted(operators), *sorted(kernels)]
+
+
+def _with_lora(base: transformers.PreTrainedModel) -> torch.nn.Module:
+    lora = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=workload.LORA_RANK,
+        lora_alpha=workload.LORA_ALPHA,
+        lora_dropout=workload.LORA_DROPOUT,
+        target_modules=workload.LORA_TARGETS,
+    )
+    # Adapters of the model's own type are faster than PEFT's default of float32.
+    return peft.get_peft_model(base, lora, autocast_adapter_dtype=False)
