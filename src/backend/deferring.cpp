@@ -6,6 +6,15 @@
 namespace longtune {
 namespace {
 
+// Bytes of all ones are NaN in every floating-point type.
+void poison_on_host(Tensor tensor) {
+  std::memset(tensor.data(), 0xFF, static_cast<size_t>(tensor.bytes()));
+}
+
+Tensor bytes_at(Space space, uintptr_t address, int64_t bytes) {
+  return {space, address, DType::byte, 1, bytes};
+}
+
 bool overlap(Tensor a, Tensor b) {
   const auto end = [](Tensor tensor) { return tensor.address() + tensor.bytes(); };
   return a.space() == b.space() && a.address() < end(b) && b.address() < end(a);
@@ -13,10 +22,15 @@ bool overlap(Tensor a, Tensor b) {
 
 }  // namespace
 
+Deferring::Deferring(Backend& inner)
+    : inner_(inner), poison_(inner.allocate(Space::host, 1 << 16)) {
+  poison_on_host(bytes_at(Space::host, poison_.address, poison_.bytes));
+}
+
 Memory Deferring::allocate(Space space, int64_t bytes) {
   Memory memory = inner_.allocate(space, bytes);
   memory.on_release = [this](Tensor released) { poison(released); };
-  poison({space, memory.address, DType::byte, 1, bytes});
+  poison(bytes_at(space, memory.address, bytes));
   return memory;
 }
 
@@ -44,10 +58,16 @@ bool Deferring::awaits_a_copy(Tensor tensor) const {
   });
 }
 
-// Bytes of all ones are NaN in every floating-point type.
 void Deferring::poison(Tensor tensor) {
-  inner_.finish();
-  std::memset(tensor.data(), 0xFF, static_cast<size_t>(tensor.bytes()));
+  if (tensor.space() == Space::host) {
+    inner_.finish();
+    return poison_on_host(tensor);
+  }
+  for (int64_t offset = 0; offset < tensor.bytes(); offset += poison_.bytes) {
+    const int64_t bytes = std::min(poison_.bytes, tensor.bytes() - offset);
+    inner_.wait(inner_.copy(bytes_at(Space::device, tensor.address() + offset, bytes),
+                            bytes_at(Space::host, poison_.address, bytes)));
+  }
 }
 
 }  // namespace longtune

@@ -10,7 +10,7 @@ namespace longtune {
 // and NaN in all memory whose contents nobody may rely on. A missing wait changes the result.
 class Deferring : public Backend {
  public:
-  explicit Deferring(Backend& inner) : inner_(inner) {}
+  explicit Deferring(Backend& inner);
 
   Traits traits() const override { return inner_.traits(); }
   Memory allocate(Space space, int64_t bytes) override;
@@ -30,6 +30,7 @@ class Deferring : public Backend {
   void poison(Tensor tensor);
 
   Backend& inner_;
+  Memory poison_;  // on the host, to be copied from
   std::deque<Copy> pending_;
   int64_t done_ = 0;
 };
