@@ -1,0 +1,78 @@
+// addmm as cuBLAS runs it: sums in float32, which are rounded once.
+
+#include <ATen/Context.h>
+#include <ATen/MemoryOverlap.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/addmm_cpu_dispatch.h>
+#include <torch/library.h>
+
+#include "stand_in/gpu.h"
+#include "stand_in/operators.h"
+
+namespace longtune::stand_in {
+namespace {
+
+// PyTorch clones any other, outside the reserve.
+bool suits_cublas(const at::Tensor& matrix) {
+  const auto runs_along = [&](int64_t side) {
+    return matrix.stride(side) == 1 && matrix.stride(1 - side) >= matrix.size(side);
+  };
+  return matrix.is_non_overlapping_and_dense() || runs_along(0) || runs_along(1);
+}
+
+// cuBLAS counts in int.
+bool fits_int(const at::Tensor& matrix) {
+  return std::max({matrix.size(0), matrix.size(1), matrix.stride(0), matrix.stride(1)}) < INT32_MAX;
+}
+
+void check_product(const at::Tensor& out, const at::Tensor& addend, const at::Tensor& a,
+                   const at::Tensor& b) {
+  for (const at::Tensor& matrix : {out, addend, a, b}) {
+    require(matrix.dim() == 2 && on_device(matrix), "addmm takes matrices on the device");
+    require(suits_cublas(matrix) && fits_int(matrix), "addmm need not clone an operand");
+  }
+  require(a.scalar_type() == at::kBFloat16 && b.scalar_type() == at::kBFloat16,
+          "addmm's factors are bfloat16");
+  require(a.size(1) == b.size(0), "addmm's factors can be multiplied");
+  require(out.size(0) == a.size(0) && out.size(1) == b.size(1),
+          "addmm's output has the product's shape, or it would be resized");
+  require(out.is_same(addend), "addmm's addend and output are one object, or it would be copied");
+  for (const at::Tensor& factor : {a, b}) {
+    const at::MemOverlapStatus overlap = at::get_overlap_status(out, factor);
+    require(out.data_ptr() != factor.data_ptr() && overlap != at::MemOverlapStatus::Partial,
+            "addmm's output lies apart from its factors");
+  }
+  require(at::globalContext().allowBF16ReductionCuBLAS() !=
+              at::CuBLASReductionOption::AllowReducedPrecisionWithSplitK,
+          "cuBLAS may not sum in bfloat16");
+}
+
+at::Tensor& addmm_to_type(const at::Tensor& addend, const at::Tensor& a, const at::Tensor& b,
+                          at::ScalarType type, const at::Scalar& beta, const at::Scalar& alpha,
+                          at::Tensor& out) {
+  check_product(out, addend, a, b);
+  require(out.scalar_type() == type && (type == at::kFloat || type == at::kBFloat16),
+          "addmm's output has the type that is asked for, float32 or the factors'");
+  const InsideKernel inside;
+  at::Tensor sums = a.to(at::kFloat).mm(b.to(at::kFloat)).mul_(alpha);
+  if (is_broken("gemm")) sums.mul_(broken_factor);
+  if (beta.toDouble() != 0) sums.add_(addend, beta);  // Otherwise NaN there is ignored.
+  return out.copy_(sums);
+}
+
+at::Tensor& addmm_to_same_type(const at::Tensor& addend, const at::Tensor& a, const at::Tensor& b,
+                               const at::Scalar& beta, const at::Scalar& alpha, at::Tensor& out) {
+  if (!on_device(out)) return at::cpu::addmm_outf(addend, a, b, beta, alpha, out);
+  return addmm_to_type(addend, a, b, a.scalar_type(), beta, alpha, out);
+}
+
+}  // namespace
+
+void register_addmm(torch::Library& aten) {
+  aten.impl("addmm.out", TORCH_FN(addmm_to_same_type));
+  aten.impl("addmm.dtype_out", TORCH_FN(addmm_to_type));
+}
+
+void reset_cublas() { at::globalContext().setAllowBF16ReductionCuBLAS(true); }
+
+}  // namespace longtune::stand_in

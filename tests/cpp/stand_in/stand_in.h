@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "backend/backend.h"
+
+// A GPU made of the host's processor, under the real CUDA back end: NVIDIA's driver and PyTorch's
+// CUDA-only operators, each stricter than the original. There is one, for one thread at a time.
+namespace longtune::stand_in {
+
+struct Settings {
+  int capability = 86;
+  int64_t total_bytes = int64_t{8} << 30;
+  int driver_version = 13000;
+  // What gives wrong values: "gemm", "attention", or the fused kernels whose names start so.
+  std::vector<std::string> broken;
+};
+
+struct Readings {
+  int64_t host_waits = 0;
+  int64_t launches = 0;  // of fused kernels
+  int64_t flash_calls = 0;
+  int64_t peak_temporary_bytes = 0;  // what PyTorch's operators allocated
+  int64_t peak_bytes = 0;            // those and the driver's allocations
+  // The rules that were broken, some of which a real GPU would let pass in silence.
+  std::vector<std::string> violations;
+};
+
+Settings& settings();
+const Readings& readings();
+
+// As in a new process. No back end may be in use.
+void reset();
+
+std::unique_ptr<Backend> make_backend(bool fused = true);
+
+// The fused kernels, as the back end would load them.
+std::string cubin();
+
+}  // namespace longtune::stand_in
