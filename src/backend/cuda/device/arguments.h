@@ -1,0 +1,159 @@
+#pragma once
+
+// What the host and the fused kernels agree on. Each kernel is a struct of its arguments, whose
+// meaning is in backend/kernels.h, and an overload of `compute` that every thread runs.
+
+#include "backend/cuda/device/primitives.h"
+#include "backend/dropout.h"
+
+namespace longtune::cuda::fused {
+
+constexpr int block_threads = 256;
+constexpr int pack_size = 8;  // the values that a thread handles at once
+
+constexpr int64_t packs_in(int64_t columns) { return (columns + pack_size - 1) / pack_size; }
+
+enum class Format { float32, bfloat16, float16, other };
+
+struct Matrix {
+  void* data;
+  int64_t rows;
+  int64_t columns;
+  int64_t stride;
+  Format format;
+};
+
+// Rows cut into runs of `width` columns, each of which has a team of threads to itself.
+struct Runs {
+  int64_t count;
+  int64_t in_a_row;
+  int64_t width;
+  int team_threads;  // a power of two, at most a block
+};
+
+// These have a thread for each pack.
+
+struct Copy {
+  Matrix out, in;
+  bool adds;
+};
+
+struct GatherRows {
+  Matrix out, table, indices;
+};
+
+struct ScatterAddRows {
+  Matrix table, in, indices;
+  int32_t skipped;
+};
+
+struct Swiglu {
+  Matrix out, gate_up;
+};
+
+struct SwigluBackward {
+  Matrix d_gate_up, d_out, gate_up;
+};
+
+struct Drop {
+  Matrix out, in, samples, positions;
+  Dropout dropout;
+  float scale;
+  bool adds;
+};
+
+struct RunningMean {
+  Matrix values;  // without rows if the rule does not keep it
+  float kept;     // beta
+  float taken;    // 1 - beta, which float32 would compute badly
+  float unbias;
+};
+
+struct Optimize {
+  Matrix weights, gradients;
+  RunningMean mean, square;
+  float gradient_scale, rate, decay, epsilon;
+};
+
+// These have a team for each run.
+
+struct RmsNorm {
+  Runs runs;
+  Matrix out, x, weight;
+  float epsilon;
+};
+
+struct AddAndNorm {
+  RmsNorm norm;
+  Matrix residual;
+};
+
+struct NormAndRotate {
+  RmsNorm norm;
+  Matrix table;
+};
+
+struct Rotate {
+  Runs heads;
+  Matrix out, x, table;
+  float sine_sign;
+};
+
+struct FrozenNormBackward {
+  Runs runs;
+  Matrix d_x, d_out, x, weight;
+  float epsilon;
+  bool adds;
+};
+
+// With fewer teams than runs, each takes several.
+struct TrainedNormBackward {
+  FrozenNormBackward norm;
+  Matrix d_weight;
+};
+
+struct CrossEntropy {
+  Runs rows;
+  Matrix losses, d_logits, logits, targets, weights;
+};
+
+struct MergeAttention {
+  Runs heads;
+  Matrix merged_values, merged_log_sum_exp, values, log_sum_exp;
+};
+
+// A thread for each angle.
+struct RotaryTable {
+  Matrix table, positions, frequencies;
+  double scale;
+};
+
+// Block i leaves in sums[i] the sum over part i of `in`, which is one row.
+struct SumSquares {
+  Matrix sums, in;
+  int64_t part_width;
+};
+
+// The rows of `in` are dealt among those of `sums`. Each of these has a block for every strip of
+// `strip_packs` packs, which is a power of two.
+struct SumColumns {
+  Matrix sums, in;
+  int strip_packs;
+  bool adds;
+};
+
+// clang-format off
+#define LONGTUNE_EACH_FUSED_KERNEL(X)                                                           \
+  X(Copy) X(GatherRows) X(ScatterAddRows) X(Swiglu) X(SwigluBackward) X(Drop) X(Optimize)       \
+  X(RmsNorm) X(AddAndNorm) X(NormAndRotate) X(Rotate) X(FrozenNormBackward)                     \
+  X(TrainedNormBackward) X(CrossEntropy) X(MergeAttention) X(RotaryTable) X(SumSquares)         \
+  X(SumColumns)
+// clang-format on
+
+// The name of a kernel's entry point in the cubin.
+#define LONGTUNE_ENTRY_NAME(Kernel) \
+  constexpr const char* entry_name(const Kernel&) { return "longtune_" #Kernel; }
+LONGTUNE_EACH_FUSED_KERNEL(LONGTUNE_ENTRY_NAME)
+#undef LONGTUNE_ENTRY_NAME
+
+}  // namespace longtune::cuda::fused

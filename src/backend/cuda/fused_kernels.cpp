@@ -1,0 +1,277 @@
+#include "backend/cuda/fused_kernels.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+
+#include "backend/cuda/device/arguments.h"
+#include "core/error.h"
+
+namespace longtune::cuda {
+namespace {
+
+using fused::block_threads;
+using fused::packs_in;
+
+constexpr std::array fusable{"convert",          "add",           "add_bias",
+                             "add_column_sums",  "add_squares",   "gather_rows",
+                             "scatter_add_rows", "rms_norm",      "rms_norm_backward",
+                             "add_and_norm",     "rotary_table",  "rotate",
+                             "norm_and_rotate",  "swiglu",        "swiglu_backward",
+                             "dropout",          "cross_entropy", "merge_attention",
+                             "optimize"};
+
+// About what the largest cards run at once. Where each block leaves a sum, more would only cost.
+constexpr int64_t enough_blocks = 1024;
+
+fused::Format format_of(DType dtype) {
+  if (dtype == DType::float32) return fused::Format::float32;
+  if (dtype == DType::bfloat16) return fused::Format::bfloat16;
+  return dtype == DType::float16 ? fused::Format::float16 : fused::Format::other;
+}
+
+// Kernels trust the types that they are given, so these check them.
+fused::Matrix matrix_of(Tensor tensor, DType dtype) {
+  if (tensor.empty()) return {};
+  ensure(tensor.dtype() == dtype && tensor.space() == Space::device,
+         "a fused kernel gets device tensors of the types that it takes");
+  return {tensor.data(), tensor.rows(), tensor.columns(), tensor.stride(), format_of(dtype)};
+}
+
+fused::Matrix wide(Tensor tensor) { return matrix_of(tensor, DType::float32); }
+fused::Matrix integers(Tensor tensor) { return matrix_of(tensor, DType::int32); }
+
+fused::Matrix writable(Tensor tensor) {
+  return tensor.dtype() == DType::bfloat16 ? matrix_of(tensor, DType::bfloat16) : wide(tensor);
+}
+
+fused::Matrix readable(Tensor tensor) {
+  return tensor.dtype() == DType::float16 ? matrix_of(tensor, DType::float16) : writable(tensor);
+}
+
+Tensor as_one_row(Tensor tensor) { return tensor.reshaped(1, tensor.size()); }
+
+int power_of_two_for(int64_t count, int most) {
+  return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::min<int64_t>(count, most))));
+}
+
+// Two packs for each thread, until a team is a whole block.
+fused::Runs runs_of(Tensor tensor, int64_t width) {
+  return {tensor.size() / width, tensor.columns() / width, width,
+          power_of_two_for(divide_up(packs_in(width), 2), block_threads)};
+}
+
+int64_t blocks_for(Tensor tensor) {
+  return divide_up(tensor.rows() * packs_in(tensor.columns()), block_threads);
+}
+
+int64_t blocks_for(const fused::Runs& runs) {
+  return divide_up(runs.count * runs.team_threads, block_threads);
+}
+
+// Narrow strips leave most of a block's threads to share the rows. This is still a cache line.
+int strip_packs_of(Tensor tensor) { return power_of_two_for(packs_in(tensor.columns()), 8); }
+
+fused::RmsNorm norm_arguments(Tensor out, Tensor x, Tensor weight, double epsilon) {
+  return {runs_of(x, weight.columns()), writable(out), writable(x), readable(weight),
+          static_cast<float>(epsilon)};
+}
+
+fused::RunningMean running_mean_of(Tensor moment, double beta, const Update& update) {
+  const double bias = update.rule == Rule::adamw ? 1 - std::pow(beta, update.step) : 1;
+  return {wide(as_one_row(moment)), static_cast<float>(beta), static_cast<float>(1 - beta),
+          static_cast<float>(1 / bias)};
+}
+
+}  // namespace
+
+FusedKernels::FusedKernels(c10::Device device, Launch launch)
+    : TorchKernels(device), launch_(std::move(launch)) {
+  if (launch_) fused_.insert(fusable.begin(), fusable.end());
+}
+
+void FusedKernels::set_workspace(Tensor bytes) { workspace_ = bytes; }
+
+bool FusedKernels::stop_fusing(std::string_view kernel) { return fused_.erase(kernel) > 0; }
+
+bool FusedKernels::fuses_all() const { return fused_.size() == fusable.size(); }
+
+template <typename Arguments>
+void FusedKernels::start(int64_t blocks, Arguments arguments) {
+  ensure(blocks > 0 && blocks <= INT32_MAX, "a kernel has work, and no more than a grid holds");
+  launch_(entry_name(arguments), static_cast<uint32_t>(blocks), block_threads, &arguments);
+}
+
+void FusedKernels::sum_columns(Tensor sums, Tensor in, Write write) {
+  const int strip_packs = strip_packs_of(in);
+  start(sums.rows() * divide_up(packs_in(in.columns()), strip_packs),
+        fused::SumColumns{wide(sums), readable(in), strip_packs, write == Write::add});
+}
+
+Tensor FusedKernels::partial_sums(int64_t rows, int64_t columns) const {
+  const Tensor sums{Space::device, workspace_.address(), DType::float32, rows, columns};
+  ensure(sums.bytes() <= workspace_.bytes(), "the fused kernels have their workspace");
+  return sums;
+}
+
+void FusedKernels::convert(Tensor out, Tensor in) {
+  if (is_plain("convert") || out.dtype() == DType::float16) return TorchKernels::convert(out, in);
+  start(blocks_for(out), fused::Copy{writable(out), readable(in), /*adds=*/false});
+}
+
+void FusedKernels::add(Tensor out, Tensor in) {
+  if (is_plain("add")) return TorchKernels::add(out, in);
+  start(blocks_for(out), fused::Copy{writable(out), readable(in), /*adds=*/true});
+}
+
+void FusedKernels::add_bias(Tensor out, Tensor bias) {
+  if (is_plain("add_bias")) return TorchKernels::add_bias(out, bias);
+  fused::Matrix in_every_row = readable(bias);
+  in_every_row.stride = 0;
+  start(blocks_for(out), fused::Copy{writable(out), in_every_row, /*adds=*/true});
+}
+
+void FusedKernels::add_column_sums(Tensor sums, Tensor in) {
+  if (is_plain("add_column_sums")) return TorchKernels::add_column_sums(sums, in);
+  constexpr int64_t rows_a_thread = 4;
+  const int64_t rows_a_block = rows_a_thread * block_threads / strip_packs_of(in);
+  const int64_t parts =
+      std::min(divide_up(in.rows(), rows_a_block), workspace_bytes / sums.bytes());
+  if (parts <= 1) return sum_columns(sums, in, Write::add);
+  const Tensor partial = partial_sums(parts, in.columns());
+  sum_columns(partial, in, Write::assign);
+  sum_columns(sums, partial, Write::add);
+}
+
+// The total is added to once, since over a whole model it grows too large for small addends.
+void FusedKernels::add_squares(Tensor total, Tensor in) {
+  if (is_plain("add_squares")) return TorchKernels::add_squares(total, in);
+  const int64_t part_width =
+      round_up(divide_up(in.size(), enough_blocks), 2 * block_threads * fused::pack_size);
+  const Tensor partial = partial_sums(divide_up(in.size(), part_width), 1);
+  start(partial.rows(), fused::SumSquares{wide(partial), wide(as_one_row(in)), part_width});
+  sum_columns(total, partial, Write::add);
+}
+
+void FusedKernels::gather_rows(Tensor out, Tensor table, Tensor indices) {
+  if (is_plain("gather_rows")) return TorchKernels::gather_rows(out, table, indices);
+  start(blocks_for(out), fused::GatherRows{writable(out), readable(table), integers(indices)});
+}
+
+void FusedKernels::scatter_add_rows(Tensor table, Tensor in, Tensor indices, int32_t skipped) {
+  if (is_plain("scatter_add_rows")) {
+    return TorchKernels::scatter_add_rows(table, in, indices, skipped);
+  }
+  start(blocks_for(in),
+        fused::ScatterAddRows{writable(table), readable(in), integers(indices), skipped});
+}
+
+void FusedKernels::rms_norm(Tensor out, Tensor x, Tensor weight, double epsilon) {
+  if (is_plain("rms_norm")) return TorchKernels::rms_norm(out, x, weight, epsilon);
+  const fused::RmsNorm norm = norm_arguments(out, x, weight, epsilon);
+  start(blocks_for(norm.runs), norm);
+}
+
+void FusedKernels::rms_norm_backward(Tensor d_x, Tensor d_weight, Tensor d_out, Tensor x,
+                                     Tensor weight, double epsilon, Write write) {
+  if (is_plain("rms_norm_backward")) {
+    return TorchKernels::rms_norm_backward(d_x, d_weight, d_out, x, weight, epsilon, write);
+  }
+  const fused::FrozenNormBackward norm{.runs = runs_of(x, weight.columns()),
+                                       .d_x = writable(d_x),
+                                       .d_out = readable(d_out),
+                                       .x = readable(x),
+                                       .weight = readable(weight),
+                                       .epsilon = static_cast<float>(epsilon),
+                                       .adds = write == Write::add};
+  if (d_weight.empty()) return start(blocks_for(norm.runs), norm);
+  start(std::min(blocks_for(norm.runs), enough_blocks),
+        fused::TrainedNormBackward{norm, wide(d_weight)});
+}
+
+void FusedKernels::add_and_norm(Tensor out, Tensor x, Tensor residual, Tensor weight,
+                                double epsilon) {
+  if (is_plain("add_and_norm")) return Kernels::add_and_norm(out, x, residual, weight, epsilon);
+  const fused::RmsNorm norm = norm_arguments(out, x, weight, epsilon);
+  start(blocks_for(norm.runs), fused::AddAndNorm{norm, readable(residual)});
+}
+
+void FusedKernels::rotary_table(Tensor table, Tensor positions, Tensor frequencies, double scale) {
+  if (is_plain("rotary_table")) {
+    return TorchKernels::rotary_table(table, positions, frequencies, scale);
+  }
+  start(divide_up(table.rows() * frequencies.columns(), block_threads),
+        fused::RotaryTable{wide(table), integers(positions), matrix_of(frequencies, DType::float64),
+                           scale});
+}
+
+void FusedKernels::rotate(Tensor out, Tensor x, Tensor table, Direction direction) {
+  if (is_plain("rotate")) return TorchKernels::rotate(out, x, table, direction);
+  const fused::Runs heads = runs_of(x, table.columns());
+  start(blocks_for(heads), fused::Rotate{heads, writable(out), readable(x), wide(table),
+                                         direction == Direction::forward ? 1.0F : -1.0F});
+}
+
+void FusedKernels::norm_and_rotate(Tensor out, Tensor x, Tensor weight, double epsilon,
+                                   Tensor table) {
+  if (is_plain("norm_and_rotate")) return Kernels::norm_and_rotate(out, x, weight, epsilon, table);
+  const fused::RmsNorm norm = norm_arguments(out, x, weight, epsilon);
+  start(blocks_for(norm.runs), fused::NormAndRotate{norm, wide(table)});
+}
+
+void FusedKernels::swiglu(Tensor out, Tensor gate_up) {
+  if (is_plain("swiglu")) return TorchKernels::swiglu(out, gate_up);
+  start(blocks_for(out), fused::Swiglu{writable(out), readable(gate_up)});
+}
+
+void FusedKernels::swiglu_backward(Tensor d_gate_up, Tensor d_out, Tensor gate_up) {
+  if (is_plain("swiglu_backward")) return TorchKernels::swiglu_backward(d_gate_up, d_out, gate_up);
+  start(blocks_for(d_out),
+        fused::SwigluBackward{writable(d_gate_up), readable(d_out), readable(gate_up)});
+}
+
+void FusedKernels::dropout(Tensor out, Tensor in, Tensor samples, Tensor positions, Dropout dropout,
+                           Write write) {
+  if (is_plain("dropout")) {
+    return TorchKernels::dropout(out, in, samples, positions, dropout, write);
+  }
+  start(blocks_for(out),
+        fused::Drop{writable(out), readable(in), integers(samples), integers(positions), dropout,
+                    static_cast<float>(1 / (1 - dropout.probability)), write == Write::add});
+}
+
+void FusedKernels::cross_entropy(Tensor losses, Tensor d_logits, Tensor logits, Tensor targets,
+                                 Tensor weights) {
+  if (is_plain("cross_entropy")) {
+    return TorchKernels::cross_entropy(losses, d_logits, logits, targets, weights);
+  }
+  const fused::Runs rows = runs_of(logits, logits.columns());
+  start(blocks_for(rows), fused::CrossEntropy{rows, wide(losses), writable(d_logits), wide(logits),
+                                              integers(targets), wide(weights)});
+}
+
+void FusedKernels::merge_attention(AttentionOutputs merged, Tensor values, Tensor log_sum_exp) {
+  if (is_plain("merge_attention")) {
+    return TorchKernels::merge_attention(merged, values, log_sum_exp);
+  }
+  const fused::Runs heads = runs_of(values, values.columns() / log_sum_exp.rows());
+  start(blocks_for(heads),
+        fused::MergeAttention{heads, wide(merged.values), wide(merged.log_sum_exp),
+                              readable(values), wide(log_sum_exp)});
+}
+
+void FusedKernels::optimize(Tensor weights, Moments moments, Tensor gradients, Update update) {
+  if (is_plain("optimize")) return TorchKernels::optimize(weights, moments, gradients, update);
+  start(blocks_for(as_one_row(weights)),
+        fused::Optimize{.weights = wide(as_one_row(weights)),
+                        .gradients = wide(as_one_row(gradients)),
+                        .mean = running_mean_of(moments.mean, update.beta1, update),
+                        .square = running_mean_of(moments.square, update.beta2, update),
+                        .gradient_scale = static_cast<float>(update.gradient_scale),
+                        .rate = static_cast<float>(update.rate),
+                        .decay = static_cast<float>(update.decay),
+                        .epsilon = static_cast<float>(update.epsilon)});
+}
+
+}  // namespace longtune::cuda
