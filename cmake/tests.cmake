@@ -1,5 +1,21 @@
 enable_testing()
 
+# A GPU for machines that have none. It is one library: the CUDA back end, and its driver.
+find_path(LONGTUNE_CUDA_HEADERS cuda.h REQUIRED NO_DEFAULT_PATH
+  PATHS "${torch_folder}/../nvidia" PATH_SUFFIXES cu13/include cuda_runtime/include)
+longtune_sources(tests/cpp/stand_in/*.cpp)
+add_library(longtune_stand_in SHARED ${sources})
+longtune_unify(longtune_stand_in)
+# Apart, so that a change to a fused kernel does not compile PyTorch's headers again.
+set_source_files_properties(tests/cpp/stand_in/lanes.cpp PROPERTIES UNITY_GROUP UnifiedSource_lanes)
+target_include_directories(longtune_stand_in PUBLIC tests/cpp)
+target_include_directories(longtune_stand_in SYSTEM PUBLIC "${LONGTUNE_CUDA_HEADERS}")
+target_compile_options(longtune_stand_in PRIVATE $<$<CONFIG:Release>:-O1>)
+target_compile_definitions(longtune_stand_in PRIVATE
+  LONGTUNE_CUBIN_FOLDER="${PROJECT_BINARY_DIR}/cubins")
+target_link_libraries(longtune_stand_in PRIVATE longtune_cuda longtune_libtorch ${CMAKE_DL_LIBS})
+target_link_options(longtune_stand_in PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
+
 # One CTest entry for a whole program, since a process for each case would spend its time loading.
 function(longtune_test name folder)
   longtune_sources(tests/cpp/${folder}/*.cpp)
@@ -11,8 +27,11 @@ function(longtune_test name folder)
   add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
 endfunction()
 
-longtune_test(kernel_tests kernels longtune_cpu longtune_torch_backend hwy::hwy)
+longtune_test(kernel_tests kernels longtune_cpu longtune_torch_backend longtune_stand_in hwy::hwy)
 longtune_test(engine_tests engine longtune_engine)
+longtune_test(cuda_tests cuda
+  longtune_engine longtune_torch_backend longtune_stand_in longtune_libtorch)
+target_sources(cuda_tests PRIVATE tests/cpp/engine/tiny.cpp)
 
 add_executable(kernel_bench bench/kernels.cpp)
 target_link_libraries(kernel_bench PRIVATE longtune_cpu hwy::hwy)

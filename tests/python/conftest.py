@@ -1,6 +1,7 @@
 """Fixtures for the tests that use longtune from end to end."""
 
 import itertools
+import os
 import shutil
 import sys
 from dataclasses import dataclass
@@ -14,11 +15,69 @@ pytest.register_assert_rewrite("runs", "tolerance")
 import runs  # noqa: E402
 import tiny  # noqa: E402
 from longtune import cli  # noqa: E402
+from stand_in import StandIn  # noqa: E402
+
+ERROR_RATIOS = pytest.StashKey[list]()
 
 
-def pytest_configure():
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run only the GPU's tests, on a real card")
+
+
+def pytest_configure(config):
+    if not config.getoption("gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    config.stash[ERROR_RATIOS] = []
     torch.set_num_threads(1)  # PyTorch's threads gain little here, and crawl on a busy machine.
     transformers.logging.disable_progress_bar()
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("gpu"):
+        others = [item for item in items if "gpu" not in item.fixturenames]
+        config.hook.pytest_deselected(items=others)
+        items[:] = [item for item in items if item not in others]
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if config.stash[ERROR_RATIOS]:
+        ratio, test = max(config.stash[ERROR_RATIOS])
+        terminalreporter.line(
+            f"Worst bfloat16 gradient error: {ratio:.2f} of the peer's, in {test}"
+        )
+
+
+@pytest.fixture
+def record_ratio(request):
+    return lambda ratio: request.config.stash[ERROR_RATIOS].append((ratio, request.node.name))
+
+
+@pytest.fixture(scope="session")
+def own_cache(tmp_path_factory):
+    """Keeps compiled kernels and self-tests' results out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def stand_in(monkeypatch, own_cache):
+    """Puts a stand-in in the place of the GPU."""
+    card = StandIn(monkeypatch)
+    yield card
+    assert card.violations() == 0
+
+
+@pytest.fixture
+def gpu(request, own_cache):
+    """Lets `device="cuda"` run: on the real card with --gpu, and otherwise on the stand-in."""
+    if not request.config.getoption("gpu"):
+        request.getfixturevalue("stand_in")
+
+
+@pytest.fixture(scope="session")
+def gpu_model(tmp_path_factory):
+    return tiny.write_gpu_model(tmp_path_factory.mktemp("gpu_model"))
 
 
 @pytest.fixture(scope="session")
@@ -76,6 +135,11 @@ def job(model, out, tmp_path):
     return runs.words(
         model_name_or_path=model, dataset_name=data, output_dir=out, max_steps=1, threads=1
     )
+
+
+@pytest.fixture
+def gpu_job(job, gpu_model):
+    return [*job, *runs.words(model_name_or_path=gpu_model, device="cuda")]
 
 
 @dataclass

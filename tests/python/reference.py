@@ -8,10 +8,14 @@ from tiny import NO_LOSS
 
 
 def load(model_folder, adapter=None):
-    model = transformers.AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float64)
-    if adapter is not None:
-        model = peft.PeftModel.from_pretrained(model, adapter, is_trainable=True)
-    return model.double()
+    return _load(model_folder, adapter, torch.float64).double()
+
+
+def _load(model_folder, adapter, dtype):
+    model = transformers.AutoModelForCausalLM.from_pretrained(model_folder, dtype=dtype)
+    if adapter is None:
+        return model
+    return peft.PeftModel.from_pretrained(model, adapter, is_trainable=True)
 
 
 def trained(model):
@@ -45,6 +49,18 @@ def loss_and_gradients(model, rows):
     mean = _loss(model, rows)
     mean.backward()
     return mean.item(), {name: weight.grad for name, weight in trained(model).items()}
+
+
+def bfloat16_gradients(model_folder, adapter, rows):
+    """What their users get in bfloat16: one padded batch, the model's own loss, PEFT's defaults."""
+
+    def padded(key, filler):
+        columns = [torch.tensor(row[key]) for row in rows]
+        return torch.nn.utils.rnn.pad_sequence(columns, batch_first=True, padding_value=filler)
+
+    model = _load(model_folder, adapter, torch.bfloat16)
+    model(padded("input_ids", 0), labels=padded("labels", NO_LOSS), use_cache=False).loss.backward()
+    return {name: weight.grad for name, weight in trained(model).items()}
 
 
 def train(model, batches, *, max_grad_norm=1, lr_scheduler_type="linear", warmup_steps=0, **rule):

@@ -93,8 +93,28 @@ def assert_parity(model, rows, output_dir, *, expected=None, **options):
     expected_loss, expected_gradients = expected or reference.loss_and_gradients(
         reference.load(model, options.get("adapter")), rows
     )
-    narrow = options.get("dtype") == "bfloat16"
-    loss_bound = tolerance.BFLOAT16_LOSS if narrow else tolerance.LOSS
-    gradient_bound = tolerance.BFLOAT16_GRADIENT if narrow else tolerance.GRADIENT
-    assert loss == pytest.approx(expected_loss, abs=loss_bound)
-    tolerance.assert_tensors_close(gradients, expected_gradients, gradient_bound)
+    assert loss == pytest.approx(expected_loss, abs=tolerance.LOSS)
+    tolerance.assert_tensors_close(gradients, expected_gradients, tolerance.GRADIENT)
+
+
+class Bfloat16Parity:
+    """Holds steps in bfloat16 as close to float64 as Transformers and PEFT are in bfloat16."""
+
+    def __init__(self, model, adapter, rows):
+        self.model, self.adapter, self.rows = model, adapter, rows
+        self.loss, self.exact = reference.loss_and_gradients(reference.load(model, adapter), rows)
+        self.peer = reference.bfloat16_gradients(model, adapter, rows)
+
+    def check(self, output_dir, **options):
+        """Returns the worst ratio of a gradient's error to the peer's."""
+        loss, gradients = loss_and_gradients(
+            self.model, self.rows, output_dir, adapter=self.adapter, dtype="bfloat16", **options
+        )
+        assert loss == pytest.approx(self.loss, abs=tolerance.BFLOAT16_LOSS)
+        return tolerance.assert_as_close_as(gradients, self.peer, self.exact)
+
+
+def assert_peak_is_the_plan(run):
+    plan, [measured] = run.result["plan"], run.result["measured"]
+    assert measured["arena_peak_bytes"] == plan["device"]["arena_bytes"]
+    assert measured["host_arena_peak_bytes"] == plan["host"]["arena_bytes"]

@@ -10,6 +10,7 @@ import longtune
 import runs
 import tiny
 import tolerance
+from runs import assert_peak_is_the_plan
 
 KIB = 1024
 SMOLLM2_135M = {
@@ -35,12 +36,6 @@ DEEP_AND_THIN = {
 
 def arenas(plan):
     return plan["device"]["arena_bytes"] + plan["host"]["arena_bytes"]
-
-
-def assert_peak_is_the_plan(run):
-    plan, [measured] = run.result["plan"], run.result["measured"]
-    assert measured["arena_peak_bytes"] == plan["device"]["arena_bytes"]
-    assert measured["host_arena_peak_bytes"] == plan["host"]["arena_bytes"]
 
 
 @pytest.mark.parametrize("homes", ["device", "host"])

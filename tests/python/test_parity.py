@@ -5,24 +5,10 @@ import torch
 
 import reference
 import tiny
-from runs import assert_parity
+from runs import Bfloat16Parity, assert_parity
+from tiny import FAMILIES, WINDOW
 
 TILES = {"tile_tokens": 16}
-WINDOW = 21
-LATER_WINDOWS = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}
-FAMILIES = {
-    "llama": {},
-    "llama-tied": {"tie_word_embeddings": True},
-    "llama-biases": {"attention_bias": True, "mlp_bias": True},
-    "llama-ungrouped": {"num_key_value_heads": 6},
-    "llama-one-key-head": {"num_key_value_heads": 1},
-    "mistral": {"model_type": "mistral", "sliding_window": None},
-    "mistral-window": {"model_type": "mistral", "sliding_window": WINDOW},
-    "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True},
-    "qwen2-later-windows": {"model_type": "qwen2", **LATER_WINDOWS},
-    "qwen3-wide-heads": {"model_type": "qwen3", "head_dim": 18},
-    "qwen3-biases-windows": {"model_type": "qwen3", "attention_bias": True, **LATER_WINDOWS},
-}
 
 THETA = 300.0
 ORIGINAL = {"factor": 4.0, "original_max_position_embeddings": 32}
@@ -142,10 +128,14 @@ def test_weights_in_shards_of_any_float_type(check, write, stored, backend):
     check(model, backend=backend)
 
 
-@pytest.mark.parametrize("backend", ["auto", "torch"])
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("family", ["llama-tied", "qwen3-wide-heads"])
-def test_bfloat16_is_close(check, write, family, backend):
-    check(write(stored=torch.bfloat16, **FAMILIES[family]), dtype="bfloat16", backend=backend)
+def test_bfloat16_is_as_close_as_in_transformers(write, tmp_path, record_ratio, family, lora):
+    model = write(stored=torch.bfloat16, **FAMILIES[family])
+    adapter = tiny.write_adapter(tmp_path / "lora", model) if lora else None
+    parity = Bfloat16Parity(model, adapter, tiny.rows())
+    for backend in ("auto", "torch"):
+        record_ratio(parity.check(tmp_path / backend, layout=TILES, backend=backend))
 
 
 @pytest.mark.parametrize(

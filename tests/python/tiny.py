@@ -26,6 +26,21 @@ SHAPE = {
     "max_position_embeddings": 128,
     "rms_norm_eps": 1e-3,
 }
+WINDOW = 21
+LATER_WINDOWS = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}
+FAMILIES = {
+    "llama": {},
+    "llama-tied": {"tie_word_embeddings": True},
+    "llama-biases": {"attention_bias": True, "mlp_bias": True},
+    "llama-ungrouped": {"num_key_value_heads": 6},
+    "llama-one-key-head": {"num_key_value_heads": 1},
+    "mistral": {"model_type": "mistral", "sliding_window": None},
+    "mistral-window": {"model_type": "mistral", "sliding_window": WINDOW},
+    "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True},
+    "qwen2-later-windows": {"model_type": "qwen2", **LATER_WINDOWS},
+    "qwen3-wide-heads": {"model_type": "qwen3", "head_dim": 18},
+    "qwen3-biases-windows": {"model_type": "qwen3", "attention_bias": True, **LATER_WINDOWS},
+}
 CHAT_TEMPLATE = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
@@ -38,6 +53,11 @@ def write_model(folder, model_type="llama", *, stored=torch.float32, shard_size=
     _randomize(model)
     model.to(stored).save_pretrained(folder, max_shard_size=shard_size)
     return folder
+
+
+def write_gpu_model(folder, head_dim=SHAPE["head_dim"], **fields):
+    """In bfloat16, and with heads widened to a size that flash attention takes."""
+    return write_model(folder, stored=torch.bfloat16, head_dim=-(-head_dim // 8) * 8, **fields)
 
 
 def write_adapter(folder, model_folder, **fields):

@@ -14,11 +14,16 @@ UPDATE = 1e-3
 # Against TRL on the real model, both in float32.
 TRL_LOSS = 1e-3
 
-# One rounding to bfloat16 errs by up to 2^-8. On the tiny models, Transformers' own gradients in
-# bfloat16 are up to 11 such roundings from float64. In the loss, they average out over tokens.
+# One rounding to bfloat16 errs by up to 2^-8. In the loss, they average out over tokens.
 BFLOAT16_ROUNDING = 2**-8
-BFLOAT16_GRADIENT = 12 * BFLOAT16_ROUNDING
 BFLOAT16_LOSS = BFLOAT16_ROUNDING
+
+# A gradient's error in bfloat16, over that of Transformers and PEFT in bfloat16.
+BFLOAT16_ERROR_RATIO = 2
+
+# Between two runs on a GPU, where another order of a sum can tip later roundings. Adam's update is
+# far more sensitive to them than the gradient is; lost moments would change it by half.
+GPU_UPDATE = 0.05
 
 # The same few operations in float32, in another order.
 FLOAT32_ROUNDING = 1e-6
@@ -36,6 +41,17 @@ def assert_tensors_close(got, expected, tolerance):
     assert got.keys() == expected.keys()
     errors = {name: relative_error(got[name], expected[name]) for name in expected}
     assert {name: error for name, error in errors.items() if not error <= tolerance} == {}
+
+
+def assert_as_close_as(got, peer, expected):
+    """Bounds every tensor's error by the peer's, and returns the worst ratio of the two."""
+    assert got.keys() == expected.keys()
+    ratios = {
+        name: relative_error(got[name], exact) / relative_error(peer[name], exact)
+        for name, exact in expected.items()
+    }
+    assert {name: r for name, r in ratios.items() if not r <= BFLOAT16_ERROR_RATIO} == {}
+    return max(ratios.values())
 
 
 def assert_same_bits(got, expected):

@@ -78,15 +78,18 @@ Batch::Batch(const std::vector<int64_t>& lengths, int64_t vocabulary) {
   for (int64_t sample = 0; sample < store_.size(); ++sample) samples_.push_back(store_[sample]);
 }
 
-Outcome train(Backend& backend, const Job& job, const Layout& layout, const Batch& batch) {
+Outcome train(Backend& backend, const Job& job, const Layout& layout, const Batch& batch,
+              const std::function<void()>& around_steps) {
   Device device{backend, footprint_of(job, layout, backend.traits()).bytes()};
   Trainer trainer{device, job, layout};
   randomise(trainer);
   std::vector<double> numbers;
+  if (around_steps) around_steps();
   for (const int64_t step : {1, 2}) {
     const StepResult result = trainer.compute_gradients(batch.samples(), step);
     trainer.apply({.step = step, .rate = 0.01, .decay = 0.1});
     numbers.insert(numbers.end(), {result.loss, result.gradient_norm});
+    if (around_steps) around_steps();
   }
   numbers.push_back(trainer.evaluate(batch.samples()));
   append_state(numbers, trainer);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -34,8 +35,10 @@ struct Outcome {
   Footprint peak;
 };
 
-// Two AdamW steps from random weights, in arenas of the rehearsed size.
-Outcome train(Backend& backend, const Job& job, const Layout& layout, const Batch& batch);
+// Two AdamW steps from random weights, in arenas of the rehearsed size. `around_steps` is called
+// before the first, between the two and after the second.
+Outcome train(Backend& backend, const Job& job, const Layout& layout, const Batch& batch,
+              const std::function<void()>& around_steps = {});
 
 // NaN equals nothing.
 inline bool same_bits(const Outcome& a, const Outcome& b) { return a.numbers == b.numbers; }

@@ -2,6 +2,7 @@
 
 #include <cuda.h>
 
+#include <cctype>
 #include <cstdio>
 #include <stdexcept>
 
@@ -57,16 +58,26 @@ const Cubin::Kernel& kernel_of(CUfunction function) {
   return *wanted;
 }
 
+// "swiglu_backward" for the entry point longtune_SwigluBackward.
+std::string in_words(std::string_view entry_point) {
+  std::string words;
+  for (const char letter : entry_point.substr(entry_point.find('_') + 1)) {
+    if (std::isupper(letter) != 0 && !words.empty()) words += '_';
+    words += static_cast<char>(std::tolower(letter));
+  }
+  return words;
+}
+
 void run_kernel(const Cubin::Kernel& kernel, unsigned blocks, unsigned threads, void* arguments) {
   require(blocks >= 1 && blocks <= INT32_MAX, "a launch has from 1 to 2^31 - 1 blocks");
   require(threads >= 1 && threads <= kernel.most_threads, "a block has threads that fit");
-  require(has_kernel(kernel.name.c_str()), "a kernel is compiled for the host too");
+  require(has_kernel(kernel.name), "a kernel is compiled for the host too");
   gpu().streams.compute();
   ++gpu().readings.launches;
-  if (is_broken(kernel.name)) return;
+  if (is_broken(in_words(kernel.name))) return;
   const Shown device_memory{gpu().memory.allocations()};
   const Hidden host_memory{gpu().pinned.registrations()};
-  run_on_host(kernel.name.c_str(), blocks, threads, arguments);
+  run_on_host(kernel.name, blocks, threads, arguments);
 }
 
 }  // namespace

@@ -15,7 +15,8 @@ struct Settings {
   int capability = 86;
   int64_t total_bytes = int64_t{8} << 30;
   int driver_version = 13000;
-  // What gives wrong values: "gemm", "attention", or the fused kernels whose names start so.
+  // What gives wrong values: "gemm", "attention", or the fused kernels whose names start so,
+  // as "swiglu" does for Swiglu and SwigluBackward.
   std::vector<std::string> broken;
 };
 

@@ -1,0 +1,99 @@
+#include "diagnose/self_test.h"
+
+#include <fmt/format.h>
+
+#include <cmath>
+#include <map>
+
+#include "backend/torch/torch_backend.h"
+#include "cuda/on_stand_in.h"
+#include "diagnose/self_test_cases.h"
+#include "longtune/error.h"
+
+namespace longtune {
+namespace {
+
+// The largest share of its tolerance that any error takes. The last rounding is left out of both,
+// since it is the same on every card and may take all that is allowed for it.
+double worst_share(const Results& results, const Results& reference) {
+  double worst = 0;
+  for (size_t tensor = 0; tensor < reference.size(); ++tensor) {
+    const Trial::Result& expected = reference[tensor];
+    if (expected.sum.terms == exact.terms) continue;
+    for (size_t index = 0; index < expected.values.size(); ++index) {
+      const double value = expected.values[index];
+      const double rounding = unit_roundoff(expected.dtype) * std::abs(value);
+      const double error = std::abs(results[tensor].values[index] - value);
+      worst = std::max(
+          worst, (error - rounding) / (tolerance(value, expected.dtype, expected.sum) - rounding));
+    }
+  }
+  return worst;
+}
+
+class SelfTest : public OnStandIn {
+ protected:
+  std::vector<Finding> findings_with_broken(const std::string& kernel) {
+    stand_in::settings().broken = {kernel};
+    return self_test(*gpu_, *reference_);
+  }
+
+  std::unique_ptr<Backend> reference_ = make_torch_backend(1);
+  std::unique_ptr<Backend> gpu_ = stand_in::make_backend();
+};
+
+// A real card sums in another order, and a false alarm would stop its user's run.
+TEST_F(SelfTest, PassesWithHalfOfEveryToleranceToSpare) {
+  for (const bool fused : {true, false}) {
+    const auto gpu = stand_in::make_backend(fused);
+    const Memory workspace = lend_workspace(*gpu);
+    std::map<std::string, double> shares;
+    for (const NamedCase& test : self_test_cases()) {
+      const Results results = run_case(*gpu, Trial::Form::contiguous, test.run);
+      const Results expected = run_case(*reference_, Trial::Form::reference, test.run);
+      EXPECT_EQ(first_fault(results, expected), "") << test.kernel;
+      shares[test.kernel] = std::max(shares[test.kernel], worst_share(results, expected));
+    }
+    for (const auto& [kernel, share] : shares) {
+      RecordProperty(kernel + (fused ? "_fused" : "_plain"), fmt::format("{:.3f}", share));
+      EXPECT_LE(share, 0.5) << kernel;
+    }
+  }
+}
+
+TEST_F(SelfTest, ReplacesABrokenFusedKernel) {
+  const std::vector<Finding> findings = findings_with_broken("swiglu_backward");
+  ASSERT_EQ(findings.size(), 1);
+  EXPECT_EQ(findings[0].kernel, "swiglu_backward");
+  EXPECT_TRUE(findings[0].was_fused && findings[0].cured);
+  EXPECT_TRUE(gpu_->traits().plain_row_kernels);
+}
+
+TEST_F(SelfTest, StopsAtABrokenGemmOrAttention) {
+  for (const std::string kernel : {"gemm", "attention"}) {
+    const std::vector<Finding> findings = findings_with_broken(kernel);
+    ASSERT_EQ(findings.size(), 1);
+    EXPECT_EQ(findings[0].kernel, kernel);
+    EXPECT_FALSE(findings[0].was_fused || findings[0].cured);
+  }
+}
+
+using Start = OnStandIn;
+
+TEST_F(Start, RefusesACardBeforeSm80) {
+  stand_in::settings().capability = 75;
+  try {
+    stand_in::make_backend();
+    FAIL();
+  } catch (const Error& error) {
+    EXPECT_NE(std::string{error.what()}.find("is an sm75 card"), std::string::npos) << error.what();
+  }
+}
+
+TEST_F(Start, ReportsMemoryThatIsNotThere) {
+  const auto gpu = stand_in::make_backend(false);
+  EXPECT_THROW(gpu->allocate(Space::device, gpu->card()->free_bytes + 1), Error);
+}
+
+}  // namespace
+}  // namespace longtune
