@@ -18,6 +18,12 @@ STEPS_AT_LENGTH = {8192: 9, 32768: 4, 131072: 2}
 LONG = {500_000: 1}
 TARGET_LENGTH = min(STEPS_AT_LENGTH)
 TARGET_RATIO = 1.3
+# The fastest first.
+PEER_SETTINGS = {
+    "Transformers": {},
+    "Transformers with gradient checkpointing": {"checkpointing": True},
+    "The same with a chunked loss": {"checkpointing": True, "chunked_loss": True},
+}
 
 
 @dataclass
@@ -71,36 +77,37 @@ def run_longtune(model: Model, card: Card, length: int, steps: int) -> OurRun | 
     return run
 
 
-def time_peer(model: Model, length: int, steps: int, checkpointing: bool) -> PeerRun:
+def time_peer(model: Model, length: int, steps: int, setting: str) -> PeerRun:
     import torch
 
     from peer import Peer
 
     try:
-        peer = Peer(model, length, lora=True, checkpointing=checkpointing)
+        peer = Peer(model, length, lora=True, **PEER_SETTINGS[setting])
         speed = workload.tokens_per_second(length, [peer.step() for _ in range(steps)])
         return PeerRun(speed, peer.attention_kernels())
     except torch.OutOfMemoryError:
         raise MemoryError from None
 
 
-def run_peer(model: Model, length: int, steps: int) -> PeerRun | None:
-    for checkpointing in (False, True):
-        name = f"Transformers {'with' if checkpointing else 'without'} gradient checkpointing"
-        if run := attempt(name, functools.partial(time_peer, model, length, steps, checkpointing)):
+def run_peer(model: Model, length: int, steps: int, settings: list[str]) -> PeerRun | None:
+    """Drops from `settings` those that fail, since they would at a greater length too."""
+    for name in settings.copy():
+        if run := attempt(name, functools.partial(time_peer, model, length, steps, name)):
             print(f"  {name}: {run.tokens_per_second:,.0f} tokens/s")
             print(f"  Its attention: {', '.join(run.attention_kernels) or 'not recognized'}")
             return run
+        settings.remove(name)
     return None
 
 
 def check(model: Model, card: Card, *, long: bool) -> dict[str, bool]:
     """Whether each target is met."""
-    runs, ratios = [], {}
+    runs, ratios, settings = [], {}, list(PEER_SETTINGS)
     for length, steps in (LONG if long else STEPS_AT_LENGTH).items():
         print(f"{length:,} tokens")
         runs.append(ours := run_longtune(model, card, length, steps))
-        if not long and (theirs := run_peer(model, length, steps)) and ours:
+        if not long and (theirs := run_peer(model, length, steps, settings)) and ours:
             ratios[length] = ours.tokens_per_second / theirs.tokens_per_second
             print(f"  longtune is {ratios[length]:.2f} times as fast.")
     verdicts = {

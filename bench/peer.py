@@ -2,17 +2,27 @@
 
 import re
 import time
+from typing import Any
 
 import peft
 import torch
 import transformers
+from torch.utils.checkpoint import checkpoint
 
 import workload
+
+LOSS_CHUNK_TOKENS = 8192
 
 
 class Peer:
     def __init__(
-        self, model: workload.Model, length: int, *, lora: bool, checkpointing: bool = False
+        self,
+        model: workload.Model,
+        length: int,
+        *,
+        lora: bool,
+        checkpointing: bool = False,
+        chunked_loss: bool = False,
     ) -> None:
         transformers.logging.disable_progress_bar()
         base = transformers.AutoModelForCausalLM.from_pretrained(
@@ -28,11 +38,13 @@ class Peer:
             self._trained, workload.LEARNING_RATE, weight_decay=0, fused=True
         )
         self._ids = torch.tensor([model.sample(length)], device=model.device)
+        self._base = base
+        self._chunked_loss = chunked_loss
 
     def step(self) -> float:
         """Returns its seconds."""
         began = time.perf_counter()
-        self._model(input_ids=self._ids, labels=self._ids, use_cache=False).loss.backward()
+        self._loss().backward()
         torch.nn.utils.clip_grad_norm_(self._trained, 1)
         self._optimizer.step()
         self._optimizer.zero_grad()
@@ -51,6 +63,19 @@ class Peer:
             elif re.fullmatch("aten::_scaled_dot_product.*(?<!backward)", event.key):
                 operators.add(event.key)
         return [*sorted(operators), *sorted(kernels)]
+
+    def _loss(self) -> Any:
+        if not self._chunked_loss:
+            return self._model(input_ids=self._ids, labels=self._ids, use_cache=False).loss
+
+        def summed(hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+            logits = self._base.lm_head(hidden).float()
+            return torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
+
+        hidden = self._base.model(input_ids=self._ids, use_cache=False).last_hidden_state[0, :-1]
+        targets = self._ids[0, 1:]
+        chunks = zip(hidden.split(LOSS_CHUNK_TOKENS), targets.split(LOSS_CHUNK_TOKENS), strict=True)
+        return sum(checkpoint(summed, *both, use_reentrant=False) for both in chunks) / len(targets)
 
 
 def _with_lora(base: transformers.PreTrainedModel) -> torch.nn.Module:

@@ -13,6 +13,7 @@ set_target_properties(nanobind-static PROPERTIES COMPILE_OPTIONS -w)
 # Opened only after Python has imported torch, so it needs no search path for LibTorch.
 add_library(longtune_torch MODULE src/backend/torch/module.cpp)
 target_link_libraries(longtune_torch PRIVATE longtune_cuda)
+target_link_options(longtune_torch PRIVATE LINKER:--no-undefined)
 
 # Each module has its own copy of the static libraries, and exports only its entry point.
 set_target_properties(_engine longtune_torch PROPERTIES CXX_VISIBILITY_PRESET hidden)

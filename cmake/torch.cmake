@@ -21,6 +21,7 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${torch_folder}/
 message(STATUS "Found PyTorch ${TORCH_VERSION}: ${torch_folder}")
 
 add_library(longtune_libtorch INTERFACE IMPORTED)
-target_include_directories(longtune_libtorch INTERFACE "${torch_folder}/include")
+# Searched last, since it holds a copy of fmt's headers that does not match the library we link.
+target_compile_options(longtune_libtorch INTERFACE "SHELL:-idirafter \"${torch_folder}/include\"")
 target_link_libraries(longtune_libtorch INTERFACE
   "${torch_folder}/lib/libtorch_cpu.so" "${torch_folder}/lib/libc10.so")

@@ -13,6 +13,10 @@ std::string size_text(int64_t bytes);       // 1.50 GiB
 std::string duration_text(double seconds);  // 2 min 5 s
 // "1 sample", "2,000 samples".
 std::string counted(int64_t number, std::string_view noun);
+// PyTorch's messages go on with a stack trace.
+inline std::string_view first_line(std::string_view text) {
+  return text.substr(0, text.find('\n'));
+}
 
 // An enum's names are a list in the order of its values.
 template <typename Enum, typename Names>

@@ -14,8 +14,9 @@ namespace {
 Path record_path(const Card& card, bool fused) {
   std::string driver_release;  // The driver itself tells only its version of CUDA.
   std::ifstream{"/sys/module/nvidia/version"} >> driver_release;
-  const uint64_t key = derive(0, fmt::format("{} {} {} {} " LONGTUNE_VERSION, card.name,
-                                             card.software, driver_release, fused));
+  const uint64_t key =
+      derive(0, fmt::format("{} {} {} {} {} " LONGTUNE_VERSION, card.name, card.capability,
+                            card.software, driver_release, fused));
   return cache_folder() / fmt::format("self-test-{:016x}.json", key);
 }
 

@@ -28,8 +28,10 @@ std::vector<NamedCase> elementwise_cases() {
       {"fill", [](Trial& t) { t.kernels().fill(t.output(narrow, tile, exact), 3); }},
       {"convert",
        [](Trial& t) {
-         const Tensor in = t.input(wide, tile);
-         t.kernels().convert(t.output(narrow, tile, exact), in);
+         for (const DType from : {wide, DType::float16}) {
+           const Tensor in = t.input(from, tile);
+           t.kernels().convert(t.output(narrow, tile, exact), in);
+         }
        }},
       {"add",
        [](Trial& t) {
@@ -50,6 +52,9 @@ std::vector<NamedCase> elementwise_cases() {
        [](Trial& t) {
          t.kernels().scatter_add_rows(t.updated(wide, tile, in_float32), t.input(narrow, tile),
                                       every_third(t), 6);
+         const Tensor reversed = t.indices(tokens, [](int64_t row) { return tokens - 1 - row; });
+         t.kernels().scatter_add_rows(t.updated(narrow, tile, in_float32), t.input(narrow, tile),
+                                      reversed, -1);
        }},
       {"swiglu",
        [](Trial& t) {
@@ -91,6 +96,9 @@ std::vector<NamedCase> norm_and_rotary_cases() {
                                          t.updated(wide, {1, width}, in_float32),
                                          t.input(narrow, tile), t.input(narrow, tile),
                                          t.input(narrow, {1, width}), epsilon, Write::add);
+           t.kernels().rms_norm_backward(t.output(narrow, tile, in_float32), {},
+                                         t.input(narrow, tile), t.input(narrow, tile),
+                                         t.input(narrow, {1, width}), epsilon, Write::assign);
          }
        }},
       {"add_and_norm",
@@ -118,6 +126,21 @@ std::vector<NamedCase> norm_and_rotary_cases() {
                                      t.input(narrow, {1, head_dim}), epsilon, t.input(wide, table));
        }},
   };
+}
+
+// The four products of a linear module.
+void gemm_case(Trial& t, int64_t rows) {
+  const Extent inputs{rows, tile.columns};
+  const Extent weight{200, inputs.columns};
+  const Extent outputs{rows, weight.rows};
+  const Tensor x = t.input(narrow, inputs);
+  const Tensor w = t.input(narrow, weight);
+  const Tensor d_y = t.input(narrow, outputs);
+  Kernels& kernels = t.kernels();
+  kernels.gemm(t.output(narrow, outputs, through_bfloat16), x, transposed(w), Write::assign, 1);
+  kernels.gemm(t.output(wide, outputs, in_float32), x, transposed(w), Write::assign, 1);
+  kernels.gemm(t.updated(narrow, inputs, {4096, 4, 2}), d_y, w, Write::add, 2);
+  kernels.gemm(t.updated(wide, weight, in_float32), transposed(d_y), x, Write::add, 0.5);
 }
 
 std::vector<NamedCase> training_cases() {
@@ -150,20 +173,8 @@ std::vector<NamedCase> training_cases() {
                                 {rule, 3, 0.5, 0.25, 0.1});
          }
        }},
-      {"gemm",
-       [](Trial& t) {
-         const Extent weight{200, tile.columns};
-         const Extent outputs{tokens, weight.rows};
-         const Tensor x = t.input(narrow, tile);
-         const Tensor w = t.input(narrow, weight);
-         const Tensor d_y = t.input(narrow, outputs);
-         Kernels& kernels = t.kernels();
-         kernels.gemm(t.output(narrow, outputs, through_bfloat16), x, transposed(w), Write::assign,
-                      1);
-         kernels.gemm(t.output(wide, outputs, in_float32), x, transposed(w), Write::assign, 1);
-         kernels.gemm(t.updated(narrow, tile, {4096, 4, 2}), d_y, w, Write::add, 2);
-         kernels.gemm(t.updated(wide, weight, in_float32), transposed(d_y), x, Write::add, 0.5);
-       }},
+      {"gemm", [](Trial& t) { gemm_case(t, tokens); }},
+      {"gemm", [](Trial& t) { gemm_case(t, 1); }},  // cuBLAS has other kernels for a vector.
   };
 }
 
@@ -212,7 +223,7 @@ std::vector<NamedCase> attention_cases() {
   }();
   const int64_t packed = boundaries.back();
   return {
-      {"merge_attention", AttentionCase{tokens, 50, {}}},
+      {"merge_attention", AttentionCase{tokens, 50, {}}, "attention"},
       {"attention", AttentionCase{150, 150, {.right = 0}, 128}},
       {"attention", AttentionCase{150, 70, {}}},
       {"attention", AttentionCase{1, 70, {}}},

@@ -14,14 +14,20 @@ Linear::Linear(WeightTable& table, const Spec& spec, const std::optional<Lora>& 
       lora->scale(), lora->dropout};
 }
 
-void Linear::forward(const Work& work, Tensor y, Tensor x, Write write) const {
+// The small terms come first, so that y is rounded only once at its full size.
+void Linear::forward(const Work& work, Tensor y, Tensor x) const {
   Kernels& kernels = work.kernels();
-  kernels.gemm(y, x, transposed(work.weights.value(matrix_)), write, 1);
-  if (bias_) kernels.add_bias(y, work.weights.value(*bias_));
-  if (!adapter_) return;
-  Scratch scratch = work.scratch();
-  kernels.gemm(y, project_down(work, scratch, x).value,
-               transposed(work.weights.value(adapter_->up)), Write::add, adapter_->scale);
+  if (adapter_) {
+    Scratch scratch = work.scratch();
+    kernels.gemm(y, project_down(work, scratch, x).value,
+                 transposed(work.weights.value(adapter_->up)), Write::assign, adapter_->scale);
+  }
+  if (bias_) {
+    if (!adapter_) kernels.fill(y, 0);
+    kernels.add_bias(y, work.weights.value(*bias_));
+  }
+  kernels.gemm(y, x, transposed(work.weights.value(matrix_)),
+               adapter_ || bias_ ? Write::add : Write::assign, 1);
 }
 
 void Linear::backward(const Work& work, Tensor d_x, Tensor d_y, Tensor x, Write write) const {

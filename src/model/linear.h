@@ -26,7 +26,7 @@ class Linear {
   // If not, backward does not look at x.
   bool learns() const { return matrix_.trained || adapter_; }
 
-  void forward(const Work& work, Tensor y, Tensor x, Write write = Write::assign) const;
+  void forward(const Work& work, Tensor y, Tensor x) const;
   void backward(const Work& work, Tensor d_x, Tensor d_y, Tensor x,
                 Write write = Write::assign) const;
 

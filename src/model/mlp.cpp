@@ -21,8 +21,8 @@ void Mlp::narrow(const Work& work, Tensor y, Tensor gate_up, Tensor x) const {
   Scratch scratch = work.scratch();
   const Tensor gated = scratch.take("mlp.gated", width_);
   work.kernels().swiglu(gated, gate_up);
-  work.kernels().convert(y, x);
-  down_.forward(work, y, gated, Write::add);
+  down_.forward(work, y, gated);
+  work.kernels().add(y, x);
 }
 
 void Mlp::backward(const Work& work, Tensor gradient, Tensor gate_up, Tensor x) const {

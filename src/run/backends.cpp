@@ -49,8 +49,6 @@ std::vector<Finding> test(Backend& backend, CardRecord record, const Options& op
   if (card) record.write(*card, own_kernels(options));
   if (record.passed) return findings;
 
-  // A kernel that crashes takes the process's CUDA context with it, and then its plain form fails
-  // too.
   const Finding& last = findings.back();
   fail(Failure::machine, "The self-test of {} failed on the {}: {}. {}", last.kernel,
        card ? card->name + " (" + card->software + ")" : "CPU", last.fault,

@@ -35,7 +35,13 @@ void examine(Json& report, const Options& options, Front& front) {
         "fused_kernel", message, "None is needed: its plain form is used, which is slower."));
     front.say(message + " Its plain form passed, and is used in its place.");
   }
-  if (options.flag("self_test") && findings.empty()) front.say("The self-test passed.");
+  if (!options.flag("self_test") || !findings.empty()) return;
+  if (options.text("backend") == "auto" && backend->traits().plain_row_kernels) {
+    report["problems"].push_back(problem("nvrtc", "The fused kernels could not be compiled.",
+                                         "Install PyTorch again, which brings NVRTC."));
+    return front.say("The self-test ran on plain kernels alone, which passed.");
+  }
+  front.say("The self-test passed.");
 }
 
 }  // namespace

@@ -17,8 +17,6 @@ import tiny  # noqa: E402
 from longtune import cli  # noqa: E402
 from stand_in import StandIn  # noqa: E402
 
-ERROR_RATIOS = pytest.StashKey[list]()
-
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run only the GPU's tests, on a real card")
@@ -27,7 +25,6 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if not config.getoption("gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    config.stash[ERROR_RATIOS] = []
     torch.set_num_threads(1)  # PyTorch's threads gain little here, and crawl on a busy machine.
     transformers.logging.disable_progress_bar()
 
@@ -39,17 +36,23 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item not in others]
 
 
-def pytest_terminal_summary(terminalreporter, config):
-    if config.stash[ERROR_RATIOS]:
-        ratio, test = max(config.stash[ERROR_RATIOS])
+def pytest_terminal_summary(terminalreporter):
+    ratios = [
+        (ratio, report.head_line)
+        for report in terminalreporter.getreports("passed")
+        for name, ratio in report.user_properties
+        if name == "error_ratio"
+    ]
+    if ratios:
+        ratio, test = max(ratios)
         terminalreporter.line(
             f"Worst bfloat16 gradient error: {ratio:.2f} of the peer's, in {test}"
         )
 
 
 @pytest.fixture
-def record_ratio(request):
-    return lambda ratio: request.config.stash[ERROR_RATIOS].append((ratio, request.node.name))
+def record_ratio(record_property):
+    return lambda ratio: record_property("error_ratio", ratio)
 
 
 @pytest.fixture(scope="session")

@@ -63,18 +63,35 @@ def bfloat16_gradients(model_folder, adapter, rows):
     return {name: weight.grad for name, weight in trained(model).items()}
 
 
-def train(model, batches, *, max_grad_norm=1, lr_scheduler_type="linear", warmup_steps=0, **rule):
-    """Takes a step for each batch, as Transformers' Trainer does, and returns the log."""
+def train(
+    model,
+    batches,
+    *,
+    max_grad_norm=1,
+    lr_scheduler_type="linear",
+    warmup_steps=0,
+    stored=torch.float64,
+    **rule,
+):
+    """Takes a step for each batch, as Transformers' Trainer does, and returns the log.
+
+    The model computes with the optimizer's masters as the type `stored` holds them.
+    """
     weights = list(trained(model).values())
-    optimizer = _optimizer(weights, **rule)
+    masters = [weight.detach().clone() for weight in weights]
+    optimizer = _optimizer(masters, **rule)
     schedule = transformers.get_scheduler(lr_scheduler_type, optimizer, warmup_steps, len(batches))
     log = []
     for batch in batches:
         mean, _ = loss_and_gradients(model, batch)
-        norm = torch.nn.utils.clip_grad_norm_(weights, max_grad_norm or torch.inf)
+        for master, weight in zip(masters, weights, strict=True):
+            master.grad = weight.grad
+        norm = torch.nn.utils.clip_grad_norm_(masters, max_grad_norm or torch.inf)
         log.append({"loss": mean, "grad_norm": norm.item()})
         optimizer.step()
         schedule.step()
+        for master, weight in zip(masters, weights, strict=True):
+            weight.data.copy_(master.to(stored))
     return log
 
 

@@ -65,7 +65,8 @@ def test_steps_and_evaluation_follow_the_reference(gpu, train, gpu_model, settin
     run = train(eval_dataset=held_back, eval_steps=3, max_steps=3, **rule, **SETTINGS[setting])
 
     expected = reference.load(gpu_model)
-    losses = [line["loss"] for line in reference.train(expected, [rows] * 3, **rule)]
+    log = reference.train(expected, [rows] * 3, stored=torch.bfloat16, **rule)
+    losses = [line["loss"] for line in log]
     losses.append(reference.loss(expected, held_back))
     assert losses[0] - losses[2] > 10 * tolerance.BFLOAT16_LOSS
     assert run.logged("loss") + run.logged("eval_loss") == pytest.approx(

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -14,10 +15,16 @@ FUSED_KERNELS = ["add_and_norm", "merge_attention", "optimize"]
 
 
 @pytest.fixture
-def new_card(stand_in, monkeypatch, tmp_path):
-    """A stand-in of which the cache knows nothing."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    return stand_in
+def new_card(stand_in):
+    """A stand-in that has had no self-test. Compiled kernels stay in the cache."""
+
+    def forget():
+        for record in Path(os.environ["XDG_CACHE_HOME"]).glob("longtune/self-test-*"):
+            record.unlink()
+
+    forget()
+    yield stand_in
+    forget()
 
 
 @pytest.fixture
@@ -97,7 +104,7 @@ def test_a_broken_fused_kernel_is_replaced(new_card, gpu_model, tmp_path, capfd,
 
 def test_the_doctor_reports_a_broken_fused_kernel_and_tries_it_again(new_card, command, sft):
     doctor = ["doctor", "--device=cuda", "--self_test", "--json"]
-    new_card.break_kernel("swiglu")
+    new_card.break_kernel("swiglu_backward")
     report = json.loads(command(*doctor).out)
     [problem] = report["problems"]
     assert (report["ok"], problem["cause"]) == (True, "fused_kernel")

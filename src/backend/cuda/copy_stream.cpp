@@ -10,7 +10,8 @@ constexpr unsigned without_timing = 2;  // CU_EVENT_DISABLE_TIMING
 
 }  // namespace
 
-CopyStream::CopyStream(const Driver& driver) : driver_(driver) {
+CopyStream::CopyStream(const Driver& driver, int64_t piece_bytes)
+    : driver_(driver), piece_bytes_(piece_bytes) {
   driver.create_stream(&stream_, non_blocking);
   driver.create_event(&computed_, without_timing);
   for (Handle& event : copied_) driver.create_event(&event, without_timing);
@@ -22,6 +23,25 @@ CopyStream::~CopyStream() {
   driver_.destroy_stream.quietly(stream_);
 }
 
+template <typename Body>
+void CopyStream::each_piece(uintptr_t address, int64_t bytes, Body body) const {
+  const Span all = Span{0, bytes}.shifted(static_cast<int64_t>(address));
+  for (int64_t begin = all.begin; begin < all.end;) {
+    const int64_t end = std::min(round_up(begin + 1, piece_bytes_), all.end);
+    body(Span{std::exchange(begin, end), end}.shifted(-all.begin));
+  }
+}
+
+Memory CopyStream::pinned(Memory pages) const {
+  auto* start = static_cast<char*>(pages.owner.get());
+  each_piece(pages.address, pages.bytes, [&](Span piece) {
+    driver_.pin(start + piece.begin, piece.size(), 0);
+    const auto unpin = [this, rest = pages.owner](void* at) { driver_.unpin.quietly(at); };
+    pages.owner = {start + piece.begin, unpin};
+  });
+  return pages;
+}
+
 Event CopyStream::copy(Tensor to, Tensor from) {
   ensure(to.contiguous() && from.contiguous() && to.dtype() == from.dtype() &&
              to.size() == from.size(),
@@ -29,7 +49,9 @@ Event CopyStream::copy(Tensor to, Tensor from) {
   if (to.empty()) return {};
   driver_.record_event(computed_, compute_stream);
   driver_.wait_for_event(stream_, computed_, 0);
-  driver_.copy(to.address(), from.address(), to.bytes(), stream_);
+  each_piece((to.space() == Space::host ? to : from).address(), to.bytes(), [&](Span piece) {
+    driver_.copy(to.address() + piece.begin, from.address() + piece.begin, piece.size(), stream_);
+  });
   driver_.record_event(event_of(++started_), stream_);
   return {started_};
 }

@@ -10,10 +10,14 @@ namespace longtune::cuda {
 // Copies on a stream of their own, tied to the compute stream by events. The host never waits.
 class CopyStream {
  public:
-  explicit CopyStream(const Driver& driver);
+  // Host memory is pinned in pieces that end at multiples of `piece_bytes`.
+  CopyStream(const Driver& driver, int64_t piece_bytes);
   CopyStream(const CopyStream&) = delete;
   CopyStream& operator=(const CopyStream&) = delete;
   ~CopyStream();
+
+  // The same pages, pinned for as long as they last.
+  Memory pinned(Memory pages) const;
 
   // As Backend has them.
   Event copy(Tensor to, Tensor from);
@@ -25,7 +29,12 @@ class CopyStream {
   // safe to wait for.
   Handle event_of(int64_t copy) const { return copied_.at(copy % std::ssize(copied_)); }
 
+  // Calls `body(offsets)` for each piece of so many bytes from a host address on.
+  template <typename Body>
+  void each_piece(uintptr_t address, int64_t bytes, Body body) const;
+
   const Driver& driver_;
+  int64_t piece_bytes_;
   Handle stream_ = nullptr;
   Handle computed_ = nullptr;
   std::array<Handle, 64> copied_{};

@@ -14,11 +14,14 @@
 #include "backend/host_backend.h"
 #include "core/error.h"
 #include "core/random.h"
+#include "core/text.h"
 
 namespace longtune::cuda {
 namespace {
 
 constexpr int oldest_capability = 80;  // bfloat16 and flash attention
+// Some drivers refuse to pin 512 GiB in one call.
+constexpr int64_t pinned_piece_bytes = int64_t{1} << 37;
 
 Card measured(const Driver& driver, Card card) {
   size_t free = 0;
@@ -60,6 +63,16 @@ Card select_card(const Driver& driver, int index) {
   return measured(driver, card);
 }
 
+template <typename Action>
+void blaming_the_machine(Action action) {
+  try {
+    action();
+  } catch (const c10::Error& error) {
+    fail(Failure::machine, "PyTorch cannot use the GPU: {}. See nvidia-smi for what else uses it.",
+         first_line(error.what()));
+  }
+}
+
 c10::Device start_pytorch(int index, const Card& card) {
   const c10::Device device{c10::kCUDA, static_cast<c10::DeviceIndex>(index)};
   if (!at::hasCUDA()) {
@@ -68,9 +81,11 @@ c10::Device start_pytorch(int index, const Card& card) {
          "scripts/setup installs the build that suits the driver.",
          card.name, card.software);
   }
-  at::globalContext().lazyInitDevice(c10::kCUDA);
-  at::accelerator::setDeviceIndex(device.index());
-  at::accelerator::setCurrentStream(c10::Stream{c10::Stream::DEFAULT, device});
+  blaming_the_machine([&] {
+    at::globalContext().lazyInitDevice(c10::kCUDA);
+    at::accelerator::setDeviceIndex(device.index());
+    at::accelerator::setCurrentStream(c10::Stream{c10::Stream::DEFAULT, device});
+  });
   return device;
 }
 
@@ -80,7 +95,7 @@ class CudaBackend final : public Backend {
       : driver_(stand_in ? stand_in->driver_library : driver_library),
         card_(select_card(driver_, request.index)),
         device_(stand_in ? c10::kCPU : start_pytorch(request.index, card_)),
-        copies_(driver_),
+        copies_(driver_, stand_in ? stand_in->pinned_piece_bytes : pinned_piece_bytes),
         kernels_(driver_, device_, request.fused ? load_fused_kernels(request) : Launch{}) {
     at::globalContext().setAllowBF16ReductionCuBLAS(false);
   }
@@ -97,17 +112,9 @@ class CudaBackend final : public Backend {
 
   // Pinning our own pages is exact, where PyTorch would round up to a power of two.
   Memory allocate(Space space, int64_t bytes) override {
-    const auto size = static_cast<size_t>(std::max<int64_t>(bytes, 1));
-    if (space == Space::host) {
-      Memory memory = allocate_pages(space, bytes);
-      void* pages = memory.owner.get();
-      driver_.pin(pages, size, 0);
-      memory.owner = {
-          pages, [this, mapped = memory.owner](void* pinned) { driver_.unpin.quietly(pinned); }};
-      return memory;
-    }
+    if (space == Space::host) return copies_.pinned(allocate_pages(space, bytes));
     Address address = 0;
-    driver_.allocate(&address, size);
+    driver_.allocate(&address, static_cast<size_t>(std::max<int64_t>(bytes, 1)));
     const auto give_back = [this, address](void* /*none*/) { driver_.free.quietly(address); };
     return {space, address, bytes, {static_cast<void*>(nullptr), give_back}, {}};
   }
@@ -131,7 +138,7 @@ class CudaBackend final : public Backend {
   void reserve_temporaries(int64_t bytes) override {
     if (!device_.is_cuda()) return;
     empty_pytorch_cache();
-    at::empty({bytes}, at::device(device_).dtype(at::kByte));
+    blaming_the_machine([&] { at::empty({bytes}, at::device(device_).dtype(at::kByte)); });
   }
 
  private:

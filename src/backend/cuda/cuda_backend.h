@@ -17,8 +17,9 @@ struct CudaRequest {
 
 // What tests put in the place of a GPU.
 struct StandIn {
-  std::string
-      driver_library;  // its device memory is the host's, so PyTorch's tensors are the CPU's
+  // Its device memory is the host's, so PyTorch's tensors are the CPU's.
+  std::string driver_library;
+  int64_t pinned_piece_bytes = 1 << 20;
 };
 
 // cuBLAS and flash attention through PyTorch, our own row kernels through NVRTC, and memory,

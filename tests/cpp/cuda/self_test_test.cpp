@@ -5,6 +5,7 @@
 #include <cmath>
 #include <map>
 
+#include "backend/cuda/device/arguments.h"
 #include "backend/torch/torch_backend.h"
 #include "cuda/on_stand_in.h"
 #include "diagnose/self_test_cases.h"
@@ -59,6 +60,14 @@ TEST_F(SelfTest, PassesWithHalfOfEveryToleranceToSpare) {
       EXPECT_LE(share, 0.5) << kernel;
     }
   }
+}
+
+TEST_F(SelfTest, LaunchesEveryFusedKernel) {
+  EXPECT_TRUE(self_test(*gpu_, *reference_).empty());
+#define LONGTUNE_NAME(Kernel) entry_name(cuda::fused::Kernel{}),
+  const std::set<std::string> all{LONGTUNE_EACH_FUSED_KERNEL(LONGTUNE_NAME)};
+#undef LONGTUNE_NAME
+  EXPECT_EQ(stand_in::readings().launched, all);
 }
 
 TEST_F(SelfTest, ReplacesABrokenFusedKernel) {

@@ -85,7 +85,7 @@ TEST_P(GpuStep, IsAtMostTwiceAsFarFromFloat32AsTheCpuInBfloat16) {
   RecordProperty("share_of_allowed", fmt::format("{:.2f}", error / allowed));
   EXPECT_LE(error, allowed);
   EXPECT_GT(stand_in::readings().flash_calls, 0);
-  EXPECT_EQ(stand_in::readings().launches > 0, GetParam().fused);
+  EXPECT_NE(stand_in::readings().launched.empty(), GetParam().fused);
 
   stand_in::settings().broken = {"attention"};
   EXPECT_GT(distance(on_gpu(Keep::all, Home::device), truth), allowed);

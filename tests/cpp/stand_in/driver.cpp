@@ -73,7 +73,7 @@ void run_kernel(const Cubin::Kernel& kernel, unsigned blocks, unsigned threads, 
   require(threads >= 1 && threads <= kernel.most_threads, "a block has threads that fit");
   require(has_kernel(kernel.name), "a kernel is compiled for the host too");
   gpu().streams.compute();
-  ++gpu().readings.launches;
+  gpu().readings.launched.insert(kernel.name);
   if (is_broken(in_words(kernel.name))) return;
   const Shown device_memory{gpu().memory.allocations()};
   const Hidden host_memory{gpu().pinned.registrations()};

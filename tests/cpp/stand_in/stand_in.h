@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -22,7 +23,7 @@ struct Settings {
 
 struct Readings {
   int64_t host_waits = 0;
-  int64_t launches = 0;  // of fused kernels
+  std::set<std::string> launched;  // the entry points of fused kernels
   int64_t flash_calls = 0;
   int64_t peak_temporary_bytes = 0;  // what PyTorch's operators allocated
   int64_t peak_bytes = 0;            // those and the driver's allocations
