@@ -50,6 +50,9 @@ target_compile_definitions(longtune_engine PRIVATE LONGTUNE_VERSION="${PROJECT_V
 if(LONGTUNE_PYTHON OR LONGTUNE_TESTS)
   include(cmake/torch.cmake)
   longtune_library(longtune_torch_backend src/backend/torch/torch_*.cpp)
+  # Apart, since c10d's headers are slow to compile.
+  set_source_files_properties(src/backend/torch/torch_network.cpp
+    PROPERTIES UNITY_GROUP UnifiedSource_network)
   target_link_libraries(longtune_torch_backend PUBLIC longtune_core PRIVATE longtune_libtorch)
   include(cmake/cuda.cmake)
 endif()

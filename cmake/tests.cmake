@@ -31,7 +31,7 @@ longtune_test(kernel_tests kernels longtune_cpu longtune_torch_backend longtune_
 longtune_test(engine_tests engine longtune_engine)
 longtune_test(cuda_tests cuda
   longtune_engine longtune_torch_backend longtune_stand_in longtune_libtorch)
-target_sources(cuda_tests PRIVATE tests/cpp/engine/tiny.cpp)
+target_sources(cuda_tests PRIVATE tests/cpp/engine/tiny.cpp tests/cpp/engine/threads.cpp)
 
 add_executable(kernel_bench bench/kernels.cpp)
 target_link_libraries(kernel_bench PRIVATE longtune_cpu hwy::hwy)

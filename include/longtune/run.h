@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "longtune/error.h"
+#include "longtune/rank.h"
 
 namespace longtune {
 
@@ -65,6 +66,24 @@ class Front {
   virtual std::filesystem::path torch_library() {
     throw Error(Failure::input, "This program has no PyTorch back end.");
   }
+
+  // The rest is for runs on several devices, which have a process each.
+
+  // Runs the command as so many ranks on this host, and returns the first one's result.
+  virtual std::string launch(std::string_view /*command*/, std::string_view /*options_json*/,
+                             int64_t /*ranks*/) {
+    throw Error(Failure::input, "This program runs on one device. Give --devices 1.");
+  }
+
+  virtual Rank rank() { return {}; }
+
+  // Registers with c10d a process group that has the ranks' store, and gives its name.
+  virtual std::string open_group() { return {}; }
+  // Gives that group Gloo for the CPU, and NCCL if the device is "cuda". It waits for all ranks.
+  virtual void connect_group() {}
+
+  // The error that is about to be thrown is shown to the user by other means, once for all ranks.
+  virtual void error_is_shown() {}
 };
 
 // Runs "sft", "plan sft", "merge" or "doctor". The options are a JSON object with the command

@@ -1,13 +1,18 @@
 """The command line: one message and an exit code for every failure."""
 
+import contextlib
 import json
 import os
 import signal
 import sys
+import time
+from typing import NoReturn
 
-from longtune import _engine, commands
+from longtune import _engine, commands, group
 from longtune.errors import DoesNotFitError, InputError, LongtuneError, MachineError
 from longtune.terminal import printable
+
+_SECONDS_FOR_THE_FIRST_RANK = 10
 
 
 def main() -> int:
@@ -16,15 +21,37 @@ def main() -> int:
         sys.stdout.flush()
     except BrokenPipeError:  # The reader has seen enough. Python would flush again on its way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except LongtuneError as error:
-        return _report(str(error), error.exit_code)
     except KeyboardInterrupt:
-        return _report("Interrupted.", 128 + signal.SIGINT)
-    except Exception as error:
-        if os.environ.get("LONGTUNE_TRACEBACK"):
-            raise
-        return _report(f"A fault in longtune: {error!r}. LONGTUNE_TRACEBACK=1 shows where.", 1)
+        print("longtune: Interrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except Exception as fault:
+        error = fault if isinstance(fault, LongtuneError) else as_own_fault(fault)
+        if group.has_met():
+            leave(report(error))
+        # Ranks that have not met all find the same fault, and the launcher ends them together.
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            time.sleep(_SECONDS_FOR_THE_FIRST_RANK)
+        return report(error)
     return 0
+
+
+def as_own_fault(error: Exception) -> LongtuneError:
+    if os.environ.get("LONGTUNE_TRACEBACK"):
+        raise error
+    return LongtuneError(f"A fault in longtune: {error!r}. LONGTUNE_TRACEBACK=1 shows where.")
+
+
+def report(error: LongtuneError) -> int:
+    if not error.shown:
+        print(f"longtune: {printable(str(error))}", file=sys.stderr)
+    return error.exit_code
+
+
+def leave(exit_code: int) -> NoReturn:
+    """Ends a rank at once, since clearing up a broken process group can hang."""
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    os._exit(exit_code)
 
 
 def _run(words: list[str]) -> None:
@@ -41,8 +68,3 @@ def _run(words: list[str]) -> None:
         raise DoesNotFitError("\n".join(result["advice"]))
     if result.get("ok") is False:
         raise MachineError("\n".join(problem["message"] for problem in result["problems"]))
-
-
-def _report(message: str, exit_code: int) -> int:
-    print(f"longtune: {printable(message)}", file=sys.stderr)
-    return exit_code

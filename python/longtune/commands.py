@@ -48,13 +48,17 @@ def run(command: str, keywords: Mapping[str, Any], *, print_json: bool = False) 
     merged: dict[str, Any] = {}
     for file in files if isinstance(files, list | tuple) else [files]:
         merged |= _read_config(command, Path(str(file)))
-    if os.environ.get("WORLD_SIZE", "1") != "1":
-        raise InputError("longtune runs on one device. Start it without torchrun.")
-    with Front(rows) as front:
-        result: Result = json.loads(_engine.run(command, _as_json(merged | options), front))
-    if print_json and front.wants_json:
+    text, wants_json = run_engine(command, _as_json(merged | options), rows)
+    result: Result = json.loads(text)
+    if print_json and wants_json:
         print(json.dumps(result, indent=2))
     return result
+
+
+def run_engine(command: str, options: str, rows: Mapping[str, Any]) -> tuple[str, bool]:
+    """The result as JSON, and whether this process was asked to print it so."""
+    with Front(rows) as front:
+        return _engine.run(command, options, front), front.wants_json
 
 
 def _read_config(command: str, path: Path) -> dict[str, Any]:

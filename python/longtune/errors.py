@@ -5,6 +5,7 @@ class LongtuneError(Exception):
     """The run failed."""
 
     exit_code = 1
+    shown = False  # whether another rank has told the user
 
 
 class InputError(LongtuneError, ValueError):

@@ -8,13 +8,11 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from longtune import _engine, hub
-from longtune.errors import InputError, MachineError
+from longtune import _engine, group, hub, launch
+from longtune.errors import InputError, LongtuneError, MachineError
 from longtune.rows import Row, open_split
 from longtune.terminal import Terminal
 from longtune.tokens import Encoder, load_tokenizer
-
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
 class Front:
@@ -26,15 +24,20 @@ class Front:
         self._terminal = Terminal()
         self._handlers_before: dict[int, Any] | None = None
         self._stop = False
-        self.progress = self._terminal.progress
-        self.warn = self._terminal.warn
-        self.download = hub.download
+        self._rank = group.own_rank()
+        self._leads = self._rank.number == 0
+        self._group: group.Group | None = None
+        self._error_is_shown = False
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self._terminal.close()
+        if isinstance(error, LongtuneError):
+            error.shown = self._error_is_shown
+        if self._group is not None:
+            self._group.close(orderly=error is None)
         for number, handler in (self._handlers_before or {}).items():
             signal.signal(number, handler or signal.SIG_DFL)
 
@@ -42,12 +45,22 @@ class Front:
         self._options = json.loads(options) | dict(self._rows)
 
     def say(self, text: str) -> None:
-        if not self.wants_json:
+        if self._leads and not self.wants_json:
             self._terminal.say(text)
+
+    def warn(self, text: str) -> None:
+        self._terminal.warn(text if self._rank.ranks == 1 else f"Rank {self._rank.number}: {text}")
+
+    def progress(self, step: int, steps: int, loss: float, speed: float, left: float) -> None:
+        if self._leads:
+            self._terminal.progress(step, steps, loss, speed, left)
+
+    def download(self, name: str, revision: str, with_weights: bool) -> Path:
+        return hub.download(name, revision, with_weights, shows_progress=self._leads)
 
     @property
     def wants_json(self) -> bool:
-        return bool(self._options["json"])
+        return self._leads and bool(self._options["json"])
 
     def read_samples(
         self, evaluation: bool, folder: Path, add: Callable[[list[int], list[int], str], None]
@@ -87,7 +100,9 @@ class Front:
     def stop_requested(self) -> bool:
         """The first call is the start of training: from then on, a signal saves the work."""
         if self._handlers_before is None and threading.current_thread() is threading.main_thread():
-            self._handlers_before = {n: signal.signal(n, self._request_stop) for n in _STOP_SIGNALS}
+            self._handlers_before = {
+                n: signal.signal(n, self._request_stop) for n in launch.STOP_SIGNALS
+            }
         return self._stop
 
     def torch_library(self) -> Path:
@@ -101,6 +116,23 @@ class Front:
                 "installed. Install longtune again, with pip's --no-build-isolation."
             )
         return Path(_engine.__file__).with_name("liblongtune_torch.so")
+
+    def launch(self, command: str, options: str, ranks: int) -> str:
+        return launch.launch(command, options, self._rows, ranks)
+
+    def rank(self) -> list[int]:
+        return list(self._rank)
+
+    def open_group(self) -> str:
+        self._group = group.Group(self._rank)
+        return self._group.name
+
+    def connect_group(self) -> None:
+        if self._group is not None:
+            self._group.connect(cuda=self._options["device"] == "cuda")
+
+    def error_is_shown(self) -> None:
+        self._error_is_shown = True
 
     def _request_stop(self, *_: object) -> None:
         self._stop = True

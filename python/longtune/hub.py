@@ -11,13 +11,14 @@ _WEIGHTS = ["model*.safetensors", "adapter_model.safetensors"]
 _OTHER_FORMATS = ["original/*", "onnx/*", "runs/*", "checkpoint-*/*"]
 
 
-def download(name: str, revision: str, with_weights: bool) -> Path:
+def download(name: str, revision: str, with_weights: bool, *, shows_progress: bool = True) -> Path:
     import huggingface_hub
     from huggingface_hub.errors import HFValidationError
     from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
     # Only weights take long enough for a bar, and a log file wants none.
-    (enable_progress_bars if with_weights and sys.stderr.isatty() else disable_progress_bars)()
+    wants_bar = shows_progress and with_weights and sys.stderr.isatty()
+    (enable_progress_bars if wants_bar else disable_progress_bars)()
     try:
         return Path(
             huggingface_hub.snapshot_download(

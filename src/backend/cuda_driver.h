@@ -52,6 +52,7 @@ class Driver {
 
  public:
   Function<int*> version{this, "cuDriverGetVersion"};
+  Function<int*> device_count{this, "cuDeviceGetCount"};
   Function<int*, int> device{this, "cuDeviceGet"};
   Function<char*, int, int> device_name{this, "cuDeviceGetName"};
   Function<int*, int, int> device_attribute{this, "cuDeviceGetAttribute"};

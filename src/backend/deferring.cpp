@@ -70,4 +70,17 @@ void Deferring::poison(Tensor tensor) {
   }
 }
 
+Ticket DeferringNetwork::start(const Exchange& exchange) {
+  for (const Exchange::Transfer& receive : exchange.receives) backend_.poison(receive.tensor);
+  pending_.push_back(exchange);
+  return {done_ + std::ssize(pending_)};
+}
+
+void DeferringNetwork::wait(Ticket ticket) {
+  for (; done_ < ticket.number; ++done_) {
+    inner_.run(pending_.front());
+    pending_.pop_front();
+  }
+}
+
 }  // namespace longtune

@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "backend/backend.h"
+#include "backend/network.h"
 
 namespace longtune {
 
@@ -20,6 +21,9 @@ class Deferring : public Backend {
   void wait(Event event) override;
   void finish() override;
 
+  // Fills a tensor with NaN, after the kernels so far.
+  void poison(Tensor tensor);
+
  private:
   struct Copy {
     Tensor to;
@@ -27,11 +31,26 @@ class Deferring : public Backend {
   };
 
   bool awaits_a_copy(Tensor tensor) const;
-  void poison(Tensor tensor);
 
   Backend& inner_;
   Memory poison_;  // on the host, to be copied from
   std::deque<Copy> pending_;
+  int64_t done_ = 0;
+};
+
+// The same for a network's exchanges.
+class DeferringNetwork final : public Network {
+ public:
+  DeferringNetwork(Network& inner, Deferring& backend)
+      : Network(inner.rank()), inner_(inner), backend_(backend) {}
+
+  Ticket start(const Exchange& exchange) override;
+  void wait(Ticket ticket) override;
+
+ private:
+  Network& inner_;
+  Deferring& backend_;
+  std::deque<Exchange> pending_;
   int64_t done_ = 0;
 };
 

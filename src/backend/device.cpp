@@ -28,8 +28,9 @@ void in_pieces(Tensor tensor, Tensor staging, Body body) {
 
 }  // namespace
 
-Device::Device(Backend& backend, ArenaBytes sizes)
+Device::Device(Backend& backend, ArenaBytes sizes, Network& network)
     : backend_(backend),
+      network_(network),
       device_arena_(backend.allocate(Space::device, sizes.device)),
       host_arena_(backend.allocate(Space::host, sizes.host)),
       staging_(host_arena_.take(Part::transfers, "staging", DType::byte, 1, buffer_bytes)),
@@ -41,8 +42,12 @@ Device::Device(Backend& backend, ArenaBytes sizes)
 // Nothing may be in flight when the arenas go.
 Device::~Device() {
   try {
+    network_.wait_for_all();
+  } catch (const std::exception&) {  // Neither a broken link nor a broken device has anything.
+  }
+  try {
     backend_.finish();
-  } catch (const std::exception&) {  // A broken device has nothing in flight.
+  } catch (const std::exception&) {
   }
 }
 

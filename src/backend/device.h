@@ -1,5 +1,7 @@
 #pragma once
 
+#include <utility>
+
 #include "backend/backend.h"
 #include "backend/rehearsal.h"
 
@@ -18,16 +20,17 @@ struct Footprint {
   bool operator==(const Footprint&) const = default;
 };
 
-// A back end with its two arenas: all the memory that one rank ever takes.
+// A back end with its network and its two arenas: all the memory that one rank ever takes.
 class Device {
  public:
   // A rehearsal ignores the sizes.
-  Device(Backend& backend, ArenaBytes sizes);
+  Device(Backend& backend, ArenaBytes sizes, Network& network = no_network());
   Device(const Device&) = delete;
   Device& operator=(const Device&) = delete;
   ~Device();
 
   Backend& backend() const { return backend_; }
+  Network& network() const { return network_; }
   Kernels& kernels() const { return backend_.kernels(); }
   Arena& arena(Space space) { return space == Space::device ? device_arena_ : host_arena_; }
   Footprint peak() const { return {device_arena_.peak(), host_arena_.peak()}; }
@@ -45,6 +48,26 @@ class Device {
   // work and stand next to each other: a rehearsal runs one of them and multiplies.
   template <typename Kind, typename Body>
   void repeat(Span range, Kind kind, Body body) const {
+    each_run(range, kind, body, [&](Rehearsal& rehearsal, Span run) {
+      rehearsal.multiplied(static_cast<double>(run.size()), [&] { body(run.begin); });
+    });
+  }
+
+  // The same, but from one index of a kind to the next the work may grow by a constant. A rehearsal
+  // runs the first and the last.
+  template <typename Kind, typename Body>
+  void repeat_growing(Span range, Kind kind, Body body) const {
+    each_run(range, kind, body, [&](Rehearsal& rehearsal, Span run) {
+      if (run.size() == 1) return body(run.begin);
+      for (const int64_t index : {run.begin, run.end - 1}) {
+        rehearsal.multiplied(static_cast<double>(run.size()) / 2, [&] { body(index); });
+      }
+    });
+  }
+
+ private:
+  template <typename Kind, typename Body, typename Fold>
+  void each_run(Span range, Kind kind, Body body, Fold fold) const {
     Rehearsal* rehearsal = backend_.rehearsal();
     if (rehearsal == nullptr || rehearsal->loops() == Loops::unrolled) {
       for (int64_t index = range.begin; index < range.end; ++index) body(index);
@@ -52,12 +75,10 @@ class Device {
     }
     while (!range.empty()) {
       const int64_t end = end_of_run(range, kind);
-      rehearsal->multiplied(end - range.begin, [&] { body(range.begin); });
-      range.begin = end;
+      fold(*rehearsal, {std::exchange(range.begin, end), end});
     }
   }
 
- private:
   template <typename Kind>
   static int64_t end_of_run(Span range, Kind kind) {
     const auto first = kind(range.begin);
@@ -71,6 +92,7 @@ class Device {
   }
 
   Backend& backend_;
+  Network& network_;
   Arena device_arena_;
   Arena host_arena_;
   Tensor staging_;

@@ -43,6 +43,27 @@ Event Rehearsal::copy(Tensor to, Tensor /*from*/) {
   return {};
 }
 
+// Links carry both directions at once, so the busier one counts.
+Ticket Rehearsal::start(const Exchange& exchange) {
+  const auto traffic_of = [&](const std::vector<Exchange::Transfer>& transfers) {
+    const Span host = Span{0, rank().local_count}.shifted(rank().index - rank().local_index);
+    Traffic traffic;
+    for (const auto& [peer, tensor] : transfers) {
+      ensure(tensor.contiguous(), "an exchange has contiguous tensors");
+      (host.holds({peer, peer + 1}) ? traffic.within_host : traffic.between_hosts) +=
+          times_ * static_cast<double>(tensor.bytes());
+    }
+    return traffic;
+  };
+  const Traffic out = traffic_of(exchange.sends);
+  const Traffic in = traffic_of(exchange.receives);
+  Traffic& total = exchange.blocking ? tally_.blocking : tally_.overlapped;
+  total.within_host += std::max(out.within_host, in.within_host);
+  total.between_hosts += std::max(out.between_hosts, in.between_hosts);
+  if (!exchange.empty()) tally_.launches += times_;
+  return {};
+}
+
 void Rehearsal::launch(std::initializer_list<Tensor> touched) {
   for (const Tensor& tensor : touched) {
     ensure(tensor.space() == Space::device, "kernels touch only the device's memory");

@@ -1,8 +1,17 @@
 #pragma once
 
 #include "backend/backend.h"
+#include "backend/network.h"
 
 namespace longtune {
+
+// Bytes that went one way between this rank and others.
+struct Traffic {
+  double within_host = 0;
+  double between_hosts = 0;
+
+  bool operator==(const Traffic&) const = default;
+};
 
 // The work that a rehearsal has seen. Counts pass 2^63 on long samples, so they are doubles.
 struct Tally {
@@ -10,7 +19,9 @@ struct Tally {
   double attention_operations = 0;
   double kernel_bytes = 0;  // read and written by kernels
   double copied_bytes = 0;  // between the device and the host
-  double launches = 0;      // kernels and copies
+  double launches = 0;      // kernels, copies and exchanges
+  Traffic overlapped;
+  Traffic blocking;
 
   bool operator==(const Tally&) const = default;
 };
@@ -20,18 +31,19 @@ enum class Loops { folded, unrolled };
 
 // The back end that planning runs the real step on. It holds no data and only counts. Its memory
 // has no end, so an arena's peak on it is what a real run must take.
-class Rehearsal final : public Backend, private Kernels {
+class Rehearsal final : public Backend, public Network, private Kernels {
  public:
-  explicit Rehearsal(Traits traits, Loops loops = Loops::folded) : traits_(traits), loops_(loops) {}
+  explicit Rehearsal(Traits traits, Rank rank = {}, Loops loops = Loops::folded)
+      : Network(rank), traits_(traits), loops_(loops) {}
 
   const Tally& tally() const { return tally_; }
   Loops loops() const { return loops_; }
 
   // Runs `body` once and counts it `times` times.
   template <typename Body>
-  void multiplied(int64_t times, Body body) {
+  void multiplied(double times, Body body) {
     const double outer = times_;
-    times_ *= static_cast<double>(times);
+    times_ *= times;
     body();
     times_ = outer;
   }
@@ -43,6 +55,9 @@ class Rehearsal final : public Backend, private Kernels {
   void wait(Event /*event*/) override {}
   void finish() override {}
   Rehearsal* rehearsal() override { return this; }
+
+  Ticket start(const Exchange& exchange) override;
+  void wait(Ticket /*ticket*/) override {}
 
  private:
   void launch(std::initializer_list<Tensor> touched);

@@ -42,12 +42,22 @@ Units best_fit(const TokenStore& samples, int64_t capacity) {
 
 }  // namespace
 
+Dataset::Dataset(TokenStore samples, const Units& units) : samples_(std::move(samples)) {
+  for (const auto& unit : units) {
+    members_.insert(members_.end(), unit.begin(), unit.end());
+    unit_ends_.push_back(std::ssize(members_));
+  }
+}
+
+std::span<const int64_t> Dataset::members_of(int64_t unit) const {
+  const auto end = unit_ends_.begin() + unit;
+  return {members_.begin() + (unit == 0 ? 0 : *(end - 1)), members_.begin() + *end};
+}
+
 std::vector<Sample> Dataset::samples_of(std::span<const int64_t> units) const {
   std::vector<Sample> samples;
   for (const int64_t unit : units) {
-    for (const int64_t sample : units_[static_cast<size_t>(unit)]) {
-      samples.push_back(samples_[sample]);
-    }
+    for (const int64_t sample : members_of(unit)) samples.push_back(samples_[sample]);
   }
   return samples;
 }
@@ -62,9 +72,9 @@ int64_t Dataset::longest_sample() const {
 
 int64_t Dataset::largest_batch_tokens(int64_t batch_size) const {
   std::vector<int64_t> tokens;
-  for (const auto& unit : units_) {
+  for (int64_t unit = 0; unit < units(); ++unit) {
     tokens.push_back(0);
-    for (const int64_t sample : unit) tokens.back() += samples_[sample].length;
+    for (const int64_t sample : members_of(unit)) tokens.back() += samples_[sample].length;
   }
   const auto end = tokens.begin() + std::min(batch_size, units());
   std::nth_element(tokens.begin(), end, tokens.end(), std::greater<>{});
@@ -72,13 +82,13 @@ int64_t Dataset::largest_batch_tokens(int64_t batch_size) const {
 }
 
 Dataset Dataset::subset(std::span<const int64_t> units) const {
-  Dataset subset{{}, {}};
+  Dataset subset;
   for (const int64_t unit : units) {
-    auto& members = subset.units_.emplace_back();
-    for (const int64_t sample : units_[static_cast<size_t>(unit)]) {
-      members.push_back(subset.samples_.size());
+    for (const int64_t sample : members_of(unit)) {
+      subset.members_.push_back(subset.samples_.size());
       subset.samples_.add(samples_[sample]);
     }
+    subset.unit_ends_.push_back(subset.samples_.size());
   }
   return subset;
 }
@@ -141,9 +151,9 @@ void DatasetBuilder::cut_into_blocks() {
 Dataset DatasetBuilder::finish(std::string_view name) {
   if (rules_.packing == Packing::wrapped) cut_into_blocks();
   if (samples_.size() == 0) refuse("{} has no token to train on ({}).", name, counts());
-  Units units = rules_.packing == Packing::best_fit ? best_fit(samples_, *rules_.max_length)
-                                                    : each_alone(samples_.size());
-  return {std::move(samples_), std::move(units)};
+  const Units units = rules_.packing == Packing::best_fit ? best_fit(samples_, *rules_.max_length)
+                                                          : each_alone(samples_.size());
+  return {std::move(samples_), units};
 }
 
 std::string DatasetBuilder::summary(std::string_view name, const Dataset& finished) const {

@@ -22,11 +22,11 @@ struct DataRules {
 // Samples, grouped into the units that a batch size counts: each by itself, or a packed row.
 class Dataset {
  public:
-  Dataset(TokenStore samples, std::vector<std::vector<int64_t>> units)
-      : samples_(std::move(samples)), units_(std::move(units)) {}
+  Dataset() = default;
+  Dataset(TokenStore samples, const std::vector<std::vector<int64_t>>& units);
 
   const TokenStore& samples() const { return samples_; }
-  int64_t units() const { return std::ssize(units_); }
+  int64_t units() const { return std::ssize(unit_ends_); }
   std::vector<Sample> samples_of(std::span<const int64_t> units) const;
   int64_t longest_sample() const;
   // The most tokens that any batch of this many units can hold.
@@ -35,11 +35,21 @@ class Dataset {
   // Moves `count` units, chosen by the seed, to a data set of their own.
   Dataset hold_out(int64_t count, uint64_t seed);
 
+  // As TokenStore has it.
+  template <typename Visit>
+  void each_array(Visit visit) {
+    samples_.each_array(visit);
+    visit(members_);
+    visit(unit_ends_);
+  }
+
  private:
+  std::span<const int64_t> members_of(int64_t unit) const;
   Dataset subset(std::span<const int64_t> units) const;
 
   TokenStore samples_;
-  std::vector<std::vector<int64_t>> units_;
+  std::vector<int64_t> members_;  // the samples of all units, one unit after another
+  std::vector<int64_t> unit_ends_;
 };
 
 // Checks, cuts and packs rows as they are tokenized, and counts all that it leaves out.

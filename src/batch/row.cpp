@@ -1,29 +1,87 @@
 #include "batch/row.h"
 
+#include <algorithm>
+#include <set>
+
+#include "batch/order.h"
 #include "core/error.h"
 
 namespace longtune {
+namespace {
 
-Row::Row(std::span<const Sample> samples, int64_t first_sample, int64_t first_token,
-         int64_t tile_tokens)
-    : samples_(samples), first_sample_(first_sample), first_token_(first_token) {
-  for (const Sample& sample : samples) boundaries_.push_back(tokens() + sample.length);
-  tile_tokens_ = divide_up(tokens(), divide_up(tokens(), tile_tokens));
+struct Bin {
+  std::vector<int64_t> members;
+  int64_t tokens = 0;
+  double cost = 0;
+};
+
+// The longest sample first, each into the cheapest row that has room for it.
+std::vector<Bin> fill_bins(std::span<const Sample> step, const Layout& layout, const Cost& cost) {
+  const auto length = [&](int64_t sample) { return step[static_cast<size_t>(sample)].length; };
+  std::vector<int64_t> order = in_order(std::ssize(step));
+  std::stable_sort(order.begin(), order.end(),
+                   [&](int64_t a, int64_t b) { return length(a) > length(b); });
+  int64_t tokens = 0;
+  for (const Sample& sample : step) tokens += sample.length;
+
+  std::vector<Bin> bins;
+  std::set<std::pair<double, size_t>> open;  // by cost
+  const auto add_bins = [&](int64_t count) {
+    for (count = round_up(count, layout.mesh.data); count > 0; --count) {
+      open.emplace(0, bins.size());
+      bins.emplace_back();
+    }
+  };
+  add_bins(divide_up(tokens, layout.row_tokens));
+  for (const int64_t sample : order) {
+    ensure(length(sample) > 0 && length(sample) <= layout.row_tokens, "every sample fits a row");
+    const auto has_room = [&](const auto& entry) {
+      return bins[entry.second].tokens + length(sample) <= layout.row_tokens;
+    };
+    if (std::none_of(open.begin(), open.end(), has_room)) add_bins(1);
+    const size_t index =
+        open.extract(std::find_if(open.begin(), open.end(), has_room)).value().second;
+    Bin& bin = bins[index];
+    bin.members.push_back(sample);
+    bin.tokens += length(sample);
+    bin.cost += cost(length(sample));
+    if (bin.tokens + length(order.back()) <= layout.row_tokens) open.emplace(bin.cost, index);
+  }
+  return bins;
 }
 
-std::vector<Row> cut_into_rows(std::span<const Sample> samples, const Layout& layout) {
+std::vector<int64_t> boundaries_of(std::span<const Sample> step, std::span<const int64_t> members) {
+  std::vector<int64_t> boundaries{0};
+  for (const int64_t member : members) {
+    boundaries.push_back(boundaries.back() + step[static_cast<size_t>(member)].length);
+  }
+  return boundaries;
+}
+
+}  // namespace
+
+Row::Row(std::span<const Sample> step, std::vector<int64_t> members, const Layout& layout)
+    : members_(std::move(members)),
+      boundaries_(boundaries_of(step, members_)),
+      deal_(boundaries_.back(), layout) {}
+
+std::vector<Row> rows_of(int64_t place, std::span<const Sample> step, const Layout& layout,
+                         const Cost& cost) {
+  std::vector<Bin> bins = fill_bins(step, layout, cost);
+  std::stable_sort(bins.begin(), bins.end(),
+                   [](const Bin& a, const Bin& b) { return a.cost > b.cost; });
   std::vector<Row> rows;
-  int64_t first_token = 0;
-  for (size_t begin = 0, end = 0; begin < samples.size(); begin = end) {
-    int64_t tokens = 0;
-    while (end < samples.size() && tokens + samples[end].length <= layout.row_tokens) {
-      tokens += samples[end++].length;
-    }
-    ensure(tokens > 0, "every sample has tokens and fits a row");
-    rows.emplace_back(samples.subspan(begin, end - begin), begin, first_token, layout.tile_tokens);
-    first_token += tokens;
+  for (int64_t index = place; index < std::ssize(bins); index += layout.mesh.data) {
+    rows.emplace_back(step, std::move(bins[static_cast<size_t>(index)].members), layout);
   }
   return rows;
+}
+
+// Rows are added only when all others are over half full. A rank's share of each is rounded up.
+int64_t most_held_of_step(int64_t step_tokens, const Layout& layout) {
+  const int64_t room = 2 * divide_up(step_tokens, layout.mesh.data) + layout.row_tokens;
+  const int64_t rounding = layout.mesh.context > 1 ? divide_up(room, layout.row_tokens) : 0;
+  return std::min(step_tokens, room) / layout.mesh.context + rounding;
 }
 
 }  // namespace longtune

@@ -1,44 +1,40 @@
 #pragma once
 
+#include <functional>
 #include <span>
 #include <vector>
 
-#include "core/layout.h"
-#include "core/span.h"
+#include "batch/deal.h"
 #include "format/token_store.h"
 
 namespace longtune {
 
-// Samples end to end, with no padding, that go through the layers together. Its tokens are cut into
-// as few tiles as the layout allows, all of one size but the last.
+// Samples end to end, with no padding, that go through the layers together. It may have none.
 class Row {
  public:
-  Row(std::span<const Sample> samples, int64_t first_sample, int64_t first_token,
-      int64_t tile_tokens);
+  // `members` are indices into the step's samples.
+  Row(std::span<const Sample> step, std::vector<int64_t> members, const Layout& layout);
 
-  std::span<const Sample> samples() const { return samples_; }
-  // Where the row lies among the samples and the tokens of its step.
-  int64_t first_sample() const { return first_sample_; }
-  Span tokens_in_step() const { return {first_token_, first_token_ + tokens()}; }
-
-  int64_t tokens() const { return boundaries_.back(); }
-  // Sample s is the tokens [boundaries[s], boundaries[s + 1]).
+  std::span<const int64_t> members() const { return members_; }
+  // Member m is the tokens [boundaries[m], boundaries[m + 1]).
   std::span<const int64_t> boundaries() const { return boundaries_; }
-
-  int64_t tiles() const { return divide_up(tokens(), tile_tokens_); }
-  int64_t tile_of(int64_t token) const { return token / tile_tokens_; }
-  // Empty past the last tile.
-  Span tile(int64_t index) const { return Span{0, tokens()}.part(index, tile_tokens_); }
+  const Deal& deal() const { return deal_; }
 
  private:
-  std::span<const Sample> samples_;
-  int64_t first_sample_;
-  int64_t first_token_;
-  std::vector<int64_t> boundaries_{0};
-  int64_t tile_tokens_;
+  std::vector<int64_t> members_;
+  std::vector<int64_t> boundaries_;
+  Deal deal_;
 };
 
-// The samples of one step, in their order, in rows that the layout has room for.
-std::vector<Row> cut_into_rows(std::span<const Sample> samples, const Layout& layout);
+// The relative cost of a sample of so many tokens.
+using Cost = std::function<double(int64_t)>;
+
+// The rows of a step that fall to one place on the data axis. All places get equally many, and the
+// rows that run side by side cost about the same. The first place has the costliest.
+std::vector<Row> rows_of(int64_t place, std::span<const Sample> step, const Layout& layout,
+                         const Cost& cost);
+
+// The most tokens that one rank holds of all its rows, in a step of so many.
+int64_t most_held_of_step(int64_t step_tokens, const Layout& layout);
 
 }  // namespace longtune

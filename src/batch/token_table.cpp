@@ -4,26 +4,36 @@
 
 namespace longtune {
 
-std::vector<int64_t> write_token_table(Tensor table, const Row& row, float loss_weight) {
-  std::vector<int64_t> trained(static_cast<size_t>(row.tiles()));
-  int64_t token = 0;
-  auto sample_in_step = static_cast<int32_t>(row.first_sample());
-  for (const Sample& sample : row.samples()) {
-    for (int32_t position = 0; position < sample.length; ++position, ++token) {
-      auto* entry = table.row<int32_t>(token);
-      entry[TokenTable::id] = sample.ids[position];
-      entry[TokenTable::position] = position;
-      entry[TokenTable::sample] = sample_in_step;
-      if (sample.target(position) == no_label) continue;
+int64_t TokenWriter::write(Tensor table, const Row& row, Span tile) const {
+  const auto is_own = [&](int32_t token) { return vocabulary.holds({token, token + 1}); };
+  const auto first_id = static_cast<int32_t>(vocabulary.begin);
+  const auto boundaries = row.boundaries();
+  auto start = std::upper_bound(boundaries.begin(), boundaries.end(), tile.begin) - 1;
+  int32_t trained = 0;
+  for (int32_t at = 0; at < tile.size(); ++at) {
+    if (tile.begin + at == *(start + 1)) ++start;
+    const int64_t member = row.members()[static_cast<size_t>(start - boundaries.begin())];
+    const Sample& sample = step[static_cast<size_t>(member)];
+    const int64_t position = tile.begin + at - *start;
 
-      const int64_t tile = row.tile_of(token);
-      const int64_t tile_start = row.tile(tile).begin;
-      auto* listed = table.row<int32_t>(tile_start + trained[static_cast<size_t>(tile)]++);
-      listed[TokenTable::trained_row] = static_cast<int32_t>(token - tile_start);
-      listed[TokenTable::target] = sample.target(position);
-      listed[TokenTable::loss_weight] = std::bit_cast<int32_t>(loss_weight);
-    }
-    ++sample_in_step;
+    const int32_t id = sample.ids[position];
+    auto* entry = table.row<int32_t>(at);
+    entry[TokenTable::id] = is_own(id) ? id - first_id : 0;
+    entry[TokenTable::learned_id] =
+        is_own(id) && id != padding_token ? id - first_id : TokenTable::skipped;
+    entry[TokenTable::own_row] = is_own(id) ? at : TokenTable::skipped;
+    entry[TokenTable::position] = static_cast<int32_t>(position);
+    entry[TokenTable::sample] = static_cast<int32_t>(member);
+
+    const int32_t target = sample.target(position);
+    if (target == no_label) continue;
+    auto* listed = table.row<int32_t>(trained);
+    listed[TokenTable::trained_row] = at;
+    listed[TokenTable::target] =
+        is_own(target) ? target - first_id : static_cast<int32_t>(vocabulary.size());
+    listed[TokenTable::loss_weight] = std::bit_cast<int32_t>(loss_weight);
+    listed[TokenTable::own_loss] = is_own(target) ? trained : TokenTable::skipped;
+    ++trained;
   }
   return trained;
 }

@@ -6,22 +6,39 @@
 namespace longtune {
 
 // A view of what kernels need to know about each token of a tile. It is one int32 matrix, so that a
-// tile of it travels as one piece.
+// tile of it travels as one piece. Ids and targets count within the rank's own share of the
+// vocabulary.
 class TokenTable {
  public:
-  enum Column : int64_t { id, position, sample, trained_row, target, loss_weight, columns };
+  enum Column : int64_t {
+    id,
+    learned_id,
+    own_row,
+    position,
+    sample,
+    trained_row,
+    target,
+    loss_weight,
+    own_loss,
+    columns
+  };
+  static constexpr int32_t skipped = -1;
 
   explicit TokenTable(Tensor table) : table_(table) {}
 
   int64_t rows() const { return table_.rows(); }
-  Tensor ids() const { return column(id); }
+  Tensor ids() const { return column(id); }  // 0 for another share's token
+  // These two skip another share's token, and the first the padding token too.
+  Tensor learned_ids() const { return column(learned_id); }
+  Tensor own_rows() const { return column(own_row); }
   Tensor positions() const { return column(position); }  // within the sample
   Tensor samples() const { return column(sample); }      // within the step
 
-  // These three list only the tile's trained tokens, from the top.
+  // The rest list only the tile's trained tokens, from the top.
   Tensor trained_rows() const { return column(trained_row); }
-  Tensor targets() const { return column(target); }
+  Tensor targets() const { return column(target); }  // just past the share for another's
   Tensor loss_weights() const { return column(loss_weight).as(DType::float32); }
+  Tensor own_losses() const { return column(own_loss); }  // places in the list; skips another's
 
   TokenTable slice(Span rows) const { return TokenTable{table_.slice(rows)}; }
 
@@ -31,8 +48,15 @@ class TokenTable {
   Tensor table_;
 };
 
-// Fills the host tensor `table` for all tiles of a row, and returns how many trained tokens each
-// has. Targets are shifted here, within their samples, before anything is split.
-std::vector<int64_t> write_token_table(Tensor table, const Row& row, float loss_weight);
+// Writes the token tables of a step. Targets are shifted within their samples, wherever tiles end.
+struct TokenWriter {
+  std::span<const Sample> step;
+  float loss_weight;
+  Span vocabulary;  // the rank's share
+  int32_t padding_token;
+
+  // Fills the host tensor `table` for these tokens of the row. Returns how many are trained.
+  int64_t write(Tensor table, const Row& row, Span tile) const;
+};
 
 }  // namespace longtune

@@ -53,6 +53,20 @@ class PythonFront final : public Front {
   bool stop_requested() override { return call<bool>("stop_requested"); }
   Path torch_library() override { return call<Path>("torch_library"); }
 
+  std::string launch(std::string_view command, std::string_view options_json,
+                     int64_t ranks) override {
+    return call<std::string>("launch", command, options_json, ranks);
+  }
+
+  Rank rank() override {
+    const auto place = call<std::vector<int64_t>>("rank");
+    return {place.at(0), place.at(1), place.at(2), place.at(3)};
+  }
+
+  std::string open_group() override { return call<std::string>("open_group"); }
+  void connect_group() override { call("connect_group"); }
+  void error_is_shown() override { call("error_is_shown"); }
+
  private:
   void tell(const char* method, std::string_view text) const {
     const nb::gil_scoped_acquire lock;
@@ -62,8 +76,15 @@ class PythonFront final : public Front {
   template <typename Result = void, typename... Arguments>
   Result call(const char* method, const Arguments&... arguments) const {
     const nb::gil_scoped_acquire lock;
-    const nb::object result = front_.attr(method)(arguments...);
-    if constexpr (!std::is_void_v<Result>) return nb::cast<Result>(result);
+    try {
+      const nb::object result = front_.attr(method)(arguments...);
+      if constexpr (!std::is_void_v<Result>) return nb::cast<Result>(result);
+    } catch (const nb::python_error& error) {  // Our own errors may have to reach other ranks.
+      if (!error.matches(nb::module_::import_("longtune.errors").attr("LongtuneError"))) throw;
+      const nb::object text = nb::str(error.value()).attr("encode")("utf-8", "replace");
+      throw Error{static_cast<Failure>(nb::cast<int>(error.value().attr("exit_code"))),
+                  nb::cast<nb::bytes>(text).c_str()};
+    }
   }
 
   nb::handle front_;

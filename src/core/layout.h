@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "core/dtype.h"
+#include "core/span.h"
 
 namespace longtune {
 
@@ -30,12 +31,34 @@ struct Homes {
   bool operator==(const Homes&) const = default;
 };
 
+// How many devices share each kind of work. Their product is all devices.
+struct Mesh {
+  int64_t data = 1;     // the rows of a step
+  int64_t context = 1;  // the tokens of a row
+  int64_t tensor = 1;   // the heads, the MLP's width and the vocabulary
+
+  int64_t devices() const { return data * context * tensor; }
+  bool operator==(const Mesh&) const = default;
+};
+
 // How a job is laid out in memory. It decides speed and size, and never the answer.
 struct Layout {
   int64_t tile_tokens = 0;  // the most that row-wise work and an attention block take at once
   int64_t row_tokens = 0;   // the most that go through the layers together
   Keep keep = Keep::all;
   Homes homes;
+  Mesh mesh;
+  int64_t query_tiles = 1;  // that stay on the device while the keys stream past
+
+  // The tiles of keys that travel together. A ring's come in pairs, of which every rank sees
+  // equally much.
+  int64_t hand_tiles() const { return mesh.context > 1 ? 2 : 1; }
+  int64_t group_tiles() const { return round_up(query_tiles, hand_tiles()); }
+
+  // The most tokens that one rank has of a row, of a hand and of a group of queries.
+  int64_t held_tokens() const { return divide_up(row_tokens, mesh.context); }
+  int64_t hand_tokens() const { return std::min(hand_tiles() * tile_tokens, held_tokens()); }
+  int64_t group_tokens() const { return std::min(group_tiles() * tile_tokens, held_tokens()); }
 
   bool operator==(const Layout&) const = default;
 };

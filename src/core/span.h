@@ -5,6 +5,9 @@
 
 namespace longtune {
 
+constexpr int64_t divide_up(int64_t value, int64_t step) { return (value + step - 1) / step; }
+constexpr int64_t round_up(int64_t value, int64_t step) { return divide_up(value, step) * step; }
+
 // The half-open range [begin, end) of rows, tokens or elements.
 struct Span {
   int64_t begin = 0;
@@ -20,10 +23,17 @@ struct Span {
   Span part(int64_t index, int64_t step) const {
     return overlap({begin + index * step, begin + (index + 1) * step});
   }
+  // Share number `index` of `count` near-equal ones, the larger first, in whole granules.
+  Span share(int64_t index, int64_t count, int64_t granule = 1) const {
+    const int64_t granules = divide_up(size(), granule);
+    const auto start = [&](int64_t at) {
+      return std::min(begin + granule * (at * (granules / count) + std::min(at, granules % count)),
+                      end);
+    };
+    return {start(index), start(index + 1)};
+  }
+  bool holds(Span other) const { return begin <= other.begin && other.end <= end; }
   bool operator==(const Span&) const = default;
 };
-
-constexpr int64_t divide_up(int64_t value, int64_t step) { return (value + step - 1) / step; }
-constexpr int64_t round_up(int64_t value, int64_t step) { return divide_up(value, step) * step; }
 
 }  // namespace longtune

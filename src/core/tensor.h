@@ -43,6 +43,7 @@ class Tensor {
   Tensor slice_columns(Span columns) const;
   // The same elements in another shape. The view must be contiguous.
   Tensor reshaped(int64_t rows, int64_t columns) const;
+  Tensor flat() const { return reshaped(empty() ? 0 : 1, size()); }
   // The same bits as another type of equal size.
   Tensor as(DType dtype) const;
 

@@ -72,7 +72,7 @@ std::vector<NamedCase> elementwise_cases() {
          const Tensor positions = t.indices(tokens, [](int64_t row) { return 1000 * row; });
          for (const Write write : {Write::assign, Write::add}) {
            t.kernels().dropout(t.destination(narrow, tile, in_float32, write),
-                               t.input(narrow, tile), every_third(t), positions, {0.3, 12345},
+                               t.input(narrow, tile), every_third(t), positions, {0.3, 12345, 77},
                                write);
          }
        }},
@@ -229,6 +229,8 @@ std::vector<NamedCase> attention_cases() {
       {"attention", AttentionCase{1, 70, {}}},
       {"attention", AttentionCase{150, 150, {.left = 20, .right = 0}}},
       {"attention", AttentionCase{60, 150, {.left = 30}}},
+      {"attention", AttentionCase{60, 150, {.right = 0}}},
+      {"attention", AttentionCase{150, 150, {.left = 20, .right = 20}}},
       {"attention", AttentionCase{packed, packed, {.right = 0, .boundaries = boundaries}}},
       {"attention", AttentionCase{packed, packed, {20, 0, boundaries}}},
       {"attention", AttentionCase{packed, packed, {.boundaries = boundaries}}},

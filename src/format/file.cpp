@@ -77,6 +77,11 @@ void File::fail_with_errno() const {
   fail(Failure::machine, "Cannot write {}: {}.", path_.string(), cause);
 }
 
+Error as_error(const std::filesystem::filesystem_error& error) {
+  return {Failure::machine,
+          fmt::format("Cannot use {}: {}.", error.path1().string(), error.code().message())};
+}
+
 std::string read_text(const Path& path) {
   const File file{path, File::Mode::read};
   const int64_t bytes = file.size();

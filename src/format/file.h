@@ -5,6 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include "longtune/error.h"
+
 namespace longtune {
 
 using Path = std::filesystem::path;
@@ -36,6 +38,8 @@ class File {
   Mode mode_;
   int descriptor_;
 };
+
+Error as_error(const std::filesystem::filesystem_error& error);
 
 // For small files; one over 256 MiB is refused.
 std::string read_text(const Path& path);

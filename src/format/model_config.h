@@ -12,7 +12,7 @@ namespace longtune {
 
 inline constexpr std::string_view config_file = "config.json";
 
-// The most tokens that a query sees, itself included. Without a value, all before it.
+// The most tokens that a query sees on one side, itself included. Without a value, all.
 using Window = std::optional<int64_t>;
 
 // All that a config.json says about the arithmetic, the same for every family.
@@ -28,6 +28,7 @@ struct ModelConfig {
   Rotary rotary;
   int64_t trained_positions = 0;
 
+  bool bidirectional = false;  // queries see later tokens too
   bool tied_embeddings = false;
   bool head_norms = false;  // on queries and keys
   struct {

@@ -165,9 +165,9 @@ StoredTensors StoredTensors::create(const Path& path, std::vector<StoredTensor> 
   const int64_t text_bytes = round_up(std::ssize(text), length_bytes);  // Aligns the data.
   text.resize(static_cast<size_t>(text_bytes), ' ');
 
-  const auto file = std::make_shared<const File>(path, File::Mode::create);
+  const auto file = std::make_shared<const File>(path, File::Mode::append);
   file->write(0, &text_bytes, length_bytes);
-  file->append(text);
+  file->write(length_bytes, text.data(), text_bytes);
   StoredTensors stored{path};
   for (StoredTensor& tensor : tensors) {
     tensor.file = file;

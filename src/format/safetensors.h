@@ -32,7 +32,8 @@ class StoredTensors {
   // model.safetensors, or the shards that model.safetensors.index.json lists.
   static StoredTensors of_model(const Path& folder);
 
-  // Writes the header of a new file. The caller then writes each tensor, in any order.
+  // Writes the header of a new file. The caller then writes each tensor, in any order. Several
+  // processes may do so for one file, and share out the writing.
   static StoredTensors create(const Path& path, std::vector<StoredTensor> tensors);
 
   const std::map<std::string, StoredTensor>& all() const { return tensors_; }

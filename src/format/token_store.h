@@ -35,6 +35,14 @@ class TokenStore {
   // Differs, all but surely, between stores that hold anything different.
   uint64_t fingerprint() const;
 
+  // Calls `visit(vector)` for each of the vectors that hold all of this.
+  template <typename Visit>
+  void each_array(Visit visit) {
+    visit(ids_);
+    visit(labels_);
+    visit(ends_);
+  }
+
  private:
   std::vector<int32_t> ids_;
   std::vector<int32_t> labels_;

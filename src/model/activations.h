@@ -20,14 +20,22 @@ class Activation {
     int64_t layers;
   };
 
-  Activation(Room room, std::string_view name, Lifetime lifetime, DType dtype, int64_t width);
+  struct Spec {
+    std::string_view name;
+    Lifetime lifetime;
+    DType dtype;
+    int64_t width;
+    int64_t piece_tokens = 0;  // the most that are used at once, if that is more than a tile
+  };
+
+  Activation(Room room, const Spec& spec);
 
   bool kept() const { return lifetime_ == Lifetime::kept; }
   Tiled of(int64_t layer);
 
  private:
   Lifetime lifetime_;
-  int64_t row_tokens_;
+  int64_t held_tokens_;
   Store store_;
 };
 

@@ -19,13 +19,15 @@ std::vector<std::string> layer_stages(const ModelConfig& model) {
 
 }  // namespace
 
-Architecture::Architecture(ModelConfig model, std::optional<Lora> adapter)
+Architecture::Architecture(ModelConfig model, std::optional<Lora> adapter, Share share)
     : config(std::move(model)),
       lora(std::move(adapter)),
-      vocabulary_table(vocabulary_stages(config), !lora),
-      layer_table(layer_stages(config), !lora),
-      final_norm_table({"model.norm"}, !lora),
-      embedding(vocabulary_table.declare("weight", {config.vocabulary, config.hidden})),
+      vocabulary_table(vocabulary_stages(config), !lora, share),
+      layer_table(layer_stages(config), !lora, share),
+      final_norm_table({"model.norm"}, !lora, share),
+      embedding(
+          vocabulary_table.declare("weight", {config.vocabulary, config.hidden},
+                                   {Split::rows, vocabulary_table.granule_for(config.vocabulary)})),
       attention(layer_table, config, lora),
       mlp(layer_table, config, lora),
       final_norm(final_norm_table, "weight", config.hidden, config.norm_epsilon),
@@ -34,7 +36,7 @@ Architecture::Architecture(ModelConfig model, std::optional<Lora> adapter)
 int64_t Architecture::model_parameters() const {
   int64_t count = 0;
   each_weight([&](const WeightTable& /*table*/, int64_t /*stage*/, const Weight& weight) {
-    if (weight.origin == Origin::model) count += weight.values().size();
+    if (weight.origin == Origin::model) count += weight.whole_size();
   });
   return count;
 }
@@ -42,9 +44,24 @@ int64_t Architecture::model_parameters() const {
 int64_t Architecture::trained_parameters() const {
   int64_t count = 0;
   each_weight([&](const WeightTable& /*table*/, int64_t /*stage*/, const Weight& weight) {
-    if (weight.trained) count += weight.values().size();
+    if (weight.trained) count += weight.whole_size();
   });
   return count;
+}
+
+int64_t Architecture::most_shares() const {
+  return std::min({config.key_heads, config.intermediate, config.vocabulary});
+}
+
+double Architecture::cost_of(int64_t length) const {
+  const int64_t outputs =
+      2 * config.query_width() + 2 * config.key_width() + 3 * config.intermediate;
+  int64_t a_token = config.hidden * (config.vocabulary + config.layers() * outputs);
+  for (const Window& window : config.windows) {
+    const int64_t keys = std::min(length / 2, window.value_or(length));
+    a_token += (config.bidirectional ? 4 : 2) * keys * config.query_width();
+  }
+  return static_cast<double>(length) * static_cast<double>(a_token);
 }
 
 }  // namespace longtune

@@ -6,9 +6,10 @@
 namespace longtune {
 
 // A model's modules and the weights that they declare. It holds no values, so planning, training
-// and merging share one. With `lora` only the adapter is trained, and without it everything.
+// and merging share one. With `lora` only the adapter is trained, and without it everything. Its
+// modules compute one share of the tensor axis.
 struct Architecture {
-  Architecture(ModelConfig model, std::optional<Lora> adapter);
+  Architecture(ModelConfig model, std::optional<Lora> adapter, Share share = {});
 
   // The head is the embedding's own stage when the two are tied.
   static constexpr int64_t embedding_stage = 0;
@@ -26,6 +27,10 @@ struct Architecture {
 
   int64_t model_parameters() const;
   int64_t trained_parameters() const;
+  // The most shares that it can be cut into.
+  int64_t most_shares() const;
+  // About the multiply-adds of a sample's forward.
+  double cost_of(int64_t length) const;
 
   ModelConfig config;
   std::optional<Lora> lora;

@@ -18,11 +18,11 @@ std::vector<int64_t> layer_kinds(const std::vector<Window>& windows) {
 }  // namespace
 
 Decoder::Decoder(Device& device, const Architecture& model, const Precision& precision,
-                 const Layout& layout)
+                 const Layout& layout, const Group& shards)
     : model_(model),
-      vocabulary_(device, model.vocabulary_table, precision, layout.homes, 1),
-      layers_(device, model.layer_table, precision, layout.homes, 2),
-      final_norm_(device, model.final_norm_table, precision, layout.homes, 1),
+      vocabulary_(device, model.vocabulary_table, precision, layout.homes, shards, 1),
+      layers_(device, model.layer_table, precision, layout.homes, shards, 2),
+      final_norm_(device, model.final_norm_table, precision, layout.homes, shards, 1),
       activations_({device, layout, model.config.layers()}, model, precision),
       layer_kinds_(layer_kinds(model.config.windows)) {
   const std::vector<double>& frequencies = model.config.rotary.frequencies;
@@ -37,9 +37,9 @@ void Decoder::forward(const Pass& pass) {
     const StageWeights weights =
         vocabulary_.acquire({Architecture::embedding_stage}, Direction::forward);
     pass.each_tile([&](const Tile& tile) {
-      pass.kernels().gather_rows(activations_.input.of(0).write(tile),
-                                 weights.value(model_.embedding),
-                                 TokenTable{pass.token_table.read(tile)}.ids());
+      const Lease tokens = pass.token_table.read(tile);
+      embed({pass, weights, TokenTable{tokens}, pass.layout.tile_tokens},
+            activations_.input.of(0).write(tile));
     });
   }
   run_layers(pass, Direction::forward);
@@ -52,9 +52,22 @@ void Decoder::backward(const Pass& pass) {
       vocabulary_.acquire({Architecture::embedding_stage}, Direction::backward);
   pass.each_tile([&](const Tile& tile) {
     pass.kernels().scatter_add_rows(weights.gradient(model_.embedding), stream().read(tile),
-                                    TokenTable{pass.token_table.read(tile)}.ids(),
-                                    model_.config.padding_token);
+                                    TokenTable{pass.token_table.read(tile)}.learned_ids(),
+                                    TokenTable::skipped);
   });
+}
+
+// Each share looks up the tokens that it has, and leaves zeros for the rest.
+void Decoder::embed(const Work& work, Tensor out) const {
+  Kernels& kernels = work.kernels();
+  const Tensor table = work.weights.value(model_.embedding);
+  if (work.pass.groups.tensor.alone()) return kernels.gather_rows(out, table, work.tokens.ids());
+  Scratch scratch = work.scratch();
+  const Tensor found = scratch.take("embedding.found", out.columns());
+  kernels.gather_rows(found, table, work.tokens.ids());
+  kernels.fill(out, 0);
+  kernels.scatter_add_rows(out, found, work.tokens.own_rows(), TokenTable::skipped);
+  work.sum_shares(out);
 }
 
 void Decoder::run_layers(const Pass& pass, Direction direction) {
@@ -63,6 +76,7 @@ void Decoder::run_layers(const Pass& pass, Direction direction) {
   const auto layer_at = [&](int64_t turn) { return forward ? turn : count - 1 - turn; };
   const auto kind = [&](int64_t turn) { return layer_kinds_[static_cast<size_t>(layer_at(turn))]; };
   pass.device.repeat({0, count}, kind, [&](int64_t turn) {
+    pass.between_layers();
     Stage stage{layer_at(turn)};
     if (turn + 1 < count) stage.next = layer_at(turn + 1);
     const StageWeights weights = layers_.acquire(stage, direction);

@@ -11,7 +11,7 @@ namespace longtune {
 class Decoder {
  public:
   Decoder(Device& device, const Architecture& model, const Precision& precision,
-          const Layout& layout);
+          const Layout& layout, const Group& shards);
 
   const Architecture& model() const { return model_; }
 
@@ -26,6 +26,7 @@ class Decoder {
   std::array<WeightBank*, 3> banks() { return {&vocabulary_, &layers_, &final_norm_}; }
 
  private:
+  void embed(const Work& work, Tensor out) const;
   void run_layers(const Pass& pass, Direction direction);
 
   const Architecture& model_;

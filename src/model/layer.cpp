@@ -72,9 +72,14 @@ Tiled Layer::output() const {
 }
 
 RowAttention Layer::attention() const {
-  return {own(activations_.queries),  own(activations_.keys_values),
-          own(activations_.attended), own(activations_.log_sum_exp),
-          model_.config.head_dim,     model_.config.windows[static_cast<size_t>(weights_.stage)]};
+  const ModelConfig& config = model_.config;
+  const Reach reach{config.windows[static_cast<size_t>(weights_.stage)], config.bidirectional};
+  return {own(activations_.queries),
+          own(activations_.keys_values),
+          own(activations_.attended),
+          own(activations_.log_sum_exp),
+          config.head_dim,
+          reach};
 }
 
 Tensor Layer::rotary_table(const Work& work, Scratch& scratch) const {

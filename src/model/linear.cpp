@@ -5,13 +5,19 @@
 namespace longtune {
 
 Linear::Linear(WeightTable& table, const Spec& spec, const std::optional<Lora>& lora)
-    : matrix_(table.declare(spec.name + ".weight", {spec.outputs, spec.inputs})) {
-  if (spec.bias) bias_ = table.declare(spec.name + ".bias", {spec.outputs});
+    : matrix_(table.declare(spec.name + ".weight", {spec.outputs, spec.inputs}, spec.split)),
+      adds_bias_(spec.bias && (spec.split.axis == Split::rows || table.share().index == 0)) {
+  const bool by_rows = spec.split.axis == Split::rows;
+  if (spec.bias) {
+    bias_ = table.declare(spec.name + ".bias", {spec.outputs},
+                          by_rows ? Split{Split::columns, spec.split.granule} : Split{});
+  }
   if (!lora || !lora->targets.contains(spec.name.substr(spec.name.rfind('.') + 1))) return;
-  adapter_ = Adapter{
-      table.declare(lora_name(matrix_.name, 'A'), {lora->rank, spec.inputs}, Origin::lora_down),
-      table.declare(lora_name(matrix_.name, 'B'), {spec.outputs, lora->rank}, Origin::lora_up),
-      lora->scale(), lora->dropout};
+  adapter_ = Adapter{table.declare(lora_name(matrix_.name, 'A'), {lora->rank, spec.inputs},
+                                   by_rows ? Split{} : spec.split, Origin::lora_down),
+                     table.declare(lora_name(matrix_.name, 'B'), {spec.outputs, lora->rank},
+                                   by_rows ? spec.split : Split{}, Origin::lora_up),
+                     lora->scale(), lora->dropout};
 }
 
 // The small terms come first, so that y is rounded only once at its full size.
@@ -22,12 +28,13 @@ void Linear::forward(const Work& work, Tensor y, Tensor x) const {
     kernels.gemm(y, project_down(work, scratch, x).value,
                  transposed(work.weights.value(adapter_->up)), Write::assign, adapter_->scale);
   }
-  if (bias_) {
+  if (adds_bias_) {
     if (!adapter_) kernels.fill(y, 0);
     kernels.add_bias(y, work.weights.value(*bias_));
   }
   kernels.gemm(y, x, transposed(work.weights.value(matrix_)),
-               adapter_ || bias_ ? Write::add : Write::assign, 1);
+               adapter_ || adds_bias_ ? Write::add : Write::assign, 1);
+  if (matrix_.split == Split::columns) work.sum_shares(y);
 }
 
 void Linear::backward(const Work& work, Tensor d_x, Tensor d_y, Tensor x, Write write) const {
@@ -35,7 +42,7 @@ void Linear::backward(const Work& work, Tensor d_x, Tensor d_y, Tensor x, Write 
   kernels.gemm(d_x, d_y, work.weights.value(matrix_), write, 1);
   if (matrix_.trained) {
     kernels.gemm(work.weights.gradient(matrix_), transposed(d_y), x, Write::add, 1);
-    if (bias_) kernels.add_column_sums(work.weights.gradient(*bias_), d_y);
+    if (adds_bias_) kernels.add_column_sums(work.weights.gradient(*bias_), d_y);
   }
   if (adapter_) adapter_backward(work, d_x, d_y, x);
 }
@@ -43,7 +50,8 @@ void Linear::backward(const Work& work, Tensor d_x, Tensor d_y, Tensor x, Write 
 std::optional<Dropout> Linear::dropout(const Work& work) const {
   if (adapter_->dropout == 0 || !work.pass.dropout_key) return {};
   const uint64_t layer = derive(*work.pass.dropout_key, static_cast<uint64_t>(work.weights.stage));
-  return Dropout{adapter_->dropout, static_cast<uint32_t>(derive(layer, matrix_.name))};
+  return Dropout{adapter_->dropout, static_cast<uint32_t>(derive(layer, matrix_.name)),
+                 static_cast<uint32_t>(matrix_.own_columns.begin)};
 }
 
 Linear::LowRank Linear::project_down(const Work& work, Scratch& scratch, Tensor x) const {

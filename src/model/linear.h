@@ -9,6 +9,9 @@
 namespace longtune {
 
 // y = x W^T + b, and with LoRA + scale * dropout(x) A^T B^T.
+//
+// Split by rows, a share computes some of y, and one addend of d_x, which the caller must sum.
+// Split by columns, it takes some of x, and forward sums the addends of y.
 class Linear {
  public:
   struct Spec {
@@ -16,12 +19,15 @@ class Linear {
     int64_t outputs;
     int64_t inputs;
     bool bias;
+    Split split;
   };
 
   // The module is adapted if `lora` lists the last part of its name.
   Linear(WeightTable& table, const Spec& spec, const std::optional<Lora>& lora);
   explicit Linear(Weight matrix) : matrix_(std::move(matrix)) {}
 
+  // Of the rank's share.
+  int64_t inputs() const { return matrix_.columns(); }
   int64_t outputs() const { return matrix_.rows(); }
   // If not, backward does not look at x.
   bool learns() const { return matrix_.trained || adapter_; }
@@ -47,6 +53,7 @@ class Linear {
   void adapter_backward(const Work& work, Tensor d_x, Tensor d_y, Tensor x) const;
 
   Weight matrix_;
+  bool adds_bias_ = false;  // of the addends of a sum, only one does
   std::optional<Weight> bias_;
   std::optional<Adapter> adapter_;
 };

@@ -12,6 +12,8 @@ class Mlp {
  public:
   Mlp(WeightTable& table, const ModelConfig& model, const std::optional<Lora>& lora);
 
+  int64_t width() const { return gate_.outputs(); }  // of the rank's share
+
   // Completes x first, by adding the residual to it.
   void widen(const Work& work, Tensor gate_up, Tensor x, Tensor residual) const;
   void narrow(const Work& work, Tensor y, Tensor gate_up, Tensor x) const;
@@ -19,10 +21,9 @@ class Mlp {
   void backward(const Work& work, Tensor gradient, Tensor gate_up, Tensor x) const;
 
  private:
-  Tensor gate_of(Tensor gate_up) const { return gate_up.slice_columns({0, width_}); }
-  Tensor up_of(Tensor gate_up) const { return gate_up.slice_columns({width_, 2 * width_}); }
+  Tensor gate_of(Tensor gate_up) const { return gate_up.slice_columns({0, width()}); }
+  Tensor up_of(Tensor gate_up) const { return gate_up.slice_columns({width(), 2 * width()}); }
 
-  int64_t width_;
   Norm norm_;
   Linear gate_;
   Linear up_;

@@ -7,8 +7,12 @@ namespace longtune {
 // RMS norm, over a whole row or over each of its heads.
 class Norm {
  public:
-  Norm(WeightTable& table, std::string name, int64_t width, double epsilon)
-      : weight_(table.declare(std::move(name), {width})), epsilon_(epsilon) {}
+  enum class Over { row, heads };
+
+  Norm(WeightTable& table, std::string name, int64_t width, double epsilon, Over over = Over::row)
+      : weight_(table.declare(std::move(name), {width})),
+        epsilon_(epsilon),
+        learns_here_(over == Over::heads || table.share().index == 0) {}
 
   void forward(const Work& work, Tensor y, Tensor x) const {
     work.kernels().rms_norm(y, x, work.weights.value(weight_), epsilon_);
@@ -24,13 +28,15 @@ class Norm {
   }
 
   void backward(const Work& work, Tensor d_x, Tensor d_y, Tensor x, Write write) const {
-    work.kernels().rms_norm_backward(d_x, work.weights.gradient(weight_), d_y, x,
-                                     work.weights.value(weight_), epsilon_, write);
+    const Tensor d_weight = learns_here_ ? work.weights.gradient(weight_) : Tensor{};
+    work.kernels().rms_norm_backward(d_x, d_weight, d_y, x, work.weights.value(weight_), epsilon_,
+                                     write);
   }
 
  private:
   Weight weight_;
   double epsilon_;
+  bool learns_here_;  // Every share has its own heads but the same rows, which count once.
 };
 
 }  // namespace longtune

@@ -1,23 +1,36 @@
 #include "model/self_attention.h"
 
 namespace longtune {
+namespace {
+
+// A key head and the query heads that read it stay in one share.
+int64_t queries_a_key_head(const ModelConfig& model) {
+  return model.query_width() / model.key_heads;
+}
+
+Linear::Spec heads_spec(const ModelConfig& model, const char* name, int64_t width_a_key_head) {
+  return {name, model.key_heads * width_a_key_head, model.hidden, model.bias.query_key_value,
+          Split{Split::rows, width_a_key_head}};
+}
+
+}  // namespace
 
 SelfAttention::SelfAttention(WeightTable& table, const ModelConfig& model,
                              const std::optional<Lora>& lora)
     : norm_(table, "input_layernorm.weight", model.hidden, model.norm_epsilon),
-      query_(table,
-             {"self_attn.q_proj", model.query_width(), model.hidden, model.bias.query_key_value},
-             lora),
-      key_(table, {"self_attn.k_proj", model.key_width(), model.hidden, model.bias.query_key_value},
-           lora),
-      value_(table,
-             {"self_attn.v_proj", model.key_width(), model.hidden, model.bias.query_key_value},
-             lora),
-      output_(table, {"self_attn.o_proj", model.hidden, model.query_width(), model.bias.output},
+      query_(table, heads_spec(model, "self_attn.q_proj", queries_a_key_head(model)), lora),
+      key_(table, heads_spec(model, "self_attn.k_proj", model.head_dim), lora),
+      value_(table, heads_spec(model, "self_attn.v_proj", model.head_dim), lora),
+      output_(table,
+              {"self_attn.o_proj", model.hidden, model.query_width(), model.bias.output,
+               Split{Split::columns, queries_a_key_head(model)}},
               lora) {
   if (!model.head_norms) return;
-  head_norms_ = HeadNorms{{table, "self_attn.q_norm.weight", model.head_dim, model.norm_epsilon},
-                          {table, "self_attn.k_norm.weight", model.head_dim, model.norm_epsilon}};
+  const auto head_norm = [&](const char* name) {
+    return Norm{table, name, model.head_dim, model.norm_epsilon, Norm::Over::heads};
+  };
+  head_norms_ =
+      HeadNorms{head_norm("self_attn.q_norm.weight"), head_norm("self_attn.k_norm.weight")};
 }
 
 void SelfAttention::project(const Work& work, Heads heads, Tensor before_norm, Tensor x,
@@ -59,6 +72,7 @@ void SelfAttention::project_backward(const Work& work, Tensor d_x, Heads d_heads
   query_.backward(work, d_normed, d_queries, normed);
   key_.backward(work, d_normed, d_keys, normed, Write::add);
   value_.backward(work, d_normed, d_values, normed, Write::add);
+  work.sum_shares(d_normed);
   norm_.backward(work, d_x, d_normed, x, Write::add);
 }
 

@@ -18,6 +18,9 @@ class SelfAttention {
  public:
   SelfAttention(WeightTable& table, const ModelConfig& model, const std::optional<Lora>& lora);
 
+  // Of the rank's share.
+  int64_t query_width() const { return query_.outputs(); }
+  int64_t key_width() const { return key_.outputs(); }
   // The width of `before_norm`: queries and keys as projected, in a family that then normalises
   // them. 0 in the others.
   int64_t before_norm_width() const { return head_norms_ ? query_.outputs() + key_.outputs() : 0; }

@@ -1,15 +1,9 @@
 #pragma once
 
 #include "model/weight_table.h"
-#include "parallel/store.h"
+#include "parallel/shards.h"
 
 namespace longtune {
-
-// A stage, and the one that is needed after it.
-struct Stage {
-  int64_t index = 0;
-  std::optional<int64_t> next;
-};
 
 // One stage's weights, on the device for as long as this lives.
 struct StageWeights {
@@ -35,39 +29,45 @@ struct StageWeights {
 // The most values that the optimizer works on at once.
 inline constexpr int64_t chunk_values = 1 << 21;
 
-// The values and gradients of a weight table. Each store is one column, stage after stage, and all
-// stores of trained values have them in the same places.
+// A rank's shards of the values and gradients of a weight table. All stores of trained values have
+// them in the same places.
 class WeightBank {
  public:
-  // `slots` stages can be on the device at once when their home is elsewhere.
+  // The part of a weight that this rank stores. It may be empty.
+  struct Held {
+    Span rows;      // in each store that has the weight
+    int64_t first;  // among the values of the rank's share of the weight
+  };
+
+  // `slots` stages can be on the device at once when they must be brought there.
   WeightBank(Device& device, const WeightTable& table, const Precision& precision,
-             const Homes& homes, int slots);
+             const Homes& homes, const Group& group, int slots);
 
   const WeightTable& table() const { return table_; }
+  const Sharding& trained_sharding() const { return trained_sharding_; }
   StageWeights acquire(Stage stage, Direction direction);
 
   // Another wide value for each trained one, at the optimizer's home and reached by the chunk.
   Store::Spec optimizer_spec(std::string_view name, bool needed) const;
 
-  // Where a weight lies in each store that has it.
-  Span rows_of(int64_t stage, const Weight& weight) const;
+  Held held(int64_t stage, const Weight& weight) const;
 
-  Store& frozen() { return frozen_; }
-  Store& trained() { return trained_; }
-  Store& gradients() { return gradients_; }
+  Store& frozen() { return frozen_.own(); }
+  Store& trained();
+  Store& gradients();
   // Where the trained weights are wide already, they are their own masters.
   bool has_masters() const { return !masters_.empty(); }
-  Store& masters() { return has_masters() ? masters_ : trained_; }
+  Store& masters() { return has_masters() ? masters_ : trained(); }
 
  private:
-  static Piece piece(Stage stage, int64_t stage_values);
-
   const WeightTable& table_;
   DType wide_;
   Home optimizer_home_;
-  Store frozen_;
-  Store trained_;
-  Store gradients_;
+  Sharding frozen_sharding_;
+  Sharding trained_sharding_;
+  GatheredShards frozen_;
+  GatheredShards trained_;
+  SummedShards gradients_;
   Store masters_;
 };
 

@@ -7,12 +7,24 @@
 
 namespace longtune {
 
-Weight WeightTable::declare(std::string name, Shape shape, Origin origin) {
+Weight WeightTable::declare(std::string name, Shape shape, Split split, Origin origin) {
+  const auto own = [&](Split::Axis axis, int64_t index) {
+    const Span all{0, axis == Split::columns ? shape.back() : shape.size() == 2 ? shape[0] : 1};
+    return axis == split.axis ? all.share(index, share_.count, split.granule) : all;
+  };
   const bool trained = trains_model_ || origin != Origin::model;
   int64_t& end = trained ? trained_values_ : frozen_values_;
-  weights_.push_back({std::move(name), std::move(shape), origin, trained, end});
-  end = round_up(weights_.back().values().end, Arena::alignment / size_of(DType::bfloat16));
+  const int64_t largest = own(Split::rows, 0).size() * own(Split::columns, 0).size();
+  const Span room{end, round_up(end + largest, Arena::alignment / size_of(DType::bfloat16))};
+  end = room.end;
+  weights_.push_back({std::move(name), shape, origin, trained, split.axis,
+                      own(Split::rows, share_.index), own(Split::columns, share_.index), room});
   return weights_.back();
+}
+
+int64_t WeightTable::granule_for(int64_t width) const {
+  constexpr int64_t granule = 64;
+  return width >= 4 * granule * share_.count ? granule : 1;
 }
 
 std::string WeightTable::stored_name(int64_t stage, const Weight& weight) const {

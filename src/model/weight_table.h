@@ -10,29 +10,53 @@ namespace longtune {
 // Where a weight's first values come from.
 enum class Origin { model, lora_down, lora_up };
 
+// A rank's place on the tensor axis.
+struct Share {
+  int64_t index = 0;
+  int64_t count = 1;
+};
+
+// How the tensor axis shares a weight out. A vector is one row.
+struct Split {
+  enum Axis { none, rows, columns };
+
+  Axis axis = none;
+  int64_t granule = 1;  // what stays together, such as a head
+};
+
 struct Weight {
   std::string name;  // within its stage
-  Shape shape;       // a matrix is [outputs, inputs]
+  Shape shape;       // of the whole; a matrix is [outputs, inputs]
   Origin origin = Origin::model;
   bool trained = false;
-  int64_t offset = 0;  // among the stage's trained values, or among its frozen ones
+  // Every share has all of a weight that is not split, and its gradient is the sum of theirs.
+  Split::Axis split = Split::none;
+  Span own_rows;
+  Span own_columns;
+  // Among the stage's trained values, or among its frozen ones. It is the same in every share.
+  Span room;
 
-  int64_t rows() const { return shape.size() == 2 ? shape.front() : 1; }
-  int64_t columns() const { return shape.back(); }
-  Span values() const { return {offset, offset + rows() * columns()}; }
+  int64_t rows() const { return own_rows.size(); }
+  int64_t columns() const { return own_columns.size(); }
+  Span values() const { return room.part(0, rows() * columns()); }
+  int64_t whole_size() const { return shape.back() * (shape.size() == 2 ? shape.front() : 1); }
   // Biases and norms do not.
   bool decays() const { return shape.size() == 2; }
 };
 
 // The weights of a series of alike stages, such as the layers. Each is declared once, here, and
-// loading, LoRA, the optimizer and saving all read the same row.
+// loading, sharding, LoRA, the optimizer and saving all read the same row.
 class WeightTable {
  public:
   // `stages` are the prefixes of the stages' names in a model file.
-  WeightTable(std::vector<std::string> stages, bool trains_model)
-      : stages_(std::move(stages)), trains_model_(trains_model) {}
+  WeightTable(std::vector<std::string> stages, bool trains_model, Share share)
+      : stages_(std::move(stages)), trains_model_(trains_model), share_(share) {}
 
-  Weight declare(std::string name, Shape shape, Origin origin = Origin::model);
+  Weight declare(std::string name, Shape shape, Split split = {}, Origin origin = Origin::model);
+
+  Share share() const { return share_; }
+  // For a width that may be cut anywhere: as much as suits matrix products, if there is enough.
+  int64_t granule_for(int64_t width) const;
 
   int64_t stages() const { return std::ssize(stages_); }
   const std::vector<Weight>& weights() const { return weights_; }
@@ -45,6 +69,7 @@ class WeightTable {
  private:
   std::vector<std::string> stages_;
   bool trains_model_;
+  Share share_;
   std::vector<Weight> weights_;
   int64_t trained_values_ = 0;
   int64_t frozen_values_ = 0;

@@ -14,6 +14,11 @@ struct Work {
 
   Kernels& kernels() const { return pass.kernels(); }
   Scratch scratch() const { return {pass, tokens.rows(), capacity}; }
+
+  // Completes a matrix of which each share of the model has computed one addend.
+  void sum_shares(Tensor matrix) const {
+    sum_over(pass.device, pass.groups.tensor, matrix, capacity * matrix.columns());
+  }
 };
 
 }  // namespace longtune

@@ -3,31 +3,65 @@
 namespace longtune {
 namespace {
 
+// Stands for minus infinity among logits, without making NaN of a difference.
+constexpr double impossible = -1e30;
+
+// A share's logits are followed by a column for each share. The others' log-sum-exps stand there,
+// so that a softmax over the row is that over the whole vocabulary.
+int64_t columns_for_shares(const Group& shares) {
+  constexpr int64_t aligned = 8;
+  return shares.alone() ? 0 : round_up(shares.size, aligned);
+}
+
+void hear_other_shares(const Work& work, Tensor own_logits, Tensor others) {
+  Kernels& kernels = work.kernels();
+  const Group& shares = work.pass.groups.tensor;
+  const Span own{shares.index, shares.index + 1};
+  Scratch scratch = work.scratch();
+  const Tensor sums = scratch.take_wide("loss.log_sum_exps", shares.size);
+  const Tensor zeros = scratch.take_wide("loss.zeros", 1);
+  const Tensor ones = scratch.take_wide("loss.ones", 1);
+  kernels.fill(sums, 0);
+  kernels.fill(zeros, 0);
+  kernels.fill(ones, 1);
+  // The log-sum-exp is the first word's cross-entropy plus its logit.
+  kernels.cross_entropy(sums.slice_columns(own), {}, own_logits, zeros.as(DType::int32), ones);
+  kernels.add(sums.slice_columns(own), own_logits.slice_columns({0, 1}));
+  work.sum_shares(sums);
+  kernels.fill(others, impossible);
+  kernels.convert(others.slice_columns({0, shares.size}), sums);
+  kernels.fill(others.slice_columns(own), impossible);
+}
+
 struct Scorer {
   const Architecture& model;
   const Work& norm;
   const Work& head;
 
-  // In the backward direction, `hidden` becomes its own gradient.
-  void score(Tensor total, Tensor hidden, Direction direction) const {
+  // A loss is right only in the share that has its target. In the backward direction, `hidden`
+  // becomes its own gradient.
+  void score(Tensor losses, Tensor hidden, Direction direction) const {
     Kernels& kernels = head.kernels();
     const bool backward = direction == Direction::backward;
-    const int64_t vocabulary = model.config.vocabulary;
+    const Span words{0, model.head.outputs()};
+    const Span others{words.end, words.end + columns_for_shares(head.pass.groups.tensor)};
     Scratch scratch = head.scratch();
     const Tensor normed = scratch.take("loss.normed", hidden.columns());
     const Tensor d_normed = scratch.take("loss.d_normed", hidden.columns());
-    const Tensor losses = scratch.take_wide("loss.losses", 1);
-    const Tensor logits = scratch.take_wide("loss.logits", vocabulary);
+    const Tensor logits = scratch.take_wide("loss.logits", others.end);
     const Tensor d_logits =
-        logits.dtype() == normed.dtype() ? logits : scratch.take("loss.d_logits", vocabulary);
+        logits.dtype() == normed.dtype() ? logits : scratch.take("loss.d_logits", others.end);
 
     model.final_norm.forward(norm, normed, hidden);
-    model.head.forward(head, logits, normed);
+    model.head.forward(head, logits.slice_columns(words), normed);
+    if (!others.empty()) {
+      hear_other_shares(head, logits.slice_columns(words), logits.slice_columns(others));
+    }
     kernels.cross_entropy(losses, backward ? d_logits : Tensor{}, logits, head.tokens.targets(),
                           head.tokens.loss_weights());
-    kernels.add_column_sums(total, losses);
     if (!backward) return;
-    model.head.backward(head, d_normed, d_logits, normed);
+    model.head.backward(head, d_normed, d_logits.slice_columns(words), normed);
+    head.sum_shares(d_normed);
     model.final_norm.backward(norm, d_normed, d_normed, hidden, Write::assign);
     kernels.convert(hidden, d_normed);
   }
@@ -55,18 +89,25 @@ void add_next_token_loss(Tensor total, const Pass& pass, Decoder& decoder, Direc
     const Lease stream = backward ? decoder.stream().update(tile) : decoder.stream().read(tile);
     Scratch scratch{pass, tile};
     const Tensor hidden = scratch.take("loss.hidden", stream.columns()).slice(trained);
+    const Tensor losses = scratch.take_wide("loss.losses", 1).slice(trained);
+    const Tensor own_losses = scratch.take_wide("loss.own_losses", 1).slice(trained);
+    Kernels& kernels = pass.kernels();
+    if (trained.empty()) return backward ? kernels.fill(stream, 0) : void();
 
-    if (!trained.empty()) pass.kernels().gather_rows(hidden, stream, tokens.trained_rows());
-    for (int64_t part = 0; part < divide_up(trained.size(), at_once); ++part) {
+    kernels.gather_rows(hidden, stream, tokens.trained_rows());
+    const auto size = [&](int64_t part) { return trained.part(part, at_once).size(); };
+    pass.device.repeat({0, divide_up(trained.size(), at_once)}, size, [&](int64_t part) {
       const Span rows = trained.part(part, at_once);
       const Work norm_work{pass, norm, tokens.slice(rows), at_once};
       const Work head_work{pass, head, tokens.slice(rows), at_once};
-      Scorer{model, norm_work, head_work}.score(total, hidden.slice(rows), direction);
-    }
+      Scorer{model, norm_work, head_work}.score(losses.slice(rows), hidden.slice(rows), direction);
+    });
+    kernels.fill(own_losses, 0);
+    kernels.scatter_add_rows(own_losses, losses, tokens.own_losses(), TokenTable::skipped);
+    kernels.add_column_sums(total, own_losses);
     if (!backward) return;
-    pass.kernels().fill(stream, 0);
-    if (!trained.empty())
-      pass.kernels().scatter_add_rows(stream, hidden, tokens.trained_rows(), -1);
+    kernels.fill(stream, 0);
+    kernels.scatter_add_rows(stream, hidden, tokens.trained_rows(), TokenTable::skipped);
   });
 }
 

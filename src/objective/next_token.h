@@ -8,7 +8,8 @@ namespace longtune {
 int64_t tokens_scored_at_once(const Layout& layout, int64_t vocabulary);
 
 // Adds the weighted cross-entropies of a row's trained tokens to `total`, wide [1, 1], from the
-// decoder's output. In the backward direction it also replaces that output by its gradient.
+// decoder's output. Each token counts on one rank. In the backward direction it also replaces that
+// output by its gradient.
 void add_next_token_loss(Tensor total, const Pass& pass, Decoder& decoder, Direction direction);
 
 }  // namespace longtune

@@ -1,19 +1,18 @@
 #pragma once
 
-#include "format/model_config.h"
+#include "parallel/blocks.h"
 #include "parallel/pass.h"
 
 namespace longtune {
 
-// Attention over a whole row, as a sum of blocks: a tile of queries stays on the device while the
-// tiles of keys that it sees stream past.
+// Attention over a whole row, as a sum of blocks in the ring's order.
 struct RowAttention {
   Tiled queries;
   Tiled keys_values;  // (keys | values)
   Tiled outputs;
   Tiled log_sum_exp;
   int64_t head_dim;
-  Window window;
+  Reach reach;
 
   void forward(const Pass& pass) const;
 

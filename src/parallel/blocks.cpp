@@ -5,15 +5,11 @@
 namespace longtune {
 namespace {
 
-Span sample_around(std::span<const int64_t> boundaries, int64_t token) {
-  const auto end = std::upper_bound(boundaries.begin(), boundaries.end(), token);
-  return {*(end - 1), *end};
-}
-
 // Only here can a call hold several samples.
-Block diagonal(std::span<const int64_t> boundaries, Span tile, Window window) {
-  Block block{tile, tile, {}, 0, {}};
-  if (window && *window < tile.size()) block.left = *window - 1;
+Block diagonal(std::span<const int64_t> boundaries, Span tile, Reach reach) {
+  Block block{tile, tile};
+  if (reach.window && *reach.window < tile.size()) block.left = *reach.window - 1;
+  block.right = reach.bidirectional ? block.left : 0;
   const auto first = std::upper_bound(boundaries.begin(), boundaries.end(), tile.begin);
   const auto last = std::lower_bound(boundaries.begin(), boundaries.end(), tile.end);
   if (first == last) return block;
@@ -25,33 +21,49 @@ Block diagonal(std::span<const int64_t> boundaries, Span tile, Window window) {
   return block;
 }
 
-}  // namespace
-
-int64_t first_key(std::span<const int64_t> boundaries, int64_t query, Window window) {
-  const int64_t start = sample_around(boundaries, query).begin;
-  return window ? std::max(start, query - *window + 1) : start;
+// Queries that see every key go apart from those that the window cuts. Flash attention masks
+// wrongly when a call with a window has more queries than keys, and this way none has.
+std::vector<Block> through_window(Span queries, Span keys, int64_t window) {
+  Block whole{queries.overlap({keys.end - window, keys.begin + window}), keys};
+  Block cut{{}, keys};
+  if (keys.begin < queries.begin) {
+    cut.queries = queries.overlap({keys.begin + window, keys.end + window - 1});
+    cut.left = window - 1 - (cut.queries.end - keys.end);
+  } else {
+    cut.queries = queries.overlap({keys.begin - window + 1, keys.end - window});
+    cut.keys.end = cut.queries.end + window - 1;
+    cut.right = 0;
+  }
+  std::vector<Block> blocks{whole, cut};
+  std::erase_if(blocks, [](const Block& block) { return block.queries.empty(); });
+  return blocks;
 }
 
-std::vector<Block> blocks_between(std::span<const int64_t> boundaries, Span queries, Span keys,
-                                  Window window) {
-  if (queries == keys) return {diagonal(boundaries, queries, window)};
+}  // namespace
 
-  // Two tiles share at most one sample: that of the first query.
-  const Span sample = sample_around(boundaries, queries.begin);
+Span RowMask::sample_around(int64_t token) const {
+  const auto end = std::upper_bound(boundaries.begin(), boundaries.end(), token);
+  return {*(end - 1), *end};
+}
+
+Span RowMask::seen_by(Span queries) const {
+  if (queries.empty()) return {};
+  const Span seen{sample_around(queries.begin).begin,
+                  reach.bidirectional ? sample_around(queries.end - 1).end : queries.end};
+  if (!reach.window) return seen;
+  return seen.overlap({queries.begin - *reach.window + 1, queries.end + *reach.window - 1});
+}
+
+std::vector<Block> RowMask::blocks_between(Span queries, Span keys) const {
+  if (seen_by(queries).overlap(keys).empty()) return {};
+  if (queries == keys) return {diagonal(boundaries, queries, reach)};
+
+  // Two tiles share at most one sample: that of the query which is nearest to the keys.
+  const Span sample = sample_around(keys.begin < queries.begin ? queries.begin : queries.end - 1);
   queries = queries.overlap(sample);
   keys = keys.overlap(sample);
-  if (keys.empty()) return {};
-  if (!window) return {{queries, keys, {}, {}, {}}};
-
-  // Queries that see every key go apart from those that the window cuts. Flash attention masks
-  // wrongly when a call with a window has more queries than keys, and this way none has.
-  const int64_t first_cut = keys.begin + *window;
-  const Span whole = queries.overlap({0, first_cut});
-  const Span cut = queries.overlap({first_cut, keys.end + *window - 1});
-  std::vector<Block> blocks;
-  if (!whole.empty()) blocks.push_back({whole, keys, {}, {}, {}});
-  if (!cut.empty()) blocks.push_back({cut, keys, *window - 1 - (cut.end - keys.end), {}, {}});
-  return blocks;
+  if (reach.window) return through_window(queries, keys, *reach.window);
+  return {{queries, keys}};
 }
 
 }  // namespace longtune

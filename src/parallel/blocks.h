@@ -19,12 +19,25 @@ struct Block {
   Mask mask() const { return {left, right, boundaries}; }
 };
 
-// The earliest token that `query` sees. `boundaries` are those of the row's samples.
-int64_t first_key(std::span<const int64_t> boundaries, int64_t query, Window window);
+// Which tokens of its own sample a query sees.
+struct Reach {
+  Window window;
+  bool bidirectional = false;
+};
 
-// The calls that make up causal attention from one tile to itself or to an earlier one. Each pair
-// of a query and a key that it sees lies in exactly one, and no call has a query that sees nothing.
-std::vector<Block> blocks_between(std::span<const int64_t> boundaries, Span queries, Span keys,
-                                  Window window);
+// Attention's mask over a row, in terms of runs of its tokens.
+struct RowMask {
+  std::span<const int64_t> boundaries;  // of the row's samples
+  Reach reach;
+
+  Span sample_around(int64_t token) const;
+
+  // The tokens that any of these queries sees.
+  Span seen_by(Span queries) const;
+
+  // The calls that make up attention from one tile to itself or to another. Each pair of a query
+  // and a key that it sees lies in exactly one, and no call has a query that sees nothing.
+  std::vector<Block> blocks_between(Span queries, Span keys) const;
+};
 
 }  // namespace longtune

@@ -6,6 +6,7 @@
 
 #include "batch/row.h"
 #include "batch/token_table.h"
+#include "parallel/group.h"
 #include "parallel/tiles.h"
 
 namespace longtune {
@@ -15,31 +16,45 @@ struct Pass {
   Device& device;
   const Layout& layout;
   const Precision& precision;
+  const Groups& groups;
   const Row& row;
   Tiled token_table;
-  std::vector<int64_t> trained_tokens;  // of each tile; empty in a rehearsal, which trains all
-  std::optional<uint64_t> dropout_key;  // of the step; none in evaluation
-  const std::function<void()>& between_tiles;  // may throw, to abandon the step
+  std::vector<int64_t> trained_tokens;    // of each tile; empty in a rehearsal, which trains all
+  std::optional<uint64_t> dropout_key;    // of the step; none in evaluation
+  const std::function<void()>& may_stop;  // throws to abandon the step
 
   Kernels& kernels() const { return device.kernels(); }
 
   int64_t trained_in(const Tile& tile) const {
-    return trained_tokens.empty() ? tile.rows() : trained_tokens[static_cast<size_t>(tile.index)];
+    return trained_tokens.empty() ? tile.rows()
+                                  : trained_tokens[static_cast<size_t>(tile.rounds.begin)];
   }
 
-  // `kind` is as for Device::repeat.
-  template <typename Kind, typename Body>
-  void each_tile(Kind kind, Body body) const {
-    device.repeat({0, row.tiles()}, kind, [&](int64_t index) {
-      if (between_tiles) between_tiles();
-      body(Tile{index, row.tile(index), row.tile(index + 1)});
-    });
+  Tile tile(Span rounds, Span next_rounds) const {
+    const Deal& deal = row.deal();
+    return {rounds, deal.held(groups.context.index, rounds),
+            deal.held(groups.context.index, next_rounds.overlap(deal.rounds()))};
   }
 
-  // For row-wise work, which is the same for tiles of one size.
+  // Ranks stop together, and between layers is where all of them pass equally often.
+  void between_layers() const {
+    if (may_stop) may_stop();
+  }
+  void between_tiles() const {
+    if (layout.mesh.devices() == 1) between_layers();
+  }
+
+  // For row-wise work, which is the same for tiles of one size. It leaves out the empty ones.
   template <typename Body>
   void each_tile(Body body) const {
-    each_tile([&](int64_t index) { return row.tile(index).size(); }, body);
+    const auto tile_of = [&](int64_t round) {
+      return tile({round, round + 1}, {round + 1, round + 2});
+    };
+    const auto size = [&](int64_t round) { return tile_of(round).rows(); };
+    device.repeat(row.deal().rounds(), size, [&](int64_t round) {
+      between_tiles();
+      if (const Tile own = tile_of(round); own.rows() > 0) body(own);
+    });
   }
 };
 

@@ -9,7 +9,7 @@ namespace longtune {
 
 // NOLINTNEXTLINE(bugprone-exception-escape): a copy can fail, and none starts while unwinding
 Lease::~Lease() noexcept(false) {
-  if (store_ != nullptr) store_->release(slot_, std::uncaught_exceptions() == 0);
+  if (lender_ != nullptr) lender_->release(slot_, std::uncaught_exceptions() == 0);
 }
 
 Store::Store(Device& device, const Spec& spec)
@@ -26,7 +26,7 @@ Store::Store(Device& device, const Spec& spec)
 
 Lease Store::acquire(Piece piece, Access access) {
   if (empty()) return {};
-  if (slots_.empty()) return Lease{home_.slice(piece.rows)};
+  if (slots_.empty() || piece.rows.empty()) return Lease{home_.slice(piece.rows)};
 
   Slot* slot = find(Slot::State::fetched_ahead, piece.rows);
   if (slot == nullptr) {

@@ -20,28 +20,38 @@ struct Piece {
   Span next;
 };
 
-class Store;
+// Whatever hands out leases on slots.
+class Lender {
+ public:
+  Lender() = default;
+  Lender(const Lender&) = delete;
+  Lender& operator=(const Lender&) = delete;
+  virtual ~Lender() = default;
+
+  // Not `completed` if an error ended the lease.
+  virtual void release(size_t slot, bool completed) = 0;
+};
 
 // A piece of a store, on the device for as long as the lease lasts.
 class Lease : public Tensor {
  public:
   Lease() = default;
-  explicit Lease(Tensor view, Store* store = nullptr, size_t slot = 0)
-      : Tensor(view), store_(store), slot_(slot) {}
+  explicit Lease(Tensor view, Lender* lender = nullptr, size_t slot = 0)
+      : Tensor(view), lender_(lender), slot_(slot) {}
   Lease(const Lease&) = delete;
   Lease& operator=(const Lease&) = delete;
   // Starts the way home of what was written.
   ~Lease() noexcept(false);
 
  private:
-  Store* store_ = nullptr;
+  Lender* lender_ = nullptr;
   size_t slot_ = 0;
 };
 
 // A long-lived matrix with a home, which kernels reach only piece by piece. At home on the device,
 // a lease is a view. From the host it is a copy into a fixed slot, started while the piece before
 // is in use.
-class Store {
+class Store final : private Lender {
  public:
   struct Spec {
     std::string_view name;
@@ -55,8 +65,6 @@ class Store {
   };
 
   Store(Device& device, const Spec& spec);
-  Store(const Store&) = delete;
-  Store& operator=(const Store&) = delete;
 
   DType dtype() const { return home_.dtype(); }
   bool empty() const { return home_.empty(); }
@@ -69,8 +77,6 @@ class Store {
   Tensor at_home(Span rows);
 
  private:
-  friend class Lease;
-
   struct Slot {
     enum class State { free, fetched_ahead, read, written };
 
@@ -86,7 +92,7 @@ class Store {
   void fetch(Slot& slot, Span rows);
   void fetch_ahead(Span rows);
   void forget_fetched(Span rows);
-  void release(size_t index, bool completed);
+  void release(size_t index, bool completed) override;
 
   Device& device_;
   Tensor home_;

@@ -4,16 +4,16 @@
 
 namespace longtune {
 
-// A tile of the current row, and the one that its loop visits next.
+// A rank's tiles of some rounds of the deal, usually of one.
 struct Tile {
-  int64_t index = 0;
-  Span tokens;
-  Span next;
+  Span rounds;
+  Span held;  // among the rank's own tokens
+  Span next;  // the same, of what its loop visits next
 
-  int64_t rows() const { return tokens.size(); }
+  int64_t rows() const { return held.size(); }
 };
 
-// A matrix with a row for each token, reached tile by tile.
+// A matrix with a row for each of the rank's tokens, reached tile by tile.
 class Tiled {
  public:
   // The tokens are the store's rows from `first_row` on. Without a first row the store holds only
@@ -27,7 +27,7 @@ class Tiled {
  private:
   Piece piece(const Tile& tile) const {
     if (!first_row_) return {{0, tile.rows()}, {}};
-    return {tile.tokens.shifted(*first_row_), tile.next.shifted(*first_row_)};
+    return {tile.held.shifted(*first_row_), tile.next.shifted(*first_row_)};
   }
 
   Store* store_;

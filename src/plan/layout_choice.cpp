@@ -9,8 +9,6 @@
 namespace longtune {
 namespace {
 
-constexpr std::array mesh_axes{"data", "context", "tensor"};
-
 template <typename Enum, typename Names>
 std::optional<Enum> read_name(const Fields& fields, const std::string& key, const Names& names) {
   if (!fields.has(key)) return {};
@@ -19,7 +17,7 @@ std::optional<Enum> read_name(const Fields& fields, const std::string& key, cons
   return value;
 }
 
-std::optional<int64_t> read_tokens(const Fields& fields, const std::string& key) {
+std::optional<int64_t> read_count(const Fields& fields, const std::string& key) {
   if (!fields.has(key)) return {};
   return fields.integer(key, 1, std::numeric_limits<int32_t>::max());
 }
@@ -34,14 +32,30 @@ void refuse_unknown_keys(const Fields& fields, const Json& known) {
 
 }  // namespace
 
+std::vector<Mesh> meshes_for(Mesh chosen, int64_t devices, int64_t most_shares) {
+  std::vector<Mesh> meshes;
+  for (int64_t context = devices; context >= 1; --context) {
+    for (int64_t tensor = 1; tensor <= most_shares; ++tensor) {
+      const Mesh mesh{devices / (context * tensor), context, tensor};
+      const auto agrees = [&](const auto& axis) {
+        return chosen.*axis.second == 0 || chosen.*axis.second == mesh.*axis.second;
+      };
+      if (mesh.devices() == devices && std::all_of(mesh_axes.begin(), mesh_axes.end(), agrees)) {
+        meshes.push_back(mesh);
+      }
+    }
+  }
+  return meshes;
+}
+
 LayoutChoice read_layout_choice(const Fields& layout) {
   const Json known = layout_json({});
   refuse_unknown_keys(layout, known);
-  for (const char* axis : mesh_axes) {
-    if (layout.has(axis) && layout.at(axis) != 1) layout.reject(axis, "there is one device");
-  }
-  LayoutChoice choice{read_tokens(layout, "tile_tokens"), read_tokens(layout, "row_tokens"),
+  LayoutChoice choice{read_count(layout, "tile_tokens"), read_count(layout, "row_tokens"),
+                      read_count(layout, "query_tiles"),
                       read_name<Keep>(layout, "keep", keep_names)};
+  for (const auto& [name, axis] : mesh_axes)
+    choice.mesh.*axis = read_count(layout, name).value_or(0);
   if (layout.has("homes") && layout.at("homes").is_object()) {
     const Fields homes = layout.object("homes");
     refuse_unknown_keys(homes, known["homes"]);
@@ -56,9 +70,10 @@ LayoutChoice read_layout_choice(const Fields& layout) {
 
 Json layout_json(const Layout& layout) {
   Json json;
-  for (const char* axis : mesh_axes) json[axis] = 1;
+  for (const auto& [name, axis] : mesh_axes) json[name] = layout.mesh.*axis;
   json["tile_tokens"] = layout.tile_tokens;
   json["row_tokens"] = layout.row_tokens;
+  json["query_tiles"] = layout.group_tiles();
   json["keep"] = name_in(keep_names, layout.keep);
   for (const auto& [name, field] : home_fields) {
     json["homes"][name] = name_in(home_names, layout.homes.*field);

@@ -16,14 +16,25 @@ inline constexpr std::array<std::pair<const char*, Home Homes::*>, 5> home_field
     {"attention", &Homes::attention},
 }};
 
+inline constexpr std::array<std::pair<const char*, int64_t Mesh::*>, 3> mesh_axes{{
+    {"data", &Mesh::data},
+    {"context", &Mesh::context},
+    {"tensor", &Mesh::tensor},
+}};
+
 // The fields of a layout that the user has fixed. The planner chooses the rest.
 struct LayoutChoice {
   std::optional<int64_t> tile_tokens;
   std::optional<int64_t> row_tokens;
+  std::optional<int64_t> query_tiles;
   std::optional<Keep> keep;
   std::array<std::optional<Home>, home_fields.size()> homes;
+  Mesh mesh{0, 0, 0};          // 0 for an axis left open
   Home farthest = Home::host;  // for the homes left open
 };
+
+// The meshes of so many devices that the choice leaves, those with the longest rows first.
+std::vector<Mesh> meshes_for(Mesh chosen, int64_t devices, int64_t most_shares);
 
 // Reads any part of what `layout_json` writes.
 LayoutChoice read_layout_choice(const Fields& layout);

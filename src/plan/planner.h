@@ -13,7 +13,7 @@ namespace longtune {
 // The samples that a job must have room for.
 struct Workload {
   int64_t length = 0;                 // of the longest
-  int64_t batch_size = 0;             // in samples of that length
+  int64_t longest_in_a_step = 0;      // how many samples of a step may be that long
   std::vector<int64_t> typical_step;  // the lengths in the step whose time is estimated
 };
 
@@ -23,7 +23,7 @@ struct Plan {
   int64_t longest_length = 0;
   // The fastest that fits. If none does, the one that comes closest.
   Layout layout;
-  Footprint footprint;
+  Footprint footprint;  // of the fullest rank
   Reserve reserve;
   double step_seconds = 0;  // if it fits
   Hardware hardware;

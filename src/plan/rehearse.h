@@ -10,12 +10,13 @@ struct Rehearsed {
   Tally step;
 };
 
-// Runs the real trainer on a back end that only counts: one step on samples of these lengths, and
-// then an evaluation. Loading and saving take no memory beyond the trainer's.
+// Runs one rank's real trainer on a back end that only counts, for a step on samples of these
+// lengths. Evaluating, loading and saving take no memory beyond that.
 Rehearsed rehearse(const Job& job, const Layout& layout, Traits traits,
-                   std::span<const int64_t> lengths, Loops loops = Loops::folded);
+                   std::span<const int64_t> lengths, Rank rank = {}, Loops loops = Loops::folded);
 
-// Every buffer is taken at capacity, so the shortest step shows the memory of all.
+// Every buffer is taken at capacity, so the shortest step shows the memory of all. No rank takes
+// more than the first.
 Footprint footprint_of(const Job& job, const Layout& layout, Traits traits);
 
 }  // namespace longtune

@@ -39,7 +39,8 @@ int64_t plain_product_bytes(const ModelConfig& model, int64_t tile) {
 
 }  // namespace
 
-Reserve reserve_for(const Architecture& model, const Layout& layout, const Hardware& hardware) {
+Reserve reserve_for(const Architecture& model, const Layout& layout, const Hardware& hardware,
+                    int64_t host_arena_bytes) {
   // PyTorch's allocator rounds blocks up, and keeps small ones in segments of their own.
   constexpr int64_t allocator_bytes = 32 << 20;
   const Traits& traits = hardware.traits;
@@ -50,7 +51,9 @@ Reserve reserve_for(const Architecture& model, const Layout& layout, const Hardw
     temporaries += plain_product_bytes(model.config, layout.tile_tokens);
   }
   if (hardware.is_cpu()) return {temporaries, 0, hardware.host_reserve_bytes + temporaries};
-  return {temporaries, hardware.device_reserve_bytes + temporaries + allocator_bytes,
+  // The card maps pinned memory, at 8 bytes for a page of 4 KiB.
+  const int64_t page_tables = round_up(host_arena_bytes / 512, 2 << 20);
+  return {temporaries, hardware.device_reserve_bytes + temporaries + allocator_bytes + page_tables,
           hardware.host_reserve_bytes};
 }
 

@@ -11,10 +11,11 @@ struct Reserve {
   // of the host's.
   int64_t temporaries = 0;
   int64_t device = 0;
-  int64_t host = 0;
+  int64_t host = 0;  // of one rank
 };
 
-// Bounded by the tile size, whatever the length.
-Reserve reserve_for(const Architecture& model, const Layout& layout, const Hardware& hardware);
+// The temporaries are bounded by the tile size, whatever the length.
+Reserve reserve_for(const Architecture& model, const Layout& layout, const Hardware& hardware,
+                    int64_t host_arena_bytes);
 
 }  // namespace longtune

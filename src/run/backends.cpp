@@ -1,5 +1,7 @@
 #include "run/backends.h"
 
+#include <nlohmann/json.hpp>
+
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cuda/cuda_backend.h"
 #include "backend/cuda_driver.h"
@@ -15,8 +17,49 @@ using BackendPointer = std::unique_ptr<Backend>;
 bool on_gpu(const Options& options) { return options.text("device") == "cuda"; }
 bool own_kernels(const Options& options) { return options.text("backend") != "torch"; }
 
-int chosen_threads(const Options& options) {
-  return static_cast<int>(options.optional_integer("threads").value_or(usable_threads()));
+int chosen_threads(const Options& options) { return static_cast<int>(options.integer("threads")); }
+
+int64_t count_gpus() {
+  int count = 0;
+  cuda::Driver{cuda::driver_library}.device_count(&count);
+  return count;
+}
+
+// Returns those of this host.
+int64_t settle_count(Options& options, Rank rank) {
+  const std::optional<int64_t> asked = options.optional_integer("devices");
+  if (rank.count > 1 && asked.value_or(rank.count) != rank.count) {
+    refuse("--devices is {}, but the launcher started {} ranks. Leave the option out.", *asked,
+           rank.count);
+  }
+  const bool has_gpus = on_gpu(options) && cuda::Driver::has_gpu(cuda::driver_library);
+  const bool spreads = options.command() == Command::sft || options.command() == Command::plan_sft;
+  const int64_t gpus = has_gpus && spreads ? count_gpus() : 1;
+  options.settle("devices", rank.count > 1 ? rank.count : asked.value_or(gpus));
+  const int64_t here = rank.count > 1 ? rank.local_count : options.integer("devices");
+  if (has_gpus && options.command() == Command::sft && here > gpus) {
+    fail(Failure::machine,
+         "{} ranks need a GPU each, but this host shows {}. Check CUDA_VISIBLE_DEVICES, or start "
+         "fewer.",
+         here, gpus);
+  }
+  return spreads ? here : 1;
+}
+
+// NCCL takes its memory when two ranks first talk, so all do before what is free is read.
+void warm_up_links(Backend& backend, Network& network) {
+  constexpr int64_t bytes_a_peer = 1 << 20;
+  const Rank rank = network.rank();
+  const Memory memory = backend.allocate(Space::device, rank.count * bytes_a_peer);
+  const Tensor rows{Space::device, memory.address, DType::byte, rank.count, bytes_a_peer};
+  Exchange exchange;
+  for (int64_t peer = 0; peer < rank.count; ++peer) {
+    if (peer == rank.index) continue;
+    exchange.send(peer, rows.slice({rank.index, rank.index + 1}));
+    exchange.receive(peer, rows.slice({peer, peer + 1}));
+  }
+  network.run(exchange);
+  backend.finish();
 }
 
 BackendPointer open_torch_backend(const Options& options, Front& front) {
@@ -30,8 +73,8 @@ BackendPointer open_untested(const Options& options, Front& front) {
     return own_kernels(options) ? make_cpu_backend(chosen_threads(options))
                                 : open_torch_backend(options, front);
   }
-  const CudaRequest request{0, own_kernels(options), cache_folder(),
-                            [&front](std::string_view text) { front.warn(text); }};
+  const CudaRequest request{static_cast<int>(front.rank().local_index), own_kernels(options),
+                            cache_folder(), [&front](std::string_view text) { front.warn(text); }};
   const SharedLibrary library{front.torch_library()};
   return BackendPointer{
       library.function<Backend*(const CudaRequest&)>("longtune_make_cuda_backend")(request)};
@@ -66,11 +109,15 @@ void warn_of_plain_form(Front& front, std::string_view kernel) {
 
 }  // namespace
 
-void settle_device(Options& options) {
+void settle_devices(Options& options, Rank rank) {
   if (options.text("device") == "auto") {
     const bool gpu =
         options.command() != Command::merge && cuda::Driver::has_gpu(cuda::driver_library);
     options.settle("device", gpu ? "cuda" : "cpu");
+  }
+  const int64_t ranks_here = settle_count(options, rank);
+  if (!options.has("threads")) {
+    options.settle("threads", std::max<int64_t>(usable_threads() / ranks_here, 1));
   }
   if (options.text("dtype") == "auto") {
     const bool narrow = on_gpu(options) || options.flag("bf16");
@@ -110,10 +157,16 @@ std::pair<BackendPointer, std::vector<Finding>> open_and_test(const Options& opt
   return {std::move(backend), std::move(findings)};
 }
 
-Hardware this_hardware(const Options& options, Backend& backend) {
+Hardware this_hardware(const Options& options, Backend& backend, Network& network) {
+  const Team team{network};
+  const int64_t devices = options.integer("devices");
+  const bool started = team.rank().count == devices;
+  const Crew crew{devices, started ? team.rank().local_count : devices, started};
+  if (on_gpu(options) && team.rank().count > 1) warm_up_links(backend, network);
+  team.meet();
   const std::optional<Card> card = backend.card();
-  return card ? this_gpu(*card, backend.traits())
-              : this_cpu(chosen_threads(options), backend.traits());
+  return common_to(team, card ? this_gpu(*card, backend.traits(), crew)
+                              : this_cpu(chosen_threads(options), backend.traits(), crew));
 }
 
 }  // namespace longtune

@@ -9,8 +9,8 @@
 
 namespace longtune {
 
-// Works out --device auto and --dtype auto, and refuses float32 on a GPU.
-void settle_device(Options& options);
+// Works out --device, --devices, --threads and --dtype, and refuses float32 on a GPU.
+void settle_devices(Options& options, Rank rank);
 
 // The back end that the options ask for. A GPU is warmed up, and has passed the self-test: now, or
 // before with the same driver and PyTorch.
@@ -21,7 +21,8 @@ std::unique_ptr<Backend> open_backend(const Options& options, Front& front);
 std::pair<std::unique_ptr<Backend>, std::vector<Finding>> open_and_test(const Options& options,
                                                                         Front& front);
 
-// This machine as that back end sees it.
-Hardware this_hardware(const Options& options, Backend& backend);
+// This machine as that back end sees it, with the ranks that the options ask for. Those that have
+// been started all call this, and get the same.
+Hardware this_hardware(const Options& options, Backend& backend, Network& network = no_network());
 
 }  // namespace longtune

@@ -62,7 +62,7 @@ void write_merged(const Merger& merger, Backend& backend) {
 Json merge(const Options& options, Front& front) {
   if (!options.has("adapter")) refuse("Name the adapter to merge with --adapter.");
   ModelSource source{options, front};
-  OutputFolder output{options, source.folders()};
+  OutputFolder output{options, source.folders(), Team{no_network()}};
   const StoredTensors base = source.open_model();
   const std::optional<StoredTensors> adapter = source.open_adapter();
   const DType dtype = chosen_dtype(options);

@@ -14,6 +14,7 @@ namespace {
 constexpr double below_one = 0.999999;
 constexpr double most_tokens = std::numeric_limits<int32_t>::max();
 constexpr double most_steps = 1e12;
+constexpr double most_devices = 4096;
 constexpr double most_samples = 1 << 20;
 
 template <typename Names = std::vector<std::string_view>>
@@ -82,7 +83,7 @@ OptionGroup data_options() {
 
 OptionGroup training_options() {
   return {"Training", {
-    {"per_device_train_batch_size", Type::integer, "8", "Times the next option, the samples in a step.", 1, most_samples},
+    {"per_device_train_batch_size", Type::integer, "8", "Times the next option and the devices, the samples in a step.", 1, most_samples},
     {"gradient_accumulation_steps", Type::integer, "1", "A factor of the step's size. It has no effect on memory.", 1, most_samples},
     {"batch_size", Type::integer, "", "The samples in a step, in place of that product.", 1, most_samples},
     {"num_train_epochs", Type::number, "3", "Passes over the data.", 1e-9, 1e6},
@@ -121,13 +122,13 @@ OptionGroup output_options() {
 OptionGroup machine_options() {
   return {"Machine", {
     also_doctor(choice("device", "auto", "The kind of device. auto takes a GPU if there is one.", {"auto", "cpu", "cuda"})),
-    {"devices", Type::integer, "1", "How many devices.", 1, 1},
-    {"context_parallel", Type::integer, "", "Fixes that axis of the mesh.", 1, 1},
-    {"tensor_parallel", Type::integer, "", "Fixes that axis of the mesh.", 1, 1},
+    {"devices", Type::integer, "", "How many ranks to start: one for each GPU, or one on the CPU, if left out.", 1, most_devices},
+    {"context_parallel", Type::integer, "", "Fixes how many devices share the tokens of a row.", 1, most_devices},
+    {"tensor_parallel", Type::integer, "", "Fixes how many devices share the heads, the MLP and the vocabulary.", 1, most_devices},
     also_doctor(choice("backend", "auto", "torch runs PyTorch's operators in place of longtune's own kernels.", {"auto", "torch"})),
-    also_merge({"threads", Type::integer, "", "CPU threads: all that the process may use if left out.", 1, 1024}),
-    {"device_memory", Type::size, "", "What the device may use, such as 24GiB: what is free if left out."},
-    {"host_memory", Type::size, "", "The same for the host, the interpreter included."},
+    also_merge({"threads", Type::integer, "", "A rank's CPU threads: an equal share of those that it may use if left out.", 1, 1024}),
+    {"device_memory", Type::size, "", "What one device may use, such as 24GiB: what is free if left out."},
+    {"host_memory", Type::size, "", "The same for a host, with all its ranks and their interpreters."},
     choice("offload", "auto", "The farthest home that the planner may use. auto is the host.", {"auto", "none", "host"}),
     {"layout", Type::object, "", "Fixes any fields of the layout, as a plan prints them."},
     only_for({Command::doctor}, {"self_test", Type::flag, "false", "Holds the device's kernels against the reference."}),

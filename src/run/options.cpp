@@ -75,7 +75,6 @@ class Reader {
         (!whole || value == std::floor(value))) {
       return value;
     }
-    if (option_.least == option_.most) reject(fmt::format("{}", option_.least));
     const bool bounded = option_.most < std::numeric_limits<double>::max();
     reject(fmt::format("a {} from {}{}", whole ? "whole number" : "number", option_.least,
                        bounded ? fmt::format(" to {}", option_.most) : " up"));
@@ -160,8 +159,8 @@ Options::Options(Command command, const Json& given)
   }
 }
 
-void Options::settle(std::string_view name, std::string_view word) {
-  values_->at(std::string{name}) = word;
+void Options::settle(std::string_view name, const Json& value) {
+  values_->at(std::string{name}) = value;
 }
 
 const Json& Options::at(std::string_view name) const { return values_->at(std::string{name}); }

@@ -22,7 +22,7 @@ class Options {
   bool has(std::string_view name) const;
 
   // Puts what a default or `auto` has come to in its place.
-  void settle(std::string_view name, std::string_view word);
+  void settle(std::string_view name, const Json& value);
 
   const Json& at(std::string_view name) const;
   bool flag(std::string_view name) const;

@@ -48,6 +48,15 @@ bool same_place(const Path& a, const Path& b) {
   return equivalent(a, b, missing);
 }
 
+// A network file system may remember that a name was missing, until the folder above it is read.
+bool appears(const Path& path) {
+  std::error_code missing;
+  for (const Path& folder : {path.parent_path().parent_path(), path.parent_path()}) {
+    const fs::directory_iterator read{folder.empty() ? "." : folder, missing};
+  }
+  return exists(path, missing);
+}
+
 // A kill in the middle leaves no half of a checkpoint under its name.
 void discard(const Path& checkpoint) {
   const Path doomed = draft_of(checkpoint.string() + "-old");
@@ -56,22 +65,11 @@ void discard(const Path& checkpoint) {
   fs::remove_all(doomed);
 }
 
-void fill_draft(const Path& draft, const std::function<void(const Path&)>& write) {
-  fs::remove_all(draft);
-  fs::create_directories(draft);
-  try {
-    write(draft);
-  } catch (...) {
-    std::error_code ignored;  // The first failure is the one to report.
-    fs::remove_all(draft, ignored);
-    throw;
-  }
-}
-
 }  // namespace
 
-OutputFolder::OutputFolder(const Options& options, const std::vector<Path>& inputs)
-    : path_(options.text("output_dir")),
+OutputFolder::OutputFolder(const Options& options, const std::vector<Path>& inputs, Team team)
+    : team_(team),
+      path_(options.text("output_dir")),
       overwrites_(options.flag("overwrite_output_dir")),
       may_start_again_(options.text("resume_from_checkpoint") == "auto" &&
                        exists(path_ / lock_file)),
@@ -137,12 +135,36 @@ std::vector<std::pair<int64_t, Path>> OutputFolder::checkpoints() const {
 }
 
 void OutputFolder::claim(int64_t step) {
-  fs::create_directories(path_);
-  if (!lock_.emplace(path_ / lock_file, File::Mode::append).try_lock()) {
-    refuse("Another run is using --output_dir {}. Name another folder.", path_.string());
+  team_.lead([&] {
+    fs::create_directories(path_);
+    if (!lock_.emplace(path_ / lock_file, File::Mode::append).try_lock()) {
+      refuse("Another run is using --output_dir {}. Name another folder.", path_.string());
+    }
+    refuse_if_taken();  // Tokenizing and downloading may have taken a long time.
+    keep_history_until(resumes_here() ? step : 0);
+  });
+  if (!appears(path_ / lock_file)) {
+    refuse("Rank {} does not see rank 0's --output_dir {}. Name a folder that all hosts share.",
+           team_.rank().index, path_.string());
   }
-  refuse_if_taken();  // Tokenizing and downloading may have taken a long time.
-  keep_history_until(resumes_here() ? step : 0);
+}
+
+void OutputFolder::fill_draft(const Path& draft,
+                              const std::function<void(const Path&)>& write) const {
+  team_.lead([&] {
+    fs::remove_all(draft);
+    fs::create_directories(draft);
+  });
+  try {
+    appears(draft);
+    write(draft);
+  } catch (const BrokenLink&) {
+    throw;
+  } catch (...) {
+    std::error_code ignored;  // The first failure is the one to report.
+    fs::remove_all(draft, ignored);
+    throw;
+  }
 }
 
 void OutputFolder::keep_history_until(int64_t step) const {
@@ -174,24 +196,31 @@ void OutputFolder::keep_history_until(int64_t step) const {
 }
 
 void OutputFolder::log(const Json& metrics) const {
-  File{path_ / metrics_file, File::Mode::append}.append(json_text(metrics) + "\n");
+  if (team_.leads())
+    File{path_ / metrics_file, File::Mode::append}.append(json_text(metrics) + "\n");
 }
 
 void OutputFolder::save_checkpoint(int64_t step,
                                    const std::function<void(const Path&)>& write) const {
   const Path checkpoint = path_ / fmt::format("{}{}", checkpoint_prefix, step);
   fill_draft(draft_of(checkpoint), write);
-  if (exists(checkpoint)) discard(checkpoint);
-  publish(checkpoint);
-
-  const auto all = checkpoints();
-  const int64_t excess = std::ssize(all) - checkpoint_limit_.value_or(std::ssize(all));
-  for (int64_t index = 0; index < excess; ++index) discard(all[static_cast<size_t>(index)].second);
+  team_.lead([&] {
+    if (exists(checkpoint)) discard(checkpoint);
+    publish(checkpoint);
+    const auto all = checkpoints();
+    const int64_t excess = std::ssize(all) - checkpoint_limit_.value_or(std::ssize(all));
+    for (int64_t index = 0; index < excess; ++index)
+      discard(all[static_cast<size_t>(index)].second);
+  });
 }
 
 void OutputFolder::save_result(const std::function<void(const Path&)>& write) const {
   const Path draft = draft_of(path_ / "result");
   fill_draft(draft, write);
+  team_.lead([&] { replace_result_by(draft); });
+}
+
+void OutputFolder::replace_result_by(const Path& draft) const {
   const std::vector<Path> old = entries();
   if (std::any_of(old.begin(), old.end(), holds_weights)) {
     for (const Path& entry : old) {

@@ -5,16 +5,18 @@
 #include <vector>
 
 #include "format/json.h"
+#include "parallel/team.h"
 #include "run/options.h"
 
 namespace longtune {
 
-// --output_dir: which files a run may replace there, and how they appear.
+// --output_dir: which files a run may replace there, and how they appear. All ranks make the same
+// calls, and only `write` runs on any but the leader.
 class OutputFolder {
  public:
   // Changes nothing. Refuses a folder that is among the `inputs`, or that holds anything and was
   // neither to be overwritten nor resumed.
-  OutputFolder(const Options& options, const std::vector<Path>& inputs);
+  OutputFolder(const Options& options, const std::vector<Path>& inputs, Team team);
 
   const Path& path() const { return path_; }
   const std::optional<Path>& checkpoint_to_resume() const { return resumed_; }
@@ -35,10 +37,13 @@ class OutputFolder {
   std::optional<Path> find_resumed(const std::string& asked) const;
   std::vector<Path> entries() const;
 
+  void fill_draft(const Path& draft, const std::function<void(const Path&)>& write) const;
+  void replace_result_by(const Path& draft) const;
   bool resumes_here() const;
   void refuse_if_taken() const;
   void keep_history_until(int64_t step) const;
 
+  Team team_;
   Path path_;
   bool overwrites_;
   bool may_start_again_;

@@ -26,12 +26,14 @@ std::string beyond_reach(const ModelConfig& config, int64_t length) {
 
 int64_t chosen_batch_size(const Options& options) {
   const int64_t product = options.integer("per_device_train_batch_size") *
-                          options.integer("gradient_accumulation_steps");
+                          options.integer("gradient_accumulation_steps") *
+                          options.integer("devices");
   const int64_t size = options.optional_integer("batch_size").value_or(product);
   const auto most = static_cast<int64_t>(find_option(options.command(), "batch_size").most);
   if (size > most) {
     refuse(
-        "--per_device_train_batch_size times --gradient_accumulation_steps is {}, but a step "
+        "--per_device_train_batch_size times --gradient_accumulation_steps times the devices is "
+        "{}, but a step "
         "holds at most {}.",
         grouped(size), counted(most, "sample"));
   }
@@ -48,7 +50,7 @@ Planning::Planning(const Options& options, const ModelSource& source, const RunD
         "The model's head_dim is {}, but on a GPU it must be a multiple of {}. Use --device cpu.",
         head_dim, flash_head_multiple);
   }
-  workload_.batch_size = batch_size;
+  workload_.longest_in_a_step = data == nullptr ? batch_size : 1;
   if (data == nullptr) {
     if (!options.has("max_length")) refuse("A plan needs --max_length or --dataset_name.");
     workload_.length = options.integer("max_length");
@@ -80,14 +82,29 @@ Job Planning::job_for(const Architecture& model) const {
 }
 
 Plan Planning::plan() const {
-  return plan_for(options_.has("layout") ? read_layout_choice({options_.at("layout"), "--layout"})
-                                         : LayoutChoice{});
+  LayoutChoice choice;
+  if (options_.has("layout")) choice = read_layout_choice({options_.at("layout"), "--layout"});
+  const Mesh in_layout = std::exchange(choice.mesh, with_chosen_axes(choice.mesh));
+  for (const auto& [name, axis] : mesh_axes) {
+    if (in_layout.*axis == 0 || in_layout.*axis == choice.mesh.*axis) continue;
+    refuse("--{}_parallel is {}, but --layout has {}.", name, choice.mesh.*axis, in_layout.*axis);
+  }
+  return plan_for(choice);
 }
 
-Plan Planning::plan_with(const std::string& layout) const {
+std::optional<Plan> Planning::plan_with(const std::string& layout) const {
   LayoutChoice choice = read_layout_choice({Json::parse(layout), "The checkpoint's layout"});
+  if (choice.mesh.devices() != hardware_.devices || with_chosen_axes(choice.mesh) != choice.mesh) {
+    return {};
+  }
   choice.row_tokens = std::max(choice.row_tokens.value_or(0), workload_.length);
-  return plan_for(choice);
+  Plan plan = plan_for(choice);
+  return plan.fits ? std::optional{std::move(plan)} : std::nullopt;
+}
+
+Mesh Planning::with_chosen_axes(Mesh mesh) const {
+  return {mesh.data, options_.optional_integer("context_parallel").value_or(mesh.context),
+          options_.optional_integer("tensor_parallel").value_or(mesh.tensor)};
 }
 
 Plan Planning::plan_for(LayoutChoice choice) const {

@@ -17,11 +17,12 @@ class Planning {
   // These follow the type of the weight files, once the source has them.
   Job job() const { return job_for(source_.model()); }
   Plan plan() const;
-  // With a checkpoint's layout, as JSON.
-  Plan plan_with(const std::string& layout) const;
+  // With a checkpoint's layout, as JSON. None if it does not fit, or is for another mesh.
+  std::optional<Plan> plan_with(const std::string& layout) const;
 
  private:
   Job job_for(const Architecture& model) const;
+  Mesh with_chosen_axes(Mesh mesh) const;
   Plan plan_for(LayoutChoice choice) const;
 
   const Options& options_;

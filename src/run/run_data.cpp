@@ -31,9 +31,7 @@ Dataset hold_out(Dataset& training, const Options& options, Front& front) {
                            derive(static_cast<uint64_t>(options.integer("seed")), "hold out"));
 }
 
-}  // namespace
-
-std::optional<RunData> read_data(const Options& options, const ModelSource& source, Front& front) {
+std::optional<RunData> tokenize(const Options& options, const ModelSource& source, Front& front) {
   const DataRules rules = chosen_rules(options, source.model().config);
   const auto read = [&](Front::Split split, std::string_view name) -> std::optional<Dataset> {
     DatasetBuilder builder{rules};
@@ -49,6 +47,20 @@ std::optional<RunData> read_data(const Options& options, const ModelSource& sour
   if (evaluation_strategy(options) == "no") return data;
   data.evaluation = read(Front::Split::evaluation, "The evaluation data");
   if (!data.evaluation) data.evaluation = hold_out(data.training, options, front);
+  return data;
+}
+
+}  // namespace
+
+std::optional<RunData> read_data(const Options& options, const ModelSource& source, Front& front,
+                                 const Team& team) {
+  std::optional<RunData> data = team.leads() ? tokenize(options, source, front) : RunData{};
+  if (team.any(!data)) return {};
+  const auto hand_round = [&](auto& array) { team.broadcast(array); };
+  data->training.each_array(hand_round);
+  if (team.any(data->evaluation.has_value())) {
+    (team.leads() ? *data->evaluation : data->evaluation.emplace()).each_array(hand_round);
+  }
   return data;
 }
 

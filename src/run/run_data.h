@@ -1,6 +1,7 @@
 #pragma once
 
 #include "batch/dataset.h"
+#include "parallel/team.h"
 #include "run/model_source.h"
 
 namespace longtune {
@@ -11,7 +12,9 @@ struct RunData {
 };
 
 // Has the front tokenize the data, and says what was cut or dropped. None if it has no data.
-std::optional<RunData> read_data(const Options& options, const ModelSource& source, Front& front);
+// Only the leader's front is asked.
+std::optional<RunData> read_data(const Options& options, const ModelSource& source, Front& front,
+                                 const Team& team);
 
 // --eval_strategy, with its default worked out.
 std::string evaluation_strategy(const Options& options);

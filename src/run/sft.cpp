@@ -48,25 +48,45 @@ RunState resumed_state(const Path& checkpoint, const RunState& fresh, Front& fro
   return state;
 }
 
-Hardware within_budgets(Hardware hardware, const Options& options) {
+Hardware within_budgets(Hardware hardware, const Options& options, const Team& team) {
   const auto limit = [&](int64_t& bytes, std::string_view option) {
     bytes = std::min(bytes, options.optional_integer(option).value_or(bytes));
   };
   limit(hardware.device_bytes, "device_memory");
   limit(hardware.host_bytes, "host_memory");
-  return hardware;
+  return common_to(team, hardware);
 }
 
 // A resumed run keeps its layout, and so its bits, if it can.
 Plan plan_to_run(const Planning& planning, const Options& options, const RunState& state) {
   const bool has_layout = !state.layout.empty() && !options.has("layout");
   if (has_layout) {
-    if (Plan same = planning.plan_with(state.layout); same.fits) return same;
+    if (std::optional<Plan> same = planning.plan_with(state.layout)) return *same;
   }
   Plan plan = planning.plan();
   if (!plan.fits) fail(Failure::does_not_fit, "{}", fmt::join(plan.advice, "\n"));
   if (has_layout) plan.advice.emplace_back("The checkpoint's layout no longer fits; this is new.");
   return plan;
+}
+
+// Each host reads the model and the checkpoint by itself.
+void check_same_start(const Team& team, const RunState& state) {
+  const uint64_t own = derive(state.step, json_text(Json(state.identity)) + state.layout);
+  if (team.share(own).front() == own) return;
+  refuse("Rank {} has another model or checkpoint than rank 0. Give all hosts the same files.",
+         team.rank().index);
+}
+
+Json measured_on(const Device& device, const Team& team) {
+  const ArenaBytes arenas = device.peak().bytes();
+  Json ranks = Json::array();
+  for (const auto& peaks :
+       team.share(std::array{arenas.device, arenas.host, peak_resident_bytes()})) {
+    ranks.push_back({{"arena_peak_bytes", peaks[0]},
+                     {"host_arena_peak_bytes", peaks[1]},
+                     {"process_peak_bytes", peaks[2]}});
+  }
+  return ranks;
 }
 
 // The files that the weights and moments start from, opened and checked before memory is taken.
@@ -103,7 +123,7 @@ struct StartingPoint {
 
 Json plan_sft(const Options& options, Front& front) {
   const ModelSource source{options, front};
-  const std::optional<RunData> data = read_data(options, source, front);
+  const std::optional<RunData> data = read_data(options, source, front, Team{no_network()});
   const Hardware actual = this_hardware(options, *open_backend(options, front));
   // A budget beyond what is free asks what a larger machine could do.
   Hardware imagined = actual;
@@ -112,7 +132,7 @@ Json plan_sft(const Options& options, Front& front) {
   const bool larger =
       imagined.device_bytes > actual.device_bytes || imagined.host_bytes > actual.host_bytes;
   if (larger && actual.is_cpu())
-    imagined.shared_bytes = imagined.device_bytes + imagined.host_bytes;
+    imagined.shared_bytes = imagined.devices_a_host * imagined.device_bytes + imagined.host_bytes;
 
   const Planning planning{options, source, data ? &*data : nullptr, chosen_batch_size(options),
                           imagined};
@@ -126,18 +146,19 @@ Json plan_sft(const Options& options, Front& front) {
   return plan_json(plan, source.model());
 }
 
-Json sft(const Options& options, Front& front) {
+Json sft(const Options& options, Front& front, Network& network) {
+  const Team team{network};
   ModelSource source{options, front};
-  OutputFolder output{options, source.folders()};
+  OutputFolder output{options, source.folders(), team};
   const std::optional<Path>& checkpoint = output.checkpoint_to_resume();
-  const std::optional<RunData> data = read_data(options, source, front);
+  const std::optional<RunData> data = read_data(options, source, front, team);
   if (!data) refuse("Name the data with --dataset_name.");
   RunState state{0, chosen_batch_size(options), "", identity_of(options, source, data->training)};
   if (checkpoint) state = resumed_state(*checkpoint, state, front);
 
   const std::unique_ptr<Backend> backend = open_backend(options, front);
   const Planning planning{options, source, &*data, state.batch_size,
-                          within_budgets(this_hardware(options, *backend), options)};
+                          within_budgets(this_hardware(options, *backend, network), options, team)};
   // Nothing is downloaded for a job that cannot fit. The files then have the last word on their
   // type.
   const DType claimed = source.stored_dtype();
@@ -148,19 +169,17 @@ Json sft(const Options& options, Front& front) {
     insist_on(state, "model weights", fingerprint(start.model->fingerprint()));
   front.say(plan_text(plan, source.model()));
   state.layout = json_text(layout_json(plan.layout));
+  check_same_start(team, state);
 
   const Job job = planning.job();
   backend->reserve_temporaries(plan.reserve.temporaries);
-  Device device{*backend, plan.footprint.bytes()};
+  Device device{*backend, plan.footprint.bytes(), network};
   Trainer trainer{device, job, plan.layout};
   start.load(trainer, job.seed);
   const Json log = TrainingLoop{{options, front, source, *data, output, trainer}, state}.run();
 
-  const Json measured{{"arena_peak_bytes", device.peak().device.bytes()},
-                      {"host_arena_peak_bytes", device.peak().host.bytes()},
-                      {"process_peak_bytes", peak_resident_bytes()}};
-  Json result{{"plan", plan_json(plan, source.model())}, {"measured", Json::array({measured})}};
-  write_json(output.path() / run_file, result);
+  Json result{{"plan", plan_json(plan, source.model())}, {"measured", measured_on(device, team)}};
+  if (team.leads()) write_json(output.path() / run_file, result);
   front.say(fmt::format("Saved the {} in {}.", source.model().lora ? "adapter" : "model",
                         output.path().string()));
   result["output_dir"] = output.path().string();

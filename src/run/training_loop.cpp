@@ -70,8 +70,8 @@ TrainingLoop::TrainingLoop(Parts parts, RunState state)
       schedule_(chosen_schedule(parts.options, order_)),
       first_step_(state_.step),
       saved_step_(state_.step) {
-  parts_.trainer.call_between_tiles([this] {
-    if (parts_.front.stop_requested()) throw Error{Failure::stopped, ""};
+  parts_.trainer.let_stop([this] {
+    if (parts_.trainer.team().any(parts_.front.stop_requested())) throw Error{Failure::stopped, ""};
   });
 }
 
@@ -179,27 +179,26 @@ bool TrainingLoop::checkpoint_is_due() const {
   const double minutes = parts_.options.number("save_minutes");
   const bool by_the_clock =
       strategy != "no" && minutes > 0 && seconds_since(saved_) >= 60 * minutes;
-  return by_the_clock || is_due(strategy, "save_steps");
+  return parts_.trainer.team().any(by_the_clock) || is_due(strategy, "save_steps");
 }
 
 void TrainingLoop::save_checkpoint() {
   parts_.output.save_checkpoint(state_.step, [&](const Path& folder) {
     save_weights(folder, DType::float32);
     save_moments(parts_.trainer, folder / moments_file);
-    write_run_state(folder, state_);
+    if (parts_.trainer.team().leads()) write_run_state(folder, state_);
   });
   saved_step_ = state_.step;
   saved_ = Clock::now();
 }
 
 void TrainingLoop::save_weights(const Path& folder, DType model_dtype) const {
-  if (parts_.source.model().lora) {
-    save_trained(parts_.trainer, folder / adapter_file, DType::float32);
-    parts_.source.describe_adapter(folder);
-  } else {
-    save_trained(parts_.trainer, folder / model_file, model_dtype);
-    parts_.source.describe_model(folder, model_dtype);
-  }
+  const ModelSource& source = parts_.source;
+  const bool adapts = source.model().lora.has_value();
+  save_trained(parts_.trainer, folder / (adapts ? adapter_file : model_file),
+               adapts ? DType::float32 : model_dtype);
+  if (!parts_.trainer.team().leads()) return;
+  adapts ? source.describe_adapter(folder) : source.describe_model(folder, model_dtype);
 }
 
 void TrainingLoop::stop() {

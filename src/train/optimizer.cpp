@@ -1,29 +1,27 @@
 #include "train/optimizer.h"
 
 namespace longtune {
-namespace {
 
-Tensor flat(Tensor column) { return column.reshaped(column.empty() ? 0 : 1, column.size()); }
-
-}  // namespace
-
-Optimizer::Optimizer(Device& device, WeightBank& bank, Rule rule)
+Optimizer::Optimizer(Device& device, WeightBank& bank, Rule rule, const Group& shares)
     : device_(device),
       bank_(bank),
+      shares_(shares),
       mean_(device, bank.optimizer_spec("mean", rule == Rule::adamw)),
       square_(device, bank.optimizer_spec("square", rule != Rule::sgd)) {
-  // Neighbours that decay alike are joined, with the padding between them, and then cut evenly.
+  // Neighbours that are treated alike are joined, with their padding, and then cut evenly.
   std::vector<Chunk> runs;
   for (const Weight& weight : bank.table().weights()) {
     if (!weight.trained) continue;
-    if (runs.empty() || runs.back().decays != weight.decays()) {
-      runs.push_back({weight.values(), weight.decays()});
+    const bool split = weight.split != Split::none || shares.alone();
+    if (runs.empty() || runs.back().decays != weight.decays() || runs.back().split != split) {
+      runs.push_back({weight.room, weight.decays(), split});
     }
-    runs.back().values.end = weight.values().end;
+    runs.back().values.end = weight.room.end;
   }
   for (const Chunk& run : runs) {
-    for (int64_t part = 0; part < divide_up(run.values.size(), chunk_values); ++part) {
-      chunks_.push_back({run.values.part(part, chunk_values), run.decays});
+    const Span own = run.values.overlap(bank.trained_sharding().own());
+    for (int64_t part = 0; part < divide_up(own.size(), chunk_values); ++part) {
+      chunks_.push_back({own.part(part, chunk_values), run.decays, run.split});
     }
   }
 }
@@ -33,50 +31,58 @@ void Optimizer::each_chunk(Body body) {
   const int64_t count = std::ssize(chunks_);
   const auto rows = [&](int64_t index) {
     if (index == count * bank_.table().stages()) return Span{};
-    return chunks_[static_cast<size_t>(index % count)].values.shifted(
-        index / count * bank_.table().trained_values());
+    return bank_.trained_sharding().rows(index / count,
+                                         chunks_[static_cast<size_t>(index % count)].values);
   };
   const auto all_alike = [](int64_t /*stage*/) { return 0; };
   device_.repeat({0, bank_.table().stages()}, all_alike, [&](int64_t stage) {
     int64_t index = stage * count;
     for (const Chunk& chunk : chunks_) {
-      body(Piece{rows(index), rows(index + 1)}, chunk.decays);
+      body(Piece{rows(index), rows(index + 1)}, chunk);
       ++index;
     }
   });
 }
 
 void Optimizer::clear_moments() {
-  each_chunk([&](Piece piece, bool /*decays*/) {
+  each_chunk([&](Piece piece, const Chunk& /*chunk*/) {
     for (Store* moment : {&mean_, &square_}) {
-      if (!moment->empty()) device_.kernels().fill(flat(moment->acquire(piece, Access::write)), 0);
+      if (!moment->empty()) device_.kernels().fill(moment->acquire(piece, Access::write).flat(), 0);
     }
   });
 }
 
 void Optimizer::clear_gradients() {
-  each_chunk([&](Piece piece, bool /*decays*/) {
-    device_.kernels().fill(flat(bank_.gradients().acquire(piece, Access::write)), 0);
+  Store& gradients = bank_.gradients();
+  each_chunk([&](Piece piece, const Chunk& /*chunk*/) {
+    device_.kernels().fill(gradients.acquire(piece, Access::write).flat(), 0);
   });
 }
 
-void Optimizer::add_gradient_squares(Tensor total) {
-  each_chunk([&](Piece piece, bool /*decays*/) {
-    device_.kernels().add_squares(total, flat(bank_.gradients().acquire(piece, Access::read)));
+void Optimizer::complete_gradients(Tensor total) {
+  Store& store = bank_.gradients();
+  const int64_t capacity = std::min(bank_.trained_sharding().shard_values(), chunk_values);
+  // This shard may have nothing to sum, and the plan is for all of them.
+  sum_over(device_, shares_, {Space::device, 0, store.dtype(), 0, 0}, capacity);
+  each_chunk([&](Piece piece, const Chunk& chunk) {
+    const Lease gradients = store.acquire(piece, chunk.split ? Access::read : Access::update);
+    if (!chunk.split) sum_over(device_, shares_, gradients, capacity);
+    if (chunk.split || shares_.index == 0) device_.kernels().add_squares(total, gradients.flat());
   });
 }
 
 void Optimizer::apply(const Update& update) {
-  each_chunk([&](Piece piece, bool decays) {
+  Store& trained = bank_.trained();
+  each_chunk([&](Piece piece, const Chunk& chunk) {
     Update own = update;
-    if (!decays) own.decay = 0;
+    if (!chunk.decays) own.decay = 0;
     const Lease masters = bank_.masters().acquire(piece, Access::update);
-    device_.kernels().optimize(
-        flat(masters),
-        {flat(mean_.acquire(piece, Access::update)), flat(square_.acquire(piece, Access::update))},
-        flat(bank_.gradients().acquire(piece, Access::read)), own);
+    device_.kernels().optimize(masters.flat(),
+                               {mean_.acquire(piece, Access::update).flat(),
+                                square_.acquire(piece, Access::update).flat()},
+                               bank_.gradients().acquire(piece, Access::read).flat(), own);
     if (bank_.has_masters()) {
-      device_.kernels().convert(flat(bank_.trained().acquire(piece, Access::write)), flat(masters));
+      device_.kernels().convert(trained.acquire(piece, Access::write).flat(), masters.flat());
     }
   });
 }

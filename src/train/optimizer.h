@@ -9,11 +9,12 @@ namespace longtune {
 
 inline constexpr std::array<std::string_view, 3> rule_names{"adamw_torch", "rmsprop", "sgd"};
 
-// The moments of one bank's trained weights, and all that is done to them once a step. The work
-// goes chunk by chunk, in the same chunks wherever the stores live.
+// The moments of a rank's shards of one bank's trained weights, and all that is done to them once a
+// step. The work goes chunk by chunk, in the same chunks wherever the stores live.
 class Optimizer {
  public:
-  Optimizer(Device& device, WeightBank& bank, Rule rule);
+  // `shares` is the tensor axis.
+  Optimizer(Device& device, WeightBank& bank, Rule rule, const Group& shares);
 
   WeightBank& bank() const { return bank_; }
   // By their names in torch.optim. Those that the rule does not keep are empty.
@@ -23,21 +24,25 @@ class Optimizer {
 
   void clear_moments();
   void clear_gradients();
-  void add_gradient_squares(Tensor total);
+  // Sums over the shares the gradients of weights that are not split, and adds to `total` the
+  // squares of all gradients, each on one rank.
+  void complete_gradients(Tensor total);
   void apply(const Update& update);
 
  private:
   struct Chunk {
     Span values;  // within a stage
     bool decays;
+    bool split;
   };
 
-  // Calls `body(piece, decays)` for each chunk of each stage.
+  // Calls `body(piece, chunk)` for each chunk of each stage.
   template <typename Body>
   void each_chunk(Body body);
 
   Device& device_;
   WeightBank& bank_;
+  Group shares_;
   Store mean_;
   Store square_;
   std::vector<Chunk> chunks_;

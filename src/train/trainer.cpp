@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "core/error.h"
 #include "core/random.h"
 #include "objective/next_token.h"
 
@@ -32,21 +33,27 @@ Trainer::Trainer(Device& device, const Job& job, const Layout& layout)
     : device_(device),
       job_(job),
       layout_(layout),
-      decoder_(device, job.model, job.precision, layout),
+      groups_(layout.mesh, device.network().rank().index),
+      model_(job.model.config, job.model.lora, {groups_.tensor.index, groups_.tensor.size}),
+      decoder_(device, model_, job.precision, layout, groups_.shards),
       step_table_(device, {"step's tokens", Part::activations, Home::host, DType::int32,
-                           job.step_tokens, TokenTable::columns, layout.tile_tokens}),
+                           most_held_of_step(job.step_tokens, layout), TokenTable::columns,
+                           layout.tile_tokens}),
       row_table_(device, {"row's tokens", Part::attention, Home::device, DType::int32,
-                          layout.homes.attention == Home::device ? layout.row_tokens : 0,
+                          layout.homes.attention == Home::device ? layout.held_tokens() : 0,
                           TokenTable::columns, layout.tile_tokens}),
       totals_(device.arena(Space::device).take(Part::scratch, "totals", job.precision.wide, 1, 2)) {
-  for (WeightBank* bank : decoder_.banks()) optimizers_.emplace_back(device, *bank, job.rule);
+  ensure(layout.mesh.devices() == device.network().rank().count, "the mesh has every rank");
+  for (WeightBank* bank : decoder_.banks()) {
+    optimizers_.emplace_back(device, *bank, job.rule, groups_.tensor);
+  }
 }
 
 StepResult Trainer::compute_gradients(std::span<const Sample> samples, int64_t step) {
   for (Optimizer& optimizer : optimizers_) optimizer.clear_gradients();
   run_rows(samples, Direction::backward,
            derive(derive(job_.seed, "dropout"), static_cast<uint64_t>(step)));
-  for (Optimizer& optimizer : optimizers_) optimizer.add_gradient_squares(squares_total());
+  for (Optimizer& optimizer : optimizers_) optimizer.complete_gradients(squares_total());
   return read_totals();
 }
 
@@ -63,37 +70,59 @@ void Trainer::run_rows(std::span<const Sample> samples, Direction direction,
                        std::optional<uint64_t> dropout_key) {
   device_.kernels().fill(totals_, 0);
   const float loss_weight = 1 / static_cast<float>(std::max<int64_t>(trained_tokens(samples), 1));
-  const std::vector<Row> rows = cut_into_rows(samples, layout_);
+  const TokenWriter writer{samples, loss_weight, model_.embedding.own_rows,
+                           model_.config.padding_token};
+  const std::vector<Row> rows = rows_of(groups_.data.index, samples, layout_,
+                                        [&](int64_t length) { return model_.cost_of(length); });
   const std::vector<int64_t> kinds = row_kinds(rows);
   const auto kind = [&](int64_t index) { return kinds[static_cast<size_t>(index)]; };
 
+  Span place;  // of the row's tokens in the step's table
   device_.repeat({0, std::ssize(rows)}, kind, [&](int64_t index) {
     const Row& row = rows[static_cast<size_t>(index)];
-    std::vector<int64_t> trained;
-    if (device_.holds_data()) {
-      trained = write_token_table(step_table_.at_home(row.tokens_in_step()), row, loss_weight);
-    }
-    const Pass pass{device_,           layout_, job_.precision, row,
-                    place_tokens(row), trained, dropout_key,    between_tiles_};
+    place = row.deal().held(groups_.context.index, row.deal().rounds()).shifted(place.end);
+    const std::vector<int64_t> trained = write_tokens(writer, row, place);
+    const Pass pass{device_, layout_,     job_.precision, groups_, row, place_tokens(place),
+                    trained, dropout_key, may_stop_};
     decoder_.forward(pass);
     add_next_token_loss(loss_total(), pass, decoder_, direction);
     if (direction == Direction::backward) decoder_.backward(pass);
   });
 }
 
+// Returns how many tokens each tile trains.
+std::vector<int64_t> Trainer::write_tokens(const TokenWriter& writer, const Row& row, Span place) {
+  if (!device_.holds_data()) return {};
+  const Deal& deal = row.deal();
+  const int64_t own = groups_.context.index;
+  const Tensor table = step_table_.at_home(place);
+  std::vector<int64_t> trained;
+  for (int64_t round = 0; round < deal.rounds().end; ++round) {
+    trained.push_back(
+        writer.write(table.slice(deal.held(own, {round, round + 1})), row, deal.tile(own, round)));
+  }
+  return trained;
+}
+
 // A tile's tokens that came from the host would queue behind the next layer's weights.
-Tiled Trainer::place_tokens(const Row& row) {
-  if (row_table_.empty()) return {step_table_, row.tokens_in_step().begin};
+Tiled Trainer::place_tokens(Span place) {
+  if (row_table_.empty() || place.empty()) return {step_table_, place.begin};
   Backend& backend = device_.backend();
-  backend.wait(backend.copy(row_table_.at_home({0, row.tokens()}),
-                            step_table_.at_home(row.tokens_in_step())));
+  backend.wait(backend.copy(row_table_.at_home({0, place.size()}), step_table_.at_home(place)));
   return {row_table_, 0};
 }
 
 StepResult Trainer::read_totals() {
-  std::array<double, 2> totals{};
-  device_.download(Tensor::on_host(totals.data(), DType::float64, 1, 2), totals_);
-  return {totals[0], std::sqrt(totals[1])};
+  if (!device_.holds_data()) return {};
+  std::array<double, 2> own{};
+  device_.download(Tensor::on_host(own.data(), DType::float64, 1, 2), totals_);
+  double loss = 0;
+  double squares = 0;
+  for (const std::array<double, 2>& totals : team().share(own)) {
+    loss += totals[0];
+    squares += totals[1];
+  }
+  return {loss, std::sqrt(squares)};
 }
 
 }  // namespace longtune

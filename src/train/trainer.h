@@ -5,6 +5,7 @@
 #include <span>
 
 #include "model/decoder.h"
+#include "parallel/team.h"
 #include "train/optimizer.h"
 
 namespace longtune {
@@ -23,18 +24,21 @@ struct StepResult {
   double gradient_norm = 0;
 };
 
-// The training step. It takes all its lasting memory when it is made, and planning runs it as it is
-// on a device that only counts.
+// One rank's part in the training step. All ranks make the same calls, with the same samples. It
+// takes all its lasting memory when it is made, and planning runs it as it is on a device that only
+// counts.
 class Trainer {
  public:
   Trainer(Device& device, const Job& job, const Layout& layout);
 
   Device& device() const { return device_; }
-  const Architecture& model() const { return job_.model; }
+  Team team() const { return Team{device_.network()}; }
+  const Groups& groups() const { return groups_; }
   std::deque<Optimizer>& optimizers() { return optimizers_; }
 
-  // Called between tiles. If it throws, the step is abandoned and the weights are as before.
-  void call_between_tiles(std::function<void()> hook) { between_tiles_ = std::move(hook); }
+  // Called often, and equally often on every rank. If it throws on all of them, the step is
+  // abandoned and the weights are as before.
+  void let_stop(std::function<void()> hook) { may_stop_ = std::move(hook); }
 
   // Replaces the gradients by those of the samples' mean loss. `step` keys dropout. The host waits
   // once, at the end, to read the result.
@@ -46,7 +50,8 @@ class Trainer {
  private:
   void run_rows(std::span<const Sample> samples, Direction direction,
                 std::optional<uint64_t> dropout_key);
-  Tiled place_tokens(const Row& row);
+  std::vector<int64_t> write_tokens(const TokenWriter& writer, const Row& row, Span place);
+  Tiled place_tokens(Span place);
   StepResult read_totals();
   Tensor loss_total() const { return totals_.slice_columns({0, 1}); }
   Tensor squares_total() const { return totals_.slice_columns({1, 2}); }
@@ -54,13 +59,14 @@ class Trainer {
   Device& device_;
   Job job_;
   Layout layout_;
+  Groups groups_;
+  Architecture model_;  // this rank's share
   Decoder decoder_;
   std::deque<Optimizer> optimizers_;  // one for each bank
-  Store
-      step_table_;   // the whole step's tokens on the host, so that no row waits for the one before
-  Store row_table_;  // the current row's on the device, unless the working set lives elsewhere
+  Store step_table_;  // all rows' tokens on the host, so that no row waits for the one before
+  Store row_table_;   // the current row's on the device, unless the working set lives elsewhere
   Tensor totals_;
-  std::function<void()> between_tiles_;
+  std::function<void()> may_stop_;
 };
 
 int64_t trained_tokens(std::span<const Sample> samples);

@@ -10,64 +10,42 @@
 namespace longtune {
 namespace {
 
-// One weight of one stage, in a trainer.
+// What a rank stores of one weight of one stage, or of one of its moments.
 struct Place {
-  Optimizer& optimizer;
-  const Weight& weight;
-  std::string name;
-  Span rows;
-
-  // Every copy of the weight's value.
-  std::vector<Tensor> values() const {
-    WeightBank& bank = optimizer.bank();
-    if (!weight.trained) return {bank.frozen().at_home(rows)};
-    if (!bank.has_masters()) return {bank.trained().at_home(rows)};
-    return {bank.masters().at_home(rows), bank.trained().at_home(rows)};
-  }
+  std::string name;  // in a file
+  const Weight* weight;
+  int64_t first;              // among the values of the rank's share
+  std::vector<Tensor> homes;  // of every copy, the most exact first
 };
 
-std::vector<Place> places_in(Trainer& trainer) {
+enum class Kept { weights, moments };
+
+std::vector<Place> places_in(Trainer& trainer, Kept kept) {
   std::vector<Place> places;
   for (Optimizer& optimizer : trainer.optimizers()) {
-    const WeightTable& table = optimizer.bank().table();
-    for (int64_t stage = 0; stage < table.stages(); ++stage) {
-      for (const Weight& weight : table.weights()) {
-        places.push_back({optimizer, weight, table.stored_name(stage, weight),
-                          optimizer.bank().rows_of(stage, weight)});
+    WeightBank& bank = optimizer.bank();
+    for (int64_t stage = 0; stage < bank.table().stages(); ++stage) {
+      for (const Weight& weight : bank.table().weights()) {
+        const std::string name = bank.table().stored_name(stage, weight);
+        const WeightBank::Held held = bank.held(stage, weight);
+        if (kept == Kept::weights) {
+          Store& exact = weight.trained ? bank.masters() : bank.frozen();
+          places.push_back({name, &weight, held.first, {exact.at_home(held.rows)}});
+          if (!weight.trained || !bank.has_masters()) continue;
+          places.back().homes.push_back(bank.trained().at_home(held.rows));
+          continue;
+        }
+        for (const auto& [moment, store] : optimizer.moments()) {
+          if (!weight.trained || store->empty()) continue;
+          places.push_back({fmt::format("{}.{}", name, moment),
+                            &weight,
+                            held.first,
+                            {store->at_home(held.rows)}});
+        }
       }
     }
   }
   return places;
-}
-
-// A tensor as a file names it, and where it lives.
-struct Saved {
-  std::string name;
-  Shape shape;
-  Tensor home;
-};
-
-std::vector<Saved> moments_in(Trainer& trainer) {
-  std::vector<Saved> moments;
-  for (const Place& place : places_in(trainer)) {
-    for (const auto& [name, store] : place.optimizer.moments()) {
-      if (!place.weight.trained || store->empty()) continue;
-      moments.push_back(
-          {fmt::format("{}.{}", place.name, name), place.weight.shape, store->at_home(place.rows)});
-    }
-  }
-  return moments;
-}
-
-void save(Device& device, const std::vector<Saved>& tensors, const Path& path, DType dtype) {
-  std::vector<StoredTensor> entries;
-  entries.reserve(tensors.size());
-  for (const Saved& tensor : tensors) entries.push_back({tensor.name, dtype, tensor.shape});
-  const StoredTensors file = StoredTensors::create(draft_of(path), std::move(entries));
-  for (const Saved& tensor : tensors) {
-    write_from(device, file.at(tensor.name, tensor.shape), tensor.home);
-  }
-  publish(path);
 }
 
 // Calls `body(buffer, piece, its first element)` for each piece of `tensor` that fits the buffer.
@@ -78,9 +56,70 @@ void through_buffer(Device& device, Tensor tensor, DType dtype, Body body) {
   const Span all{0, tensor.size()};
   for (int64_t part = 0; part < divide_up(all.size(), buffer.size()); ++part) {
     const Span span = all.part(part, buffer.size());
-    body(buffer.slice_columns({0, span.size()}), tensor.reshaped(1, all.size()).slice_columns(span),
-         span.begin);
+    body(buffer.slice_columns({0, span.size()}), tensor.flat().slice_columns(span), span.begin);
   }
+}
+
+// `buffer` stands for a share's values from `first` on. Calls `body(run, its first element in the
+// whole weight)` for each run of it that is unbroken there.
+template <typename Body>
+void each_unbroken_run(const Weight& weight, Tensor buffer, int64_t first, Body body) {
+  const int64_t whole_columns = weight.shape.back();
+  for (int64_t done = 0; done < buffer.size();) {
+    const int64_t row = (first + done) / weight.columns();
+    const int64_t column = (first + done) % weight.columns();
+    int64_t count = buffer.size() - done;
+    if (weight.columns() < whole_columns) count = std::min(count, weight.columns() - column);
+    body(buffer.slice_columns({done, done + count}),
+         (weight.own_rows.begin + row) * whole_columns + weight.own_columns.begin + column);
+    done += count;
+  }
+}
+
+// `source(run, first)` fills a host tensor with the whole weight's elements from `first` on.
+template <typename Source>
+void fill_place(Device& device, const Place& place, DType dtype, Source source) {
+  for (const Tensor& home : place.homes) {
+    through_buffer(device, home, dtype, [&](Tensor buffer, Tensor piece, int64_t offset) {
+      each_unbroken_run(*place.weight, buffer, place.first + offset, source);
+      device.upload(piece, buffer);
+    });
+  }
+}
+
+void read_place(Device& device, const Place& place, const StoredTensors& files) {
+  const StoredTensor& stored = files.at(place.name, place.weight->shape);
+  fill_place(device, place, stored.dtype,
+             [&](Tensor run, int64_t first) { stored.read(run, first); });
+}
+
+void write_place(Device& device, const Place& place, const StoredTensors& file) {
+  const StoredTensor& stored = file.at(place.name, place.weight->shape);
+  const auto write = [&](Tensor run, int64_t first) { stored.write(run, first); };
+  through_buffer(device, place.homes[0], stored.dtype,
+                 [&](Tensor buffer, Tensor piece, int64_t at) {
+                   device.download(buffer, piece);
+                   each_unbroken_run(*place.weight, buffer, place.first + at, write);
+                 });
+}
+
+// Each rank writes its own values into the one file. Hosts take turns, since a network file system
+// need not merge what two of them write to one page.
+void save(Trainer& trainer, Kept kept, const Path& path, DType dtype) {
+  std::vector<Place> places = places_in(trainer, kept);
+  std::erase_if(places, [](const Place& place) { return !place.weight->trained; });
+  std::vector<StoredTensor> entries;
+  entries.reserve(places.size());
+  for (const Place& place : places) entries.push_back({place.name, dtype, place.weight->shape});
+  trainer.team().host_by_host([&] {
+    const StoredTensors file = StoredTensors::create(draft_of(path), entries);
+    for (const Place& place : places) {
+      if (place.weight->split == Split::none && trainer.groups().tensor.index > 0) continue;
+      write_place(trainer.device(), place, file);
+    }
+    File{draft_of(path), File::Mode::append}.sync();
+  });
+  trainer.team().lead([&] { publish(path); });
 }
 
 bool hold_equal_values(const StoredTensor& a, const StoredTensor& b) {
@@ -113,11 +152,9 @@ void check(const Architecture& model, const StoredTensors& files, bool of_model,
 }
 
 void load(Trainer& trainer, const StoredTensors& files, bool of_model) {
-  for (const Place& place : places_in(trainer)) {
-    if ((place.weight.origin == Origin::model) != of_model) continue;
-    for (const Tensor& value : place.values()) {
-      read_into(trainer.device(), value, files.at(place.name, place.weight.shape));
-    }
+  for (const Place& place : places_in(trainer, Kept::weights)) {
+    if ((place.weight->origin == Origin::model) == of_model)
+      read_place(trainer.device(), place, files);
   }
 }
 
@@ -145,41 +182,33 @@ void load_model(Trainer& trainer, const StoredTensors& files) { load(trainer, fi
 void load_adapter(Trainer& trainer, const StoredTensors& file) { load(trainer, file, false); }
 
 void start_adapter(Trainer& trainer, uint64_t seed) {
-  for (const Place& place : places_in(trainer)) {
-    const Weight& weight = place.weight;
+  for (const Place& place : places_in(trainer, Kept::weights)) {
+    const Weight& weight = *place.weight;
     if (weight.origin == Origin::model) continue;
-    const double bound = weight.origin == Origin::lora_down ? 1 / std::sqrt(weight.columns()) : 0;
+    const double bound =
+        weight.origin == Origin::lora_down ? 1 / std::sqrt(weight.shape.back()) : 0;
     const uint64_t key = derive(seed, place.name);
-    const auto draw = [&](Tensor buffer, Tensor piece, int64_t first) {
-      for (int64_t index = 0; index < buffer.size(); ++index) {
+    fill_place(trainer.device(), place, DType::float32, [&](Tensor run, int64_t first) {
+      for (int64_t index = 0; index < run.size(); ++index) {
         const double unit = uniform(derive(key, static_cast<uint64_t>(first + index)));
-        buffer.data<float>()[index] = static_cast<float>(2 * bound * unit - bound);
+        run.data<float>()[index] = static_cast<float>(2 * bound * unit - bound);
       }
-      trainer.device().upload(piece, buffer);
-    };
-    for (const Tensor& value : place.values()) {
-      through_buffer(trainer.device(), value, DType::float32, draw);
-    }
+    });
   }
 }
 
 void load_moments(Trainer& trainer, const StoredTensors& file) {
-  for (const Saved& moment : moments_in(trainer)) {
-    read_into(trainer.device(), moment.home, file.at(moment.name, moment.shape));
+  for (const Place& place : places_in(trainer, Kept::moments)) {
+    read_place(trainer.device(), place, file);
   }
 }
 
 void save_trained(Trainer& trainer, const Path& path, DType dtype) {
-  std::vector<Saved> masters;
-  for (const Place& place : places_in(trainer)) {
-    if (place.weight.trained)
-      masters.push_back({place.name, place.weight.shape, place.values()[0]});
-  }
-  save(trainer.device(), masters, path, dtype);
+  save(trainer, Kept::weights, path, dtype);
 }
 
 void save_moments(Trainer& trainer, const Path& path) {
-  save(trainer.device(), moments_in(trainer), path, DType::float32);
+  save(trainer, Kept::moments, path, DType::float32);
 }
 
 void read_into(Device& device, Tensor to, const StoredTensor& from, int64_t first) {

@@ -6,7 +6,7 @@
 namespace longtune {
 
 // Moving weights and moments between files and their homes. Everything goes through one small
-// buffer, so there is never a second copy.
+// buffer, so there is never a second copy, and each rank touches only its own shards.
 
 // Refuse files that lack a weight, have one of another shape, or hold any that the model has not.
 void check_model(const Architecture& model, const StoredTensors& files);

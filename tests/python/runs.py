@@ -67,21 +67,28 @@ def words(**options):
     ]
 
 
-def loss_and_gradients(model, rows, output_dir, **options):
-    """Takes one plain SGD step on all the rows, and reads the gradients off the weights."""
+def probe(model, rows, output_dir, **options):
+    """The options for one plain SGD step on all the rows."""
     step = {"max_steps": 1, "optim": "sgd", "learning_rate": PROBING_RATE, "max_grad_norm": 0}
     if "per_device_train_batch_size" not in options:
         step["batch_size"] = len(rows)
-    run = sft(
-        model_name_or_path=model,
-        dataset=rows,
-        output_dir=output_dir,
-        save_strategy="steps",  # A checkpoint is float32, whatever the dtype.
-        **step | options,
-    )
-    before = read_weights(options.get("adapter") or model)
-    moved = changes(before, read_weights(output_dir / "checkpoint-1"))
-    return run.logged("loss")[0], {name: change / -PROBING_RATE for name, change in moved.items()}
+    files = {"model_name_or_path": model, "dataset": rows, "output_dir": output_dir}
+    # A checkpoint is float32, whatever the dtype.
+    return files | {"save_strategy": "steps"} | step | options
+
+
+def probed(options):
+    """The loss of a probe that has run, and its gradients, read off the weights."""
+    before = read_weights(options.get("adapter") or options["model_name_or_path"])
+    moved = changes(before, read_weights(options["output_dir"] / "checkpoint-1"))
+    gradients = {name: change / -PROBING_RATE for name, change in moved.items()}
+    return logged(options["output_dir"], "loss")[0], gradients
+
+
+def loss_and_gradients(model, rows, output_dir, **options):
+    options = probe(model, rows, output_dir, **options)
+    sft(**options)
+    return probed(options)
 
 
 def assert_parity(model, rows, output_dir, *, expected=None, **options):

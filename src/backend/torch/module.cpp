@@ -1,7 +1,8 @@
 #include "backend/cuda/cuda_backend.h"
 #include "backend/torch/torch_backend.h"
+#include "backend/torch/torch_network.h"
 
-// All that liblongtune_torch.so exports. The caller owns the back ends.
+// All that liblongtune_torch.so exports. The caller owns what they return.
 extern "C" {
 
 [[gnu::visibility("default")]] longtune::Backend* longtune_make_torch_backend(int threads) {
@@ -11,5 +12,14 @@ extern "C" {
 [[gnu::visibility("default")]] longtune::Backend* longtune_make_cuda_backend(
     const longtune::CudaRequest& request) {
   return longtune::make_cuda_backend(request).release();
+}
+
+[[gnu::visibility("default")]] longtune::Network* longtune_make_network(const std::string& group,
+                                                                        longtune::Rank rank) {
+  return longtune::make_torch_network(group, rank).release();
+}
+
+[[gnu::visibility("default")]] longtune::Board* longtune_make_board(const std::string& group) {
+  return longtune::make_torch_board(group).release();
 }
 }

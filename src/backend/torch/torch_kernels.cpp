@@ -170,7 +170,8 @@ void TorchKernels::dropout(Tensor out, Tensor in, Tensor samples, Tensor positio
                            Write write) {
   const at::Tensor keys =
       scramble(scramble(load(samples) ^ int64_t{dropout.key}) ^ load(positions));
-  const at::Tensor columns = at::arange(in.columns(), keys.options());
+  const at::Tensor columns =
+      at::arange(in.columns(), keys.options()) + int64_t{dropout.first_column};
   const at::Tensor draws = scramble(keys + multiply_words(columns, Dropout::column_step));
   const at::Tensor dropped = draws < int64_t{dropout.threshold()};
   store(out, (load(in) / (1 - dropout.probability)).masked_fill(dropped, 0), write);

@@ -44,12 +44,11 @@ class GpuStep : public OnStandIn, public testing::WithParamInterface<Method> {
   static constexpr int64_t tile_tokens = 2 * flash_samples_a_call + 8;
   static constexpr int64_t row_tokens = 2 * tile_tokens + 1;
 
-  // The first row is one sample, whose last tile has one token. The second starts with more samples
-  // than a call of flash attention takes, and has one that goes on in the next tile.
+  // The first row is one sample in three tiles. The second has two, of which the last has more
+  // samples than a call of flash attention takes.
   static std::vector<int64_t> lengths() {
-    std::vector<int64_t> all{row_tokens};
+    std::vector<int64_t> all{row_tokens, tile_tokens + 2, 1};
     all.insert(all.end(), flash_samples_a_call + 1, 2);
-    all.insert(all.end(), {1, 30});
     return all;
   }
 
@@ -117,7 +116,7 @@ class GpuReserve : public OnStandIn, public testing::WithParamInterface<Method> 
     const Hardware hardware = this_gpu(*gpu->card(), gpu->traits());
     train(*gpu, job, layout, batch);
     const double share = static_cast<double>(stand_in::readings().peak_temporary_bytes) /
-                         static_cast<double>(reserve_for(model, layout, hardware).temporaries);
+                         static_cast<double>(reserve_for(model, layout, hardware, 0).temporaries);
     RecordProperty("share_of_reserve", fmt::format("{:.3f}", share));
     return share;
   }

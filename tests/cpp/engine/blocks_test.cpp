@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include "batch/deal.h"
 #include "engine/draws.h"
 
 namespace longtune {
@@ -13,12 +14,13 @@ Counts zeros(int64_t tokens) {
   return {static_cast<size_t>(tokens), std::vector<int>(static_cast<size_t>(tokens))};
 }
 
-Counts explicit_mask(const std::vector<int64_t>& boundaries, Window window) {
+Counts explicit_mask(const std::vector<int64_t>& boundaries, Reach reach) {
   Counts mask = zeros(boundaries.back());
   for (size_t sample = 0; sample + 1 < boundaries.size(); ++sample) {
     for (int64_t query = boundaries[sample]; query < boundaries[sample + 1]; ++query) {
-      for (int64_t key = boundaries[sample]; key <= query; ++key) {
-        mask[query][key] = !window || query - key < *window ? 1 : 0;
+      for (int64_t key = boundaries[sample]; key < boundaries[sample + 1]; ++key) {
+        const bool near = !reach.window || std::abs(query - key) < *reach.window;
+        mask[query][key] = near && (key <= query || reach.bidirectional) ? 1 : 0;
       }
     }
   }
@@ -27,6 +29,7 @@ Counts explicit_mask(const std::vector<int64_t>& boundaries, Window window) {
 
 // By flash attention's rule, in which one bounded side makes the other as wide as the keys.
 void add_call(Counts& counts, Span queries, Span keys, const Block& block) {
+  ASSERT_GE(std::min(block.left.value_or(0), block.right.value_or(0)), 0);
   const bool masked = block.left || block.right;
   const int64_t unbounded = masked ? keys.size() : queries.size() + keys.size();
   for (int64_t query = queries.begin; query < queries.end; ++query) {
@@ -54,21 +57,26 @@ TEST(Blocks, CoverTheExplicitMaskExactlyOnce) {
     for (int64_t samples = draws.up_to(5); samples > 0; --samples) {
       boundaries.push_back(boundaries.back() + draws.up_to(draws.up_to(2) == 1 ? 4 : 40));
     }
-    const Window window = draws.up_to(3) == 1 ? Window{} : draws.up_to(30);
-    const int64_t tile = draws.up_to(20);
-    const Span row{0, boundaries.back()};
-
-    Counts counts = zeros(row.size());
-    for (int64_t query = 0; query < divide_up(row.size(), tile); ++query) {
-      const Span queries = row.part(query, tile);
-      for (int64_t seen = first_key(boundaries, queries.begin, window) / tile; seen <= query;
-           ++seen) {
-        const auto blocks = blocks_between(boundaries, queries, row.part(seen, tile), window);
-        ASSERT_FALSE(blocks.empty()) << "trial " << trial;
-        for (const Block& block : blocks) add_block(counts, block);
+    const Reach reach{draws.up_to(3) == 1 ? Window{} : draws.up_to(30), draws.below(2) == 0};
+    const RowMask mask{boundaries, reach};
+    const Layout layout{.tile_tokens = draws.up_to(20), .mesh = {1, draws.up_to(7), 1}};
+    const Deal deal{boundaries.back(), layout};
+    std::vector<Span> tiles;
+    for (int64_t round = 0; round < deal.rounds().end; ++round) {
+      for (int64_t rank = 0; rank < layout.mesh.context; ++rank) {
+        tiles.push_back(deal.tile(rank, round));
+        ASSERT_LE(tiles.back().size(), layout.tile_tokens);
+        ASSERT_EQ(deal.held(rank, {round, round + 1}).size(), tiles.back().size());
       }
     }
-    ASSERT_EQ(counts, explicit_mask(boundaries, window)) << "trial " << trial;
+
+    Counts counts = zeros(boundaries.back());
+    for (const Span queries : tiles) {
+      for (const Span keys : tiles) {
+        for (const Block& block : mask.blocks_between(queries, keys)) add_block(counts, block);
+      }
+    }
+    ASSERT_EQ(counts, explicit_mask(boundaries, reach)) << "trial " << trial;
   }
 }
 

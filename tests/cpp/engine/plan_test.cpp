@@ -10,20 +10,25 @@ namespace {
 
 TEST(Rehearsal, CountsTheSameFoldedAsUnrolled) {
   Draws draws;
-  const std::array models{tiny_model({}), tiny_model(tiny_lora())};
-  for (int trial = 0; trial < 60; ++trial) {
+  const std::array models{tiny_model({}), tiny_model(tiny_lora()),
+                          tiny_model({}, R"({"bidirectional": true})")};
+  for (int trial = 0; trial < 150; ++trial) {
     std::vector<int64_t> lengths;
     for (int64_t runs = draws.up_to(3); runs > 0; --runs) {
       const int64_t length = draws.up_to(150);
       lengths.insert(lengths.end(), static_cast<size_t>(draws.up_to(3)), length);
     }
-    Layout layout{2 + draws.up_to(30), 150 + draws.up_to(100), static_cast<Keep>(trial % 3)};
+    Layout layout{draws.up_to(draws.below(2) == 0 ? 4 : 30), 150 + draws.up_to(100),
+                  static_cast<Keep>(draws.below(3))};
+    if (trial % 2 == 0) layout.mesh = {draws.up_to(2), draws.up_to(3), draws.up_to(2)};
+    layout.query_tiles = draws.up_to(4);
+    const Rank rank{0, layout.mesh.devices(), 0, 2};
     for (const auto& field : home_fields)
       layout.homes.*field.second = static_cast<Home>(draws.below(2));
-    const Job job{models.at(trial % 2), {DType::bfloat16, DType::bfloat16}, Rule::adamw, 0, 2000};
+    const Job job{models.at(trial % 3), {DType::bfloat16, DType::bfloat16}, Rule::adamw, 0, 2000};
 
-    const Rehearsed folded = rehearse(job, layout, {}, lengths);
-    const Rehearsed unrolled = rehearse(job, layout, {}, lengths, Loops::unrolled);
+    const Rehearsed folded = rehearse(job, layout, {}, lengths, rank);
+    const Rehearsed unrolled = rehearse(job, layout, {}, lengths, rank, Loops::unrolled);
     ASSERT_EQ(folded.step, unrolled.step) << "trial " << trial;
     ASSERT_EQ(folded.footprint, unrolled.footprint) << "trial " << trial;
     ASSERT_EQ(footprint_of(job, layout, {}), unrolled.footprint) << "trial " << trial;

@@ -1,8 +1,12 @@
 #include "engine/tiny.h"
 
+#include <gtest/gtest.h>
+
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "core/random.h"
+#include "engine/threads.h"
 
 namespace longtune {
 namespace {
@@ -21,28 +25,47 @@ Tensor view_of(const std::vector<double>& values) {
   return Tensor::on_host(values.data(), DType::float64, 1, std::ssize(values));
 }
 
+// The places in the whole weight of the values that a rank stores.
+std::vector<int64_t> indices_of(const Weight& weight, WeightBank::Held held) {
+  std::vector<int64_t> indices;
+  for (int64_t own = held.first; own < held.first + held.rows.size(); ++own) {
+    indices.push_back((weight.own_rows.begin + own / weight.columns()) * weight.shape.back() +
+                      weight.own_columns.begin + own % weight.columns());
+  }
+  return indices;
+}
+
 void randomise(Trainer& trainer) {
   each_weight(trainer, [&](WeightBank& bank, int64_t stage, const Weight& weight) {
-    const Span rows = bank.rows_of(stage, weight);
-    uint64_t key = derive(0, bank.table().stored_name(stage, weight));
-    std::vector<double> values(static_cast<size_t>(rows.size()));
-    for (double& value : values) value = uniform(key = derive(key, 0)) - 0.5;
+    const WeightBank::Held held = bank.held(stage, weight);
+    const uint64_t key = derive(0, bank.table().stored_name(stage, weight));
+    std::vector<double> values;
+    for (const int64_t index : indices_of(weight, held)) {
+      values.push_back(uniform(derive(key, index)) - 0.5);
+    }
     for (Store* store : {&bank.masters(), &bank.trained(), &bank.frozen()}) {
       if (weight.trained == (store == &bank.frozen())) continue;
-      trainer.device().upload(store->at_home(rows), view_of(values));
+      trainer.device().upload(store->at_home(held.rows), view_of(values));
     }
   });
   for (Optimizer& optimizer : trainer.optimizers()) optimizer.clear_moments();
 }
 
-void append_state(std::vector<double>& numbers, Trainer& trainer) {
+void append_state(Outcome& outcome, Trainer& trainer) {
   each_weight(trainer, [&](WeightBank& bank, int64_t stage, const Weight& weight) {
     if (!weight.trained) return;
-    const Span rows = bank.rows_of(stage, weight);
+    const WeightBank::Held held = bank.held(stage, weight);
+    const std::vector<int64_t> indices = indices_of(weight, held);
     for (Store* store : {&bank.gradients(), &bank.masters()}) {
-      const std::vector<double> values(static_cast<size_t>(rows.size()));
-      trainer.device().download(view_of(values), store->at_home(rows));
-      numbers.insert(numbers.end(), values.begin(), values.end());
+      const Span tensor = Span{0, weight.whole_size()}.shifted(std::ssize(outcome.numbers));
+      outcome.tensors.push_back(tensor);
+      outcome.numbers.resize(tensor.end);
+      if (weight.split == Split::none && trainer.groups().tensor.index > 0) continue;
+      const std::vector<double> values(indices.size());
+      trainer.device().download(view_of(values), store->at_home(held.rows));
+      for (size_t own = 0; own < values.size(); ++own) {
+        outcome.numbers[tensor.begin + indices[own]] = values[own];
+      }
     }
   });
 }
@@ -56,7 +79,10 @@ Architecture tiny_model(std::optional<Lora> lora, const std::string& changes) {
     "attention_bias": true, "use_sliding_window": true, "sliding_window": 21,
     "max_window_layers": 2})");
   config.update(Json::parse(changes));
-  return {read_model_config({config, "The tiny config"}), std::move(lora)};
+  const bool bidirectional = config.erase("bidirectional") > 0;
+  ModelConfig model = read_model_config({config, "The tiny config"});
+  model.bidirectional = bidirectional;
+  return {model, std::move(lora)};
 }
 
 Lora tiny_lora() { return {4, 8, 0.1, false, {projection_names.begin(), projection_names.end()}}; }
@@ -79,21 +105,52 @@ Batch::Batch(const std::vector<int64_t>& lengths, int64_t vocabulary) {
 }
 
 Outcome train(Backend& backend, const Job& job, const Layout& layout, const Batch& batch,
-              const std::function<void()>& around_steps) {
-  Device device{backend, footprint_of(job, layout, backend.traits()).bytes()};
+              const std::function<void()>& around_steps, Network& network) {
+  Device device{backend, footprint_of(job, layout, backend.traits()).bytes(), network};
   Trainer trainer{device, job, layout};
   randomise(trainer);
-  std::vector<double> numbers;
+  Outcome outcome;
+  std::vector<double>& numbers = outcome.numbers;
   if (around_steps) around_steps();
   for (const int64_t step : {1, 2}) {
     const StepResult result = trainer.compute_gradients(batch.samples(), step);
-    trainer.apply({.step = step, .rate = 0.01, .decay = 0.1});
+    trainer.apply({.rule = job.rule, .step = step, .rate = 0.01, .decay = 0.1});
     numbers.insert(numbers.end(), {result.loss, result.gradient_norm});
     if (around_steps) around_steps();
   }
   numbers.push_back(trainer.evaluate(batch.samples()));
-  append_state(numbers, trainer);
-  return {numbers, device.peak()};
+  append_state(outcome, trainer);
+  outcome.peak = device.peak();
+  return outcome;
+}
+
+Outcome on_mesh(Mesh mesh, const std::function<Outcome(Rank)>& train_rank) {
+  std::vector<Outcome> ranks(mesh.devices());
+  on_threads(mesh.devices(), [&](Rank rank) { ranks[rank.index] = train_rank(rank); });
+  Outcome joined = ranks.front();
+  for (size_t rank = 1; rank < ranks.size(); ++rank) {
+    const std::vector<double>& numbers = ranks[rank].numbers;
+    EXPECT_TRUE(
+        std::equal(numbers.begin(), numbers.begin() + Outcome::scalars, joined.numbers.begin()));
+    for (size_t at = Outcome::scalars; at < numbers.size(); ++at) joined.numbers[at] += numbers[at];
+  }
+  return joined;
+}
+
+void expect_parity(const Outcome& outcome, const Outcome& expected) {
+  for (const size_t loss : {0, 2, 4})
+    EXPECT_NEAR(outcome.numbers[loss], expected.numbers[loss], 1e-5);
+  for (const size_t norm : {1, 3})
+    EXPECT_NEAR(outcome.numbers[norm] / expected.numbers[norm], 1, 1e-4);
+  for (const Span tensor : expected.tensors) {
+    double errors = 0;
+    double squares = 0;
+    for (int64_t at = tensor.begin; at < tensor.end; ++at) {
+      errors += std::pow(outcome.numbers[at] - expected.numbers[at], 2);
+      squares += std::pow(expected.numbers[at], 2);
+    }
+    ASSERT_LE(std::sqrt(errors), 1e-4 * std::sqrt(squares)) << "the tensor at " << tensor.begin;
+  }
 }
 
 }  // namespace longtune

@@ -9,7 +9,8 @@
 namespace longtune {
 
 // A Qwen3 with every feature that changes the engine's path: head norms, biases, grouped heads, and
-// a window in its later layers. `changes` is a JSON object that is laid over its config.
+// a window in its later layers. `changes` is a JSON object that is laid over its config, and may
+// have the key "bidirectional".
 Architecture tiny_model(std::optional<Lora> lora, const std::string& changes = "{}");
 Lora tiny_lora();  // on every projection, with dropout
 
@@ -29,16 +30,25 @@ class Batch {
 };
 
 struct Outcome {
+  static constexpr size_t scalars = 5;
+
   // Each step's loss and gradient norm, an evaluation's loss, and then every gradient and trained
-  // weight.
+  // weight. Of those, a rank has zeros for the values that another stores.
   std::vector<double> numbers;
+  std::vector<Span> tensors;  // among the numbers
   Footprint peak;
 };
 
-// Two AdamW steps from random weights, in arenas of the rehearsed size. `around_steps` is called
-// before the first, between the two and after the second.
+// Two steps from random weights, in arenas of the rehearsed size. `around_steps` is called before
+// the first, between the two and after the second.
 Outcome train(Backend& backend, const Job& job, const Layout& layout, const Batch& batch,
-              const std::function<void()>& around_steps = {});
+              const std::function<void()>& around_steps = {}, Network& network = no_network());
+
+// Runs `train_rank` on a thread for each rank, and joins what they have. The peak is the first's.
+Outcome on_mesh(Mesh mesh, const std::function<Outcome(Rank)>& train_rank);
+
+// The loss within 1e-5, and every tensor within 1e-4 by relative norm.
+void expect_parity(const Outcome& outcome, const Outcome& expected);
 
 // NaN equals nothing.
 inline bool same_bits(const Outcome& a, const Outcome& b) { return a.numbers == b.numbers; }

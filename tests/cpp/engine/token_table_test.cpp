@@ -20,10 +20,13 @@ TEST(TokenTable, RestartsPositionsAndShiftsTargetsWithinSamples) {
   Values memory(ids.size() * TokenTable::columns);
   const Tensor matrix = Tensor::on_host(memory.data(), DType::int32, 8, TokenTable::columns);
 
-  EXPECT_EQ(write_token_table(matrix, Row{samples, 6, 0, 4}, 1), (std::vector<int64_t>{2, 3}));
+  const TokenWriter writer{samples, 1, {0, 30}, -1};
+  const Row row{samples, {0, 1}, {4, 8}};
+  EXPECT_EQ(writer.write(matrix.slice({0, 4}), row, {0, 4}), 2);
+  EXPECT_EQ(writer.write(matrix.slice({4, 8}), row, {4, 8}), 3);
   const TokenTable table{matrix};
   EXPECT_EQ(first_values(table.positions(), 8), (Values{0, 1, 2, 0, 1, 2, 3, 4}));
-  EXPECT_EQ(first_values(table.samples(), 8), (Values{6, 6, 6, 7, 7, 7, 7, 7}));
+  EXPECT_EQ(first_values(table.samples(), 8), (Values{0, 0, 0, 1, 1, 1, 1, 1}));
   EXPECT_EQ(first_values(table.targets(), 2), (Values{11, 12}));
   EXPECT_EQ(first_values(table.slice({4, 8}).targets(), 3), (Values{22, 23, 24}));
 }

@@ -100,6 +100,10 @@ CUresult cuDriverGetVersion(int* version) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuDeviceGetCount(int* count) {
+  return after_init([&] { *count = 1; });
+}
+
 CUresult cuDeviceGet(CUdevice* device, int ordinal) {
   return of_device(ordinal, [&] { *device = ordinal; });
 }

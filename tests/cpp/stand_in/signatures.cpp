@@ -30,6 +30,7 @@ constexpr bool agree(Function<Ours...> Driver::* /*ours*/, CUresult (* /*theirs*
 
 static_assert(passed_alike<int, CUresult>());
 static_assert(agree(&Driver::version, cuDriverGetVersion));
+static_assert(agree(&Driver::device_count, cuDeviceGetCount));
 static_assert(agree(&Driver::device, cuDeviceGet));
 static_assert(agree(&Driver::device_name, cuDeviceGetName));
 static_assert(agree(&Driver::device_attribute, cuDeviceGetAttribute));

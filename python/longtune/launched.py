@@ -1,0 +1,41 @@
+"""The program of a rank that launch.py has started."""
+
+import ctypes
+import os
+import pickle
+import signal
+import sys
+from pathlib import Path
+
+from longtune import cli, commands, group, launch
+from longtune.errors import LongtuneError
+
+
+def _end_with_the_launcher(number: int) -> None:
+    pr_set_pdeathsig = 1
+    ctypes.CDLL(None).prctl(pr_set_pdeathsig, number)
+
+
+def main(folder: Path, launcher: int) -> None:
+    # Once training has begun this asks for a save, and the engine's watch sees to the rest.
+    _end_with_the_launcher(signal.SIGTERM)
+    if os.getppid() != launcher:
+        return
+    leads = group.own_rank().number == 0
+    try:
+        command, options = pickle.loads((folder / launch.JOB).read_bytes())
+        rows = pickle.loads((folder / launch.ROWS).read_bytes()) if leads else {}
+        result = commands.run_engine(command, options, rows)[0]
+        if leads:
+            (folder / launch.RESULT).write_text(result)
+    except Exception as fault:
+        error = fault if isinstance(fault, LongtuneError) else cli.as_own_fault(fault)
+        if os.getppid() != launcher:
+            cli.leave(cli.report(error))
+        if not error.shown:
+            (folder / launch.FAULT).write_text(f"{error.exit_code} {error}")
+        cli.leave(error.exit_code)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "backend/device.h"
+#include "core/layout.h"
+
+namespace longtune {
+
+// The ranks that share some work with this one. Its members count from 0.
+struct Group {
+  int64_t size = 1;
+  int64_t index = 0;  // of this rank
+  int64_t first_rank = 0;
+  int64_t stride = 1;
+
+  bool alone() const { return size == 1; }
+  int64_t rank_of(int64_t member) const { return first_rank + member * stride; }
+  // The member so many places further on, or back, round the group.
+  int64_t onward(int64_t places) const { return (index + size + places) % size; }
+};
+
+// A rank's groups in a mesh. Neighbouring ranks share the tensor axis, which talks the most.
+struct Groups {
+  Groups(Mesh mesh, int64_t rank);
+
+  Group data;
+  Group context;
+  Group tensor;
+  Group shards;  // data and context together: those that compute with the same weights
+};
+
+// Replaces a contiguous tensor by its sum over the group, with the same bits on every member. The
+// scratch that it takes is for `capacity` values, however many there are.
+void sum_over(Device& device, const Group& group, Tensor values, int64_t capacity);
+
+}  // namespace longtune

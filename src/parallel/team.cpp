@@ -1,0 +1,45 @@
+#include "parallel/team.h"
+
+#include <algorithm>
+#include <set>
+
+namespace longtune {
+
+// Through the leader, so that the number of messages grows only as that of the ranks.
+void Team::share_rows(Tensor all) const {
+  Exchange rows;
+  for (int64_t other = 1; other < rank().count; ++other) {
+    if (leads()) rows.receive(other, all.slice({other, other + 1}));
+    if (other == rank().index) rows.send(0, all.slice({other, other + 1}));
+  }
+  network_->run(rows);
+  broadcast_bytes(all);
+}
+
+void Team::broadcast_bytes(Tensor bytes) const {
+  Exchange copies;
+  for (int64_t other = 1; other < rank().count; ++other) {
+    if (leads()) copies.send(other, bytes);
+    if (other == rank().index) copies.receive(0, bytes);
+  }
+  network_->run(copies);
+}
+
+bool Team::any(bool own) const { return std::ranges::max(share(own ? 1 : 0)) == 1; }
+
+void Team::lead(const std::function<void()>& action) const {
+  meet();
+  if (leads()) action();
+  meet();
+}
+
+void Team::host_by_host(const std::function<void()>& action) const {
+  const int64_t own_host = rank().index - rank().local_index;
+  const std::vector<int64_t> hosts = share(own_host);
+  for (const int64_t host : std::set<int64_t>{hosts.begin(), hosts.end()}) {
+    if (host == own_host) action();
+    meet();
+  }
+}
+
+}  // namespace longtune

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <functional>
+#include <type_traits>
+#include <vector>
+
+#include "backend/network.h"
+
+namespace longtune {
+
+// What the ranks' hosts say to each other. All ranks make the same calls, and each call blocks.
+class Team {
+ public:
+  explicit Team(Network& network) : network_(&network) {}
+
+  const Rank& rank() const { return network_->rank(); }
+  bool leads() const { return rank().index == 0; }
+
+  // Every rank's value, in their order.
+  template <typename Value>
+  std::vector<Value> share(const Value& own) const {
+    std::vector<Value> all(static_cast<size_t>(rank().count), own);
+    share_rows(bytes_of(all));
+    return all;
+  }
+
+  // Gives every rank the leader's values.
+  template <typename Value>
+  void broadcast(std::vector<Value>& values) const {
+    values.resize(share(values.size()).front());
+    broadcast_bytes(bytes_of(values));
+  }
+
+  bool any(bool own) const;
+  void meet() const { any(false); }
+  // The leader acts once all ranks have come, and the others wait for it.
+  void lead(const std::function<void()>& action) const;
+  // All ranks act, but those of one host at a time.
+  void host_by_host(const std::function<void()>& action) const;
+
+ private:
+  template <typename Value>
+  static Tensor bytes_of(std::vector<Value>& values) {
+    static_assert(std::is_trivially_copyable_v<Value>);
+    return Tensor::on_host(values.data(), DType::byte, std::ssize(values), sizeof(Value));
+  }
+
+  void share_rows(Tensor all) const;
+  void broadcast_bytes(Tensor bytes) const;
+
+  Network* network_;
+};
+
+}  // namespace longtune

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+#include <thread>
+
+#include "backend/network.h"
+
+namespace longtune {
+
+// Sees to it that a run on several ranks ends whole, with one message, whatever befalls one of
+// them. Each rank's thread beats on the board and listens for the next rank's beat, so a slow step
+// is never taken for a death. The first failure on the board is the run's. A rank that is still
+// blocked a few seconds after that is ended from here.
+class Watch {
+ public:
+  struct Verdict {
+    Error error;
+    bool ours_to_show = false;
+  };
+
+  Watch(std::unique_ptr<Board> board, Rank rank);
+  Watch(const Watch&) = delete;
+  Watch& operator=(const Watch&) = delete;
+  ~Watch();
+
+  // Posts this rank's failure, and returns the run's.
+  Verdict settle(const Error& own);
+
+ private:
+  struct State;
+
+  std::shared_ptr<State> state_;
+  std::thread courier_;  // talks to the board, and so may hang
+  std::thread judge_;    // does not
+};
+
+}  // namespace longtune

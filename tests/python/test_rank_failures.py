@@ -1,0 +1,204 @@
+"""A run on several ranks ends whole and with one message, whatever befalls one of them."""
+
+import contextlib
+import os
+import signal
+import subprocess
+
+import pytest
+
+import ranks
+import runs
+import tiny
+import tolerance
+
+SECONDS_TO_START = 180
+SECONDS_TO_END = 60
+ENDLESS = runs.words(max_steps=10**6, save_steps=20, save_total_limit=2, logging_steps=1)
+LOOPBACK = "0100007F"
+SLOW_RANK = """
+import os, sys, time
+from longtune import cli, front
+asks = front.Front.stop_requested
+def slowly(self):
+    front.Front.stop_requested = asks
+    time.sleep(25 * (os.environ["RANK"] == "1"))
+    return asks(self)
+front.Front.stop_requested = slowly
+sys.exit(cli.main())
+"""
+
+
+class Running:
+    def __init__(self, words, log):
+        self._log = log
+        with log.open("w") as errors:
+            self.process = subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=errors)
+        self._ranks = {}
+
+    def rank(self, number):
+        return self.processes()[number]
+
+    def processes(self):
+        """By rank."""
+        if not self._ranks:
+            self._ranks = {
+                ranks.rank_of(each): each for each in ranks.descendants(self.process.pid)
+            }
+        return self._ranks
+
+    def messages(self):
+        return [line for line in self.errors().splitlines() if line.startswith("longtune: ")]
+
+    def errors(self):
+        return self._log.read_text()
+
+    def wait_for_ranks(self, *but):
+        others = [process for rank, process in self.processes().items() if rank not in but]
+        ranks.wait_until(lambda: not any(map(ranks.is_running, others)), SECONDS_TO_END)
+
+    def end(self):
+        for process in self._ranks.values():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process, signal.SIGKILL)
+        self.process.kill()
+        self.process.wait()
+
+
+@pytest.fixture
+def start(tmp_path, out):
+    """Starts launchers, and returns them once they have saved a checkpoint."""
+    launchers = []
+
+    def start_all(*commands):
+        launchers.extend(Running(words, tmp_path / f"{n}.log") for n, words in enumerate(commands))
+        ranks.wait_until(
+            lambda: runs.checkpoints(out) or any(each.messages() for each in launchers),
+            SECONDS_TO_START,
+        )
+        for launcher in launchers:
+            assert launcher.processes(), launcher.errors()
+        return launchers
+
+    yield start_all
+    for launcher in launchers:
+        launcher.end()
+
+
+@pytest.fixture
+def own_launcher(start, job):
+    [running] = start([*runs.PROGRAM, "sft", *job, *ENDLESS, "--devices=3"])
+    return running
+
+
+@pytest.fixture
+def assert_resumes(command, job, out):
+    def check():
+        step = runs.checkpoints(out)[-1] + 1
+        outcome = command(
+            "sft", *job, "--resume_from_checkpoint=true", f"--max_steps={step}", "--logging_steps=1"
+        )
+        assert outcome.code == 0, outcome.err
+        assert runs.logged(out, "step") == list(range(1, step + 1))
+
+    return check
+
+
+@pytest.fixture
+def hosts():
+    two = ranks.TwoHosts()
+    if not two.connect():
+        pytest.skip("Network namespaces need root and iproute2.")
+    yield two
+    two.remove()
+
+
+@pytest.mark.parametrize(
+    ("number", "named"),
+    [(signal.SIGKILL, "Rank 1 was ended by signal 9"), (signal.SIGSTOP, "Rank 1 (on ")],
+    ids=["killed", "stopped"],
+)
+def test_a_lost_rank_is_named(own_launcher, assert_resumes, number, named):
+    os.kill(own_launcher.rank(1), number)
+    assert own_launcher.process.wait(SECONDS_TO_END) == 1
+    own_launcher.wait_for_ranks()
+    [message] = own_launcher.errors().splitlines()
+    assert named in message
+    assert_resumes()
+
+
+def test_the_ranks_end_with_their_launcher(own_launcher, assert_resumes):
+    own_launcher.process.kill()
+    own_launcher.wait_for_ranks()
+    [message] = own_launcher.errors().splitlines()
+    assert "Rank 0 has lost the launcher" in message
+    assert_resumes()
+
+
+def test_one_host_listens_on_loopback_and_saves_when_told_to_stop(
+    own_launcher, assert_resumes, out
+):
+    for process in [own_launcher.process.pid, *own_launcher.processes().values()]:
+        assert ranks.listening_addresses(process) == {LOOPBACK}
+    own_launcher.process.terminate()
+    assert own_launcher.process.wait(SECONDS_TO_END) == 75
+    [message] = own_launcher.errors().splitlines()
+    assert f"with step {runs.logged(out, 'step')[-1]} saved" in message
+    assert_resumes()
+
+
+def test_a_killed_rank_is_named_under_torchrun(start, job, assert_resumes):
+    [running] = start([*ranks.torchrun(3), "-m", "longtune", "sft", *job, *ENDLESS])
+    os.kill(running.rank(2), signal.SIGKILL)
+    running.wait_for_ranks()
+    [message] = running.messages()
+    assert "Rank 2 (on " in message
+    assert_resumes()
+
+
+def test_a_slow_rank_is_not_taken_for_a_dead_one(job, tmp_path):
+    (tmp_path / "slow.py").write_text(SLOW_RANK)
+    words = [*ranks.torchrun(2), tmp_path / "slow.py", "sft", *job]
+    done = subprocess.run(words, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Plan: ") == done.stdout.count("The training data has") == 1
+
+
+@pytest.mark.parametrize("fault", ["--dataset_name=missing.jsonl", "--no_such_option"])
+def test_torchrun_s_ranks_give_one_message(job, fault):
+    words = [*ranks.torchrun(2), "-m", "longtune", "sft", *job, fault]
+    done = subprocess.run(words, capture_output=True, text=True, check=False)
+    assert done.returncode != 0
+    assert done.stderr.count("longtune: ") == 1
+
+
+def test_a_bad_row_is_one_message_with_its_exit_code(job, tmp_path):
+    data = tiny.write_rows(tmp_path / "bad.jsonl", [*tiny.rows(), {"input_ids": [1, 9999]}])
+    words = [*runs.PROGRAM, "sft", *job, f"--dataset_name={data}", "--devices=2"]
+    done = subprocess.run(words, capture_output=True, text=True, check=False)
+    [message] = done.stderr.splitlines()
+    assert (done.returncode, "line 6" in message) == (2, True)
+
+
+def test_two_hosts_match_one_device(hosts, model, tmp_path):
+    options = runs.DEFAULTS | runs.probe(model, tiny.rows(), tmp_path / "out", context_parallel=3)
+    options["dataset_name"] = tiny.write_rows(tmp_path / "rows.jsonl", options.pop("dataset"))
+    job = ["-m", "longtune", "sft", *runs.words(**options)]
+    launchers = [subprocess.Popen([*hosts.torchrun(host, 2 - host), *job]) for host in range(2)]
+    assert [launcher.wait(SECONDS_TO_START) for launcher in launchers] == [0, 0]
+
+    loss, gradients = runs.probed(options)
+    expected_loss, expected = runs.loss_and_gradients(model, tiny.rows(), tmp_path / "alone")
+    assert loss == pytest.approx(expected_loss, abs=tolerance.LOSS)
+    tolerance.assert_tensors_close(gradients, expected, tolerance.GRADIENT)
+
+
+def test_a_cut_link_ends_both_hosts(hosts, start, job, assert_resumes):
+    words = ["-m", "longtune", "sft", *job, *ENDLESS]
+    launchers = start(*([*hosts.torchrun(host, 1), *words] for host in range(2)))
+    hosts.cut()
+    for launcher in launchers:
+        launcher.wait_for_ranks()
+        [message] = launcher.messages()
+        assert "Rank 1 " in message
+    assert_resumes()
