@@ -51,7 +51,7 @@ Result = TypeVar("Result")
 @dataclass(frozen=True)
 class Model:
     folder: Path
-    shape: Mapping[str, int]
+    shape: Mapping[str, Any]
     device: str
     dtype: str
 
@@ -76,7 +76,7 @@ def in_fresh_process(
 
 @contextlib.contextmanager
 def random_model(
-    shape: Mapping[str, int] = SMOLLM2_135M, device: str = "cpu", dtype: str = "float32"
+    shape: Mapping[str, Any] = SMOLLM2_135M, device: str = "cpu", dtype: str = "float32"
 ) -> Iterator[Model]:
     """Speed and memory do not depend on what a model has learnt."""
     with tempfile.TemporaryDirectory() as folder:
@@ -91,7 +91,7 @@ def _write_model(model: Model) -> None:
 
     transformers.logging.disable_progress_bar()
     transformers.set_seed(0)
-    config = transformers.AutoConfig.for_model("llama", **model.shape)
+    config = transformers.AutoConfig.for_model(**{"model_type": "llama", **model.shape})
     with torch.device(model.device):
         made = transformers.AutoModelForCausalLM.from_config(config, dtype=model.dtype)
     made.save_pretrained(model.folder)
@@ -123,5 +123,5 @@ def train_with_longtune(model: Model, length: int, steps: int, **options: Any) -
             lora_target_modules=LORA_TARGETS,
             logging_steps=1,
             save_strategy="no",
-            **options,
+            **{"devices": 1, **options},
         )

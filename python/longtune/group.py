@@ -15,6 +15,7 @@ LOOPBACK = "127.0.0.1"
 _PATIENCE = datetime.timedelta(days=20)
 _TIME_TO_GATHER = datetime.timedelta(minutes=10)
 _runs = itertools.count()
+_abandoned: list[object] = []
 
 
 class Rank(NamedTuple):
@@ -84,7 +85,7 @@ class Group:
             self._add("cpu", dist.ProcessGroup.BackendType.GLOO, dist.ProcessGroupGloo, gloo)
             if cuda:
                 if self._on_one_host():
-                    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+                    os.environ["NCCL_SOCKET_IFNAME"] = "=lo"
                 nccl = dist.ProcessGroupNCCL.Options()
                 self._add("cuda", dist.ProcessGroup.BackendType.NCCL, dist.ProcessGroupNCCL, nccl)
         except (RuntimeError, OSError) as error:
@@ -94,9 +95,12 @@ class Group:
             ) from None
 
     def close(self, *, orderly: bool) -> None:
-        """An orderly end needs the other ranks."""
+        """Both ending a group and dropping it may wait for the other ranks."""
         distributed().distributed_c10d._unregister_process_group(self.name)
-        self._group.shutdown() if orderly else self._group.abort()
+        if orderly:
+            self._group.shutdown()
+        else:
+            _abandoned.append(self._group)
 
     def _add(self, device: str, kind: Any, make: Any, options: Any) -> None:
         import torch

@@ -3,8 +3,10 @@
 import ctypes
 import os
 import pickle
+import shutil
 import signal
 import sys
+import time
 from pathlib import Path
 
 from longtune import cli, commands, group, launch
@@ -17,7 +19,7 @@ def _end_with_the_launcher(number: int) -> None:
 
 
 def main(folder: Path, launcher: int) -> None:
-    # Once training has begun this asks for a save, and the engine's watch sees to the rest.
+    # Once training has begun this only asks for a stop, and the engine's watch ends the rank.
     _end_with_the_launcher(signal.SIGTERM)
     if os.getppid() != launcher:
         return
@@ -30,10 +32,12 @@ def main(folder: Path, launcher: int) -> None:
             (folder / launch.RESULT).write_text(result)
     except Exception as fault:
         error = fault if isinstance(fault, LongtuneError) else cli.as_own_fault(fault)
-        if os.getppid() != launcher:
-            cli.leave(cli.report(error))
         if not error.shown:
             (folder / launch.FAULT).write_text(f"{error.exit_code} {error}")
+            time.sleep(0.5)  # A dying launcher loses its store a moment before its children.
+            if os.getppid() != launcher:
+                cli.report(error)
+                shutil.rmtree(folder, ignore_errors=True)
         cli.leave(error.exit_code)
 
 

@@ -58,7 +58,12 @@ void warm_up_links(Backend& backend, Network& network) {
     exchange.send(peer, rows.slice({rank.index, rank.index + 1}));
     exchange.receive(peer, rows.slice({peer, peer + 1}));
   }
-  network.run(exchange);
+  try {
+    network.run(exchange);
+  } catch (const BrokenLink& error) {
+    fail(Failure::machine, "{}. Check that /dev/shm has room; NCCL_DEBUG=INFO says more.",
+         error.what());
+  }
   backend.finish();
 }
 

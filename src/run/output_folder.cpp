@@ -158,11 +158,11 @@ void OutputFolder::fill_draft(const Path& draft,
   try {
     appears(draft);
     write(draft);
-  } catch (const BrokenLink&) {
-    throw;
   } catch (...) {
-    std::error_code ignored;  // The first failure is the one to report.
-    fs::remove_all(draft, ignored);
+    // The first failure is the one to report. Other ranks may still be writing, so theirs is left
+    // for the next run to remove.
+    std::error_code ignored;
+    if (team_.rank().count == 1) fs::remove_all(draft, ignored);
     throw;
   }
 }

@@ -16,7 +16,7 @@ constexpr int64_t ticks_a_second = 4;
 constexpr std::chrono::milliseconds tick{1000 / ticks_a_second};
 constexpr int64_t silent_seconds = 20;
 constexpr int64_t silent_seconds_with_a_broken_link = 5;
-constexpr int64_t seconds_to_start = 600;
+constexpr int64_t seconds_to_start = 300;
 constexpr int64_t seconds_to_leave = 3;
 
 // python/longtune/launch.py reads the first of these keys, and takes the second for itself.
@@ -79,6 +79,8 @@ void Watch::State::beat_until_the_end() {
   const std::string own = std::to_string(rank.index);
   const std::string next = std::to_string((rank.index + 1) % rank.count);
   board->claim("host " + own, host_name());
+  // torchrun's ranks would outlive it.
+  const pid_t launcher = std::getenv("TORCHELASTIC_RUN_ID") == nullptr ? 0 : getppid();
   int64_t beats_heard = 0;
   int64_t silent_ticks = 0;
   std::unique_lock lock{mutex};
@@ -97,6 +99,10 @@ void Watch::State::beat_until_the_end() {
                                      "stopped, or its host cannot be reached. {}",
                                      next, board->claim("host " + next, "an unknown host"), limit,
                                      how_to_resume)});
+    }
+    if (posting.empty() && launcher != 0 && getppid() != launcher) {
+      posting = as_posted(
+          {Failure::run, fmt::format("Rank {} has lost its launcher. {}", own, how_to_resume)});
     }
     const std::string posted = board->claim(failure_key, posting);
     const bool speaks =

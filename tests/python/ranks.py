@@ -22,10 +22,10 @@ def torchrun(ranks):
     return [*TORCHRUN, f"--nproc_per_node={ranks}", f"--master_port={port}"]
 
 
-def run_all(ranks, folder, jobs, command="sft"):
+def run_all(ranks, folder, jobs):
     """Runs the jobs, each given by its options, in one launch, since ranks are slow to start."""
     path = folder / "jobs.json"
-    path.write_text(json.dumps([[job.get("command", command), job] for job in jobs], default=str))
+    path.write_text(json.dumps(list(jobs), default=str))
     done = subprocess.run([*torchrun(ranks), __file__, path], capture_output=True, check=False)
     assert done.returncode == 0, done.stderr.decode()
 
@@ -105,6 +105,5 @@ class TwoHosts:
 
 
 if __name__ == "__main__":
-    for name, options in json.loads(Path(sys.argv[1]).read_text()):
-        options.pop("command", None)
-        getattr(longtune, name)(**options)
+    for options in json.loads(Path(sys.argv[1]).read_text()):
+        longtune.sft(**options)

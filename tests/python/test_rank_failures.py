@@ -193,12 +193,14 @@ def test_two_hosts_match_one_device(hosts, model, tmp_path):
     tolerance.assert_tensors_close(gradients, expected, tolerance.GRADIENT)
 
 
-def test_a_cut_link_ends_both_hosts(hosts, start, job, assert_resumes):
+@pytest.mark.parametrize("mishap", ["cut link", "killed launcher"])
+def test_both_hosts_end_together(hosts, start, job, assert_resumes, mishap):
     words = ["-m", "longtune", "sft", *job, *ENDLESS]
     launchers = start(*([*hosts.torchrun(host, 1), *words] for host in range(2)))
-    hosts.cut()
+    hosts.cut() if mishap == "cut link" else launchers[1].process.kill()
     for launcher in launchers:
         launcher.wait_for_ranks()
-        [message] = launcher.messages()
-        assert "Rank 1 " in message
+    messages = [message for launcher in launchers for message in launcher.messages()]
+    assert len(messages) == (2 if mishap == "cut link" else 1)  # One on each side of a cut.
+    assert all("Rank 1 " in message for message in messages)
     assert_resumes()

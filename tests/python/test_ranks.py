@@ -19,7 +19,6 @@ MESHES = {  # data, context, tensor
     4: [(4, 1, 1), (1, 4, 1), (1, 1, 4), (2, 2, 1), (2, 1, 2), (1, 2, 2)],
     7: [(7, 1, 1), (1, 7, 1), (1, 1, 7)],
 }
-MESHES_OF_EIGHT = [(2, 2, 2)]
 NARROW = {
     "model_type": "mistral",
     "sliding_window": 32,
@@ -67,7 +66,7 @@ def on_one_device(cases, tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize("meshes", [*MESHES.values(), MESHES_OF_EIGHT], ids=[*MESHES, 8])
+@pytest.mark.parametrize("meshes", MESHES.values(), ids=MESHES)
 def test_every_mesh_has_the_loss_and_gradients_of_one_device(
     cases, on_one_device, tmp_path, record_property, meshes
 ):

@@ -10,6 +10,15 @@ namespace {
 
 using Work = c10::intrusive_ptr<c10d::Work>;
 
+// NCCL names only a kind of error at first.
+std::string cause_in(std::string_view message) {
+  constexpr std::string_view mark = "Last error:\n";
+  const size_t detail = message.find(mark);
+  if (detail == std::string_view::npos) return std::string{first_line(message)};
+  return fmt::format("{} {}", first_line(message),
+                     first_line(message.substr(detail + mark.size())));
+}
+
 // Only sends and receives are used. Gloo's own collectives take a second copy of their tensors, and
 // NCCL's would need a communicator, with its memory, for each axis of the mesh.
 class TorchNetwork final : public Network {
@@ -49,8 +58,8 @@ class TorchNetwork final : public Network {
       action();
     } catch (const std::exception& error) {
       done_ += std::ssize(std::exchange(pending_, {}));
-      throw BrokenLink{fmt::format("Rank {} cannot reach the others: {}", rank().index,
-                                   first_line(error.what()))};
+      throw BrokenLink{
+          fmt::format("Rank {} cannot reach the others: {}", rank().index, cause_in(error.what()))};
     }
   }
 
