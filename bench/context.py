@@ -1,8 +1,8 @@
 """Measures what further CPU ranks bring: longer samples in one budget, and speed.
 
 `longest` trains a narrow model on the longest sample that fits each number of ranks. `long` trains
-it on two very long samples. `speed` times one and two ranks of one thread on a few of SmolLM2-135M's
-layers.
+it on two very long samples. `speed` times one and two ranks of one thread on a few layers of
+SmolLM2-135M's shape.
 """
 
 import argparse

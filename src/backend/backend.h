@@ -27,6 +27,9 @@ struct Traits {
   enum class Attention { own, plain, flash } attention = Attention::own;
 };
 
+inline constexpr Traits cuda_traits{.workspace_bytes = (1 << 20) + 512,
+                                    .attention = Traits::Attention::flash};
+
 // A GPU, as it is after a warm-up.
 struct Card {
   std::string name;
@@ -59,6 +62,10 @@ class Backend {
   // copies that came before it. Until its event is waited for, `from` must not be written, and `to`
   // neither read nor written, by anything but a later copy.
   [[nodiscard]] virtual Event copy(Tensor to, Tensor from) = 0;
+
+  // Has the host run a task as if it were a copy: in order, and apart from the caller's thread. The
+  // task neither throws nor calls this back end.
+  [[nodiscard]] virtual Event run_on_host(std::function<void()> task) = 0;
 
   // Makes later kernels run after that copy. The host may go on at once.
   virtual void wait(Event event) = 0;

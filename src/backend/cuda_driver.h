@@ -69,6 +69,7 @@ class Driver {
 
   Function<Handle*, unsigned> create_stream{this, "cuStreamCreate"};
   Function<Handle> destroy_stream{this, "cuStreamDestroy_v2"};
+  Function<Handle, void (*)(void*), void*> call_host{this, "cuLaunchHostFunc"};
   Function<Handle> synchronize{this, "cuStreamSynchronize"};
   Function<Handle, Handle, unsigned> wait_for_event{this, "cuStreamWaitEvent"};
   Function<Handle*, unsigned> create_event{this, "cuEventCreate"};

@@ -40,9 +40,15 @@ Event Deferring::copy(Tensor to, Tensor from) {
   return {done_ + std::ssize(pending_)};
 }
 
+Event Deferring::run_on_host(std::function<void()> task) {
+  pending_.push_back({.task = std::move(task)});
+  return {done_ + std::ssize(pending_)};
+}
+
 void Deferring::wait(Event event) {
   for (; done_ < event.number; ++done_) {
-    inner_.wait(inner_.copy(pending_.front().to, pending_.front().from));
+    const Copy& next = pending_.front();
+    inner_.wait(next.task ? inner_.run_on_host(next.task) : inner_.copy(next.to, next.from));
     pending_.pop_front();
   }
 }

@@ -18,6 +18,7 @@ class Deferring : public Backend {
   void set_workspace(Tensor bytes) override { inner_.set_workspace(bytes); }
   Kernels& kernels() override { return inner_.kernels(); }
   Event copy(Tensor to, Tensor from) override;
+  Event run_on_host(std::function<void()> task) override;
   void wait(Event event) override;
   void finish() override;
 
@@ -28,6 +29,7 @@ class Deferring : public Backend {
   struct Copy {
     Tensor to;
     Tensor from;
+    std::function<void()> task;  // in their place
   };
 
   bool awaits_a_copy(Tensor tensor) const;

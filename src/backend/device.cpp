@@ -28,11 +28,15 @@ void in_pieces(Tensor tensor, Tensor staging, Body body) {
 
 }  // namespace
 
-Device::Device(Backend& backend, ArenaBytes sizes, Network& network)
+Device::Device(Backend& backend, ArenaBytes sizes, Network& network, Path disk_folder)
     : backend_(backend),
       network_(network),
       device_arena_(backend.allocate(Space::device, sizes.device)),
       host_arena_(backend.allocate(Space::host, sizes.host)),
+      disk_arena_(holds_data() ? Memory{Space::disk, 0, sizes.disk}
+                               : backend.allocate(Space::disk, 0)),
+      disk_folder_(std::move(disk_folder)),
+      disk_bytes_(sizes.disk),
       staging_(host_arena_.take(Part::transfers, "staging", DType::byte, 1, buffer_bytes)),
       file_buffer_(host_arena_.take(Part::transfers, "file", DType::byte, 1, buffer_bytes)) {
   backend.set_workspace(device_arena_.take(Part::scratch, "workspace", DType::byte, 1,
@@ -51,17 +55,38 @@ Device::~Device() {
   }
 }
 
+Arena& Device::arena(Space space) {
+  if (space != Space::disk) return space == Space::device ? device_arena_ : host_arena_;
+  if (disk_staging_.empty()) {
+    disk_staging_ = host_arena_.take(Part::transfers, "disk", DType::byte, 1, 4 * buffer_bytes);
+    if (holds_data() && disk_bytes_ > 0) {
+      disk_.emplace(backend_, disk_folder_, disk_bytes_, disk_staging_);
+    }
+  }
+  return disk_arena_;
+}
+
+Event Device::copy(Tensor to, Tensor from) {
+  const bool on_disk = to.space() == Space::disk || from.space() == Space::disk;
+  return on_disk && disk_ ? disk_->copy(to, from) : backend_.copy(to, from);
+}
+
+void Device::finish() {
+  backend_.finish();
+  if (disk_) disk_->check();
+}
+
 void Device::upload(Tensor to, Tensor from_host) {
   if (!holds_data()) return;
-  backend_.finish();
+  finish();
   in_pieces(to, staging_, [&](Span span, Tensor staged) {
     if (to.space() == Space::host) {
       convert_on_host(elements(to, span), elements(from_host, span));
       return;
     }
     convert_on_host(staged, elements(from_host, span));
-    backend_.wait(backend_.copy(elements(to, span), staged));
-    backend_.finish();
+    backend_.wait(copy(elements(to, span), staged));
+    finish();
   });
 }
 
@@ -69,8 +94,8 @@ void Device::download(Tensor to_host, Tensor from) {
   if (!holds_data()) return;
   in_pieces(from, staging_, [&](Span span, Tensor staged) {
     const bool on_host = from.space() == Space::host;
-    if (!on_host) backend_.wait(backend_.copy(staged, elements(from, span)));
-    backend_.finish();
+    if (!on_host) backend_.wait(copy(staged, elements(from, span)));
+    finish();
     convert_on_host(elements(to_host, span), on_host ? elements(from, span) : staged);
   });
 }

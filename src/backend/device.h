@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "backend/backend.h"
+#include "backend/disk.h"
 #include "backend/rehearsal.h"
 
 namespace longtune {
@@ -10,21 +10,24 @@ namespace longtune {
 struct ArenaBytes {
   int64_t device = 0;
   int64_t host = 0;
+  int64_t disk = 0;
 };
 
 struct Footprint {
   Usage device;
   Usage host;
+  Usage disk;
 
-  ArenaBytes bytes() const { return {device.bytes(), host.bytes()}; }
+  ArenaBytes bytes() const { return {device.bytes(), host.bytes(), disk.bytes()}; }
   bool operator==(const Footprint&) const = default;
 };
 
-// A back end with its network and its two arenas: all the memory that one rank ever takes.
+// A back end with its network and its arenas: all the memory that one rank ever takes.
 class Device {
  public:
   // A rehearsal ignores the sizes.
-  Device(Backend& backend, ArenaBytes sizes, Network& network = no_network());
+  Device(Backend& backend, ArenaBytes sizes, Network& network = no_network(),
+         Path disk_folder = {});
   Device(const Device&) = delete;
   Device& operator=(const Device&) = delete;
   ~Device();
@@ -32,11 +35,16 @@ class Device {
   Backend& backend() const { return backend_; }
   Network& network() const { return network_; }
   Kernels& kernels() const { return backend_.kernels(); }
-  Arena& arena(Space space) { return space == Space::device ? device_arena_ : host_arena_; }
-  Footprint peak() const { return {device_arena_.peak(), host_arena_.peak()}; }
+  // The disk's is opened when it is first asked for.
+  Arena& arena(Space space);
+  Footprint peak() const { return {device_arena_.peak(), host_arena_.peak(), disk_arena_.peak()}; }
   bool holds_data() const { return backend_.rehearsal() == nullptr; }
 
-  // Between a contiguous tensor of either arena and any host memory of the same size, converting
+  // As Backend has them, for the disk too. `finish` throws if the disk has failed.
+  [[nodiscard]] Event copy(Tensor to, Tensor from);
+  void finish();
+
+  // Between a contiguous tensor of any arena and any host memory of the same size, converting
   // types. Both block the host, and neither does anything in a rehearsal.
   void upload(Tensor to, Tensor from_host);
   void download(Tensor to_host, Tensor from);
@@ -95,6 +103,11 @@ class Device {
   Network& network_;
   Arena device_arena_;
   Arena host_arena_;
+  Arena disk_arena_;
+  Path disk_folder_;
+  int64_t disk_bytes_;
+  Tensor disk_staging_;
+  std::optional<Disk> disk_;
   Tensor staging_;
   Tensor file_buffer_;
 };

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <cstring>
+#include <utility>
 
 #include "core/convert.h"
 #include "core/error.h"
@@ -24,10 +25,46 @@ Memory allocate_pages(Space space, int64_t bytes) {
   return {space, reinterpret_cast<uintptr_t>(pages), bytes, std::move(owner), {}};
 }
 
+HostBackend::~HostBackend() {
+  if (!server_.joinable()) return;
+  static_cast<void>(HostBackend::run_on_host([this] { ending_ = true; }));
+  server_.join();
+}
+
 Event HostBackend::copy(Tensor to, Tensor from) {
-  ensure(to.dtype() == from.dtype(), "a copy keeps its type");
-  convert_on_host(to.reshaped(1, to.size()), from.reshaped(1, from.size()));
+  ensure(to.dtype() == from.dtype() && to.size() == from.size(), "a copy keeps its type and size");
+  const auto task = [to = to.flat(), from = from.flat()] { convert_on_host(to, from); };
+  if (done_ < started_) return run_on_host(task);
+  task();
   return {};
+}
+
+Event HostBackend::run_on_host(std::function<void()> task) {
+  if (!server_.joinable()) server_ = std::thread{[this] { serve(); }};
+  const std::lock_guard lock{mutex_};
+  tasks_.push_back(std::move(task));
+  changed_.notify_all();
+  return {++started_};
+}
+
+void HostBackend::wait(Event event) {
+  if (done_ >= event.number) return;
+  std::unique_lock lock{mutex_};
+  changed_.wait(lock, [&] { return done_ >= event.number; });
+}
+
+void HostBackend::serve() {
+  std::unique_lock lock{mutex_};
+  while (!ending_) {
+    changed_.wait(lock, [&] { return !tasks_.empty(); });
+    std::function<void()> task = std::move(tasks_.front());
+    tasks_.pop_front();
+    lock.unlock();
+    std::exchange(task, {})();
+    lock.lock();
+    ++done_;
+    changed_.notify_all();
+  }
 }
 
 }  // namespace longtune

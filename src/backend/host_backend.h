@@ -1,5 +1,11 @@
 #pragma once
 
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <thread>
+
 #include "backend/backend.h"
 
 namespace longtune {
@@ -7,14 +13,29 @@ namespace longtune {
 // Host memory with every page touched.
 Memory allocate_pages(Space space, int64_t bytes);
 
-// Memory and copies for a back end whose device is the host's own processor. A copy is done when
-// it returns.
+// Memory and copies for a back end whose device is the host's own processor. Tasks have a thread of
+// their own. A copy is done when it returns, unless it must wait for one of them.
 class HostBackend : public Backend {
  public:
+  HostBackend() = default;
+  ~HostBackend() override;
+
   Memory allocate(Space space, int64_t bytes) override { return allocate_pages(space, bytes); }
   Event copy(Tensor to, Tensor from) override;
-  void wait(Event /*event*/) override {}
-  void finish() override {}
+  Event run_on_host(std::function<void()> task) override;
+  void wait(Event event) override;
+  void finish() override { wait({started_}); }
+
+ private:
+  void serve();
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<std::function<void()>> tasks_;
+  int64_t started_ = 0;
+  std::atomic<int64_t> done_ = 0;
+  bool ending_ = false;
+  std::thread server_;
 };
 
 }  // namespace longtune

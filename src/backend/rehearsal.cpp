@@ -37,8 +37,10 @@ Memory Rehearsal::allocate(Space space, int64_t /*bytes*/) {
   return {space, Arena::alignment, std::numeric_limits<int64_t>::max() / 2, {}, {}};
 }
 
-Event Rehearsal::copy(Tensor to, Tensor /*from*/) {
-  tally_.copied_bytes += times_ * static_cast<double>(to.bytes());
+Event Rehearsal::copy(Tensor to, Tensor from) {
+  const auto touches = [&](Space space) { return to.space() == space || from.space() == space; };
+  if (touches(Space::device)) count(&Tally::copied_bytes, to.bytes());
+  if (touches(Space::disk)) count(&Tally::disk_bytes, to.bytes());
   tally_.launches += times_;
   return {};
 }

@@ -19,7 +19,9 @@ struct Tally {
   double attention_operations = 0;
   double kernel_bytes = 0;  // read and written by kernels
   double copied_bytes = 0;  // between the device and the host
-  double launches = 0;      // kernels, copies and exchanges
+  double disk_bytes = 0;
+  double host_kernel_bytes = 0;  // read and written by the optimizer on the host
+  double launches = 0;           // kernels, copies and exchanges
   Traffic overlapped;
   Traffic blocking;
 
@@ -39,6 +41,10 @@ class Rehearsal final : public Backend, public Network, private Kernels {
   const Tally& tally() const { return tally_; }
   Loops loops() const { return loops_; }
 
+  void count(double Tally::*field, int64_t amount) {
+    tally_.*field += times_ * static_cast<double>(amount);
+  }
+
   // Runs `body` once and counts it `times` times.
   template <typename Body>
   void multiplied(double times, Body body) {
@@ -52,6 +58,7 @@ class Rehearsal final : public Backend, public Network, private Kernels {
   Memory allocate(Space space, int64_t bytes) override;
   Kernels& kernels() override { return *this; }
   Event copy(Tensor to, Tensor from) override;
+  Event run_on_host(std::function<void()> /*task*/) override { return {}; }
   void wait(Event /*event*/) override {}
   void finish() override {}
   Rehearsal* rehearsal() override { return this; }

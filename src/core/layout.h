@@ -4,8 +4,7 @@
 #include <cstdint>
 #include <string_view>
 
-#include "core/dtype.h"
-#include "core/span.h"
+#include "core/tensor.h"
 
 namespace longtune {
 
@@ -18,8 +17,8 @@ enum class Keep {
 inline constexpr std::array<std::string_view, 3> keep_names{"all", "attention", "input"};
 
 // Where a buffer lives while no kernel is using it, nearest first.
-enum class Home { device, host };
-inline constexpr std::array<std::string_view, 2> home_names{"device", "host"};
+using Home = Space;
+inline constexpr std::array<std::string_view, 3> home_names{"device", "host", "disk"};
 
 struct Homes {
   Home weights = Home::device;
@@ -49,6 +48,8 @@ struct Layout {
   Homes homes;
   Mesh mesh;
   int64_t query_tiles = 1;  // that stay on the device while the keys stream past
+  // So many of the last layers have the device as their home, whatever `homes` says of the rest.
+  int64_t resident_layers = 0;
 
   // The tiles of keys that travel together. A ring's come in pairs, of which every rank sees
   // equally much.

@@ -7,8 +7,9 @@
 
 namespace longtune {
 
-// Whose memory an address belongs to. Only kernels and copies may touch the device's.
-enum class Space { device, host };
+// Whose memory an address belongs to. Only kernels and copies may touch the device's, and only
+// copies the disk's.
+enum class Space { device, host, disk };
 
 // A view of a matrix whose rows are `stride` elements apart. It owns nothing. The address is a
 // number, because on a GPU or in a rehearsal it is not one that the host could follow.

@@ -11,6 +11,8 @@ namespace longtune {
 std::string grouped(int64_t number);        // 1,048,576
 std::string size_text(int64_t bytes);       // 1.50 GiB
 std::string duration_text(double seconds);  // 2 min 5 s
+// As one word of a shell command.
+std::string shell_word(std::string_view text);
 // "1 sample", "2,000 samples".
 std::string counted(int64_t number, std::string_view noun);
 // PyTorch's messages go on with a stack trace.

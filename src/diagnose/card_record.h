@@ -3,7 +3,7 @@
 #include <set>
 
 #include "backend/backend.h"
-#include "format/file.h"
+#include "core/file.h"
 
 namespace longtune {
 

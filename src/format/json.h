@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "format/file.h"
+#include "core/file.h"
 
 namespace longtune {
 

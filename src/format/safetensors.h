@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "core/file.h"
 #include "core/tensor.h"
-#include "format/file.h"
 
 namespace longtune {
 

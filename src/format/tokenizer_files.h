@@ -1,6 +1,6 @@
 #pragma once
 
-#include "format/file.h"
+#include "core/file.h"
 
 namespace longtune {
 

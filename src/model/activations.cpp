@@ -13,7 +13,10 @@ Store::Spec spec_for(Activation::Room room, const Activation::Spec& value) {
   if (value.lifetime == Lifetime::layer) {
     return spec(Part::attention, layout.homes.attention, layout.held_tokens());
   }
-  return spec(Part::activations, layout.homes.activations, room.layers * layout.held_tokens());
+  Store::Spec kept =
+      spec(Part::activations, layout.homes.activations, room.layers * layout.held_tokens());
+  kept.resident_rows = layout.resident_layers * layout.held_tokens();
+  return kept;
 }
 
 // Kept if the layout keeps at least as much as `least` does.

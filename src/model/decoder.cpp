@@ -5,11 +5,14 @@
 namespace longtune {
 namespace {
 
-// Neighbours with one window do the same work, except the last, whose output goes to the stream.
-std::vector<int64_t> layer_kinds(const std::vector<Window>& windows) {
+// Neighbours with one window and one home do the same work, unless the output of one goes
+// elsewhere: to the first resident layer, or from the last layer to the stream.
+std::vector<int64_t> layer_kinds(const std::vector<Window>& windows, int64_t resident_layers) {
+  const size_t first_resident = windows.size() - static_cast<size_t>(resident_layers);
   std::vector<int64_t> kinds{0};
   for (size_t layer = 1; layer < windows.size(); ++layer) {
-    const bool alike = windows[layer] == windows[layer - 1] && layer + 1 < windows.size();
+    const bool alike = windows[layer] == windows[layer - 1] && layer + 1 < windows.size() &&
+                       layer != first_resident && layer + 1 != first_resident;
     kinds.push_back(kinds.back() + (alike ? 0 : 1));
   }
   return kinds;
@@ -20,11 +23,12 @@ std::vector<int64_t> layer_kinds(const std::vector<Window>& windows) {
 Decoder::Decoder(Device& device, const Architecture& model, const Precision& precision,
                  const Layout& layout, const Group& shards)
     : model_(model),
-      vocabulary_(device, model.vocabulary_table, precision, layout.homes, shards, 1),
-      layers_(device, model.layer_table, precision, layout.homes, shards, 2),
-      final_norm_(device, model.final_norm_table, precision, layout.homes, shards, 1),
+      vocabulary_({device, precision, layout.homes, shards}, model.vocabulary_table),
+      layers_({device, precision, layout.homes, shards, 2, layout.resident_layers},
+              model.layer_table),
+      final_norm_({device, precision, layout.homes, shards}, model.final_norm_table),
       activations_({device, layout, model.config.layers()}, model, precision),
-      layer_kinds_(layer_kinds(model.config.windows)) {
+      layer_kinds_(layer_kinds(model.config.windows, layout.resident_layers)) {
   const std::vector<double>& frequencies = model.config.rotary.frequencies;
   const int64_t pairs = std::ssize(frequencies);
   rotary_frequencies_ =

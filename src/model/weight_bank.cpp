@@ -2,20 +2,23 @@
 
 namespace longtune {
 
-WeightBank::WeightBank(Device& device, const WeightTable& table, const Precision& precision,
-                       const Homes& homes, const Group& group, int slots)
+WeightBank::WeightBank(const Room& room, const WeightTable& table)
     : table_(table),
-      wide_(precision.wide),
-      optimizer_home_(homes.optimizer),
-      frozen_sharding_(group, table.stages(), table.frozen_values()),
-      trained_sharding_(group, table.stages(), table.trained_values()),
-      frozen_(device, frozen_sharding_,
-              {"frozen weights", Part::weights, homes.weights, precision.frozen, slots}),
-      trained_(device, trained_sharding_,
-               {"trained weights", Part::weights, homes.weights, precision.narrow, slots}),
-      gradients_(device, trained_sharding_,
-                 {"gradients", Part::gradients, homes.gradients, precision.wide, slots}),
-      masters_(device, optimizer_spec("masters", precision.narrow != precision.wide)) {}
+      wide_(room.precision.wide),
+      optimizer_home_(room.homes.optimizer),
+      resident_stages_(room.resident_stages),
+      frozen_sharding_(room.shards, table.stages(), table.frozen_values()),
+      trained_sharding_(room.shards, table.stages(), table.trained_values()),
+      frozen_(room.device, frozen_sharding_,
+              {"frozen weights", Part::weights, room.homes.weights, room.precision.frozen,
+               room.slots, resident_stages_}),
+      trained_(room.device, trained_sharding_,
+               {"trained weights", Part::weights, room.homes.weights, room.precision.narrow,
+                room.slots, resident_stages_}),
+      gradients_(room.device, trained_sharding_,
+                 {"gradients", Part::gradients, room.homes.gradients, wide_, room.slots,
+                  resident_stages_}),
+      masters_(room.device, optimizer_spec("masters", room.precision.narrow != wide_)) {}
 
 StageWeights WeightBank::acquire(Stage stage, Direction direction) {
   return {stage.index, frozen_.acquire(stage), trained_.acquire(stage),
@@ -24,13 +27,14 @@ StageWeights WeightBank::acquire(Stage stage, Direction direction) {
 
 Store::Spec WeightBank::optimizer_spec(std::string_view name, bool needed) const {
   const int64_t values = needed ? trained_sharding_.shard_values() : 0;
-  return {name,
-          Part::optimizer,
-          optimizer_home_,
-          wide_,
-          table_.stages() * values,
-          1,
-          std::min(values, chunk_values)};
+  return {.name = name,
+          .part = Part::optimizer,
+          .home = optimizer_home_,
+          .dtype = wide_,
+          .rows = table_.stages() * values,
+          .columns = 1,
+          .slots = 0,
+          .resident_rows = resident_stages_ * values};
 }
 
 WeightBank::Held WeightBank::held(int64_t stage, const Weight& weight) const {
@@ -38,12 +42,6 @@ WeightBank::Held WeightBank::held(int64_t stage, const Weight& weight) const {
   const Span values = weight.values().overlap(sharding.own());
   if (values.empty()) return {};
   return {sharding.rows(stage, values), values.begin - weight.room.begin};
-}
-
-// Whoever asks for the shards may change them.
-Store& WeightBank::trained() {
-  trained_.forget_gathered();
-  return trained_.own();
 }
 
 Store& WeightBank::gradients() {

@@ -39,21 +39,32 @@ class WeightBank {
     int64_t first;  // among the values of the rank's share of the weight
   };
 
-  // `slots` stages can be on the device at once when they must be brought there.
-  WeightBank(Device& device, const WeightTable& table, const Precision& precision,
-             const Homes& homes, const Group& group, int slots);
+  struct Room {
+    Device& device;
+    const Precision& precision;
+    const Homes& homes;
+    const Group& shards;
+    int slots = 1;                // the stages that can be brought to the device at once
+    int64_t resident_stages = 0;  // the last, whose home is the device
+  };
+
+  WeightBank(const Room& room, const WeightTable& table);
 
   const WeightTable& table() const { return table_; }
   const Sharding& trained_sharding() const { return trained_sharding_; }
   StageWeights acquire(Stage stage, Direction direction);
 
-  // Another wide value for each trained one, at the optimizer's home and reached by the chunk.
+  // Every rank calls this when the weights change, whether or not it holds any of them.
+  void forget_gathered() { trained_.forget_gathered(); }
+
+  // Another wide value for each trained one, at the optimizer's home. It is worked on where it is.
   Store::Spec optimizer_spec(std::string_view name, bool needed) const;
 
+  bool is_resident(int64_t stage) const { return stage >= table_.stages() - resident_stages_; }
   Held held(int64_t stage, const Weight& weight) const;
 
   Store& frozen() { return frozen_.own(); }
-  Store& trained();
+  Store& trained() { return trained_.own(); }
   Store& gradients();
   // Where the trained weights are wide already, they are their own masters.
   bool has_masters() const { return !masters_.empty(); }
@@ -63,6 +74,7 @@ class WeightBank {
   const WeightTable& table_;
   DType wide_;
   Home optimizer_home_;
+  int64_t resident_stages_;
   Sharding frozen_sharding_;
   Sharding trained_sharding_;
   GatheredShards frozen_;

@@ -20,9 +20,9 @@ Sharding::Sharding(Group group, int64_t stages, int64_t stage_values)
 Shards::Shards(Device& device, const Sharding& sharding, const Spec& spec)
     : device_(device),
       sharding_(sharding),
-      own_(device,
-           {spec.name, spec.part, spec.home, spec.dtype,
-            sharding.stages() * sharding.shard_values(), 1, sharding.shard_values(), spec.slots}) {
+      own_(device, {spec.name, spec.part, spec.home, spec.dtype,
+                    sharding.stages() * sharding.shard_values(), 1, sharding.shard_values(),
+                    spec.slots, spec.resident_stages * sharding.shard_values()}) {
   if (sharding.group().alone() || own_.empty()) return;
   wholes_.resize(static_cast<size_t>(spec.slots));
   for (Tensor& whole : wholes_) {
@@ -94,7 +94,8 @@ void SummedShards::release(size_t /*slot*/, bool completed) {
   if (!completed) return;
   const Group& group = sharding_.group();
   const Span shard{0, sharding_.shard_values()};
-  for (int64_t part = 0; part < divide_up(shard.size(), inbox_.columns()); ++part) {
+  const auto size = [&](int64_t part) { return shard.part(part, inbox_.columns()).size(); };
+  device_.repeat({0, divide_up(shard.size(), inbox_.columns())}, size, [&](int64_t part) {
     settle();
     Delivery delivery{lent_, shard.part(part, inbox_.columns())};
     Exchange exchange{.blocking = wholes_.size() == 1};
@@ -104,8 +105,8 @@ void SummedShards::release(size_t /*slot*/, bool completed) {
     }
     delivery.ticket = device_.network().start(exchange);
     on_its_way_ = delivery;
-  }
-  if (!device_.holds_data()) settle();  // A rehearsal may skip the next stage.
+    if (!device_.holds_data()) settle();  // A rehearsal may skip what comes next.
+  });
 }
 
 void SummedShards::settle() {

@@ -52,6 +52,7 @@ class Shards {
     Home home;
     DType dtype;
     int slots;  // the stages that are on the device at once
+    int64_t resident_stages;
   };
 
   Shards(Device& device, const Sharding& sharding, const Spec& spec);

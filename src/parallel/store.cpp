@@ -14,8 +14,12 @@ Lease::~Lease() noexcept(false) {
 
 Store::Store(Device& device, const Spec& spec)
     : device_(device),
-      home_(device.arena(spec.home == Home::device ? Space::device : Space::host)
-                .take(spec.part, spec.name, spec.dtype, spec.rows, spec.columns)) {
+      home_(device.arena(spec.home).take(
+          spec.part, spec.name, spec.dtype,
+          spec.rows - (spec.home == Home::device ? 0 : spec.resident_rows), spec.columns)),
+      resident_(
+          device.arena(Space::device)
+              .take(spec.part, spec.name, spec.dtype, spec.rows - home_.rows(), spec.columns)) {
   if (spec.home == Home::device || empty()) return;
   slots_.resize(static_cast<size_t>(spec.slots));
   for (Slot& slot : slots_) {
@@ -26,7 +30,10 @@ Store::Store(Device& device, const Spec& spec)
 
 Lease Store::acquire(Piece piece, Access access) {
   if (empty()) return {};
-  if (slots_.empty() || piece.rows.empty()) return Lease{home_.slice(piece.rows)};
+  if (const Tensor place = place_of(piece.rows); place.space() == Space::device || place.empty()) {
+    if (access != Access::write) fetch_ahead(piece.next);
+    return Lease{place};
+  }
 
   Slot* slot = find(Slot::State::fetched_ahead, piece.rows);
   if (slot == nullptr) {
@@ -48,7 +55,12 @@ Lease Store::acquire(Piece piece, Access access) {
 
 Tensor Store::at_home(Span rows) {
   forget_fetched(rows);
-  return home_.slice(rows);
+  return place_of(rows);
+}
+
+Tensor Store::place_of(Span rows) const {
+  return rows.end <= home_.rows() ? home_.slice(rows)
+                                  : resident_.slice(rows.shifted(-home_.rows()));
 }
 
 Store::Slot* Store::find(Slot::State state, Span rows) {
@@ -70,12 +82,12 @@ Store::Slot* Store::oldest(Slot::State state) {
 
 // Copies run in order, so this needs no wait for the slot's last contents to reach home.
 void Store::fetch(Slot& slot, Span rows) {
-  slot.last_copy = device_.backend().copy(slot.buffer.first(rows.size()), home_.slice(rows));
+  slot.last_copy = device_.copy(slot.buffer.first(rows.size()), home_.slice(rows));
 }
 
 // A rehearsal skips indices, so it counts each copy when its piece is asked for.
 void Store::fetch_ahead(Span rows) {
-  if (rows.empty() || !device_.holds_data()) return;
+  if (rows.empty() || rows.end > home_.rows() || !device_.holds_data()) return;
   const bool being_written = std::any_of(slots_.begin(), slots_.end(), [&](const Slot& slot) {
     return slot.state == Slot::State::written && !slot.rows.overlap(rows).empty();
   });
@@ -97,8 +109,7 @@ void Store::forget_fetched(Span rows) {
 void Store::release(size_t index, bool completed) {
   Slot& slot = slots_[index];
   if (std::exchange(slot.state, Slot::State::free) == Slot::State::written && completed) {
-    slot.last_copy =
-        device_.backend().copy(home_.slice(slot.rows), slot.buffer.first(slot.rows.size()));
+    slot.last_copy = device_.copy(home_.slice(slot.rows), slot.buffer.first(slot.rows.size()));
   }
 }
 

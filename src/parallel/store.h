@@ -49,7 +49,7 @@ class Lease : public Tensor {
 };
 
 // A long-lived matrix with a home, which kernels reach only piece by piece. At home on the device,
-// a lease is a view. From the host it is a copy into a fixed slot, started while the piece before
+// a lease is a view. From elsewhere it is a copy into a fixed slot, started while the piece before
 // is in use.
 class Store final : private Lender {
  public:
@@ -60,19 +60,20 @@ class Store final : private Lender {
     DType dtype;
     int64_t rows;
     int64_t columns;
-    int64_t piece_rows;  // of the largest piece
-    int slots = 2;       // the piece in use, and the next
+    int64_t piece_rows;         // of the largest piece
+    int slots = 2;              // the piece in use, and the next
+    int64_t resident_rows = 0;  // so many of the last live on the device; no piece has both kinds
   };
 
   Store(Device& device, const Spec& spec);
 
   DType dtype() const { return home_.dtype(); }
-  bool empty() const { return home_.empty(); }
+  bool empty() const { return home_.empty() && resident_.empty(); }
 
   // An empty store gives empty leases.
   Lease acquire(Piece piece, Access access);
 
-  // The rows where they live, for loading and saving. Call `Backend::finish` before the host
+  // The rows where they live, for loading and saving. Call `Device::finish` before the host
   // touches rows that were leased, as `Device::upload` and `Device::download` do.
   Tensor at_home(Span rows);
 
@@ -87,6 +88,7 @@ class Store final : private Lender {
     int64_t last_use = 0;
   };
 
+  Tensor place_of(Span rows) const;
   Slot* find(Slot::State state, Span rows);
   Slot* oldest(Slot::State state);
   void fetch(Slot& slot, Span rows);
@@ -96,6 +98,7 @@ class Store final : private Lender {
 
   Device& device_;
   Tensor home_;
+  Tensor resident_;
   std::vector<Slot> slots_;
   int64_t uses_ = 0;
 };

@@ -1,40 +1,45 @@
 #include "plan/hardware.h"
 
+#include <charconv>
+
 #include "core/text.h"
+#include "plan/cards.h"
 #include "plan/machine.h"
 
 namespace longtune {
-
 namespace {
 
 constexpr int64_t mebibyte = 1 << 20;
+constexpr int64_t gibibyte = 1 << 30;
+// The driver cannot say what it took for the context, since it needs one to say anything.
+constexpr int64_t context_bytes = 640 * mebibyte;
 
 Hardware this_host(Crew crew) {
   // The reserve goes in large steps, so that two runs of one command make the same plan.
   constexpr int64_t step = 256 * mebibyte;
-  constexpr int64_t pytorch_bytes = 512 * mebibyte;
-  const int64_t own = round_up(resident_bytes() + step / 4, step);
-  Hardware host{.devices = crew.devices, .devices_a_host = crew.devices_a_host};
-  host.host_reserve_bytes = crew.started ? own : std::max(own, step + pytorch_bytes);
+  Hardware host{.crew = crew};
+  host.host_reserve_bytes = round_up(resident_bytes() + step / 4, step);
   // Page tables and the file cache need some of what is free.
-  host.host_bytes = free_memory_bytes() / 100 * 95 + (crew.started ? crew.devices_a_host : 1) * own;
+  host.host_bytes = free_memory_bytes() / 100 * 95 + crew.devices_a_host * host.host_reserve_bytes;
   return host;
 }
 
-// Guesses for an A100, an A40, an RTX 4090 and an H100 on PCIe. They only rank layouts.
-Speeds speeds_of(int capability) {
-  const auto card = [](double gemm, double attention, double memory) {
-    return Speeds{gemm, attention, memory, 20e9, {15e9, 10e9}, 5e-6, 0.9};
-  };
-  if (capability < 86) return card(220e12, 160e12, 1400e9);
-  if (capability < 89) return card(100e12, 80e12, 600e9);
-  if (capability < 90) return card(140e12, 120e12, 850e9);
-  return card(600e12, 280e12, 2600e9);
+Hardware with_card(Hardware host, const CardModel& model, int64_t library_bytes) {
+  // cuBLAS loads a kernel when a shape first calls for it, which may be after the warm-up.
+  constexpr int64_t late_bytes = 256 * mebibyte;
+  host.speeds = model.speeds();
+  host.tile_sizes = {8192, 4096, 2048, 1024, 512, 256};
+  host.device_reserve_bytes = context_bytes + library_bytes + late_bytes;
+  host.communicator_bytes = model.link == Link::nvlink ? gibibyte : gibibyte / 2;
+  return host;
 }
 
 }  // namespace
 
-double Speeds::seconds(const Tally& tally) const {
+double Speeds::seconds(const Tally& tally, int64_t ranks_a_host) const {
+  constexpr double disk_bytes = 2e9;
+  constexpr double host_kernel_bytes = 50e9;
+  const auto sharing = static_cast<double>(ranks_a_host);
   const auto sending = [&](Traffic traffic) {
     return traffic.within_host / sent_bytes.within_host +
            traffic.between_hosts / sent_bytes.between_hosts;
@@ -42,8 +47,40 @@ double Speeds::seconds(const Tally& tally) const {
   const double computing = tally.gemm_operations / gemm_operations +
                            tally.attention_operations / attention_operations +
                            tally.kernel_bytes / kernel_bytes + tally.launches * seconds_a_launch;
-  const double moving = tally.copied_bytes / copied_bytes + sending(tally.overlapped);
-  return computing + moving - overlap * std::min(computing, moving) + sending(tally.blocking);
+  const double moving = tally.copied_bytes / copied_bytes + sending(tally.overlapped) +
+                        sharing * tally.disk_bytes / disk_bytes;
+  return computing + moving - overlap * std::min(computing, moving) + sending(tally.blocking) +
+         sharing * tally.host_kernel_bytes / host_kernel_bytes;
+}
+
+Hardware Hardware::with(Crew other) const {
+  constexpr int64_t rank_with_pytorch_bytes = 768 * mebibyte;
+  Hardware changed = *this;
+  changed.crew = other;
+  changed.device_reserve_bytes +=
+      communicator_bytes * ((other.devices > 1 ? 1 : 0) - (crew.devices > 1 ? 1 : 0));
+  if (host_is_assumed) changed.host_bytes = host_bytes / crew.devices_a_host * other.devices_a_host;
+  if (crew.devices == 1 && other.devices > 1) {
+    changed.host_reserve_bytes = std::max(host_reserve_bytes, rank_with_pytorch_bytes);
+  }
+  if (!is_cpu()) return changed;
+  changed.shared_bytes =
+      std::max<int64_t>(*shared_bytes + crew.devices_a_host * host_reserve_bytes -
+                            other.devices_a_host * changed.host_reserve_bytes,
+                        0);
+  changed.device_bytes = std::min(device_bytes, *changed.shared_bytes / other.devices_a_host);
+  return changed;
+}
+
+std::vector<Crew> Hardware::crews_up_to(int64_t devices) const {
+  constexpr int64_t usual_host = 8;
+  const bool one_host = crew.devices == crew.devices_a_host;
+  const int64_t a_host = one_host ? std::max(crew.devices, usual_host) : crew.devices_a_host;
+  std::vector<Crew> crews;
+  for (int64_t count = 1; count <= devices; count += count < a_host ? 1 : a_host) {
+    if (count <= a_host || !is_cpu()) crews.push_back({count, std::min(count, a_host)});
+  }
+  return crews;
 }
 
 Hardware this_cpu(int threads, Traits traits, Crew crew) {
@@ -55,27 +92,43 @@ Hardware this_cpu(int threads, Traits traits, Crew crew) {
   cpu.speeds = {
       gemm_a_thread * threads, attention_a_thread * threads, 20e9, 8e9, {1e9, 1e9}, 5e-6, 0};
   cpu.tile_sizes = {1024, 512, 256, 128, 64};
-  cpu.shared_bytes =
-      std::max<int64_t>(cpu.host_bytes - crew.devices_a_host * cpu.host_reserve_bytes, 0);
+  cpu.shared_bytes = cpu.host_bytes - crew.devices_a_host * cpu.host_reserve_bytes;
   cpu.device_bytes = *cpu.shared_bytes / crew.devices_a_host;
   return cpu;
 }
 
 Hardware this_gpu(const Card& card, Traits traits, Crew crew) {
-  // The driver cannot say what it took for the context, since it needs one to say anything.
-  constexpr int64_t context_bytes = 640 * mebibyte;
-  // cuBLAS loads a kernel when a shape first calls for it, which may be after the warm-up.
-  constexpr int64_t late_bytes = 256 * mebibyte;
-  const int64_t taken = context_bytes + round_up(card.library_bytes, 64 * mebibyte);
-  constexpr int64_t communicator_bytes = 1024 * mebibyte;
-  Hardware gpu = this_host(crew);
+  const int64_t library_bytes = round_up(card.library_bytes, 64 * mebibyte);
+  Hardware gpu = with_card(this_host(crew), model_like(card), library_bytes);
   gpu.name = card.name;
   gpu.traits = traits;
-  gpu.speeds = speeds_of(card.capability);
-  gpu.tile_sizes = {8192, 4096, 2048, 1024, 512, 256};
-  gpu.device_bytes = std::min(card.free_bytes + taken, card.total_bytes);
-  gpu.device_reserve_bytes = taken + late_bytes + (crew.started ? 0 : communicator_bytes);
+  gpu.device_bytes = std::min(card.free_bytes + context_bytes + library_bytes, card.total_bytes);
   return gpu;
+}
+
+Hardware named_hardware(std::string_view name) {
+  constexpr int64_t library_bytes = 128 * mebibyte;
+  std::vector<int64_t> counts;
+  std::string_view rest = name;
+  for (int64_t count = 0; counts.size() < 2; counts.push_back(count)) {
+    const char* end = std::from_chars(rest.begin(), rest.end(), count).ptr;
+    if (end == rest.begin() || end == rest.end() || (*end != 'x' && *end != 'X')) break;
+    rest = {end + 1, rest.end()};
+  }
+  counts.insert(counts.begin(), 2 - counts.size(), 1);
+  if (std::min(counts[0], counts[1]) < 1 || std::max(counts[0], counts[1]) > most_devices ||
+      counts[0] * counts[1] > most_devices) {
+    refuse("--hardware {} must have from 1 to {} devices.", name, grouped(most_devices));
+  }
+  const CardModel& model = card_named(rest);
+  const Hardware one{.name = std::string{model.name},
+                     .traits = cuda_traits,
+                     .device_bytes = static_cast<int64_t>(model.gibibytes * gibibyte),
+                     .host_bytes = 64 * gibibyte,
+                     .disk_bytes = int64_t{1} << 60,
+                     .host_reserve_bytes = 4 * gibibyte,
+                     .host_is_assumed = true};
+  return with_card(one, model, library_bytes).with({counts[0] * counts[1], counts[1]});
 }
 
 Hardware common_to(const Team& team, Hardware own) {
@@ -84,7 +137,8 @@ Hardware common_to(const Team& team, Hardware own) {
   least(own.device_bytes);
   least(own.host_bytes);
   if (own.shared_bytes) least(*own.shared_bytes);
-  most(own.devices_a_host);
+  least(own.disk_bytes);
+  most(own.crew.devices_a_host);
   most(own.device_reserve_bytes);
   most(own.host_reserve_bytes);
   most(own.traits.workspace_bytes);

@@ -9,7 +9,7 @@
 
 namespace longtune {
 
-// For estimating one device's time. All are a second's worth, but the last two.
+// For estimating time. All are a second's worth, but the last two.
 struct Speeds {
   double gemm_operations;
   double attention_operations;
@@ -19,7 +19,16 @@ struct Speeds {
   double seconds_a_launch;
   double overlap;  // the share of transfers that computing can hide
 
-  double seconds(const Tally& tally) const;
+  // The ranks of a host share its disk and its memory.
+  double seconds(const Tally& tally, int64_t ranks_a_host) const;
+};
+
+inline constexpr int64_t most_devices = 4096;
+
+// The ranks that a plan is for.
+struct Crew {
+  int64_t devices = 1;
+  int64_t devices_a_host = 1;
 };
 
 // What a plan is made for.
@@ -28,29 +37,34 @@ struct Hardware {
   Traits traits;
   Speeds speeds{};
   std::vector<int64_t> tile_sizes;  // worth trying, the largest first
-  int64_t devices = 1;
-  int64_t devices_a_host = 1;
+  Crew crew;
   int64_t device_bytes = 0;
   int64_t device_reserve_bytes = 0;  // a GPU's context, and what libraries take
-  int64_t host_bytes = 0;            // for all ranks of a host
-  int64_t host_reserve_bytes = 0;    // a rank's interpreter and its libraries
+  int64_t host_bytes = 0;            // for all ranks of a host, as is the next
+  int64_t disk_bytes = 0;
+  int64_t host_reserve_bytes = 0;  // a rank's interpreter and its libraries
   // Where the devices' memory is the host's: what all its arenas may take together.
   std::optional<int64_t> shared_bytes;
 
+  // For `with`: what NCCL is allowed on a GPU, and whether the host grows with its devices.
+  int64_t communicator_bytes = 0;
+  bool host_is_assumed = false;
+
   bool is_cpu() const { return shared_bytes.has_value(); }
-  Rank first_rank() const { return {0, devices, 0, devices_a_host}; }
+  Rank first_rank() const { return {0, crew.devices, 0, crew.devices_a_host}; }
+
+  // Such a machine with other ranks. What they take to start is estimated.
+  Hardware with(Crew other) const;
+  // The crews of such machines, from one device up to so many.
+  std::vector<Crew> crews_up_to(int64_t devices) const;
 };
 
-// The ranks that a plan is for.
-struct Crew {
-  int64_t devices = 1;
-  int64_t devices_a_host = 1;
-  bool started = true;  // If not, what they will take to start is estimated.
-};
-
-// With the memory that is free now.
+// With the memory that is free now, for ranks that have been started.
 Hardware this_cpu(int threads, Traits traits, Crew crew = {});
 Hardware this_gpu(const Card& card, Traits traits, Crew crew = {});
+
+// A machine that is not here, from a name such as 7xA40 or 2x8xH100.
+Hardware named_hardware(std::string_view name);
 
 // What every rank has at least, so that all make the same plan.
 Hardware common_to(const Team& team, Hardware own);

@@ -65,6 +65,11 @@ LayoutChoice read_layout_choice(const Fields& layout) {
   } else {
     choice.homes.fill(read_name<Home>(layout, "homes", home_names));
   }
+  const auto is_fixed = [](std::optional<Home> home) { return home.has_value(); };
+  if (layout.has("resident_layers") || std::ranges::any_of(choice.homes, is_fixed)) {
+    choice.resident_layers =
+        layout.integer("resident_layers", 0, std::numeric_limits<int32_t>::max(), 0);
+  }
   return choice;
 }
 
@@ -78,6 +83,7 @@ Json layout_json(const Layout& layout) {
   for (const auto& [name, field] : home_fields) {
     json["homes"][name] = name_in(home_names, layout.homes.*field);
   }
+  json["resident_layers"] = layout.resident_layers;
   return json;
 }
 

@@ -29,8 +29,9 @@ struct LayoutChoice {
   std::optional<int64_t> query_tiles;
   std::optional<Keep> keep;
   std::array<std::optional<Home>, home_fields.size()> homes;
-  Mesh mesh{0, 0, 0};          // 0 for an axis left open
-  Home farthest = Home::host;  // for the homes left open
+  std::optional<int64_t> resident_layers;  // 0 if left open while any home is fixed
+  Mesh mesh{0, 0, 0};                      // 0 for an axis left open
+  Home farthest = Home::host;              // for the homes left open
 };
 
 // The meshes of so many devices that the choice leaves, those with the longest rows first.

@@ -1,7 +1,9 @@
 #include "plan/machine.h"
 
+#include <linux/magic.h>
 #include <sched.h>
 #include <sys/resource.h>
+#include <sys/vfs.h>
 
 #include <algorithm>
 #include <fstream>
@@ -100,6 +102,16 @@ int usable_threads(const Path& root) {
     threads = std::min(threads, quota_in(group).value_or(threads));
   }
   return static_cast<int>(std::max<int64_t>(threads, 1));
+}
+
+int64_t free_disk_bytes(const Path& folder) {
+  const uintmax_t bytes = std::filesystem::space(nearest_existing(folder)).available;
+  return static_cast<int64_t>(std::min<uintmax_t>(bytes, uintmax_t{1} << 60U));
+}
+
+bool is_in_memory(const Path& folder) {
+  struct statfs system {};
+  return statfs(nearest_existing(folder).c_str(), &system) == 0 && system.f_type == TMPFS_MAGIC;
 }
 
 int64_t resident_bytes() { return bytes_after("VmRSS:", "/proc/self/status"); }

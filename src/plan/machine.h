@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "format/file.h"
+#include "core/file.h"
 
 namespace longtune {
 
@@ -13,6 +13,10 @@ namespace longtune {
 int64_t free_memory_bytes(const Path& root = "/");
 // The processors that it may run on, within its container's quota.
 int usable_threads(const Path& root = "/");
+
+// In the folder, or in the nearest above it that exists.
+int64_t free_disk_bytes(const Path& folder);
+bool is_in_memory(const Path& folder);
 
 int64_t resident_bytes();
 int64_t peak_resident_bytes();

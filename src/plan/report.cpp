@@ -12,13 +12,19 @@ namespace {
 constexpr int plan_format = 1;
 constexpr int64_t bar_width = 32;
 
-Json memory_json(const Usage& usage, int64_t capacity, int64_t reserve) {
-  Json json{
-      {"capacity_bytes", capacity}, {"arena_bytes", usage.bytes()}, {"reserve_bytes", reserve}};
+Json parts_json(const Usage& usage) {
+  Json json;
   for (size_t part = 0; part < part_names.size(); ++part) {
-    json["parts"][std::string{part_names.at(part)}] = usage.parts.at(part);
+    json[std::string{part_names.at(part)}] = usage.parts.at(part);
   }
   return json;
+}
+
+Json memory_json(const Usage& usage, Limit limit) {
+  return {{"capacity_bytes", limit.allowed},
+          {"arena_bytes", usage.bytes()},
+          {"reserve_bytes", limit.needed - usage.bytes()},
+          {"parts", parts_json(usage)}};
 }
 
 std::string bar_line(std::string_view name, int64_t bytes, int64_t largest) {
@@ -37,78 +43,101 @@ std::string chart(const Usage& usage, int64_t largest) {
   return text;
 }
 
-// All ranks of the fullest host together.
-Usage host_usage(const Plan& plan) {
-  Usage usage = plan.footprint.host;
-  for (int64_t& part : usage.parts) part *= plan.hardware.devices_a_host;
-  return usage;
+// A device's, and those of all ranks of the fullest host together.
+Footprint memory_of(const Plan& plan) {
+  Footprint memory = plan.chosen.needs.footprint;
+  for (Usage* usage : {&memory.host, &memory.disk}) {
+    for (int64_t& part : usage->parts) part *= plan.hardware.crew.devices_a_host;
+  }
+  return memory;
 }
-
-int64_t host_reserve(const Plan& plan) { return plan.reserve.host * plan.hardware.devices_a_host; }
 
 std::string layout_text(const Layout& layout) {
   constexpr std::array<std::string_view, 3> kept{"everything", "their inputs and attention",
                                                  "only their inputs"};
-  std::vector<std::string_view> on_host;
-  for (const auto& [name, field] : home_fields) {
-    if (layout.homes.*field == Home::host) on_host.emplace_back(name);
-  }
-  std::string mesh;
+  std::string text;
   for (const auto& [name, axis] : mesh_axes) {
-    if (layout.mesh.*axis > 1) mesh += fmt::format("{} parallel {}; ", name, layout.mesh.*axis);
+    if (layout.mesh.*axis > 1) text += fmt::format("{} parallel {}; ", name, layout.mesh.*axis);
   }
-  return fmt::format("{}rows of {} in tiles of {}; layers keep {}{}{}", mesh,
-                     counted(layout.row_tokens, "token"), grouped(layout.tile_tokens),
-                     name_in(kept, layout.keep),
-                     on_host.empty() ? "" : "; on the host: ", fmt::join(on_host, ", "));
+  text +=
+      fmt::format("rows of {} in tiles of {}; layers keep {}", counted(layout.row_tokens, "token"),
+                  grouped(layout.tile_tokens), name_in(kept, layout.keep));
+  for (const Home home : {Home::host, Home::disk}) {
+    std::vector<std::string_view> there;
+    for (const auto& [name, field] : home_fields) {
+      if (layout.homes.*field == home) there.emplace_back(name);
+    }
+    if (there.empty()) continue;
+    text += fmt::format("; on the {}: {}", name_in(home_names, home), fmt::join(there, ", "));
+  }
+  if (layout.resident_layers > 0) {
+    text +=
+        fmt::format("; all of the last {} on the device", counted(layout.resident_layers, "layer"));
+  }
+  return text;
+}
+
+std::string memory_text(const Plan& plan) {
+  const Needs& needs = plan.chosen.needs;
+  const Footprint memory = memory_of(plan);
+  const Crew crew = plan.hardware.crew;
+  int64_t largest = needs.reserve.device;
+  for (const Usage& usage : {memory.device, memory.host, memory.disk}) {
+    largest = std::max(largest, std::ranges::max(usage.parts));
+  }
+  const auto heading = [](std::string_view place, Limit limit) {
+    return fmt::format("  {}: {} of {}", place, size_text(limit.needed), size_text(limit.allowed));
+  };
+  const std::string devices =
+      crew.devices == 1 ? "Device" : "Each of " + counted(crew.devices, "device");
+  std::string text = heading(fmt::format("{} ({})", devices, plan.hardware.name), needs.device) +
+                     "\n" + chart(memory.device, largest) +
+                     bar_line("reserve", needs.reserve.device, largest);
+  text += heading(crew.devices > crew.devices_a_host ? "Each host" : "Host", needs.host);
+  text += fmt::format("{}, with {} for Python\n",
+                      plan.hardware.host_is_assumed ? " (assumed; see --host_memory)" : "",
+                      size_text(needs.host.needed - memory.host.bytes()));
+  if (plan.chosen.layout.homes != Homes{}) text += chart(memory.host, largest);
+  if (needs.disk.needed == 0) return text;
+  return text + fmt::format("  Disk: {}\n", size_text(needs.disk.needed)) +
+         chart(memory.disk, largest);
 }
 
 }  // namespace
 
 Json plan_json(const Plan& plan, const Architecture& model) {
-  const Hardware& hardware = plan.hardware;
-  return {
-      {"format", plan_format},
-      {"fits", plan.fits},
-      {"devices", hardware.devices},
-      {"length", plan.length},
-      {"longest_length", plan.longest_length},
-      {"parameters", model.model_parameters()},
-      {"trained_parameters", model.trained_parameters()},
-      {"layout", layout_json(plan.layout)},
-      {"device", memory_json(plan.footprint.device, hardware.device_bytes, plan.reserve.device)},
-      {"host", memory_json(host_usage(plan), hardware.host_bytes, host_reserve(plan))},
-      {"disk", {{"bytes", 0}}},
-      {"step_seconds", plan.step_seconds},
-      {"advice", plan.advice}};
+  const Needs& needs = plan.chosen.needs;
+  const Footprint memory = memory_of(plan);
+  return {{"format", plan_format},
+          {"fits", plan.fits},
+          {"devices", plan.hardware.crew.devices},
+          {"length", plan.length},
+          {"longest_length", plan.longest_length},
+          {"parameters", model.model_parameters()},
+          {"trained_parameters", model.trained_parameters()},
+          {"layout", layout_json(plan.chosen.layout)},
+          {"device", memory_json(memory.device, needs.device)},
+          {"host", memory_json(memory.host, needs.host)},
+          {"disk", {{"bytes", needs.disk.needed}, {"parts", parts_json(memory.disk)}}},
+          {"step_seconds", plan.chosen.seconds},
+          {"reasons", plan.reasons},
+          {"advice", plan.advice},
+          {"command", plan.command}};
 }
 
 std::string plan_text(const Plan& plan, const Architecture& model) {
-  const Footprint memory{plan.footprint.device, host_usage(plan)};
-  int64_t largest = plan.reserve.device;
-  for (const Usage& usage : {memory.device, memory.host}) {
-    largest = std::max(largest, *std::max_element(usage.parts.begin(), usage.parts.end()));
-  }
   std::string text = fmt::format(
       "Plan: {} {} parameters, samples of up to {}. It {}.\n",
       model.lora ? fmt::format("LoRA of {} on", grouped(model.trained_parameters())) : "all",
       grouped(model.model_parameters()), counted(plan.length, "token"),
       plan.fits ? "fits" : "does not fit");
-  text += fmt::format(
-      "  {} ({}): {} of {}\n",
-      plan.hardware.devices == 1 ? "Device" : "Each of " + counted(plan.hardware.devices, "device"),
-      plan.hardware.name, size_text(memory.device.bytes() + plan.reserve.device),
-      size_text(plan.hardware.device_bytes));
-  text += chart(memory.device, largest) + bar_line("reserve", plan.reserve.device, largest);
-  text += fmt::format("  Host: {}, and {} for the interpreter\n", size_text(memory.host.bytes()),
-                      size_text(host_reserve(plan)));
-  if (plan.layout.homes != Homes{}) text += chart(memory.host, largest);
-  text += fmt::format("  Layout: {}\n", layout_text(plan.layout));
+  text += memory_text(plan) + fmt::format("  Layout: {}\n", layout_text(plan.chosen.layout));
+  for (const std::string& reason : plan.reasons) text += "    " + reason + "\n";
   text += fmt::format("  Longest sample that fits: {}.", counted(plan.longest_length, "token"));
   if (!plan.fits) return text;
-  text += fmt::format(" Estimated time for a step: {}.", duration_text(plan.step_seconds));
+  text += fmt::format(" Estimated time for a step: {}.", duration_text(plan.chosen.seconds));
   for (const std::string& line : plan.advice) text += "\n  " + line;
-  return text;
+  return plan.command.empty() ? text : text + "\n  To run it:\n    " + plan.command;
 }
 
 }  // namespace longtune

@@ -6,6 +6,7 @@
 #include "backend/cuda/cuda_backend.h"
 #include "backend/cuda_driver.h"
 #include "core/error.h"
+#include "core/text.h"
 #include "diagnose/card_record.h"
 #include "plan/machine.h"
 
@@ -25,6 +26,16 @@ int64_t count_gpus() {
   return count;
 }
 
+void settle_named_hardware(Options& options) {
+  const int64_t devices = named_hardware(options.text("hardware")).crew.devices;
+  if (options.optional_integer("devices").value_or(devices) != devices ||
+      options.text("device") == "cpu") {
+    refuse("--hardware has {}. Leave --device and --devices out.", counted(devices, "GPU"));
+  }
+  options.settle("device", "cuda");
+  options.settle("devices", devices);
+}
+
 // Returns those of this host.
 int64_t settle_count(Options& options, Rank rank) {
   const std::optional<int64_t> asked = options.optional_integer("devices");
@@ -32,7 +43,8 @@ int64_t settle_count(Options& options, Rank rank) {
     refuse("--devices is {}, but the launcher started {} ranks. Leave the option out.", *asked,
            rank.count);
   }
-  const bool has_gpus = on_gpu(options) && cuda::Driver::has_gpu(cuda::driver_library);
+  const bool has_gpus =
+      on_gpu(options) && !options.has("hardware") && cuda::Driver::has_gpu(cuda::driver_library);
   const bool spreads = options.command() == Command::sft || options.command() == Command::plan_sft;
   const int64_t gpus = has_gpus && spreads ? count_gpus() : 1;
   options.settle("devices", rank.count > 1 ? rank.count : asked.value_or(gpus));
@@ -115,6 +127,7 @@ void warn_of_plain_form(Front& front, std::string_view kernel) {
 }  // namespace
 
 void settle_devices(Options& options, Rank rank) {
+  if (options.has("hardware")) settle_named_hardware(options);
   if (options.text("device") == "auto") {
     const bool gpu =
         options.command() != Command::merge && cuda::Driver::has_gpu(cuda::driver_library);
@@ -164,14 +177,24 @@ std::pair<BackendPointer, std::vector<Finding>> open_and_test(const Options& opt
 
 Hardware this_hardware(const Options& options, Backend& backend, Network& network) {
   const Team team{network};
-  const int64_t devices = options.integer("devices");
-  const bool started = team.rank().count == devices;
-  const Crew crew{devices, started ? team.rank().local_count : devices, started};
-  if (on_gpu(options) && team.rank().count > 1) warm_up_links(backend, network);
+  const Crew crew{team.rank().count, team.rank().local_count};
+  if (on_gpu(options) && crew.devices > 1) warm_up_links(backend, network);
   team.meet();
   const std::optional<Card> card = backend.card();
-  return common_to(team, card ? this_gpu(*card, backend.traits(), crew)
-                              : this_cpu(chosen_threads(options), backend.traits(), crew));
+  Hardware hardware = card ? this_gpu(*card, backend.traits(), crew)
+                           : this_cpu(chosen_threads(options), backend.traits(), crew);
+  hardware.disk_bytes = free_disk_bytes(offload_folder(options));
+  return hardware;
+}
+
+Path offload_folder(const Options& options) {
+  if (!options.has("offload_dir")) return nearest_existing(options.text("output_dir"));
+  Path folder = options.text("offload_dir");
+  if (!is_directory(nearest_existing(folder))) {
+    refuse("--offload_dir {}: {} is a file. Name a folder.", folder.string(),
+           nearest_existing(folder).string());
+  }
+  return folder;
 }
 
 }  // namespace longtune

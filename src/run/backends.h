@@ -21,8 +21,10 @@ std::unique_ptr<Backend> open_backend(const Options& options, Front& front);
 std::pair<std::unique_ptr<Backend>, std::vector<Finding>> open_and_test(const Options& options,
                                                                         Front& front);
 
-// This machine as that back end sees it, with the ranks that the options ask for. Those that have
-// been started all call this, and get the same.
+// This machine as that back end sees it. All ranks call this together.
 Hardware this_hardware(const Options& options, Backend& backend, Network& network = no_network());
+
+// It may not exist yet.
+Path offload_folder(const Options& options);
 
 }  // namespace longtune

@@ -85,6 +85,7 @@ ModelSource::ModelSource(const Options& options, Front& front) : front_(front) {
   const Path found =
       locate(front, adapter_.base_model, adapter_.base_revision, Front::Files::description);
   const Path path = config_path(found, options.command());
+  is_a_lone_config_ = path == found;
   folder_ = absolute(path).parent_path();
   // An adapter must find a local model again from any working directory.
   if (found == adapter_.base_model) adapter_.base_model = canonical(folder_).string();

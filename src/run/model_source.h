@@ -18,6 +18,7 @@ class ModelSource {
   const Architecture& model() const { return *model_; }
   const Json& config() const { return *config_; }  // with --rope_scaling in place
   const Path& tokenizer_folder() const { return tokenizer_folder_; }
+  bool is_a_lone_config() const { return is_a_lone_config_; }
   // The folders that are read, and so must not be written.
   std::vector<Path> folders() const;
 
@@ -39,6 +40,7 @@ class ModelSource {
   std::optional<Path> adapter_folder_;
   AdapterConfig adapter_;
   Path folder_;
+  bool is_a_lone_config_ = false;
   Path tokenizer_folder_;
   std::string generation_config_;
   std::shared_ptr<Json> config_;

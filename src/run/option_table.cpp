@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "plan/hardware.h"
 #include "train/optimizer.h"
 #include "train/schedule.h"
 
@@ -14,7 +15,6 @@ namespace {
 constexpr double below_one = 0.999999;
 constexpr double most_tokens = std::numeric_limits<int32_t>::max();
 constexpr double most_steps = 1e12;
-constexpr double most_devices = 4096;
 constexpr double most_samples = 1 << 20;
 
 template <typename Names = std::vector<std::string_view>>
@@ -129,8 +129,11 @@ OptionGroup machine_options() {
     also_merge({"threads", Type::integer, "", "A rank's CPU threads: an equal share of those that it may use if left out.", 1, 1024}),
     {"device_memory", Type::size, "", "What one device may use, such as 24GiB: what is free if left out."},
     {"host_memory", Type::size, "", "The same for a host, with all its ranks and their interpreters."},
-    choice("offload", "auto", "The farthest home that the planner may use. auto is the host.", {"auto", "none", "host"}),
+    choice("offload", "auto", "The farthest home that the planner may use. auto is the host, and the disk too with --offload_dir.", {"auto", "none", "host", "disk"}),
+    {"offload_dir", Type::text, "", "A folder on the disk to offload to: that of --output_dir if left out."},
     {"layout", Type::object, "", "Fixes any fields of the layout, as a plan prints them."},
+    only_for({Command::plan_sft}, {"hardware", Type::text, "", "Plans for another machine, such as 7xA40 or 2x8xH100."}),
+    only_for({Command::plan_sft}, {"chart", Type::text, "", "An SVG file, for the longest sample against the number of devices."}),
     only_for({Command::doctor}, {"self_test", Type::flag, "false", "Holds the device's kernels against the reference."}),
   }};
 }

@@ -155,8 +155,29 @@ Options::Options(Command command, const Json& given)
     const Option& option = find_option(command, name);
     if (!fields.has(name)) continue;
     (*values_)[std::string{option.name}] = Reader{option, fields.at(name)}.read();
-    given_.insert(option.name);
+    const Json& value = fields.at(name);
+    given_[option.name] = value.is_string() ? value.get<std::string>() : json_text(value);
   }
+}
+
+std::vector<std::string> Options::words_for(Command command) const {
+  std::vector<std::string> words;
+  for (const OptionGroup& group : option_table()) {
+    for (const Option& option : group.options) {
+      if (!given(option.name) || !option.is_for(command)) continue;
+      words.push_back(fmt::format("--{}", option.name));
+      if (option.type == Type::list) {
+        words.push_back(fmt::format("{}", fmt::join(list(option.name), ",")));
+      } else if (option.type == Type::choice) {
+        words.push_back(text(option.name));
+      } else if (given_.at(option.name).starts_with("--")) {
+        words.back() += "=" + given_.at(option.name);
+      } else if (option.type != Type::flag || !flag(option.name)) {
+        words.push_back(given_.at(option.name));
+      }
+    }
+  }
+  return words;
 }
 
 void Options::settle(std::string_view name, const Json& value) {

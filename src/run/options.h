@@ -1,8 +1,8 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
-#include <set>
 
 #include "format/json.h"
 #include "run/option_table.h"
@@ -21,6 +21,9 @@ class Options {
   bool given(std::string_view name) const { return given_.contains(name); }
   bool has(std::string_view name) const;
 
+  // The options that were given and that the command takes, as they could be typed.
+  std::vector<std::string> words_for(Command command) const;
+
   // Puts what a default or `auto` has come to in its place.
   void settle(std::string_view name, const Json& value);
 
@@ -35,7 +38,7 @@ class Options {
  private:
   Command command_;
   std::shared_ptr<Json> values_;
-  std::set<std::string_view> given_;
+  std::map<std::string_view, std::string> given_;  // as text
 };
 
 // For true, false, yes, no, 1 and 0, in any case.

@@ -74,9 +74,7 @@ OutputFolder::OutputFolder(const Options& options, const std::vector<Path>& inpu
       may_start_again_(options.text("resume_from_checkpoint") == "auto" &&
                        exists(path_ / lock_file)),
       checkpoint_limit_(options.optional_integer("save_total_limit")) {
-  Path nearest = absolute(path_);
-  while (!exists(nearest)) nearest = nearest.parent_path();
-  if (!is_directory(nearest)) {
+  if (const Path nearest = nearest_existing(path_); !is_directory(nearest)) {
     refuse("--output_dir {}: {} is a file. Name a folder.", path_.string(), nearest.string());
   }
   resumed_ = find_resumed(options.text("resume_from_checkpoint"));

@@ -78,10 +78,11 @@ Job Planning::job_for(const Architecture& model) const {
           {narrow, stays_as_stored ? stored : narrow},
           chosen_rule(options_),
           static_cast<uint64_t>(options_.integer("seed")),
-          step_tokens_};
+          step_tokens_,
+          static_cast<int>(options_.integer("threads"))};
 }
 
-Plan Planning::plan() const {
+Request Planning::request() const {
   LayoutChoice choice;
   if (options_.has("layout")) choice = read_layout_choice({options_.at("layout"), "--layout"});
   const Mesh in_layout = std::exchange(choice.mesh, with_chosen_axes(choice.mesh));
@@ -89,17 +90,20 @@ Plan Planning::plan() const {
     if (in_layout.*axis == 0 || in_layout.*axis == choice.mesh.*axis) continue;
     refuse("--{}_parallel is {}, but --layout has {}.", name, choice.mesh.*axis, in_layout.*axis);
   }
-  return plan_for(choice);
+  return request_with(choice);
 }
 
 std::optional<Plan> Planning::plan_with(const std::string& layout) const {
   LayoutChoice choice = read_layout_choice({Json::parse(layout), "The checkpoint's layout"});
-  if (choice.mesh.devices() != hardware_.devices || with_chosen_axes(choice.mesh) != choice.mesh) {
+  if (choice.mesh.devices() != hardware_.crew.devices ||
+      with_chosen_axes(choice.mesh) != choice.mesh) {
     return {};
   }
   choice.row_tokens = std::max(choice.row_tokens.value_or(0), workload_.length);
-  Plan plan = plan_for(choice);
-  return plan.fits ? std::optional{std::move(plan)} : std::nullopt;
+  const Request same = request_with(choice);
+  const auto is_allowed = [&](std::optional<Home> home) { return home <= same.choice.farthest; };
+  if (!std::ranges::all_of(choice.homes, is_allowed) || !Search{same}.any_fits()) return {};
+  return plan_for(same);
 }
 
 Mesh Planning::with_chosen_axes(Mesh mesh) const {
@@ -107,13 +111,20 @@ Mesh Planning::with_chosen_axes(Mesh mesh) const {
           options_.optional_integer("tensor_parallel").value_or(mesh.tensor)};
 }
 
-Plan Planning::plan_for(LayoutChoice choice) const {
-  if (options_.text("offload") == "none") choice.farthest = Home::device;
-  Plan plan = make_plan(job(), workload_, hardware_, choice);
+Request Planning::request_with(LayoutChoice choice) const {
+  const std::string offload = options_.text("offload");
+  choice.farthest = named<Home>(home_names, offload)
+                        .value_or(options_.has("offload_dir") ? Home::disk : Home::host);
+  if (offload == "none") choice.farthest = Home::device;
+  return {job(), workload_, hardware_, choice};
+}
+
+Plan Planning::plan_for(const Request& request) const {
+  Plan plan = make_plan(request);
   const ModelConfig& config = source_.model().config;
   if (!plan.fits && !source_.model().lora) {
     const Architecture adapted{config, chosen_lora(options_)};
-    if (make_plan(job_for(adapted), workload_, hardware_, choice).fits) {
+    if (Search{{job_for(adapted), workload_, hardware_, request.choice}}.any_fits()) {
       plan.advice.emplace_back("It fits with --use_peft.");
     }
   }

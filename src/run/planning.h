@@ -16,14 +16,16 @@ class Planning {
 
   // These follow the type of the weight files, once the source has them.
   Job job() const { return job_for(source_.model()); }
-  Plan plan() const;
+  Request request() const;
+  Plan plan() const { return plan_for(request()); }
   // With a checkpoint's layout, as JSON. None if it does not fit, or is for another mesh.
   std::optional<Plan> plan_with(const std::string& layout) const;
 
  private:
   Job job_for(const Architecture& model) const;
   Mesh with_chosen_axes(Mesh mesh) const;
-  Plan plan_for(LayoutChoice choice) const;
+  Request request_with(LayoutChoice choice) const;
+  Plan plan_for(const Request& request) const;
 
   const Options& options_;
   const ModelSource& source_;

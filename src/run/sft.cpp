@@ -77,6 +77,17 @@ void check_same_start(const Team& team, const RunState& state) {
          team.rank().index);
 }
 
+void prepare_to_offload(const Options& options, Front& front, const Team& team) {
+  const Path folder = offload_folder(options);
+  std::filesystem::create_directories(folder);
+  if (team.rank().local_index == 0 && is_in_memory(folder)) {
+    front.warn(
+        fmt::format("{} is held in memory, so offloading there frees none. Give --offload_dir a "
+                    "folder on a disk.",
+                    folder.string()));
+  }
+}
+
 Json measured_on(const Device& device, const Team& team) {
   const ArenaBytes arenas = device.peak().bytes();
   Json ranks = Json::array();
@@ -121,31 +132,6 @@ struct StartingPoint {
 
 }  // namespace
 
-Json plan_sft(const Options& options, Front& front) {
-  const ModelSource source{options, front};
-  const std::optional<RunData> data = read_data(options, source, front, Team{no_network()});
-  const Hardware actual = this_hardware(options, *open_backend(options, front));
-  // A budget beyond what is free asks what a larger machine could do.
-  Hardware imagined = actual;
-  imagined.device_bytes = options.optional_integer("device_memory").value_or(actual.device_bytes);
-  imagined.host_bytes = options.optional_integer("host_memory").value_or(actual.host_bytes);
-  const bool larger =
-      imagined.device_bytes > actual.device_bytes || imagined.host_bytes > actual.host_bytes;
-  if (larger && actual.is_cpu())
-    imagined.shared_bytes = imagined.devices_a_host * imagined.device_bytes + imagined.host_bytes;
-
-  const Planning planning{options, source, data ? &*data : nullptr, chosen_batch_size(options),
-                          imagined};
-  Plan plan = planning.plan();
-  if (larger) {
-    plan.advice.push_back(fmt::format("Only {} of the device and {} of the host are free now.",
-                                      size_text(actual.device_bytes),
-                                      size_text(actual.host_bytes)));
-  }
-  front.say(plan_text(plan, source.model()));
-  return plan_json(plan, source.model());
-}
-
 Json sft(const Options& options, Front& front, Network& network) {
   const Team team{network};
   ModelSource source{options, front};
@@ -168,13 +154,15 @@ Json sft(const Options& options, Front& front, Network& network) {
   if (source.model().lora)
     insist_on(state, "model weights", fingerprint(start.model->fingerprint()));
   front.say(plan_text(plan, source.model()));
-  state.layout = json_text(layout_json(plan.layout));
+  state.layout = json_text(layout_json(plan.chosen.layout));
   check_same_start(team, state);
 
   const Job job = planning.job();
-  backend->reserve_temporaries(plan.reserve.temporaries);
-  Device device{*backend, plan.footprint.bytes(), network};
-  Trainer trainer{device, job, plan.layout};
+  const Needs& needs = plan.chosen.needs;
+  backend->reserve_temporaries(needs.reserve.temporaries);
+  if (needs.disk.needed > 0) prepare_to_offload(options, front, team);
+  Device device{*backend, needs.footprint.bytes(), network, offload_folder(options)};
+  Trainer trainer{device, job, plan.chosen.layout};
   start.load(trainer, job.seed);
   const Json log = TrainingLoop{{options, front, source, *data, output, trainer}, state}.run();
 

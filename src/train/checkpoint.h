@@ -3,7 +3,7 @@
 #include <map>
 #include <string>
 
-#include "format/file.h"
+#include "core/file.h"
 
 namespace longtune {
 

@@ -2,10 +2,12 @@
 
 namespace longtune {
 
-Optimizer::Optimizer(Device& device, WeightBank& bank, Rule rule, const Group& shares)
+Optimizer::Optimizer(Device& device, WeightBank& bank, Rule rule, const Group& shares,
+                     HostStep* host)
     : device_(device),
       bank_(bank),
       shares_(shares),
+      host_(host),
       mean_(device, bank.optimizer_spec("mean", rule == Rule::adamw)),
       square_(device, bank.optimizer_spec("square", rule != Rule::sgd)) {
   // Neighbours that are treated alike are joined, with their padding, and then cut evenly.
@@ -34,10 +36,11 @@ void Optimizer::each_chunk(Body body) {
     return bank_.trained_sharding().rows(index / count,
                                          chunks_[static_cast<size_t>(index % count)].values);
   };
-  const auto all_alike = [](int64_t /*stage*/) { return 0; };
-  device_.repeat({0, bank_.table().stages()}, all_alike, [&](int64_t stage) {
+  const auto home = [&](int64_t stage) { return bank_.is_resident(stage); };
+  device_.repeat({0, bank_.table().stages()}, home, [&](int64_t stage) {
     int64_t index = stage * count;
-    for (const Chunk& chunk : chunks_) {
+    for (Chunk chunk : chunks_) {
+      chunk.on_host = host_ != nullptr && !bank_.is_resident(stage);
       body(Piece{rows(index), rows(index + 1)}, chunk);
       ++index;
     }
@@ -45,11 +48,14 @@ void Optimizer::each_chunk(Body body) {
 }
 
 void Optimizer::clear_moments() {
-  each_chunk([&](Piece piece, const Chunk& /*chunk*/) {
+  each_chunk([&](Piece piece, const Chunk& chunk) {
     for (Store* moment : {&mean_, &square_}) {
-      if (!moment->empty()) device_.kernels().fill(moment->acquire(piece, Access::write).flat(), 0);
+      if (moment->empty()) continue;
+      const Tensor values = moment->at_home(piece.rows).flat();
+      chunk.on_host ? host_->clear(values) : device_.kernels().fill(values, 0);
     }
   });
+  if (host_ != nullptr) host_->join();
 }
 
 void Optimizer::clear_gradients() {
@@ -72,19 +78,34 @@ void Optimizer::complete_gradients(Tensor total) {
 }
 
 void Optimizer::apply(const Update& update) {
-  Store& trained = bank_.trained();
+  bank_.forget_gathered();
   each_chunk([&](Piece piece, const Chunk& chunk) {
     Update own = update;
     if (!chunk.decays) own.decay = 0;
-    const Lease masters = bank_.masters().acquire(piece, Access::update);
-    device_.kernels().optimize(masters.flat(),
-                               {mean_.acquire(piece, Access::update).flat(),
-                                square_.acquire(piece, Access::update).flat()},
-                               bank_.gradients().acquire(piece, Access::read).flat(), own);
-    if (bank_.has_masters()) {
-      device_.kernels().convert(trained.acquire(piece, Access::write).flat(), masters.flat());
-    }
+    chunk.on_host ? apply_on_host(piece.rows, own) : apply_on_device(piece, own);
   });
+  if (host_ != nullptr) host_->join();
+}
+
+void Optimizer::apply_on_device(Piece piece, const Update& update) {
+  const Lease masters = bank_.masters().acquire(piece, Access::update);
+  device_.kernels().optimize(
+      masters.flat(),
+      {mean_.acquire(piece, Access::update).flat(), square_.acquire(piece, Access::update).flat()},
+      bank_.gradients().acquire(piece, Access::read).flat(), update);
+  if (!bank_.has_masters()) return;
+  device_.kernels().convert(bank_.trained().acquire(piece, Access::write).flat(), masters.flat());
+}
+
+void Optimizer::apply_on_host(Span rows, const Update& update) {
+  const auto in = [&](Store& store) {
+    return store.empty() ? Tensor{} : store.at_home(rows).flat();
+  };
+  host_->apply({in(bank_.masters()),
+                {in(mean_), in(square_)},
+                in(bank_.gradients()),
+                bank_.has_masters() ? in(bank_.trained()) : Tensor{}},
+               update);
 }
 
 }  // namespace longtune

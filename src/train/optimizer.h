@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "model/weight_bank.h"
+#include "train/host_step.h"
 
 namespace longtune {
 
@@ -13,8 +14,8 @@ inline constexpr std::array<std::string_view, 3> rule_names{"adamw_torch", "rmsp
 // step. The work goes chunk by chunk, in the same chunks wherever the stores live.
 class Optimizer {
  public:
-  // `shares` is the tensor axis.
-  Optimizer(Device& device, WeightBank& bank, Rule rule, const Group& shares);
+  // `shares` is the tensor axis. `host` is needed if the moments' home is not the device.
+  Optimizer(Device& device, WeightBank& bank, Rule rule, const Group& shares, HostStep* host);
 
   WeightBank& bank() const { return bank_; }
   // By their names in torch.optim. Those that the rule does not keep are empty.
@@ -34,15 +35,20 @@ class Optimizer {
     Span values;  // within a stage
     bool decays;
     bool split;
+    bool on_host = false;  // of one stage
   };
 
   // Calls `body(piece, chunk)` for each chunk of each stage.
   template <typename Body>
   void each_chunk(Body body);
 
+  void apply_on_device(Piece piece, const Update& update);
+  void apply_on_host(Span rows, const Update& update);
+
   Device& device_;
   WeightBank& bank_;
   Group shares_;
+  HostStep* host_;
   Store mean_;
   Store square_;
   std::vector<Chunk> chunks_;

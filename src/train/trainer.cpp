@@ -44,8 +44,16 @@ Trainer::Trainer(Device& device, const Job& job, const Layout& layout)
                           TokenTable::columns, layout.tile_tokens}),
       totals_(device.arena(Space::device).take(Part::scratch, "totals", job.precision.wide, 1, 2)) {
   ensure(layout.mesh.devices() == device.network().rank().count, "the mesh has every rank");
+  if (layout.homes.optimizer != Home::device) {
+    int64_t largest = 0;
+    for (WeightBank* bank : decoder_.banks()) {
+      largest = std::max(largest, bank->trained_sharding().shard_values());
+    }
+    host_step_.emplace(device, job.precision, std::min(largest, chunk_values), job.host_threads);
+  }
   for (WeightBank* bank : decoder_.banks()) {
-    optimizers_.emplace_back(device, *bank, job.rule, groups_.tensor);
+    optimizers_.emplace_back(device, *bank, job.rule, groups_.tensor,
+                             host_step_ ? &*host_step_ : nullptr);
   }
 }
 

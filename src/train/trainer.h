@@ -17,6 +17,7 @@ struct Job {
   Rule rule = Rule::adamw;
   uint64_t seed = 0;
   int64_t step_tokens = 0;  // the most that any step holds
+  int host_threads = 1;     // for an optimizer on the host
 };
 
 struct StepResult {
@@ -62,6 +63,7 @@ class Trainer {
   Groups groups_;
   Architecture model_;  // this rank's share
   Decoder decoder_;
+  std::optional<HostStep> host_step_;
   std::deque<Optimizer> optimizers_;  // one for each bank
   Store step_table_;  // all rows' tokens on the host, so that no row waits for the one before
   Store row_table_;   // the current row's on the device, unless the working set lives elsewhere

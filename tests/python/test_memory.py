@@ -8,21 +8,12 @@ import transformers
 
 import longtune
 import runs
+import shapes
 import tiny
 import tolerance
 from runs import assert_peak_is_the_plan
 
 KIB = 1024
-SMOLLM2_135M = {
-    "vocab_size": 49152,
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "max_position_embeddings": 8192,
-    "tie_word_embeddings": True,
-}
 # Much memory for each token, and little arithmetic.
 DEEP_AND_THIN = {
     "hidden_size": 256,
@@ -38,7 +29,7 @@ def arenas(plan):
     return plan["device"]["arena_bytes"] + plan["host"]["arena_bytes"]
 
 
-@pytest.mark.parametrize("homes", ["device", "host"])
+@pytest.mark.parametrize("homes", ["device", "host", "disk"])
 @pytest.mark.parametrize("keep", ["all", "attention", "input"])
 def test_the_measured_peak_equals_the_plan(train, adapter_or_none, keep, homes):
     layout = {"tile_tokens": 16, "keep": keep, "homes": homes}
@@ -64,7 +55,7 @@ def test_plan_gives_the_plan_that_training_keeps_to(train, model, options):
     run = train(**options)
     assert_peak_is_the_plan(run)
     # The host's reserve is the interpreter's size at that moment.
-    for key in ("fits", "length", "layout", "device", "step_seconds"):
+    for key in ("fits", "length", "layout", "device", "disk", "step_seconds"):
         assert run.result["plan"][key] == plan[key]
     assert run.result["plan"]["host"]["parts"] == plan["host"]["parts"]
 
@@ -155,10 +146,10 @@ def test_the_process_grows_with_length_as_the_plan_does(job, tmp_path, keep, hom
 
 
 def test_smollm2_with_lora_needs_at_most_100_kib_for_each_further_token(tmp_path):
-    transformers.LlamaConfig(**SMOLLM2_135M).save_pretrained(tmp_path)
+    config = shapes.write_config(tmp_path, "SmolLM2-135M")
     options = {"use_peft": True, "dtype": "float32", "batch_size": 1, "layout": {"keep": "input"}}
     short, long = (
-        arenas(longtune.plan(model_name_or_path=tmp_path, max_length=length, **options))
+        arenas(longtune.plan(model_name_or_path=config, max_length=length, **options))
         for length in (2048, 8192)
     )
     assert 0 < (long - short) / (8192 - 2048) <= 100 * KIB

@@ -47,11 +47,31 @@ Event CopyStream::copy(Tensor to, Tensor from) {
              to.size() == from.size(),
          "a copy is between contiguous tensors of one type and size");
   if (to.empty()) return {};
-  driver_.record_event(computed_, compute_stream);
-  driver_.wait_for_event(stream_, computed_, 0);
+  follow_kernels();
   each_piece((to.space() == Space::host ? to : from).address(), to.bytes(), [&](Span piece) {
     driver_.copy(to.address() + piece.begin, from.address() + piece.begin, piece.size(), stream_);
   });
+  return mark_end();
+}
+
+Event CopyStream::run_on_host(std::function<void()> task) {
+  using Task = std::function<void()>;
+  const auto run_once = [](void* erased) {
+    (*std::unique_ptr<Task>{static_cast<Task*>(erased)})();
+  };
+  follow_kernels();
+  auto owned = std::make_unique<Task>(std::move(task));
+  driver_.call_host(stream_, run_once, owned.get());
+  static_cast<void>(owned.release());  // The stream has it now.
+  return mark_end();
+}
+
+void CopyStream::follow_kernels() const {
+  driver_.record_event(computed_, compute_stream);
+  driver_.wait_for_event(stream_, computed_, 0);
+}
+
+Event CopyStream::mark_end() {
   driver_.record_event(event_of(++started_), stream_);
   return {started_};
 }

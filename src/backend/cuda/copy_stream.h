@@ -21,6 +21,7 @@ class CopyStream {
 
   // As Backend has them.
   Event copy(Tensor to, Tensor from);
+  Event run_on_host(std::function<void()> task);
   void wait(Event event);
   void finish();
 
@@ -28,6 +29,9 @@ class CopyStream {
   // Events are reused in turn. Copies run in order, so one that now marks a later copy is still
   // safe to wait for.
   Handle event_of(int64_t copy) const { return copied_.at(copy % std::ssize(copied_)); }
+
+  void follow_kernels() const;
+  Event mark_end();
 
   // Calls `body(offsets)` for each piece of so many bytes from a host address on.
   template <typename Body>

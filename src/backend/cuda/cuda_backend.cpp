@@ -105,9 +105,10 @@ class CudaBackend final : public Backend {
   }
 
   Traits traits() const override {
-    return {.workspace_bytes = CudaKernels::workspace_bytes,
-            .plain_row_kernels = !kernels_.fuses_all(),
-            .attention = Traits::Attention::flash};
+    static_assert(cuda_traits.workspace_bytes == CudaKernels::workspace_bytes);
+    Traits own = cuda_traits;
+    own.plain_row_kernels = !kernels_.fuses_all();
+    return own;
   }
 
   // Pinning our own pages is exact, where PyTorch would round up to a power of two.
@@ -122,6 +123,9 @@ class CudaBackend final : public Backend {
   void set_workspace(Tensor bytes) override { kernels_.set_workspace(bytes); }
   Kernels& kernels() override { return kernels_; }
   Event copy(Tensor to, Tensor from) override { return copies_.copy(to, from); }
+  Event run_on_host(std::function<void()> task) override {
+    return copies_.run_on_host(std::move(task));
+  }
   void wait(Event event) override { copies_.wait(event); }
   void finish() override { copies_.finish(); }
   bool stop_fusing(std::string_view kernel) override { return kernels_.stop_fusing(kernel); }

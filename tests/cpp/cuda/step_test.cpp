@@ -52,8 +52,8 @@ class GpuStep : public OnStandIn, public testing::WithParamInterface<Method> {
     return all;
   }
 
-  static Layout layout(Keep keep, Home home) {
-    return {tile_tokens, row_tokens, keep, all_at(home)};
+  static Layout layout(Keep keep, Home home, Home optimizer = Home::device) {
+    return {tile_tokens, row_tokens, keep, {home, home, optimizer, home, home}};
   }
 
   Outcome on_cpu(DType narrow) const {
@@ -63,9 +63,9 @@ class GpuStep : public OnStandIn, public testing::WithParamInterface<Method> {
   }
 
   // Each step must make the host wait exactly once.
-  Outcome on_gpu(Keep keep, Home home) const {
+  Outcome on_gpu(Keep keep, Home home, Home optimizer = Home::device) const {
     std::vector<int64_t> waits;
-    Outcome outcome = train(*gpu_, job_, layout(keep, home), batch_,
+    Outcome outcome = train(*gpu_, job_, layout(keep, home, optimizer), batch_,
                             [&] { waits.push_back(stand_in::readings().host_waits); });
     EXPECT_EQ(waits, (std::vector{waits[0], waits[0] + 1, waits[0] + 2}));
     return outcome;
@@ -99,6 +99,14 @@ TEST_P(GpuStep, GivesTheSameBitsWhateverIsKeptAndWhereverAndWithEveryCopyDeferre
   Deferring deferring{*gpu_};
   EXPECT_TRUE(
       same_bits(train(deferring, job_, layout(Keep::attention, Home::host), batch_), first));
+}
+
+// The host's kernels round otherwise than the card's.
+TEST_P(GpuStep, StepsTheOptimizerOnTheHostAndUsesTheDiskWithoutFurtherWaits) {
+  const Outcome truth = on_cpu(DType::float32);
+  const Outcome on_host = on_gpu(Keep::input, Home::device, Home::host);
+  EXPECT_LE(distance(on_host, truth), 2 * distance(on_cpu(DType::bfloat16), truth));
+  EXPECT_TRUE(same_bits(on_gpu(Keep::input, Home::disk, Home::disk), on_host));
 }
 
 INSTANTIATE_TEST_SUITE_P(Methods, GpuStep, methods, method_name);

@@ -70,8 +70,10 @@ TEST_P(OnMesh, GivesTheSameBitsWhateverIsKeptAndWherever) {
   const Batch batch{{47, 3, 40, 22}, model.config.vocabulary};
   const Job job{model, {DType::bfloat16, DType::bfloat16}, Rule::adamw, 7, batch.tokens()};
   const Outcome near = train_deferred(job, {4, 50, Keep::all, {}, GetParam()}, batch);
-  const Layout far{4, 50, Keep::input, all_at(Home::host), GetParam()};
-  EXPECT_TRUE(same_bits(train_deferred(job, far, batch), near));
+  const Layout on_host{4, 50, Keep::input, all_at(Home::host), GetParam()};
+  EXPECT_TRUE(same_bits(train_deferred(job, on_host, batch), near));
+  const Layout on_disk{4, 50, Keep::attention, all_at(Home::disk), GetParam(), 1, 1};
+  EXPECT_TRUE(same_bits(train_deferred(job, on_disk, batch), near));
 }
 
 INSTANTIATE_TEST_SUITE_P(Meshes, OnMesh,

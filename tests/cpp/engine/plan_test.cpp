@@ -1,7 +1,10 @@
 #include <gtest/gtest.h>
 
+#include <cmath>
+
 #include "backend/cpu/cpu_backend.h"
 #include "engine/draws.h"
+#include "engine/threads.h"
 #include "engine/tiny.h"
 #include "plan/planner.h"
 
@@ -24,7 +27,8 @@ TEST(Rehearsal, CountsTheSameFoldedAsUnrolled) {
     layout.query_tiles = draws.up_to(4);
     const Rank rank{0, layout.mesh.devices(), 0, 2};
     for (const auto& field : home_fields)
-      layout.homes.*field.second = static_cast<Home>(draws.below(2));
+      layout.homes.*field.second = static_cast<Home>(draws.below(3));
+    layout.resident_layers = draws.below(6);
     const Job job{models.at(trial % 3), {DType::bfloat16, DType::bfloat16}, Rule::adamw, 0, 2000};
 
     const Rehearsed folded = rehearse(job, layout, {}, lengths, rank);
@@ -50,8 +54,10 @@ class Planner : public testing::Test {
   Plan plan(int64_t length, int64_t device_bytes, Home farthest = Home::device) const {
     Hardware hardware = this_cpu(1, cpu_traits(1));
     hardware.device_bytes = device_bytes;
-    return make_plan({model_, {}, Rule::adamw, 0, length}, {length, 1, {length}}, hardware,
-                     {.farthest = farthest});
+    return make_plan({{model_, {}, Rule::adamw, 0, length},
+                      {length, 1, {length}},
+                      hardware,
+                      {.farthest = farthest}});
   }
 
   Architecture model_ = tiny_model({});
@@ -62,23 +68,93 @@ TEST_F(Planner, KeepsLessAsMemoryShrinksAndThenOffloads) {
   std::vector<Keep> kept;
   int64_t budget = 1 << 30;
   for (Plan now = plan(length, budget); now.fits; now = plan(length, budget)) {
-    EXPECT_LE(now.footprint.device.bytes(), budget);
-    kept.push_back(now.layout.keep);
-    budget = now.footprint.device.bytes() * 9 / 10;
+    EXPECT_LE(now.chosen.needs.device.needed, budget);
+    kept.push_back(now.chosen.layout.keep);
+    budget = now.chosen.needs.device.needed * 9 / 10;
   }
   EXPECT_EQ(kept.back(), Keep::input);
   EXPECT_NE(kept.front(), Keep::input);
   EXPECT_TRUE(std::is_sorted(kept.begin(), kept.end()));
-  EXPECT_NE(plan(length, budget, Home::host).layout.homes, Homes{});
+  EXPECT_NE(plan(length, budget, Home::host).chosen.layout.homes, Homes{});
   EXPECT_EQ(plan(length, budget).advice.back(), "It fits with --offload host.");
 }
 
-TEST_F(Planner, FitsTheLongestLengthAndNotOneMore) {
-  for (const int64_t budget : {2 << 20, 5 << 20, 37 << 20}) {
-    const int64_t longest = plan(10, budget).longest_length;
-    EXPECT_TRUE(plan(longest, budget).fits);
-    EXPECT_FALSE(plan(longest + 1, budget).fits);
-    EXPECT_EQ(plan(longest + 1, budget).longest_length, longest);
+TEST_F(Planner, KeepsSomeLayersOnTheDeviceWhenTheHostIsShort) {
+  constexpr int64_t length = 50000;
+  Hardware hardware = this_cpu(1, cpu_traits(1));
+  Request request{
+      {model_, {}, Rule::adamw, 0, length}, {length, 1, {length}}, hardware, {.keep = Keep::all}};
+  request.hardware.device_bytes = 160 << 20;
+  request.hardware.host_bytes = hardware.host_reserve_bytes + (160 << 20);
+  EXPECT_GT(make_plan(request).chosen.layout.resident_layers, 0);
+  EXPECT_TRUE(make_plan(request).fits);
+  request.choice.resident_layers = 0;
+  EXPECT_FALSE(make_plan(request).fits);
+}
+
+Architecture random_model(Draws& draws) {
+  const int64_t key_heads = draws.up_to(3);
+  return tiny_model(
+      draws.below(2) == 0 ? std::optional{tiny_lora()} : std::nullopt,
+      fmt::format(R"({{"vocab_size": {}, "hidden_size": {}, "intermediate_size": {},
+          "num_hidden_layers": {}, "num_attention_heads": {}, "num_key_value_heads": {},
+          "tie_word_embeddings": {}, "max_window_layers": 0}})",
+                  20 + draws.up_to(100), 8 * draws.up_to(5), 8 + draws.up_to(60), draws.up_to(4),
+                  key_heads * draws.up_to(2), key_heads, draws.below(2) == 0));
+}
+
+// The budgets leave up to a megabyte each beyond what the shortest sample takes.
+Request random_request(Draws& draws, const Architecture& model) {
+  const int64_t devices = draws.up_to(4);
+  const std::vector<Mesh> meshes = meshes_for({0, 0, 0}, devices, model.most_shares());
+  const DType narrow = draws.below(2) == 0 ? DType::float32 : DType::bfloat16;
+  Request request{{model, {narrow, narrow}, static_cast<Rule>(draws.below(3)), 0, 2},
+                  {2, 1, {2}},
+                  this_cpu(1, cpu_traits(1), {devices, devices}),
+                  {.mesh = meshes[draws.below(std::ssize(meshes))],
+                   .farthest = static_cast<Home>(draws.below(3))}};
+  const Search search{request};
+  const Needs least = search.needs_of(search.leanest_layouts().back());
+  request.hardware.device_bytes = least.device.needed + draws.up_to(1 << 20);
+  request.hardware.host_bytes = least.host.needed + draws.up_to(1 << 20);
+  request.hardware.disk_bytes = least.disk.needed + draws.up_to(1 << 20);
+  return request;
+}
+
+// An arena throws rather than grow.
+TEST(Plans, ThatAreAcceptedTrainWithinTheirBudgetsUpToTheLongestLength) {
+  Draws draws;
+  for (int trial = 0; trial < 24; ++trial) {
+    const Architecture model = random_model(draws);
+    const Request shortest = random_request(draws, model);
+    const int64_t longest = make_plan(shortest).longest_length;
+    const auto plan_for = [&](int64_t length) {
+      Request request = shortest.with_length(length);
+      request.workload.typical_step = {length};
+      return make_plan(request);
+    };
+    ASSERT_FALSE(plan_for(longest + 1).fits) << "trial " << trial;
+
+    for (const int64_t length : {longest, 1 + draws.up_to(longest / 4 + 1)}) {
+      const Plan plan = plan_for(length);
+      ASSERT_TRUE(plan.fits) << "trial " << trial;
+      ASSERT_EQ(plan.longest_length, longest);
+      const Layout& layout = plan.chosen.layout;
+      const Batch batch{{length}, model.config.vocabulary};
+      Wires wires;
+      const Outcome outcome = on_mesh(layout.mesh, [&](Rank rank) {
+        WiredNetwork network{wires, rank};
+        return train(*make_cpu_backend(1), shortest.with_length(length).job, layout, batch, {},
+                     network);
+      });
+      const ArenaBytes peak = outcome.peak.bytes();
+      const Hardware& budgets = shortest.hardware;
+      EXPECT_TRUE(std::isfinite(outcome.numbers[2]));
+      EXPECT_LE(peak.device, budgets.device_bytes);
+      EXPECT_LE(budgets.crew.devices * (peak.host + budgets.host_reserve_bytes),
+                budgets.host_bytes);
+      EXPECT_LE(budgets.crew.devices * peak.disk, budgets.disk_bytes);
+    }
   }
 }
 

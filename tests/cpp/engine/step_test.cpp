@@ -4,6 +4,7 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/deferring.h"
+#include "engine/draws.h"
 #include "engine/tiny.h"
 #include "plan/layout_choice.h"
 
@@ -42,25 +43,43 @@ TEST_P(Step, GivesTheSameBitsWhateverIsKept) {
 }
 
 // A trainer that offloads must not lose the gradients of later rows.
-TEST_P(Step, GivesTheSameBitsWithEverythingOnTheHostAndEveryCopyDeferred) {
-  for (const Keep keep : {Keep::all, Keep::attention, Keep::input}) {
-    Deferring deferring{*cpu_};
-    EXPECT_TRUE(same_bits(run(deferring, keep, all_at(Home::host)), plain_));
+TEST_P(Step, GivesTheSameBitsWithEverythingAwayAndEveryCopyDeferred) {
+  for (const Home home : {Home::host, Home::disk}) {
+    EXPECT_TRUE(same_bits(run(*cpu_, Keep::input, all_at(home)), plain_));
+    for (const Keep keep : {Keep::all, Keep::attention, Keep::input}) {
+      Deferring deferring{*cpu_};
+      EXPECT_TRUE(same_bits(run(deferring, keep, all_at(home)), plain_));
+    }
   }
 }
 
-TEST_P(Step, GivesTheSameBitsWithAnyOneThingOnTheHost) {
-  for (const auto& [name, field] : home_fields) {
-    Homes homes;
-    homes.*field = Home::host;
+TEST_P(Step, GivesTheSameBitsWithAnyOneThingAway) {
+  for (const Home home : {Home::host, Home::disk}) {
+    for (const auto& [name, field] : home_fields) {
+      Homes homes;
+      homes.*field = home;
+      Deferring deferring{*cpu_};
+      EXPECT_TRUE(same_bits(run(deferring, Keep::attention, homes), plain_)) << name;
+    }
+  }
+}
+
+TEST_P(Step, GivesTheSameBitsWithAnyHomesForAnyLayers) {
+  Draws draws;
+  for (int64_t resident = 0; resident <= model_.config.layers(); ++resident) {
+    Layout layout{tile_tokens, row_tokens, static_cast<Keep>(draws.below(3))};
+    for (const auto& field : home_fields)
+      layout.homes.*field.second = static_cast<Home>(draws.below(3));
+    layout.resident_layers = resident;
     Deferring deferring{*cpu_};
-    EXPECT_TRUE(same_bits(run(deferring, Keep::attention, homes), plain_)) << name;
+    EXPECT_TRUE(same_bits(train(deferring, job_, layout, batch_), plain_)) << resident;
+    EXPECT_TRUE(same_bits(train(*cpu_, job_, layout, batch_), plain_)) << resident;
   }
 }
 
 TEST_P(Step, PeaksAtExactlyTheRehearsedMemory) {
   for (const Keep keep : {Keep::all, Keep::attention, Keep::input}) {
-    for (const Home home : {Home::device, Home::host}) {
+    for (const Home home : {Home::device, Home::host, Home::disk}) {
       const Layout layout{tile_tokens, row_tokens, keep, all_at(home)};
       EXPECT_EQ(run(*cpu_, keep, layout.homes).peak, footprint_of(job_, layout, cpu_->traits()));
     }

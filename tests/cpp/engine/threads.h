@@ -14,7 +14,7 @@ namespace longtune {
 // two ranks meet in order whatever they hold, and only those of one call make progress together.
 class Wires {
  public:
-  explicit Wires(std::chrono::milliseconds patience = std::chrono::seconds{60})
+  explicit Wires(std::chrono::milliseconds patience = std::chrono::seconds{30})
       : patience_(patience) {}
 
   // Throws where NCCL would hang, or overrun a buffer.

@@ -106,7 +106,8 @@ Batch::Batch(const std::vector<int64_t>& lengths, int64_t vocabulary) {
 
 Outcome train(Backend& backend, const Job& job, const Layout& layout, const Batch& batch,
               const std::function<void()>& around_steps, Network& network) {
-  Device device{backend, footprint_of(job, layout, backend.traits()).bytes(), network};
+  Device device{backend, footprint_of(job, layout, backend.traits()).bytes(), network,
+                testing::TempDir()};
   Trainer trainer{device, job, layout};
   randomise(trainer);
   Outcome outcome;

@@ -218,6 +218,10 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
   });
 }
 
+CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* data) {
+  return in_context([&] { gpu().streams.call_host([=] { function(data); }, stream); });
+}
+
 CUresult cuEventCreate(CUevent* event, unsigned flags) {
   return in_context([&] {
     require(flags == CU_EVENT_DISABLE_TIMING, "an event takes no time stamp");

@@ -45,6 +45,7 @@ static_assert(agree(&Driver::copy, cuMemcpyAsync));
 static_assert(agree(&Driver::set_words, cuMemsetD32Async));
 static_assert(agree(&Driver::create_stream, cuStreamCreate));
 static_assert(agree(&Driver::destroy_stream, cuStreamDestroy));
+static_assert(agree(&Driver::call_host, cuLaunchHostFunc));
 static_assert(agree(&Driver::synchronize, cuStreamSynchronize));
 static_assert(agree(&Driver::wait_for_event, cuStreamWaitEvent));
 static_assert(agree(&Driver::create_event, cuEventCreate));

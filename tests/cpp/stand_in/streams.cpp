@@ -31,7 +31,9 @@ void run_copy(Span to, Span from) {
 
 void Streams::Stream::run_until(int64_t count) {
   for (; copies_done < count; ++copies_done) {
-    run_copy(pending.front().to, pending.front().from);
+    const Copy& next = pending.front();
+    if (next.task) gpu().pinned.settle();
+    next.task ? next.task() : run_copy(next.to, next.from);
     pending.pop_front();
   }
 }
@@ -47,11 +49,19 @@ void Streams::copy(Span to, Span from, CUstream stream) {
   // The driver makes the host wait for a copy between two of the host's buffers.
   require(is_device_memory(to) || is_device_memory(from), "a copy has a side on the device");
   require(!meet(to, from), "the sides of a copy lie apart");
+  enqueue({to, from}, stream);
+}
+
+void Streams::call_host(std::function<void()> task, CUstream stream) {
+  enqueue({.task = std::move(task)}, stream);
+}
+
+void Streams::enqueue(Copy copy, CUstream stream) {
   require(stream != nullptr, "copies have a stream of their own");
   Stream& queue = streams_.at(stream);
   expect(std::max(queue.after_kernels, kernels_awaited_by_host_) == kernels_,
          "a copy is ordered after the kernels that came before it");
-  queue.pending.push_back({to, from});
+  queue.pending.push_back(std::move(copy));
 }
 
 void Streams::record(CUevent event, CUstream stream) { events_.at(event) = end_of(stream); }

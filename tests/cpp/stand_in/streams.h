@@ -3,6 +3,7 @@
 #include <cuda.h>
 
 #include <deque>
+#include <functional>
 #include <optional>
 
 #include "core/span.h"
@@ -23,6 +24,7 @@ class Streams {
   void compute() { ++kernels_; }
 
   void copy(Span to, Span from, CUstream stream);
+  void call_host(std::function<void()> task, CUstream stream);
   void record(CUevent event, CUstream stream);
   void wait(CUstream stream, CUevent event);
   void synchronize(CUstream stream);
@@ -34,6 +36,7 @@ class Streams {
   struct Copy {
     Span to;
     Span from;
+    std::function<void()> task;  // in their place
   };
 
   struct Stream {
@@ -52,6 +55,7 @@ class Streams {
     int64_t copies = 0;
   };
 
+  void enqueue(Copy copy, CUstream stream);
   Mark end_of(CUstream stream);
   void reach(const Mark& mark);
 

@@ -1,4 +1,4 @@
-#include "format/file.h"
+#include "core/file.h"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -17,18 +17,25 @@ namespace {
 constexpr int64_t largest_text_bytes = int64_t{256} << 20;
 constexpr std::string_view draft_prefix = ".partial-";
 
-int flags_for(File::Mode mode) {
+int open_scratch(const Path& folder) {
+  std::string name = (folder / ".longtune-XXXXXX").string();
+  const int descriptor = mkostemp(name.data(), O_CLOEXEC);
+  if (descriptor >= 0) unlink(name.c_str());
+  return descriptor;
+}
+
+int open_as(const Path& path, File::Mode mode) {
+  if (mode == File::Mode::scratch) return open_scratch(path);
   // Without O_NONBLOCK, opening a pipe that stands in for a file would wait for ever.
-  if (mode == File::Mode::read) return O_RDONLY | O_NONBLOCK;
-  return O_WRONLY | O_CREAT | (mode == File::Mode::create ? O_TRUNC : 0);
+  if (mode == File::Mode::read) return open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+  const int flags = O_WRONLY | O_CREAT | O_CLOEXEC | (mode == File::Mode::create ? O_TRUNC : 0);
+  return open(path.c_str(), flags, 0666);
 }
 
 }  // namespace
 
 File::File(Path path, Mode mode)
-    : path_(std::move(path)),
-      mode_(mode),
-      descriptor_(open(path_.c_str(), flags_for(mode) | O_CLOEXEC, 0666)) {
+    : path_(std::move(path)), mode_(mode), descriptor_(open_as(path_, mode)) {
   if (descriptor_ < 0) fail_with_errno();
 }
 
@@ -61,6 +68,13 @@ void File::write(int64_t offset, const void* data, int64_t bytes) const {
 
 void File::append(std::string_view text) const { write(size(), text.data(), std::ssize(text)); }
 
+void File::reserve(int64_t bytes) const {
+  do {
+    errno = posix_fallocate(descriptor_, 0, bytes);
+  } while (errno == EINTR);
+  if (errno != 0) fail_with_errno();
+}
+
 void File::sync() const {
   // EINVAL: the file system has no such thing, as some network mounts do for folders.
   if (fsync(descriptor_) != 0 && errno != EINVAL) fail_with_errno();
@@ -74,12 +88,19 @@ bool File::try_lock() const {
 void File::fail_with_errno() const {
   const std::string cause = std::generic_category().message(errno);
   if (mode_ == Mode::read) refuse("Cannot read {}: {}.", path_.string(), cause);
-  fail(Failure::machine, "Cannot write {}: {}.", path_.string(), cause);
+  fail(Failure::machine, "Cannot {} {}: {}.", mode_ == Mode::scratch ? "offload to" : "write",
+       path_.string(), cause);
 }
 
 Error as_error(const std::filesystem::filesystem_error& error) {
   return {Failure::machine,
           fmt::format("Cannot use {}: {}.", error.path1().string(), error.code().message())};
+}
+
+Path nearest_existing(const Path& path) {
+  Path nearest = absolute(path);
+  while (!exists(nearest)) nearest = nearest.parent_path();
+  return nearest;
 }
 
 std::string read_text(const Path& path) {

@@ -14,7 +14,8 @@ using Path = std::filesystem::path;
 // An open file. A failure to read is the input's fault, and a failure to write the machine's.
 class File {
  public:
-  enum class Mode { read, create, append };
+  // For `scratch` the path is a folder. The file has no name, so it goes however the process ends.
+  enum class Mode { read, create, append, scratch };
 
   File(Path path, Mode mode);
   File(const File&) = delete;
@@ -26,6 +27,8 @@ class File {
   void read(int64_t offset, void* data, int64_t bytes) const;
   void write(int64_t offset, const void* data, int64_t bytes) const;
   void append(std::string_view text) const;
+  // Takes the room for so many bytes now, so that no later write lacks it.
+  void reserve(int64_t bytes) const;
   // Returns once the disk has everything.
   void sync() const;
   // False if another process has the lock. It ends with this object, or with the process.
@@ -40,6 +43,9 @@ class File {
 };
 
 Error as_error(const std::filesystem::filesystem_error& error);
+
+// The path itself if it exists, or else the nearest folder above it that does.
+Path nearest_existing(const Path& path);
 
 // For small files; one over 256 MiB is refused.
 std::string read_text(const Path& path);

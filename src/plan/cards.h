@@ -1,0 +1,32 @@
+#pragma once
+
+#include <string_view>
+
+#include "plan/hardware.h"
+
+namespace longtune {
+
+// How the cards of a host reach each other.
+enum class Link { through_host, pcie, nvlink };
+
+// A kind of GPU, by its maker's figures. docs/hardware.md has the sources, and what is assumed.
+struct CardModel {
+  std::string_view name;
+  int capability;
+  double gibibytes;         // as programs see it
+  double teraflops;         // dense bfloat16, summed in float32
+  double memory_gigabytes;  // a second, as are the next two
+  double pcie_gigabytes;    // in one direction
+  Link link;
+  double nvlink_gigabytes = 0;  // in one direction
+
+  Speeds speeds() const;
+};
+
+// In any case, and with or without dashes. Refuses a name that is unknown or fits several cards.
+const CardModel& card_named(std::string_view name);
+
+// The table's nearest to a real card.
+const CardModel& model_like(const Card& card);
+
+}  // namespace longtune

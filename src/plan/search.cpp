@@ -1,0 +1,260 @@
+#include "plan/search.h"
+
+#include <algorithm>
+#include <limits>
+
+namespace longtune {
+namespace {
+
+// A row of several tiles fills them better, and fetches each weight less often.
+constexpr std::array<int64_t, 3> tiles_in_a_row{0, 2, 8};
+constexpr int64_t most_query_tiles = 8;
+
+constexpr Home here = Home::device;
+constexpr Home near = Home::host;
+constexpr Home far = Home::disk;
+// Weights, gradients, optimizer, activations, attention: what is used least often leaves first.
+constexpr std::array<Homes, 17> homes_to_try{{
+    {here, here, here, here, here},
+    {here, here, near, here, here},
+    {here, here, here, near, here},
+    {here, here, near, near, here},
+    {here, near, near, near, here},
+    {near, near, near, here, here},
+    {here, here, near, near, near},
+    {near, near, near, near, here},
+    {near, near, near, near, near},
+    {here, here, far, near, here},
+    {here, here, near, far, here},
+    {near, near, far, near, near},
+    {near, near, near, far, near},
+    {near, near, far, far, near},
+    {far, far, far, near, here},
+    {far, far, far, far, near},
+    {far, far, far, far, far},
+}};
+
+// The last number up to `most` for which a condition holds that holds for `least`, and never again
+// once it has failed.
+template <typename Condition>
+int64_t last_that(int64_t least, int64_t most, Condition holds) {
+  const auto advance = [&](int64_t stride) {
+    const bool further = least + stride <= most && holds(least + stride);
+    if (further) least += stride;
+    return further;
+  };
+  int64_t stride = 1;
+  while (advance(stride)) stride *= 2;
+  for (stride /= 2; stride > 0; stride /= 2) advance(stride);
+  return least;
+}
+
+template <typename Value>
+bool add_if_new(std::vector<Value>& values, const Value& value) {
+  const bool is_new = std::find(values.begin(), values.end(), value) == values.end();
+  if (is_new) values.push_back(value);
+  return is_new;
+}
+
+}  // namespace
+
+Request Request::with(Crew crew) const {
+  Request other = *this;
+  const auto scaled = [&](int64_t count) {
+    return std::max(divide_up(count * crew.devices, hardware.crew.devices), int64_t{1});
+  };
+  other.hardware = hardware.with(crew);
+  other.choice.mesh = {0, 0, 0};
+  other.workload.longest_in_a_step = scaled(workload.longest_in_a_step);
+  other.job.step_tokens =
+      std::max(scaled(job.step_tokens), other.workload.longest_in_a_step * workload.length);
+  return other;
+}
+
+Request Request::with_length(int64_t length) const {
+  Request other{job, {length, workload.longest_in_a_step}, hardware, choice};
+  other.job.step_tokens =
+      std::max(length, job.step_tokens + workload.longest_in_a_step * (length - workload.length));
+  return other;
+}
+
+Limit Needs::tightest() const {
+  Limit tightest = device;
+  for (const Limit& limit : {host, disk, shared}) {
+    if (limit.needed > 0 && limit.excess() > tightest.excess()) tightest = limit;
+  }
+  return tightest;
+}
+
+Search::Search(Request request) : request_(std::move(request)) {}
+
+Needs Search::needs_of(const Layout& layout) const {
+  const Hardware& hardware = request_.hardware;
+  const int64_t ranks = hardware.crew.devices_a_host;
+  const Footprint footprint = footprint_of(request_.job, layout, hardware.traits);
+  const ArenaBytes arenas = footprint.bytes();
+  const Reserve reserve = reserve_for(request_.job.model, layout, hardware, arenas.host);
+  const int64_t both = hardware.is_cpu() ? arenas.device + arenas.host + reserve.temporaries : 0;
+  return {footprint,
+          reserve,
+          {hardware.crew.devices == 1 ? "on the device" : "on each device",
+           arenas.device + reserve.device, hardware.device_bytes},
+          {"on the host", ranks * (arenas.host + reserve.host), hardware.host_bytes},
+          {"on the disk", ranks * arenas.disk, hardware.disk_bytes},
+          {"of this machine's memory", ranks * both, hardware.shared_bytes.value_or(0)}};
+}
+
+Candidate Search::timed(const Layout& layout) const {
+  const Hardware& hardware = request_.hardware;
+  const Tally step = rehearse(request_.job, layout, hardware.traits, request_.workload.typical_step,
+                              hardware.first_rank())
+                         .step;
+  return {layout, needs_of(layout), hardware.speeds.seconds(step, hardware.crew.devices_a_host)};
+}
+
+// Farther homes are worth their time only for sizes that nearer ones have no room for.
+std::vector<Candidate> Search::fitting() const {
+  std::vector<Candidate> found;
+  std::vector<Layout> sizes_found;
+  const auto without_homes = [](Layout layout) {
+    layout.homes = {};
+    layout.resident_layers = 0;
+    return layout;
+  };
+  for (const Layout& kind : kinds()) {
+    const Layout largest = sized(kind, request_.hardware.tile_sizes.front(), tiles_in_a_row.back());
+    if (std::ranges::count(sizes_found, without_homes(largest)) > 0) continue;
+    for (const Layout& layout : sizes_that_fit(kind)) {
+      if (add_if_new(sizes_found, without_homes(layout))) found.push_back(timed(layout));
+    }
+  }
+  return found;
+}
+
+bool Search::any_fits() const {
+  return std::ranges::any_of(
+      kinds(), [&](const Layout& kind) { return made_to_fit(leanest(kind)).has_value(); });
+}
+
+// Each kind's memory only grows with length.
+int64_t Search::longest_length() const {
+  const int64_t most = request_.choice.row_tokens.value_or(std::numeric_limits<int32_t>::max());
+  std::vector<Layout> all = kinds();
+  // Those that are likely to reach furthest come first, and the others then need one try each.
+  std::stable_partition(all.begin(), all.end(), [&](const Layout& kind) {
+    return kind.homes.attention == request_.choice.farthest;
+  });
+  int64_t longest = 0;
+  for (const Layout& kind : all) {
+    longest = last_that(longest, most, [&](int64_t length) {
+      const Search other{request_.with_length(length)};
+      return other.made_to_fit(other.leanest(kind)).has_value();
+    });
+  }
+  return longest;
+}
+
+std::vector<Layout> Search::leanest_layouts() const {
+  std::vector<Layout> layouts = kinds();
+  for (Layout& layout : layouts) layout = leanest(layout);
+  return layouts;
+}
+
+Layout Search::filled(Layout layout) const {
+  if (request_.choice.resident_layers || layout.homes == Homes{}) return layout;
+  const auto has_room = [&](int64_t layers) {
+    layout.resident_layers = layers;
+    const Needs needs = needs_of(layout);
+    return needs.device.holds() && needs.shared.holds();
+  };
+  layout.resident_layers = last_that(0, request_.job.model.config.layers(), has_room);
+  return layout;
+}
+
+Layout Search::sized(Layout kind, int64_t tile, int64_t row_tiles) const {
+  const LayoutChoice& choice = request_.choice;
+  const int64_t length = request_.workload.length;
+  const int64_t step = request_.job.step_tokens;
+  const int64_t useful = std::min(step, step / kind.mesh.data + length);
+  const int64_t wanted = choice.tile_tokens.value_or(tile) * row_tiles * kind.mesh.context;
+  kind.row_tokens = choice.row_tokens.value_or(std::max(length, std::min(wanted, useful)));
+  kind.tile_tokens =
+      choice.tile_tokens.value_or(std::min(tile, divide_up(kind.held_tokens(), kind.hand_tiles())));
+  return kind;
+}
+
+Layout Search::leanest(const Layout& kind) const {
+  return sized(kind, request_.hardware.tile_sizes.back(), 0);
+}
+
+// Where the host or the disk is short, the device may take some layers off it.
+std::optional<Layout> Search::made_to_fit(const Layout& layout) const {
+  const Needs needs = needs_of(layout);
+  if (needs.fit()) return layout;
+  if (!needs.device.holds() || !needs.shared.holds()) return {};
+  const Layout full = filled(layout);
+  return full != layout && needs_of(full).fit() ? std::optional{full} : std::nullopt;
+}
+
+// For each size of row, the largest tile.
+std::vector<Layout> Search::sizes_that_fit(const Layout& kind) const {
+  if (!made_to_fit(leanest(kind))) return {};
+  std::vector<Layout> layouts;
+  std::vector<Layout> tried;
+  for (const int64_t row_tiles : tiles_in_a_row) {
+    for (const int64_t tile : request_.hardware.tile_sizes) {
+      const Layout asked = sized(kind, tile, row_tiles);
+      if (std::count(tried.begin(), tried.end(), asked) > 0) continue;
+      const std::optional<Layout> layout = made_to_fit(asked);
+      if (!layout) {
+        tried.push_back(asked);
+        continue;
+      }
+      if (add_if_new(layouts, *layout)) add_if_new(layouts, with_more_queries(*layout));
+      break;
+    }
+  }
+  return layouts;
+}
+
+// Keys that come from elsewhere come once for each group of queries.
+Layout Search::with_more_queries(Layout layout) const {
+  const bool keys_travel = layout.mesh.context > 1 || layout.homes.attention != Home::device;
+  while (keys_travel && !request_.choice.query_tiles && layout.group_tiles() < most_query_tiles &&
+         layout.group_tokens() < layout.held_tokens()) {
+    Layout wider = layout;
+    wider.query_tiles = 2 * layout.group_tiles();
+    if (!needs_of(wider).fit()) break;
+    layout = wider;
+  }
+  return layout;
+}
+
+// The mesh, what is kept and where things live, without the sizes.
+std::vector<Layout> Search::kinds() const {
+  const LayoutChoice& choice = request_.choice;
+  std::vector<Layout> on_any_mesh;
+  for (Homes homes : homes_to_try) {
+    for (size_t index = 0; index < home_fields.size(); ++index) {
+      Home& home = homes.*home_fields.at(index).second;
+      home = choice.homes.at(index).value_or(std::min(home, choice.farthest));
+    }
+    for (const Keep keep : {Keep::input, Keep::attention, Keep::all}) {
+      add_if_new(on_any_mesh, {.keep = choice.keep.value_or(keep),
+                               .homes = homes,
+                               .query_tiles = choice.query_tiles.value_or(1),
+                               .resident_layers = choice.resident_layers.value_or(0)});
+    }
+  }
+  std::vector<Layout> all;
+  for (const Mesh& mesh :
+       meshes_for(choice.mesh, request_.hardware.crew.devices, request_.job.model.most_shares())) {
+    for (Layout kind : on_any_mesh) {
+      kind.mesh = mesh;
+      all.push_back(kind);
+    }
+  }
+  return all;
+}
+
+}  // namespace longtune

@@ -1,0 +1,86 @@
+#pragma once
+
+#include "plan/hardware.h"
+#include "plan/layout_choice.h"
+#include "plan/rehearse.h"
+#include "plan/reserve.h"
+
+namespace longtune {
+
+// The samples that a job must have room for.
+struct Workload {
+  int64_t length = 0;                 // of the longest
+  int64_t longest_in_a_step = 0;      // how many samples of a step may be that long
+  std::vector<int64_t> typical_step;  // the lengths in the step whose time is estimated
+};
+
+// All that a plan depends on.
+struct Request {
+  Job job;
+  Workload workload;
+  Hardware hardware;
+  LayoutChoice choice;
+
+  // The same with other ranks, each with as many samples as before, and the mesh left open.
+  Request with(Crew crew) const;
+  Request with_length(int64_t length) const;
+};
+
+struct Limit {
+  std::string_view where;
+  int64_t needed = 0;
+  int64_t allowed = 0;
+
+  int64_t excess() const { return needed - allowed; }
+  bool holds() const { return needed <= allowed; }
+};
+
+// What a layout takes, against what there is.
+struct Needs {
+  Footprint footprint;  // of the fullest rank
+  Reserve reserve;
+  Limit device;
+  Limit host;
+  Limit disk;
+  Limit shared;  // a CPU's two arenas together
+
+  Limit tightest() const;
+  bool fit() const { return tightest().holds(); }
+};
+
+struct Candidate {
+  Layout layout;
+  Needs needs;
+  double seconds = 0;  // an estimate, for the typical step
+};
+
+// Tries layouts by rehearsing them.
+class Search {
+ public:
+  explicit Search(Request request);
+
+  Needs needs_of(const Layout& layout) const;
+  Candidate timed(const Layout& layout) const;
+
+  // Those worth comparing of the layouts that fit.
+  std::vector<Candidate> fitting() const;
+  bool any_fits() const;
+  int64_t longest_length() const;
+
+  // For each mesh, each choice of what is kept and each set of homes, the smallest layout.
+  std::vector<Layout> leanest_layouts() const;
+  // With as many layers on the device as it has room for, unless that was fixed.
+  Layout filled(Layout layout) const;
+
+ private:
+  Layout sized(Layout kind, int64_t tile, int64_t row_tiles) const;
+  Layout leanest(const Layout& kind) const;
+  std::optional<Layout> made_to_fit(const Layout& layout) const;
+  std::vector<Layout> sizes_that_fit(const Layout& kind) const;
+  Layout with_more_queries(Layout layout) const;
+  std::vector<Layout> kinds() const;
+
+  Request request_;
+};
+
+}  // namespace longtune

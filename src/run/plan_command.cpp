@@ -1,0 +1,95 @@
+#include <nlohmann/json.hpp>
+
+#include "core/text.h"
+#include "plan/chart.h"
+#include "plan/report.h"
+#include "run/backends.h"
+#include "run/commands.h"
+#include "run/planning.h"
+
+namespace longtune {
+namespace {
+
+Hardware planned_hardware(const Options& options, Front& front) {
+  if (options.has("hardware")) {
+    Hardware named = named_hardware(options.text("hardware"));
+    named.traits.plain_row_kernels = options.text("backend") == "torch";
+    return named;
+  }
+  const int64_t devices = options.integer("devices");
+  const Hardware here = this_hardware(options, *open_backend(options, front));
+  return devices == 1 ? here : here.with({devices, devices});
+}
+
+// A budget beyond what there is asks what a larger machine could do.
+Hardware with_budgets(Hardware hardware, const Options& options) {
+  const int64_t device = options.optional_integer("device_memory").value_or(hardware.device_bytes);
+  const int64_t host = options.optional_integer("host_memory").value_or(hardware.host_bytes);
+  if (hardware.is_cpu() && (device > hardware.device_bytes || host > hardware.host_bytes)) {
+    hardware.shared_bytes =
+        std::min(device, (int64_t{1} << 60) / most_devices) * hardware.crew.devices_a_host + host;
+  }
+  hardware.device_bytes = device;
+  hardware.host_bytes = host;
+  hardware.host_is_assumed = hardware.host_is_assumed && !options.has("host_memory");
+  return hardware;
+}
+
+// Capitals stand for what the plan was not told.
+std::string training_command(const Options& options, const ModelSource& source, Crew crew) {
+  std::vector<std::string> words{"longtune", "sft"};
+  const int64_t hosts = crew.devices / crew.devices_a_host;
+  if (hosts > 1) {
+    words.insert(words.begin(), {"torchrun", "--nnodes", std::to_string(hosts), "--nproc_per_node",
+                                 std::to_string(crew.devices_a_host), "--rdzv_backend", "c10d",
+                                 "--rdzv_endpoint", "FIRST_HOST", "-m"});
+  }
+  for (const std::string& word : options.words_for(Command::sft)) {
+    const bool is_config = words.back() == "--model_name_or_path" && source.is_a_lone_config();
+    words.push_back(is_config ? "MODEL" : shell_word(word));
+  }
+  if (!options.has("dataset_name")) words.insert(words.end(), {"--dataset_name", "DATA"});
+  if (hosts == 1 && options.has("hardware") && !options.given("devices")) {
+    words.insert(words.end(), {"--devices", std::to_string(crew.devices)});
+  }
+  return fmt::format("{}", fmt::join(words, " "));
+}
+
+void draw_chart(const Options& options, const ModelSource& source, const Request& request) {
+  const Path path = options.text("chart");
+  if (path.extension() != ".svg") refuse("--chart {} must end in .svg.", path.string());
+  const Path model =
+      options.text(options.has("model_name_or_path") ? "model_name_or_path" : "adapter");
+  const Path name = model.has_filename() ? model : model.parent_path();
+  write_text(
+      path,
+      scaling_chart(
+          request, fmt::format("{}, {}, on {}",
+                               (source.is_a_lone_config() ? name.stem() : name.filename()).string(),
+                               source.model().lora ? "LoRA" : "full", request.hardware.name)));
+}
+
+}  // namespace
+
+Json plan_sft(const Options& options, Front& front) {
+  const ModelSource source{options, front};
+  const std::optional<RunData> data = read_data(options, source, front, Team{no_network()});
+  const Hardware actual = planned_hardware(options, front);
+  const Hardware imagined = with_budgets(actual, options);
+  const Planning planning{options, source, data ? &*data : nullptr, chosen_batch_size(options),
+                          imagined};
+  Plan plan = planning.plan();
+  const bool larger =
+      imagined.device_bytes > actual.device_bytes || imagined.host_bytes > actual.host_bytes;
+  if (larger && !options.has("hardware")) {
+    plan.advice.push_back(fmt::format("Only {} of the device and {} of the host are free now.",
+                                      size_text(actual.device_bytes),
+                                      size_text(actual.host_bytes)));
+  }
+  if (plan.fits) plan.command = training_command(options, source, imagined.crew);
+  front.say(plan_text(plan, source.model()));
+  if (options.has("chart")) draw_chart(options, source, planning.request());
+  return plan_json(plan, source.model());
+}
+
+}  // namespace longtune

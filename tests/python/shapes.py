@@ -1,0 +1,35 @@
+"""The shapes of public models, which is all that a plan needs of them."""
+
+import json
+
+
+def _shape(vocabulary, hidden, intermediate, layers, heads, key_heads, positions, **more):
+    return {
+        "model_type": "llama",
+        "vocab_size": vocabulary,
+        "hidden_size": hidden,
+        "intermediate_size": intermediate,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_heads,
+        "max_position_embeddings": positions,
+    } | more
+
+
+SHAPES = {
+    "SmolLM2-135M": _shape(49152, 576, 1536, 30, 9, 3, 8192, tie_word_embeddings=True),
+    "Llama-3.2-1B": _shape(128256, 2048, 8192, 16, 32, 8, 131072, tie_word_embeddings=True),
+    "Llama-2-7B": _shape(32000, 4096, 11008, 32, 32, 32, 4096),
+    "Mistral-7B": _shape(
+        32000, 4096, 14336, 32, 32, 8, 32768, model_type="mistral", sliding_window=None
+    ),
+    "Llama-3.1-8B": _shape(128256, 4096, 14336, 32, 32, 8, 131072),
+    "Qwen1.5-14B": _shape(152064, 5120, 13696, 40, 40, 40, 32768, model_type="qwen2"),
+    "Llama-3.1-70B": _shape(128256, 8192, 28672, 80, 64, 8, 131072),
+}
+
+
+def write_config(folder, name):
+    path = folder / f"{name}.json"
+    path.write_text(json.dumps(SHAPES[name]))
+    return path

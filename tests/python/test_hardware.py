@@ -1,0 +1,191 @@
+"""Plans for machines that are not here, and what they say when nothing fits."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+import longtune
+import runs
+import shapes
+
+LORA = {"use_peft": True}
+NONE = {"offload": "none"}
+
+
+def host(gibibytes):
+    return {"offload": "host", "host_memory": f"{gibibytes}GiB"}
+
+
+@pytest.fixture
+def plan(tmp_path):
+    def make(name, hardware, max_length=2048, **options):
+        config = shapes.write_config(tmp_path, name)
+        return longtune.plan(
+            model_name_or_path=config, hardware=hardware, max_length=max_length, **options
+        )
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("name", "hardware", "options", "length"),
+    [
+        ("Mistral-7B", "8xA40", NONE, 500_000),
+        ("Llama-3.2-1B", "A40", LORA | NONE, 350_000),
+        ("Llama-3.2-1B", "7xA40", LORA | NONE, 2_400_000),
+        ("Llama-2-7B", "2xA40", host(256), 300_000),
+        ("Llama-2-7B", "4xRTX4090", host(256), 300_000),
+        ("Llama-3.1-8B", "RTX4090", LORA | host(128), 300_000),
+        ("Llama-3.1-8B", "H100", host(1800), 4_000_000),
+        ("Llama-3.1-8B", "8xH100", host(1800), 6_000_000),
+    ],
+)
+def test_long_samples_fit(plan, name, hardware, options, length):
+    made = plan(name, hardware, length, **options)
+    assert made["fits"]
+    assert made["longest_length"] >= length
+    assert made["device"]["reserve_bytes"] >= 2**30
+    for place in (made["device"], made["host"]):
+        assert place["arena_bytes"] + place["reserve_bytes"] <= place["capacity_bytes"]
+
+
+def test_seven_cards_take_nearly_seven_times_the_sample(plan):
+    one, seven = (
+        plan("Llama-3.2-1B", h, **LORA | NONE)["longest_length"] for h in ("A40", "7xA40")
+    )
+    assert seven >= 6.3 * one
+
+
+@pytest.mark.parametrize(
+    ("name", "hardware", "length", "options"),
+    [
+        ("Mistral-7B", "8xA40", 10_000, {"per_device_train_batch_size": 4}),
+        ("Llama-3.2-1B", "7xA40", 50_000, LORA | {"per_device_train_batch_size": 1}),
+        ("Llama-2-7B", "2xA40", 512, {}),
+        ("Llama-2-7B", "4xRTX4090", 2048, {"per_device_train_batch_size": 1}),
+        ("Llama-3.1-8B", "10xRTX4090", 512, LORA | NONE | {"per_device_train_batch_size": 192}),
+        ("Qwen1.5-14B", "8xA800", 1024, NONE),
+        ("Llama-3.1-70B", "8x8xH100", 131_072, {}),
+    ],
+)
+def test_jobs_that_failed_elsewhere_fit(plan, name, hardware, length, options):
+    made = plan(name, hardware, length, **options)
+    assert made["fits"]
+    assert made["step_seconds"] > 0
+    assert made["reasons"]
+
+
+def test_with_everything_away_device_memory_does_not_grow_with_length(plan):
+    layout = {"homes": "disk", "tile_tokens": 4096, "query_tiles": 2, "keep": "input"}
+    short, long = (plan("Llama-3.1-8B", "H100", n, layout=layout) for n in (10**4, 10**7))
+    assert short["device"]["arena_bytes"] == long["device"]["arena_bytes"]
+    assert long["disk"]["bytes"] > 10**7 * 32 * 8192
+
+
+def test_links_count_in_the_estimate(plan):
+    def seconds(hardware):
+        return plan("Llama-3.2-1B", hardware, tensor_parallel=8, **LORA)["step_seconds"]
+
+    assert seconds("8xH100") < seconds("8xH100-PCIe")
+    assert seconds("8xH100") < seconds("2x4xH100")
+
+
+def test_each_remedy_fits_and_a_smaller_one_does_not(plan):
+    def fits(hardware="2xRTX4090", **changes):
+        return plan("Llama-2-7B", hardware, **{"max_length": 8192} | host(64) | changes)["fits"]
+
+    advice = "\n".join(plan("Llama-2-7B", "2xRTX4090", 8192, **host(64))["advice"])
+    assert re.search(r"need [\d.]+ GiB on .*, which is [\d.]+ GiB more than", advice)
+    for option in ("device_memory", "host_memory"):
+        size, unit = re.search(rf"--{option} (\d+)(\w+)", advice).groups()
+        assert fits(**{option: size + unit})
+        assert not fits(**{option: f"{int(size) * 0.9}{unit}"})
+    cards = int(re.search(r"(\d+) such devices", advice)[1])
+    assert (fits(f"{cards}xRTX4090"), fits(f"{cards - 1}xRTX4090")) == (True, False)
+    assert ("--offload disk" in advice, fits(offload="disk")) == (True, True)
+    assert ("--use_peft" in advice, fits(use_peft=True)) == (True, True)
+
+
+def test_a_length_beyond_the_trained_positions_is_warned_of(plan):
+    [warning] = plan("Mistral-7B", "8xA40", 100_000)["advice"]
+    scaling = json.loads(shlex.split(warning.rpartition("--rope_scaling")[2].rstrip("."))[0])
+    assert scaling == {"rope_type": "yarn", "factor": 4}
+    assert plan("Mistral-7B", "8xA40", 100_000, rope_scaling=scaling)["advice"] == []
+
+
+def test_the_command_of_a_plan_runs_it(command, job, tmp_path):
+    out = tmp_path / "it's $(here)"
+    words = [
+        *job,
+        f"--output_dir={out}",
+        "--use_peft",
+        "--shuffle=false",
+        '--layout={"keep": "input"}',
+    ]
+    made = json.loads(command("plan", "sft", *words, "--json").out)
+    assert made["command"] in command("plan", "sft", *words).out
+    assert command(*shlex.split(made["command"])[1:]).code == 0
+    assert json.loads((out / "run.json").read_text())["plan"]["layout"] == made["layout"]
+
+
+def test_the_command_starts_every_device(plan):
+    assert plan("Llama-3.2-1B", "7xA40")["command"] == (
+        "longtune sft --model_name_or_path MODEL --max_length 2048 --dataset_name DATA --devices 7"
+    )
+    assert plan("Llama-3.2-1B", "2x8xH100")["command"].startswith(
+        "torchrun --nnodes 2 --nproc_per_node 8"
+    )
+
+
+def test_the_chart_has_the_longest_sample_of_each_count(plan, tmp_path):
+    config = shapes.write_config(tmp_path, "Llama-3.2-1B").rename(tmp_path / "<b>&.json")
+    options = LORA | NONE | {"max_length": 2048, "chart": tmp_path / "chart.svg"}
+    longtune.plan(model_name_or_path=config, hardware="7xA40", **options)
+    texts = [node.text for node in ElementTree.parse(options["chart"]).iter() if node.text]
+    assert "<b>&, LoRA, on A40" in texts
+    for count in (2, 7, 8):
+        longest = plan("Llama-3.2-1B", f"{count}xA40", **LORA | NONE)["longest_length"]
+        assert texts[texts.index(f"{count} devices") + 1] == f"{longest:,}"
+
+
+@pytest.mark.parametrize("spelling", ["2xrtx-4090", "2X4090", "2x NVIDIA GeForce RTX 4090"])
+def test_a_card_may_be_spelt_in_any_way(plan, spelling):
+    assert plan("SmolLM2-135M", spelling)["device"] == plan("SmolLM2-135M", "2xRTX4090")["device"]
+
+
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        (["--hardware=8xA100"], "A100-40GB or A100-80GB"),
+        (["--hardware=V100"], 'no card "V100"'),
+        (["--hardware=0xA40"], "from 1 to 4,096"),
+        (["--hardware=99999999999x99999999999xA40"], "from 1 to 4,096"),
+        (["--hardware=7xA40", "--devices=3"], "7 GPUs"),
+        (["--hardware=A40", "--dtype=float32"], "float32"),
+        (["--chart=chart.png"], ".svg"),
+        (['--layout={"resident_layers": 31}'], "the model has 30"),
+    ],
+)
+def test_bad_hardware_is_refused(command, tmp_path, words, named):
+    config = shapes.write_config(tmp_path, "SmolLM2-135M")
+    command(
+        "plan", "sft", "--model_name_or_path", config, "--max_length=99", *words
+    ).assert_refused(named)
+
+
+def test_a_plan_does_not_import_pytorch(tmp_path):
+    words = runs.words(
+        model_name_or_path=shapes.write_config(tmp_path, "Mistral-7B"),
+        hardware="8xA40",
+        max_length=10_000,
+    )
+    program = [sys.executable, "-X", "importtime", "-m", "longtune", "plan", "sft", *words]
+    done = subprocess.run(program, capture_output=True, text=True, check=True)
+    assert "Estimated time for a step" in done.stdout
+    assert "longtune.cli" in done.stderr
+    assert "torch" not in done.stderr
