@@ -25,6 +25,18 @@ std::optional<Candidate> fastest(std::vector<Candidate> candidates, Condition co
   });
 }
 
+// Resident layers make an offloading layout faster, but finding their number takes many rehearsals.
+std::vector<Candidate> with_the_best_filled(std::vector<Candidate> candidates,
+                                            const Search& search) {
+  int worth_it = 12;
+  std::ranges::stable_sort(candidates, {}, &Candidate::seconds);
+  for (Candidate& one : candidates) {
+    if (one.layout.homes != Homes{} && worth_it-- > 0)
+      one = search.timed(search.filled(one.layout));
+  }
+  return candidates;
+}
+
 // What speaks against the layouts that meet a condition. Empty if the choice leaves none.
 template <typename Condition>
 std::string against(const Search& search, const std::vector<Candidate>& fitting,
@@ -113,7 +125,7 @@ void check_choice(const Request& request) {
 Plan make_plan(const Request& request) {
   check_choice(request);
   const Search search{request};
-  const std::vector<Candidate> fitting = search.fitting();
+  const std::vector<Candidate> fitting = with_the_best_filled(search.fitting(), search);
   Plan plan{.fits = !fitting.empty(),
             .length = request.workload.length,
             .longest_length = search.longest_length(),

@@ -14,14 +14,16 @@ Request without_data_axis(Request request) {
   return request;
 }
 
-// The least of one budget with which the job fits, to a percent, as an option would give it.
-std::optional<std::string> larger_budget(const Request& asked, int64_t Hardware::*budget) {
+// The least size above `now` with which the job fits, to a percent, as an option would give it.
+// `resize(hardware, bytes)` puts a size in place.
+template <typename Resize>
+std::optional<std::string> least_size(const Request& asked, int64_t now, Resize resize) {
   Request request = without_data_axis(asked);
   const auto fits = [&](int64_t mebibytes) {
-    request.hardware.*budget = mebibytes << 20;
+    resize(request.hardware, mebibytes << 20);
     return Search{request}.any_fits();
   };
-  int64_t too_few = std::max<int64_t>(asked.hardware.*budget >> 20, 0);
+  int64_t too_few = std::max<int64_t>(now >> 20, 0);
   int64_t enough = int64_t{1} << 32;
   if (too_few >= enough || !fits(enough)) return {};
   while (enough - too_few > std::max<int64_t>(enough / 100, 1)) {
@@ -31,6 +33,23 @@ std::optional<std::string> larger_budget(const Request& asked, int64_t Hardware:
   }
   if (enough < 16 << 10) return fmt::format("{}MiB", enough);
   return fmt::format("{}GiB", divide_up(enough, 1 << 10));
+}
+
+std::optional<std::string> larger_budget(const Request& request, int64_t Hardware::*budget) {
+  return least_size(request, request.hardware.*budget,
+                    [&](Hardware& hardware, int64_t bytes) { hardware.*budget = bytes; });
+}
+
+// For a CPU whose budgets are all that is free.
+std::optional<std::string> more_free_memory(const Request& request) {
+  const Hardware& now = request.hardware;
+  const int64_t ranks = now.crew.devices_a_host;
+  if (!now.is_cpu() || now.device_bytes < *now.shared_bytes / ranks) return {};
+  return least_size(request, 0, [&](Hardware& hardware, int64_t more) {
+    hardware.shared_bytes = *now.shared_bytes + more;
+    hardware.device_bytes = now.device_bytes + more / ranks;
+    hardware.host_bytes = now.host_bytes + more;
+  });
 }
 
 std::optional<Crew> larger_crew(const Request& request) {
@@ -48,26 +67,56 @@ std::optional<Crew> larger_crew(const Request& request) {
   return found == crews.end() ? std::nullopt : std::optional{*found};
 }
 
-std::string as_option(Crew crew, const Hardware& hardware) {
-  if (hardware.is_cpu()) return fmt::format("--devices {}", crew.devices);
+std::string crew_text(Crew crew, const Request& request) {
   const int64_t hosts = crew.devices / crew.devices_a_host;
-  return fmt::format("{} such devices{}", crew.devices,
-                     hosts == 1 ? "" : fmt::format(" on {} such hosts", hosts));
+  std::string text = request.hardware.is_cpu() ? fmt::format("--devices {}", crew.devices)
+                                               : fmt::format("{} such devices", crew.devices);
+  if (hosts > 1) text += fmt::format(" on {} such hosts", hosts);
+  return request.choice.mesh == Mesh{0, 0, 0} ? text : text + ", and no axis of the mesh fixed";
+}
+
+std::optional<std::string> farther_home(Request request) {
+  while (request.choice.farthest != Home::disk) {
+    Home& farthest = request.choice.farthest;
+    farthest = farthest == Home::device ? Home::host : Home::disk;
+    const std::string option = fmt::format("--offload {}", name_in(home_names, farthest));
+    if (Search{request}.any_fits()) return option;
+    if (farthest != Home::disk) continue;
+    if (const auto size = larger_budget(request, &Hardware::disk_bytes)) {
+      return fmt::format("{} and {} free in --offload_dir", option, *size);
+    }
+  }
+  return {};
+}
+
+// A CPU's device and host together count only where each alone has room.
+std::vector<Limit> limits_passed(const Needs& needs) {
+  std::vector<Limit> passed{needs.device, needs.host, needs.disk};
+  if (needs.device.holds() && needs.host.holds()) passed.push_back(needs.shared);
+  std::erase_if(passed, [](const Limit& limit) { return limit.holds(); });
+  return passed;
+}
+
+std::string what_is_short(const Needs& needs, int64_t length) {
+  std::vector<std::string> parts;
+  for (const Limit& limit : limits_passed(needs)) {
+    parts.push_back(fmt::format("{} {}, which is {} more than the {} that may be used",
+                                size_text(limit.needed), limit.where, size_text(limit.excess()),
+                                size_text(limit.allowed)));
+  }
+  return fmt::format("Samples of {} need {}.", counted(length, "token"),
+                     fmt::join(parts, ", and "));
 }
 
 }  // namespace
 
 Candidate closest_to_fitting(const Search& search) {
   std::vector<Candidate> all;
-  for (const Layout& layout : search.leanest_layouts())
+  for (const Layout& layout : search.leanest_layouts()) {
     all.push_back({layout, search.needs_of(layout)});
+  }
   const auto shortfall = [](const Candidate& one) {
-    int64_t bytes = 0;
-    for (const Limit& limit :
-         {one.needs.device, one.needs.host, one.needs.disk, one.needs.shared}) {
-      bytes += std::max<int64_t>(limit.excess(), 0);
-    }
-    return bytes;
+    return std::pair{limits_passed(one.needs).size(), one.needs.tightest().excess()};
   };
   const Layout closest = search.filled(std::ranges::min(all, {}, shortfall).layout);
   return {closest, search.needs_of(closest)};
@@ -75,45 +124,27 @@ Candidate closest_to_fitting(const Search& search) {
 
 std::vector<std::string> remedies(const Request& request, const Needs& closest,
                                   int64_t longest_length) {
-  const Limit limit = closest.tightest();
-  std::vector<std::string> advice{
-      fmt::format("Samples of {} need {} {}, which is {} more than the {} that may be used.",
-                  counted(request.workload.length, "token"), size_text(limit.needed), limit.where,
-                  size_text(limit.excess()), size_text(limit.allowed))};
-  const auto offer = [&](const std::string& change) {
-    advice.push_back("It fits with " + change + ".");
+  std::vector<std::string> advice{what_is_short(closest, request.workload.length)};
+  const auto offer = [&](std::string_view before, const std::optional<std::string>& value,
+                         std::string_view after = "") {
+    if (value) advice.push_back(fmt::format("It fits with {}{}{}.", before, *value, after));
   };
-  const auto fits_with = [&](const LayoutChoice& choice) {
-    return Search{{request.job, request.workload, request.hardware, choice}}.any_fits();
-  };
+  if (longest_length >= 2) offer("--max_length ", std::to_string(longest_length));
+  offer("--device_memory ", larger_budget(request, &Hardware::device_bytes));
+  offer("--host_memory ", larger_budget(request, &Hardware::host_bytes));
+  offer("", more_free_memory(request), " more of free memory");
+  offer("", larger_budget(request, &Hardware::disk_bytes), " free in --offload_dir");
+  if (const auto crew = larger_crew(request)) offer("", crew_text(*crew, request));
+  offer("", farther_home(request));
 
-  if (longest_length >= 2) offer(fmt::format("--max_length {}", longest_length));
-  if (const auto size = larger_budget(request, &Hardware::device_bytes)) {
-    offer("--device_memory " + *size);
-  }
-  if (const auto size = larger_budget(request, &Hardware::host_bytes)) {
-    offer("--host_memory " + *size);
-  }
-  if (request.choice.farthest == Home::disk) {
-    if (const auto size = larger_budget(request, &Hardware::disk_bytes)) {
-      offer(*size + " free in --offload_dir");
-    }
-  }
-  if (const auto crew = larger_crew(request)) offer(as_option(*crew, request.hardware));
-  for (LayoutChoice farther = request.choice; farther.farthest != Home::disk;) {
-    farther.farthest = farther.farthest == Home::device ? Home::host : Home::disk;
-    if (!fits_with(farther)) continue;
-    offer(fmt::format("--offload {}", name_in(home_names, farther.farthest)));
-    break;
-  }
-  if (fits_with({.farthest = request.choice.farthest})) {
+  const LayoutChoice open{.farthest = request.choice.farthest};
+  if (Search{{request.job, request.workload, request.hardware, open}}.any_fits()) {
     advice.emplace_back(
-        request.choice.mesh == Mesh{0, 0, 0}
+        request.choice.mesh == open.mesh
             ? "It fits without --layout."
             : "It fits without --layout, --context_parallel and --tensor_parallel.");
   }
-  if (advice.size() == 1)
-    advice.emplace_back("Even the shortest samples need more memory than that.");
+  if (advice.size() == 1) advice.emplace_back("Even the shortest samples need more than that.");
   return advice;
 }
 

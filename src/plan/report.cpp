@@ -99,7 +99,7 @@ std::string memory_text(const Plan& plan) {
                       size_text(needs.host.needed - memory.host.bytes()));
   if (plan.chosen.layout.homes != Homes{}) text += chart(memory.host, largest);
   if (needs.disk.needed == 0) return text;
-  return text + fmt::format("  Disk: {}\n", size_text(needs.disk.needed)) +
+  return text + fmt::format("  Disk: {}, which must be free\n", size_text(needs.disk.needed)) +
          chart(memory.disk, largest);
 }
 

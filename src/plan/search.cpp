@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <numeric>
 
 namespace longtune {
 namespace {
@@ -47,6 +48,29 @@ int64_t last_that(int64_t least, int64_t most, Condition holds) {
   while (advance(stride)) stride *= 2;
   for (stride /= 2; stride > 0; stride /= 2) advance(stride);
   return least;
+}
+
+std::span<const int64_t> first_rows(std::span<const int64_t> lengths, const Layout& layout) {
+  constexpr size_t few_samples = 512;
+  constexpr int64_t few_rows = 4;
+  size_t count = 0;
+  for (int64_t tokens = 0; count < lengths.size(); tokens += lengths[count++]) {
+    if (count >= few_samples && tokens >= few_rows * layout.mesh.data * layout.row_tokens) break;
+  }
+  return lengths.first(count);
+}
+
+Tally without(Tally all, const Tally& part) {
+  for (const auto field :
+       {&Tally::gemm_operations, &Tally::attention_operations, &Tally::kernel_bytes,
+        &Tally::copied_bytes, &Tally::disk_bytes, &Tally::host_kernel_bytes, &Tally::launches}) {
+    all.*field -= part.*field;
+  }
+  for (const auto field : {&Tally::overlapped, &Tally::blocking}) {
+    (all.*field).within_host -= (part.*field).within_host;
+    (all.*field).between_hosts -= (part.*field).between_hosts;
+  }
+  return all;
 }
 
 template <typename Value>
@@ -104,12 +128,23 @@ Needs Search::needs_of(const Layout& layout) const {
           {"of this machine's memory", ranks * both, hardware.shared_bytes.value_or(0)}};
 }
 
+// What is done once a step, such as the optimizer's work, overlaps with no row. Of a step with very
+// many rows, the first few stand for all.
 Candidate Search::timed(const Layout& layout) const {
   const Hardware& hardware = request_.hardware;
-  const Tally step = rehearse(request_.job, layout, hardware.traits, request_.workload.typical_step,
-                              hardware.first_rank())
-                         .step;
-  return {layout, needs_of(layout), hardware.speeds.seconds(step, hardware.crew.devices_a_host)};
+  const auto tally_of = [&](std::span<const int64_t> lengths) {
+    return rehearse(request_.job, layout, hardware.traits, lengths, hardware.first_rank()).step;
+  };
+  const auto seconds = [&](const Tally& tally) {
+    return hardware.speeds.seconds(tally, hardware.crew.devices_a_host);
+  };
+  const std::span<const int64_t> all = request_.workload.typical_step;
+  const std::span<const int64_t> some = first_rows(all, layout);
+  const Tally once = tally_of({});
+  const double rows = seconds(without(tally_of(some), once));
+  return {layout, needs_of(layout),
+          seconds(once) + rows * std::reduce(all.begin(), all.end(), 0.0) /
+                              std::reduce(some.begin(), some.end(), 0.0)};
 }
 
 // Farther homes are worth their time only for sizes that nearer ones have no room for.

@@ -100,6 +100,7 @@ std::optional<Plan> Planning::plan_with(const std::string& layout) const {
     return {};
   }
   choice.row_tokens = std::max(choice.row_tokens.value_or(0), workload_.length);
+  if (!Search{request_with(choice)}.any_fits()) choice.resident_layers.reset();
   const Request same = request_with(choice);
   const auto is_allowed = [&](std::optional<Home> home) { return home <= same.choice.farthest; };
   if (!std::ranges::all_of(choice.homes, is_allowed) || !Search{same}.any_fits()) return {};

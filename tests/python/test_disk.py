@@ -11,6 +11,7 @@ import pytest
 import longtune
 import ranks
 import runs
+import shapes
 import tiny
 import tolerance
 
@@ -99,7 +100,8 @@ def test_a_disk_without_room_ends_the_run_before_its_first_step(job, out):
     assert not out.exists()
 
 
-def test_a_job_that_the_disk_cannot_hold_does_not_fit(command, model):
+def test_a_job_that_the_disk_cannot_hold_does_not_fit(command, tmp_path):
+    model = shapes.write_config(tmp_path, "Llama-3.1-8B")
     words = runs.words(
         model_name_or_path=model, max_length=2**31 - 1, batch_size=1, host_memory="1TiB"
     )

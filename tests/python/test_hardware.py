@@ -111,6 +111,25 @@ def test_each_remedy_fits_and_a_smaller_one_does_not(plan):
     assert ("--use_peft" in advice, fits(use_peft=True)) == (True, True)
 
 
+def test_more_devices_are_offered_with_what_else_they_need(plan):
+    fixed = {"context_parallel": 1, "tensor_parallel": 1}
+    advice = plan("Llama-3.2-1B", "2xA40", 600_000, **LORA | NONE | fixed)["advice"]
+    assert "It fits with 3 such devices, and no axis of the mesh fixed." in advice
+
+
+def test_the_shortfall_is_that_of_the_remedy(plan):
+    advice = "\n".join(plan("Llama-3.1-8B", "RTX4090", 4096)["advice"])
+    needed = float(re.search(r"need ([\d.]+) GiB on the host", advice)[1])
+    assert int(re.search(r"--host_memory (\d+)GiB", advice)[1]) == pytest.approx(needed, rel=0.1)
+
+
+def test_the_estimate_grows_with_the_batch(plan):
+    small, large = (
+        plan("Llama-3.2-1B", "4xA40", batch_size=n)["step_seconds"] for n in (256, 32768)
+    )
+    assert large / small == pytest.approx(128, rel=0.05)
+
+
 def test_a_length_beyond_the_trained_positions_is_warned_of(plan):
     [warning] = plan("Mistral-7B", "8xA40", 100_000)["advice"]
     scaling = json.loads(shlex.split(warning.rpartition("--rope_scaling")[2].rstrip("."))[0])
