@@ -81,13 +81,14 @@ class _Ranks:
             "MASTER_PORT": str(port),
             "TORCHELASTIC_USE_AGENT_STORE": "True",
         }
-        self._context: Any = start_processes(
+        context: Any = start_processes(
             "longtune",
             sys.executable,
             dict.fromkeys(range(count), ("-P", "-m", "longtune.launched", folder, os.getpid())),
             {n: shared | {"RANK": str(n), "LOCAL_RANK": str(n)} for n in range(count)},
             DefaultLogsSpecs(str(folder)),
         )
+        self._context = context
         self._processes = [rank.proc for rank in self._context.subprocess_handlers.values()]
         self._deaths: list[tuple[int, int]] = []
         self._asked_to_stop = False

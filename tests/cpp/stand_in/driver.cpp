@@ -267,7 +267,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned blocks_y,
                 shared_bytes == 0 && parameters != nullptr && extra == nullptr,
             "a launch has one dimension, no dynamic shared memory, and a list of parameters");
     require(stream == nullptr, "kernels run on PyTorch's stream");
-    run_kernel(kernel_of(function), blocks, threads, parameters[0]);
+    run_kernel(kernel_of(function), blocks, threads, parameters == nullptr ? nullptr : *parameters);
   });
 }
 }
