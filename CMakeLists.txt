@@ -43,7 +43,8 @@ set_target_properties(longtune_cpu PROPERTIES UNITY_BUILD OFF)
 
 longtune_library(longtune_engine
   src/format/*.cpp src/batch/*.cpp src/parallel/*.cpp src/model/*.cpp
-  src/objective/*.cpp src/train/*.cpp src/plan/*.cpp src/diagnose/*.cpp src/run/*.cpp)
+  src/objective/*.cpp src/train/*.cpp src/generate/*.cpp src/plan/*.cpp
+  src/diagnose/*.cpp src/run/*.cpp)
 target_link_libraries(longtune_engine PUBLIC longtune_core longtune_cpu)
 target_compile_definitions(longtune_engine PRIVATE LONGTUNE_VERSION="${PROJECT_VERSION}")
 

@@ -11,9 +11,7 @@ import statistics
 from dataclasses import dataclass
 
 import workload
-
-# Keeping freed pages spares PyTorch the page faults of every large tensor.
-KEEP_FREED_PAGES = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**62)}
+from workload import KEEP_FREED_PAGES, positive
 
 
 @dataclass
@@ -42,12 +40,6 @@ def time_transformers(model: workload.Model, options: argparse.Namespace) -> Mea
     torch.set_num_threads(options.threads)
     peer = Peer(model, options.length, lora=not options.full)
     return measured([peer.step() for _ in range(1 + options.steps)], options.length)
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError(text)
-    return int(text)
 
 
 def parse_options() -> argparse.Namespace:

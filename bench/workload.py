@@ -45,6 +45,9 @@ LORA_DROPOUT = 0.05
 LORA_TARGETS = ["q_proj", "v_proj"]
 LEARNING_RATE = 2e-5
 
+# Keeping freed pages spares PyTorch the page faults of every large tensor.
+KEEP_FREED_PAGES = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**62)}
+
 Result = TypeVar("Result")
 
 
@@ -57,6 +60,12 @@ class Model:
 
     def sample(self, length: int) -> list[int]:
         return random.Random(0).choices(range(self.shape["vocab_size"]), k=length)
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
 
 
 def usable_threads() -> int:

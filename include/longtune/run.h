@@ -3,9 +3,11 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "longtune/error.h"
 #include "longtune/rank.h"
@@ -27,14 +29,16 @@ class Front {
   struct Progress {
     int64_t step = 0;
     int64_t steps = 0;
-    double loss = 0;
+    double loss = 0;  // NaN in a pass that has none, whose steps are rows
     double tokens_per_second = 0;
     double seconds_left = 0;
   };
 
   virtual ~Front() = default;
 
-  // Comes first, with every option checked and every default filled in.
+  // Comes first, with every option checked and every default filled in, and the command's
+  // name under "command". Self-play calls it again before each stage, with an "output_file" if that
+  // generates.
   virtual void begin(std::string_view /*options_json*/) {}
 
   // The folder of a model or an adapter, for a name that is no folder itself.
@@ -43,7 +47,9 @@ class Front {
     throw Error(Failure::input, "There is no folder " + name + ".");
   }
 
-  // Gives the sink each row of a split, in order. False if there is no such data.
+  // Gives the sink each row of a split, in order: a sample, or a prompt to answer. For dpo and spin
+  // a row is two samples in turn, with the chosen and with the rejected answer. False if there is
+  // no such data.
   virtual bool read_samples(Split /*split*/, const std::filesystem::path& /*tokenizer_folder*/,
                             const SampleSink& /*sink*/) {
     return false;
@@ -55,11 +61,29 @@ class Front {
     return false;
   }
 
+  // The tokenizer's token for the end of an answer.
+  virtual std::optional<int32_t> end_token(const std::filesystem::path& /*tokenizer_folder*/) {
+    return {};
+  }
+
+  // After the prompts are read: how many of the first were answered by an earlier run.
+  virtual int64_t open_answers() { return 0; }
+  // The answer to the next prompt. If the model `ended` it, its last token is a stop token.
+  virtual void take_answer(std::span<const int32_t> /*ids*/, bool /*ended*/) {}
+
+  // For a chat: the whole conversation, up to where the model speaks. Empty ends the chat. If it
+  // is too long, this is called again with no answer between.
+  virtual std::vector<int32_t> next_prompt(const std::filesystem::path& /*tokenizer_folder*/) {
+    return {};
+  }
+  // Each token of a chat's answer as it comes, but for a stop token.
+  virtual void take_token(int32_t /*id*/) {}
+
   virtual void say(std::string_view /*text*/) {}
   virtual void warn(std::string_view text) { say(text); }
   virtual void progress(const Progress& /*after_a_step*/) {}
 
-  // Asked often while training. True saves the last finished step and fails as `stopped`.
+  // Asked often. True saves what is finished and fails as `stopped`; in a chat it ends the answer.
   virtual bool stop_requested() { return false; }
 
   // Loads PyTorch into this process, and gives the path of liblongtune_torch.so.
@@ -86,8 +110,8 @@ class Front {
   virtual void error_is_shown() {}
 };
 
-// Runs "sft", "plan sft", "merge" or "doctor". The options are a JSON object with the command
-// line's names, and the result is a JSON object too. Throws Error.
+// Runs a command of the command line, such as "sft" or "plan dpo". The options are a JSON object
+// with the command line's names, and the result is a JSON object too. Throws Error.
 std::string run(std::string_view command, std::string_view options_json, Front& front);
 
 }  // namespace longtune

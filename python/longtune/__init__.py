@@ -1,6 +1,6 @@
 """Fine-tunes Hugging Face language models on long samples, in exactly the memory planned."""
 
-from longtune.commands import doctor, merge, plan, sft
+from longtune.commands import chat, doctor, dpo, generate, merge, plan, sft, spin
 from longtune.errors import (
     DoesNotFitError,
     InputError,
@@ -15,8 +15,12 @@ __all__ = [
     "LongtuneError",
     "MachineError",
     "StoppedError",
+    "chat",
     "doctor",
+    "dpo",
+    "generate",
     "merge",
     "plan",
     "sft",
+    "spin",
 ]

@@ -3,12 +3,11 @@
 import contextlib
 import json
 import os
-import signal
 import sys
 import time
 from typing import NoReturn
 
-from longtune import _engine, commands, group
+from longtune import _engine, commands, group, launch
 from longtune.errors import DoesNotFitError, InputError, LongtuneError, MachineError
 from longtune.terminal import printable
 
@@ -23,7 +22,7 @@ def main() -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         print("longtune: Interrupted.", file=sys.stderr)
-        return 128 + signal.SIGINT
+        return launch.INTERRUPTED
     except Exception as fault:
         error = fault if isinstance(fault, LongtuneError) else as_own_fault(fault)
         if group.has_met():

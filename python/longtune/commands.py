@@ -21,6 +21,26 @@ def sft(**options: Any) -> Result:
     return run("sft", options)
 
 
+def dpo(**options: Any) -> Result:
+    """Trains on pairs of a chosen and a rejected answer. Otherwise as `sft`."""
+    return run("dpo", options)
+
+
+def spin(**options: Any) -> Result:
+    """Trains on `real` and `generated` pairs, or with `iterations` makes them too. As `sft`."""
+    return run("spin", options)
+
+
+def generate(**options: Any) -> Result:
+    """Writes each row to `output_file`, with a completion. Returns the counts and the plan."""
+    return run("generate", options)
+
+
+def chat(**options: Any) -> Result:
+    """Talks on standard input and output. Returns the `messages`, and the tokens of the `turns`."""
+    return run("chat", options)
+
+
 def plan(command: str = "sft", **options: Any) -> Result:
     """The plan that the command would run with. Its key `fits` says whether it would start."""
     return run(f"plan {command}", {"json": True, **options})
@@ -46,9 +66,13 @@ def run(command: str, keywords: Mapping[str, Any], *, print_json: bool = False) 
                 raise InputError(f"Give {key} or {key}_name, not both.")
             rows[f"{key}_name"], options[f"{key}_name"] = source, key
     merged: dict[str, Any] = {}
-    for file in files if isinstance(files, list | tuple) else [files]:
-        merged |= _read_config(command, Path(str(file)))
-    text, wants_json = run_engine(command, _as_json(merged | options), rows)
+    paths = files if isinstance(files, list | tuple) else [files]
+    for later in [*(_read_config(command, Path(str(path))) for path in paths), options]:
+        # An option may have several names, and then the last one wins.
+        merged = {name: value for name, value in merged.items() if name not in later} | later
+    if options.get("dataset_name") is not None and "dataset_mixer" not in options:
+        merged.pop("dataset_mixer", None)
+    text, wants_json = run_engine(command, _as_json(merged), rows)
     result: Result = json.loads(text)
     if print_json and wants_json:
         print(json.dumps(result, indent=2))
@@ -58,7 +82,8 @@ def run(command: str, keywords: Mapping[str, Any], *, print_json: bool = False) 
 def run_engine(command: str, options: str, rows: Mapping[str, Any]) -> tuple[str, bool]:
     """The result as JSON, and whether this process was asked to print it so."""
     with Front(rows) as front:
-        return _engine.run(command, options, front), front.wants_json
+        result = json.loads(_engine.run(command, options, front)) | front.additions()
+        return json.dumps(result), front.wants_json
 
 
 def _read_config(command: str, path: Path) -> dict[str, Any]:

@@ -4,15 +4,17 @@ import json
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from longtune import _engine, group, hub, launch
-from longtune.errors import InputError, LongtuneError, MachineError
-from longtune.rows import Row, open_split
+from longtune import _engine, data, group, hub, launch
+from longtune.answers import AnswerFile
+from longtune.conversation import Conversation
+from longtune.errors import LongtuneError, MachineError
+from longtune.rows import Row
 from longtune.terminal import Terminal
-from longtune.tokens import Encoder, load_tokenizer
+from longtune.tokens import Encoder, load_tokenizer, require_template
 
 
 class Front:
@@ -28,12 +30,16 @@ class Front:
         self._leads = self._rank.number == 0
         self._group: group.Group | None = None
         self._error_is_shown = False
+        self._answers: AnswerFile | None = None
+        self._conversation: Conversation | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        self._terminal.close()
+        for part in (self._terminal, self._answers, self._conversation):
+            if part is not None:
+                part.close()
         if isinstance(error, LongtuneError):
             error.shown = self._error_is_shown
         if self._group is not None:
@@ -42,7 +48,10 @@ class Front:
             signal.signal(number, handler or signal.SIG_DFL)
 
     def begin(self, options: str) -> None:
-        self._options = json.loads(options) | dict(self._rows)
+        self._options = json.loads(options)
+        if self._options["iterations"]:  # Every iteration reads them.
+            self._rows = launch.as_lists(self._rows)
+        self._options |= {name: rows for name, rows in self._rows.items() if self._options[name]}
 
     def say(self, text: str) -> None:
         if self._leads and not self.wants_json:
@@ -65,23 +74,23 @@ class Front:
     def read_samples(
         self, evaluation: bool, folder: Path, add: Callable[[list[int], list[int], str], None]
     ) -> bool:
-        rows = self._evaluation_rows() if evaluation else self._training_rows()
+        rows = (data.evaluation_rows if evaluation else data.training_rows)(self._options)
         if rows is None:
             return False
-        encoder = Encoder(
-            lambda: self._tokenizer(folder),
-            text_field=self._options["dataset_text_field"],
-            completion_only_loss=self._options["completion_only_loss"],
-            assistant_only_loss=self._options["assistant_only_loss"],
-        )
+        encoder = self._encoder(folder)
+        if self._answers is not None:
+            self._answers.close()
+        self._answers = AnswerFile(self._options, lambda: self._tokenizer_if_any(folder))
         if self._changes_tokenizer():
             self._tokenizer(folder)  # Saving needs it, and a fault must not wait until then.
         files = {}
         for row in rows:
             place = row[0].encode(errors="replace").decode()
-            add(*encoder.encode(row), place)
+            for ids, labels in self._samples_of(row, encoder):
+                add(ids, labels, place)
             files[place.rpartition(", ")[0]] = True
-        if not evaluation and not self._rows and os.path.isdir(self._options["dataset_name"]):
+        source = self._options["dataset_name"]
+        if not evaluation and isinstance(source, str) and os.path.isdir(source):
             self.say(f"Of the folder's files, these are training data: {', '.join(files)}.")
         for note in encoder.notes():
             self.say(note)
@@ -97,8 +106,39 @@ class Front:
             raise MachineError(f"Cannot save the tokenizer in {folder}: {error}.") from error
         return True
 
+    def end_token(self, folder: Path) -> int | None:
+        if self._options["command"] == "chat":  # This comes before the weights are read.
+            require_template(self._tokenizer(folder))
+        tokenizer = self._tokenizer_if_any(folder)
+        return None if tokenizer is None else tokenizer.eos_token_id
+
+    def open_answers(self) -> int:
+        return 0 if self._answers is None else self._answers.open()
+
+    def take_answer(self, ids: list[int], ended: bool) -> None:
+        if self._conversation is not None:
+            self._conversation.end_answer(ended)
+        elif self._answers is not None:
+            self._answers.write(ids, ended)
+
+    def next_prompt(self, folder: Path) -> list[int]:
+        if self._conversation is None:
+            parts = self._tokenizer(folder), self._encoder(folder), self._terminal
+            self._conversation = Conversation(*parts, self._options["system_prompt"])
+        return self._conversation.next_prompt()
+
+    def take_token(self, token: int) -> None:
+        if self._conversation is not None:
+            self._conversation.show_token(token)
+
+    def additions(self) -> dict[str, Any]:
+        """To the engine's result."""
+        return {} if self._conversation is None else {"messages": self._conversation.messages}
+
     def stop_requested(self) -> bool:
-        """The first call is the start of training: from then on, a signal saves the work."""
+        """The first call is the start of the work: from then on, a signal saves it."""
+        if self._options["command"] == "chat":
+            return self._conversation is not None and self._conversation.interrupted
         if self._handlers_before is None and threading.current_thread() is threading.main_thread():
             self._handlers_before = {
                 n: signal.signal(n, self._request_stop) for n in launch.STOP_SIGNALS
@@ -138,26 +178,30 @@ class Front:
         self._stop = True
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
-    def _open(self, option: str, splits: list[str], required: bool) -> Iterator[Row] | None:
-        config = self._options["dataset_config"] if option == "dataset_name" else None
-        for split in splits:
-            if (rows := open_split(self._options[option], split, config)) is not None:
-                return rows
-        if required:
-            raise InputError(f"--{option} has no split named {' or '.join(map(repr, splits))}.")
+    def _encoder(self, folder: Path) -> Encoder:
+        return Encoder(
+            lambda: self._tokenizer(folder),
+            text_field=self._options["dataset_text_field"],
+            completion_only_loss=self._options["completion_only_loss"],
+            assistant_only_loss=self._options["assistant_only_loss"],
+            answers_only=self._options["command"] != "sft",
+        )
+
+    def _samples_of(self, row: Row, encoder: Encoder) -> list[tuple[list[int], list[int]]]:
+        command = self._options["command"]
+        if self._answers is not None and (command == "generate" or self._options["output_file"]):
+            prompt = encoder.encode_prompt(row, of_example=command == "spin")
+            self._answers.expect(row, prompt)
+            return [(prompt, prompt)]
+        if command == "sft":
+            return [encoder.encode(row)]
+        return encoder.encode_pair(row, may_be_silent=self._options["iterations"] is not None)
+
+    def _tokenizer_if_any(self, folder: Path) -> Any:
+        """Rows of ids need none."""
+        if folder in self._tokenizers or any(folder.glob("tokenizer*")):
+            return self._tokenizer(folder)
         return None
-
-    def _training_rows(self) -> Iterator[Row] | None:
-        if self._options["dataset_name"] is None:
-            return None
-        return self._open("dataset_name", [self._options["dataset_train_split"]], required=True)
-
-    def _evaluation_rows(self) -> Iterator[Row] | None:
-        asked = self._options["dataset_test_split"]
-        splits = [asked] if asked else ["test", "validation"]
-        if self._options["eval_dataset_name"] is not None:
-            return self._open("eval_dataset_name", [*splits, "train"], required=True)
-        return self._open("dataset_name", splits, required=asked not in (None, "test"))
 
     def _changes_tokenizer(self) -> bool:
         return bool(self._options["eos_token"] or self._options["chat_template_path"])

@@ -19,6 +19,7 @@ from longtune.errors import BY_EXIT_CODE, InputError, LongtuneError, StoppedErro
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 JOB, ROWS, RESULT, FAULT = "job", "rows", "result", "fault"  # The files of a launch's folder.
+INTERRUPTED = 128 + signal.SIGINT
 _SECONDS_TO_LEAVE = 6
 _POLL_SECONDS = 0.05
 
@@ -32,7 +33,7 @@ def launch(command: str, options: str, rows: Mapping[str, Any], ranks: int) -> s
         store = _loopback_store()
         board = group.store_of_run(store, 0)
         board.set("speaker", "the launcher")  # The keys are those of src/run/watch.cpp.
-        with _Ranks(folder, ranks, store.port) as running:
+        with _Ranks(folder, ranks, store.port, chats=command == "chat") as running:
             running.wait(lambda: bool(board.compare_set("failure", "", "")))
         posted = board.compare_set("failure", "", "")
         if not posted and (folder / FAULT).exists():
@@ -44,10 +45,14 @@ def launch(command: str, options: str, rows: Mapping[str, Any], ranks: int) -> s
         return (folder / RESULT).read_text()
 
 
+def as_lists(rows: Mapping[str, Any]) -> dict[str, Any]:
+    """Data sets that can be read more than once."""
+    return {key: list(some) if isinstance(some, Iterator) else some for key, some in rows.items()}
+
+
 def _pickled(rows: Mapping[str, Any]) -> bytes:
-    lists = {key: list(some) if isinstance(some, Iterator) else some for key, some in rows.items()}
     try:
-        return pickle.dumps(lists)
+        return pickle.dumps(as_lists(rows))
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise InputError(f"The rows cannot be handed to the ranks: {error}. Give a list.") from None
 
@@ -67,7 +72,7 @@ def _loopback_store() -> Any:
 class _Ranks:
     """The processes. They have sessions of their own, so signals reach them only through here."""
 
-    def __init__(self, folder: Path, count: int, port: int) -> None:
+    def __init__(self, folder: Path, count: int, port: int, *, chats: bool) -> None:
         from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
         logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel("CRITICAL")
@@ -94,8 +99,12 @@ class _Ranks:
         self._asked_to_stop = False
         self._restore_handlers()
         if in_main_thread:
-            for number in STOP_SIGNALS:
+            for number in () if chats else STOP_SIGNALS:
                 signal.signal(number, self._pass_on_a_stop)
+            if chats:  # The first rank has the conversation, and what Ctrl-C means is up to it.
+                signal.signal(
+                    signal.SIGINT, lambda *_: self._processes[0].send_signal(signal.SIGINT)
+                )
             signal.signal(signal.SIGTSTP, self._suspend)
 
     def __enter__(self) -> "_Ranks":
@@ -120,6 +129,8 @@ class _Ranks:
 
     def raise_for_a_death(self) -> None:
         for rank, code in self._deaths:
+            if code == INTERRUPTED:
+                raise KeyboardInterrupt
             if self._asked_to_stop and code == -signal.SIGTERM:
                 raise StoppedError("Stopped before the first step was finished.")
             how = f"by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"with {code}"

@@ -30,6 +30,8 @@ def main(folder: Path, launcher: int) -> None:
         result = commands.run_engine(command, options, rows)[0]
         if leads:
             (folder / launch.RESULT).write_text(result)
+    except KeyboardInterrupt:
+        cli.leave(launch.INTERRUPTED)
     except Exception as fault:
         error = fault if isinstance(fault, LongtuneError) else cli.as_own_fault(fault)
         if not error.shown:

@@ -1,6 +1,7 @@
 """What a run shows: lines on standard output, and a progress bar where there is a terminal."""
 
 import contextlib
+import math
 import re
 import sys
 from typing import Any
@@ -13,29 +14,43 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
+def _encoding() -> str:
+    return getattr(sys.stdout, "encoding", None) or "utf-8"
+
+
+def _encodable(text: str) -> str:
+    return text.encode(_encoding(), "replace").decode(_encoding())
+
+
 class Terminal:
     def __init__(self) -> None:
         self._bar: Any = None
 
     def say(self, text: str) -> None:
-        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-        if "utf" not in encoding.lower():
+        if "utf" not in _encoding().lower():
             text = text.replace("█", "#").replace("▏", "|")
         # A reader that has gone away must not end the run.
         with contextlib.suppress(OSError):
-            tqdm.write(printable(text).encode(encoding, "replace").decode(encoding))
+            tqdm.write(_encodable(printable(text)))
             sys.stdout.flush()
+
+    def stream(self, text: str) -> None:
+        """Part of a line. A model's text keeps its tabs."""
+        sys.stdout.write(_encodable("\t".join(map(printable, text.split("\t")))))
+        sys.stdout.flush()
 
     def warn(self, text: str) -> None:
         tqdm.write(f"Warning: {printable(text)}", file=sys.stderr)
 
     def progress(self, step: int, steps: int, loss: float, speed: float, left: float) -> None:
-        if self._bar is None:
+        if self._bar is None or self._bar.total != steps:
+            self.close()
             layout = "{n}/{total} |{bar:20}| {desc}"
             self._bar = tqdm(total=steps, bar_format=layout, leave=False, disable=None)
         self._bar.n = step
+        start = "" if math.isnan(loss) else f"loss {loss:.4f}, "
         self._bar.set_description_str(
-            f"loss {loss:.4f}, {speed:,.0f} tokens a second, {tqdm.format_interval(left)} left"
+            f"{start}{speed:,.0f} tokens a second, {tqdm.format_interval(left)} left"
         )
 
     def close(self) -> None:

@@ -1,24 +1,24 @@
-"""Turns data rows into token ids and labels, as TRL's SFTTrainer does."""
+"""Turns data rows into token ids and labels, as TRL's trainers do."""
 
-import json
+import contextlib
 import os
-import reprlib
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any
 
+from longtune import exchanges
+from longtune import fields as read
 from longtune.errors import InputError
+from longtune.exchanges import Exchange, Speech
+from longtune.fields import Fields
 from longtune.rows import Row
 from longtune.templates import Messages, Template, Tokenizer
 
 NO_LOSS = -100
 
-_Fields = Mapping[str, Any]
 _Encoded = tuple[list[int], list[int]]
 
-_ROLES = ("system", "user", "assistant", "tool")
 _LOST_REASONING = (
     "Assistant turns whose reasoning the chat template dropped: {:,}. "
     "To train on it, give a template that keeps it with --chat_template_path."
@@ -98,7 +98,10 @@ class Encoder:
         text_field: str,
         completion_only_loss: bool | None,
         assistant_only_loss: bool,
+        answers_only: bool = False,
     ) -> None:
+        """With `answers_only`, an answer of several messages counts only the assistant's."""
+        self._answers_only = answers_only
         self._tokenizer = cache(get_tokenizer)
         self._text_field = text_field
         self._completion_only = completion_only_loss is not False
@@ -107,44 +110,87 @@ class Encoder:
 
     def encode(self, row: Row) -> _Encoded:
         """The row's token ids and unshifted labels, which are NO_LOSS where nothing is trained."""
-        place, fields = row
-        try:
-            return self._encode_fields(_present(fields))
-        except InputError as error:
-            raise InputError(f"{place}: {error}") from error
+        with _reading(row) as fields:
+            return self._encode_fields(fields)
+
+    def encode_pair(self, row: Row, *, may_be_silent: bool = False) -> list[_Encoded]:
+        """The same for a prompt with its chosen answer, and with its rejected one."""
+        with _reading(row) as fields:
+            if "prompt_ids" in fields:
+                prompt = read.integers(fields, "prompt_ids")
+                answers = [read.integers(fields, key) for key in ("chosen_ids", "rejected_ids")]
+                return [(prompt + ids, [NO_LOSS] * len(prompt) + ids) for ids in answers]
+            pair = exchanges.pair_of(fields)
+            for key, exchange in pair.items():
+                if not (may_be_silent and key == "generated"):
+                    self._require_answer(fields, exchange, repr(key))
+            return [self._encode_exchange(fields, exchange) for exchange in pair.values()]
+
+    def encode_prompt(self, row: Row, *, of_example: bool = False) -> list[int]:
+        """The ids up to where a model answers. An example must have an answer of its own."""
+        with _reading(row) as fields:
+            if of_example:
+                example = exchanges.example_of(fields)
+                self._require_answer(fields, example, "the answer")
+                self._encode_exchange(fields, example)  # A fault must not wait until training.
+                return self._prompt_ids(fields, example.prompt)
+            if "input_ids" in fields:
+                return self._encode_ids(fields)[0]
+            return self._prompt_ids(fields, exchanges.prompt_of(fields, self._text_field))
 
     def notes(self) -> list[str]:
         """Lines for the user about the rows encoded so far."""
         return [note.format(count) for note, count in self._counts.items() if count]
 
-    def _encode_fields(self, fields: _Fields) -> _Encoded:
+    def _encode_fields(self, fields: Fields) -> _Encoded:
         if "input_ids" in fields:
             return self._encode_ids(fields)
         if "prompt" in fields and "completion" in fields:
-            if isinstance(fields["prompt"], str):
-                return self._encode_text(fields["prompt"], _string(fields, "completion"))
-            prompt = _messages(fields, "prompt")
-            return self._encode_chat(fields, prompt, _messages(fields, "completion"))
+            return self._encode_exchange(fields, exchanges.example_of(fields))
         if "messages" in fields:
-            return self._encode_chat(fields, [], _messages(fields, "messages"))
+            return self._encode_chat(fields, [], read.messages(fields, "messages"))
         if self._text_field in fields:
-            return self._encode_text(None, _string(fields, self._text_field))
+            return self._encode_text(None, read.string(fields, self._text_field))
         raise InputError(
             f"the row has the keys {list(fields)}. longtune takes {self._text_field!r} (or the "
             "key that --dataset_text_field names), 'prompt' with 'completion', 'messages', "
             "or 'input_ids'."
         )
 
-    def _encode_ids(self, fields: _Fields) -> _Encoded:
-        ids = _integers(fields, "input_ids")
-        if "attention_mask" in fields and 0 in _integers(fields, "attention_mask"):
+    def _encode_ids(self, fields: Fields) -> _Encoded:
+        ids = read.integers(fields, "input_ids")
+        if "attention_mask" in fields and 0 in read.integers(fields, "attention_mask"):
             raise InputError("'attention_mask' has zeros. Tokenize the rows without padding.")
         if "labels" in fields:
-            return ids, _integers(fields, "labels")
+            return ids, read.integers(fields, "labels")
         if self._assistant_only and "assistant_masks" not in fields:
             raise InputError("--assistant_only_loss needs 'labels' or 'assistant_masks' here.")
         keys = ["assistant_masks"] + ["completion_mask"] * self._completion_only
-        return _labelled(ids, [_integers(fields, key) for key in keys if key in fields])
+        return _labelled(ids, [read.integers(fields, key) for key in keys if key in fields])
+
+    def _encode_exchange(self, fields: Fields, exchange: Exchange) -> _Encoded:
+        prompt, answer = exchange
+        if isinstance(prompt, str) or isinstance(answer, str):
+            return self._encode_text(str(prompt), str(answer))
+        return self._encode_chat(fields, prompt, answer)
+
+    def _require_answer(self, fields: Fields, exchange: Exchange, name: str) -> None:
+        if exchange.is_empty():
+            count = len(self._prompt_ids(fields, exchange.prompt))
+            raise InputError(
+                f"{name} is empty: it has 0 tokens after the prompt's {count:,}. "
+                "Fill it in, or remove the row."
+            )
+
+    def _prompt_ids(self, fields: Fields, prompt: Speech) -> list[int]:
+        if isinstance(prompt, str):
+            return self._tokenize(prompt, special_tokens=True)
+        text = self._template(fields).render(prompt, add_generation_prompt=True)
+        return self._tokenize(text, special_tokens=False)
+
+    def _template(self, fields: Fields) -> Template:
+        require_template(self._tokenizer())
+        return Template(self._tokenizer(), read.template_variables(fields))
 
     def _encode_text(self, prompt: str | None, text: str) -> _Encoded:
         if self._assistant_only:
@@ -157,19 +203,16 @@ class Encoder:
             return _labelled(ids, [])
         return _labelled(ids, [self._after(self._tokenize(prompt, special_tokens=True), ids)])
 
-    def _encode_chat(self, fields: _Fields, prompt: Messages, rest: Messages) -> _Encoded:
-        if not self._tokenizer().chat_template:
-            raise InputError("the model has no chat template. Give one with --chat_template_path.")
-        template = Template(self._tokenizer(), _template_variables(fields))
+    def _encode_chat(self, fields: Fields, prompt: Messages, rest: Messages) -> _Encoded:
+        template = self._template(fields)
         messages = [*prompt, *rest]
         text = template.render(messages)
         ids = self._tokenize(text, special_tokens=False)
         self._count_dropped(template, messages, text)
         masks = []
         if prompt and self._completion_only:
-            prompt_text = template.render(prompt, add_generation_prompt=True)
-            masks.append(self._after(self._tokenize(prompt_text, special_tokens=False), ids))
-        if self._assistant_only:
+            masks.append(self._after(self._prompt_ids(fields, prompt), ids))
+        if self._assistant_only or (self._answers_only and len(rest) > 1):
             masks.append(template.assistant_mask(messages, text))
             if not any(masks[-1]):
                 raise InputError("--assistant_only_loss finds no assistant turn here to train on.")
@@ -196,74 +239,19 @@ class Encoder:
                 self._counts[_LOST_CALLS] += len(message["tool_calls"])
 
 
+def require_template(tokenizer: Tokenizer) -> None:
+    if not tokenizer.chat_template:
+        raise InputError("the model has no chat template. Give one with --chat_template_path.")
+
+
+@contextlib.contextmanager
+def _reading(row: Row) -> Iterator[Fields]:
+    """The fields that are not null. An error gets the row's place."""
+    try:
+        yield read.present(row[1])
+    except InputError as error:
+        raise InputError(f"{row[0]}: {error}") from error
+
+
 def _labelled(ids: list[int], masks: list[list[int]]) -> _Encoded:
     return ids, [token if all(bits) else NO_LOSS for token, *bits in zip(ids, *masks, strict=True)]
-
-
-def _present(fields: _Fields) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if value is not None}
-
-
-def _wrong(name: str, value: Any, wanted: str) -> InputError:
-    found = "missing" if value is None else reprlib.repr(value)
-    return InputError(f"{name} is {found}, and must be {wanted}.")
-
-
-def _string(fields: _Fields, key: str) -> str:
-    if not isinstance(value := fields[key], str):
-        raise _wrong(repr(key), value, "a string")
-    return value
-
-
-def _integers(fields: _Fields, key: str) -> list[int]:
-    values = fields[key].tolist() if hasattr(fields[key], "tolist") else fields[key]
-    if not isinstance(values, list | tuple):
-        raise _wrong(repr(key), values, "a list of integers")
-    types = (int, bool) if "mask" in key else (int,)
-    for index, value in enumerate(values):
-        if type(value) not in types or not -(2**31) <= value < 2**31:
-            raise _wrong(f"{key}[{index}]", value, "an integer of 32 bits")
-    if len(values) != (length := len(fields["input_ids"])):
-        raise _wrong(f"the length of {key!r}", len(values), f"that of 'input_ids', {length}")
-    return list(values)
-
-
-def _messages(fields: _Fields, key: str) -> Messages:
-    if not isinstance(fields[key], list | tuple) or not fields[key]:
-        raise _wrong(repr(key), fields[key], "a list of one or more messages")
-    return [_message(message, f"{key}[{index}]") for index, message in enumerate(fields[key])]
-
-
-def _message(message: Any, name: str) -> _Fields:
-    if not isinstance(message, Mapping):
-        raise _wrong(name, message, "an object with 'role' and 'content'")
-    fields = _present(message)
-    role, calls = fields.get("role"), fields.get("tool_calls", [])
-    if role not in _ROLES:
-        raise _wrong(f"{name}.role", role, f"one of {', '.join(_ROLES)}")
-    if not isinstance(calls, list) or not all(map(_is_call, calls)):
-        raise _wrong(f"{name}.tool_calls", calls, "a list of calls, each with a function's name")
-    # Templates write other types as nothing, or as Python prints them.
-    for key, default in (("content", "" if calls else None), ("reasoning_content", "")):
-        if not isinstance(value := fields.get(key, default), str):
-            raise _wrong(f"{name}.{key}", value, "a string")
-    return fields
-
-
-def _is_call(call: Any) -> bool:
-    function = (call.get("function") or call) if isinstance(call, Mapping) else None
-    return isinstance(function, Mapping) and bool(function.get("name"))
-
-
-def _template_variables(fields: _Fields) -> _Fields:
-    tools, variables = fields.get("tools") or [], fields.get("chat_template_kwargs", {})
-    if isinstance(tools, str):
-        try:
-            tools = json.loads(tools) or []
-        except ValueError as error:
-            raise _wrong("'tools'", tools, f"valid JSON ({error})") from None
-    if not isinstance(tools, list):
-        raise _wrong("'tools'", tools, "a list, or a list written as JSON")
-    if not isinstance(variables, Mapping):
-        raise _wrong("'chat_template_kwargs'", variables, "an object")
-    return {"tools": tools or None, **variables}  # Llama 3 writes its tool preamble even for [].

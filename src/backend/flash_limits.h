@@ -11,4 +11,7 @@ inline constexpr int64_t flash_head_multiple = 8;
 // many.
 inline constexpr int64_t flash_samples_a_call = 32;
 
+// The keys that the plain form of decoding copies at once.
+inline constexpr int64_t plain_decode_keys = 512;
+
 }  // namespace longtune

@@ -125,6 +125,9 @@ class Kernels {
   // table is wide.
   virtual void scatter_add_rows(Tensor table, Tensor in, Tensor indices, int32_t skipped) = 0;
 
+  // table[indices[i]] = in[i]. No index repeats.
+  virtual void scatter_rows(Tensor table, Tensor in, Tensor indices) = 0;
+
   // out = x / sqrt(mean(x^2) + epsilon) * weight. The weight is [1, width], and each run of
   // `width` columns of a row (the whole row, or a head) is normalised by itself.
   virtual void rms_norm(Tensor out, Tensor x, Tensor weight, double epsilon) = 0;
@@ -165,6 +168,10 @@ class Kernels {
   // values need not be wide here.
   virtual void attention_backward(AttentionGradients gradients, Tensor d_values,
                                   AttentionOutputs merged, AttentionInputs block) = 0;
+
+  // Attention for one token of each of several sequences: query i sees the rows seen[i] of the keys
+  // and values, and the mask is not used. `seen` is host memory, valid during the call only.
+  virtual void decode_attention(Tensor out, AttentionInputs cache, std::span<const Span> seen) = 0;
 
   // All wide, contiguous and of one shape.
   virtual void optimize(Tensor weights, Moments moments, Tensor gradients, Update update) = 0;

@@ -104,6 +104,10 @@ void Rehearsal::scatter_add_rows(Tensor /*table*/, Tensor in, Tensor indices, in
   launch({in, in, in, indices});
 }
 
+void Rehearsal::scatter_rows(Tensor /*table*/, Tensor in, Tensor indices) {
+  launch({in, in, indices});
+}
+
 void Rehearsal::rms_norm(Tensor out, Tensor x, Tensor weight, double /*epsilon*/) {
   launch({out, x, weight});
 }
@@ -147,6 +151,14 @@ void Rehearsal::attention_backward(AttentionGradients gradients, Tensor d_values
   launch({gradients.queries, gradients.keys, gradients.values, d_values, merged.values,
           block.queries, block.keys, block.values});
   count_attention(block, 5);
+}
+
+void Rehearsal::decode_attention(Tensor out, AttentionInputs cache, std::span<const Span> seen) {
+  launch({out, cache.queries});
+  for (const Span keys : seen) {
+    count(&Tally::kernel_bytes, 2 * cache.keys.slice(keys).bytes());
+    count(&Tally::attention_operations, 4 * keys.size() * out.columns());
+  }
 }
 
 void Rehearsal::optimize(Tensor weights, Moments moments, Tensor gradients, Update /*update*/) {

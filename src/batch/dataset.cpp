@@ -6,6 +6,7 @@
 
 #include "batch/order.h"
 #include "core/error.h"
+#include "core/random.h"
 #include "core/text.h"
 
 namespace longtune {
@@ -13,9 +14,9 @@ namespace {
 
 using Units = std::vector<std::vector<int64_t>>;
 
-Units each_alone(int64_t samples) {
-  Units units;
-  for (int64_t sample = 0; sample < samples; ++sample) units.push_back({sample});
+Units in_runs(int64_t samples, int64_t run) {
+  Units units(static_cast<size_t>(samples / run));
+  for (int64_t sample = 0; sample < samples; ++sample) units[sample / run].push_back(sample);
   return units;
 }
 
@@ -93,41 +94,87 @@ Dataset Dataset::subset(std::span<const int64_t> units) const {
   return subset;
 }
 
-Dataset Dataset::hold_out(int64_t count, uint64_t seed) {
-  std::vector<int64_t> order = shuffled(units(), seed);
+Dataset Dataset::move_first(std::vector<int64_t> order, int64_t count) {
   std::sort(order.begin() + count, order.end());
   Dataset held = subset(std::span{order}.first(static_cast<size_t>(count)));
   *this = subset(std::span{order}.subspan(static_cast<size_t>(count)));
   return held;
 }
 
-void DatasetBuilder::add(std::span<const int32_t> ids, std::span<const int32_t> labels,
-                         std::string_view place) {
+Dataset Dataset::hold_out(int64_t count, uint64_t seed) {
+  return move_first(shuffled(units(), seed), count);
+}
+
+Dataset Dataset::hold_out_prompts(int64_t count, uint64_t seed) {
+  std::vector<uint64_t> lots;
+  for (int64_t unit = 0; unit < units(); ++unit) {
+    const Sample first = samples_[members_of(unit).front()];
+    lots.push_back(std::accumulate(first.ids, first.ids + first.prompt_length(), seed,
+                                   [](uint64_t key, int32_t id) { return derive(key, id); }));
+  }
+  std::vector<int64_t> order = in_order(units());
+  std::ranges::stable_sort(order, {}, [&](int64_t unit) { return lots[unit]; });
+  while (count < units() && lots[order[count]] == lots[order[count - 1]]) ++count;
+  return move_first(std::move(order), count < units() ? count : 0);
+}
+
+Sample checked_sample(std::span<const int32_t> ids, std::span<const int32_t> labels,
+                      std::string_view place, int64_t vocabulary) {
   if (ids.size() != labels.size()) {
     refuse("{}: {} ids come with {} labels.", place, ids.size(), labels.size());
   }
   const auto check = [&](int32_t token, std::string_view kind) {
-    if (token >= 0 && token < rules_.vocabulary) return;
+    if (token >= 0 && token < vocabulary) return;
     refuse(
         "{}: the {} {} is outside the model's vocabulary of {}. Is the tokenizer the model's own?",
-        place, kind, token, grouped(rules_.vocabulary));
+        place, kind, token, grouped(vocabulary));
   };
   for (const int32_t id : ids) check(id, "token id");
   for (const int32_t label : labels) {
     if (label != no_label) check(label, "label");
   }
-  ++rows_;
+  return {std::ssize(ids), ids.data(), labels.data()};
+}
 
-  Sample sample{std::ssize(ids), ids.data(), labels.data()};
-  if (rules_.packing == Packing::wrapped) return samples_.add(sample);
-  const int64_t excess = sample.length - rules_.max_length.value_or(sample.length);
-  if (excess > 0) {
-    const int64_t start = rules_.truncation == Truncation::keep_end ? excess : 0;
-    sample = {sample.length - excess, sample.ids + start, sample.labels + start};
-    ++cut_rows_;
-    cut_tokens_ += excess;
+void DatasetBuilder::add(std::span<const int32_t> ids, std::span<const int32_t> labels,
+                         std::string_view place) {
+  const Sample sample = checked_sample(ids, labels, place, rules_.vocabulary);
+  if (rules_.pairs && first_of_pair_.size() == 0) return first_of_pair_.add(sample);
+  ++rows_;
+  if (rules_.pairs) return add_pair(std::exchange(first_of_pair_, {})[0], sample, place);
+  rules_.packing == Packing::wrapped ? samples_.add(sample) : keep_if_trained(cut(sample));
+}
+
+Sample DatasetBuilder::cut(Sample sample, int64_t skipped) {
+  const int64_t length =
+      std::min(sample.length - skipped, rules_.max_length.value_or(sample.length));
+  const bool keeps_end = rules_.truncation == Truncation::keep_end && !rules_.max_prompt_length;
+  cut_rows_ += length < sample.length ? 1 : 0;
+  cut_tokens_ += sample.length - length;
+  return sample.slice(Span{0, length}.shifted(keeps_end ? sample.length - length : skipped));
+}
+
+void DatasetBuilder::add_pair(Sample chosen, Sample rejected, std::string_view place) {
+  for (const Sample& sample : {chosen, rejected}) {
+    if (sample.trained_tokens() > 0) continue;
+    refuse(
+        "{}: an answer has no token of its own after the prompt's {}. Fill it in, or remove the "
+        "row.",
+        place, grouped(sample.prompt_length()));
   }
-  keep_if_trained(sample);
+  const int64_t longer = std::max(chosen.length, rejected.length);
+  int64_t skipped = 0;
+  if (rules_.max_prompt_length && longer > rules_.max_length.value_or(longer)) {
+    skipped = std::max<int64_t>(chosen.prompt_length() - *rules_.max_prompt_length, 0);
+  }
+  chosen = cut(chosen, skipped);
+  rejected = cut(rejected, std::min(skipped, rejected.length));
+  if (chosen.trained_tokens() == 0 || rejected.trained_tokens() == 0) {
+    ++dropped_;
+    return;
+  }
+  samples_.add(chosen);
+  samples_.add(rejected);
 }
 
 void DatasetBuilder::keep_if_trained(Sample sample) {
@@ -151,8 +198,9 @@ void DatasetBuilder::cut_into_blocks() {
 Dataset DatasetBuilder::finish(std::string_view name) {
   if (rules_.packing == Packing::wrapped) cut_into_blocks();
   if (samples_.size() == 0) refuse("{} has no token to train on ({}).", name, counts());
-  const Units units = rules_.packing == Packing::best_fit ? best_fit(samples_, *rules_.max_length)
-                                                          : each_alone(samples_.size());
+  const Units units = rules_.packing == Packing::best_fit
+                          ? best_fit(samples_, *rules_.max_length)
+                          : in_runs(samples_.size(), rules_.pairs ? 2 : 1);
   return {std::move(samples_), units};
 }
 
@@ -169,8 +217,9 @@ std::string DatasetBuilder::counts() const {
                         counted(cut_rows_, "sample"), counted(cut_tokens_, "token"));
   }
   if (dropped_ > 0) {
+    const char* unit = rules_.packing == Packing::wrapped ? "block" : "sample";
     text += fmt::format("; dropped {} with no token to train on",
-                        counted(dropped_, rules_.packing == Packing::wrapped ? "block" : "sample"));
+                        counted(dropped_, rules_.pairs ? "pair" : unit));
   }
   if (remainder_tokens_ > 0) {
     text += fmt::format("; dropped the last {}, short of a block of {}",

@@ -17,9 +17,18 @@ struct DataRules {
   std::optional<int64_t> max_length;  // packing needs one
   Truncation truncation = Truncation::keep_start;
   Packing packing = Packing::none;
+  // A row is two samples in turn: a prompt with its chosen answer, and with its rejected one.
+  bool pairs = false;
+  // If set, a pair that is too long keeps so many of its prompt's last tokens, and then the start.
+  std::optional<int64_t> max_prompt_length;
 };
 
-// Samples, grouped into the units that a batch size counts: each by itself, or a packed row.
+// Refuses a token outside the vocabulary, and labels of another number than the ids.
+Sample checked_sample(std::span<const int32_t> ids, std::span<const int32_t> labels,
+                      std::string_view place, int64_t vocabulary);
+
+// Samples, grouped into the units that a batch size counts: each by itself, a pair, or a
+// packed row.
 class Dataset {
  public:
   Dataset() = default;
@@ -34,6 +43,9 @@ class Dataset {
 
   // Moves `count` units, chosen by the seed, to a data set of their own.
   Dataset hold_out(int64_t count, uint64_t seed);
+  // The same, but the units of a prompt stay together, and the prompt alone decides their lot. None
+  // moves if none would stay.
+  Dataset hold_out_prompts(int64_t count, uint64_t seed);
 
   // As TokenStore has it.
   template <typename Visit>
@@ -46,6 +58,7 @@ class Dataset {
  private:
   std::span<const int64_t> members_of(int64_t unit) const;
   Dataset subset(std::span<const int64_t> units) const;
+  Dataset move_first(std::vector<int64_t> order, int64_t count);
 
   TokenStore samples_;
   std::vector<int64_t> members_;  // the samples of all units, one unit after another
@@ -65,12 +78,15 @@ class DatasetBuilder {
   std::string summary(std::string_view name, const Dataset& finished) const;
 
  private:
+  Sample cut(Sample sample, int64_t skipped = 0);
+  void add_pair(Sample chosen, Sample rejected, std::string_view place);
   void keep_if_trained(Sample sample);
   void cut_into_blocks();
   std::string counts() const;
 
   DataRules rules_;
   TokenStore samples_;
+  TokenStore first_of_pair_;
   int64_t rows_ = 0;
   int64_t cut_rows_ = 0;
   int64_t cut_tokens_ = 0;

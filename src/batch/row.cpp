@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <set>
 
-#include "batch/order.h"
 #include "core/error.h"
 
 namespace longtune {
@@ -15,14 +14,11 @@ struct Bin {
   double cost = 0;
 };
 
-// The longest sample first, each into the cheapest row that has room for it.
-std::vector<Bin> fill_bins(std::span<const Sample> step, const Layout& layout, const Cost& cost) {
-  const auto length = [&](int64_t sample) { return step[static_cast<size_t>(sample)].length; };
-  std::vector<int64_t> order = in_order(std::ssize(step));
-  std::stable_sort(order.begin(), order.end(),
-                   [&](int64_t a, int64_t b) { return length(a) > length(b); });
+// The longest unit first, each into the cheapest row that has room for it.
+std::vector<Bin> fill_bins(std::vector<Bin> units, const Layout& layout) {
+  std::ranges::stable_sort(units, std::greater<>{}, &Bin::tokens);
   int64_t tokens = 0;
-  for (const Sample& sample : step) tokens += sample.length;
+  for (const Bin& unit : units) tokens += unit.tokens;
 
   std::vector<Bin> bins;
   std::set<std::pair<double, size_t>> open;  // by cost
@@ -33,19 +29,19 @@ std::vector<Bin> fill_bins(std::span<const Sample> step, const Layout& layout, c
     }
   };
   add_bins(divide_up(tokens, layout.row_tokens));
-  for (const int64_t sample : order) {
-    ensure(length(sample) > 0 && length(sample) <= layout.row_tokens, "every sample fits a row");
+  for (const Bin& unit : units) {
+    ensure(unit.tokens > 0 && unit.tokens <= layout.row_tokens, "every sample fits a row");
     const auto has_room = [&](const auto& entry) {
-      return bins[entry.second].tokens + length(sample) <= layout.row_tokens;
+      return bins[entry.second].tokens + unit.tokens <= layout.row_tokens;
     };
     if (std::none_of(open.begin(), open.end(), has_room)) add_bins(1);
     const size_t index =
         open.extract(std::find_if(open.begin(), open.end(), has_room)).value().second;
     Bin& bin = bins[index];
-    bin.members.push_back(sample);
-    bin.tokens += length(sample);
-    bin.cost += cost(length(sample));
-    if (bin.tokens + length(order.back()) <= layout.row_tokens) open.emplace(bin.cost, index);
+    bin.members.insert(bin.members.end(), unit.members.begin(), unit.members.end());
+    bin.tokens += unit.tokens;
+    bin.cost += unit.cost;
+    if (bin.tokens + units.back().tokens <= layout.row_tokens) open.emplace(bin.cost, index);
   }
   return bins;
 }
@@ -66,8 +62,15 @@ Row::Row(std::span<const Sample> step, std::vector<int64_t> members, const Layou
       deal_(boundaries_.back(), layout) {}
 
 std::vector<Row> rows_of(int64_t place, std::span<const Sample> step, const Layout& layout,
-                         const Cost& cost) {
-  std::vector<Bin> bins = fill_bins(step, layout, cost);
+                         const Cost& cost, int64_t together) {
+  std::vector<Bin> units(static_cast<size_t>(divide_up(std::ssize(step), together)));
+  for (int64_t sample = 0; sample < std::ssize(step); ++sample) {
+    Bin& unit = units[sample / together];
+    unit.members.push_back(sample);
+    unit.tokens += step[sample].length;
+    unit.cost += cost(step[sample].length);
+  }
+  std::vector<Bin> bins = fill_bins(std::move(units), layout);
   std::stable_sort(bins.begin(), bins.end(),
                    [](const Bin& a, const Bin& b) { return a.cost > b.cost; });
   std::vector<Row> rows;

@@ -30,9 +30,10 @@ class Row {
 using Cost = std::function<double(int64_t)>;
 
 // The rows of a step that fall to one place on the data axis. All places get equally many, and the
-// rows that run side by side cost about the same. The first place has the costliest.
+// rows that run side by side cost about the same. The first place has the costliest. Each run of
+// `together` samples stays in one row, which must have room for it.
 std::vector<Row> rows_of(int64_t place, std::span<const Sample> step, const Layout& layout,
-                         const Cost& cost);
+                         const Cost& cost, int64_t together = 1);
 
 // The most tokens that one rank holds of all its rows, in a step of so many.
 int64_t most_held_of_step(int64_t step_tokens, const Layout& layout);

@@ -5,7 +5,6 @@
 namespace longtune {
 
 int64_t TokenWriter::write(Tensor table, const Row& row, Span tile) const {
-  const auto is_own = [&](int32_t token) { return vocabulary.holds({token, token + 1}); };
   const auto first_id = static_cast<int32_t>(vocabulary.begin);
   const auto boundaries = row.boundaries();
   auto start = std::upper_bound(boundaries.begin(), boundaries.end(), tile.begin) - 1;
@@ -16,26 +15,32 @@ int64_t TokenWriter::write(Tensor table, const Row& row, Span tile) const {
     const Sample& sample = step[static_cast<size_t>(member)];
     const int64_t position = tile.begin + at - *start;
 
-    const int32_t id = sample.ids[position];
-    auto* entry = table.row<int32_t>(at);
-    entry[TokenTable::id] = is_own(id) ? id - first_id : 0;
-    entry[TokenTable::learned_id] =
-        is_own(id) && id != padding_token ? id - first_id : TokenTable::skipped;
-    entry[TokenTable::own_row] = is_own(id) ? at : TokenTable::skipped;
-    entry[TokenTable::position] = static_cast<int32_t>(position);
-    entry[TokenTable::sample] = static_cast<int32_t>(member);
+    write_token(table, at, sample.ids[position], position, member);
 
     const int32_t target = sample.target(position);
     if (target == no_label) continue;
     auto* listed = table.row<int32_t>(trained);
     listed[TokenTable::trained_row] = at;
+    const bool is_own = vocabulary.holds({target, target + 1});
     listed[TokenTable::target] =
-        is_own(target) ? target - first_id : static_cast<int32_t>(vocabulary.size());
+        is_own ? target - first_id : static_cast<int32_t>(vocabulary.size());
     listed[TokenTable::loss_weight] = std::bit_cast<int32_t>(loss_weight);
-    listed[TokenTable::own_loss] = is_own(target) ? trained : TokenTable::skipped;
+    listed[TokenTable::own_loss] = is_own ? trained : TokenTable::skipped;
     ++trained;
   }
   return trained;
+}
+
+void TokenWriter::write_token(Tensor table, int32_t at, int32_t id, int64_t position,
+                              int64_t sample) const {
+  const bool is_own = vocabulary.holds({id, id + 1});
+  const auto own_id = static_cast<int32_t>(id - vocabulary.begin);
+  auto* entry = table.row<int32_t>(at);
+  entry[TokenTable::id] = is_own ? own_id : 0;
+  entry[TokenTable::learned_id] = is_own && id != padding_token ? own_id : TokenTable::skipped;
+  entry[TokenTable::own_row] = is_own ? at : TokenTable::skipped;
+  entry[TokenTable::position] = static_cast<int32_t>(position);
+  entry[TokenTable::sample] = static_cast<int32_t>(sample);
 }
 
 }  // namespace longtune

@@ -20,7 +20,8 @@ class TokenTable {
     target,
     loss_weight,
     own_loss,
-    columns
+    columns,
+    cache_row = sample  // Generation has no dropout, which is all that kernels use `sample` for.
   };
   static constexpr int32_t skipped = -1;
 
@@ -33,6 +34,8 @@ class TokenTable {
   Tensor own_rows() const { return column(own_row); }
   Tensor positions() const { return column(position); }  // within the sample
   Tensor samples() const { return column(sample); }      // within the step
+
+  Tensor cache_rows() const { return column(cache_row); }
 
   // The rest list only the tile's trained tokens, from the top.
   Tensor trained_rows() const { return column(trained_row); }
@@ -57,6 +60,8 @@ struct TokenWriter {
 
   // Fills the host tensor `table` for these tokens of the row. Returns how many are trained.
   int64_t write(Tensor table, const Row& row, Span tile) const;
+  // One row of it, but for the list of trained tokens.
+  void write_token(Tensor table, int32_t at, int32_t id, int64_t position, int64_t sample) const;
 };
 
 }  // namespace longtune

@@ -1,6 +1,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -42,6 +43,22 @@ class PythonFront final : public Front {
   bool save_changed_tokenizer(const Path& tokenizer_folder, const Path& to_folder) override {
     return call<bool>("save_changed_tokenizer", tokenizer_folder, to_folder);
   }
+
+  std::optional<int32_t> end_token(const Path& tokenizer_folder) override {
+    return call<std::optional<int32_t>>("end_token", tokenizer_folder);
+  }
+
+  int64_t open_answers() override { return call<int64_t>("open_answers"); }
+
+  void take_answer(std::span<const int32_t> ids, bool ended) override {
+    call("take_answer", std::vector<int32_t>{ids.begin(), ids.end()}, ended);
+  }
+
+  std::vector<int32_t> next_prompt(const Path& tokenizer_folder) override {
+    return call<std::vector<int32_t>>("next_prompt", tokenizer_folder);
+  }
+
+  void take_token(int32_t id) override { call("take_token", id); }
 
   void say(std::string_view text) override { tell("say", text); }
   void warn(std::string_view text) override { tell("warn", text); }
@@ -116,7 +133,7 @@ NB_MODULE(_engine, module) {
     return longtune::json_text(longtune::parse_command_line(words));
   });
   module.def("check_options", [](const std::string& command, const std::string& options) {
-    const longtune::Options checked{longtune::find_command(command),
+    const longtune::Options checked{longtune::find_call(command),
                                     longtune::parse_json(options, "The options")};
   });
   module.def("options_page", longtune::options_page);

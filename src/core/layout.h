@@ -13,8 +13,9 @@ enum class Keep {
   all,        // whatever took a matrix product to make
   attention,  // its input, and attention's output and log-sum-exp
   input,
+  nothing,  // There is no backward.
 };
-inline constexpr std::array<std::string_view, 3> keep_names{"all", "attention", "input"};
+inline constexpr std::array<std::string_view, 4> keep_names{"all", "attention", "input", "nothing"};
 
 // Where a buffer lives while no kernel is using it, nearest first.
 using Home = Space;
@@ -32,24 +33,27 @@ struct Homes {
 
 // How many devices share each kind of work. Their product is all devices.
 struct Mesh {
-  int64_t data = 1;     // the rows of a step
-  int64_t context = 1;  // the tokens of a row
-  int64_t tensor = 1;   // the heads, the MLP's width and the vocabulary
+  int64_t data = 1;      // the rows of a step
+  int64_t context = 1;   // the tokens of a row
+  int64_t tensor = 1;    // the heads, the MLP's width and the vocabulary
+  int64_t pipeline = 1;  // the layers; only in generation
 
-  int64_t devices() const { return data * context * tensor; }
+  int64_t devices() const { return data * context * tensor * pipeline; }
   bool operator==(const Mesh&) const = default;
 };
 
 // How a job is laid out in memory. It decides speed and size, and never the answer.
 struct Layout {
   int64_t tile_tokens = 0;  // the most that row-wise work and an attention block take at once
-  int64_t row_tokens = 0;   // the most that go through the layers together
+  int64_t row_tokens = 0;   // the most that go through the layers together, or are cached
   Keep keep = Keep::all;
   Homes homes;
   Mesh mesh;
   int64_t query_tiles = 1;  // that stay on the device while the keys stream past
   // So many of the last layers have the device as their home, whatever `homes` says of the rest.
   int64_t resident_layers = 0;
+
+  bool learns() const { return keep != Keep::nothing; }
 
   // The tiles of keys that travel together. A ring's come in pairs, of which every rank sees
   // equally much.

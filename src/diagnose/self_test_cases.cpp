@@ -56,6 +56,12 @@ std::vector<NamedCase> elementwise_cases() {
          t.kernels().scatter_add_rows(t.updated(narrow, tile, in_float32), t.input(narrow, tile),
                                       reversed, -1);
        }},
+      {"scatter_rows",
+       [](Trial& t) {
+         const Tensor odd = t.indices(tokens, [](int64_t row) { return 2 * row + 1; });
+         t.kernels().scatter_rows(t.updated(narrow, {2 * tokens, tile.columns}, exact),
+                                  t.input(narrow, tile), odd);
+       }},
       {"swiglu",
        [](Trial& t) {
          t.kernels().swiglu(t.output(narrow, tile, in_float32),
@@ -211,6 +217,16 @@ struct AttentionCase {
   }
 };
 
+void decode_case(Trial& t, std::vector<Span> seen) {
+  const Extent by_query{std::ssize(seen), 4 * head_dim};
+  const Tensor both = t.input(narrow, {400, 4 * head_dim});
+  t.kernels().decode_attention(
+      t.output(narrow, by_query, in_float32),
+      {t.input(narrow, by_query, t.random(-3, 3)), both.slice_columns({0, 2 * head_dim}),
+       both.slice_columns({2 * head_dim, 4 * head_dim}), head_dim},
+      seen);
+}
+
 std::vector<NamedCase> attention_cases() {
   // More samples than one call of flash attention takes, some of one token.
   static const auto boundaries = [] {
@@ -223,6 +239,14 @@ std::vector<NamedCase> attention_cases() {
   }();
   const int64_t packed = boundaries.back();
   return {
+      {"decode_attention",
+       [](Trial& t) {
+         decode_case(t, {{0, 1}, {5, 75}});
+       }},
+      {"decode_attention",
+       [](Trial& t) {
+         decode_case(t, {{3, 390}, {390, 392}});
+       }},
       {"merge_attention", AttentionCase{tokens, 50, {}}, "attention"},
       {"attention", AttentionCase{150, 150, {.right = 0}, 128}},
       {"attention", AttentionCase{150, 70, {}}},

@@ -11,6 +11,11 @@ int64_t Sample::trained_tokens() const {
   return length - 1 - (labels == nullptr ? 0 : std::count(labels + 1, labels + length, no_label));
 }
 
+int64_t Sample::prompt_length() const {
+  return std::find_if(labels, labels + length, [](int32_t label) { return label != no_label; }) -
+         labels;
+}
+
 void TokenStore::add(Sample sample) {
   ids_.insert(ids_.end(), sample.ids, sample.ids + sample.length);
   labels_.insert(labels_.end(), sample.labels, sample.labels + sample.length);

@@ -4,6 +4,8 @@
 #include <span>
 #include <vector>
 
+#include "core/span.h"
+
 namespace longtune {
 
 inline constexpr int32_t no_label = -100;
@@ -19,6 +21,11 @@ struct Sample {
     return position + 1 < length ? labels[position + 1] : no_label;
   }
   int64_t trained_tokens() const;
+  // The tokens before the first that has a label.
+  int64_t prompt_length() const;
+  Sample slice(Span tokens) const {
+    return {tokens.size(), ids + tokens.begin, labels + tokens.begin};
+  }
 };
 
 // The samples of a data set, end to end.

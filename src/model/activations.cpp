@@ -24,6 +24,10 @@ Lifetime kept_from(Activation::Room room, Keep least, Lifetime otherwise) {
   return room.layout.keep <= least ? Lifetime::kept : otherwise;
 }
 
+int64_t for_backward(Activation::Room room, int64_t width) {
+  return room.layout.learns() ? width : 0;
+}
+
 }  // namespace
 
 Activation::Activation(Room room, const Spec& spec)
@@ -38,7 +42,8 @@ Tiled Activation::of(int64_t layer) {
 
 Activations::Activations(Activation::Room room, const Architecture& model,
                          const Precision& precision)
-    : input(room, {"input", Lifetime::kept, precision.narrow, model.config.hidden}),
+    : input(room,
+            {"input", Lifetime::kept, precision.narrow, for_backward(room, model.config.hidden)}),
       before_norm(room, {"before_norm", kept_from(room, Keep::all, Lifetime::layer),
                          precision.narrow, model.attention.before_norm_width()}),
       queries(room, {"queries", kept_from(room, Keep::all, Lifetime::layer), precision.narrow,
@@ -56,9 +61,11 @@ Activations::Activations(Activation::Room room, const Architecture& model,
       gate_up(room, {"gate_up", kept_from(room, Keep::all, Lifetime::tile), precision.narrow,
                      2 * model.mlp.width()}),
       stream(room, {"stream", Lifetime::layer, precision.narrow, model.config.hidden}),
-      d_attention(room, {"d_attention", Lifetime::layer, precision.narrow,
-                         model.attention.query_width(), room.layout.group_tokens()}),
-      d_keys_values(room, {"d_keys_values", Lifetime::layer, precision.wide,
-                           2 * model.attention.key_width(), room.layout.hand_tokens()}) {}
+      d_attention(room,
+                  {"d_attention", Lifetime::layer, precision.narrow,
+                   for_backward(room, model.attention.query_width()), room.layout.group_tokens()}),
+      d_keys_values(
+          room, {"d_keys_values", Lifetime::layer, precision.wide,
+                 for_backward(room, 2 * model.attention.key_width()), room.layout.hand_tokens()}) {}
 
 }  // namespace longtune

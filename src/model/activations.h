@@ -31,6 +31,7 @@ class Activation {
   Activation(Room room, const Spec& spec);
 
   bool kept() const { return lifetime_ == Lifetime::kept; }
+  bool empty() const { return store_.empty(); }
   Tiled of(int64_t layer);
 
  private:
@@ -43,6 +44,9 @@ class Activation {
 // computes again whatever is not kept.
 struct Activations {
   Activations(Activation::Room room, const Architecture& model, const Precision& precision);
+
+  // Without a backward, each layer's output replaces its input in the stream.
+  Tiled input_of(int64_t layer) { return (input.empty() ? stream : input).of(layer); }
 
   Activation input;
   Activation before_norm;

@@ -3,15 +3,30 @@
 namespace longtune {
 namespace {
 
-std::vector<std::string> vocabulary_stages(const ModelConfig& model) {
-  std::vector<std::string> stages{"model.embed_tokens"};
-  if (!model.tied_embeddings) stages.emplace_back(head_name);
+// The two ends have the vocabulary too, so the middle gets the larger shares.
+Span own_layers(const ModelConfig& model, Share pipeline) {
+  const int64_t each = model.layers() / pipeline.count;
+  const auto start = [&](int64_t index) {
+    return index * each + std::clamp<int64_t>(index - 1, 0, model.layers() % pipeline.count);
+  };
+  return {start(pipeline.index), start(pipeline.index + 1)};
+}
+
+ModelConfig with_only(Span layers, ModelConfig model) {
+  model.windows = {model.windows.begin() + layers.begin, model.windows.begin() + layers.end};
+  return model;
+}
+
+std::vector<std::string> vocabulary_stages(bool tied, bool embeds, bool predicts) {
+  std::vector<std::string> stages;
+  if (embeds || (predicts && tied)) stages.emplace_back("model.embed_tokens");
+  if (predicts && !tied) stages.emplace_back(head_name);
   return stages;
 }
 
-std::vector<std::string> layer_stages(const ModelConfig& model) {
+std::vector<std::string> layer_stages(Span layers) {
   std::vector<std::string> stages;
-  for (int64_t layer = 0; layer < model.layers(); ++layer) {
+  for (int64_t layer = layers.begin; layer < layers.end; ++layer) {
     stages.push_back("model.layers." + std::to_string(layer));
   }
   return stages;
@@ -19,12 +34,15 @@ std::vector<std::string> layer_stages(const ModelConfig& model) {
 
 }  // namespace
 
-Architecture::Architecture(ModelConfig model, std::optional<Lora> adapter, Share share)
-    : config(std::move(model)),
+Architecture::Architecture(const ModelConfig& model, std::optional<Lora> adapter, Portion part)
+    : portion(part),
+      config(with_only(own_layers(model, part.pipeline), model)),
       lora(std::move(adapter)),
-      vocabulary_table(vocabulary_stages(config), !lora, share),
-      layer_table(layer_stages(config), !lora, share),
-      final_norm_table({"model.norm"}, !lora, share),
+      vocabulary_table(vocabulary_stages(config.tied_embeddings, embeds(), predicts()),
+                       !lora && !part.frozen, part.tensor),
+      layer_table(layer_stages(own_layers(model, part.pipeline)), !lora && !part.frozen,
+                  part.tensor),
+      final_norm_table({"model.norm"}, !lora && !part.frozen, part.tensor),
       embedding(
           vocabulary_table.declare("weight", {config.vocabulary, config.hidden},
                                    {Split::rows, vocabulary_table.granule_for(config.vocabulary)})),

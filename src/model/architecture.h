@@ -5,11 +5,21 @@
 
 namespace longtune {
 
+// The part of a model that one rank computes.
+struct Portion {
+  Share tensor;
+  Share pipeline;  // The first has the embedding, and the last the head.
+  bool frozen = false;
+};
+
 // A model's modules and the weights that they declare. It holds no values, so planning, training
 // and merging share one. With `lora` only the adapter is trained, and without it everything. Its
-// modules compute one share of the tensor axis.
+// config lists only the layers of its portion.
 struct Architecture {
-  Architecture(ModelConfig model, std::optional<Lora> adapter, Share share = {});
+  Architecture(const ModelConfig& model, std::optional<Lora> adapter, Portion part = {});
+
+  bool embeds() const { return portion.pipeline.index == 0; }
+  bool predicts() const { return portion.pipeline.index + 1 == portion.pipeline.count; }
 
   // The head is the embedding's own stage when the two are tied.
   static constexpr int64_t embedding_stage = 0;
@@ -32,6 +42,7 @@ struct Architecture {
   // About the multiply-adds of a sample's forward.
   double cost_of(int64_t length) const;
 
+  Portion portion;
   ModelConfig config;
   std::optional<Lora> lora;
   WeightTable vocabulary_table;

@@ -23,10 +23,9 @@ std::vector<int64_t> layer_kinds(const std::vector<Window>& windows, int64_t res
 Decoder::Decoder(Device& device, const Architecture& model, const Precision& precision,
                  const Layout& layout, const Group& shards)
     : model_(model),
-      vocabulary_({device, precision, layout.homes, shards}, model.vocabulary_table),
-      layers_({device, precision, layout.homes, shards, 2, layout.resident_layers},
-              model.layer_table),
-      final_norm_({device, precision, layout.homes, shards}, model.final_norm_table),
+      vocabulary_({device, precision, layout, shards}, model.vocabulary_table),
+      layers_({device, precision, layout, shards, 2, layout.resident_layers}, model.layer_table),
+      final_norm_({device, precision, layout, shards}, model.final_norm_table),
       activations_({device, layout, model.config.layers()}, model, precision),
       layer_kinds_(layer_kinds(model.config.windows, layout.resident_layers)) {
   const std::vector<double>& frequencies = model.config.rotary.frequencies;
@@ -37,13 +36,13 @@ Decoder::Decoder(Device& device, const Architecture& model, const Precision& pre
 }
 
 void Decoder::forward(const Pass& pass) {
-  {
+  if (model_.embeds()) {
     const StageWeights weights =
         vocabulary_.acquire({Architecture::embedding_stage}, Direction::forward);
     pass.each_tile([&](const Tile& tile) {
       const Lease tokens = pass.token_table.read(tile);
       embed({pass, weights, TokenTable{tokens}, pass.layout.tile_tokens},
-            activations_.input.of(0).write(tile));
+            activations_.input_of(0).write(tile));
     });
   }
   run_layers(pass, Direction::forward);

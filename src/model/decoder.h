@@ -15,7 +15,8 @@ class Decoder {
 
   const Architecture& model() const { return model_; }
 
-  // Leaves the last layer's output in the stream.
+  // Leaves the last layer's output in the stream. A portion without the embedding starts from the
+  // stream.
   void forward(const Pass& pass);
   // Takes that output's gradient from the stream, and adds to the weights' gradients.
   void backward(const Pass& pass);

@@ -12,7 +12,7 @@ void Layer::each_tile(Body body) const {
 
 void Layer::forward() const {
   project();
-  attention().forward(pass_);
+  attend();
   each_tile([&](const Work& work, const Tile& tile) {
     const Lease middle = own(activations_.middle).write(tile);
     const Lease gate_up = own(activations_.gate_up).write(tile);
@@ -23,7 +23,7 @@ void Layer::forward() const {
 
 void Layer::backward() const {
   if (!activations_.queries.kept()) project();
-  if (!activations_.attended.kept()) attention().forward(pass_);
+  if (!activations_.attended.kept()) attend();
   each_tile([&](const Work& work, const Tile& tile) {
     const Lease attended = own(activations_.attended).read(tile);
     const Lease middle = own(activations_.middle).read(tile);
@@ -44,8 +44,16 @@ void Layer::project() const {
     Scratch scratch = work.scratch();
     model_.attention.project(
         work, {own(activations_.queries).write(tile), own(activations_.keys_values).write(tile)},
-        own(activations_.before_norm).write(tile), own(activations_.input).read(tile),
-        rotary_table(work, scratch));
+        own(activations_.before_norm).write(tile), input().read(tile), rotary_table(work, scratch));
+  });
+}
+
+void Layer::attend() const {
+  if (!pass_.cached_attention) return attention().forward(pass_);
+  pass_.each_tile([&](const Tile& tile) {
+    pass_.cached_attention(weights_.stage, own(activations_.attended).write(tile),
+                           own(activations_.queries).read(tile),
+                           own(activations_.keys_values).read(tile));
   });
 }
 
@@ -55,20 +63,19 @@ void Layer::project_backward() const {
     model_.attention.project_backward(
         work, own(activations_.stream).update(tile),
         {own(activations_.d_attention).read(tile), own(activations_.d_keys_values).read(tile)},
-        own(activations_.before_norm).read(tile), own(activations_.input).read(tile),
-        rotary_table(work, scratch));
+        own(activations_.before_norm).read(tile), input().read(tile), rotary_table(work, scratch));
   });
 }
 
 void Layer::widen(const Work& work, const Tile& tile, Tensor middle, Tensor gate_up,
                   Tensor attended) const {
   model_.attention.output().forward(work, middle, attended);
-  model_.mlp.widen(work, gate_up, middle, own(activations_.input).read(tile));
+  model_.mlp.widen(work, gate_up, middle, input().read(tile));
 }
 
 Tiled Layer::output() const {
   const int64_t next = weights_.stage + 1;
-  return next < model_.config.layers() ? activations_.input.of(next) : own(activations_.stream);
+  return next < model_.config.layers() ? activations_.input_of(next) : own(activations_.stream);
 }
 
 RowAttention Layer::attention() const {

@@ -5,20 +5,22 @@ namespace longtune {
 WeightBank::WeightBank(const Room& room, const WeightTable& table)
     : table_(table),
       wide_(room.precision.wide),
-      optimizer_home_(room.homes.optimizer),
+      optimizer_home_(room.layout.homes.optimizer),
       resident_stages_(room.resident_stages),
       frozen_sharding_(room.shards, table.stages(), table.frozen_values()),
       trained_sharding_(room.shards, table.stages(), table.trained_values()),
       frozen_(room.device, frozen_sharding_,
-              {"frozen weights", Part::weights, room.homes.weights, room.precision.frozen,
+              {"frozen weights", Part::weights, room.layout.homes.weights, room.precision.frozen,
                room.slots, resident_stages_}),
       trained_(room.device, trained_sharding_,
-               {"trained weights", Part::weights, room.homes.weights, room.precision.narrow,
+               {"trained weights", Part::weights, room.layout.homes.weights, room.precision.narrow,
                 room.slots, resident_stages_}),
-      gradients_(room.device, trained_sharding_,
-                 {"gradients", Part::gradients, room.homes.gradients, wide_, room.slots,
+      gradients_(room.device,
+                 room.layout.learns() ? trained_sharding_ : Sharding{room.shards, 0, 0},
+                 {"gradients", Part::gradients, room.layout.homes.gradients, wide_, room.slots,
                   resident_stages_}),
-      masters_(room.device, optimizer_spec("masters", room.precision.narrow != wide_)) {}
+      masters_(room.device,
+               optimizer_spec("masters", room.layout.learns() && room.precision.narrow != wide_)) {}
 
 StageWeights WeightBank::acquire(Stage stage, Direction direction) {
   return {stage.index, frozen_.acquire(stage), trained_.acquire(stage),

@@ -42,7 +42,7 @@ class WeightBank {
   struct Room {
     Device& device;
     const Precision& precision;
-    const Homes& homes;
+    const Layout& layout;
     const Group& shards;
     int slots = 1;                // the stages that can be brought to the device at once
     int64_t resident_stages = 0;  // the last, whose home is the device

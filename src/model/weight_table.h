@@ -10,7 +10,7 @@ namespace longtune {
 // Where a weight's first values come from.
 enum class Origin { model, lora_down, lora_up };
 
-// A rank's place on the tensor axis.
+// A rank's place on an axis of the mesh.
 struct Share {
   int64_t index = 0;
   int64_t count = 1;

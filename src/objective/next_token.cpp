@@ -40,7 +40,7 @@ struct Scorer {
 
   // A loss is right only in the share that has its target. In the backward direction, `hidden`
   // becomes its own gradient.
-  void score(Tensor losses, Tensor hidden, Direction direction) const {
+  void score(Tensor losses, Tensor hidden, Tensor weights, Direction direction) const {
     Kernels& kernels = head.kernels();
     const bool backward = direction == Direction::backward;
     const Span words{0, model.head.outputs()};
@@ -58,7 +58,7 @@ struct Scorer {
       hear_other_shares(head, logits.slice_columns(words), logits.slice_columns(others));
     }
     kernels.cross_entropy(losses, backward ? d_logits : Tensor{}, logits, head.tokens.targets(),
-                          head.tokens.loss_weights());
+                          weights);
     if (!backward) return;
     model.head.backward(head, d_normed, d_logits.slice_columns(words), normed);
     head.sum_shares(d_normed);
@@ -75,7 +75,8 @@ int64_t tokens_scored_at_once(const Layout& layout, int64_t vocabulary) {
   return std::min(layout.tile_tokens, std::max(step, most_logits / vocabulary / step * step));
 }
 
-void add_next_token_loss(Tensor total, const Pass& pass, Decoder& decoder, Direction direction) {
+void score_tokens(Tensor total, Store& terms, const Pass& pass, Decoder& decoder,
+                  Direction direction) {
   const Architecture& model = decoder.model();
   const StageWeights norm = decoder.final_norm().acquire({0}, direction);
   const StageWeights head = decoder.vocabulary().acquire({model.head_stage()}, direction);
@@ -83,7 +84,8 @@ void add_next_token_loss(Tensor total, const Pass& pass, Decoder& decoder, Direc
   const bool backward = direction == Direction::backward;
 
   pass.each_tile([&](const Tile& tile) {
-    const Span trained{0, pass.trained_in(tile)};
+    const Listing listing = pass.listing_of(tile);
+    const Span trained{0, listing.trained_tokens};
     const Lease table = pass.token_table.read(tile);
     const TokenTable tokens = TokenTable{table}.slice(trained);
     const Lease stream = backward ? decoder.stream().update(tile) : decoder.stream().read(tile);
@@ -94,17 +96,21 @@ void add_next_token_loss(Tensor total, const Pass& pass, Decoder& decoder, Direc
     Kernels& kernels = pass.kernels();
     if (trained.empty()) return backward ? kernels.fill(stream, 0) : void();
 
+    const Lease own_terms = terms.acquire({listing.terms}, backward ? Access::read : Access::write);
+    const Tensor weights = backward && !terms.empty() ? Tensor{own_terms} : tokens.loss_weights();
     kernels.gather_rows(hidden, stream, tokens.trained_rows());
     const auto size = [&](int64_t part) { return trained.part(part, at_once).size(); };
     pass.device.repeat({0, divide_up(trained.size(), at_once)}, size, [&](int64_t part) {
       const Span rows = trained.part(part, at_once);
       const Work norm_work{pass, norm, tokens.slice(rows), at_once};
       const Work head_work{pass, head, tokens.slice(rows), at_once};
-      Scorer{model, norm_work, head_work}.score(losses.slice(rows), hidden.slice(rows), direction);
+      Scorer{model, norm_work, head_work}.score(losses.slice(rows), hidden.slice(rows),
+                                                weights.slice(rows), direction);
     });
     kernels.fill(own_losses, 0);
     kernels.scatter_add_rows(own_losses, losses, tokens.own_losses(), TokenTable::skipped);
-    kernels.add_column_sums(total, own_losses);
+    if (terms.empty()) kernels.add_column_sums(total, own_losses);
+    if (!terms.empty() && !backward) kernels.convert(own_terms, own_losses);
     if (!backward) return;
     kernels.fill(stream, 0);
     kernels.scatter_add_rows(stream, hidden, tokens.trained_rows(), TokenTable::skipped);

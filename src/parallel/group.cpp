@@ -11,10 +11,11 @@ Group group_around(int64_t rank, int64_t size, int64_t stride) {
 }  // namespace
 
 Groups::Groups(Mesh mesh, int64_t rank)
-    : data(group_around(rank, mesh.data, mesh.context * mesh.tensor)),
-      context(group_around(rank, mesh.context, mesh.tensor)),
+    : data(group_around(rank, mesh.data, mesh.devices() / mesh.data)),
+      context(group_around(rank, mesh.context, mesh.pipeline * mesh.tensor)),
       tensor(group_around(rank, mesh.tensor, 1)),
-      shards(group_around(rank, mesh.data * mesh.context, mesh.tensor)) {}
+      pipeline(group_around(rank, mesh.pipeline, mesh.tensor)),
+      shards(group_around(rank, mesh.data * mesh.context, mesh.pipeline * mesh.tensor)) {}
 
 // Each member sums one share in float32, and sends it round.
 void sum_over(Device& device, const Group& group, Tensor values, int64_t capacity) {

@@ -25,6 +25,7 @@ struct Groups {
   Group data;
   Group context;
   Group tensor;
+  Group pipeline;
   Group shards;  // data and context together: those that compute with the same weights
 };
 

@@ -11,6 +11,16 @@
 
 namespace longtune {
 
+// What the host knows of a tile's token table.
+struct Listing {
+  int64_t trained_tokens = 0;
+  Span terms;  // its rows among those that the step's summaries are sums of
+};
+
+// Attention of one layer's tile over a cache, which takes its keys and values first.
+using CachedAttention =
+    std::function<void(int64_t layer, Tensor out, Tensor queries, Tensor keys_values)>;
+
 // One row's way through the model.
 struct Pass {
   Device& device;
@@ -19,15 +29,15 @@ struct Pass {
   const Groups& groups;
   const Row& row;
   Tiled token_table;
-  std::vector<int64_t> trained_tokens;    // of each tile; empty in a rehearsal, which trains all
+  std::span<const Listing> listings;      // of each tile; none in a rehearsal, which trains all
   std::optional<uint64_t> dropout_key;    // of the step; none in evaluation
   const std::function<void()>& may_stop;  // throws to abandon the step
+  CachedAttention cached_attention = {};  // in place of attention within the row
 
   Kernels& kernels() const { return device.kernels(); }
 
-  int64_t trained_in(const Tile& tile) const {
-    return trained_tokens.empty() ? tile.rows()
-                                  : trained_tokens[static_cast<size_t>(tile.rounds.begin)];
+  Listing listing_of(const Tile& tile) const {
+    return listings.empty() ? Listing{tile.rows(), {0, tile.rows()}} : listings[tile.rounds.begin];
   }
 
   Tile tile(Span rounds, Span next_rounds) const {

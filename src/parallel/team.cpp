@@ -25,6 +25,24 @@ void Team::broadcast_bytes(Tensor bytes) const {
   network_->run(copies);
 }
 
+// A piece at a time, so that the leader needs little room for the addends.
+void Team::sum(std::span<double> values) const {
+  constexpr size_t piece_values = 1 << 18;
+  const auto view = [](std::span<double> some) {
+    return Tensor::on_host(some.data(), DType::byte, 1, static_cast<int64_t>(some.size_bytes()));
+  };
+  for (size_t first = 0; first < values.size() && rank().count > 1; first += piece_values) {
+    const std::span piece = values.subspan(first, std::min(piece_values, values.size() - first));
+    if (!leads()) network_->run({.sends = {{0, view(piece)}}});
+    for (int64_t other = 1; other < rank().count && leads(); ++other) {
+      std::vector<double> addends(piece.size());
+      network_->run({.receives = {{other, view(addends)}}});
+      std::ranges::transform(piece, addends, piece.begin(), std::plus<>{});
+    }
+    broadcast_bytes(view(piece));
+  }
+}
+
 bool Team::any(bool own) const { return std::ranges::max(share(own ? 1 : 0)) == 1; }
 
 void Team::lead(const std::function<void()>& action) const {

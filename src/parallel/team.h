@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <span>
 #include <type_traits>
 #include <vector>
 
@@ -23,6 +24,19 @@ class Team {
     share_rows(bytes_of(all));
     return all;
   }
+
+  // The same for equally many values of each.
+  template <typename Value>
+  std::vector<Value> share_all(const std::vector<Value>& own) const {
+    std::vector<Value> all;
+    for (int64_t copy = 0; copy < rank().count; ++copy)
+      all.insert(all.end(), own.begin(), own.end());
+    share_rows(bytes_of(all).reshaped(rank().count, std::ssize(own) * sizeof(Value)));
+    return all;
+  }
+
+  // Replaces the values by their sums over all ranks, with the same bits on each.
+  void sum(std::span<double> values) const;
 
   // Gives every rank the leader's values.
   template <typename Value>

@@ -34,7 +34,7 @@ std::string scaling_chart(const Request& request, std::string_view title) {
   std::vector<int64_t> lengths;
   for (const Crew& crew : crews) {
     Request other = request.with(crew);
-    other.choice.mesh.data = 1;
+    if (request.job.task != Task::generation) other.choice.mesh.data = 1;
     lengths.push_back(Search{other}.longest_length());
   }
 

@@ -32,11 +32,15 @@ void refuse_unknown_keys(const Fields& fields, const Json& known) {
 
 }  // namespace
 
-std::vector<Mesh> meshes_for(Mesh chosen, int64_t devices, int64_t most_shares) {
+// Training shares a row's tokens out, and generation the layers.
+std::vector<Mesh> meshes_for(Mesh chosen, int64_t devices, const Job& job) {
+  const bool generates = job.task == Task::generation;
   std::vector<Mesh> meshes;
-  for (int64_t context = devices; context >= 1; --context) {
-    for (int64_t tensor = 1; tensor <= most_shares; ++tensor) {
-      const Mesh mesh{devices / (context * tensor), context, tensor};
+  for (int64_t line = generates ? std::min(devices, job.model.config.layers()) : devices; line >= 1;
+       --line) {
+    for (int64_t tensor = 1; tensor <= job.model.most_shares(); ++tensor) {
+      const Mesh mesh{devices / (line * tensor), generates ? 1 : line, tensor,
+                      generates ? line : 1};
       const auto agrees = [&](const auto& axis) {
         return chosen.*axis.second == 0 || chosen.*axis.second == mesh.*axis.second;
       };
@@ -49,7 +53,7 @@ std::vector<Mesh> meshes_for(Mesh chosen, int64_t devices, int64_t most_shares) 
 }
 
 LayoutChoice read_layout_choice(const Fields& layout) {
-  const Json known = layout_json({});
+  const Json known = layout_json({.keep = Keep::nothing});
   refuse_unknown_keys(layout, known);
   LayoutChoice choice{read_count(layout, "tile_tokens"), read_count(layout, "row_tokens"),
                       read_count(layout, "query_tiles"),
@@ -76,6 +80,7 @@ LayoutChoice read_layout_choice(const Fields& layout) {
 Json layout_json(const Layout& layout) {
   Json json;
   for (const auto& [name, axis] : mesh_axes) json[name] = layout.mesh.*axis;
+  if (layout.learns()) json.erase("pipeline");
   json["tile_tokens"] = layout.tile_tokens;
   json["row_tokens"] = layout.row_tokens;
   json["query_tiles"] = layout.group_tiles();

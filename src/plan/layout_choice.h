@@ -5,6 +5,7 @@
 
 #include "core/layout.h"
 #include "format/json.h"
+#include "train/job.h"
 
 namespace longtune {
 
@@ -16,11 +17,14 @@ inline constexpr std::array<std::pair<const char*, Home Homes::*>, 5> home_field
     {"attention", &Homes::attention},
 }};
 
-inline constexpr std::array<std::pair<const char*, int64_t Mesh::*>, 3> mesh_axes{{
+inline constexpr std::array<std::pair<const char*, int64_t Mesh::*>, 4> mesh_axes{{
     {"data", &Mesh::data},
     {"context", &Mesh::context},
     {"tensor", &Mesh::tensor},
+    {"pipeline", &Mesh::pipeline},
 }};
+
+inline constexpr Mesh open_mesh{0, 0, 0, 0};
 
 // The fields of a layout that the user has fixed. The planner chooses the rest.
 struct LayoutChoice {
@@ -30,12 +34,12 @@ struct LayoutChoice {
   std::optional<Keep> keep;
   std::array<std::optional<Home>, home_fields.size()> homes;
   std::optional<int64_t> resident_layers;  // 0 if left open while any home is fixed
-  Mesh mesh{0, 0, 0};                      // 0 for an axis left open
+  Mesh mesh = open_mesh;                   // 0 for an axis left open
   Home farthest = Home::host;              // for the homes left open
 };
 
 // The meshes of so many devices that the choice leaves, those with the longest rows first.
-std::vector<Mesh> meshes_for(Mesh chosen, int64_t devices, int64_t most_shares);
+std::vector<Mesh> meshes_for(Mesh chosen, int64_t devices, const Job& job);
 
 // Reads any part of what `layout_json` writes.
 LayoutChoice read_layout_choice(const Fields& layout);

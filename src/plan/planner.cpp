@@ -76,8 +76,8 @@ std::vector<std::string> reasons_for(const Candidate& chosen, const Search& sear
 }
 
 // Refuses axes that no mesh has, with the nearest that one does.
-void check_mesh(Mesh chosen, int64_t devices, const Architecture& model) {
-  if (!meshes_for(chosen, devices, model.most_shares()).empty()) return;
+void check_mesh(Mesh chosen, int64_t devices, const Job& job) {
+  if (!meshes_for(chosen, devices, job).empty()) return;
   const auto describe = [&](Mesh mesh) {
     std::vector<std::string> axes;
     for (const auto& [name, axis] : mesh_axes) {
@@ -86,7 +86,7 @@ void check_mesh(Mesh chosen, int64_t devices, const Architecture& model) {
     return fmt::format("{}", fmt::join(axes, " and "));
   };
   std::multimap<int64_t, std::string> by_distance;
-  for (const Mesh& mesh : meshes_for({0, 0, 0}, devices, model.most_shares())) {
+  for (const Mesh& mesh : meshes_for(open_mesh, devices, job)) {
     int64_t distance = 0;
     for (const auto& [name, axis] : mesh_axes) {
       if (chosen.*axis > 0) distance += std::abs(mesh.*axis - chosen.*axis);
@@ -100,9 +100,9 @@ void check_mesh(Mesh chosen, int64_t devices, const Architecture& model) {
     }
   }
   refuse(
-      "No mesh of {} has {}: its three axes multiply to the devices, and this model's key-value "
+      "No mesh of {} has {}: its axes multiply to the devices, and this model's key-value "
       "heads allow a tensor axis of at most {}. The nearest is {}.",
-      counted(devices, "device"), describe(chosen), model.most_shares(),
+      counted(devices, "device"), describe(chosen), job.model.most_shares(),
       fmt::join(nearest, ", or "));
 }
 
@@ -113,11 +113,14 @@ void check_choice(const Request& request) {
     refuse("--layout: row_tokens is {}, but a row must hold the longest sample, of {}.",
            *choice.row_tokens, counted(request.workload.length, "token"));
   }
+  if (choice.keep && (choice.keep == Keep::nothing) == request.job.learns()) {
+    refuse("--layout: keep is \"nothing\" when there is no training, and only then. Leave it out.");
+  }
   if (choice.resident_layers > layers) {
     refuse("--layout: resident_layers is {}, but the model has {}.", *choice.resident_layers,
            layers);
   }
-  check_mesh(choice.mesh, request.hardware.crew.devices, request.job.model);
+  check_mesh(choice.mesh, request.hardware.crew.devices, request.job);
 }
 
 }  // namespace
@@ -126,7 +129,8 @@ Plan make_plan(const Request& request) {
   check_choice(request);
   const Search search{request};
   const std::vector<Candidate> fitting = with_the_best_filled(search.fitting(), search);
-  Plan plan{.fits = !fitting.empty(),
+  Plan plan{.task = request.job.task,
+            .fits = !fitting.empty(),
             .length = request.workload.length,
             .longest_length = search.longest_length(),
             .hardware = request.hardware};

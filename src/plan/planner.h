@@ -8,6 +8,7 @@
 namespace longtune {
 
 struct Plan {
+  Task task = Task::next_token;
   bool fits = false;
   int64_t length = 0;
   int64_t longest_length = 0;

@@ -10,7 +10,7 @@ namespace {
 // The data axis makes no room, so a search for room need not try it.
 Request without_data_axis(Request request) {
   Mesh& mesh = request.choice.mesh;
-  if (mesh.data == 0 && mesh.context == 0) mesh.data = 1;
+  if (mesh.data == 0 && mesh.context == 0 && request.job.task != Task::generation) mesh.data = 1;
   return request;
 }
 
@@ -72,7 +72,7 @@ std::string crew_text(Crew crew, const Request& request) {
   std::string text = request.hardware.is_cpu() ? fmt::format("--devices {}", crew.devices)
                                                : fmt::format("{} such devices", crew.devices);
   if (hosts > 1) text += fmt::format(" on {} such hosts", hosts);
-  return request.choice.mesh == Mesh{0, 0, 0} ? text : text + ", and no axis of the mesh fixed";
+  return request.choice.mesh == open_mesh ? text : text + ", and no axis of the mesh fixed";
 }
 
 std::optional<std::string> farther_home(Request request) {
@@ -139,10 +139,9 @@ std::vector<std::string> remedies(const Request& request, const Needs& closest,
 
   const LayoutChoice open{.farthest = request.choice.farthest};
   if (Search{{request.job, request.workload, request.hardware, open}}.any_fits()) {
-    advice.emplace_back(
-        request.choice.mesh == open.mesh
-            ? "It fits without --layout."
-            : "It fits without --layout, --context_parallel and --tensor_parallel.");
+    advice.emplace_back(request.choice.mesh == open.mesh
+                            ? "It fits without --layout."
+                            : "It fits without --layout, and with no axis of the mesh fixed.");
   }
   if (advice.size() == 1) advice.emplace_back("Even the shortest samples need more than that.");
   return advice;

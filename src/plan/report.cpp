@@ -52,16 +52,18 @@ Footprint memory_of(const Plan& plan) {
   return memory;
 }
 
-std::string layout_text(const Layout& layout) {
-  constexpr std::array<std::string_view, 3> kept{"everything", "their inputs and attention",
-                                                 "only their inputs"};
+std::string layout_text(const Layout& layout, Task task) {
+  constexpr std::array<std::string_view, 4> kept{"everything", "their inputs and attention",
+                                                 "only their inputs", "nothing"};
   std::string text;
   for (const auto& [name, axis] : mesh_axes) {
     if (layout.mesh.*axis > 1) text += fmt::format("{} parallel {}; ", name, layout.mesh.*axis);
   }
-  text +=
-      fmt::format("rows of {} in tiles of {}; layers keep {}", counted(layout.row_tokens, "token"),
-                  grouped(layout.tile_tokens), name_in(kept, layout.keep));
+  const std::string row = counted(layout.row_tokens, "token");
+  const std::string tile = grouped(layout.tile_tokens);
+  text += task == Task::generation ? fmt::format("a cache of {}, filled in tiles of {}", row, tile)
+                                   : fmt::format("rows of {} in tiles of {}; layers keep {}", row,
+                                                 tile, name_in(kept, layout.keep));
   for (const Home home : {Home::host, Home::disk}) {
     std::vector<std::string_view> there;
     for (const auto& [name, field] : home_fields) {
@@ -114,7 +116,7 @@ Json plan_json(const Plan& plan, const Architecture& model) {
           {"length", plan.length},
           {"longest_length", plan.longest_length},
           {"parameters", model.model_parameters()},
-          {"trained_parameters", model.trained_parameters()},
+          {"trained_parameters", plan.chosen.layout.learns() ? model.trained_parameters() : 0},
           {"layout", layout_json(plan.chosen.layout)},
           {"device", memory_json(memory.device, needs.device)},
           {"host", memory_json(memory.host, needs.host)},
@@ -126,16 +128,20 @@ Json plan_json(const Plan& plan, const Architecture& model) {
 }
 
 std::string plan_text(const Plan& plan, const Architecture& model) {
-  std::string text = fmt::format(
-      "Plan: {} {} parameters, samples of up to {}. It {}.\n",
-      model.lora ? fmt::format("LoRA of {} on", grouped(model.trained_parameters())) : "all",
-      grouped(model.model_parameters()), counted(plan.length, "token"),
-      plan.fits ? "fits" : "does not fit");
-  text += memory_text(plan) + fmt::format("  Layout: {}\n", layout_text(plan.chosen.layout));
+  const bool generates = plan.task == Task::generation;
+  std::string method =
+      model.lora ? fmt::format("LoRA of {} on", grouped(model.trained_parameters())) : "all";
+  if (generates) method = "answers from";
+  std::string text = fmt::format("Plan: {} {} parameters, samples of up to {}. It {}.\n", method,
+                                 grouped(model.model_parameters()), counted(plan.length, "token"),
+                                 plan.fits ? "fits" : "does not fit");
+  text +=
+      memory_text(plan) + fmt::format("  Layout: {}\n", layout_text(plan.chosen.layout, plan.task));
   for (const std::string& reason : plan.reasons) text += "    " + reason + "\n";
   text += fmt::format("  Longest sample that fits: {}.", counted(plan.longest_length, "token"));
   if (!plan.fits) return text;
-  text += fmt::format(" Estimated time for a step: {}.", duration_text(plan.chosen.seconds));
+  text += fmt::format(" Estimated time for {}: {}.", generates ? "a batch of answers" : "a step",
+                      duration_text(plan.chosen.seconds));
   for (const std::string& line : plan.advice) text += "\n  " + line;
   return plan.command.empty() ? text : text + "\n  To run it:\n    " + plan.command;
 }

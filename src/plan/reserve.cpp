@@ -11,7 +11,10 @@ constexpr int64_t float_bytes = size_of(DType::float32);
 
 // The backward takes more than the forward: the three gradients, those of keys and values again for
 // every query head, and float32 sums for the queries with 128 spare rows a sample.
-int64_t flash_attention_bytes(const ModelConfig& model, int64_t tile) {
+int64_t flash_attention_bytes(const ModelConfig& model, const Layout& layout) {
+  const int64_t tile = layout.tile_tokens;
+  if (!layout.learns())
+    return tile * (model.query_width() * half_bytes + model.heads * float_bytes);
   const int64_t gradients = tile * (3 * model.query_width() + 2 * model.key_width()) * half_bytes;
   const int64_t padded_rows = tile + 128 * std::min(tile, flash_samples_a_call);
   const int64_t sums_a_head = round_up(model.head_dim, 64) + 2;  // two for the softmax
@@ -27,8 +30,10 @@ int64_t plain_row_bytes(const Architecture& model, const Layout& layout) {
   const int64_t logits = tokens_scored_at_once(layout, config.vocabulary) * config.vocabulary;
   const int64_t trained =
       std::max(model.layer_table.trained_values(), model.vocabulary_table.trained_values());
-  return float_bytes * std::max({copies * layout.tile_tokens * widest, copies_of_logits * logits,
-                                 copies * std::min(trained, chunk_values)});
+  return float_bytes *
+         std::max({copies * layout.tile_tokens * widest, copies_of_logits * logits,
+                   copies * std::min(trained, chunk_values),
+                   layout.learns() ? 0 : 4 * plain_decode_keys * config.query_width()});
 }
 
 // Where attention is plain, products are too: they copy their weights, and attention its scores.
@@ -46,7 +51,7 @@ Reserve reserve_for(const Architecture& model, const Layout& layout, const Hardw
   const Traits& traits = hardware.traits;
   int64_t temporaries = traits.plain_row_kernels ? plain_row_bytes(model, layout) : 0;
   if (traits.attention == Traits::Attention::flash) {
-    temporaries += flash_attention_bytes(model.config, layout.tile_tokens);
+    temporaries += flash_attention_bytes(model.config, layout);
   } else if (traits.attention == Traits::Attention::plain) {
     temporaries += plain_product_bytes(model.config, layout.tile_tokens);
   }

@@ -7,8 +7,6 @@
 namespace longtune {
 namespace {
 
-// A row of several tiles fills them better, and fetches each weight less often.
-constexpr std::array<int64_t, 3> tiles_in_a_row{0, 2, 8};
 constexpr int64_t most_query_tiles = 8;
 
 constexpr Home here = Home::device;
@@ -88,7 +86,9 @@ Request Request::with(Crew crew) const {
     return std::max(divide_up(count * crew.devices, hardware.crew.devices), int64_t{1});
   };
   other.hardware = hardware.with(crew);
-  other.choice.mesh = {0, 0, 0};
+  other.choice.mesh = open_mesh;
+  if (job.task == Task::generation) return other;
+  other.job.step_samples = scaled(job.step_samples);
   other.workload.longest_in_a_step = scaled(workload.longest_in_a_step);
   other.job.step_tokens =
       std::max(scaled(job.step_tokens), other.workload.longest_in_a_step * workload.length);
@@ -139,6 +139,10 @@ Candidate Search::timed(const Layout& layout) const {
     return hardware.speeds.seconds(tally, hardware.crew.devices_a_host);
   };
   const std::span<const int64_t> all = request_.workload.typical_step;
+  if (request_.job.task == Task::generation) {  // A pipeline's ranks take turns.
+    return {layout, needs_of(layout),
+            static_cast<double>(layout.mesh.pipeline) * seconds(tally_of(all))};
+  }
   const std::span<const int64_t> some = first_rows(all, layout);
   const Tally once = tally_of({});
   const double rows = seconds(without(tally_of(some), once));
@@ -157,9 +161,10 @@ std::vector<Candidate> Search::fitting() const {
     return layout;
   };
   for (const Layout& kind : kinds()) {
-    const Layout largest = sized(kind, request_.hardware.tile_sizes.front(), tiles_in_a_row.back());
+    const Layout largest = sized(kind, request_.hardware.tile_sizes.front(), row_wishes().back());
     if (std::ranges::count(sizes_found, without_homes(largest)) > 0) continue;
-    for (const Layout& layout : sizes_that_fit(kind)) {
+    const bool generates = request_.job.task == Task::generation;
+    for (const Layout& layout : generates ? caches_that_fit(kind) : sizes_that_fit(kind)) {
       if (add_if_new(sizes_found, without_homes(layout))) found.push_back(timed(layout));
     }
   }
@@ -206,12 +211,23 @@ Layout Search::filled(Layout layout) const {
   return layout;
 }
 
-Layout Search::sized(Layout kind, int64_t tile, int64_t row_tiles) const {
+// A row of several tiles fills them better, and fetches each weight less often. One that holds all
+// the samples that a loss couples spares them a second forward.
+std::vector<Search::RowWish> Search::row_wishes() const {
+  const Job& job = request_.job;
+  std::vector<RowWish> wishes{{0}, {2}, {8}};
+  const int64_t samples = job.task == Task::generation ? job.step_samples : job.coupled_samples();
+  if (samples > 1) wishes.insert(wishes.end(), {{0, samples}, {8, samples}});
+  return wishes;
+}
+
+Layout Search::sized(Layout kind, int64_t tile, RowWish row) const {
   const LayoutChoice& choice = request_.choice;
   const int64_t length = request_.workload.length;
   const int64_t step = request_.job.step_tokens;
-  const int64_t useful = std::min(step, step / kind.mesh.data + length);
-  const int64_t wanted = choice.tile_tokens.value_or(tile) * row_tiles * kind.mesh.context;
+  const int64_t useful = std::min(step, step / kind.mesh.data + row.samples * length);
+  const int64_t wanted = std::max(
+      row.samples * length, choice.tile_tokens.value_or(tile) * row.tiles * kind.mesh.context);
   kind.row_tokens = choice.row_tokens.value_or(std::max(length, std::min(wanted, useful)));
   kind.tile_tokens =
       choice.tile_tokens.value_or(std::min(tile, divide_up(kind.held_tokens(), kind.hand_tiles())));
@@ -219,7 +235,7 @@ Layout Search::sized(Layout kind, int64_t tile, int64_t row_tiles) const {
 }
 
 Layout Search::leanest(const Layout& kind) const {
-  return sized(kind, request_.hardware.tile_sizes.back(), 0);
+  return sized(kind, request_.hardware.tile_sizes.back(), {});
 }
 
 // Where the host or the disk is short, the device may take some layers off it.
@@ -236,9 +252,9 @@ std::vector<Layout> Search::sizes_that_fit(const Layout& kind) const {
   if (!made_to_fit(leanest(kind))) return {};
   std::vector<Layout> layouts;
   std::vector<Layout> tried;
-  for (const int64_t row_tiles : tiles_in_a_row) {
+  for (const RowWish row : row_wishes()) {
     for (const int64_t tile : request_.hardware.tile_sizes) {
-      const Layout asked = sized(kind, tile, row_tiles);
+      const Layout asked = sized(kind, tile, row);
       if (std::count(tried.begin(), tried.end(), asked) > 0) continue;
       const std::optional<Layout> layout = made_to_fit(asked);
       if (!layout) {
@@ -248,6 +264,20 @@ std::vector<Layout> Search::sizes_that_fit(const Layout& kind) const {
       if (add_if_new(layouts, *layout)) add_if_new(layouts, with_more_queries(*layout));
       break;
     }
+  }
+  return layouts;
+}
+
+// For each tile, the largest cache that is of use.
+std::vector<Layout> Search::caches_that_fit(const Layout& kind) const {
+  const auto with_room = [&](int64_t tile, int64_t sequences) {
+    return made_to_fit(sized(kind, tile, {0, sequences}));
+  };
+  std::vector<Layout> layouts;
+  for (const int64_t tile : request_.hardware.tile_sizes) {
+    if (!with_room(tile, 1)) continue;
+    const auto fits = [&](int64_t sequences) { return with_room(tile, sequences).has_value(); };
+    add_if_new(layouts, *with_room(tile, last_that(1, request_.job.step_samples, fits)));
   }
   return layouts;
 }
@@ -268,22 +298,23 @@ Layout Search::with_more_queries(Layout layout) const {
 // The mesh, what is kept and where things live, without the sizes.
 std::vector<Layout> Search::kinds() const {
   const LayoutChoice& choice = request_.choice;
+  const Job& job = request_.job;
   std::vector<Layout> on_any_mesh;
   for (Homes homes : homes_to_try) {
     for (size_t index = 0; index < home_fields.size(); ++index) {
       Home& home = homes.*home_fields.at(index).second;
       home = choice.homes.at(index).value_or(std::min(home, choice.farthest));
     }
+    if (job.task == Task::generation) homes = {.weights = homes.weights};
     for (const Keep keep : {Keep::input, Keep::attention, Keep::all}) {
-      add_if_new(on_any_mesh, {.keep = choice.keep.value_or(keep),
+      add_if_new(on_any_mesh, {.keep = job.learns() ? choice.keep.value_or(keep) : Keep::nothing,
                                .homes = homes,
                                .query_tiles = choice.query_tiles.value_or(1),
                                .resident_layers = choice.resident_layers.value_or(0)});
     }
   }
   std::vector<Layout> all;
-  for (const Mesh& mesh :
-       meshes_for(choice.mesh, request_.hardware.crew.devices, request_.job.model.most_shares())) {
+  for (const Mesh& mesh : meshes_for(choice.mesh, request_.hardware.crew.devices, job)) {
     for (Layout kind : on_any_mesh) {
       kind.mesh = mesh;
       all.push_back(kind);

@@ -73,10 +73,19 @@ class Search {
   Layout filled(Layout layout) const;
 
  private:
-  Layout sized(Layout kind, int64_t tile, int64_t row_tiles) const;
+  // A row has room for so many tiles on each rank, or so many of the longest samples if that is
+  // more.
+  struct RowWish {
+    int64_t tiles = 0;
+    int64_t samples = 1;
+  };
+
+  Layout sized(Layout kind, int64_t tile, RowWish row) const;
   Layout leanest(const Layout& kind) const;
   std::optional<Layout> made_to_fit(const Layout& layout) const;
   std::vector<Layout> sizes_that_fit(const Layout& kind) const;
+  std::vector<Layout> caches_that_fit(const Layout& kind) const;
+  std::vector<RowWish> row_wishes() const;
   Layout with_more_queries(Layout layout) const;
   std::vector<Layout> kinds() const;
 

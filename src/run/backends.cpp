@@ -45,11 +45,11 @@ int64_t settle_count(Options& options, Rank rank) {
   }
   const bool has_gpus =
       on_gpu(options) && !options.has("hardware") && cuda::Driver::has_gpu(cuda::driver_library);
-  const bool spreads = options.command() == Command::sft || options.command() == Command::plan_sft;
+  const bool spreads = options.call().is_among(planned);
   const int64_t gpus = has_gpus && spreads ? count_gpus() : 1;
   options.settle("devices", rank.count > 1 ? rank.count : asked.value_or(gpus));
   const int64_t here = rank.count > 1 ? rank.local_count : options.integer("devices");
-  if (has_gpus && options.command() == Command::sft && here > gpus) {
+  if (has_gpus && options.call().runs_on_ranks() && here > gpus) {
     fail(Failure::machine,
          "{} ranks need a GPU each, but this host shows {}. Check CUDA_VISIBLE_DEVICES, or start "
          "fewer.",
@@ -188,7 +188,8 @@ Hardware this_hardware(const Options& options, Backend& backend, Network& networ
 }
 
 Path offload_folder(const Options& options) {
-  if (!options.has("offload_dir")) return nearest_existing(options.text("output_dir"));
+  if (!options.has("offload_dir"))
+    return nearest_existing(options.call().is_among(training) ? options.text("output_dir") : ".");
   Path folder = options.text("offload_dir");
   if (!is_directory(nearest_existing(folder))) {
     refuse("--offload_dir {}: {} is a file. Name a folder.", folder.string(),

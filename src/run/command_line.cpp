@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "run/options.h"
+#include "run/spellings.h"
 
 namespace longtune {
 namespace {
@@ -14,7 +15,11 @@ using Words = std::span<const std::string>;
 constexpr std::string_view overview = R"(Usage: longtune COMMAND [CONFIG_FILE] [--OPTION VALUE]...
 
   sft        Fine-tunes a model, fully or with LoRA.
-  plan sft   Says whether that fits this machine, and how.
+  dpo        Trains it on pairs of a chosen and a rejected answer.
+  spin       Trains it by self-play.
+  chat       Talks to a model in the terminal.
+  generate   Answers each row of a data set.
+  plan ...   Says whether one of those fits this machine, and how.
   merge      Folds an adapter into its model.
   doctor     Says whether this machine can train.
 
@@ -28,18 +33,18 @@ reads options from YAML or JSON; later files win, and the command line wins over
 bool is_option(const std::string& word) { return word.starts_with("--"); }
 
 std::string values_of(const Option& option, std::string_view separator) {
-  constexpr std::array<std::string_view, 8> types{"",     "N", "X",        "SIZE",
+  constexpr std::array<std::string_view, 9> types{"",     "N", "X",        "X ...", "SIZE",
                                                   "TEXT", "",  "NAME ...", "JSON"};
   return fmt::format("{}{}", name_in(types, option.type), fmt::join(option.choices, separator));
 }
 
-std::string help(Command command) {
+std::string help(Call call) {
   std::string text = fmt::format("Usage: longtune {} [CONFIG_FILE] [--OPTION VALUE]...\n\n{}",
-                                 name_in(command_names, command), spelling);
+                                 call.name(), spelling);
   for (const OptionGroup& group : option_table()) {
     std::string lines;
     for (const Option& option : group.options) {
-      if (!option.is_for(command)) continue;
+      if (!call.is_among(option.commands)) continue;
       lines +=
           fmt::format("\n  --{} {}\n      {}", option.name, values_of(option, "|"), option.help);
       if (!option.fallback.empty()) lines += fmt::format(" Default: {}.", option.fallback);
@@ -56,12 +61,18 @@ std::string take_value(std::string_view name, Words& words) {
   return take_word(words);
 }
 
-Json take_values(const Option& option, Words& words) {
+Json take_values(const Meaning& meaning, Words& words) {
+  if (meaning.option == nullptr ||
+      (meaning.spelling != nullptr && !meaning.spelling->values.empty())) {
+    return !words.empty() && !is_option(words.front()) ? take_word(words) : "true";
+  }
+  const Option& option = *meaning.option;
   if (option.type == Type::flag) {
     return !words.empty() && as_flag(words.front()) ? take_word(words) : "true";
   }
   std::string value = take_value(option.name, words);
-  while (option.type == Type::list && !words.empty() && !is_option(words.front())) {
+  while ((option.type == Type::list || option.type == Type::numbers) && !words.empty() &&
+         !is_option(words.front())) {
     value += "," + take_word(words);
   }
   return value;
@@ -86,8 +97,8 @@ Json parse_command_line(Words words) {
     name += " " + take_word(words);
   }
   if (wants_help && (name == "plan" || name.starts_with('-'))) return {{"text", overview}};
-  const Command command = find_command(name);
-  if (wants_help) return {{"text", help(command)}};
+  const Call call = find_call(name);
+  if (wants_help) return {{"text", help(call)}};
 
   Json parsed{{"command", name}, {"config_files", Json::array()}, {"options", Json::object()}};
   while (!words.empty()) {
@@ -106,9 +117,12 @@ Json parse_command_line(Words words) {
       parsed["config_files"].push_back(attached ? word.substr(equals + 1) : take_value(key, words));
       continue;
     }
-    const Option& option = find_option(command, key);
-    parsed["options"][std::string{option.name}] =
-        attached ? Json(word.substr(equals + 1)) : take_values(option, words);
+    const Meaning meaning = meaning_of(call, key);
+    const std::string known{meaning.spelling != nullptr ? meaning.spelling->name
+                                                        : meaning.option->name};
+    parsed["options"].erase(known);  // The last one counts, under whichever name.
+    parsed["options"][known] =
+        attached ? Json(word.substr(equals + 1)) : take_values(meaning, words);
   }
   return parsed;
 }
@@ -116,21 +130,19 @@ Json parse_command_line(Words words) {
 std::string options_page() {
   std::string page = fmt::format(
       "# Options\n\n<!-- Written by scripts/write-options from src/run/option_table.cpp. -->\n\n"
-      "{}\n\nThe Python functions take the same names as keywords. An option is for `sft` and "
-      "`plan "
-      "sft`, unless\nit lists its commands.\n",
+      "{}\n\nThe Python functions take the same names as keywords, and `plan` those of its "
+      "command.\n",
       spelling);
   for (const OptionGroup& group : option_table()) {
-    page += fmt::format("\n## {}\n\n| option | value | default | meaning |\n|---|---|---|---|\n",
-                        group.title);
+    page += fmt::format(
+        "\n## {}\n\nFor {}, unless a row says otherwise.\n\n| option | value | default | meaning "
+        "|\n|---|---|---|---|\n",
+        group.title, names_of(group.commands));
     for (const Option& option : group.options) {
-      std::vector<std::string_view> names;
-      for (const Command command : option.commands)
-        names.push_back(name_in(command_names, command));
-      const bool usual = option.commands == Option{}.commands;
+      const bool usual = option.commands == group.commands;
       page += fmt::format("| `--{}` | {} | {} | {}{} |\n", option.name, values_of(option, ", "),
                           option.fallback, option.help,
-                          usual ? "" : fmt::format(" For `{}`.", fmt::join(names, "`, `")));
+                          usual ? "" : fmt::format(" For {}.", names_of(option.commands)));
     }
   }
   return page;

@@ -7,8 +7,11 @@
 namespace longtune {
 
 // Each returns the command's result. Those with a network run on every rank.
-Json sft(const Options& options, Front& front, Network& network);
-Json plan_sft(const Options& options, Front& front);
+Json train(const Options& options, Front& front, Network& network);
+Json spin(const Options& options, Front& front, Network& network);
+Json generate(const Options& options, Front& front, Network& network);
+Json chat(const Options& options, Front& front, Network& network);
+Json plan_alone(const Options& options, Front& front);
 Json doctor(const Options& options, Front& front);
 Json merge(const Options& options, Front& front);
 

@@ -17,14 +17,14 @@ Path locate(Front& front, const std::string& name, const std::string& revision,
 }
 
 // A lone config.json, under any name, is enough for a plan.
-Path config_path(const Path& model, Command command) {
+Path config_path(const Path& model, Call call) {
   if (is_directory(model)) {
     if (!exists(model / config_file) && exists(model / adapter_config_file)) {
       refuse("{} is an adapter, not a model. Give it as --adapter.", model.string());
     }
     return model / config_file;
   }
-  if (model.extension() != ".json" || command != Command::plan_sft) {
+  if (model.extension() != ".json" || !call.plans) {
     refuse(
         "--model_name_or_path {} is a file. Name a folder with config.json and safetensors "
         "weights, or a model on the hub.",
@@ -71,7 +71,8 @@ ModelSource::ModelSource(const Options& options, Front& front) : front_(front) {
     reconcile(adapter_.lora, options);
   } else if (options.flag("use_peft")) {
     adapter_.lora = chosen_lora(options);
-  } else if (options.given("lora_r") || options.given("lora_target_modules")) {
+  } else if (!options.given("use_peft") &&
+             (options.given("lora_r") || options.given("lora_target_modules"))) {
     front.say("Without --use_peft the LoRA options have no effect: the whole model is trained.");
   }
   if (options.has("model_name_or_path")) {
@@ -84,7 +85,7 @@ ModelSource::ModelSource(const Options& options, Front& front) : front_(front) {
 
   const Path found =
       locate(front, adapter_.base_model, adapter_.base_revision, Front::Files::description);
-  const Path path = config_path(found, options.command());
+  const Path path = config_path(found, options.call());
   is_a_lone_config_ = path == found;
   folder_ = absolute(path).parent_path();
   // An adapter must find a local model again from any working directory.
@@ -113,6 +114,10 @@ void ModelSource::find_tokenizer() {
       Fields{parse_json(generation_config_, path.string()), path.string()}.keys();
     }
   }
+}
+
+Json ModelSource::generation_config() const {
+  return generation_config_.empty() ? Json::object() : Json::parse(generation_config_);
 }
 
 std::vector<Path> ModelSource::folders() const {

@@ -17,6 +17,7 @@ class ModelSource {
 
   const Architecture& model() const { return *model_; }
   const Json& config() const { return *config_; }  // with --rope_scaling in place
+  Json generation_config() const;                  // empty without one
   const Path& tokenizer_folder() const { return tokenizer_folder_; }
   bool is_a_lone_config() const { return is_a_lone_config_; }
   // The folders that are read, and so must not be written.

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "objective/preference.h"
 #include "plan/hardware.h"
 #include "train/optimizer.h"
 #include "train/schedule.h"
@@ -15,7 +16,6 @@ namespace {
 constexpr double below_one = 0.999999;
 constexpr double most_tokens = std::numeric_limits<int32_t>::max();
 constexpr double most_steps = 1e12;
-constexpr double most_samples = 1 << 20;
 
 template <typename Names = std::vector<std::string_view>>
 Option choice(std::string_view name, std::string_view fallback, std::string_view help,
@@ -25,75 +25,76 @@ Option choice(std::string_view name, std::string_view fallback, std::string_view
   return option;
 }
 
-Option only_for(std::vector<Command> commands, Option option) {
-  option.commands = std::move(commands);
-  return option;
-}
-
-Option also_for(Command command, Option option) {
-  option.commands.push_back(command);
-  return option;
-}
-
-Option also_merge(Option option) { return also_for(Command::merge, std::move(option)); }
-Option also_doctor(Option option) { return also_for(Command::doctor, std::move(option)); }
+constexpr Commands for_sft = set_of(Command::sft);
+constexpr Commands for_dpo = set_of(Command::dpo);
+constexpr Commands for_spin = set_of(Command::spin);
+constexpr Commands for_chat = set_of(Command::chat);
+constexpr Commands for_generate = set_of(Command::generate);
+constexpr Commands for_merge = set_of(Command::merge);
+constexpr Commands for_doctor = set_of(Command::doctor);
+constexpr Commands but_spin = training & ~for_spin;
 
 // clang-format off
 OptionGroup model_options() {
-  return {"Model", {
-    also_merge({"model_name_or_path", Type::text, "", "A model folder or a hub name. An adapter's own base model if left out."}),
-    also_merge({"model_revision", Type::text, "", "The branch, tag or commit on the hub."}),
-    also_merge({"adapter", Type::text, "", "A PEFT adapter to train further, or to merge."}),
-    also_merge(choice("dtype", "auto", "The type of activations and of a saved model. auto is bfloat16 on a GPU and float32 on a CPU.", {"auto", "float32", "bfloat16"})),
-    also_merge({"bf16", Type::flag, "false", "Makes --dtype auto mean bfloat16."}),
-    also_merge({"rope_scaling", Type::object, "", "Replaces the model's rotary scaling, and is saved with the result."}),
-    also_merge({"trust_remote_code", Type::flag, "false", "Lets a tokenizer run its own code."}),
+  return {"Model", planned | for_merge, {
+    {"model_name_or_path", Type::text, "", "A model folder or a hub name. An adapter's own base model if left out."},
+    {"model_revision", Type::text, "", "The branch, tag or commit on the hub."},
+    {"adapter", Type::text, "", "A PEFT adapter to train further, to use or to merge."},
+    choice("dtype", "auto", "The type of activations and of a saved model. auto is bfloat16 on a GPU and float32 on a CPU.", {"auto", "float32", "bfloat16"}),
+    {"bf16", Type::flag, "false", "Makes --dtype auto mean bfloat16."},
+    {"rope_scaling", Type::object, "", "Replaces the model's rotary scaling, and is saved with the result."},
+    {"trust_remote_code", Type::flag, "false", "Lets a tokenizer run its own code."},
+    Option{"chat_template_path", Type::text, "", "A Jinja file, or a model whose chat template to use."}.of(planned),
+    Option{"eos_token", Type::text, "", "The token that ends a sample, in place of the tokenizer's."}.of(planned),
   }};
 }
 
 OptionGroup lora_options() {
-  return {"LoRA", {
+  return {"LoRA", training, {
     {"use_peft", Type::flag, "false", "Trains a LoRA adapter, and leaves the model as it is."},
     {"lora_r", Type::integer, "16", "The adapter's rank.", 1, 1 << 16},
     {"lora_alpha", Type::number, "32", "The adapter's output is scaled by alpha / r.", 1e-9},
-    {"lora_dropout", Type::number, "0.05", "Dropout on the adapter's input.", 0, below_one},
+    {"lora_dropout", Type::number, "0.05", "Dropout on the adapter's input. It is off in dpo and spin.", 0, below_one},
     {"lora_target_modules", Type::list, "q_proj,v_proj", "The projections to adapt, or all-linear."},
   }};
 }
 
 OptionGroup data_options() {
-  return {"Data", {
-    {"dataset_name", Type::text, "", "A file, a folder or a hub name."},
-    {"dataset_config", Type::text, "", "The data set's configuration or subfolder."},
-    {"dataset_train_split", Type::text, "train", "The split to train on."},
+  return {"Data", training, {
+    Option{"dataset_name", Type::text, "", "A file, a folder or a hub name."}.of(training | for_generate),
+    Option{"dataset_config", Type::text, "", "The data set's configuration or subfolder."}.of(training | for_generate),
+    Option{"dataset_train_split", Type::text, "train", "The split to train on, or to answer."}.of(training | for_generate),
     {"dataset_test_split", Type::text, "", "The split to evaluate on: test or else validation if left out."},
+    {"dataset_mixer", Type::object, "", "Several data sets, each with the share of its training rows to take, from the top."},
+    {"dataset_splits", Type::list, "", "The splits to read: those with train in their names to train on, and those with test to evaluate on."},
     {"eval_dataset_name", Type::text, "", "Other data to evaluate on."},
-    {"dataset_text_field", Type::text, "text", "The key of plain text rows."},
-    {"max_length", Type::integer, "", "Cuts longer samples. Nothing is cut if left out.", 2, most_tokens},
-    choice("truncation_mode", "keep_start", "Which end of a cut sample stays.", {"keep_start", "keep_end"}),
-    {"packing", Type::flag, "false", "Makes the batch size count rows of --max_length tokens."},
-    choice("packing_strategy", "bfd", "bfd keeps samples apart; wrapped joins them and cuts blocks.", {"bfd", "wrapped"}),
-    {"completion_only_loss", Type::flag, "true", "Leaves the prompt of a prompt and completion untrained."},
-    {"assistant_only_loss", Type::flag, "false", "Trains on the assistant's turns alone."},
-    {"chat_template_path", Type::text, "", "A Jinja file, or a model whose chat template to use."},
-    {"eos_token", Type::text, "", "The token that ends a sample, in place of the tokenizer's."},
+    Option{"dataset_text_field", Type::text, "text", "The key of plain text rows."}.of(for_sft | for_generate),
+    Option{"max_length", Type::integer, "", "Cuts longer samples. Nothing is cut if left out.", 2, most_tokens}.of(but_spin),
+    choice("truncation_mode", "keep_start", "Which end of a cut sample stays.", {"keep_start", "keep_end"}).of(but_spin),
+    Option{"packing", Type::flag, "false", "Makes the batch size count rows of --max_length tokens."}.of(for_sft),
+    choice("packing_strategy", "bfd", "bfd keeps samples apart; wrapped joins them and cuts blocks.", {"bfd", "wrapped"}).of(for_sft),
+    Option{"completion_only_loss", Type::flag, "true", "Leaves the prompt of a prompt and completion untrained."}.of(for_sft),
+    Option{"assistant_only_loss", Type::flag, "false", "Trains on the assistant's turns alone."}.of(for_sft),
     {"shuffle", Type::flag, "true", "With false, every epoch has the data's own order."},
   }};
 }
 
 OptionGroup training_options() {
-  return {"Training", {
-    {"per_device_train_batch_size", Type::integer, "8", "Times the next option and the devices, the samples in a step.", 1, most_samples},
+  const std::vector rules{rule_names[0], {"adamw_torch_fused"}, rule_names[1], rule_names[2]};
+  return {"Training", training, {
+    {"per_device_train_batch_size", Type::integer, "8", "Times the next option and the devices, the samples or pairs in a step.", 1, most_samples},
     {"gradient_accumulation_steps", Type::integer, "1", "A factor of the step's size. It has no effect on memory.", 1, most_samples},
-    {"batch_size", Type::integer, "", "The samples in a step, in place of that product.", 1, most_samples},
+    {"batch_size", Type::integer, "", "The samples or pairs in a step, in place of that product.", 1, most_samples},
     {"num_train_epochs", Type::number, "3", "Passes over the data.", 1e-9, 1e6},
     {"max_steps", Type::integer, "-1", "If above 0, the number of steps, in place of epochs.", -1, most_steps},
-    {"seed", Type::integer, "42", "For the order, dropout and a new adapter.", 0, 0x1p53},
-    {"learning_rate", Type::number, "2e-5", "The peak rate."},
+    Option{"seed", Type::integer, "42", "For the order, dropout, a new adapter and sampling.", 0, 0x1p53}.of(planned),
+    Option{"learning_rate", Type::number, "2e-5", "The peak rate."}.of(but_spin & ~for_dpo),
+    Option{"learning_rate", Type::number, "1e-6", "The peak rate."}.of(for_dpo),
     choice("lr_scheduler_type", "linear", "How the rate falls after its warm-up.", decay_names),
     {"warmup_steps", Type::number, "0", "Steps of warm-up, or below 1 their share of all steps.", 0, most_steps},
-    {"warmup_ratio", Type::number, "0", "That share, if --warmup_steps is 0.", 0, 1},
-    choice("optim", "adamw_torch", "The optimizer. adamw_torch_fused is adamw_torch.", {rule_names[0], "adamw_torch_fused", rule_names[1], rule_names[2]}),
+    Option{"warmup_ratio", Type::number, "0", "That share, if --warmup_steps is 0.", 0, 1}.of(but_spin),
+    choice("optim", "adamw_torch", "The optimizer. adamw_torch_fused is adamw_torch.", rules).of(but_spin),
+    choice("optim", "rmsprop", "The optimizer.", rules).of(for_spin),
     {"weight_decay", Type::number, "0", "On matrices; never on biases and norms."},
     {"max_grad_norm", Type::number, "1", "Clips the gradient to this norm. 0 turns clipping off."},
     {"adam_beta1", Type::number, "0.9", "AdamW's first decay rate.", 0, below_one},
@@ -102,39 +103,81 @@ OptionGroup training_options() {
   }};
 }
 
+OptionGroup preference_options() {
+  return {"Preferences", for_dpo, {
+    choice("loss_type", "sigmoid", "The loss of a pair.", preference_loss_names).of(preferring),
+    {"beta", Type::number, "0.1", "How firmly the model is held to its start.", 1e-30},
+    {"max_prompt_length", Type::integer, "", "A pair over --max_length keeps so many of its prompt's last tokens, and then the start of its answers.", 1, most_tokens},
+  }};
+}
+
+OptionGroup self_play_options() {
+  return {"Self-play", for_spin, {
+    {"iterations", Type::integer, "", "Generates and trains so many times. Without it, the rows must be ready pairs.", 1, 1000},
+    {"learning_rate", Type::numbers, "5e-7", "The peak rate: one, or one for each iteration."},
+    {"beta", Type::numbers, "0.1", "One, or one for each iteration.", 1e-30},
+    {"warmup_ratio", Type::number, "0.1", "The warm-up's share of an iteration's steps, if --warmup_steps is 0.", 0, 1},
+    {"max_length", Type::integer, "1024", "The most tokens of a prompt with one answer.", 2, most_tokens},
+    {"max_prompt_length", Type::integer, "", "A longer pair keeps so many of its prompt's last tokens: 512 if left out, or half of a --max_length below 1,024.", 1, most_tokens},
+    {"generation_batch_size", Type::integer, "64", "The most prompts that a copy of the model answers at once.", 1, 4096},
+    {"max_new_tokens", Type::integer, "256", "The most tokens of a generated answer.", 1, most_tokens},
+    {"temperature", Type::number, "1", "For sampling. 0 is greedy."},
+    {"top_p", Type::number, "1", "Samples from the likeliest tokens that make up this share.", 1e-30, 1},
+    {"top_k", Type::integer, "0", "Samples from so many of the likeliest tokens. 0 is all.", 0, most_tokens},
+  }};
+}
+
+OptionGroup answer_options() {
+  return {"Answers", answering, {
+    Option{"output_file", Type::text, "", "The JSON Lines file for the rows with their completions. An unfinished one is continued."}.of(for_generate),
+    Option{"overwrite_output_file", Type::flag, "false", "Starts it afresh."}.of(for_generate),
+    Option{"batch_size", Type::integer, "64", "The most prompts that a copy of the model answers at once.", 1, 4096}.of(for_generate),
+    Option{"system_prompt", Type::text, "", "The system message."}.of(for_chat),
+    {"max_length", Type::integer, "", "The cache's room for a prompt with its answer. If left out: what the prompts need, or in a chat the model's positions up to 8,192.", 2, most_tokens},
+    {"max_new_tokens", Type::integer, "", "The most tokens of an answer. If left out: the generation config's, or 256, or in a chat all that there is room for.", 1, most_tokens},
+    {"temperature", Type::number, "", "0 is greedy. This and the next four follow the model's generation config if left out."},
+    {"top_p", Type::number, "", "Samples from the likeliest tokens that make up this share.", 1e-30, 1},
+    {"top_k", Type::integer, "", "Samples from so many of the likeliest tokens. 0 is all.", 0, most_tokens},
+    {"min_p", Type::number, "", "Leaves out tokens with less than this share of the likeliest's chance.", 0, 1},
+    {"repetition_penalty", Type::number, "", "Above 1, makes tokens that have occurred less likely.", 1e-9, 1e9},
+  }};
+}
+
 OptionGroup output_options() {
-  return {"Output", {
-    also_merge({"output_dir", Type::text, "trainer_output", "Where the result goes. It must be empty or new."}),
-    also_merge({"overwrite_output_dir", Type::flag, "false", "Replaces an earlier run's files there."}),
+  return {"Output", training, {
+    Option{"output_dir", Type::text, "trainer_output", "Where the result goes. It must be empty or new."}.of(training | for_merge),
+    Option{"overwrite_output_dir", Type::flag, "false", "Replaces an earlier run's files there."}.of(training | for_merge),
     {"logging_steps", Type::number, "10", "Steps between log lines, or below 1 a share of all steps.", 1e-9, most_steps},
     choice("eval_strategy", "", "When to evaluate. If left out: steps with --eval_steps, epoch with --eval_dataset_name, and else no.", {"no", "steps", "epoch"}),
     {"eval_steps", Type::number, "", "Steps between evaluations: --logging_steps if left out.", 1e-9, most_steps},
+    {"do_eval", Type::flag, "false", "Evaluates after the last step, even where the strategy is no."},
     choice("save_strategy", "steps", "When to save checkpoints. Unless it is no, the last step is saved too.", {"no", "steps", "epoch"}),
     {"save_steps", Type::number, "500", "Steps between checkpoints.", 1e-9, most_steps},
     {"save_minutes", Type::number, "30", "Also saves this often, unless --save_strategy is no. 0 turns it off."},
     {"save_total_limit", Type::integer, "", "Keeps only so many of the newest checkpoints.", 1, most_steps},
     {"resume_from_checkpoint", Type::text, "", "A checkpoint's folder; true for the newest; auto to start afresh if there is none."},
     choice("report_to", "none", "Metrics always go to metrics.jsonl.", {"none"}),
-    only_for({Command::plan_sft, Command::doctor}, {"json", Type::flag, "false", "Prints the result as one JSON object."}),
+    Option{"json", Type::flag, "false", "Prints the result as one JSON object."}.of(any_plan | for_doctor),
   }};
 }
 
 OptionGroup machine_options() {
-  return {"Machine", {
-    also_doctor(choice("device", "auto", "The kind of device. auto takes a GPU if there is one.", {"auto", "cpu", "cuda"})),
+  return {"Machine", planned, {
+    choice("device", "auto", "The kind of device. auto takes a GPU if there is one.", {"auto", "cpu", "cuda"}).of(planned | for_doctor),
     {"devices", Type::integer, "", "How many ranks to start: one for each GPU, or one on the CPU, if left out.", 1, most_devices},
-    {"context_parallel", Type::integer, "", "Fixes how many devices share the tokens of a row.", 1, most_devices},
+    Option{"context_parallel", Type::integer, "", "Fixes how many devices share the tokens of a row.", 1, most_devices}.of(planned & ~answering),
     {"tensor_parallel", Type::integer, "", "Fixes how many devices share the heads, the MLP and the vocabulary.", 1, most_devices},
-    also_doctor(choice("backend", "auto", "torch runs PyTorch's operators in place of longtune's own kernels.", {"auto", "torch"})),
-    also_merge({"threads", Type::integer, "", "A rank's CPU threads: an equal share of those that it may use if left out.", 1, 1024}),
+    Option{"pipeline_parallel", Type::integer, "", "Fixes how many devices share the layers.", 1, most_devices}.of(answering),
+    choice("backend", "auto", "torch runs PyTorch's operators in place of longtune's own kernels.", {"auto", "torch"}).of(planned | for_doctor),
+    Option{"threads", Type::integer, "", "A rank's CPU threads: an equal share of those that it may use if left out.", 1, 1024}.of(planned | for_merge),
     {"device_memory", Type::size, "", "What one device may use, such as 24GiB: what is free if left out."},
     {"host_memory", Type::size, "", "The same for a host, with all its ranks and their interpreters."},
     choice("offload", "auto", "The farthest home that the planner may use. auto is the host, and the disk too with --offload_dir.", {"auto", "none", "host", "disk"}),
-    {"offload_dir", Type::text, "", "A folder on the disk to offload to: that of --output_dir if left out."},
+    {"offload_dir", Type::text, "", "A folder on the disk to offload to: that of --output_dir, or the working directory, if left out."},
     {"layout", Type::object, "", "Fixes any fields of the layout, as a plan prints them."},
-    only_for({Command::plan_sft}, {"hardware", Type::text, "", "Plans for another machine, such as 7xA40 or 2x8xH100."}),
-    only_for({Command::plan_sft}, {"chart", Type::text, "", "An SVG file, for the longest sample against the number of devices."}),
-    only_for({Command::doctor}, {"self_test", Type::flag, "false", "Holds the device's kernels against the reference."}),
+    Option{"hardware", Type::text, "", "Plans for another machine, such as 7xA40 or 2x8xH100."}.of(any_plan),
+    Option{"chart", Type::text, "", "An SVG file, for the longest sample against the number of devices."}.of(any_plan),
+    Option{"self_test", Type::flag, "false", "Holds the device's kernels against the reference."}.of(for_doctor),
   }};
 }
 // clang-format on
@@ -155,41 +198,51 @@ size_t edit_distance(std::string_view a, std::string_view b) {
 
 }  // namespace
 
-bool Option::is_for(Command command) const {
-  return std::count(commands.begin(), commands.end(), command) > 0;
+Option Option::of(Commands some) const {
+  Option option = *this;
+  option.commands = some;
+  return option;
+}
+
+OptionGroup::OptionGroup(std::string_view heading, Commands usual, std::vector<Option> rows)
+    : title(heading), commands(usual), options(std::move(rows)) {
+  for (Option& option : options) {
+    if (option.commands == 0) option.commands = usual;
+  }
 }
 
 std::span<const OptionGroup> option_table() {
-  static const std::array table{model_options(),    lora_options(),   data_options(),
-                                training_options(), output_options(), machine_options()};
+  static const std::array table{model_options(),    lora_options(),       data_options(),
+                                training_options(), preference_options(), self_play_options(),
+                                answer_options(),   output_options(),     machine_options()};
   return table;
 }
 
-const Option& find_option(Command command, std::string_view name) {
-  std::string spelled{name};
-  std::replace(spelled.begin(), spelled.end(), '-', '_');
-  std::string suggestion;
-  size_t nearest = spelled.size() / 3 + 1;
+std::vector<const Option*> options_of(Call call) {
+  std::vector<const Option*> options;
   for (const OptionGroup& group : option_table()) {
     for (const Option& option : group.options) {
-      if (!option.is_for(command)) continue;
-      const size_t distance = edit_distance(spelled, option.name);
-      if (distance == 0) return option;
-      if (distance < nearest) suggestion = fmt::format(" Did you mean --{}?", option.name);
-      nearest = std::min(nearest, distance);
+      if (call.is_among(option.commands)) options.push_back(&option);
     }
   }
-  refuse("longtune {} has no option --{}.{} See --help.", name_in(command_names, command), name,
-         suggestion);
+  return options;
 }
 
-Command find_command(std::string_view name) {
-  const auto command = named<Command>(command_names, name);
-  if (!command) {
-    refuse("There is no command \"{}\". The commands are: {}.", name,
-           fmt::join(command_names, ", "));
+const Option* own_option(Call call, std::string_view name) {
+  const std::vector<const Option*> options = options_of(call);
+  const auto found = std::ranges::find(options, name, &Option::name);
+  return found == options.end() ? nullptr : *found;
+}
+
+void refuse_option(Call call, std::string_view name) {
+  std::string suggestion;
+  size_t nearest = name.size() / 3 + 1;
+  for (const Option* option : options_of(call)) {
+    const size_t distance = edit_distance(name, option->name);
+    if (distance < nearest) suggestion = fmt::format(" Did you mean --{}?", option->name);
+    nearest = std::min(nearest, distance);
   }
-  return *command;
+  refuse("longtune {} has no option --{}.{} See --help.", call.name(), name, suggestion);
 }
 
 }  // namespace longtune

@@ -1,20 +1,20 @@
 #pragma once
 
-#include <array>
 #include <limits>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "run/command.h"
+
 namespace longtune {
 
-enum class Command { sft, plan_sft, merge, doctor };
-inline constexpr std::array<std::string_view, 4> command_names{"sft", "plan sft", "merge",
-                                                               "doctor"};
+inline constexpr int64_t most_samples = 1 << 20;  // in a step
 
-enum class Type { flag, integer, number, size, text, choice, list, object };
+enum class Type { flag, integer, number, numbers, size, text, choice, list, object };
 
+// A name may have several rows, for different commands.
 struct Option {
   std::string_view name;
   Type type;
@@ -23,13 +23,16 @@ struct Option {
   double least = 0;
   double most = std::numeric_limits<double>::max();
   std::vector<std::string_view> choices = {};
-  std::vector<Command> commands = {Command::sft, Command::plan_sft};
+  Commands commands = 0;  // those of its group, if none
 
-  bool is_for(Command command) const;
+  Option of(Commands some) const;
 };
 
 struct OptionGroup {
+  OptionGroup(std::string_view heading, Commands usual, std::vector<Option> rows);
+
   std::string_view title;
+  Commands commands;
   std::vector<Option> options;
 };
 
@@ -37,9 +40,13 @@ struct OptionGroup {
 // docs/options.md all follow it.
 std::span<const OptionGroup> option_table();
 
-// Takes `-` for `_`. Refuses a name that the command does not know, with the nearest that it does.
-const Option& find_option(Command command, std::string_view name);
+// Those of the table that a call takes.
+std::vector<const Option*> options_of(Call call);
 
-Command find_command(std::string_view name);
+// Null if the call has no option of this name.
+const Option* own_option(Call call, std::string_view name);
+
+// Refuses the name, with the nearest that the call knows.
+[[noreturn]] void refuse_option(Call call, std::string_view name);
 
 }  // namespace longtune

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "run/spellings.h"
 
 namespace longtune {
 namespace {
@@ -34,6 +35,8 @@ class Reader {
         return std::llround(number());
       case Type::number:
         return number();
+      case Type::numbers:
+        return numbers();
       case Type::size:
         return size();
       case Type::choice:
@@ -78,6 +81,17 @@ class Reader {
     const bool bounded = option_.most < std::numeric_limits<double>::max();
     reject(fmt::format("a {} from {}{}", whole ? "whole number" : "number", option_.least,
                        bounded ? fmt::format(" to {}", option_.most) : " up"));
+  }
+
+  std::vector<double> numbers() const {
+    Json texts = Json::array();
+    for (const Json& item : value_.is_array() ? value_ : Json::array({value_})) {
+      texts.push_back(item.is_string() ? item : Json(json_text(item)));
+    }
+    std::vector<double> all;
+    for (const std::string& word : Reader{option_, texts}.list())
+      all.push_back(Reader{option_, Json(word)}.number());
+    return all;
   }
 
   int64_t size() const {
@@ -142,39 +156,71 @@ std::optional<bool> as_flag(std::string_view word) {
   return {};
 }
 
-Options::Options(Command command, const Json& given)
-    : command_(command), values_(std::make_shared<Json>()) {
+Options::Options(Call call, const Json& given) : call_(call), values_(std::make_shared<Json>()) {
+  const auto set_default = [&](const Option& option) {
+    (*values_)[std::string{option.name}] =
+        option.fallback.empty() ? Json{} : Reader{option, Json(option.fallback)}.read();
+  };
+  // An option that the call lacks is as it is for the first command that has it.
   for (const OptionGroup& group : option_table()) {
     for (const Option& option : group.options) {
-      (*values_)[std::string{option.name}] =
-          option.fallback.empty() ? Json{} : Reader{option, Json(option.fallback)}.read();
+      if (call.is_among(option.commands) || !values_->contains(option.name)) set_default(option);
     }
   }
   const Fields fields{given, "The options"};
   for (const std::string& name : fields.keys()) {
-    const Option& option = find_option(command, name);
+    const Meaning meaning = meaning_of(call, name);
     if (!fields.has(name)) continue;
-    (*values_)[std::string{option.name}] = Reader{option, fields.at(name)}.read();
-    const Json& value = fields.at(name);
-    given_[option.name] = value.is_string() ? value.get<std::string>() : json_text(value);
+    const Json value = meaning.translate(fields.at(name));
+    if (const Option* option = meaning.option) {
+      settle(option->name, Reader{*option, value}.read());
+      given_[std::string{option->name}] =
+          value.is_string() ? value.get<std::string>() : json_text(value);
+    } else if (meaning.spelling->kind != Spelling::Kind::lacking) {
+      (meaning.spelling->kind == Spelling::Kind::replaced ? replaced_ : harmless_)
+          .push_back(meaning.spelling->name);
+    }
   }
+  (*values_)["command"] = name_in(command_names, call.command);
 }
 
-std::vector<std::string> Options::words_for(Command command) const {
+Options Options::with(const Json& changes) const {
+  Options changed = *this;
+  changed.values_ = std::make_shared<Json>(*values_);
+  for (const auto& change : changes.items()) {
+    changed.settle(change.key(), change.value());
+    changed.given_[change.key()] = json_text(change.value());
+    if (change.value().is_null()) changed.given_.erase(change.key());
+  }
+  return changed;
+}
+
+std::string Options::ignored() const {
+  std::vector<std::string> parts;
+  if (!replaced_.empty())
+    parts.push_back(fmt::format("The planner takes the place of {}.", fmt::join(replaced_, ", ")));
+  if (!harmless_.empty())
+    parts.push_back(fmt::format("No effect here: {}.", fmt::join(harmless_, ", ")));
+  return fmt::format("{}", fmt::join(parts, " "));
+}
+
+std::vector<std::string> Options::words_for(Call call) const {
   std::vector<std::string> words;
-  for (const OptionGroup& group : option_table()) {
-    for (const Option& option : group.options) {
-      if (!given(option.name) || !option.is_for(command)) continue;
-      words.push_back(fmt::format("--{}", option.name));
-      if (option.type == Type::list) {
-        words.push_back(fmt::format("{}", fmt::join(list(option.name), ",")));
-      } else if (option.type == Type::choice) {
-        words.push_back(text(option.name));
-      } else if (given_.at(option.name).starts_with("--")) {
-        words.back() += "=" + given_.at(option.name);
-      } else if (option.type != Type::flag || !flag(option.name)) {
-        words.push_back(given_.at(option.name));
-      }
+  for (const Option* option : options_of(call)) {
+    const std::string_view name = option->name;
+    if (!given(name)) continue;
+    const std::string& typed = given_.find(name)->second;
+    words.push_back(fmt::format("--{}", name));
+    if (option->type == Type::list) {
+      words.push_back(fmt::format("{}", fmt::join(list(name), ",")));
+    } else if (option->type == Type::numbers) {
+      words.push_back(fmt::format("{}", fmt::join(at(name).get<std::vector<double>>(), ",")));
+    } else if (option->type == Type::choice) {
+      words.push_back(text(name));
+    } else if (typed.starts_with("--")) {
+      words.back() += "=" + typed;
+    } else if (option->type != Type::flag || !flag(name)) {
+      words.push_back(typed);
     }
   }
   return words;

@@ -13,16 +13,22 @@ namespace longtune {
 // as it would be typed.
 class Options {
  public:
-  Options(Command command, const Json& given);
+  Options(Call call, const Json& given);
 
-  Command command() const { return command_; }
+  // A copy with these values settled, and counted as given unless they are null.
+  Options with(const Json& changes) const;
+
+  Call call() const { return call_; }
+  Command command() const { return call_.command; }
+  // A line about other tools' options that have no effect here. Empty if none was given.
+  std::string ignored() const;
   const Json& json() const { return *values_; }
   // Whether the user set it, and whether it has any value.
   bool given(std::string_view name) const { return given_.contains(name); }
   bool has(std::string_view name) const;
 
   // The options that were given and that the command takes, as they could be typed.
-  std::vector<std::string> words_for(Command command) const;
+  std::vector<std::string> words_for(Call call) const;
 
   // Puts what a default or `auto` has come to in its place.
   void settle(std::string_view name, const Json& value);
@@ -36,9 +42,11 @@ class Options {
   std::vector<std::string> list(std::string_view name) const;
 
  private:
-  Command command_;
+  Call call_;
   std::shared_ptr<Json> values_;
-  std::map<std::string_view, std::string> given_;  // as text
+  std::map<std::string, std::string, std::less<>> given_;  // as text
+  std::vector<std::string_view> replaced_;
+  std::vector<std::string_view> harmless_;
 };
 
 // For true, false, yes, no, 1 and 0, in any case.

@@ -15,7 +15,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view metrics_file = "metrics.jsonl";
 constexpr std::string_view checkpoint_prefix = "checkpoint-";
 // Locked while a run has the folder, and left behind by one that did not finish.
 constexpr std::string_view lock_file = ".longtune-lock";
@@ -33,14 +32,6 @@ bool holds_weights(const Path& path) {
   const std::string name = path.filename().string();
   return name == model_file || name == adapter_file ||
          (name.starts_with("model-") && name.ends_with(".safetensors"));
-}
-
-// Left beside a new result, any of these would make loaders read the old one.
-bool belongs_to_a_result(const Path& path) {
-  const std::array names{model_index_file,    config_file,         generation_config_file,
-                         adapter_config_file, adapter_extras_file, run_file};
-  return holds_weights(path) || is_tokenizer_file(path) ||
-         std::count(names.begin(), names.end(), path.filename().string()) > 0;
 }
 
 bool same_place(const Path& a, const Path& b) {
@@ -67,9 +58,19 @@ void discard(const Path& checkpoint) {
 
 }  // namespace
 
-OutputFolder::OutputFolder(const Options& options, const std::vector<Path>& inputs, Team team)
+// Left beside a new result, any of these would make loaders read the old one.
+bool belongs_to_a_result(const Path& path) {
+  const std::array names{model_index_file,    config_file,         generation_config_file,
+                         adapter_config_file, adapter_extras_file, run_file};
+  return holds_weights(path) || is_tokenizer_file(path) ||
+         std::count(names.begin(), names.end(), path.filename().string()) > 0;
+}
+
+OutputFolder::OutputFolder(const Options& options, const std::vector<Path>& inputs, Team team,
+                           std::string_view progress_file)
     : team_(team),
       path_(options.text("output_dir")),
+      progress_file_(progress_file),
       overwrites_(options.flag("overwrite_output_dir")),
       may_start_again_(options.text("resume_from_checkpoint") == "auto" &&
                        exists(path_ / lock_file)),
@@ -77,7 +78,9 @@ OutputFolder::OutputFolder(const Options& options, const std::vector<Path>& inpu
   if (const Path nearest = nearest_existing(path_); !is_directory(nearest)) {
     refuse("--output_dir {}: {} is a file. Name a folder.", path_.string(), nearest.string());
   }
-  resumed_ = find_resumed(options.text("resume_from_checkpoint"));
+  const std::string asked = options.text("resume_from_checkpoint");
+  resumed_ = find_resumed(asked);
+  resumes_progress_ = !resumed_ && has_progress() && (asked == "auto" || as_flag(asked) == true);
   for (const Path& input : inputs) {
     const bool is_own_checkpoint = step_of(canonical(input)) && same_place(input / "..", path_);
     if (same_place(input, path_) || is_own_checkpoint) {
@@ -88,7 +91,9 @@ OutputFolder::OutputFolder(const Options& options, const std::vector<Path>& inpu
   refuse_if_taken();
 }
 
-bool OutputFolder::resumes_here() const { return resumed_ && same_place(*resumed_ / "..", path_); }
+bool OutputFolder::resumes_here() const {
+  return resumes_progress_ || (resumed_ && same_place(*resumed_ / "..", path_));
+}
 
 void OutputFolder::refuse_if_taken() const {
   if (overwrites_ || resumes_here()) return;
@@ -96,7 +101,8 @@ void OutputFolder::refuse_if_taken() const {
     const bool of_a_dead_run = entry.filename() == metrics_file || is_draft(entry);
     if (entry.filename() == lock_file || (may_start_again_ && of_a_dead_run)) continue;
     refuse("--output_dir {} is not empty. Name another folder, or add --overwrite_output_dir{}.",
-           path_.string(), checkpoints().empty() ? "" : " or --resume_from_checkpoint true");
+           path_.string(),
+           checkpoints().empty() && !has_progress() ? "" : " or --resume_from_checkpoint true");
   }
 }
 
@@ -112,7 +118,7 @@ std::optional<Path> OutputFolder::find_resumed(const std::string& asked) const {
   }
   const auto found = checkpoints();
   if (!found.empty()) return found.back().second;
-  if (asked == "auto") return {};
+  if (asked == "auto" || has_progress()) return {};
   refuse("--resume_from_checkpoint: {} has no checkpoint. With auto, the run starts afresh.",
          path_.string());
 }
@@ -140,6 +146,7 @@ void OutputFolder::claim(int64_t step) {
     }
     refuse_if_taken();  // Tokenizing and downloading may have taken a long time.
     keep_history_until(resumes_here() ? step : 0);
+    if (has_progress() && !resumes_here()) fs::remove(path_ / progress_file_);
   });
   if (!appears(path_ / lock_file)) {
     refuse("Rank {} does not see rank 0's --output_dir {}. Name a folder that all hosts share.",

@@ -15,11 +15,16 @@ namespace longtune {
 class OutputFolder {
  public:
   // Changes nothing. Refuses a folder that is among the `inputs`, or that holds anything and was
-  // neither to be overwritten nor resumed.
-  OutputFolder(const Options& options, const std::vector<Path>& inputs, Team team);
+  // neither to be overwritten nor resumed. A run may also be resumed from its `progress_file`,
+  // which holds work other than steps.
+  OutputFolder(const Options& options, const std::vector<Path>& inputs, Team team,
+               std::string_view progress_file = "");
 
   const Path& path() const { return path_; }
   const std::optional<Path>& checkpoint_to_resume() const { return resumed_; }
+
+  bool has_progress() const { return !progress_file_.empty() && exists(path_ / progress_file_); }
+  bool resumes_here() const;
 
   // Makes the folder and keeps other runs out of it. Of its history, there stays only what led to
   // `step`: that of the resumed checkpoint, or 0.
@@ -39,12 +44,13 @@ class OutputFolder {
 
   void fill_draft(const Path& draft, const std::function<void(const Path&)>& write) const;
   void replace_result_by(const Path& draft) const;
-  bool resumes_here() const;
   void refuse_if_taken() const;
   void keep_history_until(int64_t step) const;
 
   Team team_;
   Path path_;
+  std::string_view progress_file_;
+  bool resumes_progress_ = false;
   bool overwrites_;
   bool may_start_again_;
   std::optional<File> lock_;
@@ -53,5 +59,11 @@ class OutputFolder {
 };
 
 inline constexpr std::string_view run_file = "run.json";
+inline constexpr std::string_view metrics_file = "metrics.jsonl";
+inline constexpr std::string_view how_to_go_on =
+    "To go on, run the same command with --resume_from_checkpoint true.";
+
+// Whether the file is part of a saved model or adapter.
+bool belongs_to_a_result(const Path& path);
 
 }  // namespace longtune

@@ -3,9 +3,10 @@
 #include "core/text.h"
 #include "plan/chart.h"
 #include "plan/report.h"
+#include "run/answerer.h"
 #include "run/backends.h"
 #include "run/commands.h"
-#include "run/planning.h"
+#include "run/spin.h"
 
 namespace longtune {
 namespace {
@@ -36,19 +37,25 @@ Hardware with_budgets(Hardware hardware, const Options& options) {
 }
 
 // Capitals stand for what the plan was not told.
-std::string training_command(const Options& options, const ModelSource& source, Crew crew) {
-  std::vector<std::string> words{"longtune", "sft"};
+std::string command_to_run(const Options& options, const ModelSource& source, Crew crew) {
+  const Call call{options.command()};
+  std::vector<std::string> words{"longtune", call.name()};
   const int64_t hosts = crew.devices / crew.devices_a_host;
   if (hosts > 1) {
     words.insert(words.begin(), {"torchrun", "--nnodes", std::to_string(hosts), "--nproc_per_node",
                                  std::to_string(crew.devices_a_host), "--rdzv_backend", "c10d",
                                  "--rdzv_endpoint", "FIRST_HOST", "-m"});
   }
-  for (const std::string& word : options.words_for(Command::sft)) {
+  for (const std::string& word : options.words_for(call)) {
     const bool is_config = words.back() == "--model_name_or_path" && source.is_a_lone_config();
     words.push_back(is_config ? "MODEL" : shell_word(word));
   }
-  if (!options.has("dataset_name")) words.insert(words.end(), {"--dataset_name", "DATA"});
+  if (call.command != Command::chat && !options.has("dataset_name") &&
+      !options.has("dataset_mixer")) {
+    words.insert(words.end(), {"--dataset_name", "DATA"});
+  }
+  if (call.command == Command::generate && !options.has("output_file"))
+    words.insert(words.end(), {"--output_file", "OUT"});
   if (hosts == 1 && options.has("hardware") && !options.given("devices")) {
     words.insert(words.end(), {"--devices", std::to_string(crew.devices)});
   }
@@ -61,24 +68,53 @@ void draw_chart(const Options& options, const ModelSource& source, const Request
   const Path model =
       options.text(options.has("model_name_or_path") ? "model_name_or_path" : "adapter");
   const Path name = model.has_filename() ? model : model.parent_path();
+  const std::string method = source.model().lora ? "LoRA" : "full";
   write_text(
       path,
       scaling_chart(
           request, fmt::format("{}, {}, on {}",
                                (source.is_a_lone_config() ? name.stem() : name.filename()).string(),
-                               source.model().lora ? "LoRA" : "full", request.hardware.name)));
+                               request.job.learns() ? method : options.text("command"),
+                               request.hardware.name)));
+}
+
+Demand demand_of(const Options& options, const ModelSource& source, Front& front) {
+  const Team alone{no_network()};
+  if (options.call().is_among(answering)) {
+    std::optional<Prompts> prompts;
+    if (options.has("dataset_name"))
+      prompts = read_prompts(options, source, front, alone, Front::Split::training);
+    return answer_demand(options, source, prompts ? &*prompts : nullptr);
+  }
+  // Self-play's pairs do not exist yet.
+  const std::optional<RunData> data =
+      options.has("iterations") ? std::nullopt : read_data(options, source, front, alone);
+  return training_demand(options, data ? &*data : nullptr, chosen_batch_size(options));
+}
+
+// Self-play fits only if its answers do too.
+Json with_generation(Plan& steps, const Options& options, Front& front) {
+  const Options stage = generation_stage(options);
+  const ModelSource source{stage, front};
+  const Plan answers =
+      Planning{stage, source, answer_demand(stage, source, nullptr), steps.hardware}.plan();
+  front.say(plan_text(answers, source.model()));
+  if (steps.fits && !answers.fits) steps.advice = answers.advice;
+  steps.fits = steps.fits && answers.fits;
+  return plan_json(answers, source.model());
 }
 
 }  // namespace
 
-Json plan_sft(const Options& options, Front& front) {
+Json plan_alone(const Options& options, Front& front) {
   const ModelSource source{options, front};
-  const std::optional<RunData> data = read_data(options, source, front, Team{no_network()});
+  Demand demand = demand_of(options, source, front);
   const Hardware actual = planned_hardware(options, front);
   const Hardware imagined = with_budgets(actual, options);
-  const Planning planning{options, source, data ? &*data : nullptr, chosen_batch_size(options),
-                          imagined};
+  const Planning planning{options, source, std::move(demand), imagined};
   Plan plan = planning.plan();
+  const Json generation =
+      options.has("iterations") ? with_generation(plan, options, front) : Json{};
   const bool larger =
       imagined.device_bytes > actual.device_bytes || imagined.host_bytes > actual.host_bytes;
   if (larger && !options.has("hardware")) {
@@ -86,10 +122,12 @@ Json plan_sft(const Options& options, Front& front) {
                                       size_text(actual.device_bytes),
                                       size_text(actual.host_bytes)));
   }
-  if (plan.fits) plan.command = training_command(options, source, imagined.crew);
+  if (plan.fits) plan.command = command_to_run(options, source, imagined.crew);
   front.say(plan_text(plan, source.model()));
   if (options.has("chart")) draw_chart(options, source, planning.request());
-  return plan_json(plan, source.model());
+  Json result = plan_json(plan, source.model());
+  if (!generation.is_null()) result["generation"] = generation;
+  return result;
 }
 
 }  // namespace longtune

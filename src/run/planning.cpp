@@ -1,6 +1,7 @@
 #include "run/planning.h"
 
 #include <nlohmann/json.hpp>
+#include <numeric>
 
 #include "backend/flash_limits.h"
 #include "core/error.h"
@@ -29,44 +30,64 @@ int64_t chosen_batch_size(const Options& options) {
                           options.integer("gradient_accumulation_steps") *
                           options.integer("devices");
   const int64_t size = options.optional_integer("batch_size").value_or(product);
-  const auto most = static_cast<int64_t>(find_option(options.command(), "batch_size").most);
-  if (size > most) {
+  if (size > most_samples) {
     refuse(
         "--per_device_train_batch_size times --gradient_accumulation_steps times the devices is "
         "{}, but a step "
         "holds at most {}.",
-        grouped(size), counted(most, "sample"));
+        grouped(size), counted(most_samples, "sample"));
   }
   return size;
 }
 
-Planning::Planning(const Options& options, const ModelSource& source, const RunData* data,
-                   int64_t batch_size, Hardware hardware)
-    : options_(options), source_(source), hardware_(std::move(hardware)) {
+Demand training_demand(const Options& options, const RunData* data, int64_t batch_size) {
+  const bool pairs = options.call().is_among(preferring);
+  Demand demand{.task = pairs ? Task::preference : Task::next_token,
+                .step_samples = batch_size * (pairs ? 2 : 1)};
+  Workload& workload = demand.workload;
+  workload.longest_in_a_step = data == nullptr ? demand.step_samples : 1;
+  if (data == nullptr) {
+    if (!options.has("max_length")) refuse("A plan needs --max_length or --dataset_name.");
+    workload.length = options.integer("max_length");
+    workload.typical_step.assign(static_cast<size_t>(demand.step_samples), workload.length);
+    demand.step_tokens = demand.step_samples * workload.length;
+    return demand;
+  }
+  const auto make_room_for = [&](const Dataset& dataset) {
+    workload.length = std::max(workload.length, dataset.longest_sample());
+    demand.step_tokens = std::max(demand.step_tokens, dataset.largest_batch_tokens(batch_size));
+  };
+  make_room_for(data->training);
+  if (data->evaluation) make_room_for(*data->evaluation);
+  Order order = chosen_order(options, data->training, batch_size);
+  for (const Sample& sample : data->training.samples_of(order.units_of(1))) {
+    workload.typical_step.push_back(sample.length);
+  }
+  return demand;
+}
+
+Demand generation_demand(const Options& options, std::vector<int64_t> lengths, int64_t new_tokens) {
+  const int64_t at_once =
+      std::min(options.optional_integer("batch_size").value_or(1), std::ssize(lengths));
+  const int64_t on_all = std::min(at_once * options.integer("devices"), std::ssize(lengths));
+  Workload workload{std::ranges::max(lengths), 1, {lengths.begin(), lengths.begin() + on_all}};
+  std::ranges::nth_element(lengths, lengths.begin() + at_once, std::greater<>{});
+  return {Task::generation, std::move(workload),
+          std::reduce(lengths.begin(), lengths.begin() + at_once), at_once, new_tokens};
+}
+
+Planning::Planning(const Options& options, const ModelSource& source, Demand demand,
+                   Hardware hardware)
+    : options_(options),
+      source_(source),
+      hardware_(std::move(hardware)),
+      demand_(std::move(demand)) {
   const int64_t head_dim = source.model().config.head_dim;
   if (hardware_.traits.attention == Traits::Attention::flash &&
       head_dim % flash_head_multiple != 0) {
     refuse(
         "The model's head_dim is {}, but on a GPU it must be a multiple of {}. Use --device cpu.",
         head_dim, flash_head_multiple);
-  }
-  workload_.longest_in_a_step = data == nullptr ? batch_size : 1;
-  if (data == nullptr) {
-    if (!options.has("max_length")) refuse("A plan needs --max_length or --dataset_name.");
-    workload_.length = options.integer("max_length");
-    workload_.typical_step.assign(static_cast<size_t>(batch_size), workload_.length);
-    step_tokens_ = batch_size * workload_.length;
-    return;
-  }
-  const auto make_room_for = [&](const Dataset& dataset) {
-    workload_.length = std::max(workload_.length, dataset.longest_sample());
-    step_tokens_ = std::max(step_tokens_, dataset.largest_batch_tokens(batch_size));
-  };
-  make_room_for(data->training);
-  if (data->evaluation) make_room_for(*data->evaluation);
-  Order order = chosen_order(options, data->training, batch_size);
-  for (const Sample& sample : data->training.samples_of(order.units_of(1))) {
-    workload_.typical_step.push_back(sample.length);
   }
 }
 
@@ -78,8 +99,11 @@ Job Planning::job_for(const Architecture& model) const {
           {narrow, stays_as_stored ? stored : narrow},
           chosen_rule(options_),
           static_cast<uint64_t>(options_.integer("seed")),
-          step_tokens_,
-          static_cast<int>(options_.integer("threads"))};
+          demand_.step_tokens,
+          static_cast<int>(options_.integer("threads")),
+          demand_.task,
+          demand_.step_samples,
+          demand_.new_tokens};
 }
 
 Request Planning::request() const {
@@ -93,13 +117,21 @@ Request Planning::request() const {
   return request_with(choice);
 }
 
+Plan Planning::fitting_plan(const std::string& advice) const {
+  Plan found = plan();
+  if (found.fits) return found;
+  if (!advice.empty()) found.advice.push_back(advice);
+  fail(Failure::does_not_fit, "{}", fmt::join(found.advice, "\n"));
+}
+
 std::optional<Plan> Planning::plan_with(const std::string& layout) const {
   LayoutChoice choice = read_layout_choice({Json::parse(layout), "The checkpoint's layout"});
+  choice.mesh.pipeline = 1;
   if (choice.mesh.devices() != hardware_.crew.devices ||
       with_chosen_axes(choice.mesh) != choice.mesh) {
     return {};
   }
-  choice.row_tokens = std::max(choice.row_tokens.value_or(0), workload_.length);
+  choice.row_tokens = std::max(choice.row_tokens.value_or(0), demand_.workload.length);
   if (!Search{request_with(choice)}.any_fits()) choice.resident_layers.reset();
   const Request same = request_with(choice);
   const auto is_allowed = [&](std::optional<Home> home) { return home <= same.choice.farthest; };
@@ -109,7 +141,8 @@ std::optional<Plan> Planning::plan_with(const std::string& layout) const {
 
 Mesh Planning::with_chosen_axes(Mesh mesh) const {
   return {mesh.data, options_.optional_integer("context_parallel").value_or(mesh.context),
-          options_.optional_integer("tensor_parallel").value_or(mesh.tensor)};
+          options_.optional_integer("tensor_parallel").value_or(mesh.tensor),
+          options_.optional_integer("pipeline_parallel").value_or(mesh.pipeline)};
 }
 
 Request Planning::request_with(LayoutChoice choice) const {
@@ -117,15 +150,15 @@ Request Planning::request_with(LayoutChoice choice) const {
   choice.farthest = named<Home>(home_names, offload)
                         .value_or(options_.has("offload_dir") ? Home::disk : Home::host);
   if (offload == "none") choice.farthest = Home::device;
-  return {job(), workload_, hardware_, choice};
+  return {job(), demand_.workload, hardware_, choice};
 }
 
 Plan Planning::plan_for(const Request& request) const {
   Plan plan = make_plan(request);
   const ModelConfig& config = source_.model().config;
-  if (!plan.fits && !source_.model().lora) {
+  if (!plan.fits && request.job.learns() && !source_.model().lora) {
     const Architecture adapted{config, chosen_lora(options_)};
-    if (Search{{job_for(adapted), workload_, hardware_, request.choice}}.any_fits()) {
+    if (Search{{job_for(adapted), demand_.workload, hardware_, request.choice}}.any_fits()) {
       plan.advice.emplace_back("It fits with --use_peft.");
     }
   }

@@ -15,13 +15,11 @@ namespace {
 void check_agreement(const Options& options, const Team& team) {
   std::vector<std::string_view> names;
   std::vector<uint64_t> own;
-  for (const OptionGroup& group : option_table()) {
-    for (const Option& option : group.options) {
-      if (option.type == Type::text || option.type == Type::size || option.name == "threads")
-        continue;
-      names.push_back(option.name);
-      own.push_back(derive(0, json_text(options.at(option.name))));
-    }
+  for (const Option* option : options_of(options.call())) {
+    if (option->type == Type::text || option->type == Type::size || option->name == "threads")
+      continue;
+    names.push_back(option->name);
+    own.push_back(derive(0, json_text(options.at(option->name))));
   }
   std::vector<uint64_t> first = own;
   team.broadcast(first);

@@ -10,6 +10,8 @@ namespace {
 DataRules chosen_rules(const Options& options, const ModelConfig& model) {
   DataRules rules{model.vocabulary, options.optional_integer("max_length")};
   if (options.text("truncation_mode") == "keep_end") rules.truncation = Truncation::keep_end;
+  rules.pairs = options.call().is_among(preferring);
+  rules.max_prompt_length = chosen_prompt_length(options);
   if (options.flag("packing")) {
     if (!rules.max_length) refuse("--packing needs --max_length: the tokens in a packed row.");
     rules.packing =
@@ -18,17 +20,21 @@ DataRules chosen_rules(const Options& options, const ModelConfig& model) {
   return rules;
 }
 
-Dataset hold_out(Dataset& training, const Options& options, Front& front) {
+Dataset hold_out(Dataset& all, const Options& options, Front& front) {
   constexpr int64_t one_in = 20;
   constexpr int64_t most = 256;
-  if (training.units() < 2) {
+  if (all.units() < 2) {
     refuse("Evaluation needs data, and one row cannot be split. Give --eval_dataset_name.");
   }
-  const int64_t count = std::clamp<int64_t>(training.units() / one_in, 1, most);
-  front.say(fmt::format("The data has no test split, so evaluation holds out {} of its {}.", count,
-                        counted(training.units(), "row")));
-  return training.hold_out(count,
-                           derive(static_cast<uint64_t>(options.integer("seed")), "hold out"));
+  const int64_t count = std::clamp<int64_t>(all.units() / one_in, 1, most);
+  const uint64_t seed = derive(static_cast<uint64_t>(options.integer("seed")), "hold out");
+  Dataset held = options.call().is_among(preferring) ? all.hold_out_prompts(count, seed)
+                                                     : all.hold_out(count, seed);
+  if (held.units() == 0)
+    refuse("Evaluation needs data, and one prompt cannot be split. Give --eval_dataset_name.");
+  front.say(fmt::format("The data has no test split, so evaluation holds out {} of its {}.",
+                        held.units(), counted(all.units() + held.units(), "row")));
+  return held;
 }
 
 std::optional<RunData> tokenize(const Options& options, const ModelSource& source, Front& front) {
@@ -41,9 +47,9 @@ std::optional<RunData> tokenize(const Options& options, const ModelSource& sourc
     front.say(builder.summary(name, dataset));
     return dataset;
   };
-  std::optional<Dataset> training = read(Front::Split::training, "The training data");
-  if (!training) return {};
-  RunData data{std::move(*training), {}};
+  std::optional<Dataset> first = read(Front::Split::training, "The training data");
+  if (!first) return {};
+  RunData data{std::move(*first), {}};
   if (evaluation_strategy(options) == "no") return data;
   data.evaluation = read(Front::Split::evaluation, "The evaluation data");
   if (!data.evaluation) data.evaluation = hold_out(data.training, options, front);
@@ -65,9 +71,24 @@ std::optional<RunData> read_data(const Options& options, const ModelSource& sour
 }
 
 std::string evaluation_strategy(const Options& options) {
-  if (options.has("eval_strategy")) return options.text("eval_strategy");
-  if (options.has("eval_steps")) return "steps";
-  return options.has("eval_dataset_name") ? "epoch" : "no";
+  std::string strategy = options.has("eval_dataset_name") ? "epoch" : "no";
+  if (options.has("eval_steps")) strategy = "steps";
+  if (options.has("eval_strategy")) strategy = options.text("eval_strategy");
+  return strategy == "no" && options.flag("do_eval") ? "end" : strategy;
+}
+
+std::optional<int64_t> chosen_prompt_length(const Options& options) {
+  constexpr int64_t usual_in_self_play = 512;
+  const std::optional<int64_t> whole = options.optional_integer("max_length");
+  const std::optional<int64_t> prompt = options.optional_integer("max_prompt_length");
+  if (prompt && whole && prompt >= whole) {
+    refuse("--max_prompt_length {} leaves no room for an answer within --max_length {}.", *prompt,
+           *whole);
+  }
+  if (prompt && !whole)
+    refuse("--max_prompt_length says how to cut a pair to --max_length. Give that too.");
+  if (prompt || options.command() != Command::spin) return prompt;
+  return std::min(usual_in_self_play, *whole / 2);
 }
 
 }  // namespace longtune

@@ -16,7 +16,8 @@ struct RunData {
 std::optional<RunData> read_data(const Options& options, const ModelSource& source, Front& front,
                                  const Team& team);
 
-// --eval_strategy, with its default worked out.
+// These two have their defaults worked out. The strategy may also be "end".
 std::string evaluation_strategy(const Options& options);
+std::optional<int64_t> chosen_prompt_length(const Options& options);
 
 }  // namespace longtune

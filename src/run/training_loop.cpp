@@ -5,14 +5,11 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "run/meter.h"
 #include "train/weight_files.h"
 
 namespace longtune {
 namespace {
-
-double seconds_since(std::chrono::steady_clock::time_point start) {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
 
 int64_t round_upwards(double value) { return std::llround(std::ceil(value)); }
 
@@ -52,6 +49,11 @@ Update chosen_update(const Options& options, int64_t step, double rate, double g
   return update;
 }
 
+std::string margin_text(const Json& line, const std::string& prefix) {
+  const std::string key = prefix + "rewards/margins";
+  return line.contains(key) ? fmt::format(", margin {:.4f}", line[key].get<double>()) : "";
+}
+
 }  // namespace
 
 Order chosen_order(const Options& options, const Dataset& data, int64_t batch_size) {
@@ -63,8 +65,9 @@ Rule chosen_rule(const Options& options) {
   return named<Rule>(rule_names, options.text("optim")).value_or(Rule::adamw);
 }
 
-TrainingLoop::TrainingLoop(Parts parts, RunState state)
+TrainingLoop::TrainingLoop(RunParts parts, Goal& goal, RunState state)
     : parts_(parts),
+      goal_(goal),
       state_(std::move(state)),
       order_(chosen_order(parts.options, parts.data.training, state_.batch_size)),
       schedule_(chosen_schedule(parts.options, order_)),
@@ -90,14 +93,16 @@ Json TrainingLoop::run() {
     log.push_back(line);
   };
   try {
+    goal_.prepare();
+    started_ = saved_ = Clock::now();
     while (state_.step < schedule_.steps) {
       const Json line = take_step();
       if (is_due("steps", "logging_steps")) {
         record(line);
         state_.unlogged = {};
         parts_.front.say(fmt::format(
-            "Step {} of {}: loss {:.4f}, {} tokens a second, {} left.", grouped(state_.step),
-            grouped(schedule_.steps), line["loss"].get<double>(),
+            "Step {} of {}: loss {:.4f}{}, {} tokens a second, {} left.", grouped(state_.step),
+            grouped(schedule_.steps), line["loss"].get<double>(), margin_text(line, ""),
             grouped(std::llround(line["tokens"].get<double>() / line["seconds"].get<double>())),
             duration_text(progress_.seconds_left)));
       }
@@ -118,8 +123,10 @@ Json TrainingLoop::run() {
 Json TrainingLoop::take_step() {
   const auto began = Clock::now();
   const int64_t step = state_.step + 1;
-  const std::vector<Sample> samples = parts_.data.training.samples_of(order_.units_of(step));
-  const StepResult result = parts_.trainer.compute_gradients(samples, step);
+  const std::span<const int64_t> units = order_.units_of(step);
+  const StepBatch batch{Front::Split::training, units, parts_.data.training.samples_of(units)};
+  const Scores scores = goal_.measure(batch, step);
+  const StepResult& result = scores.result;
   if (!std::isfinite(result.loss) || !std::isfinite(result.gradient_norm)) {
     fail(Failure::run, "Step {} has the loss {} and the gradient norm {}, and was not applied. {}",
          step, result.loss, result.gradient_norm,
@@ -129,45 +136,52 @@ Json TrainingLoop::take_step() {
   parts_.trainer.apply(chosen_update(parts_.options, step, rate, result.gradient_norm));
   state_.step = step;
 
-  int64_t tokens = 0;
-  for (const Sample& sample : samples) tokens += sample.length;
+  const int64_t tokens = all_tokens(batch.samples);
   const double seconds = seconds_since(began);
   Unlogged& since = state_.unlogged;
   since = {since.steps + 1, since.tokens + tokens, since.loss_sum + result.loss,
-           since.seconds + seconds};
+           since.seconds + seconds, since.metric_sums};
   const double seconds_a_step = seconds_since(started_) / static_cast<double>(step - first_step_);
   progress_ = {step, schedule_.steps, result.loss, static_cast<double>(tokens) / seconds,
                seconds_a_step * static_cast<double>(schedule_.steps - step)};
   parts_.front.progress(progress_);
-  return {{"step", step},
-          {"epoch", static_cast<double>(step) / static_cast<double>(order_.steps_per_epoch())},
-          {"loss", since.loss_sum / static_cast<double>(since.steps)},
-          {"grad_norm", result.gradient_norm},
-          {"learning_rate", rate},
-          {"tokens", since.tokens},
-          {"seconds", since.seconds}};
+  Json line{{"step", step},
+            {"epoch", static_cast<double>(step) / static_cast<double>(order_.steps_per_epoch())},
+            {"loss", since.loss_sum / static_cast<double>(since.steps)},
+            {"grad_norm", result.gradient_norm},
+            {"learning_rate", rate},
+            {"tokens", since.tokens},
+            {"seconds", since.seconds}};
+  for (const auto& [name, value] : scores.metrics) {
+    line[name] = (since.metric_sums[name] += value) / static_cast<double>(since.steps);
+  }
+  return line;
 }
 
-// The mean over all trained tokens, so that it does not depend on the batch size.
+// Batches count by their weight, so that the means do not depend on the batch size.
 Json TrainingLoop::evaluate() {
   const Dataset& data = *parts_.data.evaluation;
   Order order{data.units(), state_.batch_size, std::nullopt};
-  double sum = 0;
-  double tokens = 0;
+  Metrics sums;
+  double weight = 0;
   for (int64_t batch = 1; batch <= order.steps_per_epoch(); ++batch) {
-    const std::vector<Sample> samples = data.samples_of(order.units_of(batch));
-    const auto trained = static_cast<double>(trained_tokens(samples));
-    sum += parts_.trainer.evaluate(samples) * trained;
-    tokens += trained;
+    const std::span<const int64_t> units = order.units_of(batch);
+    Scores scores = goal_.measure({Front::Split::evaluation, units, data.samples_of(units)}, {});
+    scores.metrics["loss"] = scores.result.loss;
+    for (const auto& [name, value] : scores.metrics) sums[name] += scores.weight * value;
+    weight += scores.weight;
   }
-  parts_.front.say(
-      fmt::format("Step {}: evaluation loss {:.4f}.", grouped(state_.step), sum / tokens));
-  return {{"step", state_.step}, {"eval_loss", sum / tokens}};
+  Json line{{"step", state_.step}};
+  for (const auto& [name, sum] : sums) line["eval_" + name] = sum / weight;
+  parts_.front.say(fmt::format("Step {}: evaluation loss {:.4f}{}.", grouped(state_.step),
+                               sums["loss"] / weight, margin_text(line, "eval_")));
+  return line;
 }
 
 // Whatever happens at intervals also happens after the last step.
 bool TrainingLoop::is_due(const std::string& strategy, std::string_view steps_option) const {
-  if (strategy == "no") return false;
+  if (strategy == "no" || strategy == "end")
+    return strategy == "end" && state_.step == schedule_.steps;
   const int64_t interval = strategy == "epoch"
                                ? order_.steps_per_epoch()
                                : as_steps(parts_.options.number(steps_option), schedule_.steps);
@@ -186,7 +200,9 @@ void TrainingLoop::save_checkpoint() {
   parts_.output.save_checkpoint(state_.step, [&](const Path& folder) {
     save_weights(folder, DType::float32);
     save_moments(parts_.trainer, folder / moments_file);
-    if (parts_.trainer.team().leads()) write_run_state(folder, state_);
+    if (!parts_.trainer.team().leads()) return;
+    goal_.save(folder);
+    write_run_state(folder, state_);
   });
   saved_step_ = state_.step;
   saved_ = Clock::now();
@@ -202,12 +218,13 @@ void TrainingLoop::save_weights(const Path& folder, DType model_dtype) const {
 }
 
 void TrainingLoop::stop() {
-  if (state_.step == 0) fail(Failure::stopped, "Stopped before the first step was finished.");
+  if (state_.step == 0 && !parts_.output.has_progress()) {
+    fail(Failure::stopped, "Stopped before the first step was finished.");
+  }
   if (state_.step != saved_step_) save_checkpoint();
-  fail(Failure::stopped,
-       "Stopped, with step {} saved. To go on, run the same command with "
-       "--resume_from_checkpoint true.",
-       state_.step);
+  fail(Failure::stopped, "Stopped, with {} saved. {}",
+       state_.step == 0 ? "the work before the first step" : fmt::format("step {}", state_.step),
+       how_to_go_on);
 }
 
 }  // namespace longtune

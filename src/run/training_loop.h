@@ -3,11 +3,9 @@
 #include <chrono>
 
 #include "batch/order.h"
-#include "run/output_folder.h"
-#include "run/run_data.h"
+#include "run/goal.h"
 #include "train/checkpoint.h"
 #include "train/schedule.h"
-#include "train/trainer.h"
 
 namespace longtune {
 
@@ -17,16 +15,7 @@ Rule chosen_rule(const Options& options);
 // Steps from where `state` stands to the end, with the logs, evaluations and checkpoints between.
 class TrainingLoop {
  public:
-  struct Parts {
-    const Options& options;
-    Front& front;
-    const ModelSource& source;
-    const RunData& data;
-    OutputFolder& output;
-    Trainer& trainer;
-  };
-
-  TrainingLoop(Parts parts, RunState state);
+  TrainingLoop(RunParts parts, Goal& goal, RunState state);
 
   // Saves the result, and returns every line that it logged.
   Json run();
@@ -42,7 +31,8 @@ class TrainingLoop {
   void save_weights(const Path& folder, DType model_dtype) const;
   [[noreturn]] void stop();
 
-  Parts parts_;
+  RunParts parts_;
+  Goal& goal_;
   RunState state_;
   Order order_;
   Schedule schedule_;

@@ -27,6 +27,10 @@ RunState read_run_state(const Path& checkpoint) {
                  {},
                  {unlogged.integer("steps", 0, most), unlogged.integer("tokens", 0, most),
                   unlogged.number("loss_sum"), unlogged.number("seconds")}};
+  if (unlogged.has("metric_sums")) {
+    const Fields sums = unlogged.object("metric_sums");
+    for (const std::string& key : sums.keys()) state.unlogged.metric_sums[key] = sums.number(key);
+  }
   const Fields identity = fields.object("identity");
   for (const std::string& key : identity.keys()) state.identity[key] = identity.text(key);
   return state;
@@ -43,7 +47,8 @@ void write_run_state(const Path& checkpoint, const RunState& state) {
                                              {{"steps", unlogged.steps},
                                               {"tokens", unlogged.tokens},
                                               {"loss_sum", unlogged.loss_sum},
-                                              {"seconds", unlogged.seconds}}}});
+                                              {"seconds", unlogged.seconds},
+                                              {"metric_sums", unlogged.metric_sums}}}});
 }
 
 }  // namespace longtune

@@ -7,7 +7,8 @@
 
 namespace longtune {
 
-// A checkpoint is a float32 model or adapter folder with these two files added.
+// A checkpoint is a float32 model or adapter folder with these two files added, and whatever its
+// objective keeps.
 inline constexpr std::string_view checkpoint_file = "checkpoint.json";
 inline constexpr std::string_view moments_file = "optimizer.safetensors";
 
@@ -17,6 +18,7 @@ struct Unlogged {
   int64_t tokens = 0;
   double loss_sum = 0;
   double seconds = 0;
+  std::map<std::string, double> metric_sums;
 };
 
 // Where a run stands. With the weights and moments, it is all that a resume needs.

@@ -9,19 +9,18 @@
 namespace longtune {
 namespace {
 
-// Neighbouring rows of equally long samples do the same work.
-std::vector<int64_t> row_kinds(const std::vector<Row>& rows) {
-  std::vector<int64_t> kinds{0};
-  for (size_t row = 1; row < rows.size(); ++row) {
-    const auto these = rows[row].boundaries();
-    const auto those = rows[row - 1].boundaries();
-    const bool alike = std::equal(these.begin(), these.end(), those.begin(), those.end());
-    kinds.push_back(kinds.back() + (alike ? 0 : 1));
-  }
-  return kinds;
+Summaries::Size summaries_for(const Job& job, const Layout& layout) {
+  if (job.task == Task::next_token) return {};
+  return {1, job.step_samples, most_held_of_step(job.step_tokens, layout), layout.tile_tokens};
 }
 
 }  // namespace
+
+int64_t all_tokens(std::span<const Sample> samples) {
+  int64_t count = 0;
+  for (const Sample& sample : samples) count += sample.length;
+  return count;
+}
 
 int64_t trained_tokens(std::span<const Sample> samples) {
   int64_t count = 0;
@@ -34,14 +33,11 @@ Trainer::Trainer(Device& device, const Job& job, const Layout& layout)
       job_(job),
       layout_(layout),
       groups_(layout.mesh, device.network().rank().index),
-      model_(job.model.config, job.model.lora, {groups_.tensor.index, groups_.tensor.size}),
+      model_(job.model.config, job.model.lora,
+             {.tensor = {groups_.tensor.index, groups_.tensor.size}}),
       decoder_(device, model_, job.precision, layout, groups_.shards),
-      step_table_(device, {"step's tokens", Part::activations, Home::host, DType::int32,
-                           most_held_of_step(job.step_tokens, layout), TokenTable::columns,
-                           layout.tile_tokens}),
-      row_table_(device, {"row's tokens", Part::attention, Home::device, DType::int32,
-                          layout.homes.attention == Home::device ? layout.held_tokens() : 0,
-                          TokenTable::columns, layout.tile_tokens}),
+      rows_(device, layout, groups_.context.index, job.step_tokens),
+      summaries_(device, summaries_for(job, layout)),
       totals_(device.arena(Space::device).take(Part::scratch, "totals", job.precision.wide, 1, 2)) {
   ensure(layout.mesh.devices() == device.network().rank().count, "the mesh has every rank");
   if (layout.homes.optimizer != Home::device) {
@@ -57,67 +53,81 @@ Trainer::Trainer(Device& device, const Job& job, const Layout& layout)
   }
 }
 
-StepResult Trainer::compute_gradients(std::span<const Sample> samples, int64_t step) {
+StepResult Trainer::compute_gradients(std::span<const Sample> samples, int64_t step,
+                                      const SampleLoss& loss) {
   for (Optimizer& optimizer : optimizers_) optimizer.clear_gradients();
-  run_rows(samples, Direction::backward,
-           derive(derive(job_.seed, "dropout"), static_cast<uint64_t>(step)));
+  const uint64_t dropout_key = derive(derive(job_.seed, "dropout"), static_cast<uint64_t>(step));
+  const bool drops = job_.task != Task::preference;
+  const double on_host = run_rows(samples, Direction::backward,
+                                  drops ? std::optional{dropout_key} : std::nullopt, loss);
   for (Optimizer& optimizer : optimizers_) optimizer.complete_gradients(squares_total());
-  return read_totals();
+  const StepResult on_devices = read_totals();
+  return {on_host + on_devices.loss, on_devices.gradient_norm};
 }
 
 void Trainer::apply(const Update& update) {
   for (Optimizer& optimizer : optimizers_) optimizer.apply(update);
 }
 
-double Trainer::evaluate(std::span<const Sample> samples) {
-  run_rows(samples, Direction::forward, std::nullopt);
-  return read_totals().loss;
+double Trainer::evaluate(std::span<const Sample> samples, const SampleLoss& loss) {
+  const double on_host = run_rows(samples, Direction::forward, std::nullopt, loss);
+  return on_host + read_totals().loss;
 }
 
-void Trainer::run_rows(std::span<const Sample> samples, Direction direction,
-                       std::optional<uint64_t> dropout_key) {
-  device_.kernels().fill(totals_, 0);
-  const float loss_weight = 1 / static_cast<float>(std::max<int64_t>(trained_tokens(samples), 1));
-  const TokenWriter writer{samples, loss_weight, model_.embedding.own_rows,
-                           model_.config.padding_token};
-  const std::vector<Row> rows = rows_of(groups_.data.index, samples, layout_,
-                                        [&](int64_t length) { return model_.cost_of(length); });
-  const std::vector<int64_t> kinds = row_kinds(rows);
-  const auto kind = [&](int64_t index) { return kinds[static_cast<size_t>(index)]; };
-
-  Span place;  // of the row's tokens in the step's table
-  device_.repeat({0, std::ssize(rows)}, kind, [&](int64_t index) {
-    const Row& row = rows[static_cast<size_t>(index)];
-    place = row.deal().held(groups_.context.index, row.deal().rounds()).shifted(place.end);
-    const std::vector<int64_t> trained = write_tokens(writer, row, place);
-    const Pass pass{device_, layout_,     job_.precision, groups_, row, place_tokens(place),
-                    trained, dropout_key, may_stop_};
-    decoder_.forward(pass);
-    add_next_token_loss(loss_total(), pass, decoder_, direction);
-    if (direction == Direction::backward) decoder_.backward(pass);
-  });
-}
-
-// Returns how many tokens each tile trains.
-std::vector<int64_t> Trainer::write_tokens(const TokenWriter& writer, const Row& row, Span place) {
-  if (!device_.holds_data()) return {};
-  const Deal& deal = row.deal();
-  const int64_t own = groups_.context.index;
-  const Tensor table = step_table_.at_home(place);
-  std::vector<int64_t> trained;
-  for (int64_t round = 0; round < deal.rounds().end; ++round) {
-    trained.push_back(
-        writer.write(table.slice(deal.held(own, {round, round + 1})), row, deal.tile(own, round)));
+bool Trainer::cut_into_rows(std::span<const Sample> samples) {
+  const int64_t coupled = job_.coupled_samples();
+  bool stay_together = true;
+  for (int64_t index = 0, tokens = 0; index < std::ssize(samples); ++index) {
+    tokens = samples[index].length + (index % coupled == 0 ? 0 : tokens);
+    stay_together = stay_together && tokens <= layout_.row_tokens;
   }
-  return trained;
+  const int64_t divisor =
+      summaries_.terms().empty() ? std::max<int64_t>(trained_tokens(samples), 1) : 1;
+  const auto cost = [&](int64_t length) { return model_.cost_of(length); };
+  summaries_.begin(std::ssize(samples));
+  rows_.begin(rows_of(groups_.data.index, samples, layout_, cost, stay_together ? coupled : 1),
+              {samples, 1 / static_cast<float>(divisor), model_.embedding.own_rows,
+               model_.config.padding_token},
+              summaries_);
+  return stay_together;
 }
 
-// A tile's tokens that came from the host would queue behind the next layer's weights.
-Tiled Trainer::place_tokens(Span place) {
-  if (row_table_.empty() || place.empty()) return {step_table_, place.begin};
-  Backend& backend = device_.backend();
-  backend.wait(backend.copy(row_table_.at_home({0, place.size()}), step_table_.at_home(place)));
-  return {row_table_, 0};
+// Where a loss couples rows, all but the last go forward twice: for their summaries, and again once
+// the loss has given those a gradient. That is exact.
+double Trainer::run_rows(std::span<const Sample> samples, Direction direction,
+                         std::optional<uint64_t> dropout_key, const SampleLoss& loss) {
+  device_.kernels().fill(totals_, 0);
+  const bool stand_alone = cut_into_rows(samples);
+  const bool backward = direction == Direction::backward;
+  const bool summarizes = !summaries_.terms().empty();
+  const auto forward_then = [&](Span some, auto body) {
+    rows_.each(some, [&](const Row& row, Tiled tokens, std::span<const Listing> listings) {
+      const Pass pass{device_, layout_,  job_.precision, groups_,  row,
+                      tokens,  listings, dropout_key,    may_stop_};
+      decoder_.forward(pass);
+      body(pass);
+    });
+  };
+  const auto learn = [&](const Pass& pass) {
+    score(pass, Direction::backward);
+    decoder_.backward(pass);
+  };
+
+  const bool some_wait = summarizes && !(stand_alone && backward);
+  const Span waiting{0, some_wait ? std::max<int64_t>(rows_.count() - 1, 0) : 0};
+  double on_host = 0;
+  forward_then(waiting, [&](const Pass& pass) { score(pass, Direction::forward); });
+  forward_then({waiting.end, rows_.count()}, [&](const Pass& pass) {
+    if (summarizes || !backward) score(pass, Direction::forward);
+    if (summarizes) on_host = summaries_.settle(team(), loss);
+    if (backward) learn(pass);
+  });
+  if (backward) forward_then(waiting, learn);
+  return on_host;
+}
+
+void Trainer::score(const Pass& pass, Direction direction) {
+  score_tokens(loss_total(), summaries_.terms(), pass, decoder_, direction);
 }
 
 StepResult Trainer::read_totals() {

@@ -6,22 +6,14 @@
 
 #include "model/decoder.h"
 #include "parallel/team.h"
+#include "train/job.h"
 #include "train/optimizer.h"
+#include "train/step_rows.h"
 
 namespace longtune {
 
-// What is trained, and how. With a layout, this fixes all memory.
-struct Job {
-  const Architecture& model;
-  Precision precision;
-  Rule rule = Rule::adamw;
-  uint64_t seed = 0;
-  int64_t step_tokens = 0;  // the most that any step holds
-  int host_threads = 1;     // for an optimizer on the host
-};
-
 struct StepResult {
-  double loss = 0;  // the mean over the step's trained tokens
+  double loss = 0;
   double gradient_norm = 0;
 };
 
@@ -35,24 +27,29 @@ class Trainer {
   Device& device() const { return device_; }
   Team team() const { return Team{device_.network()}; }
   const Groups& groups() const { return groups_; }
+  Decoder& decoder() { return decoder_; }
   std::deque<Optimizer>& optimizers() { return optimizers_; }
 
   // Called often, and equally often on every rank. If it throws on all of them, the step is
   // abandoned and the weights are as before.
   void let_stop(std::function<void()> hook) { may_stop_ = std::move(hook); }
 
-  // Replaces the gradients by those of the samples' mean loss. `step` keys dropout. The host waits
-  // once, at the end, to read the result.
-  StepResult compute_gradients(std::span<const Sample> samples, int64_t step);
+  // Replaces the gradients by those of the samples' loss: their trained tokens' mean cross-entropy,
+  // or for a job with summaries `loss`. `step` keys dropout. The host waits to read the result, and
+  // for summaries.
+  StepResult compute_gradients(std::span<const Sample> samples, int64_t step,
+                               const SampleLoss& loss = {});
   void apply(const Update& update);
-  // The mean loss, without dropout.
-  double evaluate(std::span<const Sample> samples);
+  // The loss alone, without dropout.
+  double evaluate(std::span<const Sample> samples, const SampleLoss& loss = {});
 
  private:
-  void run_rows(std::span<const Sample> samples, Direction direction,
-                std::optional<uint64_t> dropout_key);
-  std::vector<int64_t> write_tokens(const TokenWriter& writer, const Row& row, Span place);
-  Tiled place_tokens(Span place);
+  // Returns whether each row holds all that its samples' loss needs.
+  bool cut_into_rows(std::span<const Sample> samples);
+  // Returns the part of the loss that the host has computed.
+  double run_rows(std::span<const Sample> samples, Direction direction,
+                  std::optional<uint64_t> dropout_key, const SampleLoss& loss);
+  void score(const Pass& pass, Direction direction);
   StepResult read_totals();
   Tensor loss_total() const { return totals_.slice_columns({0, 1}); }
   Tensor squares_total() const { return totals_.slice_columns({1, 2}); }
@@ -65,12 +62,13 @@ class Trainer {
   Decoder decoder_;
   std::optional<HostStep> host_step_;
   std::deque<Optimizer> optimizers_;  // one for each bank
-  Store step_table_;  // all rows' tokens on the host, so that no row waits for the one before
-  Store row_table_;   // the current row's on the device, unless the working set lives elsewhere
+  StepRows rows_;
+  Summaries summaries_;
   Tensor totals_;
   std::function<void()> may_stop_;
 };
 
+int64_t all_tokens(std::span<const Sample> samples);
 int64_t trained_tokens(std::span<const Sample> samples);
 
 }  // namespace longtune

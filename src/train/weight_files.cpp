@@ -18,32 +18,40 @@ struct Place {
   std::vector<Tensor> homes;  // of every copy, the most exact first
 };
 
-enum class Kept { weights, moments };
+// Calls `visit(name, weight, what the rank holds of it)` for each weight of each stage.
+template <typename Visit>
+void each_held(const WeightBank& bank, Visit visit) {
+  for (int64_t stage = 0; stage < bank.table().stages(); ++stage) {
+    for (const Weight& weight : bank.table().weights()) {
+      visit(bank.table().stored_name(stage, weight), weight, bank.held(stage, weight));
+    }
+  }
+}
 
-std::vector<Place> places_in(Trainer& trainer, Kept kept) {
+std::vector<Place> weight_places(Decoder& decoder) {
+  std::vector<Place> places;
+  for (WeightBank* bank : decoder.banks()) {
+    each_held(*bank, [&](const std::string& name, const Weight& weight, WeightBank::Held held) {
+      Store& exact = weight.trained ? bank->masters() : bank->frozen();
+      places.push_back({name, &weight, held.first, {exact.at_home(held.rows)}});
+      if (!weight.trained || !bank->has_masters()) return;
+      places.back().homes.push_back(bank->trained().at_home(held.rows));
+    });
+  }
+  return places;
+}
+
+std::vector<Place> moment_places(Trainer& trainer) {
   std::vector<Place> places;
   for (Optimizer& optimizer : trainer.optimizers()) {
-    WeightBank& bank = optimizer.bank();
-    for (int64_t stage = 0; stage < bank.table().stages(); ++stage) {
-      for (const Weight& weight : bank.table().weights()) {
-        const std::string name = bank.table().stored_name(stage, weight);
-        const WeightBank::Held held = bank.held(stage, weight);
-        if (kept == Kept::weights) {
-          Store& exact = weight.trained ? bank.masters() : bank.frozen();
-          places.push_back({name, &weight, held.first, {exact.at_home(held.rows)}});
-          if (!weight.trained || !bank.has_masters()) continue;
-          places.back().homes.push_back(bank.trained().at_home(held.rows));
-          continue;
-        }
-        for (const auto& [moment, store] : optimizer.moments()) {
-          if (!weight.trained || store->empty()) continue;
-          places.push_back({fmt::format("{}.{}", name, moment),
-                            &weight,
-                            held.first,
-                            {store->at_home(held.rows)}});
-        }
+    each_held(optimizer.bank(), [&](const std::string& name, const Weight& weight,
+                                    WeightBank::Held held) {
+      for (const auto& [moment, store] : optimizer.moments()) {
+        if (!weight.trained || store->empty()) continue;
+        places.push_back(
+            {fmt::format("{}.{}", name, moment), &weight, held.first, {store->at_home(held.rows)}});
       }
-    }
+    });
   }
   return places;
 }
@@ -105,8 +113,7 @@ void write_place(Device& device, const Place& place, const StoredTensors& file) 
 
 // Each rank writes its own values into the one file. Hosts take turns, since a network file system
 // need not merge what two of them write to one page.
-void save(Trainer& trainer, Kept kept, const Path& path, DType dtype) {
-  std::vector<Place> places = places_in(trainer, kept);
+void save(Trainer& trainer, std::vector<Place> places, const Path& path, DType dtype) {
   std::erase_if(places, [](const Place& place) { return !place.weight->trained; });
   std::vector<StoredTensor> entries;
   entries.reserve(places.size());
@@ -151,10 +158,9 @@ void check(const Architecture& model, const StoredTensors& files, bool of_model,
   }
 }
 
-void load(Trainer& trainer, const StoredTensors& files, bool of_model) {
-  for (const Place& place : places_in(trainer, Kept::weights)) {
-    if ((place.weight->origin == Origin::model) == of_model)
-      read_place(trainer.device(), place, files);
+void load(Device& device, Decoder& decoder, const StoredTensors& files, bool of_model) {
+  for (const Place& place : weight_places(decoder)) {
+    if ((place.weight->origin == Origin::model) == of_model) read_place(device, place, files);
   }
 }
 
@@ -177,12 +183,16 @@ void check_adapter(const Architecture& model, const StoredTensors& file) {
   check(model, file, false, {});
 }
 
-void load_model(Trainer& trainer, const StoredTensors& files) { load(trainer, files, true); }
+void load_model(Device& device, Decoder& decoder, const StoredTensors& files) {
+  load(device, decoder, files, true);
+}
 
-void load_adapter(Trainer& trainer, const StoredTensors& file) { load(trainer, file, false); }
+void load_adapter(Device& device, Decoder& decoder, const StoredTensors& file) {
+  load(device, decoder, file, false);
+}
 
 void start_adapter(Trainer& trainer, uint64_t seed) {
-  for (const Place& place : places_in(trainer, Kept::weights)) {
+  for (const Place& place : weight_places(trainer.decoder())) {
     const Weight& weight = *place.weight;
     if (weight.origin == Origin::model) continue;
     const double bound =
@@ -198,17 +208,17 @@ void start_adapter(Trainer& trainer, uint64_t seed) {
 }
 
 void load_moments(Trainer& trainer, const StoredTensors& file) {
-  for (const Place& place : places_in(trainer, Kept::moments)) {
+  for (const Place& place : moment_places(trainer)) {
     read_place(trainer.device(), place, file);
   }
 }
 
 void save_trained(Trainer& trainer, const Path& path, DType dtype) {
-  save(trainer, Kept::weights, path, dtype);
+  save(trainer, weight_places(trainer.decoder()), path, dtype);
 }
 
 void save_moments(Trainer& trainer, const Path& path) {
-  save(trainer, Kept::moments, path, DType::float32);
+  save(trainer, moment_places(trainer), path, DType::float32);
 }
 
 void read_into(Device& device, Tensor to, const StoredTensor& from, int64_t first) {

@@ -12,8 +12,8 @@ namespace longtune {
 void check_model(const Architecture& model, const StoredTensors& files);
 void check_adapter(const Architecture& model, const StoredTensors& file);
 
-void load_model(Trainer& trainer, const StoredTensors& files);
-void load_adapter(Trainer& trainer, const StoredTensors& file);
+void load_model(Device& device, Decoder& decoder, const StoredTensors& files);
+void load_adapter(Device& device, Decoder& decoder, const StoredTensors& file);
 // As PEFT starts one: A uniform within 1 / sqrt(inputs), and B zero.
 void start_adapter(Trainer& trainer, uint64_t seed);
 void load_moments(Trainer& trainer, const StoredTensors& file);

@@ -42,6 +42,10 @@ Panels pack(Tensor buffer, Factor in);
 // out = or += scale * a b, all float32. Each value's terms are summed in order.
 void multiply(Tensor out, Factor a, Panels b, Write write, float scale = 1);
 
+// out = a b^T, where out and a are float32. It reads b once and where it lies, which beats packing
+// when a has few rows. A value does not depend on the other rows of a.
+void dot_rows(Tensor out, Tensor a, Tensor b);
+
 }  // namespace longtune::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

@@ -119,6 +119,15 @@ void VectorKernels::scatter_add_rows(Tensor table, Tensor in, Tensor indices, in
   });
 }
 
+void VectorKernels::scatter_rows(Tensor table, Tensor in, Tensor indices) {
+  ensure(activations(table, in), "scatter_rows gets float32 or bfloat16");
+  ensure(in.columns() == table.columns(), "scattered rows are as wide as their table");
+  ensure(are_indices(indices, in.rows(), table.rows()), "scattered rows are in their table");
+  workers_.for_each_piece(in, [&](int64_t row, Span columns) {
+    write_row({table, index_at(indices, row)}, {in, row}, columns, Write::assign);
+  });
+}
+
 void VectorKernels::rotary_table(Tensor table, Tensor positions, Tensor frequencies, double scale) {
   const int64_t half = frequencies.columns();
   ensure(wide(table) && frequencies.dtype() == DType::float64, "rotary angles are precise");

@@ -9,7 +9,7 @@
 #include "backend/cpu/vector_kernels-inl.h"
 
 // A task computes one rectangle of the output, over the whole depth. The order of each value's sum
-// therefore depends on the depth alone.
+// therefore depends only on the depth, and on whether the product has few rows.
 HWY_BEFORE_NAMESPACE();
 namespace longtune::cpu::HWY_NAMESPACE {
 namespace {
@@ -100,6 +100,29 @@ void compute(Product product, Scratch scratch) {
   copy(narrow, product.out);
 }
 
+// Decoding multiplies a few tokens by whole weights.
+constexpr int64_t few_rows = 24;
+constexpr int64_t columns_a_task = 96;
+
+bool has_few_rows(const Product& product) {
+  const Tensor& a = product.a.tensor;
+  return product.b.transposed && a.rows() <= few_rows &&
+         (wide(a) || a.size() * size_of(DType::float32) <= Scratch::bytes / 2);
+}
+
+void compute_few_rows(const Product& product, Scratch scratch) {
+  const Tensor& out = product.out;
+  Tensor a = product.a.tensor;
+  if (!wide(a)) a = stage(scratch.take(a.rows(), a.columns()), a);
+  const Tensor sums = scratch.take(out.rows(), out.columns());
+  dot_rows(sums, a, product.b.tensor);
+  for (int64_t row = 0; row < out.rows(); ++row) {
+    for (const Span at : Vectors{out.columns()}) {
+      Row{out, row}.store(at, splat(product.scale) * Row{sums, row}.load(at), product.write);
+    }
+  }
+}
+
 }  // namespace
 
 void VectorKernels::gemm(Tensor out, Factor a, Factor b, Write write, double scale) {
@@ -111,15 +134,16 @@ void VectorKernels::gemm(Tensor out, Factor a, Factor b, Write write, double sca
   const Span depth{0, a.columns()};
   // With few rows, the time goes into packing.
   const int64_t threads = workers_.threads_for((out.rows() + patch_rows) * b.tensor.size());
-  const Rectangle size = task_size(whole, threads);
+  const bool few = has_few_rows(whole);
+  const Rectangle size = few ? Rectangle{out.rows(), columns_a_task} : task_size(whole, threads);
   const int64_t across = divide_up(out.columns(), size.columns);
   const int64_t tasks = divide_up(out.rows(), size.rows) * across;
   workers_.for_each_task(tasks, threads, [&](int64_t task, Scratch scratch) {
     const Span rows = Span{0, out.rows()}.part(task / across, size.rows);
     const Span columns = Span{0, out.columns()}.part(task % across, size.columns);
-    compute({block_of(out, rows, columns).tensor, block_of(a, rows, depth),
-             block_of(b, depth, columns), write, whole.scale},
-            scratch);
+    const Product part{block_of(out, rows, columns).tensor, block_of(a, rows, depth),
+                       block_of(b, depth, columns), write, whole.scale};
+    few ? compute_few_rows(part, scratch) : compute(part, scratch);
   });
 }
 

@@ -25,6 +25,7 @@ class VectorKernels final : public Kernels {
   void add_bias(Tensor out, Tensor bias) override;
   void gather_rows(Tensor out, Tensor table, Tensor indices) override;
   void scatter_add_rows(Tensor table, Tensor in, Tensor indices, int32_t skipped) override;
+  void scatter_rows(Tensor table, Tensor in, Tensor indices) override;
   void rotary_table(Tensor table, Tensor positions, Tensor frequencies, double scale) override;
   void rotate(Tensor out, Tensor x, Tensor table, Direction direction) override;
   void swiglu(Tensor out, Tensor gate_up) override;
@@ -49,6 +50,9 @@ class VectorKernels final : public Kernels {
   void attention(AttentionOutputs merged, AttentionInputs block) override;
   void attention_backward(AttentionGradients gradients, Tensor d_values, AttentionOutputs merged,
                           AttentionInputs block) override;
+
+  // decode_attention.cpp
+  void decode_attention(Tensor out, AttentionInputs cache, std::span<const Span> seen) override;
 
  private:
   Workers& workers_;

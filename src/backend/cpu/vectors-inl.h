@@ -116,7 +116,6 @@ class Row {
     store_part(to, dtype_, static_cast<size_t>(at.size()), values);
   }
 
- private:
   static HWY_INLINE Floats load_whole(const void* from, DType dtype) {
     if (HWY_LIKELY(dtype == DType::float32)) {
       return hn::LoadU(float_tag, static_cast<const float*>(from));
@@ -126,6 +125,7 @@ class Row {
     return dtype == DType::bfloat16 ? from_bfloat16(bits) : from_float16(bits);
   }
 
+ private:
   static HWY_INLINE void store_whole(void* to, DType dtype, Floats values) {
     if (HWY_LIKELY(dtype == DType::float32)) {
       return hn::StoreU(values, float_tag, static_cast<float*>(to));

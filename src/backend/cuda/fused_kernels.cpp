@@ -20,7 +20,7 @@ constexpr std::array fusable{"convert",          "add",           "add_bias",
                              "add_and_norm",     "rotary_table",  "rotate",
                              "norm_and_rotate",  "swiglu",        "swiglu_backward",
                              "dropout",          "cross_entropy", "merge_attention",
-                             "optimize"};
+                             "optimize",         "scatter_rows",  "decode_attention"};
 
 // About what the largest cards run at once. Where each block leaves a sum, more would only cost.
 constexpr int64_t enough_blocks = 1024;
@@ -167,6 +167,11 @@ void FusedKernels::scatter_add_rows(Tensor table, Tensor in, Tensor indices, int
         fused::ScatterAddRows{writable(table), readable(in), integers(indices), skipped});
 }
 
+void FusedKernels::scatter_rows(Tensor table, Tensor in, Tensor indices) {
+  if (is_plain("scatter_rows")) return TorchKernels::scatter_rows(table, in, indices);
+  start(blocks_for(in), fused::ScatterRows{writable(table), readable(in), integers(indices)});
+}
+
 void FusedKernels::rms_norm(Tensor out, Tensor x, Tensor weight, double epsilon) {
   if (is_plain("rms_norm")) return TorchKernels::rms_norm(out, x, weight, epsilon);
   const fused::RmsNorm norm = norm_arguments(out, x, weight, epsilon);
@@ -259,6 +264,36 @@ void FusedKernels::merge_attention(AttentionOutputs merged, Tensor values, Tenso
   start(blocks_for(heads),
         fused::MergeAttention{heads, wide(merged.values), wide(merged.log_sum_exp),
                               readable(values), wide(log_sum_exp)});
+}
+
+// A few long sequences would leave most of the card idle, so their keys are cut into parts.
+void FusedKernels::decode_attention(Tensor out, AttentionInputs cache, std::span<const Span> seen) {
+  if (is_plain("decode_attention")) return TorchKernels::decode_attention(out, cache, seen);
+  constexpr int64_t keys_a_part = 128;
+  const int64_t partial_width = round_up(cache.head_dim + 1, fused::pack_size);
+  const int64_t most_blocks = workspace_bytes / (partial_width * size_of(DType::float32));
+  for (int64_t turn = 0; turn < divide_up(out.rows(), fused::sequences_a_launch); ++turn) {
+    const Span rows = Span{0, out.rows()}.part(turn, fused::sequences_a_launch);
+    const fused::Runs heads = runs_of(out.slice(rows), cache.head_dim);
+    fused::DecodeAttention call{
+        .out = writable(out.slice(rows)),
+        .queries = readable(cache.queries.slice(rows)),
+        .keys = readable(cache.keys),
+        .values = readable(cache.values),
+        .head_dim = static_cast<int>(cache.head_dim),
+        .team_threads = power_of_two_for(packs_in(cache.head_dim), fused::warp_threads)};
+    for (int64_t row = 0; row < rows.size(); ++row) {
+      call.first_keys[row] = static_cast<int32_t>(seen[rows.begin + row].begin);
+      call.key_counts[row] = static_cast<int32_t>(seen[rows.begin + row].size());
+    }
+    const int64_t parts = std::min(divide_up(std::ranges::max(call.key_counts), keys_a_part),
+                                   std::min(enough_blocks, most_blocks) / heads.count);
+    call.parts = static_cast<int>(std::max<int64_t>(parts, 1));
+    if (parts > 1) call.partial = wide(partial_sums(heads.count * parts, partial_width));
+    start(heads.count * call.parts, call);
+    if (parts > 1)
+      start(blocks_for(heads), fused::JoinParts{heads, call.out, call.partial, call.parts});
+  }
 }
 
 void FusedKernels::optimize(Tensor weights, Moments moments, Tensor gradients, Update update) {

@@ -34,6 +34,7 @@ class FusedKernels : public TorchKernels {
   void add_squares(Tensor total, Tensor in) override;
   void gather_rows(Tensor out, Tensor table, Tensor indices) override;
   void scatter_add_rows(Tensor table, Tensor in, Tensor indices, int32_t skipped) override;
+  void scatter_rows(Tensor table, Tensor in, Tensor indices) override;
   void rms_norm(Tensor out, Tensor x, Tensor weight, double epsilon) override;
   void rms_norm_backward(Tensor d_x, Tensor d_weight, Tensor d_out, Tensor x, Tensor weight,
                          double epsilon, Write write) override;
@@ -48,6 +49,7 @@ class FusedKernels : public TorchKernels {
   void cross_entropy(Tensor losses, Tensor d_logits, Tensor logits, Tensor targets,
                      Tensor weights) override;
   void merge_attention(AttentionOutputs merged, Tensor values, Tensor log_sum_exp) override;
+  void decode_attention(Tensor out, AttentionInputs cache, std::span<const Span> seen) override;
   void optimize(Tensor weights, Moments moments, Tensor gradients, Update update) override;
 
  private:

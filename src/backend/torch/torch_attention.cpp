@@ -5,6 +5,7 @@
 #include <limits>
 #include <vector>
 
+#include "backend/flash_limits.h"
 #include "backend/torch/torch_kernels.h"
 
 namespace longtune {
@@ -102,6 +103,25 @@ void TorchKernels::attention_backward(AttentionGradients gradients, Tensor d_val
     add(gradients.queries, sample.queries, d_products.matmul(keys));
     add(gradients.keys, sample.keys, sum_over_group(d_products.mT().matmul(queries)));
     add(gradients.values, sample.keys, sum_over_group(probabilities.mT().matmul(d_out)));
+  }
+}
+
+void TorchKernels::decode_attention(Tensor out, AttentionInputs cache, std::span<const Span> seen) {
+  // With one token, a group's query heads can stand where the queries would.
+  const auto heads = [&](Tensor rows) { return by_head(load(rows), cache, cache.head_dim); };
+  for (int64_t row = 0; row < out.rows(); ++row) {
+    const at::Tensor query = heads(cache.queries.slice({row, row + 1})).transpose(1, 2);
+    at::Tensor values = query.new_zeros(query.sizes());
+    at::Tensor before = query.new_full({1}, -std::numeric_limits<double>::infinity());
+    for (int64_t part = 0; part < divide_up(seen[row].size(), plain_decode_keys); ++part) {
+      const Span keys = seen[row].part(part, plain_decode_keys);
+      const at::Tensor scores = masked_scores(query, heads(cache.keys.slice(keys)), {});
+      const at::Tensor after = before.logaddexp(scores.logsumexp(-1, /*keepdim=*/true));
+      values = (before - after).exp() * values +
+               (scores - after).exp().matmul(heads(cache.values.slice(keys)));
+      before = after;
+    }
+    store(out.slice({row, row + 1}), values);
   }
 }
 

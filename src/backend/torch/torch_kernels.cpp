@@ -120,6 +120,10 @@ void TorchKernels::scatter_add_rows(Tensor table, Tensor in, Tensor indices, int
   if (sums.scalar_type() != scalar_type(table.dtype())) store(table, sums);
 }
 
+void TorchKernels::scatter_rows(Tensor table, Tensor in, Tensor indices) {
+  view(table).index_copy_(0, load(indices).flatten(), view(in).to(scalar_type(table.dtype())));
+}
+
 void TorchKernels::rms_norm(Tensor out, Tensor x, Tensor weight, double epsilon) {
   const at::Tensor runs = load(x).view({-1, weight.columns()});
   store(out, runs * inverse_rms(runs, epsilon) * load(weight));

@@ -25,6 +25,7 @@ class TorchKernels : public Kernels {
   void add_squares(Tensor total, Tensor in) override;
   void gather_rows(Tensor out, Tensor table, Tensor indices) override;
   void scatter_add_rows(Tensor table, Tensor in, Tensor indices, int32_t skipped) override;
+  void scatter_rows(Tensor table, Tensor in, Tensor indices) override;
   void rms_norm(Tensor out, Tensor x, Tensor weight, double epsilon) override;
   void rms_norm_backward(Tensor d_x, Tensor d_weight, Tensor d_out, Tensor x, Tensor weight,
                          double epsilon, Write write) override;
@@ -39,6 +40,7 @@ class TorchKernels : public Kernels {
   void attention(AttentionOutputs merged, AttentionInputs block) override;
   void attention_backward(AttentionGradients gradients, Tensor d_values, AttentionOutputs merged,
                           AttentionInputs block) override;
+  void decode_attention(Tensor out, AttentionInputs cache, std::span<const Span> seen) override;
   void optimize(Tensor weights, Moments moments, Tensor gradients, Update update) override;
 
   // Merges attention over further keys into `merged`. `values` is shaped as merged's, and

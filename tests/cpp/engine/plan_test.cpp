@@ -106,7 +106,7 @@ Architecture random_model(Draws& draws) {
 // The budgets leave up to a megabyte each beyond what the shortest sample takes.
 Request random_request(Draws& draws, const Architecture& model) {
   const int64_t devices = draws.up_to(4);
-  const std::vector<Mesh> meshes = meshes_for({0, 0, 0}, devices, model.most_shares());
+  const std::vector<Mesh> meshes = meshes_for(open_mesh, devices, {model});
   const DType narrow = draws.below(2) == 0 ? DType::float32 : DType::bfloat16;
   Request request{{model, {narrow, narrow}, static_cast<Rule>(draws.below(3)), 0, 2},
                   {2, 1, {2}},

@@ -126,5 +126,65 @@ TEST_P(Kernel, AttentionWithScoresWhoseExponentialsOverflow) {
   check(Attention{.queries = 65, .keys = 65, .mask = causal, .other_keys = 9, .sharpness = 100});
 }
 
+struct Decoding {
+  std::vector<Span> seen;
+  int64_t heads = 2;
+  int64_t key_heads = 1;
+  int64_t head_dim = 16;
+  DType dtype = wide;
+  double sharpness = 1;
+
+  // Rows that no query sees hold NaN, as a cache's may.
+  void operator()(Trial& trial) const {
+    const int64_t rows = std::ranges::max(seen, {}, &Span::end).end + 1;
+    const auto cached = [&] {
+      const Values random = trial.random();
+      return trial.input(dtype, {rows, key_heads * head_dim}, [&](int64_t row, int64_t column) {
+        const auto sees = [&](Span keys) { return keys.holds({row, row + 1}); };
+        return std::ranges::any_of(seen, sees) ? random(row, column) : NAN;
+      });
+    };
+    const Extent shape{std::ssize(seen), heads * head_dim};
+    const Tensor out = trial.output(dtype, shape, {rows + head_dim, sharpness});
+    const Tensor queries = trial.input(dtype, shape, trial.random(-3 * sharpness, 3 * sharpness));
+    trial.kernels().decode_attention(out, {queries, cached(), cached(), head_dim}, seen);
+  }
+};
+
+TEST_P(Kernel, DecodingAtAwkwardLengths) {
+  check(Decoding{{{0, 1}, {2, 65}, {70, 134}, {140, 205}}});
+  check(Decoding{{{1, 1100}, {1101, 1104}}});
+  check(Decoding{.seen = {{3, 300}}, .sharpness = 100});
+}
+
+TEST_P(Kernel, DecodingHeadsAndTypes) {
+  for (const int64_t head_dim : {6, 64, 80, 256}) {
+    for (const DType dtype : activation_types) check(Decoding{{{1, 140}}, 4, 2, head_dim, dtype});
+  }
+  check(Decoding{{{0, 9}, {9, 30}}, 11, 1});
+  check(Decoding{{{0, 9}, {9, 30}}, 3, 3});
+}
+
+TEST_P(Kernel, DecodingManySequences) {
+  Decoding many{.heads = 1};
+  for (int64_t sequence = 0; sequence < 67; ++sequence) {
+    many.seen.push_back({3 * sequence, 3 * sequence + 1 + sequence % 3});
+  }
+  check(many);
+}
+
+TEST_P(Kernel, ScatteringRowsLeavesTheOthers) {
+  for (const Extent shape : awkward_shapes) {
+    for (const DType dtype : activation_types) {
+      check([&](Trial& trial) {
+        const Tensor table = trial.updated(dtype, {2 * shape.rows, shape.columns}, exact);
+        const auto from_the_end = [&](int64_t row) { return 2 * (shape.rows - row) - 1; };
+        trial.kernels().scatter_rows(table, trial.input(dtype, shape),
+                                     trial.indices(shape.rows, from_the_end));
+      });
+    }
+  }
+}
+
 }  // namespace
 }  // namespace longtune

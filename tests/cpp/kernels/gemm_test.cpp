@@ -52,11 +52,21 @@ TEST_P(Kernel, GemmAcrossCacheBlocks) {
   }
 }
 
+TEST_P(Kernel, GemmOfAFewRowsByAWeight) {
+  for (const int64_t rows : {1, 2, 7, 24, 25}) {
+    for (const DType weight : weight_types) {
+      for (const DType a : activation_types) {
+        check(Product{rows, 197, 131, Transposed::b, Write::add, a, a, weight});
+      }
+    }
+  }
+}
+
 TEST_P(Kernel, GemmMixesTypes) {
   for (const Transposed which : orientations) {
     for (const DType out : activation_types) {
       for (const DType a : weight_types) {
-        for (const DType b : weight_types) check(Product{19, 35, 21, which, Write::add, out, a, b});
+        for (const DType b : weight_types) check(Product{29, 35, 21, which, Write::add, out, a, b});
       }
     }
   }
@@ -64,7 +74,10 @@ TEST_P(Kernel, GemmMixesTypes) {
 
 TEST_P(Kernel, GemmRoundsALongSumOnce) {
   for (const Transposed which : orientations) {
-    for (const Write write : writes) check(Product{13, 35, 1301, which, write, DType::bfloat16});
+    for (const int64_t rows : {13, 25}) {
+      for (const Write write : writes)
+        check(Product{rows, 35, 1301, which, write, DType::bfloat16});
+    }
   }
 }
 

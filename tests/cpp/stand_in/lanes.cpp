@@ -9,9 +9,9 @@
 #include <span>
 #include <string>
 
+#include "backend/cuda/device/decoding.h"
 #include "backend/cuda/device/elementwise.h"
 #include "backend/cuda/device/rotary.h"
-#include "backend/cuda/device/softmax.h"
 #include "core/dtype.h"
 #include "stand_in/fiber.h"
 

@@ -47,6 +47,10 @@ struct ScatterAddRows {
   int32_t skipped;
 };
 
+struct ScatterRows {
+  Matrix table, in, indices;
+};
+
 struct Swiglu {
   Matrix out, gate_up;
 };
@@ -122,6 +126,26 @@ struct MergeAttention {
   Matrix merged_values, merged_log_sum_exp, values, log_sum_exp;
 };
 
+constexpr int sequences_a_launch = 64;
+
+// Each head of each sequence has `parts` blocks, among whose teams its keys are dealt. A lone block
+// writes `out`. Several leave a row of `partial` each: their output, and then their log-sum-exp.
+struct DecodeAttention {
+  Matrix out, partial, queries, keys, values;
+  int head_dim;
+  int team_threads;  // a power of two, with a thread for each pack of a head
+  int parts;
+  int32_t first_keys[sequences_a_launch];
+  int32_t key_counts[sequences_a_launch];
+};
+
+// A team for each head.
+struct JoinParts {
+  Runs heads;
+  Matrix out, partial;
+  int parts;
+};
+
 // A thread for each angle.
 struct RotaryTable {
   Matrix table, positions, frequencies;
@@ -147,7 +171,7 @@ struct SumColumns {
   X(Copy) X(GatherRows) X(ScatterAddRows) X(Swiglu) X(SwigluBackward) X(Drop) X(Optimize)       \
   X(RmsNorm) X(AddAndNorm) X(NormAndRotate) X(Rotate) X(FrozenNormBackward)                     \
   X(TrainedNormBackward) X(CrossEntropy) X(MergeAttention) X(RotaryTable) X(SumSquares)         \
-  X(SumColumns)
+  X(SumColumns) X(ScatterRows) X(DecodeAttention) X(JoinParts)
 // clang-format on
 
 // The name of a kernel's entry point in the cubin.

@@ -31,6 +31,12 @@ inline void compute(const ScatterAddRows& call) {
   }
 }
 
+inline void compute(const ScatterRows& call) {
+  const Place place = own_place(call.in);
+  if (place.empty()) return;
+  store(call.table, place.in_row(element<int32_t>(call.indices, place.row)), load(call.in, place));
+}
+
 inline Pack sigmoid(const Pack& x) {
   return pack_of([&](int i) { return 1 / (1 + expf(-x[i])); });
 }

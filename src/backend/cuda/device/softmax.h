@@ -6,6 +6,9 @@
 
 namespace longtune::cuda::fused {
 
+// Finite, so that a value of minus infinity counts as zero and not as NaN.
+constexpr float lowest = -0x1.FFFFFEp127F;
+
 // The sum of exp(x) over a run is exp(peak) * total.
 struct Exponentials {
   float peak;
@@ -13,12 +16,10 @@ struct Exponentials {
 };
 
 inline Exponentials sum_exponentials(const Team& team, const Matrix& matrix) {
-  // Finite, so that a value of minus infinity counts as zero and not as NaN.
-  constexpr float lowest = -0x1.FFFFFEp127F;
   float peak = lowest;
   float total = 0;
   team.each_pack(matrix, [&](Place place, const Pack& x) {
-    const Pack padded = pack_of([&](int i) { return i < place.count ? x[i] : lowest; });
+    const Pack padded = pack_of([&](int i) { return i < place.count ? x[i] : float{lowest}; });
     const float higher = fmaxf(peak, fold(padded, Larger{}));
     total =
         total * expf(peak - higher) + sum(pack_of([&](int i) { return expf(padded[i] - higher); }));

@@ -1,11 +1,11 @@
+#include "run/training.h"
+
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
 #include "core/random.h"
 #include "core/text.h"
-#include "plan/machine.h"
 #include "plan/report.h"
-#include "run/backends.h"
 #include "run/commands.h"
 #include "run/planning.h"
 #include "run/training_loop.h"
@@ -17,10 +17,13 @@ namespace {
 std::string fingerprint(uint64_t key) { return fmt::format("fingerprint {:016x}", key); }
 
 std::map<std::string, std::string> identity_of(const Options& options, const ModelSource& source,
-                                               const Dataset& data) {
+                                               const RunData& data) {
   const std::optional<Lora>& lora = source.model().lora;
-  return {
-      {"data", fmt::format("{} rows, {}", data.units(), fingerprint(data.samples().fingerprint()))},
+  const auto described = [](const Dataset& rows) {
+    return fmt::format("{} rows, {}", rows.units(), fingerprint(rows.samples().fingerprint()));
+  };
+  std::map<std::string, std::string> identity{
+      {"data", described(data.training)},
       {"model config", fingerprint(derive(0, json_text(source.config())))},
       {"method", lora ? fmt::format("LoRA of rank {} and scale {} on {}", lora->rank, lora->scale(),
                                     fmt::join(lora->targets, ", "))
@@ -28,6 +31,11 @@ std::map<std::string, std::string> identity_of(const Options& options, const Mod
       {"seed", std::to_string(options.integer("seed"))},
       {"order", options.flag("shuffle") ? "shuffled" : "the data's own"},
       {"optimizer", std::string{name_in(rule_names, chosen_rule(options))}}};
+  // The model that they would need is gone once training has begun.
+  if (options.call().is_among(preferring)) {
+    identity["evaluation data"] = data.evaluation ? described(*data.evaluation) : "none";
+  }
+  return identity;
 }
 
 // Notes a part of a new run's identity, and holds a resumed run to its own.
@@ -48,23 +56,13 @@ RunState resumed_state(const Path& checkpoint, const RunState& fresh, Front& fro
   return state;
 }
 
-Hardware within_budgets(Hardware hardware, const Options& options, const Team& team) {
-  const auto limit = [&](int64_t& bytes, std::string_view option) {
-    bytes = std::min(bytes, options.optional_integer(option).value_or(bytes));
-  };
-  limit(hardware.device_bytes, "device_memory");
-  limit(hardware.host_bytes, "host_memory");
-  return common_to(team, hardware);
-}
-
 // A resumed run keeps its layout, and so its bits, if it can.
 Plan plan_to_run(const Planning& planning, const Options& options, const RunState& state) {
   const bool has_layout = !state.layout.empty() && !options.has("layout");
   if (has_layout) {
     if (std::optional<Plan> same = planning.plan_with(state.layout)) return *same;
   }
-  Plan plan = planning.plan();
-  if (!plan.fits) fail(Failure::does_not_fit, "{}", fmt::join(plan.advice, "\n"));
+  Plan plan = planning.fitting_plan();
   if (has_layout) plan.advice.emplace_back("The checkpoint's layout no longer fits; this is new.");
   return plan;
 }
@@ -75,29 +73,6 @@ void check_same_start(const Team& team, const RunState& state) {
   if (team.share(own).front() == own) return;
   refuse("Rank {} has another model or checkpoint than rank 0. Give all hosts the same files.",
          team.rank().index);
-}
-
-void prepare_to_offload(const Options& options, Front& front, const Team& team) {
-  const Path folder = offload_folder(options);
-  std::filesystem::create_directories(folder);
-  if (team.rank().local_index == 0 && is_in_memory(folder)) {
-    front.warn(
-        fmt::format("{} is held in memory, so offloading there frees none. Give --offload_dir a "
-                    "folder on a disk.",
-                    folder.string()));
-  }
-}
-
-Json measured_on(const Device& device, const Team& team) {
-  const ArenaBytes arenas = device.peak().bytes();
-  Json ranks = Json::array();
-  for (const auto& peaks :
-       team.share(std::array{arenas.device, arenas.host, peak_resident_bytes()})) {
-    ranks.push_back({{"arena_peak_bytes", peaks[0]},
-                     {"host_arena_peak_bytes", peaks[1]},
-                     {"process_peak_bytes", peaks[2]}});
-  }
-  return ranks;
 }
 
 // The files that the weights and moments start from, opened and checked before memory is taken.
@@ -122,9 +97,14 @@ struct StartingPoint {
     moments = StoredTensors::of_file(*checkpoint / moments_file);
   }
 
+  uint64_t key() const {
+    return derive(model->fingerprint(), adapter ? adapter->fingerprint() : 0);
+  }
+
   void load(Trainer& trainer, uint64_t seed) const {
-    load_model(trainer, *model);
-    adapter ? load_adapter(trainer, *adapter) : start_adapter(trainer, seed);
+    load_model(trainer.device(), trainer.decoder(), *model);
+    adapter ? load_adapter(trainer.device(), trainer.decoder(), *adapter)
+            : start_adapter(trainer, seed);
     if (moments) return load_moments(trainer, *moments);
     for (Optimizer& optimizer : trainer.optimizers()) optimizer.clear_moments();
   }
@@ -132,19 +112,20 @@ struct StartingPoint {
 
 }  // namespace
 
-Json sft(const Options& options, Front& front, Network& network) {
-  const Team team{network};
+Json train_at(Station& station, const Options& options) {
+  Front& front = station.front();
+  const Team team = station.team();
+  const bool prefers = options.call().is_among(preferring);
   ModelSource source{options, front};
-  OutputFolder output{options, source.folders(), team};
+  OutputFolder output{options, source.folders(), team, prefers ? reference_file : ""};
   const std::optional<Path>& checkpoint = output.checkpoint_to_resume();
   const std::optional<RunData> data = read_data(options, source, front, team);
   if (!data) refuse("Name the data with --dataset_name.");
-  RunState state{0, chosen_batch_size(options), "", identity_of(options, source, data->training)};
+  RunState state{0, chosen_batch_size(options), "", identity_of(options, source, *data)};
   if (checkpoint) state = resumed_state(*checkpoint, state, front);
 
-  const std::unique_ptr<Backend> backend = open_backend(options, front);
-  const Planning planning{options, source, &*data, state.batch_size,
-                          within_budgets(this_hardware(options, *backend, network), options, team)};
+  const Planning planning{options, source, training_demand(options, &*data, state.batch_size),
+                          station.hardware(options)};
   // Nothing is downloaded for a job that cannot fit. The files then have the last word on their
   // type.
   const DType claimed = source.stored_dtype();
@@ -158,21 +139,31 @@ Json sft(const Options& options, Front& front, Network& network) {
   check_same_start(team, state);
 
   const Job job = planning.job();
-  const Needs& needs = plan.chosen.needs;
-  backend->reserve_temporaries(needs.reserve.temporaries);
-  if (needs.disk.needed > 0) prepare_to_offload(options, front, team);
-  Device device{*backend, needs.footprint.bytes(), network, offload_folder(options)};
-  Trainer trainer{device, job, plan.chosen.layout};
+  const std::unique_ptr<Device> device = station.take_memory(options, plan);
+  Trainer trainer{*device, job, plan.chosen.layout};
   start.load(trainer, job.seed);
-  const Json log = TrainingLoop{{options, front, source, *data, output, trainer}, state}.run();
+  const RunParts parts{options, front, source, *data, output, trainer};
+  const std::unique_ptr<Goal> goal =
+      prefers ? preference_goal(parts, state.batch_size,
+                                derive(start.key(), json_text(Json(state.identity))))
+              : next_token_goal(parts);
+  const Json log = TrainingLoop{parts, *goal, state}.run();
 
-  Json result{{"plan", plan_json(plan, source.model())}, {"measured", measured_on(device, team)}};
-  if (team.leads()) write_json(output.path() / run_file, result);
+  Json result{{"plan", plan_json(plan, source.model())}, {"measured", station.measured(*device)}};
+  team.lead([&] {
+    write_json(output.path() / run_file, result);
+    if (prefers) remove(output.path() / reference_file);
+  });
   front.say(fmt::format("Saved the {} in {}.", source.model().lora ? "adapter" : "model",
                         output.path().string()));
   result["output_dir"] = output.path().string();
   result["metrics"] = log;
   return result;
+}
+
+Json train(const Options& options, Front& front, Network& network) {
+  Station station{front, network};
+  return train_at(station, options);
 }
 
 }  // namespace longtune

@@ -1,0 +1,114 @@
+"""Finds the prompt and the answers in a data row."""
+
+from typing import Any, NamedTuple
+
+from longtune import fields
+from longtune.errors import InputError
+from longtune.fields import Fields
+from longtune.templates import Messages
+
+# Plain text, or messages for the chat template.
+Speech = str | Messages
+
+_PAIR_KEYS = (("chosen", "rejected"), ("real", "generated"))
+
+
+class Exchange(NamedTuple):
+    """Both are of one kind."""
+
+    prompt: Speech
+    answer: Speech
+
+    def is_empty(self) -> bool:
+        if isinstance(self.answer, str):
+            return not self.answer.strip()
+        said = [message for message in self.answer if message["role"] == "assistant"]
+        return not any(m.get("content", "").strip() or m.get("tool_calls") for m in said)
+
+
+def as_answer(text: str) -> Messages:
+    return [{"role": "assistant", "content": text}]
+
+
+def prompt_of(row: Fields, text_field: str) -> Speech:
+    """What a model would answer. An answer that the row has already is left out."""
+    if "prompt" in row and not (isinstance(row["prompt"], str) and "messages" in row):
+        return _speech(row, "prompt")
+    if "messages" in row:
+        return _before_the_last_answer(row, "messages").prompt
+    if text_field in row:
+        return fields.string(row, text_field)
+    raise _lacking(row, f"'prompt', 'messages', {text_field!r} or 'input_ids'")
+
+
+def example_of(row: Fields) -> Exchange:
+    """A prompt with the answer to learn from."""
+    if "prompt" in row and "completion" in row:
+        return _after(_speech(row, "prompt"), row, "completion")
+    for key in ("messages", "real", "chosen"):
+        if key in row and not isinstance(row[key], str):
+            return _before_the_last_answer(row, key)
+        if key in row and "prompt" in row:
+            return _after(_speech(row, "prompt"), row, key)
+    raise _lacking(row, "'messages', 'prompt' with 'completion', or 'real'")
+
+
+def pair_of(row: Fields) -> dict[str, Exchange]:
+    """The preferred and the other answer under their keys, each with the prompt."""
+    keys = next((keys for keys in _PAIR_KEYS if any(key in row for key in keys)), None)
+    if keys is None:
+        raise _lacking(
+            row,
+            "'chosen' with 'rejected', or 'real' with 'generated'; from plain examples, "
+            "spin --iterations makes such pairs",
+        )
+    first, second = (_speech(row, key) for key in keys)
+    if isinstance(first, str) != isinstance(second, str):
+        raise InputError(f"{keys[0]!r} and {keys[1]!r} must both be strings, or both messages.")
+    # Some data sets repeat the first message as a string beside whole conversations.
+    repeated = isinstance(row.get("prompt"), str) and not isinstance(first, str) and len(first) > 1
+    if "prompt" in row and not repeated:
+        prompt = _speech(row, "prompt")
+        if isinstance(prompt, str) and not isinstance(first, str):
+            prompt = [{"role": "user", "content": prompt}]
+        return {key: _after(prompt, row, key) for key in keys}
+    shared = _shared_start(first, second)
+    if shared == 0:
+        raise InputError(f"there is no 'prompt', and {keys[0]!r} and {keys[1]!r} share no start.")
+    return {
+        key: Exchange(s[:shared], s[shared:]) for key, s in zip(keys, (first, second), strict=True)
+    }
+
+
+def _shared_start(first: Any, second: Any) -> int:
+    """Each keeps at least its last message or character, and a text the space before it."""
+    both = list(zip(first[:-1], second[:-1], strict=False))
+    shared = next((index for index, (one, other) in enumerate(both) if one != other), len(both))
+    return shared - (first[shared - 1 : shared] == " ")
+
+
+def _speech(row: Fields, key: str) -> Speech:
+    if key not in row or isinstance(row[key], str):
+        return fields.string(row, key)
+    return fields.messages(row, key)
+
+
+def _after(prompt: Speech, row: Fields, key: str) -> Exchange:
+    if isinstance(prompt, str):
+        return Exchange(prompt, fields.string(row, key))
+    answer = _speech(row, key)
+    if isinstance(answer, str):
+        return Exchange(prompt, as_answer(answer))
+    return Exchange(prompt, answer[len(prompt) :] if answer[: len(prompt)] == prompt else answer)
+
+
+def _before_the_last_answer(row: Fields, key: str) -> Exchange:
+    messages = fields.messages(row, key)
+    end = len(messages) - (messages[-1]["role"] == "assistant")
+    if end == 0:
+        raise InputError(f"{key!r} has no message before the assistant's.")
+    return Exchange(messages[:end], messages[end:])
+
+
+def _lacking(row: Fields, wanted: str) -> InputError:
+    return InputError(f"the row has the keys {list(row)}. Here longtune takes {wanted}.")

@@ -1,0 +1,132 @@
+#include "generate/batcher.h"
+
+#include <algorithm>
+
+#include "core/random.h"
+
+namespace longtune {
+
+Batcher::Batcher(Generator& generator, AnswerRules rules, int threads)
+    : generator_(generator),
+      rules_(std::move(rules)),
+      pool_(threads),
+      logits_(static_cast<size_t>(threads)),
+      copies_(static_cast<size_t>(generator.layout().mesh.data)) {}
+
+// The first gap that is large enough.
+std::optional<Span> Batcher::Copy::room_for(int64_t tokens, int64_t cache_tokens) const {
+  std::vector<Span> taken{{cache_tokens, cache_tokens}};
+  for (const Sequence& sequence : sequences) taken.push_back(sequence.rows);
+  std::ranges::sort(taken, {}, &Span::begin);
+  int64_t free_from = 0;
+  for (const Span rows : taken) {
+    if (rows.begin - free_from >= tokens) return Span{free_from, free_from + tokens};
+    free_from = rows.end;
+  }
+  return {};
+}
+
+void Batcher::Copy::release(int64_t number) {
+  const auto ended = std::ranges::find(sequences, number, &Sequence::number);
+  if (ended->rows.begin == 0)
+    left_behind.assign(ended->ids.begin(), ended->ids.begin() + ended->cached);
+  sequences.erase(ended);
+}
+
+bool Batcher::admit(int64_t number, std::span<const int32_t> prompt, int64_t most_tokens) {
+  const int64_t cache_tokens = generator_.layout().row_tokens;
+  ensure(!prompt.empty() && std::ssize(prompt) < most_tokens && most_tokens <= cache_tokens,
+         "a prompt leaves room for an answer in the cache");
+  Copy* emptiest = nullptr;
+  for (Copy& copy : copies_) {
+    const bool is_emptier =
+        emptiest == nullptr || copy.sequences.size() < emptiest->sequences.size();
+    if (is_emptier && std::ssize(copy.sequences) < generator_.most_sequences() &&
+        copy.room_for(most_tokens, cache_tokens)) {
+      emptiest = &copy;
+    }
+  }
+  if (emptiest == nullptr) return false;
+
+  Sequence sequence{
+      number, {prompt.begin(), prompt.end()}, *emptiest->room_for(most_tokens, cache_tokens)};
+  if (sequence.rows.begin == 0) {  // The prompt's last token goes through again, for its logits.
+    const std::span known = prompt.first(prompt.size() - 1);
+    sequence.cached = std::ranges::mismatch(known, emptiest->left_behind).in1 - known.begin();
+  }
+  emptiest->sequences.push_back(std::move(sequence));
+  return true;
+}
+
+bool Batcher::is_idle() const {
+  return std::ranges::all_of(copies_, [](const Copy& copy) { return copy.sequences.empty(); });
+}
+
+void Batcher::abandon_all() {
+  for (Copy& copy : copies_) {
+    while (!copy.sequences.empty()) copy.release(copy.sequences.back().number);
+  }
+}
+
+Batcher::Turn Batcher::next_turn(Copy& copy) {
+  Turn turn;
+  int64_t room = generator_.layout().tile_tokens;
+  for (const bool decoding : {true, false}) {
+    for (Sequence& sequence : copy.sequences) {
+      const int64_t waiting = std::ssize(sequence.ids) - sequence.cached;
+      const int64_t count = std::min(waiting, room);
+      if (count == 0 || (waiting == 1) != decoding) continue;
+      const Span positions{sequence.cached, sequence.cached + count};
+      turn.feeds.push_back({sequence.ids.data(), positions, sequence.rows.begin, count == waiting});
+      if (count == waiting) turn.predicting.push_back(&sequence);
+      sequence.cached += count;
+      fed_tokens_ += count;
+      room -= count;
+    }
+  }
+  return turn;
+}
+
+void Batcher::choose_tokens(std::span<int32_t> chosen, const Turn& turn) {
+  pool_.run(std::ssize(turn.predicting), [&](int64_t nth, int thread) {
+    const Sequence& sequence = *turn.predicting[nth];
+    const uint64_t key =
+        derive(derive(derive(rules_.seed, "sampling"), sequence.number), sequence.ids.size());
+    generator_.read_logits(logits_[thread], nth);
+    chosen[nth] = rules_.sampling.choose(logits_[thread], sequence.ids, key);
+  });
+}
+
+Batcher::Step Batcher::step(bool asked_to_stop) {
+  std::vector<Turn> turns;
+  for (Copy& copy : copies_) turns.push_back(next_turn(copy));
+  const int64_t own = generator_.groups().data.index;
+  const Team team{generator_.device().network()};
+  generator_.forward(turns[own].feeds);
+
+  std::vector<int32_t> report(static_cast<size_t>(generator_.most_sequences()));
+  if (team.rank().index == generator_.predicting_rank(own)) choose_tokens(report, turns[own]);
+  report.push_back(asked_to_stop ? 1 : 0);
+  const std::vector<int32_t> reports = team.share_all(report);
+
+  Step step;
+  for (size_t end = report.size(); end <= reports.size(); end += report.size()) {
+    step.stopped = step.stopped || reports[end - 1] == 1;
+  }
+  for (int64_t copy = 0; copy < std::ssize(copies_); ++copy) {
+    const size_t first = step.tokens.size();
+    auto id = reports.begin() + generator_.predicting_rank(copy) * std::ssize(report);
+    for (Sequence* sequence : turns[copy].predicting) {
+      sequence->ids.push_back(*id++);
+      const bool is_stop = rules_.stop_tokens.contains(sequence->ids.back());
+      step.tokens.push_back({sequence->number, sequence->ids.back(), is_stop,
+                             is_stop || std::ssize(sequence->ids) == sequence->rows.size()});
+    }
+    for (const Token& token : std::span{step.tokens}.subspan(first)) {
+      if (token.is_last) copies_[copy].release(token.number);
+    }
+  }
+  return step;
+}
+
+}  // namespace longtune

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <set>
+
+#include "backend/cpu/thread_pool.h"
+#include "generate/generator.h"
+#include "generate/sampling.h"
+
+namespace longtune {
+
+struct AnswerRules {
+  Sampling sampling;
+  std::set<int32_t> stop_tokens;
+  uint64_t seed = 0;
+};
+
+// Answers many prompts at once, and takes new ones in as others end. Every rank makes the same
+// calls and follows the sequences of all copies of the model, so only new tokens need to travel.
+class Batcher {
+ public:
+  struct Token {
+    int64_t number;  // of the prompt
+    int32_t id;
+    bool is_stop;
+    bool is_last;
+  };
+  struct Step {
+    std::vector<Token> tokens;
+    bool stopped = false;  // whether any rank was asked to
+  };
+
+  Batcher(Generator& generator, AnswerRules rules, int threads);
+
+  // False if there is no room for it now. The number keys its random draws, and the answer ends at
+  // the latest when the sequence has `most_tokens`.
+  bool admit(int64_t number, std::span<const int32_t> prompt, int64_t most_tokens);
+  bool is_idle() const;
+  // A token for each sequence that is through its prompt, and the rest of a tile for the others.
+  Step step(bool asked_to_stop);
+  void abandon_all();
+
+  // The tokens that have gone through the model so far.
+  int64_t fed_tokens() const { return fed_tokens_; }
+
+ private:
+  struct Sequence {
+    int64_t number;
+    std::vector<int32_t> ids;
+    Span rows;  // of the cache
+    int64_t cached = 0;
+  };
+  struct Copy {
+    std::vector<Sequence> sequences;  // the oldest first
+    // What the last sequence to end at the top of the cache left there: a chat's history.
+    std::vector<int32_t> left_behind;
+
+    std::optional<Span> room_for(int64_t tokens, int64_t cache_tokens) const;
+    void release(int64_t number);
+  };
+  struct Turn {
+    std::vector<Feed> feeds;
+    std::vector<Sequence*> predicting;
+  };
+
+  Turn next_turn(Copy& copy);
+  void choose_tokens(std::span<int32_t> chosen, const Turn& turn);
+
+  Generator& generator_;
+  AnswerRules rules_;
+  cpu::ThreadPool pool_;
+  std::vector<std::vector<float>> logits_;  // a row for each thread
+  std::vector<Copy> copies_;
+  int64_t fed_tokens_ = 0;
+};
+
+}  // namespace longtune

@@ -1,0 +1,138 @@
+#include "generate/generator.h"
+
+namespace longtune {
+namespace {
+
+Layout for_one_step(Layout layout) {
+  layout.row_tokens = layout.tile_tokens;
+  layout.keep = Keep::nothing;
+  layout.homes = {.weights = layout.homes.weights};
+  return layout;
+}
+
+Layout with_at_most(int64_t layers, Layout layout) {
+  layout.resident_layers = std::min(layout.resident_layers, layers);
+  return layout;
+}
+
+}  // namespace
+
+Generator::Generator(Device& device, const Job& job, const Layout& layout)
+    : device_(device),
+      precision_(job.precision),
+      layout_(layout),
+      step_layout_(for_one_step(layout)),
+      groups_(layout.mesh, device.network().rank().index),
+      model_(job.model.config, job.model.lora,
+             {{groups_.tensor.index, groups_.tensor.size},
+              {groups_.pipeline.index, groups_.pipeline.size},
+              true}),
+      most_sequences_(std::min(job.step_samples, layout.tile_tokens)),
+      decoder_(device, model_, precision_, with_at_most(model_.config.layers(), step_layout_),
+               Group{}),
+      cache_(device, model_, precision_.narrow, layout.row_tokens),
+      tokens_(device, {"tokens", Part::attention, Home::device, DType::int32, layout.tile_tokens,
+                       TokenTable::columns, layout.tile_tokens}) {
+  ensure(layout.mesh.devices() == device.network().rank().count && layout.mesh.context == 1,
+         "the mesh has every rank, and no ring");
+  Arena& host = device.arena(Space::host);
+  host_tokens_ =
+      host.take(Part::transfers, "tokens", DType::int32, layout.tile_tokens, TokenTable::columns);
+  host_logits_ = host.take(Part::transfers, "logits", DType::float32, 1,
+                           most_sequences_ * model_.config.vocabulary);
+}
+
+void Generator::forward(std::span<const Feed> feeds) {
+  predicted_ = std::ranges::count(feeds, true, &Feed::predicts);
+  if (feeds.empty()) return;
+  const Sample all{write_tokens(feeds)};
+  const Row row{{&all, 1}, {0}, step_layout_};
+  const std::function<void()> never_stops;
+  Pass pass{device_, step_layout_, precision_, groups_, row, {tokens_, 0}, {}, {}, never_stops};
+  pass.cached_attention = [&](int64_t layer, Tensor out, Tensor queries, Tensor keys_values) {
+    cache_.attend(pass, feeds, layer, out, {queries, keys_values});
+  };
+  const Group& pipeline = groups_.pipeline;
+  const Lease stream = decoder_.stream().update(pass.tile({0, 1}, {}));
+  if (!model_.embeds())
+    device_.network().run({.receives = {{pipeline.rank_of(pipeline.onward(-1)), stream}}});
+  decoder_.forward(pass);
+  if (!model_.predicts()) {
+    device_.network().run({.sends = {{pipeline.rank_of(pipeline.onward(1)), stream}}});
+  } else if (predicted_ > 0) {
+    predict(pass);
+  }
+  device_.finish();
+}
+
+// Returns their number. The list of trained tokens names those that predict.
+int64_t Generator::write_tokens(std::span<const Feed> feeds) {
+  const TokenWriter writer{.vocabulary = model_.embedding.own_rows};
+  int64_t count = 0;
+  int64_t listed = 0;
+  for (const Feed& feed : feeds) {
+    auto at = static_cast<int32_t>(std::exchange(count, count + feed.positions.size()));
+    ensure(count <= layout_.tile_tokens, "a step's tokens fit a tile");
+    if (!device_.holds_data()) continue;
+    for (int64_t position = feed.positions.begin; position < feed.positions.end; ++position) {
+      writer.write_token(host_tokens_, at++, feed.ids[position], position,
+                         feed.first_row + position);
+    }
+    if (feed.predicts) host_tokens_.row<int32_t>(listed++)[TokenTable::trained_row] = at - 1;
+  }
+  device_.backend().wait(device_.copy(tokens_.at_home({0, count}), host_tokens_.first(count)));
+  return count;
+}
+
+void Generator::predict(const Pass& pass) {
+  const Tile tile = pass.tile({0, 1}, {});
+  const Group& shares = groups_.tensor;
+  const TokenTable tokens{tokens_.at_home({0, predicted_})};
+  const StageWeights norm = decoder_.final_norm().acquire({0}, Direction::forward);
+  const StageWeights head =
+      decoder_.vocabulary().acquire({model_.head_stage()}, Direction::forward);
+  Scratch scratch{pass, predicted_, most_sequences_};
+  const Tensor hidden = scratch.take("last.hidden", model_.config.hidden);
+  const Tensor normed = scratch.take("last.normed", model_.config.hidden);
+  const Tensor logits = scratch.take_wide("last.logits", model_.config.vocabulary).flat();
+  pass.kernels().gather_rows(hidden, decoder_.stream().read(tile), tokens.trained_rows());
+  model_.final_norm.forward({pass, norm, tokens, most_sequences_}, normed, hidden);
+  model_.head.forward({pass, head, tokens, most_sequences_}, logits_of(logits, shares.index),
+                      normed);
+
+  if (shares.index > 0) {
+    return device_.network().run({.sends = {{shares.rank_of(0), logits_of(logits, shares.index)}}});
+  }
+  Exchange others;
+  for (int64_t share = 1; share < shares.size; ++share) {
+    others.receive(shares.rank_of(share), logits_of(logits, share));
+  }
+  device_.network().run(others);
+  device_.backend().wait(device_.copy(host_logits_.slice_columns({0, logits.size()}), logits));
+}
+
+int64_t Generator::predicting_rank(int64_t copy) const {
+  return ((copy + 1) * layout_.mesh.pipeline - 1) * layout_.mesh.tensor;
+}
+
+void Generator::read_logits(std::vector<float>& logits, int64_t nth) const {
+  logits.clear();
+  for (int64_t share = 0; share < groups_.tensor.size; ++share) {
+    const Tensor some = logits_of(host_logits_, share);
+    logits.insert(logits.end(), some.row<float>(nth), some.row<float>(nth) + some.columns());
+  }
+}
+
+Span Generator::words_of(int64_t share) const {
+  const int64_t words = model_.config.vocabulary;
+  return Span{0, words}.share(share, groups_.tensor.size,
+                              model_.vocabulary_table.granule_for(words));
+}
+
+Tensor Generator::logits_of(Tensor all, int64_t share) const {
+  const Span words = words_of(share);
+  return all.slice_columns({predicted_ * words.begin, predicted_ * words.end})
+      .reshaped(predicted_, words.size());
+}
+
+}  // namespace longtune

@@ -1,0 +1,54 @@
+#pragma once
+
+#include "generate/cache.h"
+#include "model/decoder.h"
+#include "parallel/team.h"
+#include "train/job.h"
+
+namespace longtune {
+
+// One rank's part in taking tokens through a copy of the model. The ranks of a copy make the same
+// calls. As the trainer does, it takes its lasting memory when it is made, and planning runs it as
+// it is.
+class Generator {
+ public:
+  // The layout's row is the cache, and its tile the most tokens of a step.
+  Generator(Device& device, const Job& job, const Layout& layout);
+
+  Device& device() const { return device_; }
+  Decoder& decoder() { return decoder_; }
+  const Layout& layout() const { return layout_; }
+  const Groups& groups() const { return groups_; }
+  int64_t most_sequences() const { return most_sequences_; }
+
+  // Feeds of one token come first. The host waits until the step is done.
+  void forward(std::span<const Feed> feeds);
+
+  // The rank of each copy that has its logits.
+  int64_t predicting_rank(int64_t copy) const;
+  // On that rank, after the last step's nth feed of those that predict.
+  void read_logits(std::vector<float>& logits, int64_t nth) const;
+
+ private:
+  int64_t write_tokens(std::span<const Feed> feeds);
+  void predict(const Pass& pass);
+  Span words_of(int64_t share) const;
+  // Logits lie share by share, so that each arrives in one piece.
+  Tensor logits_of(Tensor all, int64_t share) const;
+
+  Device& device_;
+  Precision precision_;
+  Layout layout_;
+  Layout step_layout_;  // whose row is one tile
+  Groups groups_;
+  Architecture model_;  // this rank's portion
+  int64_t most_sequences_;
+  Decoder decoder_;
+  KeyValueCache cache_;
+  Store tokens_;
+  Tensor host_tokens_;
+  Tensor host_logits_;
+  int64_t predicted_ = 0;
+};
+
+}  // namespace longtune

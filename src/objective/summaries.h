@@ -1,0 +1,55 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "parallel/store.h"
+#include "parallel/team.h"
+
+namespace longtune {
+
+// A loss that depends on each sample only through its summary, such as a log-probability. It fills
+// in its gradient with respect to them. Both have the same number of values for each sample.
+using SampleLoss =
+    std::function<double(std::span<double> gradients, std::span<const double> summaries)>;
+
+// A sample's summary is a sum of terms, from whichever tiles and ranks hold its tokens. Forward
+// sends the terms to the host, where they are added up in float64. Once the loss is known, each is
+// replaced by its sample's gradient, for backward to fetch. So the device holds one tile's terms,
+// however many samples a step has.
+class Summaries {
+ public:
+  struct Size {
+    int64_t width = 0;  // of a summary, and of a term
+    int64_t samples = 0;
+    int64_t terms = 0;  // that one rank has in a step
+    int64_t tile_terms = 0;
+  };
+
+  Summaries(Device& device, Size size);
+
+  Store& terms() { return terms_; }  // float32
+
+  void begin(int64_t samples);
+  // Makes room for one more term of this sample.
+  void add_term(int32_t sample) { owners_.push_back(sample); }
+  int64_t term_count() const { return std::ssize(owners_); }
+
+  // Adds in the terms that are new on any rank, and turns them into gradients. Those are right for
+  // samples whose loss needs no later term. The host waits. Returns the loss.
+  double settle(const Team& team, const SampleLoss& loss);
+
+ private:
+  std::span<double> values_of(Tensor matrix) const;
+
+  Device& device_;
+  Store terms_;
+  Tensor summaries_;
+  Tensor gradients_;
+  int64_t samples_ = 0;
+  std::vector<int32_t> owners_;  // of each term
+  int64_t settled_terms_ = 0;
+};
+
+}  // namespace longtune

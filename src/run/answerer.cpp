@@ -1,0 +1,49 @@
+#include "run/answerer.h"
+
+#include <nlohmann/json.hpp>
+
+#include "core/text.h"
+#include "plan/report.h"
+#include "run/answer_rules.h"
+#include "train/weight_files.h"
+
+namespace longtune {
+
+Answerer::Answerer(Station& station, const Options& options, ModelSource& source,
+                   const Demand& demand, const std::string& advice)
+    : station_(station), model_(source.model()) {
+  AnswerRules rules = chosen_answer_rules(options, source, station.front(), station.team());
+  const Planning planning{options, source, demand, station.hardware(options)};
+  // Nothing is downloaded for a job that cannot fit. The files then have the last word on their
+  // type.
+  const DType claimed = source.stored_dtype();
+  plan_ = planning.fitting_plan(advice);
+  const StoredTensors weights = source.open_model();
+  const std::optional<StoredTensors> adapter = source.open_adapter();
+  if (source.stored_dtype() != claimed) plan_ = planning.fitting_plan(advice);
+  station.front().say(plan_text(plan_, model_));
+
+  const Job job = planning.job();
+  device_ = station.take_memory(options, plan_);
+  generator_.emplace(*device_, job, plan_.chosen.layout);
+  load_model(*device_, generator_->decoder(), weights);
+  if (adapter) load_adapter(*device_, generator_->decoder(), *adapter);
+  batcher_.emplace(*generator_, std::move(rules), job.host_threads);
+}
+
+Json Answerer::report() const {
+  return {{"plan", plan_json(plan_, model_)}, {"measured", station_.measured(*device_)}};
+}
+
+Demand answer_demand(const Options& options, const ModelSource& source, const Prompts* prompts) {
+  constexpr int64_t typical_answer = 256;
+  const int64_t new_tokens = chosen_new_tokens(options, source).value_or(typical_answer);
+  if (prompts != nullptr) return generation_demand(options, prompts->lengths, new_tokens);
+  const std::optional<int64_t> room = chosen_room(options, source);
+  if (!room) refuse("A plan needs --max_length or --dataset_name.");
+  const int64_t count =
+      options.has("batch_size") ? options.integer("batch_size") * options.integer("devices") : 1;
+  return generation_demand(options, std::vector(static_cast<size_t>(count), *room), new_tokens);
+}
+
+}  // namespace longtune

@@ -1,0 +1,46 @@
+#pragma once
+
+#include "generate/batcher.h"
+#include "run/planning.h"
+#include "run/station.h"
+
+namespace longtune {
+
+// A model that is planned, loaded and ready to answer.
+class Answerer {
+ public:
+  // `advice` is added to the message if the job does not fit.
+  Answerer(Station& station, const Options& options, ModelSource& source, const Demand& demand,
+           const std::string& advice = "");
+
+  Batcher& batcher() { return *batcher_; }
+  // The plan, and what was measured. All ranks call this together.
+  Json report() const;
+
+ private:
+  Station& station_;
+  const Architecture& model_;
+  Plan plan_;
+  std::unique_ptr<Device> device_;
+  std::optional<Generator> generator_;
+  std::optional<Batcher> batcher_;
+};
+
+// The prompts of one split, as every rank has them.
+struct Prompts {
+  TokenStore ids;
+  std::vector<int64_t> lengths;  // the most of each with its answer
+  std::string longest;           // a sentence on where that one stands
+};
+
+// None if there is no such data. Refuses a prompt that leaves no room for an answer.
+std::optional<Prompts> read_prompts(const Options& options, const ModelSource& source, Front& front,
+                                    const Team& team, Front::Split split);
+
+// Without prompts, for a batch that are all as long as there is room for.
+Demand answer_demand(const Options& options, const ModelSource& source, const Prompts* prompts);
+
+// Answers those that the front has no answer to yet. Null if there is no such data.
+Json answer_all(Station& station, const Options& options, Front::Split split);
+
+}  // namespace longtune

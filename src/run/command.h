@@ -1,0 +1,48 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace longtune {
+
+enum class Command { sft, dpo, spin, chat, generate, merge, doctor };
+inline constexpr std::array<std::string_view, 7> command_names{"sft",      "dpo",   "spin",  "chat",
+                                                               "generate", "merge", "doctor"};
+
+// A set of commands, with a bit for each.
+using Commands = uint32_t;
+
+template <typename... Each>
+constexpr Commands set_of(Each... commands) {
+  return ((1U << static_cast<uint32_t>(commands)) | ...);
+}
+
+inline constexpr Commands preferring = set_of(Command::dpo, Command::spin);
+inline constexpr Commands training = set_of(Command::sft) | preferring;
+inline constexpr Commands answering = set_of(Command::chat, Command::generate);
+// Those that have a plan, and may run on several devices.
+inline constexpr Commands planned = training | answering;
+// Stands for `plan` with any of them.
+inline constexpr Commands any_plan = 1U << 31U;
+
+// A command, or its plan alone.
+struct Call {
+  Command command;
+  bool plans = false;
+
+  bool is_among(Commands commands) const {
+    return (commands & (set_of(command) | (plans ? any_plan : 0))) != 0;
+  }
+  bool runs_on_ranks() const { return is_among(planned) && !plans; }
+  std::string name() const;
+};
+
+// From a name such as "sft" or "plan sft".
+Call find_call(std::string_view name);
+
+// With commas between them.
+std::string names_of(Commands commands);
+
+}  // namespace longtune

@@ -1,0 +1,167 @@
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "core/text.h"
+#include "run/answer_rules.h"
+#include "run/answerer.h"
+#include "run/commands.h"
+#include "run/meter.h"
+#include "run/output_folder.h"
+
+namespace longtune {
+namespace {
+
+std::optional<Prompts> tokenize_prompts(const Options& options, const ModelSource& source,
+                                        Front& front, Front::Split split) {
+  const int64_t new_tokens = *chosen_new_tokens(options, source);
+  const std::optional<int64_t> room = chosen_room(options, source);
+  const std::optional<int64_t> kept = chosen_prompt_length(options);
+  Prompts prompts;
+  int64_t longest = 0;
+  int64_t cut = 0;
+  const auto add = [&](auto ids, auto labels, std::string_view place) {
+    Sample prompt = checked_sample(ids, labels, place, source.model().config.vocabulary);
+    if (prompt.length == 0)
+      refuse("{}: the prompt has no tokens. Fill it in, or remove the row.", place);
+    if (kept && prompt.length > std::max(*kept, *room - new_tokens)) {
+      prompt = prompt.slice({prompt.length - *kept, prompt.length});
+      ++cut;
+    }
+    if (room && prompt.length >= *room) {
+      refuse(
+          "{}: the prompt has {}, and the cache has room for {} with the answer. Shorten it, or "
+          "raise --max_length to {}.",
+          place, counted(prompt.length, "token"), grouped(*room), prompt.length + new_tokens);
+    }
+    prompts.ids.add(prompt);
+    prompts.lengths.push_back(
+        std::min(prompt.length + new_tokens, room.value_or(std::numeric_limits<int32_t>::max())));
+    if (prompt.length <= longest) return;
+    longest = prompt.length;
+    prompts.longest =
+        fmt::format("The longest prompt, of {}, is {}.", counted(longest, "token"), place);
+  };
+  if (!front.read_samples(split, source.tokenizer_folder(), add)) return {};
+  if (cut > 0)
+    front.say(fmt::format("Only the last {} of {} are read.", counted(*kept, "token"),
+                          counted(cut, "long prompt")));
+  return prompts;
+}
+
+// Holds answers back until those before them are whole.
+class AnswerQueue {
+ public:
+  explicit AnswerQueue(int64_t first) : next_(first) {}
+
+  int64_t handed_over() const { return next_; }
+  int64_t tokens() const { return tokens_; }
+  int64_t unfinished() const { return unfinished_; }
+
+  void add(const Batcher::Token& token) {
+    Answer& answer = waiting_[token.number];
+    answer.ids.push_back(token.id);
+    answer.last = token;
+    ++tokens_;
+    unfinished_ += token.is_last && !token.is_stop ? 1 : 0;
+  }
+
+  template <typename Take>
+  void hand_over(Take take) {
+    for (auto first = waiting_.begin();
+         first != waiting_.end() && first->first == next_ && first->second.last.is_last; ++next_) {
+      take(first->second.ids, first->second.last.is_stop);
+      first = waiting_.erase(first);
+    }
+  }
+
+ private:
+  struct Answer {
+    std::vector<int32_t> ids;
+    Batcher::Token last;
+  };
+
+  std::map<int64_t, Answer> waiting_;
+  int64_t next_;
+  int64_t tokens_ = 0;
+  int64_t unfinished_ = 0;
+};
+
+void answer_from(AnswerQueue& queue, const Prompts& prompts, Batcher& batcher, Station& station,
+                 const Options& options) {
+  Front& front = station.front();
+  const int64_t all = prompts.ids.size();
+  Meter meter{front, "Answered", queue.handed_over(), all};
+  const auto admit = [&](int64_t number) {
+    const Sample prompt = prompts.ids[number];
+    return batcher.admit(number, {prompt.ids, static_cast<size_t>(prompt.length)},
+                         prompts.lengths[number]);
+  };
+  for (int64_t next = queue.handed_over(); queue.handed_over() < all;) {
+    while (next < all && admit(next)) ++next;
+    const Batcher::Step step = batcher.step(front.stop_requested());
+    for (const Batcher::Token& token : step.tokens) queue.add(token);
+    queue.hand_over([&](std::span<const int32_t> ids, bool ended) {
+      if (station.team().leads()) front.take_answer(ids, ended);
+    });
+    meter.show(queue.handed_over(), queue.tokens());
+    if (!step.stopped) continue;
+    fail(Failure::stopped, "Stopped, with {} of {} in {}. {}", grouped(queue.handed_over()),
+         counted(all, "answer"), options.text("output_file"),
+         options.command() == Command::spin ? how_to_go_on
+                                            : "To go on, run the same command again.");
+  }
+}
+
+}  // namespace
+
+std::optional<Prompts> read_prompts(const Options& options, const ModelSource& source, Front& front,
+                                    const Team& team, Front::Split split) {
+  std::optional<Prompts> prompts =
+      team.leads() ? tokenize_prompts(options, source, front, split) : Prompts{};
+  if (team.any(!prompts)) return {};
+  prompts->ids.each_array([&](auto& array) { team.broadcast(array); });
+  team.broadcast(prompts->lengths);
+  std::vector<char> text{prompts->longest.begin(), prompts->longest.end()};
+  team.broadcast(text);
+  prompts->longest.assign(text.begin(), text.end());
+  return prompts;
+}
+
+Json answer_all(Station& station, const Options& options, Front::Split split) {
+  Front& front = station.front();
+  const Team team = station.team();
+  ModelSource source{options, front};
+  const std::optional<Prompts> prompts = read_prompts(options, source, front, team, split);
+  if (!prompts) return {};
+  AnswerQueue queue{team.share(team.leads() ? front.open_answers() : 0).front()};
+  if (queue.handed_over() > 0) {
+    front.say(fmt::format("{} has {} of {} already.", options.text("output_file"),
+                          grouped(queue.handed_over()), counted(prompts->ids.size(), "answer")));
+  }
+  Json result{{"output_file", options.text("output_file")},
+              {"rows", prompts->ids.size()},
+              {"new_tokens", 0},
+              {"seconds", 0}};
+  if (queue.handed_over() == prompts->ids.size()) return result;
+
+  Answerer answerer{station, options, source, answer_demand(options, source, &*prompts),
+                    prompts->longest};
+  const auto began = std::chrono::steady_clock::now();
+  answer_from(queue, *prompts, answerer.batcher(), station, options);
+  result.update({{"new_tokens", queue.tokens()}, {"seconds", seconds_since(began)}});
+  if (queue.unfinished() > 0) {
+    front.say(fmt::format("--max_new_tokens or --max_length cut {} short.",
+                          counted(queue.unfinished(), "answer")));
+  }
+  result.update(answerer.report());
+  return result;
+}
+
+Json generate(const Options& options, Front& front, Network& network) {
+  if (!options.has("dataset_name")) refuse("Name the prompts with --dataset_name.");
+  if (!options.has("output_file")) refuse("Name a file for the answers with --output_file.");
+  Station station{front, network};
+  return answer_all(station, options, Front::Split::training);
+}
+
+}  // namespace longtune

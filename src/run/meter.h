@@ -1,0 +1,31 @@
+#pragma once
+
+#include <chrono>
+#include <string>
+
+#include "longtune/run.h"
+
+namespace longtune {
+
+double seconds_since(std::chrono::steady_clock::time_point start);
+
+// Shows how far a pass over some rows has come: as progress, and now and then as a line.
+class Meter {
+ public:
+  // `what` is done to them, as in "Answered".
+  Meter(Front& front, std::string what, int64_t done, int64_t all)
+      : front_(front), what_(std::move(what)), first_(done), all_(all) {}
+
+  // `tokens` count from when this was made.
+  void show(int64_t done, int64_t tokens);
+
+ private:
+  Front& front_;
+  std::string what_;
+  int64_t first_;
+  int64_t all_;
+  std::chrono::steady_clock::time_point started_ = std::chrono::steady_clock::now();
+  double said_at_ = 0;
+};
+
+}  // namespace longtune

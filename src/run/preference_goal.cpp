@@ -1,0 +1,121 @@
+#include <cmath>
+
+#include "batch/order.h"
+#include "core/text.h"
+#include "run/goal.h"
+#include "run/meter.h"
+#include "train/reference.h"
+
+namespace longtune {
+namespace {
+
+// The reference is the model that training starts from. It scores every pair before the first step,
+// those to train on and then those to evaluate on, so no second model is ever in memory.
+class PreferenceGoal final : public Goal {
+ public:
+  PreferenceGoal(const RunParts& parts, int64_t batch_size, uint64_t start)
+      : parts_(parts), team_(parts.trainer.team()), batch_size_(batch_size), reference_{start} {}
+
+  void prepare() override {
+    const std::optional<Path>& checkpoint = parts_.output.checkpoint_to_resume();
+    if (team_.leads()) checkpoint ? restore(*checkpoint / reference_file) : take_up_earlier_pass();
+    team_.broadcast(reference_.surprisals);
+    Meter meter{parts_.front, "Scored with the reference model", scored_pairs(), all_pairs()};
+    for (int64_t tokens = 0; scored_pairs() < all_pairs();) {
+      tokens += score_next_batch();
+      meter.show(scored_pairs(), tokens);
+    }
+  }
+
+  Scores measure(const StepBatch& batch, std::optional<int64_t> step) override {
+    const int64_t before = batch.split == Front::Split::training ? 0 : parts_.data.training.units();
+    std::vector<double> reference;
+    for (const int64_t unit : batch.units) {
+      const auto pair = reference_.surprisals.begin() + 2 * (before + unit);
+      reference.insert(reference.end(), pair, pair + 2);
+    }
+    const Preference preference{
+        *named<PreferenceLoss>(preference_loss_names, parts_.options.text("loss_type")),
+        parts_.options.number("beta"), batch.samples, reference};
+    Scores scores{.weight = static_cast<double>(batch.units.size())};
+    scores.result = run_batch(parts_.trainer, batch, step, [&](auto gradients, auto surprisals) {
+      return preference.loss(gradients, surprisals, scores.metrics);
+    });
+    return scores;
+  }
+
+  void save(const Path& checkpoint) const override {
+    write_reference(checkpoint / reference_file, reference_);
+  }
+
+ private:
+  int64_t scored_pairs() const { return std::ssize(reference_.surprisals) / 2; }
+  int64_t all_pairs() const {
+    return parts_.data.training.units() +
+           (parts_.data.evaluation ? parts_.data.evaluation->units() : 0);
+  }
+  Path progress_path() const { return parts_.output.path() / reference_file; }
+
+  void restore(const Path& path) {
+    std::optional<Reference> stored = read_reference(path);
+    if (!stored || std::ssize(stored->surprisals) != 2 * all_pairs()) {
+      refuse(
+          "{} is missing or damaged: it must have the reference's scores of {}. Resume from "
+          "another checkpoint.",
+          path.string(), counted(all_pairs(), "pair"));
+    }
+    reference_ = std::move(*stored);
+  }
+
+  // Only whole batches count, so that the rest are those of an unbroken pass.
+  void take_up_earlier_pass() {
+    const std::optional<Reference> earlier = read_reference(progress_path());
+    if (earlier && earlier->start == reference_.start) {
+      int64_t pairs = std::min(std::ssize(earlier->surprisals) / 2, all_pairs());
+      const int64_t to_train_on = parts_.data.training.units();
+      if (pairs < all_pairs())
+        pairs -= (pairs < to_train_on ? pairs : pairs - to_train_on) % batch_size_;
+      reference_.surprisals.assign(earlier->surprisals.begin(),
+                                   earlier->surprisals.begin() + 2 * pairs);
+      parts_.front.say(
+          fmt::format("The reference model had scored {} already.", counted(pairs, "pair")));
+    }
+    write_reference(progress_path(), reference_);
+  }
+
+  // Returns its tokens.
+  int64_t score_next_batch() {
+    const int64_t to_train_on = parts_.data.training.units();
+    const bool evaluates = scored_pairs() >= to_train_on;
+    const Dataset& data = evaluates ? *parts_.data.evaluation : parts_.data.training;
+    const int64_t first = scored_pairs() - (evaluates ? to_train_on : 0);
+    std::vector<int64_t> units = in_order(std::min(batch_size_, data.units() - first));
+    for (int64_t& unit : units) unit += first;
+    const std::vector<Sample> samples = data.samples_of(units);
+
+    std::vector<double> found;
+    parts_.trainer.evaluate(samples, [&](auto /*gradients*/, auto surprisals) {
+      found.assign(surprisals.begin(), surprisals.end());
+      return 0.0;
+    });
+    if (!std::ranges::all_of(found, [](double value) { return std::isfinite(value); })) {
+      fail(Failure::run, "The model's log-probabilities are not finite. Check its weights.");
+    }
+    reference_.surprisals.insert(reference_.surprisals.end(), found.begin(), found.end());
+    if (team_.leads()) append_to_reference(progress_path(), found);
+    return all_tokens(samples);
+  }
+
+  RunParts parts_;
+  Team team_;
+  int64_t batch_size_;
+  Reference reference_;
+};
+
+}  // namespace
+
+std::unique_ptr<Goal> preference_goal(const RunParts& parts, int64_t batch_size, uint64_t start) {
+  return std::make_unique<PreferenceGoal>(parts, batch_size, start);
+}
+
+}  // namespace longtune

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "model/architecture.h"
+
+namespace longtune {
+
+enum class Task { next_token, preference, generation };
+
+// What is computed, and how. With a layout, this fixes all memory.
+struct Job {
+  const Architecture& model;
+  Precision precision;
+  Rule rule = Rule::adamw;
+  uint64_t seed = 0;
+  int64_t step_tokens = 0;  // the most that any step holds
+  int host_threads = 1;     // for sampling, and for an optimizer on the host
+  Task task = Task::next_token;
+  int64_t step_samples = 0;  // the same; in generation, on each copy of the model
+  int64_t new_tokens = 0;    // of a typical answer, for estimates
+
+  bool learns() const { return task != Task::generation; }
+  // So many samples in a row of the step have a loss that needs no other.
+  int64_t coupled_samples() const { return task == Task::preference ? 2 : 1; }
+};
+
+}  // namespace longtune
