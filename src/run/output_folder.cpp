@@ -58,6 +58,16 @@ void discard(const Path& checkpoint) {
 
 }  // namespace
 
+Json read_log(const Path& folder) {
+  Json log = Json::array();
+  std::ifstream metrics{folder / metrics_file};
+  for (std::string text; std::getline(metrics, text);) {
+    Json line = Json::parse(text, nullptr, false);
+    if (line.is_object() && line.contains("step")) log.push_back(std::move(line));
+  }
+  return log;
+}
+
 // Left beside a new result, any of these would make loaders read the old one.
 bool belongs_to_a_result(const Path& path) {
   const std::array names{model_index_file,    config_file,         generation_config_file,
@@ -188,10 +198,8 @@ void OutputFolder::keep_history_until(int64_t step) const {
     fs::rename(checkpoint, aside);
   }
   std::string kept;
-  std::ifstream metrics{path_ / metrics_file};
-  for (std::string line; std::getline(metrics, line);) {
-    const Json entry = Json::parse(line, nullptr, false);
-    if (entry.is_object() && entry.contains("step") && entry["step"] <= step) kept += line + "\n";
+  for (const Json& line : read_log(path_)) {
+    if (line["step"] <= step) kept += json_text(line) + "\n";
   }
   if (kept.empty()) {
     fs::remove(path_ / metrics_file);
@@ -203,6 +211,11 @@ void OutputFolder::keep_history_until(int64_t step) const {
 void OutputFolder::log(const Json& metrics) const {
   if (team_.leads())
     File{path_ / metrics_file, File::Mode::append}.append(json_text(metrics) + "\n");
+}
+
+bool OutputFolder::has_logged(int64_t step, const std::string& key) const {
+  const auto is_it = [&](const Json& line) { return line["step"] == step && line.contains(key); };
+  return team_.any(team_.leads() && std::ranges::any_of(read_log(path_), is_it));
 }
 
 void OutputFolder::save_checkpoint(int64_t step,

@@ -30,6 +30,7 @@ class OutputFolder {
   // `step`: that of the resumed checkpoint, or 0.
   void claim(int64_t step);
   void log(const Json& metrics) const;
+  bool has_logged(int64_t step, const std::string& key) const;
 
   // `write` fills a new folder, which becomes checkpoint-STEP only once it is whole.
   void save_checkpoint(int64_t step, const std::function<void(const Path&)>& write) const;
@@ -62,6 +63,9 @@ inline constexpr std::string_view run_file = "run.json";
 inline constexpr std::string_view metrics_file = "metrics.jsonl";
 inline constexpr std::string_view how_to_go_on =
     "To go on, run the same command with --resume_from_checkpoint true.";
+
+// The whole lines of a folder's metrics.jsonl.
+Json read_log(const Path& folder);
 
 // Whether the file is part of a saved model or adapter.
 bool belongs_to_a_result(const Path& path);

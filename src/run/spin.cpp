@@ -1,6 +1,5 @@
 #include "run/spin.h"
 
-#include <fstream>
 #include <nlohmann/json.hpp>
 
 #include "core/random.h"
@@ -140,10 +139,8 @@ Json gather_result(const Path& folder, const SelfPlay& self_play, int64_t iterat
   Json log = Json::array();
   std::string text;
   for (int64_t iteration = 0; iteration < iterations; ++iteration) {
-    const Path path = self_play.model_of(iteration) / metrics_file;
-    std::ifstream lines{path};
-    for (std::string line; std::getline(lines, line);) {
-      log.push_back(parse_json(line, path.string()));
+    for (const Json& line : read_log(self_play.model_of(iteration))) {
+      log.push_back(line);
       log.back()["iteration"] = iteration;
       text += json_text(log.back()) + "\n";
     }

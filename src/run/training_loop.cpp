@@ -94,6 +94,11 @@ Json TrainingLoop::run() {
   };
   try {
     goal_.prepare();
+    // A stop may have cut the resumed step's evaluation short.
+    if (state_.step > 0 && parts_.output.resumes_here() && evaluation_is_due() &&
+        !parts_.output.has_logged(state_.step, "eval_loss")) {
+      record(evaluate());
+    }
     started_ = saved_ = Clock::now();
     while (state_.step < schedule_.steps) {
       const Json line = take_step();
@@ -106,8 +111,7 @@ Json TrainingLoop::run() {
             grouped(std::llround(line["tokens"].get<double>() / line["seconds"].get<double>())),
             duration_text(progress_.seconds_left)));
       }
-      const char* interval = options.has("eval_steps") ? "eval_steps" : "logging_steps";
-      if (is_due(evaluation_strategy(options), interval)) record(evaluate());
+      if (evaluation_is_due()) record(evaluate());
       if (checkpoint_is_due()) save_checkpoint();
     }
   } catch (const Error& error) {
@@ -186,6 +190,12 @@ bool TrainingLoop::is_due(const std::string& strategy, std::string_view steps_op
                                ? order_.steps_per_epoch()
                                : as_steps(parts_.options.number(steps_option), schedule_.steps);
   return state_.step % interval == 0 || state_.step == schedule_.steps;
+}
+
+bool TrainingLoop::evaluation_is_due() const {
+  const Options& options = parts_.options;
+  return is_due(evaluation_strategy(options),
+                options.has("eval_steps") ? "eval_steps" : "logging_steps");
 }
 
 bool TrainingLoop::checkpoint_is_due() const {

@@ -26,6 +26,7 @@ class TrainingLoop {
   Json take_step();
   Json evaluate();
   bool is_due(const std::string& strategy, std::string_view steps_option) const;
+  bool evaluation_is_due() const;
   bool checkpoint_is_due() const;
   void save_checkpoint();
   void save_weights(const Path& folder, DType model_dtype) const;

@@ -15,6 +15,7 @@ pytest.register_assert_rewrite("runs", "tolerance")
 import runs  # noqa: E402
 import tiny  # noqa: E402
 from longtune import cli  # noqa: E402
+from longtune.front import Front  # noqa: E402
 from stand_in import StandIn  # noqa: E402
 
 
@@ -143,6 +144,19 @@ def job(model, out, tmp_path):
 @pytest.fixture
 def gpu_job(job, gpu_model):
     return [*job, *runs.words(model_name_or_path=gpu_model, device="cuda")]
+
+
+@pytest.fixture
+def stop_after(monkeypatch):
+    """Has a run be asked to stop once it has looked so many times, and with None never."""
+
+    def arrange(looks):
+        count = itertools.count()
+        monkeypatch.setattr(
+            Front, "stop_requested", lambda _: looks is not None and next(count) >= looks
+        )
+
+    return arrange
 
 
 @dataclass

@@ -23,7 +23,7 @@ def torchrun(ranks):
 
 
 def run_all(ranks, folder, jobs):
-    """Runs the jobs, each given by its options, in one launch, since ranks are slow to start."""
+    """Runs the jobs (options, and a `command` if not sft) in one launch: ranks start slowly."""
     path = folder / "jobs.json"
     path.write_text(json.dumps(list(jobs), default=str))
     done = subprocess.run([*torchrun(ranks), __file__, path], capture_output=True, check=False)
@@ -106,4 +106,4 @@ class TwoHosts:
 
 if __name__ == "__main__":
     for options in json.loads(Path(sys.argv[1]).read_text()):
-        longtune.sft(**options)
+        getattr(longtune, options.pop("command", "sft"))(**options)

@@ -124,3 +124,45 @@ def rates(name, peak, warmup_steps, steps):
         optimizer.step()
         schedule.step()
     return found
+
+
+def answers(model_folder, prompts, adapter=None, **settings):
+    """Transformers' new tokens in float32, for one prompt at a time."""
+    model = _load(model_folder, adapter, torch.float32).eval()
+    return [
+        model.generate(torch.tensor([ids]), attention_mask=torch.ones(1, len(ids)), **settings)[
+            0, len(ids) :
+        ].tolist()
+        for ids in prompts
+    ]
+
+
+def log_probabilities(model, pairs):
+    """Of the chosen and the rejected answer of each pair, and their numbers of tokens."""
+
+    def of(prompt, answer):
+        predictions = logits(model, {"input_ids": prompt + answer})[len(prompt) - 1 : -1]
+        return -torch.nn.functional.cross_entropy(
+            predictions, torch.tensor(answer), reduction="sum"
+        )
+
+    sides = [
+        (pair["prompt_ids"], pair[key]) for pair in pairs for key in ("chosen_ids", "rejected_ids")
+    ]
+    counts = torch.tensor([len(answer) for _, answer in sides])
+    return torch.stack([of(*side) for side in sides]).view(-1, 2), counts.view(-1, 2)
+
+
+def preference_loss_and_gradients(model, start, pairs, loss_type, beta):
+    model.zero_grad()
+    own, counts = log_probabilities(model, pairs)
+    ratios = own - log_probabilities(start, pairs)[0].detach()
+    chosen, rejected = (ratios / counts if loss_type == "ipo" else ratios).unbind(1)
+    z = chosen - rejected
+    mean = {
+        "sigmoid": -torch.nn.functional.logsigmoid(beta * z),
+        "hinge": (1 - beta * z).relu(),
+        "ipo": (z - 1 / (2 * beta)) ** 2,
+    }[loss_type].mean()
+    mean.backward()
+    return mean.item(), {name: weight.grad for name, weight in trained(model).items()}

@@ -36,7 +36,19 @@ class Run:
 
 
 def sft(**options):
-    return Run(longtune.sft(**DEFAULTS | options))
+    return train("sft", **options)
+
+
+def train(command, **options):
+    return Run(getattr(longtune, command)(**DEFAULTS | options))
+
+
+def read_rows(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def completions(path):
+    return [row.get("completion_ids", row["completion"]) for row in read_rows(path)]
 
 
 def read_weights(folder):
@@ -47,8 +59,7 @@ def read_weights(folder):
 
 def logged(folder, key):
     """The values of `key` in metrics.jsonl, in order."""
-    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    return [line[key] for line in lines if key in line]
+    return [line[key] for line in read_rows(folder / "metrics.jsonl") if key in line]
 
 
 def checkpoints(folder):

@@ -23,10 +23,10 @@ def host(gibibytes):
 
 @pytest.fixture
 def plan(tmp_path):
-    def make(name, hardware, max_length=2048, **options):
+    def make(name, hardware, max_length=2048, command="sft", **options):
         config = shapes.write_config(tmp_path, name)
         return longtune.plan(
-            model_name_or_path=config, hardware=hardware, max_length=max_length, **options
+            command, model_name_or_path=config, hardware=hardware, max_length=max_length, **options
         )
 
     return make
@@ -52,6 +52,36 @@ def test_long_samples_fit(plan, name, hardware, options, length):
     assert made["device"]["reserve_bytes"] >= 2**30
     for place in (made["device"], made["host"]):
         assert place["arena_bytes"] + place["reserve_bytes"] <= place["capacity_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("command", "name", "hardware", "options", "length"),
+    [
+        ("spin", "Qwen1.5-14B", "8xA100-40GB", NONE | {"iterations": 4}, 1024),
+        ("dpo", "Qwen1.5-14B", "8xA800", NONE, 400_000),
+        ("spin", "deepseek-llm-7b", "A100-80GB", host(256) | {"iterations": 4}, 1024),
+        ("chat", "Llama-3.1-70B", "7xA40", NONE, 32_768),
+        ("chat", "Llama-3.1-70B", "10xRTX4090", NONE, 32_768),
+    ],
+)
+def test_the_other_commands_fit(plan, command, name, hardware, options, length):
+    made = plan(name, hardware, length, command, **options)
+    assert made["fits"]
+    assert made["longest_length"] >= length
+    assert made["command"].startswith(f"longtune {command} ")
+
+
+@pytest.mark.parametrize(
+    ("name", "hardware", "options"),
+    [
+        ("Qwen1.5-14B", "8xA800", NONE),
+        ("Llama-3.2-1B", "A40", LORA | NONE),
+        ("Llama-2-7B", "2xA40", host(256)),
+    ],
+)
+def test_dpo_takes_nearly_as_long_a_sample_as_sft(plan, name, hardware, options):
+    sft, dpo = (plan(name, hardware, 2048, command, **options) for command in ("sft", "dpo"))
+    assert dpo["longest_length"] >= 0.9 * sft["longest_length"]
 
 
 def test_seven_cards_take_nearly_seven_times_the_sample(plan):

@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct, from the hub, trains on the example chats as it does under TRL."""
+"""SmolLM2-135M-Instruct, from the hub, trains as under TRL and answers as in Transformers."""
 
 import json
 import statistics
@@ -11,6 +11,9 @@ import torch
 import transformers
 import trl
 
+import longtune
+import ranks
+import reference
 import runs
 import tolerance
 
@@ -65,3 +68,33 @@ def test_twenty_steps_follow_trl(tmp_path, out):
 
     assert losses == pytest.approx(train_with_trl(model, tmp_path / "trl"), abs=tolerance.TRL_LOSS)
     assert statistics.mean(losses[-3:]) < 0.75 * statistics.mean(losses[:3])
+
+
+def test_greedy_answers_are_those_of_transformers_on_one_two_and_three_ranks(tmp_path):
+    rows = [{"messages": row["messages"][:1]} for row in runs.read_rows(EXAMPLE)[:3]]
+    rows.append({"messages": [{"role": "user", "content": "Say hello."}]})
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    prompts = [
+        tokenizer.apply_chat_template(row["messages"], add_generation_prompt=True)["input_ids"]
+        for row in rows
+    ]
+    expected = reference.answers(MODEL, prompts, max_new_tokens=20)
+    assert expected[-1][-1] == tokenizer.eos_token_id
+
+    def job(name, **options):
+        files = {"model_name_or_path": MODEL, "output_file": tmp_path / f"{name}.jsonl"}
+        return (
+            files
+            | {"dataset": [{"input_ids": ids} for ids in prompts], "max_new_tokens": 20}
+            | options
+        )
+
+    longtune.generate(**job("alone", batch_size=1))
+    ranks.run_all(2, tmp_path, [job("layers", command="generate", pipeline_parallel=2)])
+    ranks.run_all(3, tmp_path, [job("tensors", command="generate", tensor_parallel=3)])
+    for name in ("alone", "layers", "tensors"):
+        assert runs.completions(tmp_path / f"{name}.jsonl") == expected
+    longtune.generate(**job("texts", dataset=rows))
+    assert runs.completions(tmp_path / "texts.jsonl") == tokenizer.batch_decode(
+        expected, skip_special_tokens=True
+    )

@@ -100,6 +100,27 @@ def row(ids, prompt=0):
     return {"input_ids": ids, "labels": [NO_LOSS] * prompt + ids[prompt:]}
 
 
+def prompts(lengths=LENGTHS):
+    return [{"input_ids": each["input_ids"]} for each in rows(lengths)]
+
+
+def pairs(lengths=((9, 30, 41), (1, 1, 2), (25, 7, 3), (4, 18, 18))):
+    """Random prompts, each with a chosen and a rejected answer."""
+    generator = random.Random(0)
+    keys = ("prompt_ids", "chosen_ids", "rejected_ids")
+    return [
+        {key: generator.choices(range(VOCABULARY), k=k) for key, k in zip(keys, three, strict=True)}
+        for three in lengths
+    ]
+
+
+def conversation(*texts):
+    return [
+        {"role": ("user", "assistant")[turn % 2], "content": text}
+        for turn, text in enumerate(texts)
+    ]
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

@@ -7,16 +7,16 @@
 
 #include "core/random.h"
 #include "engine/threads.h"
+#include "objective/preference.h"
 
 namespace longtune {
 namespace {
 
 template <typename Visit>
-void each_weight(Trainer& trainer, Visit visit) {
-  for (Optimizer& optimizer : trainer.optimizers()) {
-    WeightBank& bank = optimizer.bank();
-    for (int64_t stage = 0; stage < bank.table().stages(); ++stage) {
-      for (const Weight& weight : bank.table().weights()) visit(bank, stage, weight);
+void each_weight(Decoder& decoder, Visit visit) {
+  for (WeightBank* bank : decoder.banks()) {
+    for (int64_t stage = 0; stage < bank->table().stages(); ++stage) {
+      for (const Weight& weight : bank->table().weights()) visit(*bank, stage, weight);
     }
   }
 }
@@ -35,24 +35,20 @@ std::vector<int64_t> indices_of(const Weight& weight, WeightBank::Held held) {
   return indices;
 }
 
-void randomise(Trainer& trainer) {
-  each_weight(trainer, [&](WeightBank& bank, int64_t stage, const Weight& weight) {
-    const WeightBank::Held held = bank.held(stage, weight);
-    const uint64_t key = derive(0, bank.table().stored_name(stage, weight));
-    std::vector<double> values;
-    for (const int64_t index : indices_of(weight, held)) {
-      values.push_back(uniform(derive(key, index)) - 0.5);
-    }
-    for (Store* store : {&bank.masters(), &bank.trained(), &bank.frozen()}) {
-      if (weight.trained == (store == &bank.frozen())) continue;
-      trainer.device().upload(store->at_home(held.rows), view_of(values));
-    }
-  });
-  for (Optimizer& optimizer : trainer.optimizers()) optimizer.clear_moments();
+// The reference is about as surprised as a random model.
+SampleLoss loss_for(const Job& job, const Batch& batch) {
+  if (job.task == Task::next_token) return {};
+  std::vector<double> reference;
+  for (const Sample& sample : batch.samples()) reference.push_back(4.0 * sample.trained_tokens());
+  return [&batch, reference](auto gradients, auto summaries) {
+    Metrics metrics;
+    return Preference{PreferenceLoss::sigmoid, 0.02, batch.samples(), reference}.loss(
+        gradients, summaries, metrics);
+  };
 }
 
 void append_state(Outcome& outcome, Trainer& trainer) {
-  each_weight(trainer, [&](WeightBank& bank, int64_t stage, const Weight& weight) {
+  each_weight(trainer.decoder(), [&](WeightBank& bank, int64_t stage, const Weight& weight) {
     if (!weight.trained) return;
     const WeightBank::Held held = bank.held(stage, weight);
     const std::vector<int64_t> indices = indices_of(weight, held);
@@ -104,22 +100,39 @@ Batch::Batch(const std::vector<int64_t>& lengths, int64_t vocabulary) {
   for (int64_t sample = 0; sample < store_.size(); ++sample) samples_.push_back(store_[sample]);
 }
 
+void randomise(Device& device, Decoder& decoder) {
+  each_weight(decoder, [&](WeightBank& bank, int64_t stage, const Weight& weight) {
+    const WeightBank::Held held = bank.held(stage, weight);
+    const uint64_t key = derive(0, bank.table().stored_name(stage, weight));
+    std::vector<double> values;
+    for (const int64_t index : indices_of(weight, held)) {
+      values.push_back(uniform(derive(key, index)) - 0.5);
+    }
+    for (Store* store : {&bank.masters(), &bank.trained(), &bank.frozen()}) {
+      if (weight.trained == (store == &bank.frozen())) continue;
+      device.upload(store->at_home(held.rows), view_of(values));
+    }
+  });
+}
+
 Outcome train(Backend& backend, const Job& job, const Layout& layout, const Batch& batch,
               const std::function<void()>& around_steps, Network& network) {
   Device device{backend, footprint_of(job, layout, backend.traits()).bytes(), network,
                 testing::TempDir()};
   Trainer trainer{device, job, layout};
-  randomise(trainer);
+  randomise(device, trainer.decoder());
+  for (Optimizer& optimizer : trainer.optimizers()) optimizer.clear_moments();
+  const SampleLoss loss = loss_for(job, batch);
   Outcome outcome;
   std::vector<double>& numbers = outcome.numbers;
   if (around_steps) around_steps();
   for (const int64_t step : {1, 2}) {
-    const StepResult result = trainer.compute_gradients(batch.samples(), step);
+    const StepResult result = trainer.compute_gradients(batch.samples(), step, loss);
     trainer.apply({.rule = job.rule, .step = step, .rate = 0.01, .decay = 0.1});
     numbers.insert(numbers.end(), {result.loss, result.gradient_norm});
     if (around_steps) around_steps();
   }
-  numbers.push_back(trainer.evaluate(batch.samples()));
+  numbers.push_back(trainer.evaluate(batch.samples(), loss));
   append_state(outcome, trainer);
   outcome.peak = device.peak();
   return outcome;

@@ -39,6 +39,9 @@ struct Outcome {
   Footprint peak;
 };
 
+// The same weights under every layout.
+void randomise(Device& device, Decoder& decoder);
+
 // Two steps from random weights, in arenas of the rehearsed size. `around_steps` is called before
 // the first, between the two and after the second.
 Outcome train(Backend& backend, const Job& job, const Layout& layout, const Batch& batch,

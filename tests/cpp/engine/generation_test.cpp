@@ -1,0 +1,150 @@
+#include <gtest/gtest.h>
+
+#include <map>
+
+#include "backend/cpu/cpu_backend.h"
+#include "backend/deferring.h"
+#include "core/random.h"
+#include "engine/threads.h"
+#include "engine/tiny.h"
+#include "generate/batcher.h"
+
+namespace longtune {
+namespace {
+
+using Answers = std::map<int64_t, std::vector<int32_t>>;
+
+class Generation : public testing::Test {
+ protected:
+  static constexpr int64_t new_tokens = 9;
+
+  static Layout layout(int64_t tile, int64_t cache, Mesh mesh = {}, Home weights = Home::device) {
+    return {tile, cache, Keep::nothing, {.weights = weights}, mesh};
+  }
+
+  // Calls `use(batcher)` on every rank, with copies and exchanges deferred. Returns the fullest's
+  // bytes.
+  template <typename Use>
+  int64_t on_every_rank(const Layout& layout, Use use) const {
+    Wires wires;
+    std::vector<int64_t> peaks(layout.mesh.devices());
+    on_threads(layout.mesh.devices(), [&](Rank rank) {
+      const auto cpu = make_cpu_backend(1);
+      Deferring deferring{*cpu};
+      WiredNetwork wired{wires, rank};
+      DeferringNetwork network{wired, deferring};
+      Device device{deferring, footprint_of(job_, layout, cpu->traits()).bytes(), network,
+                    testing::TempDir()};
+      Generator generator{device, job_, layout};
+      randomise(device, generator.decoder());
+      Batcher batcher{generator, {{.temperature = 1}, {3}, 5}, 1};
+      use(batcher, rank);
+      peaks[rank.index] = device.peak().bytes().device;
+    });
+    return std::ranges::max(peaks);
+  }
+
+  Answers answer(const Layout& layout) const {
+    std::vector<Answers> ranks(layout.mesh.devices());
+    const int64_t peak = on_every_rank(layout, [&](Batcher& batcher, Rank rank) {
+      const std::vector<Sample>& all = prompts_.samples();
+      for (int64_t next = 0; next < std::ssize(all) || !batcher.is_idle();) {
+        while (next < std::ssize(all) &&
+               batcher.admit(next, {all[next].ids, all[next].ids + all[next].length},
+                             all[next].length + new_tokens)) {
+          ++next;
+        }
+        for (const Batcher::Token& token : batcher.step(false).tokens)
+          ranks[rank.index][token.number].push_back(token.id);
+      }
+    });
+    EXPECT_EQ(peak, footprint_of(job_, layout, cpu_traits(1)).bytes().device);
+    EXPECT_EQ(std::ranges::count(ranks, ranks.front()), std::ssize(ranks));
+    return ranks.front();
+  }
+
+  Architecture model_ =
+      tiny_model(tiny_lora(), R"({"num_hidden_layers": 5, "tie_word_embeddings": true})");
+  Batch prompts_{{41, 1, 2, 17, 30, 5, 23, 8}, model_.config.vocabulary};
+  Job job_{model_, {}, Rule::sgd, 0, 0, 1, Task::generation, 3};
+};
+
+TEST_F(Generation, SamplesTheSameAnswersUnderEveryLayoutInThePlannedMemory) {
+  const Answers alone = answer(layout(1, 50));
+  ASSERT_EQ(alone.size(), prompts_.samples().size());
+  for (const Layout& other :
+       {layout(64, 500), layout(7, 70), layout(7, 70, {3, 1, 1}), layout(7, 70, {1, 1, 2}),
+        layout(7, 70, {1, 1, 1, 2}), layout(7, 70, {1, 1, 1, 3}), layout(7, 70, {1, 1, 1, 5}),
+        layout(16, 90, {2, 1, 2, 2}), layout(7, 70, {1, 1, 1, 2}, Home::host),
+        layout(7, 70, {}, Home::disk)}) {
+    EXPECT_EQ(answer(other), alone) << other.tile_tokens << " on " << other.mesh.devices();
+  }
+}
+
+TEST_F(Generation, FeedsOnlyWhatIsNewSinceTheLastTurn) {
+  const Sample text = prompts_.samples().front();
+  std::vector<int32_t> edited{text.ids, text.ids + text.length};
+  edited[10] = (edited[10] + 1) % 7;
+  const auto turn = [](Batcher& batcher, std::span<const int32_t> prompt) {
+    const int64_t before = batcher.fed_tokens();
+    EXPECT_TRUE(batcher.admit(0, prompt, std::ssize(prompt) + 1));
+    std::vector<Batcher::Token> tokens;
+    while (!batcher.is_idle()) tokens = batcher.step(false).tokens;
+    return std::pair{tokens.at(0).id, batcher.fed_tokens() - before};
+  };
+  int32_t afresh = 0;
+  on_every_rank(layout(7, 50),
+                [&](Batcher& batcher, Rank /*rank*/) { afresh = turn(batcher, edited).first; });
+  on_every_rank(layout(7, 50), [&](Batcher& batcher, Rank /*rank*/) {
+    EXPECT_EQ(turn(batcher, {text.ids, 30}).second, 30);
+    EXPECT_EQ(turn(batcher, {text.ids, 41}).second, 11);
+    EXPECT_EQ(turn(batcher, {text.ids, 41}).second, 1);
+    EXPECT_EQ(turn(batcher, edited), std::pair(afresh, int64_t{31}));
+  });
+}
+
+TEST_F(Generation, StopsOnAllRanksWhenOneIsAsked) {
+  on_every_rank(layout(7, 50, {2, 1, 1, 2}), [&](Batcher& batcher, Rank rank) {
+    ASSERT_TRUE(batcher.admit(0, {prompts_.samples().front().ids, 41}, 50));
+    EXPECT_FALSE(batcher.step(false).stopped);
+    EXPECT_TRUE(batcher.step(rank.index == 2).stopped);
+  });
+}
+
+// Of four tokens with these chances, how often each is drawn.
+std::vector<double> shares_under(const Sampling& sampling) {
+  constexpr int draws = 4000;
+  std::vector<double> shares(4);
+  for (int draw = 0; draw < draws; ++draw) {
+    std::array logits{std::log(0.15F), std::log(0.5F), std::log(0.05F), std::log(0.3F)};
+    shares.at(sampling.choose(logits, {}, derive(1, draw))) += 1.0 / draws;
+  }
+  return shares;
+}
+
+TEST(Sampling, DrawsByTheChancesOfTheTokensThatItKeeps) {
+  const std::vector<std::pair<Sampling, std::vector<double>>> cases{
+      {{}, {0, 1, 0, 0}},
+      {{.temperature = 1}, {0.15, 0.5, 0.05, 0.3}},
+      {{.temperature = 0.5}, {0.0616, 0.6849, 0.0068, 0.2466}},
+      {{.temperature = 1, .top_k = 2}, {0, 0.625, 0, 0.375}},
+      {{.temperature = 1, .top_p = 0.81}, {0.158, 0.526, 0, 0.316}},
+      {{.temperature = 1, .top_k = 3, .top_p = 0.81}, {0, 0.625, 0, 0.375}},
+      {{.temperature = 1, .top_p = 1e-30}, {0, 1, 0, 0}},
+      {{.temperature = 1, .min_p = 0.5}, {0, 0.625, 0, 0.375}}};
+  for (const auto& [sampling, expected] : cases) {
+    const std::vector<double> shares = shares_under(sampling);
+    for (size_t token = 0; token < shares.size(); ++token) {
+      EXPECT_NEAR(shares[token], expected[token], expected[token] == 0 ? 0 : 0.03);  // 4 deviations
+    }
+  }
+}
+
+TEST(Sampling, RefusesLogitsThatAreNotNumbers) {
+  std::array logits{1.0F, NAN, 0.0F};
+  EXPECT_THROW(Sampling{}.choose(logits, {}, 0), Error);
+}
+
+}  // namespace
+
+}  // namespace longtune

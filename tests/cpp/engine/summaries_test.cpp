@@ -1,0 +1,70 @@
+#include <gtest/gtest.h>
+
+#include "backend/cpu/cpu_backend.h"
+#include "backend/deferring.h"
+#include "engine/threads.h"
+#include "engine/tiny.h"
+
+namespace longtune {
+namespace {
+
+// A loss on summaries, in one pass or two, on any mesh and from any home.
+class Summarized : public testing::TestWithParam<Task> {
+ protected:
+  static constexpr int64_t longest = 41;
+
+  Outcome run(const Layout& layout) const {
+    Wires wires;
+    return on_mesh(layout.mesh, [&](Rank rank) {
+      const auto cpu = make_cpu_backend(1);
+      Deferring deferring{*cpu};
+      WiredNetwork wired{wires, rank};
+      DeferringNetwork network{wired, deferring};
+      return train(deferring, job_, layout, batch_, {}, network);
+    });
+  }
+
+  double products_in(int64_t row) const {
+    const std::vector<int64_t> lengths(6, 10);
+    return rehearse(job_, {10, row}, cpu_traits(1), lengths).step.gemm_operations;
+  }
+
+  Architecture model_ = tiny_model(std::nullopt);
+  Batch batch_{{longest, 33, 5, 9, 17, 20}, model_.config.vocabulary};
+  Job job_{model_, {}, Rule::sgd, 7, batch_.tokens(), 1, GetParam(), 6};
+};
+
+TEST_P(Summarized, IsTheSameInRowsOfAnySizeOnEveryMesh) {
+  const Outcome whole = run({batch_.tokens(), batch_.tokens()});
+  for (const int64_t row : {longest, 2 * longest}) {
+    for (const Mesh mesh :
+         {Mesh{}, Mesh{3, 1, 1}, Mesh{1, 3, 1}, Mesh{1, 1, 2}, Mesh{2, 2, 2}, Mesh{7, 1, 1}}) {
+      SCOPED_TRACE(
+          fmt::format("rows of {} on {} x {} x {}", row, mesh.data, mesh.context, mesh.tensor));
+      expect_parity(run({7, row, Keep::attention, {}, mesh}), whole);
+    }
+  }
+}
+
+TEST_P(Summarized, HasTheSameBitsFromEveryHomeInThePlannedMemory) {
+  for (const int64_t row : {longest, 2 * longest}) {
+    const Outcome first = run({7, row, Keep::all, {}, {1, 2, 1}});
+    for (const Home home : {Home::host, Home::disk}) {
+      const Layout layout{7, row, Keep::input, all_at(home), {1, 2, 1}};
+      const Outcome away = run(layout);
+      EXPECT_TRUE(same_bits(away, first));
+      EXPECT_EQ(away.peak, footprint_of(job_, layout, cpu_traits(1)));
+    }
+  }
+}
+
+TEST_P(Summarized, GoesForwardTwiceOnlyWhereTheLossCouplesRows) {
+  EXPECT_GT(products_in(10), 1.2 * products_in(60));
+  EXPECT_EQ(products_in(20) == products_in(60), GetParam() == Task::preference);
+}
+
+INSTANTIATE_TEST_SUITE_P(Tasks, Summarized, testing::Values(Task::preference));
+
+}  // namespace
+
+}  // namespace longtune
