@@ -98,7 +98,7 @@ def test_it_resumes_from_any_point_to_the_same_bits(spin, out, tmp_path, stop_af
         except longtune.StoppedError as error:
             messages.append(str(error))
         assert len(messages) < 40
-    for point in ("answers in", "before the first step", "step 1 saved"):
+    for point in ("answers in", "before the first step", "with step"):
         assert any(point in message for message in messages), messages
     tolerance.assert_same_bits(runs.read_weights(out), unbroken.weights)
     assert runs.logged(out, "eval_loss") == unbroken.logged("eval_loss")

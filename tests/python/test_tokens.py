@@ -231,7 +231,7 @@ def test_ids_need_no_tokenizer() -> None:
         ({"text": 7}, "'text' is 7, and must be a string"),
         ({"text": "a\ud800"}, "half a character"),
         ({"prompt": "a", "completion": CHAT}, "must be a string"),
-        ({"prompt": CHAT, "completion": "a"}, "one or more messages"),
+        ({"prompt": CHAT, "completion": 7}, "one or more messages"),
         ({"messages": []}, "one or more messages"),
         ({"messages": ["Hello"]}, "messages[0] is 'Hello'"),
         ({"messages": [{"role": "\x1b[2J", "content": "a"}]}, r"role is '\x1b[2J'"),
