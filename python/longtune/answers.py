@@ -39,8 +39,7 @@ class AnswerFile:
         self._options = options
         self._tokenizer = get_tokenizer
         self._path = Path(options["output_file"] or "-")
-        # It is there while the file is unfinished.
-        self._settings_path = self._path.with_name(f".{self._path.name}.unfinished")
+        self._settings_path = self._path.with_name(f".{self._path.name}.settings")
         self._rows: list[tuple[Row, list[int]]] = []
         self._file: BinaryIO | None = None
         self._written = 0
@@ -50,33 +49,30 @@ class AnswerFile:
 
     def open(self) -> int:
         """Returns how many rows the file has already."""
-        source = self._options["dataset_name"]
+        self._refuse_to_write_into_the_data()
         with self._writing():
-            if (
-                isinstance(source, str)
-                and self._path.exists()
-                and Path(source).resolve() == self._path.resolve()
-            ):
-                raise InputError(f"--output_file {self._path} is the data itself. Name another.")
             if self._path.exists() and not self._path.is_file():
                 raise InputError(f"--output_file {self._path} must be a plain file.")
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._file = file = self._path.open("a+b")
             self._lock(file)
-            file.truncate(0 if self._options["overwrite_output_file"] else self._check_lines(file))
-            self._check_settings()
+            if not self._options["overwrite_output_file"]:
+                file.truncate(self._check_lines(file))
+                self._check_settings()
         return self._written
 
     def write(self, ids: list[int], ended: bool) -> None:
         assert self._file is not None
         (_, row), context = self._rows[self._written]
         with self._writing():
+            if self._written == 0:  # What is overwritten stays until there is something new.
+                self._file.truncate(0)
+                self._settings_path.write_text(json.dumps(self._settings()))
             self._file.write(_as_line(self._answered(row, context, ids, ended)))
             self._file.flush()
             self._written += 1
             if self._written == len(self._rows):
                 os.fsync(self._file.fileno())
-                self._settings_path.unlink(missing_ok=True)
 
     def close(self) -> None:
         if self._file is not None:
@@ -138,9 +134,18 @@ class AnswerFile:
         except (ValueError, AttributeError, RecursionError):
             return False
 
+    def _refuse_to_write_into_the_data(self) -> None:
+        source = self._options["dataset_name"]
+        if isinstance(source, str) and self._path.resolve().is_relative_to(Path(source).resolve()):
+            raise InputError(
+                f"{self._path} is the data itself, or in its folder. Name another place for it."
+            )
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: self._options[name] for name in _SETTINGS.split()}
+
     def _check_settings(self) -> None:
-        settings = {name: self._options[name] for name in _SETTINGS.split()}
-        earlier = settings
+        earlier = settings = self._settings()
         with contextlib.suppress(FileNotFoundError, ValueError):
             earlier = settings | json.loads(self._settings_path.read_bytes())
         for name, value in settings.items():
@@ -150,10 +155,6 @@ class AnswerFile:
                     f"{self._path} was begun with --{name} {earlier[name]!r}, and this run has "
                     f"{value!r}. {self._way_out()}"
                 )
-        if self._written < len(self._rows):
-            self._settings_path.write_text(json.dumps(settings))
-        else:
-            self._settings_path.unlink(missing_ok=True)
 
     def _way_out(self) -> str:
         if self._options["command"] == "spin":

@@ -66,8 +66,8 @@ def pair_of(row: Fields) -> dict[str, Exchange]:
     if isinstance(first, str) != isinstance(second, str):
         raise InputError(f"{keys[0]!r} and {keys[1]!r} must both be strings, or both messages.")
     # Some data sets repeat the first message as a string beside whole conversations.
-    repeated = isinstance(row.get("prompt"), str) and not isinstance(first, str) and len(first) > 1
-    if "prompt" in row and not repeated:
+    whole = not isinstance(first, str) and first[0]["role"] in ("system", "user")
+    if "prompt" in row and not (whole and isinstance(row["prompt"], str)):
         prompt = _speech(row, "prompt")
         if isinstance(prompt, str) and not isinstance(first, str):
             prompt = [{"role": "user", "content": prompt}]

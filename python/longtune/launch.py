@@ -135,8 +135,8 @@ class _Ranks:
                 raise StoppedError("Stopped before the first step was finished.")
             how = f"by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"with {code}"
             raise LongtuneError(
-                f"Rank {rank} was ended {how}. To go on from the last checkpoint, run the same "
-                "command with --resume_from_checkpoint auto."
+                f"Rank {rank} was ended {how}. To go on from a training run's last checkpoint, run "
+                "the same command with --resume_from_checkpoint auto."
             )
 
     def _send(self, number: int) -> None:

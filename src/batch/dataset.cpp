@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
+#include <set>
 
 #include "batch/order.h"
 #include "core/error.h"
@@ -18,6 +19,12 @@ Units in_runs(int64_t samples, int64_t run) {
   Units units(static_cast<size_t>(samples / run));
   for (int64_t sample = 0; sample < samples; ++sample) units[sample / run].push_back(sample);
   return units;
+}
+
+int64_t held_out_of(int64_t count) {
+  constexpr int64_t one_in = 20;
+  constexpr int64_t most = 256;
+  return count < 2 ? 0 : std::clamp<int64_t>(count / one_in, 1, most);
 }
 
 // Best fit decreasing: the longest sample first, each into the fullest row that has room for it.
@@ -101,21 +108,25 @@ Dataset Dataset::move_first(std::vector<int64_t> order, int64_t count) {
   return held;
 }
 
-Dataset Dataset::hold_out(int64_t count, uint64_t seed) {
-  return move_first(shuffled(units(), seed), count);
+Dataset Dataset::hold_out(uint64_t seed) {
+  return move_first(shuffled(units(), seed), held_out_of(units()));
 }
 
-Dataset Dataset::hold_out_prompts(int64_t count, uint64_t seed) {
+Dataset Dataset::hold_out_prompts(uint64_t seed, std::optional<int64_t> last_tokens) {
   std::vector<uint64_t> lots;
   for (int64_t unit = 0; unit < units(); ++unit) {
     const Sample first = samples_[members_of(unit).front()];
-    lots.push_back(std::accumulate(first.ids, first.ids + first.prompt_length(), seed,
+    const int64_t end = first.prompt_length();
+    lots.push_back(std::accumulate(first.ids + end - std::min(end, last_tokens.value_or(end)),
+                                   first.ids + end, seed,
                                    [](uint64_t key, int32_t id) { return derive(key, id); }));
   }
   std::vector<int64_t> order = in_order(units());
   std::ranges::stable_sort(order, {}, [&](int64_t unit) { return lots[unit]; });
-  while (count < units() && lots[order[count]] == lots[order[count - 1]]) ++count;
-  return move_first(std::move(order), count < units() ? count : 0);
+  const std::set<uint64_t> prompts{lots.begin(), lots.end()};
+  const uint64_t first_to_stay = *std::next(prompts.begin(), held_out_of(std::ssize(prompts)));
+  return move_first(std::move(order),
+                    std::ranges::count_if(lots, [&](uint64_t lot) { return lot < first_to_stay; }));
 }
 
 Sample checked_sample(std::span<const int32_t> ids, std::span<const int32_t> labels,

@@ -41,11 +41,12 @@ class Dataset {
   // The most tokens that any batch of this many units can hold.
   int64_t largest_batch_tokens(int64_t batch_size) const;
 
-  // Moves `count` units, chosen by the seed, to a data set of their own.
-  Dataset hold_out(int64_t count, uint64_t seed);
-  // The same, but the units of a prompt stay together, and the prompt alone decides their lot. None
-  // moves if none would stay.
-  Dataset hold_out_prompts(int64_t count, uint64_t seed);
+  // Moves a few units, chosen by the seed, to a data set of their own. None moves if none would
+  // stay.
+  Dataset hold_out(uint64_t seed);
+  // The same, but the units of a prompt stay together, and the prompts alone decide which move: by
+  // their last tokens, where some are cut to those.
+  Dataset hold_out_prompts(uint64_t seed, std::optional<int64_t> last_tokens);
 
   // As TokenStore has it.
   template <typename Visit>

@@ -86,6 +86,13 @@ class AnswerQueue {
   int64_t unfinished_ = 0;
 };
 
+std::string_view how_to_answer_the_rest(const Options& options, const AnswerQueue& queue) {
+  if (options.command() == Command::spin) return how_to_go_on;
+  return options.flag("overwrite_output_file") && queue.handed_over() > 0
+             ? "To go on, run the same command without --overwrite_output_file."
+             : "To go on, run the same command again.";
+}
+
 void answer_from(AnswerQueue& queue, const Prompts& prompts, Batcher& batcher, Station& station,
                  const Options& options) {
   Front& front = station.front();
@@ -107,8 +114,7 @@ void answer_from(AnswerQueue& queue, const Prompts& prompts, Batcher& batcher, S
     if (!step.stopped) continue;
     fail(Failure::stopped, "Stopped, with {} of {} in {}. {}", grouped(queue.handed_over()),
          counted(all, "answer"), options.text("output_file"),
-         options.command() == Command::spin ? how_to_go_on
-                                            : "To go on, run the same command again.");
+         how_to_answer_the_rest(options, queue));
   }
 }
 

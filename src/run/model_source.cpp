@@ -120,6 +120,13 @@ Json ModelSource::generation_config() const {
   return generation_config_.empty() ? Json::object() : Json::parse(generation_config_);
 }
 
+std::string ModelSource::method() const {
+  const std::optional<Lora>& lora = model().lora;
+  if (!lora) return "full fine-tuning";
+  return fmt::format("LoRA of rank {} and scale {} on {}", lora->rank, lora->scale(),
+                     fmt::join(lora->targets, ", "));
+}
+
 std::vector<Path> ModelSource::folders() const {
   return {folder_, adapter_folder_.value_or(folder_)};
 }

@@ -20,6 +20,8 @@ class ModelSource {
   Json generation_config() const;                  // empty without one
   const Path& tokenizer_folder() const { return tokenizer_folder_; }
   bool is_a_lone_config() const { return is_a_lone_config_; }
+  // What is trained, in words.
+  std::string method() const;
   // The folders that are read, and so must not be written.
   std::vector<Path> folders() const;
 

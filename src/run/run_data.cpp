@@ -21,17 +21,14 @@ DataRules chosen_rules(const Options& options, const ModelConfig& model) {
 }
 
 Dataset hold_out(Dataset& all, const Options& options, Front& front) {
-  constexpr int64_t one_in = 20;
-  constexpr int64_t most = 256;
-  if (all.units() < 2) {
-    refuse("Evaluation needs data, and one row cannot be split. Give --eval_dataset_name.");
-  }
-  const int64_t count = std::clamp<int64_t>(all.units() / one_in, 1, most);
   const uint64_t seed = derive(static_cast<uint64_t>(options.integer("seed")), "hold out");
-  Dataset held = options.call().is_among(preferring) ? all.hold_out_prompts(count, seed)
-                                                     : all.hold_out(count, seed);
-  if (held.units() == 0)
-    refuse("Evaluation needs data, and one prompt cannot be split. Give --eval_dataset_name.");
+  const bool pairs = options.call().is_among(preferring);
+  Dataset held =
+      pairs ? all.hold_out_prompts(seed, chosen_prompt_length(options)) : all.hold_out(seed);
+  if (held.units() == 0) {
+    refuse("Evaluation needs data, and one {} cannot be split. Give --eval_dataset_name.",
+           pairs ? "prompt" : "row");
+  }
   front.say(fmt::format("The data has no test split, so evaluation holds out {} of its {}.",
                         held.units(), counted(all.units() + held.units(), "row")));
   return held;

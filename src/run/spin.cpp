@@ -17,6 +17,12 @@ constexpr std::string_view spin_file = "spin.json";
 constexpr int64_t spin_format = 1;
 constexpr std::string_view iteration_prefix = "iteration-";
 
+bool is_an_iteration(const Path& entry) {
+  const std::string name = entry.filename().string();
+  return name.starts_with(iteration_prefix) &&
+         name.find_first_not_of("0123456789", iteration_prefix.size()) == std::string::npos;
+}
+
 // Iteration t keeps its pairs in iteration-t/data, and the run that trains on them in
 // iteration-t/model.
 class SelfPlay {
@@ -26,12 +32,17 @@ class SelfPlay {
 
   Path model_of(int64_t iteration) const { return folder_of(iteration) / "model"; }
 
-  // Whatever an earlier run has finished is left as it is.
+  bool has_begun(int64_t iteration) const { return exists(folder_of(iteration)); }
+
+  // Whatever an earlier run has finished is left as it is. The first pairs are held against the
+  // data even then.
   void play(int64_t iteration) const {
-    if (station_.team().any(exists(model_of(iteration) / run_file))) return;
+    const bool finished = station_.team().any(exists(model_of(iteration) / run_file));
+    if (finished && iteration > 0) return;
     station_.front().say(
         fmt::format("Iteration {}, of 0 to {}.", iteration, options_.integer("iterations") - 1));
     generate_pairs(iteration, Front::Split::training, "train.jsonl");
+    if (finished) return;
     if (evaluation_strategy(options_) != "no")
       generate_pairs(iteration, Front::Split::evaluation, "test.jsonl");
 
@@ -85,50 +96,73 @@ class SelfPlay {
   Path folder_;
 };
 
-// Both stages must fit, and the data be sound, before anything is written.
+// Both stages must fit, and the data be sound, before anything is written. Returns what a resumed
+// run must share with this one.
 Json checked_start(Station& station, const Options& options) {
   Front& front = station.front();
   const Options answers = generation_stage(options).with({{"output_file", "-"}});
   front.begin(json_text(answers.json()));
   const ModelSource answering_model{answers, front};
-  const auto prompts =
-      read_prompts(answers, answering_model, front, station.team(), Front::Split::training);
+  const auto checked_prompts = [&](Front::Split split) {
+    auto prompts = read_prompts(answers, answering_model, front, station.team(), split);
+    if (!prompts) return prompts;
+    const Demand demand = answer_demand(answers, answering_model, &*prompts);
+    Planning{answers, answering_model, demand, station.hardware(options)}.fitting_plan();
+    return prompts;
+  };
+  const auto prompts = checked_prompts(Front::Split::training);
   if (!prompts) refuse("Name the data with --dataset_name.");
-  const Hardware& hardware = station.hardware(options);
-  Planning{answers, answering_model, answer_demand(answers, answering_model, &*prompts), hardware}
-      .fitting_plan();
+  if (evaluation_strategy(options) != "no") checked_prompts(Front::Split::evaluation);
 
   const Options steps = training_stage(options, 0);
-  const ModelSource source{steps, front};
+  ModelSource source{steps, front};
   const Demand longest = training_demand(steps, nullptr, chosen_batch_size(steps));
-  if (!options.has("layout")) Planning{steps, source, longest, hardware}.fitting_plan();
-  return {{"format", spin_format},
-          {"prompts", prompts->ids.fingerprint()},
-          {"model config", derive(0, json_text(source.config()))},
-          {"method", source.model().lora ? "LoRA" : "full"},
-          {"seed", options.integer("seed")}};
+  Planning{steps, source, longest, station.hardware(options)}.fitting_plan();
+  const std::optional<StoredTensors> adapter = source.open_adapter();
+  Json start{{"format", spin_format},
+             {"prompts", prompts->ids.fingerprint()},
+             {"model config", derive(0, json_text(source.config()))},
+             {"model weights", source.open_model().fingerprint()},
+             {"adapter", adapter ? adapter->fingerprint() : 0},
+             {"method", source.method()}};
+  for (const std::string name :
+       {"seed", "max_length", "max_new_tokens", "temperature", "top_p", "top_k"}) {
+    start["--" + name] = options.at(name);
+  }
+  return start;
 }
 
-void take_folder(const OutputFolder& output, const Json& start) {
-  const Path path = output.path() / spin_file;
-  if (output.resumes_here()) {
-    const Json earlier = read_json(path);
-    for (const auto& item : start.items()) {
-      if (earlier.is_object() && earlier.value(item.key(), Json{}) == item.value()) continue;
-      refuse("The self-play in {} cannot be resumed with a change of {}.", output.path().string(),
-             item.key());
-    }
-    return;
+void check_resumable(const Path& folder, const Json& start) {
+  if (!exists(folder / spin_file))
+    refuse("{} holds another kind of run. Name another --output_dir.", folder.string());
+  const Json earlier = read_json(folder / spin_file);
+  for (const auto& item : start.items()) {
+    if (earlier.is_object() && earlier.value(item.key(), Json{}) == item.value()) continue;
+    refuse("The self-play in {} cannot be resumed with a change of {}.", folder.string(),
+           item.key());
   }
-  for (const Path& entry :
-       std::vector<Path>{std::filesystem::directory_iterator{output.path()}, {}}) {
-    const std::string name = entry.filename().string();
-    if (name.starts_with(iteration_prefix) &&
-        name.find_first_not_of("0123456789", iteration_prefix.size()) == std::string::npos) {
-      remove_all(entry);
-    }
+}
+
+// A fresh start removes the folder's iterations.
+void keep_inputs_out(const Path& folder, std::vector<Path> inputs, const Options& options) {
+  for (const char* name : {"dataset_name", "eval_dataset_name", "chat_template_path"}) {
+    if (options.has(name)) inputs.emplace_back(options.text(name));
   }
-  write_json(path, start);
+  for (const auto& source : options.at("dataset_mixer").items()) inputs.emplace_back(source.key());
+  for (const Path& input : inputs) {
+    const Path within =
+        weakly_canonical(absolute(input)).lexically_relative(weakly_canonical(absolute(folder)));
+    if (within.empty() || !is_an_iteration(*within.begin())) continue;
+    refuse("--output_dir {} holds {}, which is read. Name another folder.", folder.string(),
+           input.string());
+  }
+}
+
+void start_afresh(const Path& folder, const Json& start) {
+  for (const Path& entry : std::vector<Path>{std::filesystem::directory_iterator{folder}, {}}) {
+    if (is_an_iteration(entry)) remove_all(entry);
+  }
+  write_json(folder / spin_file, start);
 }
 
 // The last iteration's result, and all their logs. Returns those.
@@ -185,14 +219,20 @@ Json spin(const Options& options, Front& front, Network& network) {
         "With --iterations, --resume_from_checkpoint takes true or auto, and goes on where the run "
         "stood.");
   }
-  OutputFolder output{options, ModelSource{generation_stage(options), front}.folders(),
-                      station.team(), spin_file};
+  const std::vector<Path> inputs = ModelSource{generation_stage(options), front}.folders();
+  OutputFolder output{options, inputs, station.team(), spin_file};
+  keep_inputs_out(output.path(), inputs, options);
   const Json start = checked_start(station, options);
-  output.claim(0);
-  station.team().lead([&] { take_folder(output, start); });
-
   const SelfPlay self_play{station, options, output.path()};
   const int64_t iterations = options.integer("iterations");
+  const bool resumes = station.team().any(output.resumes_here());
+  if (resumes) check_resumable(output.path(), start);
+  if (resumes && self_play.has_begun(iterations)) {
+    refuse("The self-play in {} has gone past {}. Raise --iterations.", output.path().string(),
+           counted(iterations, "iteration"));
+  }
+  output.claim(resumes ? std::numeric_limits<int64_t>::max() : 0);
+  if (!resumes) station.team().lead([&] { start_afresh(output.path(), start); });
   for (int64_t iteration = 0; iteration < iterations; ++iteration) self_play.play(iteration);
   Json log;
   output.save_result([&](const Path& folder) {

@@ -18,16 +18,13 @@ std::string fingerprint(uint64_t key) { return fmt::format("fingerprint {:016x}"
 
 std::map<std::string, std::string> identity_of(const Options& options, const ModelSource& source,
                                                const RunData& data) {
-  const std::optional<Lora>& lora = source.model().lora;
   const auto described = [](const Dataset& rows) {
     return fmt::format("{} rows, {}", rows.units(), fingerprint(rows.samples().fingerprint()));
   };
   std::map<std::string, std::string> identity{
       {"data", described(data.training)},
       {"model config", fingerprint(derive(0, json_text(source.config())))},
-      {"method", lora ? fmt::format("LoRA of rank {} and scale {} on {}", lora->rank, lora->scale(),
-                                    fmt::join(lora->targets, ", "))
-                      : "full fine-tuning"},
+      {"method", source.method()},
       {"seed", std::to_string(options.integer("seed"))},
       {"order", options.flag("shuffle") ? "shuffled" : "the data's own"},
       {"optimizer", std::string{name_in(rule_names, chosen_rule(options))}}};

@@ -24,7 +24,8 @@ constexpr const char* failure_key = "failure";
 constexpr const char* speaker_key = "speaker";
 
 constexpr std::string_view how_to_resume =
-    "To go on from the last checkpoint, run the same command with --resume_from_checkpoint auto.";
+    "To go on from a training run's last checkpoint, run the same command with "
+    "--resume_from_checkpoint auto.";
 
 std::string as_posted(const Error& error) {
   return fmt::format("{} {}", static_cast<int>(error.failure()), error.what());

@@ -37,10 +37,12 @@ def descendants(process):
 
 
 def is_running(process):
+    """Its files stay open until the last of its threads has gone."""
     try:
-        return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
+        states = [path.read_text() for path in Path(f"/proc/{process}/task").glob("*/stat")]
+    except OSError:  # A thread is leaving.
+        return Path(f"/proc/{process}").exists()
+    return any(state.rpartition(")")[2].split()[0] != "Z" for state in states)
 
 
 def rank_of(process):

@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 import safetensors.torch
+import torch
 
 import longtune
 import reference
+import tiny
 import tolerance
 
 PROGRAM = [sys.executable, "-m", "longtune"]
@@ -116,20 +118,35 @@ def assert_parity(model, rows, output_dir, *, expected=None, **options):
 
 
 class Bfloat16Parity:
-    """Holds steps in bfloat16 as close to float64 as Transformers and PEFT are in bfloat16."""
+    """Holds steps in bfloat16 as close to float64 as Transformers and PEFT are in bfloat16.
 
-    def __init__(self, model, adapter, rows):
-        self.model, self.adapter, self.rows = model, adapter, rows
-        self.loss, self.exact = reference.loss_and_gradients(reference.load(model, adapter), rows)
-        self.peer = reference.bfloat16_gradients(model, adapter, rows)
+    A tensor's error is taken over three batches: on one, a small tensor's varies threefold by luck.
+    """
+
+    def __init__(self, model, adapter):
+        self.model, self.adapter = model, adapter
+        self.batches = [tiny.rows(seed=seed) for seed in range(3)]
+        self.losses, self.exact = _stacked(
+            reference.loss_and_gradients(reference.load(model, adapter), rows)
+            for rows in self.batches
+        )
+        _, self.peer = _stacked(
+            (None, reference.bfloat16_gradients(model, adapter, rows)) for rows in self.batches
+        )
 
     def check(self, output_dir, **options):
         """Returns the worst ratio of a gradient's error to the peer's."""
-        loss, gradients = loss_and_gradients(
-            self.model, self.rows, output_dir, adapter=self.adapter, dtype="bfloat16", **options
+        options |= {"adapter": self.adapter, "dtype": "bfloat16", "overwrite_output_dir": True}
+        losses, gradients = _stacked(
+            loss_and_gradients(self.model, rows, output_dir, **options) for rows in self.batches
         )
-        assert loss == pytest.approx(self.loss, abs=tolerance.BFLOAT16_LOSS)
+        assert losses == pytest.approx(self.losses, abs=tolerance.BFLOAT16_LOSS)
         return tolerance.assert_as_close_as(gradients, self.peer, self.exact)
+
+
+def _stacked(steps):
+    losses, gradients = zip(*steps, strict=True)
+    return losses, {name: torch.stack([each[name] for each in gradients]) for name in gradients[0]}
 
 
 def assert_peak_is_the_plan(run):

@@ -192,6 +192,10 @@ def test_ten_steps_follow_trl(dpo, model, tmp_path, record_property, rows, loss_
             ),
         ),
         (CHATS, lambda row: row | {"prompt": row["prompt"][0]["content"]}),
+        (
+            [row | {"chosen": row["chosen"] + row["prompt"] + row["chosen"]} for row in CHATS],
+            lambda row: row | {"prompt": row["prompt"][0]["content"]},
+        ),
         (CHATS, lambda row: row | {key: row[key][0]["content"] for key in ("chosen", "rejected")}),
         (
             CHATS,

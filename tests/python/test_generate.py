@@ -185,7 +185,20 @@ def test_a_stopped_run_goes_on_to_the_same_file(generate, path, stop_after):
         file.write('{"input_ids": [1, 2')
     generate(**options)
     assert path.read_bytes() == unbroken
-    assert [each.name for each in path.parent.iterdir()] == [path.name]
+    with pytest.raises(longtune.InputError, match="--seed 42, and this run has 1"):
+        generate(seed=1, **options)
+
+
+def test_overwriting_waits_for_the_first_answer_and_is_not_advised_again(
+    generate, path, stop_after
+):
+    path.write_text("notes\n")
+    with pytest.raises(longtune.DoesNotFitError):
+        generate(device_memory="1KiB")
+    assert path.read_text() == "notes\n"
+    stop_after(2 * NEW_TOKENS)
+    with pytest.raises(longtune.StoppedError, match="without --overwrite_output_file"):
+        generate(batch_size=2)
 
 
 def test_a_signal_to_the_launcher_keeps_whole_lines(model, path, tmp_path):
@@ -227,6 +240,7 @@ def test_a_file_that_holds_anything_else_is_left_alone(generate, path, text):
         ({"question": "?"}, [], ["line 2", "'question'", "'prompt'"], 2),
         ({"input_ids": [131]}, [], ["line 2", "131"], 2),
         ({"prompt": "x"}, ["--output_file=rows.jsonl", "--overwrite_output_file"], ["itself"], 2),
+        ({"prompt": "x"}, ["--dataset_name=.", "--output_file=new.jsonl"], ["in its folder"], 2),
     ],
 )
 def test_bad_prompts_are_refused(command, model, tmp_path, row, words, named, code):

@@ -31,7 +31,7 @@ def parity_of(tmp_path_factory):
         folder = tmp_path_factory.mktemp(family)
         model = tiny.write_gpu_model(folder / "model", **tiny.FAMILIES[family])
         adapter = tiny.write_adapter(folder / "adapter", model) if method == "lora" else None
-        return runs.Bfloat16Parity(model, adapter, tiny.rows())
+        return runs.Bfloat16Parity(model, adapter)
 
     return make
 

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 import runs
-import tiny
 
 TESTING = "Testing the kernels"
 FUSED_KERNELS = ["add_and_norm", "merge_attention", "optimize"]
@@ -92,14 +91,15 @@ def test_the_self_test_runs_once_for_each_card_and_driver(new_card, sft):
 
 @pytest.mark.parametrize("kernel", FUSED_KERNELS)
 def test_a_broken_fused_kernel_is_replaced(new_card, gpu_model, tmp_path, capfd, kernel):
-    parity = runs.Bfloat16Parity(gpu_model, None, tiny.rows())
+    parity = runs.Bfloat16Parity(gpu_model, None)
     new_card.break_kernel(kernel)
     for run in ("first", "next"):
         parity.check(tmp_path / run, device="cuda", layout={"tile_tokens": 32})
         said, warned = capfd.readouterr()
         assert (TESTING in said) == (run == "first")
-        [warning] = warned.splitlines()
-        assert f"fused kernel {kernel} failed" in warning
+        assert [f"fused kernel {kernel} failed" in line for line in warned.splitlines()] == [
+            True
+        ] * len(parity.batches)
 
 
 def test_the_doctor_reports_a_broken_fused_kernel_and_tries_it_again(new_card, command, sft):

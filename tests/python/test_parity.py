@@ -133,7 +133,7 @@ def test_weights_in_shards_of_any_float_type(check, write, stored, backend):
 def test_bfloat16_is_as_close_as_in_transformers(write, tmp_path, record_ratio, family, lora):
     model = write(stored=torch.bfloat16, **FAMILIES[family])
     adapter = tiny.write_adapter(tmp_path / "lora", model) if lora else None
-    parity = Bfloat16Parity(model, adapter, tiny.rows())
+    parity = Bfloat16Parity(model, adapter)
     for backend in ("auto", "torch"):
         record_ratio(parity.check(tmp_path / backend, layout=TILES, backend=backend))
 

@@ -72,7 +72,7 @@ def test_twenty_steps_follow_trl(tmp_path, out):
 
 def test_greedy_answers_are_those_of_transformers_on_one_two_and_three_ranks(tmp_path):
     rows = [{"messages": row["messages"][:1]} for row in runs.read_rows(EXAMPLE)[:3]]
-    rows.append({"messages": [{"role": "user", "content": "Say hello."}]})
+    rows.append({"messages": [{"role": "user", "content": "What is the capital of France?"}]})
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     prompts = [
         tokenizer.apply_chat_template(row["messages"], add_generation_prompt=True)["input_ids"]

@@ -117,12 +117,53 @@ def test_a_finished_loop_can_be_extended_but_not_changed(spin, out):
     assert len(pairs_of(out, 0)) == len(EXAMPLES) - 1
 
 
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"temperature": 0.5}, "change of --temperature"),
+        ({"use_peft": True}, "change of method"),
+        ({"iterations": 1}, "gone past 1 iteration"),
+        (
+            {"dataset": [{"messages": row["generated"]} for row in READY]},
+            "line 1 is no answer to that row",
+        ),
+    ],
+)
+def test_a_refused_resume_leaves_the_log(spin, out, change, named):
+    log = spin(**LOOP | {"iterations": 2}).logged("loss")
+    with pytest.raises(longtune.InputError, match=named):
+        spin(**LOOP | change, resume_from_checkpoint=True)
+    assert runs.logged(out, "loss") == log
+
+
+def test_it_removes_neither_its_inputs_nor_another_runs_checkpoints(spin, out, tmp_path):
+    spin(**LOOP | {"iterations": 1})
+    kept = out / "iteration-0"
+    for inside in (
+        {"model_name_or_path": kept / "model"},
+        {"dataset": None, "dataset_name": kept / "data"},
+    ):
+        with pytest.raises(longtune.InputError, match="which is read"):
+            spin(**LOOP | inside, overwrite_output_dir=True)
+    other = spin(dataset=READY, max_steps=1, save_strategy="steps", output_dir=tmp_path / "other")
+    with pytest.raises(longtune.InputError, match="another kind of run"):
+        spin(**LOOP, output_dir=other.folder, resume_from_checkpoint=True)
+    assert runs.checkpoints(other.folder) == [1]
+
+
+def test_every_iteration_holds_out_the_same_prompts(spin, capfd):
+    rows = [{"prompt": f"{n}: ", "completion": " Done."} for n in range(39)]
+    spin(**LOOP | {"dataset": rows, "iterations": 2, "max_steps": 1}, do_eval=True)
+    said = capfd.readouterr().out
+    assert "holds out 1 of its 39 rows" in said
+    assert "holds out 2 of its 78 rows" in said
+
+
 def test_plain_strings_long_prompts_and_a_hold_out(spin, out, capfd):
     rows = [{"prompt": f"{n}: " + "x" * 9 * n, "completion": " Done."} for n in range(6)]
     run = spin(**LOOP | {"dataset": rows, "iterations": 2}, max_length=32, do_eval=True)
     said = capfd.readouterr().out
     assert "Only the last 16 tokens of 3 long prompts" in said
-    assert "holds out 2 of its 12 rows" in said
     assert len(run.logged("eval_rewards/margins")) == 2
     assert [(pair["prompt"], pair["real"]) for pair in pairs_of(out, 1)] == [
         tuple(row.values()) for row in rows
