@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "longtune/data_row.h"
 #include "longtune/error.h"
 #include "longtune/rank.h"
 
@@ -22,9 +23,12 @@ class Front {
   enum class Files { description, all };  // the first is all but a model's weights
   enum class Split { training, evaluation };
 
-  // Labels are unshifted, with -100 for no loss. `place` names the row in messages.
-  using SampleSink = std::function<void(std::span<const int32_t> ids,
-                                        std::span<const int32_t> labels, std::string_view place)>;
+  using RowSink = std::function<void(const DataRow&)>;
+
+  struct MaskWords {
+    int32_t mask = 0;   // the token that hides another
+    int32_t count = 0;  // of the tokenizer's tokens
+  };
 
   struct Progress {
     int64_t step = 0;
@@ -38,7 +42,7 @@ class Front {
 
   // Comes first, with every option checked and every default filled in, and the command's
   // name under "command". Self-play calls it again before each stage, with an "output_file" if that
-  // generates.
+  // generates, and an encoder's commands once they know the "text_template".
   virtual void begin(std::string_view /*options_json*/) {}
 
   // The folder of a model or an adapter, for a name that is no folder itself.
@@ -47,12 +51,14 @@ class Front {
     throw Error(Failure::input, "There is no folder " + name + ".");
   }
 
-  // Gives the sink each row of a split, in order: a sample, or a prompt to answer. For dpo and spin
-  // a row is two samples in turn, with the chosen and with the rejected answer. False if there is
-  // no such data.
-  virtual bool read_samples(Split /*split*/, const std::filesystem::path& /*tokenizer_folder*/,
-                            const SampleSink& /*sink*/) {
+  // Gives the sink each row of a split, in order. False if there is no such data.
+  virtual bool read_rows(Split /*split*/, const std::filesystem::path& /*tokenizer_folder*/,
+                         const RowSink& /*sink*/) {
     return false;
+  }
+
+  virtual MaskWords mask_words(const std::filesystem::path& /*tokenizer_folder*/) {
+    throw Error(Failure::input, "This program has no token to mask with.");
   }
 
   // Writes the tokenizer if the options changed it. If not, the engine copies its files.

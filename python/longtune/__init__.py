@@ -1,6 +1,6 @@
 """Fine-tunes Hugging Face language models on long samples, in exactly the memory planned."""
 
-from longtune.commands import chat, doctor, dpo, generate, merge, plan, sft, spin
+from longtune.commands import chat, doctor, dpo, embed, encode, generate, merge, plan, sft, spin
 from longtune.errors import (
     DoesNotFitError,
     InputError,
@@ -18,6 +18,8 @@ __all__ = [
     "chat",
     "doctor",
     "dpo",
+    "embed",
+    "encode",
     "generate",
     "merge",
     "plan",

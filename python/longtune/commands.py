@@ -2,13 +2,19 @@
 
 import json
 import os
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from longtune import _engine
+from longtune.configs import read_mapping
 from longtune.errors import InputError
 from longtune.front import Front
+from longtune.group import own_rank
+
+if TYPE_CHECKING:
+    import numpy
 
 Result = dict[str, Any]
 
@@ -29,6 +35,28 @@ def dpo(**options: Any) -> Result:
 def spin(**options: Any) -> Result:
     """Trains on `real` and `generated` pairs, or with `iterations` makes them too. As `sft`."""
     return run("spin", options)
+
+
+def embed(**options: Any) -> Result:
+    """Trains a text encoder, on queries with their positives or by masking. Otherwise as `sft`."""
+    return run("embed", options)
+
+
+def encode(texts: Iterable[str] | None = None, **options: Any) -> "numpy.ndarray[Any, Any]":
+    """A float32 row for each of the `texts`, or of the data set. `output_file` keeps them too.
+
+    Under torchrun, only the first rank gets the rows.
+    """
+    import numpy
+
+    if texts is not None:
+        field = options.get("dataset_text_field", "text")
+        options["dataset"] = [
+            {field: text} for text in ([texts] if isinstance(texts, str) else texts)
+        ]
+    with tempfile.TemporaryDirectory(prefix="longtune-") as folder:
+        path = run("encode", {"output_file": Path(folder, "vectors.npy")} | options)["output_file"]
+        return numpy.load(path) if own_rank().number == 0 else numpy.empty((0, 0), numpy.float32)
 
 
 def generate(**options: Any) -> Result:
@@ -87,15 +115,7 @@ def run_engine(command: str, options: str, rows: Mapping[str, Any]) -> tuple[str
 
 
 def _read_config(command: str, path: Path) -> dict[str, Any]:
-    import yaml
-
-    try:
-        text = path.read_bytes()
-        options = json.loads(text) if path.suffix == ".json" else yaml.safe_load(text)
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        raise InputError(f"Cannot read the config {path}: {' '.join(str(error).split())}") from None
-    if not isinstance(options, dict):
-        raise InputError(f"The config {path} must hold option names with their values.")
+    options = read_mapping(path, "the config")
     try:
         _engine.check_options(command, _as_json(options))
     except InputError as error:

@@ -38,7 +38,7 @@ def prompt_of(row: Fields, text_field: str) -> Speech:
         return _before_the_last_answer(row, "messages").prompt
     if text_field in row:
         return fields.string(row, text_field)
-    raise _lacking(row, f"'prompt', 'messages', {text_field!r} or 'input_ids'")
+    raise fields.lacking(row, f"'prompt', 'messages', {text_field!r} or 'input_ids'")
 
 
 def example_of(row: Fields) -> Exchange:
@@ -50,14 +50,14 @@ def example_of(row: Fields) -> Exchange:
             return _before_the_last_answer(row, key)
         if key in row and "prompt" in row:
             return _after(_speech(row, "prompt"), row, key)
-    raise _lacking(row, "'messages', 'prompt' with 'completion', or 'real'")
+    raise fields.lacking(row, "'messages', 'prompt' with 'completion', or 'real'")
 
 
 def pair_of(row: Fields) -> dict[str, Exchange]:
     """The preferred and the other answer under their keys, each with the prompt."""
     keys = next((keys for keys in _PAIR_KEYS if any(key in row for key in keys)), None)
     if keys is None:
-        raise _lacking(
+        raise fields.lacking(
             row,
             "'chosen' with 'rejected', or 'real' with 'generated'; from plain examples, "
             "spin --iterations makes such pairs",
@@ -108,7 +108,3 @@ def _before_the_last_answer(row: Fields, key: str) -> Exchange:
     if end == 0:
         raise InputError(f"{key!r} has no message before the assistant's.")
     return Exchange(messages[:end], messages[end:])
-
-
-def _lacking(row: Fields, wanted: str) -> InputError:
-    return InputError(f"the row has the keys {list(row)}. Here longtune takes {wanted}.")

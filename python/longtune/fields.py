@@ -22,6 +22,10 @@ def wrong(name: str, value: Any, wanted: str) -> InputError:
     return InputError(f"{name} is {found}, and must be {wanted}.")
 
 
+def lacking(fields: Fields, wanted: str) -> InputError:
+    return InputError(f"the row has the keys {list(fields)}. Here longtune takes {wanted}.")
+
+
 def string(fields: Fields, key: str) -> str:
     if not isinstance(value := fields.get(key), str):
         raise wrong(repr(key), value, "a string")

@@ -1,20 +1,19 @@
 """What the engine asks of Python: the methods of longtune::Front in include/longtune/run.h."""
 
 import json
-import os
 import signal
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from longtune import _engine, data, group, hub, launch
+from longtune import _engine, group, hub, launch, texts
 from longtune.answers import AnswerFile
 from longtune.conversation import Conversation
 from longtune.errors import LongtuneError, MachineError
-from longtune.rows import Row
+from longtune.samples import Split, chosen_encoder
 from longtune.terminal import Terminal
-from longtune.tokens import Encoder, load_tokenizer, require_template
+from longtune.tokens import load_tokenizer, require_template
 
 
 class Front:
@@ -71,30 +70,21 @@ class Front:
     def wants_json(self) -> bool:
         return self._leads and bool(self._options["json"])
 
-    def read_samples(
-        self, evaluation: bool, folder: Path, add: Callable[[list[int], list[int], str], None]
-    ) -> bool:
-        rows = (data.evaluation_rows if evaluation else data.training_rows)(self._options)
-        if rows is None:
+    def read_rows(self, evaluation: bool, folder: Path, add: Callable[..., None]) -> bool:
+        split = Split(self._options, self.say, evaluation=evaluation)
+        if not split.exists():
             return False
-        encoder = self._encoder(folder)
         if self._answers is not None:
             self._answers.close()
         self._answers = AnswerFile(self._options, lambda: self._tokenizer_if_any(folder))
         if self._changes_tokenizer():
             self._tokenizer(folder)  # Saving needs it, and a fault must not wait until then.
-        files = {}
-        for row in rows:
-            place = row[0].encode(errors="replace").decode()
-            for ids, labels in self._samples_of(row, encoder):
-                add(ids, labels, place)
-            files[place.rpartition(", ")[0]] = True
-        source = self._options["dataset_name"]
-        if not evaluation and isinstance(source, str) and os.path.isdir(source):
-            self.say(f"Of the folder's files, these are training data: {', '.join(files)}.")
-        for note in encoder.notes():
-            self.say(note)
+        for row in split.tokenized(lambda: self._tokenizer(folder), self._answers):
+            add(*row)
         return True
+
+    def mask_words(self, folder: Path) -> tuple[int, int]:
+        return texts.mask_words(self._tokenizer(folder), self._options["mask_token_type"])
 
     def save_changed_tokenizer(self, source: Path, folder: Path) -> bool:
         if not self._changes_tokenizer():
@@ -123,7 +113,8 @@ class Front:
 
     def next_prompt(self, folder: Path) -> list[int]:
         if self._conversation is None:
-            parts = self._tokenizer(folder), self._encoder(folder), self._terminal
+            encoder = chosen_encoder(self._options, lambda: self._tokenizer(folder))
+            parts = self._tokenizer(folder), encoder, self._terminal
             self._conversation = Conversation(*parts, self._options["system_prompt"])
         return self._conversation.next_prompt()
 
@@ -177,25 +168,6 @@ class Front:
     def _request_stop(self, *_: object) -> None:
         self._stop = True
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    def _encoder(self, folder: Path) -> Encoder:
-        return Encoder(
-            lambda: self._tokenizer(folder),
-            text_field=self._options["dataset_text_field"],
-            completion_only_loss=self._options["completion_only_loss"],
-            assistant_only_loss=self._options["assistant_only_loss"],
-            answers_only=self._options["command"] != "sft",
-        )
-
-    def _samples_of(self, row: Row, encoder: Encoder) -> list[tuple[list[int], list[int]]]:
-        command = self._options["command"]
-        if self._answers is not None and (command == "generate" or self._options["output_file"]):
-            prompt = encoder.encode_prompt(row, of_example=command == "spin")
-            self._answers.expect(row, prompt)
-            return [(prompt, prompt)]
-        if command == "sft":
-            return [encoder.encode(row)]
-        return encoder.encode_pair(row, may_be_silent=self._options["iterations"] is not None)
 
     def _tokenizer_if_any(self, folder: Path) -> Any:
         """Rows of ids need none."""

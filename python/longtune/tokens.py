@@ -17,7 +17,7 @@ from longtune.templates import Messages, Template, Tokenizer
 
 NO_LOSS = -100
 
-_Encoded = tuple[list[int], list[int]]
+Encoded = tuple[list[int], list[int]]
 
 _LOST_REASONING = (
     "Assistant turns whose reasoning the chat template dropped: {:,}. "
@@ -108,14 +108,14 @@ class Encoder:
         self._assistant_only = assistant_only_loss
         self._counts: Counter[str] = Counter()
 
-    def encode(self, row: Row) -> _Encoded:
+    def encode(self, row: Row) -> Encoded:
         """The row's token ids and unshifted labels, which are NO_LOSS where nothing is trained."""
-        with _reading(row) as fields:
+        with reading(row) as fields:
             return self._encode_fields(fields)
 
-    def encode_pair(self, row: Row, *, may_be_silent: bool = False) -> list[_Encoded]:
+    def encode_pair(self, row: Row, *, may_be_silent: bool = False) -> list[Encoded]:
         """The same for a prompt with its chosen answer, and with its rejected one."""
-        with _reading(row) as fields:
+        with reading(row) as fields:
             if "prompt_ids" in fields:
                 prompt = read.integers(fields, "prompt_ids")
                 answers = [read.integers(fields, key) for key in ("chosen_ids", "rejected_ids")]
@@ -128,7 +128,7 @@ class Encoder:
 
     def encode_prompt(self, row: Row, *, of_example: bool = False) -> list[int]:
         """The ids up to where a model answers. An example must have an answer of its own."""
-        with _reading(row) as fields:
+        with reading(row) as fields:
             if of_example:
                 example = exchanges.example_of(fields)
                 self._require_answer(fields, example, "the answer")
@@ -142,7 +142,7 @@ class Encoder:
         """Lines for the user about the rows encoded so far."""
         return [note.format(count) for note, count in self._counts.items() if count]
 
-    def _encode_fields(self, fields: Fields) -> _Encoded:
+    def _encode_fields(self, fields: Fields) -> Encoded:
         if "input_ids" in fields:
             return self._encode_ids(fields)
         if "prompt" in fields and "completion" in fields:
@@ -157,18 +157,16 @@ class Encoder:
             "or 'input_ids'."
         )
 
-    def _encode_ids(self, fields: Fields) -> _Encoded:
-        ids = read.integers(fields, "input_ids")
-        if "attention_mask" in fields and 0 in read.integers(fields, "attention_mask"):
-            raise InputError("'attention_mask' has zeros. Tokenize the rows without padding.")
+    def _encode_ids(self, fields: Fields) -> Encoded:
+        ids, labels = plain_ids(fields)
         if "labels" in fields:
-            return ids, read.integers(fields, "labels")
+            return ids, labels
         if self._assistant_only and "assistant_masks" not in fields:
             raise InputError("--assistant_only_loss needs 'labels' or 'assistant_masks' here.")
         keys = ["assistant_masks"] + ["completion_mask"] * self._completion_only
         return _labelled(ids, [read.integers(fields, key) for key in keys if key in fields])
 
-    def _encode_exchange(self, fields: Fields, exchange: Exchange) -> _Encoded:
+    def _encode_exchange(self, fields: Fields, exchange: Exchange) -> Encoded:
         prompt, answer = exchange
         if isinstance(prompt, str) or isinstance(answer, str):
             return self._encode_text(str(prompt), str(answer))
@@ -192,7 +190,7 @@ class Encoder:
         require_template(self._tokenizer())
         return Template(self._tokenizer(), read.template_variables(fields))
 
-    def _encode_text(self, prompt: str | None, text: str) -> _Encoded:
+    def _encode_text(self, prompt: str | None, text: str) -> Encoded:
         if self._assistant_only:
             raise InputError("--assistant_only_loss needs messages, and this row is plain text.")
         eos = self._tokenizer().eos_token
@@ -203,7 +201,7 @@ class Encoder:
             return _labelled(ids, [])
         return _labelled(ids, [self._after(self._tokenize(prompt, special_tokens=True), ids)])
 
-    def _encode_chat(self, fields: Fields, prompt: Messages, rest: Messages) -> _Encoded:
+    def _encode_chat(self, fields: Fields, prompt: Messages, rest: Messages) -> Encoded:
         template = self._template(fields)
         messages = [*prompt, *rest]
         text = template.render(messages)
@@ -219,11 +217,7 @@ class Encoder:
         return _labelled(ids, masks)
 
     def _tokenize(self, text: str, *, special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"{text[error.start]!r} is half a character. Remove it.") from None
-        return list(self._tokenizer()(text, add_special_tokens=special_tokens)["input_ids"])
+        return tokenize(self._tokenizer(), text, special_tokens=special_tokens)
 
     def _after(self, prompt_ids: list[int], ids: list[int]) -> list[int]:
         self._counts[_BLURRED_PROMPTS] += ids[: len(prompt_ids)] != prompt_ids
@@ -239,13 +233,29 @@ class Encoder:
                 self._counts[_LOST_CALLS] += len(message["tool_calls"])
 
 
+def tokenize(tokenizer: Tokenizer, text: str, *, special_tokens: bool) -> list[int]:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{text[error.start]!r} is half a character. Remove it.") from None
+    return list(tokenizer(text, add_special_tokens=special_tokens)["input_ids"])
+
+
+def plain_ids(fields: Fields) -> Encoded:
+    """A row's `input_ids`, with its `labels` or else themselves."""
+    ids = read.integers(fields, "input_ids")
+    if "attention_mask" in fields and 0 in read.integers(fields, "attention_mask"):
+        raise InputError("'attention_mask' has zeros. Tokenize the rows without padding.")
+    return ids, read.integers(fields, "labels") if "labels" in fields else ids
+
+
 def require_template(tokenizer: Tokenizer) -> None:
     if not tokenizer.chat_template:
         raise InputError("the model has no chat template. Give one with --chat_template_path.")
 
 
 @contextlib.contextmanager
-def _reading(row: Row) -> Iterator[Fields]:
+def reading(row: Row) -> Iterator[Fields]:
     """The fields that are not null. An error gets the row's place."""
     try:
         yield read.present(row[1])
@@ -253,5 +263,5 @@ def _reading(row: Row) -> Iterator[Fields]:
         raise InputError(f"{row[0]}: {error}") from error
 
 
-def _labelled(ids: list[int], masks: list[list[int]]) -> _Encoded:
+def _labelled(ids: list[int], masks: list[list[int]]) -> Encoded:
     return ids, [token if all(bits) else NO_LOSS for token, *bits in zip(ids, *masks, strict=True)]

@@ -112,6 +112,9 @@ class Kernels {
   // out[i] += bias, a weight [1, columns].
   virtual void add_bias(Tensor out, Tensor bias) = 0;
 
+  // out[i] *= factors[i], which are float32 [rows, 1].
+  virtual void scale_rows(Tensor out, Tensor factors) = 0;
+
   // sums, wide [1, columns], += the sum of in's rows.
   virtual void add_column_sums(Tensor sums, Tensor in) = 0;
 

@@ -92,6 +92,8 @@ void Rehearsal::gemm(Tensor out, Factor a, Factor b, Write /*write*/, double /*s
 
 void Rehearsal::add_bias(Tensor out, Tensor bias) { launch({out, out, bias}); }
 
+void Rehearsal::scale_rows(Tensor out, Tensor factors) { launch({out, out, factors}); }
+
 void Rehearsal::add_column_sums(Tensor sums, Tensor in) { launch({sums, in}); }
 
 void Rehearsal::add_squares(Tensor total, Tensor in) { launch({total, in}); }

@@ -75,6 +75,7 @@ class Rehearsal final : public Backend, public Network, private Kernels {
   void add(Tensor out, Tensor in) override;
   void gemm(Tensor out, Factor a, Factor b, Write write, double scale) override;
   void add_bias(Tensor out, Tensor bias) override;
+  void scale_rows(Tensor out, Tensor factors) override;
   void add_column_sums(Tensor sums, Tensor in) override;
   void add_squares(Tensor total, Tensor in) override;
   void gather_rows(Tensor out, Tensor table, Tensor indices) override;

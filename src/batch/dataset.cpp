@@ -21,10 +21,10 @@ Units in_runs(int64_t samples, int64_t run) {
   return units;
 }
 
-int64_t held_out_of(int64_t count) {
+int64_t held_out_of(int64_t count, int64_t least = 1) {
   constexpr int64_t one_in = 20;
   constexpr int64_t most = 256;
-  return count < 2 ? 0 : std::clamp<int64_t>(count / one_in, 1, most);
+  return count <= least ? 0 : std::clamp(count / one_in, least, most);
 }
 
 // Best fit decreasing: the longest sample first, each into the fullest row that has room for it.
@@ -50,7 +50,8 @@ Units best_fit(const TokenStore& samples, int64_t capacity) {
 
 }  // namespace
 
-Dataset::Dataset(TokenStore samples, const Units& units) : samples_(std::move(samples)) {
+Dataset::Dataset(TokenStore samples, const Units& units, std::vector<int32_t> groups)
+    : samples_(std::move(samples)), groups_(std::move(groups)) {
   for (const auto& unit : units) {
     members_.insert(members_.end(), unit.begin(), unit.end());
     unit_ends_.push_back(std::ssize(members_));
@@ -78,6 +79,21 @@ int64_t Dataset::longest_sample() const {
   return longest;
 }
 
+int64_t Dataset::most_samples_in_a_unit() const {
+  int64_t most = 0;
+  for (int64_t unit = 0; unit < units(); ++unit) most = std::max(most, samples_in(unit));
+  return most;
+}
+
+std::vector<Span> Dataset::groups() const {
+  std::vector<Span> runs;
+  for (int64_t unit = 0; unit < std::ssize(groups_); ++unit) {
+    if (unit == 0 || groups_[unit] != groups_[unit - 1]) runs.push_back({unit, unit});
+    ++runs.back().end;
+  }
+  return runs;
+}
+
 int64_t Dataset::largest_batch_tokens(int64_t batch_size) const {
   std::vector<int64_t> tokens;
   for (int64_t unit = 0; unit < units(); ++unit) {
@@ -97,6 +113,7 @@ Dataset Dataset::subset(std::span<const int64_t> units) const {
       subset.samples_.add(samples_[sample]);
     }
     subset.unit_ends_.push_back(subset.samples_.size());
+    if (!groups_.empty()) subset.groups_.push_back(groups_[unit]);
   }
   return subset;
 }
@@ -108,8 +125,8 @@ Dataset Dataset::move_first(std::vector<int64_t> order, int64_t count) {
   return held;
 }
 
-Dataset Dataset::hold_out(uint64_t seed) {
-  return move_first(shuffled(units(), seed), held_out_of(units()));
+Dataset Dataset::hold_out(uint64_t seed, int64_t least) {
+  return move_first(shuffled(units(), seed), held_out_of(units(), least));
 }
 
 Dataset Dataset::hold_out_prompts(uint64_t seed, std::optional<int64_t> last_tokens) {
@@ -129,8 +146,8 @@ Dataset Dataset::hold_out_prompts(uint64_t seed, std::optional<int64_t> last_tok
                     std::ranges::count_if(lots, [&](uint64_t lot) { return lot < first_to_stay; }));
 }
 
-Sample checked_sample(std::span<const int32_t> ids, std::span<const int32_t> labels,
-                      std::string_view place, int64_t vocabulary) {
+Sample checked_sample(const DataRow::Tokens& tokens, std::string_view place, int64_t vocabulary) {
+  const auto& [ids, labels] = tokens;
   if (ids.size() != labels.size()) {
     refuse("{}: {} ids come with {} labels.", place, ids.size(), labels.size());
   }
@@ -147,13 +164,37 @@ Sample checked_sample(std::span<const int32_t> ids, std::span<const int32_t> lab
   return {std::ssize(ids), ids.data(), labels.data()};
 }
 
-void DatasetBuilder::add(std::span<const int32_t> ids, std::span<const int32_t> labels,
-                         std::string_view place) {
-  const Sample sample = checked_sample(ids, labels, place, rules_.vocabulary);
-  if (rules_.pairs && first_of_pair_.size() == 0) return first_of_pair_.add(sample);
+void DatasetBuilder::add(const DataRow& row) {
+  const size_t least = rules_.kind == RowKind::pair || rules_.kind == RowKind::contrast ? 2 : 1;
+  if (row.samples.size() < least ||
+      (row.samples.size() > least && rules_.kind != RowKind::contrast)) {
+    refuse("{}: the row has {}, and needs {}.", row.place,
+           counted(std::ssize(row.samples), "sample"), least);
+  }
   ++rows_;
-  if (rules_.pairs) return add_pair(std::exchange(first_of_pair_, {})[0], sample, place);
-  rules_.packing == Packing::wrapped ? samples_.add(sample) : keep_if_trained(cut(sample));
+  const auto sample = [&](size_t index) {
+    return checked_sample(row.samples[index], row.place, rules_.vocabulary);
+  };
+  if (rules_.kind == RowKind::pair) return add_pair(sample(0), sample(1), row.place);
+  if (rules_.kind != RowKind::sample) return add_texts(row);
+  rules_.packing == Packing::wrapped ? samples_.add(sample(0)) : keep_if_trained(cut(sample(0)));
+}
+
+void DatasetBuilder::add_texts(const DataRow& row) {
+  rows_of_texts_.emplace_back();
+  if (row.group) groups_.push_back(*row.group);
+  for (const DataRow::Tokens& tokens : row.samples) {
+    const Sample whole = checked_sample(tokens, row.place, rules_.vocabulary);
+    const Sample text = cut(whole);
+    if (whole.prompt_length() == whole.length)
+      refuse("{}: a text is empty: it has no token. Fill it in, or remove the row.", row.place);
+    if (text.prompt_length() == text.length) {
+      refuse("{}: --max_length {} leaves nothing of a text after the {} before it. Raise it.",
+             row.place, text.length, counted(whole.prompt_length(), "token"));
+    }
+    rows_of_texts_.back().push_back(samples_.size());
+    samples_.add(text);
+  }
 }
 
 Sample DatasetBuilder::cut(Sample sample, int64_t skipped) {
@@ -209,9 +250,10 @@ void DatasetBuilder::cut_into_blocks() {
 Dataset DatasetBuilder::finish(std::string_view name) {
   if (rules_.packing == Packing::wrapped) cut_into_blocks();
   if (samples_.size() == 0) refuse("{} has no token to train on ({}).", name, counts());
+  if (!rows_of_texts_.empty()) return {std::move(samples_), rows_of_texts_, std::move(groups_)};
   const Units units = rules_.packing == Packing::best_fit
                           ? best_fit(samples_, *rules_.max_length)
-                          : in_runs(samples_.size(), rules_.pairs ? 2 : 1);
+                          : in_runs(samples_.size(), rules_.kind == RowKind::pair ? 2 : 1);
   return {std::move(samples_), units};
 }
 
@@ -230,7 +272,7 @@ std::string DatasetBuilder::counts() const {
   if (dropped_ > 0) {
     const char* unit = rules_.packing == Packing::wrapped ? "block" : "sample";
     text += fmt::format("; dropped {} with no token to train on",
-                        counted(dropped_, rules_.pairs ? "pair" : unit));
+                        counted(dropped_, rules_.kind == RowKind::pair ? "pair" : unit));
   }
   if (remainder_tokens_ > 0) {
     text += fmt::format("; dropped the last {}, short of a block of {}",

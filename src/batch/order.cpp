@@ -1,9 +1,10 @@
 #include "batch/order.h"
 
+#include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "core/random.h"
-#include "core/span.h"
 
 namespace longtune {
 
@@ -22,18 +23,38 @@ std::vector<int64_t> shuffled(int64_t count, uint64_t key) {
   return order;
 }
 
-int64_t Order::steps_per_epoch() const { return divide_up(units_, batch_size_); }
+Order::Order(std::vector<Span> groups, int64_t batch_size, std::optional<uint64_t> seed,
+             int64_t least)
+    : groups_(std::move(groups)), batch_size_(batch_size), seed_(seed) {
+  for (const Span group : groups_) {
+    const int64_t rest = group.size() % batch_size;
+    first_batches_.push_back(first_batches_.back() + group.size() / batch_size +
+                             (rest < least ? 0 : 1));
+    left_out_ += rest < least ? rest : 0;
+  }
+}
+
+void Order::begin_epoch() {
+  const uint64_t key = derive(derive(seed_.value_or(0), "order"), static_cast<uint64_t>(epoch_));
+  unit_order_.clear();
+  for (const Span group : groups_) {
+    const uint64_t own = groups_.size() == 1 ? key : derive(key, group.begin);
+    for (const int64_t unit : seed_ ? shuffled(group.size(), own) : in_order(group.size())) {
+      unit_order_.push_back(group.begin + unit);
+    }
+  }
+  if (seed_ && groups_.size() > 1)
+    batch_order_ = shuffled(steps_per_epoch(), derive(key, "batches"));
+}
 
 std::span<const int64_t> Order::units_of(int64_t step) {
   const int64_t epoch = (step - 1) / steps_per_epoch();
-  if (epoch != epoch_) {
-    epoch_ = epoch;
-    epoch_order_ =
-        seed_ ? shuffled(units_, derive(derive(*seed_, "order"), static_cast<uint64_t>(epoch)))
-              : in_order(units_);
-  }
-  const Span batch = Span{0, units_}.part((step - 1) % steps_per_epoch(), batch_size_);
-  return {epoch_order_.data() + batch.begin, static_cast<size_t>(batch.size())};
+  if (std::exchange(epoch_, epoch) != epoch) begin_epoch();
+  const int64_t turn = (step - 1) % steps_per_epoch();
+  const int64_t batch = batch_order_.empty() ? turn : batch_order_[turn];
+  const auto first = std::ranges::upper_bound(first_batches_, batch) - 1;
+  const Span units = groups_[first - first_batches_.begin()].part(batch - *first, batch_size_);
+  return {unit_order_.data() + units.begin, static_cast<size_t>(units.size())};
 }
 
 }  // namespace longtune

@@ -5,6 +5,8 @@
 #include <span>
 #include <vector>
 
+#include "core/span.h"
+
 namespace longtune {
 
 std::vector<int64_t> in_order(int64_t count);
@@ -14,21 +16,28 @@ std::vector<int64_t> shuffled(int64_t count, uint64_t key);
 // run goes on where the first one stopped.
 class Order {
  public:
-  // Without a seed, every epoch has the data's own order.
-  Order(int64_t units, int64_t batch_size, std::optional<uint64_t> seed)
-      : units_(units), batch_size_(batch_size), seed_(seed) {}
+  // Without a seed, every epoch has the data's own order. A batch comes from one of the `groups` of
+  // units, and a group's short last batch is a step if it has the `least` units.
+  Order(std::vector<Span> groups, int64_t batch_size, std::optional<uint64_t> seed,
+        int64_t least = 1);
 
-  // An epoch's short last batch is a step.
-  int64_t steps_per_epoch() const;
+  int64_t steps_per_epoch() const { return first_batches_.back(); }
+  // Those in no batch of an epoch.
+  int64_t units_left_out() const { return left_out_; }
   // Steps count from 1. Valid until the next call.
   std::span<const int64_t> units_of(int64_t step);
 
  private:
-  int64_t units_;
+  void begin_epoch();
+
+  std::vector<Span> groups_;
   int64_t batch_size_;
   std::optional<uint64_t> seed_;
+  std::vector<int64_t> first_batches_{0};  // of each group, and then the end
+  int64_t left_out_ = 0;
   int64_t epoch_ = -1;
-  std::vector<int64_t> epoch_order_;
+  std::vector<int64_t> unit_order_;   // within each group
+  std::vector<int64_t> batch_order_;  // empty for their own
 };
 
 }  // namespace longtune

@@ -46,6 +46,11 @@ std::vector<Bin> fill_bins(std::vector<Bin> units, const Layout& layout) {
   return bins;
 }
 
+// Of one place on the data axis. Rows are added only when all others are over half full.
+int64_t room_in_rows(int64_t step_tokens, const Layout& layout) {
+  return 2 * divide_up(step_tokens, layout.mesh.data) + layout.row_tokens;
+}
+
 std::vector<int64_t> boundaries_of(std::span<const Sample> step, std::span<const int64_t> members) {
   std::vector<int64_t> boundaries{0};
   for (const int64_t member : members) {
@@ -80,11 +85,16 @@ std::vector<Row> rows_of(int64_t place, std::span<const Sample> step, const Layo
   return rows;
 }
 
-// Rows are added only when all others are over half full. A rank's share of each is rounded up.
+// A rank's share of each row is rounded up.
 int64_t most_held_of_step(int64_t step_tokens, const Layout& layout) {
-  const int64_t room = 2 * divide_up(step_tokens, layout.mesh.data) + layout.row_tokens;
+  const int64_t room = room_in_rows(step_tokens, layout);
   const int64_t rounding = layout.mesh.context > 1 ? divide_up(room, layout.row_tokens) : 0;
   return std::min(step_tokens, room) / layout.mesh.context + rounding;
+}
+
+int64_t most_tiles_of_step(int64_t step_tokens, const Layout& layout) {
+  return divide_up(room_in_rows(step_tokens, layout), layout.row_tokens) *
+         Deal{layout.row_tokens, layout}.rounds().size();
 }
 
 }  // namespace longtune

@@ -37,5 +37,7 @@ std::vector<Row> rows_of(int64_t place, std::span<const Sample> step, const Layo
 
 // The most tokens that one rank holds of all its rows, in a step of so many.
 int64_t most_held_of_step(int64_t step_tokens, const Layout& layout);
+// The same for its tiles.
+int64_t most_tiles_of_step(int64_t step_tokens, const Layout& layout);
 
 }  // namespace longtune

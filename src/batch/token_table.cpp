@@ -3,12 +3,25 @@
 #include <bit>
 
 namespace longtune {
+namespace {
+
+float weight_in_pool(Pooling pooling, Span pooled, int64_t position) {
+  const auto count = static_cast<double>(pooled.size());
+  const auto number = static_cast<double>(position - pooled.begin + 1);
+  if (number < 1) return 0;
+  if (pooling == Pooling::last_token) return number == count ? 1 : 0;
+  return static_cast<float>(pooling == Pooling::mean ? 1 / count
+                                                     : 2 * number / (count * (count + 1)));
+}
+
+}  // namespace
 
 int64_t TokenWriter::write(Tensor table, const Row& row, Span tile) const {
   const auto first_id = static_cast<int32_t>(vocabulary.begin);
   const auto boundaries = row.boundaries();
   auto start = std::upper_bound(boundaries.begin(), boundaries.end(), tile.begin) - 1;
   int32_t trained = 0;
+  Span pooled;
   for (int32_t at = 0; at < tile.size(); ++at) {
     if (tile.begin + at == *(start + 1)) ++start;
     const int64_t member = row.members()[static_cast<size_t>(start - boundaries.begin())];
@@ -16,6 +29,16 @@ int64_t TokenWriter::write(Tensor table, const Row& row, Span tile) const {
     const int64_t position = tile.begin + at - *start;
 
     write_token(table, at, sample.ids[position], position, member);
+    if (pooling) {
+      if (at == 0 || position == 0) {
+        table.row<int32_t>(trained++)[TokenTable::trained_row] = at;
+        pooled = {sample.prompt_length(), sample.length};
+      }
+      table.row<int32_t>(at)[TokenTable::term] = trained - 1;
+      table.row<int32_t>(at)[TokenTable::pool_weight] =
+          std::bit_cast<int32_t>(weight_in_pool(*pooling, pooled, position));
+      continue;
+    }
 
     const int32_t target = sample.target(position);
     if (target == no_label) continue;

@@ -2,6 +2,7 @@
 
 #include "batch/row.h"
 #include "core/tensor.h"
+#include "format/model_config.h"
 
 namespace longtune {
 
@@ -21,6 +22,9 @@ class TokenTable {
     loss_weight,
     own_loss,
     columns,
+    // An encoder has no targets.
+    term = target,
+    pool_weight = loss_weight,
     cache_row = sample  // Generation has no dropout, which is all that kernels use `sample` for.
   };
   static constexpr int32_t skipped = -1;
@@ -36,8 +40,11 @@ class TokenTable {
   Tensor samples() const { return column(sample); }      // within the step
 
   Tensor cache_rows() const { return column(cache_row); }
+  Tensor terms() const { return column(term); }  // which of the tile's samples
+  Tensor pool_weights() const { return column(pool_weight).as(DType::float32); }
 
-  // The rest list only the tile's trained tokens, from the top.
+  // The rest list only the tile's trained tokens, from the top; an encoder's tile lists the first
+  // token that it has of each sample.
   Tensor trained_rows() const { return column(trained_row); }
   Tensor targets() const { return column(target); }  // just past the share for another's
   Tensor loss_weights() const { return column(loss_weight).as(DType::float32); }
@@ -57,8 +64,9 @@ struct TokenWriter {
   float loss_weight;
   Span vocabulary;  // the rank's share
   int32_t padding_token;
+  std::optional<Pooling> pooling;
 
-  // Fills the host tensor `table` for these tokens of the row. Returns how many are trained.
+  // Fills the host tensor `table` for these tokens of the row. Returns how many it lists.
   int64_t write(Tensor table, const Row& row, Span tile) const;
   // One row of it, but for the list of trained tokens.
   void write_token(Tensor table, int32_t at, int32_t id, int64_t position, int64_t sample) const;

@@ -2,6 +2,7 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -34,10 +35,21 @@ class PythonFront final : public Front {
     return call<Path>("download", name, revision, files == Files::all);
   }
 
-  bool read_samples(Split split, const Path& tokenizer_folder, const SampleSink& sink) override {
-    using Tokens = const std::vector<int32_t>&;
-    const std::function<void(Tokens, Tokens, std::string_view)> add = sink;
-    return call<bool>("read_samples", split == Split::evaluation, tokenizer_folder, add);
+  bool read_rows(Split split, const Path& tokenizer_folder, const RowSink& sink) override {
+    using Samples = std::vector<std::pair<std::vector<int32_t>, std::vector<int32_t>>>;
+    const std::function add = [&](Samples samples, std::string place, std::optional<int32_t> group,
+                                  bool is_masked) {
+      DataRow row{{}, std::move(place), group, is_masked};
+      for (auto& [ids, labels] : samples)
+        row.samples.push_back({std::move(ids), std::move(labels)});
+      sink(row);
+    };
+    return call<bool>("read_rows", split == Split::evaluation, tokenizer_folder, add);
+  }
+
+  MaskWords mask_words(const Path& tokenizer_folder) override {
+    const auto [mask, count] = call<std::pair<int32_t, int32_t>>("mask_words", tokenizer_folder);
+    return {mask, count};
   }
 
   bool save_changed_tokenizer(const Path& tokenizer_folder, const Path& to_folder) override {

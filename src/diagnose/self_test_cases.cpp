@@ -43,6 +43,11 @@ std::vector<NamedCase> elementwise_cases() {
          const Tensor bias = t.input(narrow, one_row);
          t.kernels().add_bias(t.updated(narrow, tile, in_float32), bias);
        }},
+      {"scale_rows",
+       [](Trial& t) {
+         const Tensor factors = t.input(DType::float32, {tokens, 1});
+         t.kernels().scale_rows(t.updated(wide, tile, in_float32), factors);
+       }},
       {"gather_rows",
        [](Trial& t) {
          t.kernels().gather_rows(t.output(narrow, tile, exact), t.input(narrow, tile),

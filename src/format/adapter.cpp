@@ -8,7 +8,8 @@
 namespace longtune {
 namespace {
 
-constexpr int64_t extras_format = 1;
+constexpr std::string_view peft_prefix = "base_model.model.";
+constexpr std::string_view decoder_prefix = "model.";
 
 // Fields that leave the arithmetic alone, or that are read below. PEFT adds a field with nearly
 // every release, so any other that is set is taken to ask for something that we do not compute.
@@ -50,8 +51,7 @@ void refuse_other_methods(const Fields& config) {
 }
 
 // The tensors say what is adapted more plainly than target_modules, which may be a pattern.
-std::set<std::string, std::less<>> read_targets(const Path& path) {
-  std::set<std::string, std::less<>> targets;
+void read_targets(Lora& lora, const Path& path) {
   const StoredTensors tensors = StoredTensors::of_file(path);
   for (const auto& item : tensors.all()) {
     const auto adapts = [&](std::string_view name) {
@@ -62,10 +62,10 @@ std::set<std::string, std::less<>> read_targets(const Path& path) {
       refuse("{} holds {}, but LoRA is supported only on {}.", path.string(), item.first,
              fmt::join(projection_names, ", "));
     }
-    targets.emplace(*found);
+    lora.targets.emplace(*found);
+    lora.on_bare_model = !item.first.starts_with(name_in_adapter(decoder_prefix, false));
   }
-  if (targets.empty()) refuse("{} holds no tensors.", path.string());
-  return targets;
+  if (lora.targets.empty()) refuse("{} holds no tensors.", path.string());
 }
 
 // PEFT would leave a module that is not listed without its adapter.
@@ -85,6 +85,11 @@ std::string lora_name(std::string_view weight, char matrix) {
   return fmt::format("{}.lora_{}.weight", weight.substr(0, weight.rfind('.')), matrix);
 }
 
+std::string name_in_adapter(std::string_view name, bool on_bare_model) {
+  if (on_bare_model && name.starts_with(decoder_prefix)) name.remove_prefix(decoder_prefix.size());
+  return fmt::format("{}{}", peft_prefix, name);
+}
+
 double Lora::scale() const {
   const auto size = static_cast<double>(rank);
   return alpha / (rank_stabilized ? std::sqrt(size) : size);
@@ -94,21 +99,17 @@ AdapterConfig read_adapter_config(const Path& folder) {
   const Json json = read_json(folder / adapter_config_file);
   const Fields config{json, (folder / adapter_config_file).string()};
   refuse_other_methods(config);
-  AdapterConfig adapter{{config.integer("r", 1, 1 << 16), config.positive("lora_alpha"),
-                         config.number("lora_dropout", 0), config.flag("use_rslora", false),
-                         read_targets(folder / adapter_file)},
+  AdapterConfig adapter{{config.integer("r", 1, 1 << 16),
+                         config.positive("lora_alpha"),
+                         config.number("lora_dropout", 0),
+                         config.flag("use_rslora", false),
+                         {}},
                         config.text("base_model_name_or_path", ""),
-                        config.text("revision", ""),
-                        ""};
+                        config.text("revision", "")};
+  read_targets(adapter.lora, folder / adapter_file);
   check_listed(config, adapter.lora);
   if (adapter.lora.dropout < 0 || adapter.lora.dropout >= 1) {
     config.reject("lora_dropout", "must be at least 0 and below 1");
-  }
-  if (const Path path = folder / adapter_extras_file; exists(path)) {
-    const Json extras_json = read_json(path);
-    const Fields extras{extras_json, path.string()};
-    extras.integer("format", 1, extras_format);
-    if (extras.has("rope_scaling")) adapter.rope_scaling = json_text(extras.at("rope_scaling"));
   }
   return adapter;
 }
@@ -118,7 +119,7 @@ void write_adapter_config(const Path& folder, const AdapterConfig& adapter) {
   const bool whole_alpha = lora.alpha == std::floor(lora.alpha);
   write_json(folder / adapter_config_file,
              {{"peft_type", "LORA"},
-              {"task_type", "CAUSAL_LM"},
+              {"task_type", lora.on_bare_model ? Json{} : Json("CAUSAL_LM")},
               {"base_model_name_or_path", adapter.base_model},
               {"revision", adapter.base_revision.empty() ? Json{} : Json(adapter.base_revision)},
               {"r", lora.rank},
@@ -128,10 +129,6 @@ void write_adapter_config(const Path& folder, const AdapterConfig& adapter) {
               {"target_modules", lora.targets},
               {"bias", "none"},
               {"inference_mode", true}});
-  if (!adapter.rope_scaling.empty()) {
-    write_json(folder / adapter_extras_file,
-               {{"format", extras_format}, {"rope_scaling", Json::parse(adapter.rope_scaling)}});
-  }
 }
 
 }  // namespace longtune

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string>
 #include <vector>
@@ -15,6 +16,11 @@ inline constexpr std::string_view config_file = "config.json";
 // The most tokens that a query sees on one side, itself included. Without a value, all.
 using Window = std::optional<int64_t>;
 
+// How an encoder makes one vector of a text's tokens.
+enum class Pooling { mean, weighted_mean, last_token };
+inline constexpr std::array<std::string_view, 3> pooling_names{"mean", "weighted_mean",
+                                                               "last_token"};
+
 // All that a config.json says about the arithmetic, the same for every family.
 struct ModelConfig {
   int64_t vocabulary = 0;
@@ -28,7 +34,10 @@ struct ModelConfig {
   Rotary rotary;
   int64_t trained_positions = 0;
 
-  bool bidirectional = false;  // queries see later tokens too
+  // These two are set by the job.
+  bool bidirectional = false;      // queries see later tokens too
+  std::optional<Pooling> pooling;  // in place of the head
+
   bool tied_embeddings = false;
   bool head_norms = false;  // on queries and keys
   struct {

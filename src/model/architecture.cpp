@@ -41,7 +41,7 @@ Architecture::Architecture(const ModelConfig& model, std::optional<Lora> adapter
       vocabulary_table(vocabulary_stages(config.tied_embeddings, embeds(), predicts()),
                        !lora && !part.frozen, part.tensor),
       layer_table(layer_stages(own_layers(model, part.pipeline)), !lora && !part.frozen,
-                  part.tensor),
+                  part.tensor, lora && lora->on_bare_model),
       final_norm_table({"model.norm"}, !lora && !part.frozen, part.tensor),
       embedding(
           vocabulary_table.declare("weight", {config.vocabulary, config.hidden},
@@ -74,7 +74,8 @@ int64_t Architecture::most_shares() const {
 double Architecture::cost_of(int64_t length) const {
   const int64_t outputs =
       2 * config.query_width() + 2 * config.key_width() + 3 * config.intermediate;
-  int64_t a_token = config.hidden * (config.vocabulary + config.layers() * outputs);
+  int64_t a_token =
+      config.hidden * ((config.pooling ? 0 : config.vocabulary) + config.layers() * outputs);
   for (const Window& window : config.windows) {
     const int64_t keys = std::min(length / 2, window.value_or(length));
     a_token += (config.bidirectional ? 4 : 2) * keys * config.query_width();

@@ -19,7 +19,9 @@ struct Architecture {
   Architecture(const ModelConfig& model, std::optional<Lora> adapter, Portion part = {});
 
   bool embeds() const { return portion.pipeline.index == 0; }
-  bool predicts() const { return portion.pipeline.index + 1 == portion.pipeline.count; }
+  bool predicts() const {
+    return !config.pooling && portion.pipeline.index + 1 == portion.pipeline.count;
+  }
 
   // The head is the embedding's own stage when the two are tied.
   static constexpr int64_t embedding_stage = 0;

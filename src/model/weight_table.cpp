@@ -28,8 +28,8 @@ int64_t WeightTable::granule_for(int64_t width) const {
 }
 
 std::string WeightTable::stored_name(int64_t stage, const Weight& weight) const {
-  return fmt::format("{}{}.{}", weight.origin == Origin::model ? "" : adapter_prefix,
-                     stages_[static_cast<size_t>(stage)], weight.name);
+  const std::string name = fmt::format("{}.{}", stages_[static_cast<size_t>(stage)], weight.name);
+  return weight.origin == Origin::model ? name : name_in_adapter(name, bare_adapter_);
 }
 
 }  // namespace longtune

@@ -49,8 +49,12 @@ struct Weight {
 class WeightTable {
  public:
   // `stages` are the prefixes of the stages' names in a model file.
-  WeightTable(std::vector<std::string> stages, bool trains_model, Share share)
-      : stages_(std::move(stages)), trains_model_(trains_model), share_(share) {}
+  WeightTable(std::vector<std::string> stages, bool trains_model, Share share,
+              bool bare_adapter = false)
+      : stages_(std::move(stages)),
+        trains_model_(trains_model),
+        share_(share),
+        bare_adapter_(bare_adapter) {}
 
   Weight declare(std::string name, Shape shape, Split split = {}, Origin origin = Origin::model);
 
@@ -70,6 +74,7 @@ class WeightTable {
   std::vector<std::string> stages_;
   bool trains_model_;
   Share share_;
+  bool bare_adapter_;
   std::vector<Weight> weights_;
   int64_t trained_values_ = 0;
   int64_t frozen_values_ = 0;

@@ -1,19 +1,16 @@
 #pragma once
 
 #include <array>
-#include <map>
 #include <span>
 #include <string>
 
 #include "format/token_store.h"
+#include "objective/metrics.h"
 
 namespace longtune {
 
 enum class PreferenceLoss { sigmoid, hinge, ipo };
 inline constexpr std::array<std::string_view, 3> preference_loss_names{"sigmoid", "hinge", "ipo"};
-
-// Means that are logged beside the loss, by their names in the log.
-using Metrics = std::map<std::string, double>;
 
 // DPO's loss over the pairs of a step. Samples come in turn, the chosen and then the rejected, and
 // a sample's summary is its answer's surprisal: minus its log-probability.

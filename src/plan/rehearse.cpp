@@ -12,6 +12,7 @@ void rehearse_step(Device& device, const Job& job, const Layout& layout,
   std::vector<Sample> samples;
   for (const int64_t length : lengths) samples.push_back({length});
   Trainer trainer{device, job, layout};
+  if (!job.learns()) return void(trainer.evaluate(samples));
   trainer.compute_gradients(samples, 1);
   trainer.apply({job.rule});
 }

@@ -128,10 +128,10 @@ Json plan_json(const Plan& plan, const Architecture& model) {
 }
 
 std::string plan_text(const Plan& plan, const Architecture& model) {
-  const bool generates = plan.task == Task::generation;
   std::string method =
       model.lora ? fmt::format("LoRA of {} on", grouped(model.trained_parameters())) : "all";
-  if (generates) method = "answers from";
+  if (plan.task == Task::generation) method = "answers from";
+  if (plan.task == Task::encoding) method = "vectors from";
   std::string text = fmt::format("Plan: {} {} parameters, samples of up to {}. It {}.\n", method,
                                  grouped(model.model_parameters()), counted(plan.length, "token"),
                                  plan.fits ? "fits" : "does not fit");
@@ -140,8 +140,9 @@ std::string plan_text(const Plan& plan, const Architecture& model) {
   for (const std::string& reason : plan.reasons) text += "    " + reason + "\n";
   text += fmt::format("  Longest sample that fits: {}.", counted(plan.longest_length, "token"));
   if (!plan.fits) return text;
-  text += fmt::format(" Estimated time for {}: {}.", generates ? "a batch of answers" : "a step",
-                      duration_text(plan.chosen.seconds));
+  text +=
+      fmt::format(" Estimated time for {}: {}.", plan.chosen.layout.learns() ? "a step" : "a batch",
+                  duration_text(plan.chosen.seconds));
   for (const std::string& line : plan.advice) text += "\n  " + line;
   return plan.command.empty() ? text : text + "\n  To run it:\n    " + plan.command;
 }

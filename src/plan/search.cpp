@@ -216,7 +216,8 @@ Layout Search::filled(Layout layout) const {
 std::vector<Search::RowWish> Search::row_wishes() const {
   const Job& job = request_.job;
   std::vector<RowWish> wishes{{0}, {2}, {8}};
-  const int64_t samples = job.task == Task::generation ? job.step_samples : job.coupled_samples();
+  const bool couples_all = job.task == Task::generation || job.task == Task::contrast;
+  const int64_t samples = couples_all ? job.step_samples : job.coupled_samples();
   if (samples > 1) wishes.insert(wishes.end(), {{0, samples}, {8, samples}});
   return wishes;
 }
@@ -225,7 +226,8 @@ Layout Search::sized(Layout kind, int64_t tile, RowWish row) const {
   const LayoutChoice& choice = request_.choice;
   const int64_t length = request_.workload.length;
   const int64_t step = request_.job.step_tokens;
-  const int64_t useful = std::min(step, step / kind.mesh.data + row.samples * length);
+  const int64_t unparted = request_.job.task == Task::contrast ? 1 : row.samples;
+  const int64_t useful = std::min(step, step / kind.mesh.data + unparted * length);
   const int64_t wanted = std::max(
       row.samples * length, choice.tile_tokens.value_or(tile) * row.tiles * kind.mesh.context);
   kind.row_tokens = choice.row_tokens.value_or(std::max(length, std::min(wanted, useful)));
@@ -306,6 +308,8 @@ std::vector<Layout> Search::kinds() const {
       home = choice.homes.at(index).value_or(std::min(home, choice.farthest));
     }
     if (job.task == Task::generation) homes = {.weights = homes.weights};
+    if (job.task == Task::encoding)
+      homes = {.weights = homes.weights, .attention = homes.attention};
     for (const Keep keep : {Keep::input, Keep::attention, Keep::all}) {
       add_if_new(on_any_mesh, {.keep = job.learns() ? choice.keep.value_or(keep) : Keep::nothing,
                                .homes = homes,

@@ -5,7 +5,6 @@
 #include "core/text.h"
 #include "plan/report.h"
 #include "run/answer_rules.h"
-#include "train/weight_files.h"
 
 namespace longtune {
 
@@ -14,20 +13,12 @@ Answerer::Answerer(Station& station, const Options& options, ModelSource& source
     : station_(station), model_(source.model()) {
   AnswerRules rules = chosen_answer_rules(options, source, station.front(), station.team());
   const Planning planning{options, source, demand, station.hardware(options)};
-  // Nothing is downloaded for a job that cannot fit. The files then have the last word on their
-  // type.
-  const DType claimed = source.stored_dtype();
-  plan_ = planning.fitting_plan(advice);
-  const StoredTensors weights = source.open_model();
-  const std::optional<StoredTensors> adapter = source.open_adapter();
-  if (source.stored_dtype() != claimed) plan_ = planning.fitting_plan(advice);
-  station.front().say(plan_text(plan_, model_));
-
+  const PlannedModel planned_model = plan_and_open(planning, source, station.front(), advice);
+  plan_ = planned_model.plan;
   const Job job = planning.job();
   device_ = station.take_memory(options, plan_);
   generator_.emplace(*device_, job, plan_.chosen.layout);
-  load_model(*device_, generator_->decoder(), weights);
-  if (adapter) load_adapter(*device_, generator_->decoder(), *adapter);
+  planned_model.load(*device_, generator_->decoder());
   batcher_.emplace(*generator_, std::move(rules), job.host_threads);
 }
 

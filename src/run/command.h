@@ -7,9 +7,9 @@
 
 namespace longtune {
 
-enum class Command { sft, dpo, spin, chat, generate, merge, doctor };
-inline constexpr std::array<std::string_view, 7> command_names{"sft",      "dpo",   "spin",  "chat",
-                                                               "generate", "merge", "doctor"};
+enum class Command { sft, dpo, spin, embed, chat, generate, encode, merge, doctor };
+inline constexpr std::array<std::string_view, 9> command_names{
+    "sft", "dpo", "spin", "embed", "chat", "generate", "encode", "merge", "doctor"};
 
 // A set of commands, with a bit for each.
 using Commands = uint32_t;
@@ -20,10 +20,11 @@ constexpr Commands set_of(Each... commands) {
 }
 
 inline constexpr Commands preferring = set_of(Command::dpo, Command::spin);
-inline constexpr Commands training = set_of(Command::sft) | preferring;
+inline constexpr Commands training = set_of(Command::sft, Command::embed) | preferring;
 inline constexpr Commands answering = set_of(Command::chat, Command::generate);
+inline constexpr Commands embedding = set_of(Command::embed, Command::encode);
 // Those that have a plan, and may run on several devices.
-inline constexpr Commands planned = training | answering;
+inline constexpr Commands planned = training | answering | embedding;
 // Stands for `plan` with any of them.
 inline constexpr Commands any_plan = 1U << 31U;
 

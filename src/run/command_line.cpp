@@ -17,8 +17,10 @@ constexpr std::string_view overview = R"(Usage: longtune COMMAND [CONFIG_FILE] [
   sft        Fine-tunes a model, fully or with LoRA.
   dpo        Trains it on pairs of a chosen and a rejected answer.
   spin       Trains it by self-play.
+  embed      Turns it into a text encoder.
   chat       Talks to a model in the terminal.
   generate   Answers each row of a data set.
+  encode     Writes a vector for each text of a data set.
   plan ...   Says whether one of those fits this machine, and how.
   merge      Folds an adapter into its model.
   doctor     Says whether this machine can train.
@@ -118,8 +120,7 @@ Json parse_command_line(Words words) {
       continue;
     }
     const Meaning meaning = meaning_of(call, key);
-    const std::string known{meaning.spelling != nullptr ? meaning.spelling->name
-                                                        : meaning.option->name};
+    const std::string known{meaning.name()};
     parsed["options"].erase(known);  // The last one counts, under whichever name.
     parsed["options"][known] =
         attached ? Json(word.substr(equals + 1)) : take_values(meaning, words);

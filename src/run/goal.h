@@ -1,6 +1,6 @@
 #pragma once
 
-#include "objective/preference.h"
+#include "objective/metrics.h"
 #include "run/output_folder.h"
 #include "run/run_data.h"
 #include "train/trainer.h"
@@ -12,6 +12,7 @@ struct RunParts {
   const Options& options;
   Front& front;
   const ModelSource& source;
+  const StoredModel& started;  // from these files
   const RunData& data;
   OutputFolder& output;
   Trainer& trainer;
@@ -48,6 +49,8 @@ StepResult run_batch(Trainer& trainer, const StepBatch& batch, std::optional<int
                      const SampleLoss& loss = {});
 
 std::unique_ptr<Goal> next_token_goal(const RunParts& parts);
+std::unique_ptr<Goal> masked_goal(const RunParts& parts);
+std::unique_ptr<Goal> contrast_goal(const RunParts& parts);
 
 // `start` tells this run's data and starting model from others'.
 std::unique_ptr<Goal> preference_goal(const RunParts& parts, int64_t batch_size, uint64_t start);

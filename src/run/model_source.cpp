@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "format/tokenizer_files.h"
+#include "run/encoding.h"
 #include "train/weight_files.h"
 
 namespace longtune {
@@ -65,43 +66,95 @@ void reconcile(Lora& stored, const Options& options) {
 }  // namespace
 
 ModelSource::ModelSource(const Options& options, Front& front) : front_(front) {
+  find_adapter(options);
+  if (options.has("model_name_or_path")) {
+    adapter_.base_model = options.text("model_name_or_path");
+    adapter_.base_revision.clear();
+  }
+  find_merged_adapter(options);
+  const Path path = find_model(options);
+  find_tokenizer();
+
+  config_ = std::make_shared<Json>(read_json(path));
+  if (options.has("rope_scaling")) extras_.rope_scaling = json_text(options.at("rope_scaling"));
+  if (!extras_.rope_scaling.empty()) {
+    if (read_model_config({*config_, path.string()}).rotary.scaled) {
+      front.say("--rope_scaling replaces the rotary scaling that the model was trained with.");
+    }
+    override_rotary_scaling(*config_, Json::parse(extras_.rope_scaling));
+  }
+  ModelConfig config = read_model_config({*config_, path.string()});
+  longest_text_ = options.optional_integer("max_length").value_or(config.trained_positions);
+  choose_encoding(options);
+  config.bidirectional = extras_.encoding && extras_.encoding->bidirectional;
+  if (pools(options)) config.pooling = extras_.encoding->pooling;
+  const bool has_lora = !adapter_.lora.targets.empty();
+  model_.emplace(config, has_lora ? std::optional{adapter_.lora} : std::nullopt);
+}
+
+void ModelSource::find_adapter(const Options& options) {
   if (options.has("adapter")) {
-    adapter_folder_ = locate(front, options.text("adapter"), "", Front::Files::all);
+    adapter_folder_ = locate(front_, options.text("adapter"), "", Front::Files::all);
     adapter_ = read_adapter_config(*adapter_folder_);
+    extras_ = read_extras(*adapter_folder_);
     reconcile(adapter_.lora, options);
   } else if (options.flag("use_peft")) {
     adapter_.lora = chosen_lora(options);
   } else if (!options.given("use_peft") &&
              (options.given("lora_r") || options.given("lora_target_modules"))) {
-    front.say("Without --use_peft the LoRA options have no effect: the whole model is trained.");
+    front_.say("Without --use_peft the LoRA options have no effect: the whole model is trained.");
   }
-  if (options.has("model_name_or_path")) {
-    adapter_.base_model = options.text("model_name_or_path");
-    adapter_.base_revision.clear();
-  }
-  if (options.has("model_revision")) adapter_.base_revision = options.text("model_revision");
-  if (options.has("rope_scaling")) adapter_.rope_scaling = json_text(options.at("rope_scaling"));
-  if (adapter_.base_model.empty()) refuse("Name the model with --model_name_or_path.");
+}
 
+void ModelSource::find_merged_adapter(const Options& options) {
+  std::string& name = extras_.merged_adapter;
+  if (options.has("peft_model_name_or_path")) name = options.text("peft_model_name_or_path");
+  if (name.empty() || (options.call().plans && !adapter_.base_model.empty())) return;
+  merged_folder_ = locate(front_, name, "", Front::Files::all);
+  if (merged_folder_ == name) name = canonical(*merged_folder_).string();
+  const AdapterConfig merged = read_adapter_config(*merged_folder_);
+  const Extras recorded = read_extras(*merged_folder_);
+  if (!recorded.merged_adapter.empty()) {
+    refuse("{} lies over a merged adapter itself. Make a model of it with longtune merge first.",
+           name);
+  }
+  if (adapter_.base_model.empty()) {
+    adapter_.base_model = merged.base_model;
+    adapter_.base_revision = merged.base_revision;
+  }
+  if (extras_.rope_scaling.empty()) extras_.rope_scaling = recorded.rope_scaling;
+  if (!extras_.encoding) extras_.encoding = recorded.encoding;
+}
+
+// Returns the path of its config.
+Path ModelSource::find_model(const Options& options) {
+  if (options.has("model_revision")) adapter_.base_revision = options.text("model_revision");
+  if (adapter_.base_model.empty()) refuse("Name the model with --model_name_or_path.");
   const Path found =
-      locate(front, adapter_.base_model, adapter_.base_revision, Front::Files::description);
-  const Path path = config_path(found, options.call());
+      locate(front_, adapter_.base_model, adapter_.base_revision, Front::Files::description);
+  Path path = config_path(found, options.call());
   is_a_lone_config_ = path == found;
   folder_ = absolute(path).parent_path();
   // An adapter must find a local model again from any working directory.
   if (found == adapter_.base_model) adapter_.base_model = canonical(folder_).string();
-  find_tokenizer();
+  if (!extras_.encoding && !is_a_lone_config_) extras_.encoding = read_extras(folder_).encoding;
+  return path;
+}
 
-  config_ = std::make_shared<Json>(read_json(path));
-  if (!adapter_.rope_scaling.empty()) {
-    if (read_model_config({*config_, path.string()}).rotary.scaled) {
-      front.say("--rope_scaling replaces the rotary scaling that the model was trained with.");
-    }
-    override_rotary_scaling(*config_, Json::parse(adapter_.rope_scaling));
+void ModelSource::choose_encoding(const Options& options) {
+  std::optional<Encoding>& encoding = extras_.encoding;
+  if (options.call().is_among(embedding)) {
+    const std::array names{adapter_.base_model, options.text("model_name_or_path"),
+                           Fields{*config_, std::string{config_file}}.text("_name_or_path", "")};
+    encoding = chosen_encoding(options, encoding.value_or(Encoding{}), names);
+    front_.begin(json_text(options.with({{"text_template", encoding->text_template}}).json()));
+    if (pools(options)) front_.say(fmt::format("The encoder has {}.", encoding->text()));
+  } else if (encoding && options.command() != Command::merge) {
+    if (encoding->bidirectional && front_.rank().index == 0)
+      front_.warn(
+          "The model was trained as an encoder, with bidirectional attention. Here it is causal.");
+    encoding.reset();
   }
-  const bool has_lora = !adapter_.lora.targets.empty();
-  model_.emplace(read_model_config({*config_, path.string()}),
-                 has_lora ? std::optional{adapter_.lora} : std::nullopt);
 }
 
 // An adapter's own come first.
@@ -128,10 +181,11 @@ std::string ModelSource::method() const {
 }
 
 std::vector<Path> ModelSource::folders() const {
-  return {folder_, adapter_folder_.value_or(folder_)};
+  return {folder_, merged_folder_.value_or(folder_), adapter_folder_.value_or(folder_)};
 }
 
 DType ModelSource::stored_dtype() const {
+  if (!extras_.merged_adapter.empty()) return DType::float32;
   try {
     return StoredTensors::of_model(folder_).common_dtype();
   } catch (const Error&) {  // A plan needs no weights, and `open_model` reports what is wrong.
@@ -139,10 +193,15 @@ DType ModelSource::stored_dtype() const {
   }
 }
 
-StoredTensors ModelSource::open_model() {
+StoredModel ModelSource::open_model() {
   folder_ = locate(front_, adapter_.base_model, adapter_.base_revision, Front::Files::all);
-  StoredTensors files = StoredTensors::of_model(folder_);
-  check_model(model(), files);
+  StoredModel files{StoredTensors::of_model(folder_)};
+  check_model(model(), files.tensors);
+  if (merged_folder_) {
+    files.merged.push_back({read_adapter_config(*merged_folder_).lora,
+                            StoredTensors::of_file(*merged_folder_ / adapter_file)});
+    check_adapter({model().config, files.merged.back().lora}, files.merged.back().tensors);
+  }
   return files;
 }
 
@@ -157,11 +216,13 @@ void ModelSource::describe_model(const Path& folder, DType dtype) const {
   Json config = *config_;
   set_stored_dtype(config, dtype);
   write_json(folder / config_file, config);
+  write_extras(folder, {.encoding = extras_.encoding}, longest_text_);
   save_tokenizer(folder);
 }
 
 void ModelSource::describe_adapter(const Path& folder) const {
   write_adapter_config(folder, adapter_);
+  write_extras(folder, extras_, longest_text_);
   save_tokenizer(folder);
 }
 
@@ -178,8 +239,9 @@ void ModelSource::save_tokenizer(const Path& folder) const {
 }
 
 Lora chosen_lora(const Options& options) {
-  return {options.integer("lora_r"), options.number("lora_alpha"), options.number("lora_dropout"),
-          false, chosen_targets(options)};
+  return {options.integer("lora_r"),      options.number("lora_alpha"),
+          options.number("lora_dropout"), false,
+          chosen_targets(options),        options.command() == Command::embed};
 }
 
 DType chosen_dtype(const Options& options) {

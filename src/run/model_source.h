@@ -2,7 +2,8 @@
 
 #include <memory>
 
-#include "format/adapter.h"
+#include "format/extras.h"
+#include "format/stored_model.h"
 #include "longtune/run.h"
 #include "model/architecture.h"
 #include "run/options.h"
@@ -20,6 +21,7 @@ class ModelSource {
   Json generation_config() const;                  // empty without one
   const Path& tokenizer_folder() const { return tokenizer_folder_; }
   bool is_a_lone_config() const { return is_a_lone_config_; }
+  const std::optional<Encoding>& encoding() const { return extras_.encoding; }
   // What is trained, in words.
   std::string method() const;
   // The folders that are read, and so must not be written.
@@ -28,7 +30,7 @@ class ModelSource {
   // The type of the weight files if they are at hand, and else what the config claims.
   DType stored_dtype() const;
   // Downloads the weights if need be, and checks their names and shapes.
-  StoredTensors open_model();
+  StoredModel open_model();
   std::optional<StoredTensors> open_adapter() const;
 
   // Write all files of a model or an adapter folder, but for the weights.
@@ -36,12 +38,19 @@ class ModelSource {
   void describe_adapter(const Path& folder) const;
 
  private:
+  void find_adapter(const Options& options);
+  void find_merged_adapter(const Options& options);
+  Path find_model(const Options& options);
   void find_tokenizer();
+  void choose_encoding(const Options& options);
   void save_tokenizer(const Path& folder) const;
 
   Front& front_;
   std::optional<Path> adapter_folder_;
   AdapterConfig adapter_;
+  std::optional<Path> merged_folder_;
+  Extras extras_;
+  int64_t longest_text_ = 0;
   Path folder_;
   bool is_a_lone_config_ = false;
   Path tokenizer_folder_;

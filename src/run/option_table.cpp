@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "format/model_config.h"
 #include "objective/preference.h"
 #include "plan/hardware.h"
 #include "train/optimizer.h"
@@ -28,11 +29,14 @@ Option choice(std::string_view name, std::string_view fallback, std::string_view
 constexpr Commands for_sft = set_of(Command::sft);
 constexpr Commands for_dpo = set_of(Command::dpo);
 constexpr Commands for_spin = set_of(Command::spin);
+constexpr Commands for_embed = set_of(Command::embed);
+constexpr Commands for_encode = set_of(Command::encode);
 constexpr Commands for_chat = set_of(Command::chat);
 constexpr Commands for_generate = set_of(Command::generate);
 constexpr Commands for_merge = set_of(Command::merge);
 constexpr Commands for_doctor = set_of(Command::doctor);
 constexpr Commands but_spin = training & ~for_spin;
+constexpr Commands reading = training | for_generate | for_encode;
 
 // clang-format off
 OptionGroup model_options() {
@@ -44,8 +48,8 @@ OptionGroup model_options() {
     {"bf16", Type::flag, "false", "Makes --dtype auto mean bfloat16."},
     {"rope_scaling", Type::object, "", "Replaces the model's rotary scaling, and is saved with the result."},
     {"trust_remote_code", Type::flag, "false", "Lets a tokenizer run its own code."},
-    Option{"chat_template_path", Type::text, "", "A Jinja file, or a model whose chat template to use."}.of(planned),
-    Option{"eos_token", Type::text, "", "The token that ends a sample, in place of the tokenizer's."}.of(planned),
+    Option{"chat_template_path", Type::text, "", "A Jinja file, or a model whose chat template to use."}.of(planned & ~embedding),
+    Option{"eos_token", Type::text, "", "The token that ends a sample, in place of the tokenizer's."}.of(planned & ~embedding),
   }};
 }
 
@@ -61,16 +65,16 @@ OptionGroup lora_options() {
 
 OptionGroup data_options() {
   return {"Data", training, {
-    Option{"dataset_name", Type::text, "", "A file, a folder or a hub name."}.of(training | for_generate),
-    Option{"dataset_config", Type::text, "", "The data set's configuration or subfolder."}.of(training | for_generate),
-    Option{"dataset_train_split", Type::text, "train", "The split to train on, or to answer."}.of(training | for_generate),
+    Option{"dataset_name", Type::text, "", "A file, a folder or a hub name."}.of(reading),
+    Option{"dataset_config", Type::text, "", "The data set's configuration or subfolder."}.of(reading),
+    Option{"dataset_train_split", Type::text, "train", "The split to train on, to answer or to encode."}.of(reading),
     {"dataset_test_split", Type::text, "", "The split to evaluate on: test or else validation if left out."},
     {"dataset_mixer", Type::object, "", "Several data sets, each with the share of its training rows to take, from the top."},
     {"dataset_splits", Type::list, "", "The splits to read: those with train in their names to train on, and those with test to evaluate on."},
     {"eval_dataset_name", Type::text, "", "Other data to evaluate on."},
-    Option{"dataset_text_field", Type::text, "text", "The key of plain text rows."}.of(for_sft | for_generate),
-    Option{"max_length", Type::integer, "", "Cuts longer samples. Nothing is cut if left out.", 2, most_tokens}.of(but_spin),
-    choice("truncation_mode", "keep_start", "Which end of a cut sample stays.", {"keep_start", "keep_end"}).of(but_spin),
+    Option{"dataset_text_field", Type::text, "text", "The key of plain text rows."}.of(for_sft | for_generate | embedding),
+    Option{"max_length", Type::integer, "", "Cuts longer samples. Nothing is cut if left out.", 2, most_tokens}.of(but_spin | for_encode),
+    choice("truncation_mode", "keep_start", "Which end of a cut sample stays.", {"keep_start", "keep_end"}).of(but_spin | for_encode),
     Option{"packing", Type::flag, "false", "Makes the batch size count rows of --max_length tokens."}.of(for_sft),
     choice("packing_strategy", "bfd", "bfd keeps samples apart; wrapped joins them and cuts blocks.", {"bfd", "wrapped"}).of(for_sft),
     Option{"completion_only_loss", Type::flag, "true", "Leaves the prompt of a prompt and completion untrained."}.of(for_sft),
@@ -82,11 +86,12 @@ OptionGroup data_options() {
 OptionGroup training_options() {
   const std::vector rules{rule_names[0], {"adamw_torch_fused"}, rule_names[1], rule_names[2]};
   return {"Training", training, {
-    {"per_device_train_batch_size", Type::integer, "8", "Times the next option and the devices, the samples or pairs in a step.", 1, most_samples},
+    {"per_device_train_batch_size", Type::integer, "8", "Times the next option and the devices, the rows in a step.", 1, most_samples},
     {"gradient_accumulation_steps", Type::integer, "1", "A factor of the step's size. It has no effect on memory.", 1, most_samples},
-    {"batch_size", Type::integer, "", "The samples or pairs in a step, in place of that product.", 1, most_samples},
+    {"batch_size", Type::integer, "", "The rows in a step, in place of that product.", 1, most_samples},
     {"num_train_epochs", Type::number, "3", "Passes over the data.", 1e-9, 1e6},
     {"max_steps", Type::integer, "-1", "If above 0, the number of steps, in place of epochs.", -1, most_steps},
+    {"stop_after_n_steps", Type::integer, "", "Ends the run there, and leaves the schedule as it is.", 1, most_steps},
     Option{"seed", Type::integer, "42", "For the order, dropout, a new adapter and sampling.", 0, 0x1p53}.of(planned),
     Option{"learning_rate", Type::number, "2e-5", "The peak rate."}.of(but_spin & ~for_dpo),
     Option{"learning_rate", Type::number, "1e-6", "The peak rate."}.of(for_dpo),
@@ -124,6 +129,24 @@ OptionGroup self_play_options() {
     {"temperature", Type::number, "1", "For sampling. 0 is greedy."},
     {"top_p", Type::number, "1", "Samples from the likeliest tokens that make up this share.", 1e-30, 1},
     {"top_k", Type::integer, "0", "Samples from so many of the likeliest tokens. 0 is all.", 0, most_tokens},
+  }};
+}
+
+OptionGroup encoder_options() {
+  return {"Encoders", for_embed, {
+    choice("objective", "", "If left out: mntp with any of its three options, and else supervised.", {"supervised", "mntp"}),
+    Option{"bidirectional", Type::flag, "", "Lets tokens see later ones. If left out: as the model or adapter records it, or true."}.of(embedding),
+    choice("pooling_mode", "", "How a text's tokens make its vector. If left out: as recorded, or mean.", pooling_names).of(embedding),
+    Option{"text_template", Type::text, "", "What stands around each text, with {} for the text. If left out: as recorded, or a user's turn where llm2vec has one."}.of(embedding),
+    Option{"peft_model_name_or_path", Type::text, "", "An adapter that is merged into the model first."}.of(embedding | for_merge),
+    {"loss_scale", Type::number, "50", "Multiplies the cosines.", 1e-30},
+    {"dataset_file_path", Type::text, "", "With --dataset_name E5, the folder of its JSON Lines files."},
+    {"instructions", Type::text, "", "For E5, a JSON or YAML file with each file's instruction: the llm2vec package's if left out."},
+    {"mlm_probability", Type::number, "0.2", "The share of tokens that mntp predicts.", 1e-9, 1},
+    choice("mask_token_type", "blank", "What hides a token in mntp: _ or EOS.", {"blank", "eos"}),
+    choice("data_collator_type", "default", "With all_mask, mntp hides every token that it predicts.", {"default", "all_mask"}),
+    Option{"output_file", Type::text, "", "The NumPy file for the vectors."}.of(for_encode),
+    Option{"batch_size", Type::integer, "", "The texts that are encoded and written at once: 256 for each device if left out.", 1, most_samples}.of(for_encode),
   }};
 }
 
@@ -169,7 +192,7 @@ OptionGroup machine_options() {
     {"tensor_parallel", Type::integer, "", "Fixes how many devices share the heads, the MLP and the vocabulary.", 1, most_devices},
     Option{"pipeline_parallel", Type::integer, "", "Fixes how many devices share the layers.", 1, most_devices}.of(answering),
     choice("backend", "auto", "torch runs PyTorch's operators in place of longtune's own kernels.", {"auto", "torch"}).of(planned | for_doctor),
-    Option{"threads", Type::integer, "", "A rank's CPU threads: an equal share of those that it may use if left out.", 1, 1024}.of(planned | for_merge),
+    Option{"threads", Type::integer, "", "A rank's CPU threads: an equal share of those that it may use if left out.", 1, 1024}.of(planned),
     {"device_memory", Type::size, "", "What one device may use, such as 24GiB: what is free if left out."},
     {"host_memory", Type::size, "", "The same for a host, with all its ranks and their interpreters."},
     choice("offload", "auto", "The farthest home that the planner may use. auto is the host, and the disk too with --offload_dir.", {"auto", "none", "host", "disk"}),
@@ -214,7 +237,8 @@ OptionGroup::OptionGroup(std::string_view heading, Commands usual, std::vector<O
 std::span<const OptionGroup> option_table() {
   static const std::array table{model_options(),    lora_options(),       data_options(),
                                 training_options(), preference_options(), self_play_options(),
-                                answer_options(),   output_options(),     machine_options()};
+                                encoder_options(),  answer_options(),     output_options(),
+                                machine_options()};
   return table;
 }
 

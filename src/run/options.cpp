@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "run/dialects.h"
 #include "run/spellings.h"
 
 namespace longtune {
@@ -167,21 +168,44 @@ Options::Options(Call call, const Json& given) : call_(call), values_(std::make_
       if (call.is_among(option.commands) || !values_->contains(option.name)) set_default(option);
     }
   }
-  const Fields fields{given, "The options"};
-  for (const std::string& name : fields.keys()) {
-    const Meaning meaning = meaning_of(call, name);
-    if (!fields.has(name)) continue;
-    const Json value = meaning.translate(fields.at(name));
-    if (const Option* option = meaning.option) {
-      settle(option->name, Reader{*option, value}.read());
-      given_[std::string{option->name}] =
-          value.is_string() ? value.get<std::string>() : json_text(value);
-    } else if (meaning.spelling->kind != Spelling::Kind::lacking) {
-      (meaning.spelling->kind == Spelling::Kind::replaced ? replaced_ : harmless_)
-          .push_back(meaning.spelling->name);
-    }
-  }
   (*values_)["command"] = name_in(command_names, call.command);
+  read_given({given, "The options"});
+  take_other_defaults();
+}
+
+void Options::give(const Option& option, const Json& value) {
+  settle(option.name, Reader{option, value}.read());
+  given_[std::string{option.name}] =
+      value.is_string() ? value.get<std::string>() : json_text(value);
+}
+
+void Options::read_given(const Fields& given) {
+  std::map<Spelling::Kind, std::vector<std::string_view>> unused;
+  for (const std::string& name : given.keys()) {
+    const Meaning meaning = meaning_of(call_, name);
+    if (!given.has(name)) continue;
+    const Json value = meaning.translate(given.at(name));
+    spelled_.emplace(meaning.name());
+    meaning.option != nullptr ? give(*meaning.option, value)
+                              : unused[meaning.spelling->kind].push_back(meaning.name());
+  }
+  if (const auto& names = unused[Spelling::Kind::replaced]; !names.empty())
+    notes_.push_back(fmt::format("The planner takes the place of {}.", fmt::join(names, ", ")));
+  if (const auto& names = unused[Spelling::Kind::harmless]; !names.empty())
+    notes_.push_back(fmt::format("No effect here: {}.", fmt::join(names, ", ")));
+}
+
+void Options::take_other_defaults() {
+  for (const Dialect& dialect : dialects_of(*this)) {
+    std::vector<std::string> taken;
+    for (const auto& [name, value] : dialect.defaults) {
+      if (given(name)) continue;
+      give(*own_option(call_, name), value);
+      taken.push_back(fmt::format("--{} {}", name, value));
+    }
+    if (!taken.empty())
+      notes_.push_back(fmt::format("As in {}: {}.", dialect.tool, fmt::join(taken, " ")));
+  }
 }
 
 Options Options::with(const Json& changes) const {
@@ -193,15 +217,6 @@ Options Options::with(const Json& changes) const {
     if (change.value().is_null()) changed.given_.erase(change.key());
   }
   return changed;
-}
-
-std::string Options::ignored() const {
-  std::vector<std::string> parts;
-  if (!replaced_.empty())
-    parts.push_back(fmt::format("The planner takes the place of {}.", fmt::join(replaced_, ", ")));
-  if (!harmless_.empty())
-    parts.push_back(fmt::format("No effect here: {}.", fmt::join(harmless_, ", ")));
-  return fmt::format("{}", fmt::join(parts, " "));
 }
 
 std::vector<std::string> Options::words_for(Call call) const {

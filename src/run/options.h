@@ -3,6 +3,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 
 #include "format/json.h"
 #include "run/option_table.h"
@@ -20,12 +21,14 @@ class Options {
 
   Call call() const { return call_; }
   Command command() const { return call_.command; }
-  // A line about other tools' options that have no effect here. Empty if none was given.
-  std::string ignored() const;
+  // Lines about other tools' options: those that have no effect here, and the defaults they bring.
+  const std::vector<std::string>& notes() const { return notes_; }
   const Json& json() const { return *values_; }
   // Whether the user set it, and whether it has any value.
   bool given(std::string_view name) const { return given_.contains(name); }
   bool has(std::string_view name) const;
+  // Whether the user wrote this name, which may be another tool's.
+  bool spelled(std::string_view name) const { return spelled_.contains(name); }
 
   // The options that were given and that the command takes, as they could be typed.
   std::vector<std::string> words_for(Call call) const;
@@ -42,11 +45,15 @@ class Options {
   std::vector<std::string> list(std::string_view name) const;
 
  private:
+  void give(const Option& option, const Json& value);
+  void read_given(const Fields& given);
+  void take_other_defaults();
+
   Call call_;
   std::shared_ptr<Json> values_;
   std::map<std::string, std::string, std::less<>> given_;  // as text
-  std::vector<std::string_view> replaced_;
-  std::vector<std::string_view> harmless_;
+  std::set<std::string, std::less<>> spelled_;
+  std::vector<std::string> notes_;
 };
 
 // For true, false, yes, no, 1 and 0, in any case.

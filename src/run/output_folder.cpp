@@ -6,7 +6,7 @@
 
 #include "core/error.h"
 #include "format/adapter.h"
-#include "format/model_config.h"
+#include "format/extras.h"
 #include "format/tokenizer_files.h"
 #include "train/checkpoint.h"
 
@@ -70,8 +70,9 @@ Json read_log(const Path& folder) {
 
 // Left beside a new result, any of these would make loaders read the old one.
 bool belongs_to_a_result(const Path& path) {
-  const std::array names{model_index_file,    config_file,         generation_config_file,
-                         adapter_config_file, adapter_extras_file, run_file};
+  const std::array names{
+      model_index_file, config_file, generation_config_file, adapter_config_file, extras_file,
+      llm2vec_file,     run_file};
   return holds_weights(path) || is_tokenizer_file(path) ||
          std::count(names.begin(), names.end(), path.filename().string()) > 0;
 }

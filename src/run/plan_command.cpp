@@ -54,7 +54,7 @@ std::string command_to_run(const Options& options, const ModelSource& source, Cr
       !options.has("dataset_mixer")) {
     words.insert(words.end(), {"--dataset_name", "DATA"});
   }
-  if (call.command == Command::generate && !options.has("output_file"))
+  if (own_option(call, "output_file") != nullptr && !options.has("output_file"))
     words.insert(words.end(), {"--output_file", "OUT"});
   if (hosts == 1 && options.has("hardware") && !options.given("devices")) {
     words.insert(words.end(), {"--devices", std::to_string(crew.devices)});
@@ -86,10 +86,13 @@ Demand demand_of(const Options& options, const ModelSource& source, Front& front
       prompts = read_prompts(options, source, front, alone, Front::Split::training);
     return answer_demand(options, source, prompts ? &*prompts : nullptr);
   }
-  // Self-play's pairs do not exist yet.
+  // Self-play's pairs do not exist yet, and E5's folder need not be on this machine.
+  const bool lacks_data =
+      options.has("iterations") ||
+      (options.has("dataset_file_path") && !exists(Path{options.text("dataset_file_path")}));
   const std::optional<RunData> data =
-      options.has("iterations") ? std::nullopt : read_data(options, source, front, alone);
-  return training_demand(options, data ? &*data : nullptr, chosen_batch_size(options));
+      lacks_data ? std::nullopt : read_data(options, source, front, alone);
+  return step_demand(options, data ? &*data : nullptr, chosen_batch_size(options));
 }
 
 // Self-play fits only if its answers do too.

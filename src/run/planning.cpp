@@ -6,7 +6,10 @@
 #include "backend/flash_limits.h"
 #include "core/error.h"
 #include "core/text.h"
+#include "plan/report.h"
+#include "run/encoding.h"
 #include "run/training_loop.h"
+#include "train/weight_files.h"
 
 namespace longtune {
 
@@ -23,12 +26,22 @@ std::string beyond_reach(const ModelConfig& config, int64_t length) {
              divide_up(length, config.trained_positions));
 }
 
+// With the samples that a row is taken to have where there is no data.
+std::pair<Task, int64_t> task_of(const Options& options) {
+  if (options.call().is_among(preferring)) return {Task::preference, 2};
+  if (options.command() == Command::encode) return {Task::encoding, 1};
+  return pools(options) ? std::pair{Task::contrast, 3} : std::pair{Task::next_token, 1};
+}
+
 }  // namespace
 
 int64_t chosen_batch_size(const Options& options) {
-  const int64_t product = options.integer("per_device_train_batch_size") *
-                          options.integer("gradient_accumulation_steps") *
-                          options.integer("devices");
+  constexpr int64_t texts_a_device = 256;
+  const int64_t a_device = options.command() == Command::encode
+                               ? texts_a_device
+                               : options.integer("per_device_train_batch_size") *
+                                     options.integer("gradient_accumulation_steps");
+  const int64_t product = a_device * options.integer("devices");
   const int64_t size = options.optional_integer("batch_size").value_or(product);
   if (size > most_samples) {
     refuse(
@@ -40,10 +53,9 @@ int64_t chosen_batch_size(const Options& options) {
   return size;
 }
 
-Demand training_demand(const Options& options, const RunData* data, int64_t batch_size) {
-  const bool pairs = options.call().is_among(preferring);
-  Demand demand{.task = pairs ? Task::preference : Task::next_token,
-                .step_samples = batch_size * (pairs ? 2 : 1)};
+Demand step_demand(const Options& options, const RunData* data, int64_t batch_size) {
+  const auto [task, samples_a_row] = task_of(options);
+  Demand demand{.task = task, .step_samples = data == nullptr ? batch_size * samples_a_row : 0};
   Workload& workload = demand.workload;
   workload.longest_in_a_step = data == nullptr ? demand.step_samples : 1;
   if (data == nullptr) {
@@ -53,12 +65,15 @@ Demand training_demand(const Options& options, const RunData* data, int64_t batc
     demand.step_tokens = demand.step_samples * workload.length;
     return demand;
   }
-  const auto make_room_for = [&](const Dataset& dataset) {
+  const auto make_room_for = [&](const Dataset& dataset, int64_t rows) {
     workload.length = std::max(workload.length, dataset.longest_sample());
-    demand.step_tokens = std::max(demand.step_tokens, dataset.largest_batch_tokens(batch_size));
+    demand.step_tokens = std::max(demand.step_tokens, dataset.largest_batch_tokens(rows));
+    demand.step_samples = std::max(
+        demand.step_samples, std::min(rows, dataset.units()) * dataset.most_samples_in_a_unit());
   };
-  make_room_for(data->training);
-  if (data->evaluation) make_room_for(*data->evaluation);
+  make_room_for(data->training, batch_size);
+  if (data->evaluation)
+    make_room_for(*data->evaluation, evaluation_batch_size(options, *data->evaluation, batch_size));
   Order order = chosen_order(options, data->training, batch_size);
   for (const Sample& sample : data->training.samples_of(order.units_of(1))) {
     workload.typical_step.push_back(sample.length);
@@ -165,6 +180,21 @@ Plan Planning::plan_for(const Request& request) const {
   if (plan.length > config.trained_positions)
     plan.advice.push_back(beyond_reach(config, plan.length));
   return plan;
+}
+
+void PlannedModel::load(Device& device, Decoder& decoder) const {
+  load_model(device, decoder, weights);
+  if (adapter) load_adapter(device, decoder, *adapter);
+}
+
+// Nothing is downloaded for a job that cannot fit. The files then have the last word on their type.
+PlannedModel plan_and_open(const Planning& planning, ModelSource& source, Front& front,
+                           const std::string& advice) {
+  const DType claimed = source.stored_dtype();
+  PlannedModel model{planning.fitting_plan(advice), source.open_model(), source.open_adapter()};
+  if (source.stored_dtype() != claimed) model.plan = planning.fitting_plan(advice);
+  front.say(plan_text(model.plan, source.model()));
+  return model;
 }
 
 }  // namespace longtune

@@ -17,7 +17,7 @@ struct Demand {
 };
 
 // Without data, every sample is taken to be --max_length long.
-Demand training_demand(const Options& options, const RunData* data, int64_t batch_size);
+Demand step_demand(const Options& options, const RunData* data, int64_t batch_size);
 // For sequences of these lengths, answers included.
 Demand generation_demand(const Options& options, std::vector<int64_t> lengths, int64_t new_tokens);
 
@@ -46,5 +46,18 @@ class Planning {
   Hardware hardware_;
   Demand demand_;
 };
+
+// A plan that fits, with the files to load.
+struct PlannedModel {
+  Plan plan;
+  StoredModel weights;
+  std::optional<StoredTensors> adapter;
+
+  void load(Device& device, Decoder& decoder) const;
+};
+
+// Says the plan. `advice` is added to the message if the job does not fit.
+PlannedModel plan_and_open(const Planning& planning, ModelSource& source, Front& front,
+                           const std::string& advice = "");
 
 }  // namespace longtune

@@ -2,6 +2,7 @@
 
 #include "batch/order.h"
 #include "core/text.h"
+#include "objective/preference.h"
 #include "run/goal.h"
 #include "run/meter.h"
 #include "train/reference.h"

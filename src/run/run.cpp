@@ -10,14 +10,25 @@
 namespace longtune {
 namespace {
 
+RankCommand& work_of(Command command) {
+  switch (command) {
+    case Command::spin:
+      return spin;
+    case Command::chat:
+      return chat;
+    case Command::generate:
+      return generate;
+    case Command::encode:
+      return encode;
+    default:
+      return train;
+  }
+}
+
 Json run_here(const Options& options, Front& front) {
   const Command command = options.command();
-  if (const std::string ignored = options.ignored(); !ignored.empty()) front.say(ignored);
-  if (options.call().runs_on_ranks()) {
-    RankCommand* work = command == Command::spin ? spin : train;
-    if (options.call().is_among(answering)) work = command == Command::chat ? chat : generate;
-    return run_on_this_rank(*work, options, front);
-  }
+  for (const std::string& note : options.notes()) front.say(note);
+  if (options.call().runs_on_ranks()) return run_on_this_rank(work_of(command), options, front);
   if (front.rank().index > 0) return Json::object();  // The rest is work for one process.
   if (options.call().plans) return plan_alone(options, front);
   return command == Command::merge ? merge(options, front) : doctor(options, front);

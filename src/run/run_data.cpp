@@ -3,19 +3,38 @@
 #include "core/error.h"
 #include "core/random.h"
 #include "core/text.h"
+#include "run/encoding.h"
 
 namespace longtune {
 namespace {
 
-DataRules chosen_rules(const Options& options, const ModelConfig& model) {
+constexpr int64_t usual_block = 512;
+
+RowKind row_kind(const Options& options) {
+  if (options.call().is_among(preferring)) return RowKind::pair;
+  if (options.command() == Command::encode) return RowKind::text;
+  return pools(options) ? RowKind::contrast : RowKind::sample;
+}
+
+int64_t rows_without_a_negative(const Dataset& data) {
+  int64_t count = 0;
+  for (int64_t unit = 0; unit < data.units(); ++unit) count += data.samples_in(unit) < 3 ? 1 : 0;
+  return count;
+}
+
+DataRules chosen_rules(const Options& options, const ModelConfig& model, bool is_masked) {
   DataRules rules{model.vocabulary, options.optional_integer("max_length")};
   if (options.text("truncation_mode") == "keep_end") rules.truncation = Truncation::keep_end;
-  rules.pairs = options.call().is_among(preferring);
+  rules.kind = row_kind(options);
   rules.max_prompt_length = chosen_prompt_length(options);
   if (options.flag("packing")) {
     if (!rules.max_length) refuse("--packing needs --max_length: the tokens in a packed row.");
     rules.packing =
         options.text("packing_strategy") == "wrapped" ? Packing::wrapped : Packing::best_fit;
+  }
+  if (masks(options) && !is_masked) {
+    rules.packing = Packing::wrapped;
+    rules.max_length = rules.max_length.value_or(usual_block);
   }
   return rules;
 }
@@ -23,11 +42,11 @@ DataRules chosen_rules(const Options& options, const ModelConfig& model) {
 Dataset hold_out(Dataset& all, const Options& options, Front& front) {
   const uint64_t seed = derive(static_cast<uint64_t>(options.integer("seed")), "hold out");
   const bool pairs = options.call().is_among(preferring);
-  Dataset held =
-      pairs ? all.hold_out_prompts(seed, chosen_prompt_length(options)) : all.hold_out(seed);
+  Dataset held = pairs ? all.hold_out_prompts(seed, chosen_prompt_length(options))
+                       : all.hold_out(seed, pools(options) ? 2 : 1);
   if (held.units() == 0) {
-    refuse("Evaluation needs data, and one {} cannot be split. Give --eval_dataset_name.",
-           pairs ? "prompt" : "row");
+    refuse("Evaluation needs data, and {} cannot be split. Give --eval_dataset_name.",
+           pairs ? "one prompt" : counted(all.units(), "row"));
   }
   front.say(fmt::format("The data has no test split, so evaluation holds out {} of its {}.",
                         held.units(), counted(all.units() + held.units(), "row")));
@@ -35,21 +54,34 @@ Dataset hold_out(Dataset& all, const Options& options, Front& front) {
 }
 
 std::optional<RunData> tokenize(const Options& options, const ModelSource& source, Front& front) {
-  const DataRules rules = chosen_rules(options, source.model().config);
+  const ModelConfig& model = source.model().config;
+  std::optional<bool> is_masked;  // as the first row says
   const auto read = [&](Front::Split split, std::string_view name) -> std::optional<Dataset> {
-    DatasetBuilder builder{rules};
-    const auto add = [&](auto ids, auto labels, auto place) { builder.add(ids, labels, place); };
-    if (!front.read_samples(split, source.tokenizer_folder(), add)) return {};
+    DatasetBuilder builder{chosen_rules(options, model, is_masked.value_or(false))};
+    const auto add = [&](const DataRow& row) {
+      if (!is_masked)
+        builder = DatasetBuilder{chosen_rules(options, model, is_masked.emplace(row.is_masked))};
+      if (row.is_masked != is_masked)
+        refuse("{}: some rows bring 'labels' and some do not. Give them to all or none.",
+               row.place);
+      builder.add(row);
+    };
+    if (!front.read_rows(split, source.tokenizer_folder(), add)) return {};
     Dataset dataset = builder.finish(name);
     front.say(builder.summary(name, dataset));
     return dataset;
   };
-  std::optional<Dataset> first = read(Front::Split::training, "The training data");
+  std::optional<Dataset> first = read(
+      Front::Split::training, options.call().is_among(training) ? "The training data" : "The data");
   if (!first) return {};
-  RunData data{std::move(*first), {}};
+  RunData data{std::move(*first), {}, is_masked.value_or(false)};
   if (evaluation_strategy(options) == "no") return data;
   data.evaluation = read(Front::Split::evaluation, "The evaluation data");
   if (!data.evaluation) data.evaluation = hold_out(data.training, options, front);
+  if (pools(options) && data.evaluation->samples().size() == 2) {
+    refuse(
+        "The evaluation data has one row and no negative, so there is nothing to rank. Add rows.");
+  }
   return data;
 }
 
@@ -61,10 +93,34 @@ std::optional<RunData> read_data(const Options& options, const ModelSource& sour
   if (team.any(!data)) return {};
   const auto hand_round = [&](auto& array) { team.broadcast(array); };
   data->training.each_array(hand_round);
+  data->is_masked = team.any(data->is_masked);
   if (team.any(data->evaluation.has_value())) {
     (team.leads() ? *data->evaluation : data->evaluation.emplace()).each_array(hand_round);
   }
   return data;
+}
+
+Order chosen_order(const Options& options, const Dataset& data, int64_t batch_size) {
+  std::optional<uint64_t> seed;
+  if (options.flag("shuffle")) seed = options.integer("seed");
+  const int64_t alone = row_kind(options) == RowKind::contrast ? rows_without_a_negative(data) : 0;
+  if (alone > 0 && std::min(batch_size, data.units()) == 1) {
+    refuse(
+        "A batch would have no negative at all: it is one row, and the data has {} without "
+        "'negative'. Give each a negative, or make a batch 2 rows or more.",
+        counted(alone, "row"));
+  }
+  if (data.groups().empty()) return {{{0, data.units()}}, batch_size, seed, alone > 0 ? 2 : 1};
+  Order order{data.groups(), batch_size, seed, batch_size};
+  if (order.steps_per_epoch() > 0) return order;
+  refuse("Each step takes its {} from one file, and no file has so many. Lower the batch size.",
+         counted(batch_size, "row"));
+}
+
+int64_t evaluation_batch_size(const Options& options, const Dataset& data, int64_t batch_size) {
+  constexpr int64_t most_ranked = 1024;
+  return pools(options) ? divide_up(data.units(), divide_up(data.units(), most_ranked))
+                        : batch_size;
 }
 
 std::string evaluation_strategy(const Options& options) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "batch/dataset.h"
+#include "batch/order.h"
 #include "parallel/team.h"
 #include "run/model_source.h"
 
@@ -9,12 +10,18 @@ namespace longtune {
 struct RunData {
   Dataset training;
   std::optional<Dataset> evaluation;
+  bool is_masked = false;  // as the rows say
 };
 
 // Has the front tokenize the data, and says what was cut or dropped. None if it has no data.
 // Only the leader's front is asked.
 std::optional<RunData> read_data(const Options& options, const ModelSource& source, Front& front,
                                  const Team& team);
+
+// Refuses batches that nothing could be learnt from.
+Order chosen_order(const Options& options, const Dataset& data, int64_t batch_size);
+// For retrieval, it is how many rows' texts a query is ranked among.
+int64_t evaluation_batch_size(const Options& options, const Dataset& data, int64_t batch_size);
 
 // These two have their defaults worked out. The strategy may also be "end".
 std::string evaluation_strategy(const Options& options);

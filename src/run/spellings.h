@@ -13,7 +13,7 @@ struct Spelling {
     renamed,   // It is `ours` under another name.
     replaced,  // The planner decides this.
     harmless,  // It cannot change the result.
-    lacking,   // It would, so it is refused unless it asks for nothing, or for `ours`.
+    lacking,   // It would, so it is refused unless it is `ours`, or without that empty or false.
   };
 
   Kind kind;
@@ -21,6 +21,7 @@ struct Spelling {
   std::string_view ours = {};
   // Where ours has other values: theirs, and ours.
   std::vector<std::pair<std::string_view, std::string_view>> values = {};
+  std::string_view feature = "that";  // which we lack
 };
 
 // What a name means to a call.
@@ -28,6 +29,7 @@ struct Meaning {
   const Option* option = nullptr;      // null if it sets none
   const Spelling* spelling = nullptr;  // null if the name is our own
 
+  std::string_view name() const { return spelling != nullptr ? spelling->name : option->name; }
   // The option's value. Refuses one that we lack.
   Json translate(const Json& value) const;
 };

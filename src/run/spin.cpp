@@ -116,7 +116,7 @@ Json checked_start(Station& station, const Options& options) {
 
   const Options steps = training_stage(options, 0);
   ModelSource source{steps, front};
-  const Demand longest = training_demand(steps, nullptr, chosen_batch_size(steps));
+  const Demand longest = step_demand(steps, nullptr, chosen_batch_size(steps));
   Planning{steps, source, longest, station.hardware(options)}.fitting_plan();
   const std::optional<StoredTensors> adapter = source.open_adapter();
   Json start{{"format", spin_format},

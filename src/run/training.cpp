@@ -7,6 +7,7 @@
 #include "core/text.h"
 #include "plan/report.h"
 #include "run/commands.h"
+#include "run/encoding.h"
 #include "run/planning.h"
 #include "run/training_loop.h"
 #include "train/weight_files.h"
@@ -32,6 +33,8 @@ std::map<std::string, std::string> identity_of(const Options& options, const Mod
   if (options.call().is_among(preferring)) {
     identity["evaluation data"] = data.evaluation ? described(*data.evaluation) : "none";
   }
+  if (source.encoding()) identity["encoder"] = source.encoding()->text();
+  identity["objective"] = masks(options) ? "mntp" : options.text("command");
   return identity;
 }
 
@@ -74,7 +77,7 @@ void check_same_start(const Team& team, const RunState& state) {
 
 // The files that the weights and moments start from, opened and checked before memory is taken.
 struct StartingPoint {
-  std::optional<StoredTensors> model;
+  std::optional<StoredModel> model;
   std::optional<StoredTensors> adapter;
   std::optional<StoredTensors> moments;
 
@@ -89,7 +92,8 @@ struct StartingPoint {
       check_adapter(architecture,
                     adapter.emplace(StoredTensors::of_file(*checkpoint / adapter_file)));
     } else {
-      check_model(architecture, model.emplace(StoredTensors::of_model(*checkpoint)));
+      model = {StoredTensors::of_model(*checkpoint)};
+      check_model(architecture, model->tensors);
     }
     moments = StoredTensors::of_file(*checkpoint / moments_file);
   }
@@ -107,6 +111,14 @@ struct StartingPoint {
   }
 };
 
+std::unique_ptr<Goal> chosen_goal(const RunParts& parts, const RunState& state, uint64_t start) {
+  const Options& options = parts.options;
+  if (options.call().is_among(preferring))
+    return preference_goal(parts, state.batch_size, derive(start, json_text(Json(state.identity))));
+  if (pools(options)) return contrast_goal(parts);
+  return masks(options) && !parts.data.is_masked ? masked_goal(parts) : next_token_goal(parts);
+}
+
 }  // namespace
 
 Json train_at(Station& station, const Options& options) {
@@ -121,10 +133,9 @@ Json train_at(Station& station, const Options& options) {
   RunState state{0, chosen_batch_size(options), "", identity_of(options, source, *data)};
   if (checkpoint) state = resumed_state(*checkpoint, state, front);
 
-  const Planning planning{options, source, training_demand(options, &*data, state.batch_size),
+  const Planning planning{options, source, step_demand(options, &*data, state.batch_size),
                           station.hardware(options)};
-  // Nothing is downloaded for a job that cannot fit. The files then have the last word on their
-  // type.
+  // As `plan_and_open`, but for a checkpoint's layout and files.
   const DType claimed = source.stored_dtype();
   Plan plan = plan_to_run(planning, options, state);
   const StartingPoint start{source, checkpoint};
@@ -139,11 +150,8 @@ Json train_at(Station& station, const Options& options) {
   const std::unique_ptr<Device> device = station.take_memory(options, plan);
   Trainer trainer{*device, job, plan.chosen.layout};
   start.load(trainer, job.seed);
-  const RunParts parts{options, front, source, *data, output, trainer};
-  const std::unique_ptr<Goal> goal =
-      prefers ? preference_goal(parts, state.batch_size,
-                                derive(start.key(), json_text(Json(state.identity))))
-              : next_token_goal(parts);
+  const RunParts parts{options, front, source, *start.model, *data, output, trainer};
+  const std::unique_ptr<Goal> goal = chosen_goal(parts, state, start.key());
   const Json log = TrainingLoop{parts, *goal, state}.run();
 
   Json result{{"plan", plan_json(plan, source.model())}, {"measured", station.measured(*device)}};

@@ -49,17 +49,18 @@ Update chosen_update(const Options& options, int64_t step, double rate, double g
   return update;
 }
 
-std::string margin_text(const Json& line, const std::string& prefix) {
-  const std::string key = prefix + "rewards/margins";
-  return line.contains(key) ? fmt::format(", margin {:.4f}", line[key].get<double>()) : "";
+// The metrics that a step's line on the terminal shows.
+std::string headline(const Json& line, const std::string& prefix) {
+  std::string text;
+  for (const auto& [key, name] :
+       {std::pair{"rewards/margins", "margin"}, {"accuracy", "accuracy"}, {"mrr", "MRR"}}) {
+    if (line.contains(prefix + key))
+      text += fmt::format(", {} {:.4f}", name, line[prefix + key].get<double>());
+  }
+  return text;
 }
 
 }  // namespace
-
-Order chosen_order(const Options& options, const Dataset& data, int64_t batch_size) {
-  const auto seed = static_cast<uint64_t>(options.integer("seed"));
-  return {data.units(), batch_size, options.flag("shuffle") ? std::optional{seed} : std::nullopt};
-}
 
 Rule chosen_rule(const Options& options) {
   return named<Rule>(rule_names, options.text("optim")).value_or(Rule::adamw);
@@ -72,6 +73,9 @@ TrainingLoop::TrainingLoop(RunParts parts, Goal& goal, RunState state)
       order_(chosen_order(parts.options, parts.data.training, state_.batch_size)),
       schedule_(chosen_schedule(parts.options, order_)),
       first_step_(state_.step),
+      last_step_(
+          std::min(schedule_.steps,
+                   parts.options.optional_integer("stop_after_n_steps").value_or(schedule_.steps))),
       saved_step_(state_.step) {
   parts_.trainer.let_stop([this] {
     if (parts_.trainer.team().any(parts_.front.stop_requested())) throw Error{Failure::stopped, ""};
@@ -80,13 +84,19 @@ TrainingLoop::TrainingLoop(RunParts parts, Goal& goal, RunState state)
 
 Json TrainingLoop::run() {
   const Options& options = parts_.options;
-  if (state_.step > schedule_.steps) {
-    refuse(
-        "The checkpoint is at step {}, and this run ends at step {}. Raise --max_steps or "
-        "--num_train_epochs.",
-        state_.step, schedule_.steps);
+  if (state_.step > last_step_) {
+    refuse("The checkpoint is at step {}, and this run ends at step {}. Raise {}.", state_.step,
+           last_step_,
+           last_step_ < schedule_.steps ? "--stop_after_n_steps"
+                                        : "--max_steps or --num_train_epochs");
   }
   parts_.output.claim(state_.step);
+  if (const int64_t rows = order_.units_left_out(); rows > 0) {
+    parts_.front.say(fmt::format("Each epoch leaves out {}: {}.", counted(rows, "row"),
+                                 parts_.data.training.groups().empty()
+                                     ? "a last batch of one could have no negative"
+                                     : "the files' partial batches"));
+  }
   Json log = Json::array();
   const auto record = [&](const Json& line) {
     parts_.output.log(line);
@@ -100,14 +110,14 @@ Json TrainingLoop::run() {
       record(evaluate());
     }
     started_ = saved_ = Clock::now();
-    while (state_.step < schedule_.steps) {
+    while (state_.step < last_step_) {
       const Json line = take_step();
       if (is_due("steps", "logging_steps")) {
         record(line);
         state_.unlogged = {};
         parts_.front.say(fmt::format(
             "Step {} of {}: loss {:.4f}{}, {} tokens a second, {} left.", grouped(state_.step),
-            grouped(schedule_.steps), line["loss"].get<double>(), margin_text(line, ""),
+            grouped(last_step_), line["loss"].get<double>(), headline(line, ""),
             grouped(std::llround(line["tokens"].get<double>() / line["seconds"].get<double>())),
             duration_text(progress_.seconds_left)));
       }
@@ -146,8 +156,8 @@ Json TrainingLoop::take_step() {
   since = {since.steps + 1, since.tokens + tokens, since.loss_sum + result.loss,
            since.seconds + seconds, since.metric_sums};
   const double seconds_a_step = seconds_since(started_) / static_cast<double>(step - first_step_);
-  progress_ = {step, schedule_.steps, result.loss, static_cast<double>(tokens) / seconds,
-               seconds_a_step * static_cast<double>(schedule_.steps - step)};
+  progress_ = {step, last_step_, result.loss, static_cast<double>(tokens) / seconds,
+               seconds_a_step * static_cast<double>(last_step_ - step)};
   parts_.front.progress(progress_);
   Json line{{"step", step},
             {"epoch", static_cast<double>(step) / static_cast<double>(order_.steps_per_epoch())},
@@ -165,7 +175,9 @@ Json TrainingLoop::take_step() {
 // Batches count by their weight, so that the means do not depend on the batch size.
 Json TrainingLoop::evaluate() {
   const Dataset& data = *parts_.data.evaluation;
-  Order order{data.units(), state_.batch_size, std::nullopt};
+  Order order{{{0, data.units()}},
+              evaluation_batch_size(parts_.options, data, state_.batch_size),
+              std::nullopt};
   Metrics sums;
   double weight = 0;
   for (int64_t batch = 1; batch <= order.steps_per_epoch(); ++batch) {
@@ -175,21 +187,21 @@ Json TrainingLoop::evaluate() {
     for (const auto& [name, value] : scores.metrics) sums[name] += scores.weight * value;
     weight += scores.weight;
   }
+  weight = std::max(weight, 1.0);  // Masking may have chosen no token.
   Json line{{"step", state_.step}};
   for (const auto& [name, sum] : sums) line["eval_" + name] = sum / weight;
   parts_.front.say(fmt::format("Step {}: evaluation loss {:.4f}{}.", grouped(state_.step),
-                               sums["loss"] / weight, margin_text(line, "eval_")));
+                               sums["loss"] / weight, headline(line, "eval_")));
   return line;
 }
 
 // Whatever happens at intervals also happens after the last step.
 bool TrainingLoop::is_due(const std::string& strategy, std::string_view steps_option) const {
-  if (strategy == "no" || strategy == "end")
-    return strategy == "end" && state_.step == schedule_.steps;
+  if (strategy == "no" || strategy == "end") return strategy == "end" && state_.step == last_step_;
   const int64_t interval = strategy == "epoch"
                                ? order_.steps_per_epoch()
                                : as_steps(parts_.options.number(steps_option), schedule_.steps);
-  return state_.step % interval == 0 || state_.step == schedule_.steps;
+  return state_.step % interval == 0 || state_.step == last_step_;
 }
 
 bool TrainingLoop::evaluation_is_due() const {
@@ -222,7 +234,7 @@ void TrainingLoop::save_weights(const Path& folder, DType model_dtype) const {
   const ModelSource& source = parts_.source;
   const bool adapts = source.model().lora.has_value();
   save_trained(parts_.trainer, folder / (adapts ? adapter_file : model_file),
-               adapts ? DType::float32 : model_dtype);
+               adapts ? DType::float32 : model_dtype, parts_.started);
   if (!parts_.trainer.team().leads()) return;
   adapts ? source.describe_adapter(folder) : source.describe_model(folder, model_dtype);
 }

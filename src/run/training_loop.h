@@ -2,14 +2,12 @@
 
 #include <chrono>
 
-#include "batch/order.h"
 #include "run/goal.h"
 #include "train/checkpoint.h"
 #include "train/schedule.h"
 
 namespace longtune {
 
-Order chosen_order(const Options& options, const Dataset& data, int64_t batch_size);
 Rule chosen_rule(const Options& options);
 
 // Steps from where `state` stands to the end, with the logs, evaluations and checkpoints between.
@@ -39,6 +37,7 @@ class TrainingLoop {
   Schedule schedule_;
   Front::Progress progress_;
   int64_t first_step_;
+  int64_t last_step_;
   int64_t saved_step_;
   Clock::time_point started_ = Clock::now();
   Clock::time_point saved_ = started_;

@@ -4,7 +4,7 @@
 
 namespace longtune {
 
-enum class Task { next_token, preference, generation };
+enum class Task { next_token, preference, contrast, encoding, generation };
 
 // What is computed, and how. With a layout, this fixes all memory.
 struct Job {
@@ -18,8 +18,8 @@ struct Job {
   int64_t step_samples = 0;  // the same; in generation, on each copy of the model
   int64_t new_tokens = 0;    // of a typical answer, for estimates
 
-  bool learns() const { return task != Task::generation; }
-  // So many samples in a row of the step have a loss that needs no other.
+  bool learns() const { return task != Task::encoding && task != Task::generation; }
+  // So many samples in a row of the step are best kept in one row, as their loss needs no other.
   int64_t coupled_samples() const { return task == Task::preference ? 2 : 1; }
 };
 

@@ -13,7 +13,7 @@ class StepRows {
   // `place` is the rank's on the context axis.
   StepRows(Device& device, const Layout& layout, int64_t place, int64_t step_tokens);
 
-  // Each trained token gets a term in `summaries`, if that has room for any.
+  // Each listed token gets a term in `summaries`, if that has room for any.
   void begin(std::vector<Row> rows, const TokenWriter& writer, Summaries& summaries);
   int64_t count() const { return std::ssize(rows_); }
 

@@ -5,13 +5,17 @@
 #include "core/error.h"
 #include "core/random.h"
 #include "objective/next_token.h"
+#include "objective/pooling.h"
 
 namespace longtune {
 namespace {
 
 Summaries::Size summaries_for(const Job& job, const Layout& layout) {
   if (job.task == Task::next_token) return {};
-  return {1, job.step_samples, most_held_of_step(job.step_tokens, layout), layout.tile_tokens};
+  const int64_t tokens = most_held_of_step(job.step_tokens, layout);
+  if (job.task == Task::preference) return {1, job.step_samples, tokens, layout.tile_tokens};
+  const int64_t pieces = job.step_samples + most_tiles_of_step(job.step_tokens, layout);
+  return {job.model.config.hidden, job.step_samples, std::min(tokens, pieces), layout.tile_tokens};
 }
 
 }  // namespace
@@ -34,12 +38,13 @@ Trainer::Trainer(Device& device, const Job& job, const Layout& layout)
       layout_(layout),
       groups_(layout.mesh, device.network().rank().index),
       model_(job.model.config, job.model.lora,
-             {.tensor = {groups_.tensor.index, groups_.tensor.size}}),
+             {.tensor = {groups_.tensor.index, groups_.tensor.size}, .frozen = !job.learns()}),
       decoder_(device, model_, job.precision, layout, groups_.shards),
       rows_(device, layout, groups_.context.index, job.step_tokens),
       summaries_(device, summaries_for(job, layout)),
       totals_(device.arena(Space::device).take(Part::scratch, "totals", job.precision.wide, 1, 2)) {
   ensure(layout.mesh.devices() == device.network().rank().count, "the mesh has every rank");
+  if (!job.learns()) return;
   if (layout.homes.optimizer != Home::device) {
     int64_t largest = 0;
     for (WeightBank* bank : decoder_.banks()) {
@@ -76,7 +81,7 @@ double Trainer::evaluate(std::span<const Sample> samples, const SampleLoss& loss
 
 bool Trainer::cut_into_rows(std::span<const Sample> samples) {
   const int64_t coupled = job_.coupled_samples();
-  bool stay_together = true;
+  bool stay_together = job_.task != Task::contrast;
   for (int64_t index = 0, tokens = 0; index < std::ssize(samples); ++index) {
     tokens = samples[index].length + (index % coupled == 0 ? 0 : tokens);
     stay_together = stay_together && tokens <= layout_.row_tokens;
@@ -87,7 +92,7 @@ bool Trainer::cut_into_rows(std::span<const Sample> samples) {
   summaries_.begin(std::ssize(samples));
   rows_.begin(rows_of(groups_.data.index, samples, layout_, cost, stay_together ? coupled : 1),
               {samples, 1 / static_cast<float>(divisor), model_.embedding.own_rows,
-               model_.config.padding_token},
+               model_.config.padding_token, model_.config.pooling},
               summaries_);
   return stay_together;
 }
@@ -127,6 +132,7 @@ double Trainer::run_rows(std::span<const Sample> samples, Direction direction,
 }
 
 void Trainer::score(const Pass& pass, Direction direction) {
+  if (model_.config.pooling) return pool_tokens(summaries_.terms(), pass, decoder_, direction);
   score_tokens(loss_total(), summaries_.terms(), pass, decoder_, direction);
 }
 

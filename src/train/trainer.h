@@ -40,7 +40,7 @@ class Trainer {
   StepResult compute_gradients(std::span<const Sample> samples, int64_t step,
                                const SampleLoss& loss = {});
   void apply(const Update& update);
-  // The loss alone, without dropout.
+  // The loss alone, without dropout. It is all that a job which does not learn may ask for.
   double evaluate(std::span<const Sample> samples, const SampleLoss& loss = {});
 
  private:

@@ -95,9 +95,9 @@ void fill_place(Device& device, const Place& place, DType dtype, Source source) 
   }
 }
 
-void read_place(Device& device, const Place& place, const StoredTensors& files) {
-  const StoredTensor& stored = files.at(place.name, place.weight->shape);
-  fill_place(device, place, stored.dtype,
+void read_place(Device& device, const Place& place, const StoredModel& files) {
+  const StoredWeight stored = files.at(place.name, place.weight->shape);
+  fill_place(device, place, stored.dtype(),
              [&](Tensor run, int64_t first) { stored.read(run, first); });
 }
 
@@ -113,20 +113,28 @@ void write_place(Device& device, const Place& place, const StoredTensors& file) 
 
 // Each rank writes its own values into the one file. Hosts take turns, since a network file system
 // need not merge what two of them write to one page.
-void save(Trainer& trainer, std::vector<Place> places, const Path& path, DType dtype) {
+void save(Trainer& trainer, std::vector<Place> places, const Path& path, DType dtype,
+          const StoredTensor* copied = nullptr) {
   std::erase_if(places, [](const Place& place) { return !place.weight->trained; });
   std::vector<StoredTensor> entries;
   entries.reserve(places.size());
   for (const Place& place : places) entries.push_back({place.name, dtype, place.weight->shape});
+  if (copied != nullptr) entries.push_back({copied->name, dtype, copied->shape});
   trainer.team().host_by_host([&] {
     const StoredTensors file = StoredTensors::create(draft_of(path), entries);
     for (const Place& place : places) {
       if (place.weight->split == Split::none && trainer.groups().tensor.index > 0) continue;
       write_place(trainer.device(), place, file);
     }
+    if (copied != nullptr && trainer.team().leads())
+      StoredWeight{*copied}.copy_to(file.at(copied->name, copied->shape));
     File{draft_of(path), File::Mode::append}.sync();
   });
   trainer.team().lead([&] { publish(path); });
+}
+
+std::string head_weight(const Architecture& model) {
+  return fmt::format("{}.{}", head_name, model.embedding.name);
 }
 
 bool hold_equal_values(const StoredTensor& a, const StoredTensor& b) {
@@ -158,7 +166,7 @@ void check(const Architecture& model, const StoredTensors& files, bool of_model,
   }
 }
 
-void load(Device& device, Decoder& decoder, const StoredTensors& files, bool of_model) {
+void load(Device& device, Decoder& decoder, const StoredModel& files, bool of_model) {
   for (const Place& place : weight_places(decoder)) {
     if ((place.weight->origin == Origin::model) == of_model) read_place(device, place, files);
   }
@@ -167,7 +175,7 @@ void load(Device& device, Decoder& decoder, const StoredTensors& files, bool of_
 }  // namespace
 
 void check_model(const Architecture& model, const StoredTensors& files) {
-  const std::string head = fmt::format("{}.{}", head_name, model.embedding.name);
+  const std::string head = head_weight(model);
   check(model, files, true, {head});
   if (!model.config.tied_embeddings || !files.all().contains(head)) return;
   const Shape& shape = model.embedding.shape;
@@ -183,12 +191,12 @@ void check_adapter(const Architecture& model, const StoredTensors& file) {
   check(model, file, false, {});
 }
 
-void load_model(Device& device, Decoder& decoder, const StoredTensors& files) {
+void load_model(Device& device, Decoder& decoder, const StoredModel& files) {
   load(device, decoder, files, true);
 }
 
 void load_adapter(Device& device, Decoder& decoder, const StoredTensors& file) {
-  load(device, decoder, file, false);
+  load(device, decoder, {file}, false);
 }
 
 void start_adapter(Trainer& trainer, uint64_t seed) {
@@ -208,31 +216,20 @@ void start_adapter(Trainer& trainer, uint64_t seed) {
 }
 
 void load_moments(Trainer& trainer, const StoredTensors& file) {
-  for (const Place& place : moment_places(trainer)) {
-    read_place(trainer.device(), place, file);
-  }
+  const StoredModel moments{file};
+  for (const Place& place : moment_places(trainer)) read_place(trainer.device(), place, moments);
 }
 
-void save_trained(Trainer& trainer, const Path& path, DType dtype) {
-  save(trainer, weight_places(trainer.decoder()), path, dtype);
+void save_trained(Trainer& trainer, const Path& path, DType dtype, const StoredModel& started) {
+  const Architecture& model = trainer.decoder().model();
+  const auto head = started.tensors.all().find(head_weight(model));
+  const bool copies = !model.predicts() && !model.lora && !model.config.tied_embeddings &&
+                      head != started.tensors.all().end();
+  save(trainer, weight_places(trainer.decoder()), path, dtype, copies ? &head->second : nullptr);
 }
 
 void save_moments(Trainer& trainer, const Path& path) {
   save(trainer, moment_places(trainer), path, DType::float32);
-}
-
-void read_into(Device& device, Tensor to, const StoredTensor& from, int64_t first) {
-  through_buffer(device, to, from.dtype, [&](Tensor buffer, Tensor piece, int64_t offset) {
-    from.read(buffer, first + offset);
-    device.upload(piece, buffer);
-  });
-}
-
-void write_from(Device& device, const StoredTensor& to, Tensor from, int64_t first) {
-  through_buffer(device, from, to.dtype, [&](Tensor buffer, Tensor piece, int64_t offset) {
-    device.download(buffer, piece);
-    to.write(buffer, first + offset);
-  });
 }
 
 }  // namespace longtune

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "format/safetensors.h"
+#include "format/stored_model.h"
 #include "train/trainer.h"
 
 namespace longtune {
@@ -12,18 +12,15 @@ namespace longtune {
 void check_model(const Architecture& model, const StoredTensors& files);
 void check_adapter(const Architecture& model, const StoredTensors& file);
 
-void load_model(Device& device, Decoder& decoder, const StoredTensors& files);
+void load_model(Device& device, Decoder& decoder, const StoredModel& files);
 void load_adapter(Device& device, Decoder& decoder, const StoredTensors& file);
 // As PEFT starts one: A uniform within 1 / sqrt(inputs), and B zero.
 void start_adapter(Trainer& trainer, uint64_t seed);
 void load_moments(Trainer& trainer, const StoredTensors& file);
 
-// The model or the adapter, whichever is trained, from its masters.
-void save_trained(Trainer& trainer, const Path& path, DType dtype);
+// The model or the adapter, whichever is trained, from its masters. An encoder has no use for its
+// model's head, which is copied from the files that it `started` from.
+void save_trained(Trainer& trainer, const Path& path, DType dtype, const StoredModel& started);
 void save_moments(Trainer& trainer, const Path& path);
-
-// Between a contiguous tensor of either arena and the elements of a stored one from `first` on.
-void read_into(Device& device, Tensor to, const StoredTensor& from, int64_t first = 0);
-void write_from(Device& device, const StoredTensor& to, Tensor from, int64_t first = 0);
 
 }  // namespace longtune

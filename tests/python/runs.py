@@ -1,6 +1,7 @@
 """Runs longtune as a user does, and reads what it leaves behind."""
 
 import json
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ import reference
 import tiny
 import tolerance
 
+DOCS = Path(__file__).parents[2] / "docs"
 PROGRAM = [sys.executable, "-m", "longtune"]
 DEFAULTS = {"threads": 1, "shuffle": False, "logging_steps": 1, "save_strategy": "no"}
 
@@ -43,6 +45,12 @@ def sft(**options):
 
 def train(command, **options):
     return Run(getattr(longtune, command)(**DEFAULTS | options))
+
+
+def example_in(page, text):
+    """The Python block of a page of the docs that holds the text."""
+    blocks = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+    return next(block for block in blocks if text in block)
 
 
 def read_rows(path):

@@ -102,7 +102,7 @@ def test_models_are_saved_in_the_dtype_and_adapters_in_float32(train, options, d
 def test_merge_equals_pefts(tmp_path, out, tied, dtype, bound):
     model = tiny.write_model(tmp_path / "model", "qwen2", tie_word_embeddings=tied)
     adapter = tiny.write_adapter(tmp_path / "lora", model)
-    longtune.merge(adapter=adapter, output_dir=out, dtype=dtype, threads=1)
+    longtune.merge(adapter=adapter, output_dir=out, dtype=dtype)
     expected = reference.load(model, adapter).merge_and_unload()
     tolerance.assert_tensors_close(reference.load(out).state_dict(), expected.state_dict(), bound)
 
@@ -116,7 +116,7 @@ def test_rope_scaling_is_saved_with_a_model(train):
 
 def test_rope_scaling_is_saved_with_an_adapter_and_applied_by_merge(train, out):
     run = train(use_peft=True, rope_scaling=YARN, **ONE_EVALUATED_STEP)
-    longtune.merge(adapter=run.folder, output_dir=out, threads=1)
+    longtune.merge(adapter=run.folder, output_dir=out)
     merged = reference.load(out)
     assert merged.config.rope_parameters.items() >= YARN.items()
     assert_is_the_trained_model(merged, run)

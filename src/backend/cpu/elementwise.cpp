@@ -94,6 +94,16 @@ void VectorKernels::add_bias(Tensor out, Tensor bias) {
   });
 }
 
+void VectorKernels::scale_rows(Tensor out, Tensor factors) {
+  ensure(activations(out) && is_column(factors, DType::float32, out.rows()),
+         "each scaled row has a float32 factor");
+  workers_.for_each_piece(out, [&](int64_t row, Span columns) {
+    const Row values{out, row};
+    const Floats factor = splat(*factors.row<float>(row));
+    for (const Span at : Vectors{columns}) values.store(at, factor * values.load(at));
+  });
+}
+
 void VectorKernels::gather_rows(Tensor out, Tensor table, Tensor indices) {
   ensure(activations(out) && readable(table), "gather_rows gets floating-point types");
   ensure(out.columns() == table.columns(), "gathered rows are as wide as their table");

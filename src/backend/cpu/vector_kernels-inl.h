@@ -23,6 +23,7 @@ class VectorKernels final : public Kernels {
   void convert(Tensor out, Tensor in) override;
   void add(Tensor out, Tensor in) override;
   void add_bias(Tensor out, Tensor bias) override;
+  void scale_rows(Tensor out, Tensor factors) override;
   void gather_rows(Tensor out, Tensor table, Tensor indices) override;
   void scatter_add_rows(Tensor table, Tensor in, Tensor indices, int32_t skipped) override;
   void scatter_rows(Tensor table, Tensor in, Tensor indices) override;

@@ -20,7 +20,8 @@ constexpr std::array fusable{"convert",          "add",           "add_bias",
                              "add_and_norm",     "rotary_table",  "rotate",
                              "norm_and_rotate",  "swiglu",        "swiglu_backward",
                              "dropout",          "cross_entropy", "merge_attention",
-                             "optimize",         "scatter_rows",  "decode_attention"};
+                             "optimize",         "scatter_rows",  "decode_attention",
+                             "scale_rows"};
 
 // About what the largest cards run at once. Where each block leaves a sum, more would only cost.
 constexpr int64_t enough_blocks = 1024;
@@ -130,6 +131,11 @@ void FusedKernels::add_bias(Tensor out, Tensor bias) {
   fused::Matrix in_every_row = readable(bias);
   in_every_row.stride = 0;
   start(blocks_for(out), fused::Copy{writable(out), in_every_row, /*adds=*/true});
+}
+
+void FusedKernels::scale_rows(Tensor out, Tensor factors) {
+  if (is_plain("scale_rows")) return TorchKernels::scale_rows(out, factors);
+  start(blocks_for(out), fused::ScaleRows{writable(out), wide(factors)});
 }
 
 void FusedKernels::add_column_sums(Tensor sums, Tensor in) {

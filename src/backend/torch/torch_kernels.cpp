@@ -98,6 +98,8 @@ void TorchKernels::gemm(Tensor out, Factor a, Factor b, Write write, double scal
 
 void TorchKernels::add_bias(Tensor out, Tensor bias) { store(out, load(out) + load(bias)); }
 
+void TorchKernels::scale_rows(Tensor out, Tensor factors) { store(out, load(out) * load(factors)); }
+
 void TorchKernels::add_column_sums(Tensor sums, Tensor in) {
   store(sums, load(in).sum(0), Write::add);
 }

@@ -29,7 +29,14 @@ class Summarized : public testing::TestWithParam<Task> {
     return rehearse(job_, {10, row}, cpu_traits(1), lengths).step.gemm_operations;
   }
 
-  Architecture model_ = tiny_model(std::nullopt);
+  static ModelConfig config() {
+    ModelConfig config = tiny_model(std::nullopt).config;
+    config.bidirectional = GetParam() == Task::contrast;
+    if (config.bidirectional) config.pooling = Pooling::weighted_mean;
+    return config;
+  }
+
+  Architecture model_{config(), std::nullopt};
   Batch batch_{{longest, 33, 5, 9, 17, 20}, model_.config.vocabulary};
   Job job_{model_, {}, Rule::sgd, 7, batch_.tokens(), 1, GetParam(), 6};
 };
@@ -63,7 +70,7 @@ TEST_P(Summarized, GoesForwardTwiceOnlyWhereTheLossCouplesRows) {
   EXPECT_EQ(products_in(20) == products_in(60), GetParam() == Task::preference);
 }
 
-INSTANTIATE_TEST_SUITE_P(Tasks, Summarized, testing::Values(Task::preference));
+INSTANTIATE_TEST_SUITE_P(Tasks, Summarized, testing::Values(Task::preference, Task::contrast));
 
 }  // namespace
 

@@ -7,6 +7,7 @@
 
 #include "core/random.h"
 #include "engine/threads.h"
+#include "objective/contrast.h"
 #include "objective/preference.h"
 
 namespace longtune {
@@ -36,8 +37,15 @@ std::vector<int64_t> indices_of(const Weight& weight, WeightBank::Held held) {
 }
 
 // The reference is about as surprised as a random model.
-SampleLoss loss_for(const Job& job, const Batch& batch) {
+SampleLoss loss_for(const Job& job, const Batch& batch, Team team) {
   if (job.task == Task::next_token) return {};
+  if (job.task == Task::contrast) {
+    return [&batch, team](auto gradients, auto vectors) {
+      Metrics metrics;
+      const std::array<int64_t, 2> queries{0, 2};
+      return Contrast{batch.samples(), queries, 5, team, 1}.loss(gradients, vectors, metrics);
+    };
+  }
   std::vector<double> reference;
   for (const Sample& sample : batch.samples()) reference.push_back(4.0 * sample.trained_tokens());
   return [&batch, reference](auto gradients, auto summaries) {
@@ -122,7 +130,7 @@ Outcome train(Backend& backend, const Job& job, const Layout& layout, const Batc
   Trainer trainer{device, job, layout};
   randomise(device, trainer.decoder());
   for (Optimizer& optimizer : trainer.optimizers()) optimizer.clear_moments();
-  const SampleLoss loss = loss_for(job, batch);
+  const SampleLoss loss = loss_for(job, batch, trainer.team());
   Outcome outcome;
   std::vector<double>& numbers = outcome.numbers;
   if (around_steps) around_steps();

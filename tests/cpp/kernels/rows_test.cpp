@@ -66,6 +66,17 @@ TEST_P(Kernel, AddBias) {
   });
 }
 
+TEST_P(Kernel, ScaleRows) {
+  for (const Extent shape : awkward_shapes) {
+    for (const DType dtype : activation_types) {
+      check([&](Trial& trial) {
+        const Tensor out = trial.updated(dtype, shape, formula);
+        trial.kernels().scale_rows(out, trial.input(DType::float32, {shape.rows, 1}));
+      });
+    }
+  }
+}
+
 TEST_P(Kernel, AddColumnSums) {
   for (const Extent shape : awkward_shapes) {
     for (const DType dtype : activation_types) {

@@ -38,6 +38,10 @@ struct Copy {
   bool adds;
 };
 
+struct ScaleRows {
+  Matrix out, factors;
+};
+
 struct GatherRows {
   Matrix out, table, indices;
 };
@@ -171,7 +175,7 @@ struct SumColumns {
   X(Copy) X(GatherRows) X(ScatterAddRows) X(Swiglu) X(SwigluBackward) X(Drop) X(Optimize)       \
   X(RmsNorm) X(AddAndNorm) X(NormAndRotate) X(Rotate) X(FrozenNormBackward)                     \
   X(TrainedNormBackward) X(CrossEntropy) X(MergeAttention) X(RotaryTable) X(SumSquares)         \
-  X(SumColumns) X(ScatterRows) X(DecodeAttention) X(JoinParts)
+  X(SumColumns) X(ScatterRows) X(DecodeAttention) X(JoinParts) X(ScaleRows)
 // clang-format on
 
 // The name of a kernel's entry point in the cubin.

@@ -1,0 +1,92 @@
+"""Turns the rows of an encoder's data into tokens, as llm2vec does."""
+
+from collections.abc import Callable
+from functools import cache
+
+from longtune import fields as read
+from longtune.errors import InputError
+from longtune.fields import Fields
+from longtune.rows import Row
+from longtune.templates import Tokenizer
+from longtune.tokens import NO_LOSS, Encoded, plain_ids, reading, tokenize
+
+MARKER = "!@#$%^&*()"  # Before it stands an instruction, which is attended to and not pooled.
+
+
+class TextEncoder:
+    def __init__(self, get_tokenizer: Callable[[], Tokenizer], field: str, template: str) -> None:
+        self._tokenizer = cache(get_tokenizer)
+        self._field = field
+        self._before, _, self._after = template.partition("{}")
+
+    def encode_text(self, row: Row) -> list[Encoded]:
+        with reading(row) as fields:
+            if "input_ids" in fields:
+                return [plain_ids(fields)]
+            return [self._pooled(self._field, self._text_of(fields), _instruction_of(fields))]
+
+    def encode_contrast(self, row: Row) -> list[Encoded]:
+        """The query, its positive, and any negatives."""
+        with reading(row) as fields:
+            if "query" not in fields and "positive" not in fields:
+                raise read.lacking(
+                    fields, "'query' with 'positive'; plain text is for --objective mntp"
+                )
+            negatives = fields.get("negative") or []  # A table's empty cell is none.
+            return [
+                self._pooled("query", fields.get("query"), _instruction_of(fields)),
+                self._pooled("positive", fields.get("positive")),
+                *(
+                    self._pooled("negative", text)
+                    for text in (negatives if isinstance(negatives, list | tuple) else [negatives])
+                ),
+            ]
+
+    def encode_to_mask(self, row: Row) -> list[Encoded]:
+        """Special tokens get no label, and so are never masked."""
+        with reading(row) as fields:
+            if "input_ids" in fields and "labels" in fields:
+                return [plain_ids(fields)]
+            if "input_ids" in fields:
+                ids, _ = plain_ids(fields)
+            else:
+                ids = tokenize(self._tokenizer(), self._text_of(fields), special_tokens=True)
+            special = set(self._tokenizer().all_special_ids)
+            return [(ids, [NO_LOSS if token in special else token for token in ids])]
+
+    def _text_of(self, fields: Fields) -> str:
+        if self._field not in fields:
+            raise read.lacking(
+                fields,
+                f"{self._field!r} (or the key that --dataset_text_field names) or 'input_ids'",
+            )
+        return read.string(fields, self._field)
+
+    def _pooled(self, name: str, text: object, instruction: str = "") -> Encoded:
+        """The pool is as many of the last tokens as the text has by itself."""
+        if not isinstance(text, str):
+            raise read.wrong(repr(name), text, "a string")
+        if MARKER in instruction or text.count(MARKER) + bool(instruction) > 1:
+            raise InputError(f"{name!r} has more than one instruction: {MARKER} ends one.")
+        if MARKER in text:
+            instruction, _, text = text.partition(MARKER)
+        if not text.strip():
+            raise InputError(f"{name!r} is empty. Fill it in, or remove the row.")
+        if self._before or self._after:
+            instruction, text = self._before + instruction.lstrip(), text.rstrip() + self._after
+        ids = tokenize(self._tokenizer(), instruction + text, special_tokens=True)
+        skipped = max(len(ids) - len(tokenize(self._tokenizer(), text, special_tokens=False)), 0)
+        return ids, [NO_LOSS] * skipped + ids[skipped:]
+
+
+def _instruction_of(fields: Fields) -> str:
+    instruction = read.string(fields, "instruction").strip() if "instruction" in fields else ""
+    return instruction and instruction + " "
+
+
+def mask_words(tokenizer: Tokenizer, kind: str) -> tuple[int, int]:
+    """The token that hides another, and the number of tokens."""
+    token = "_" if kind == "blank" else tokenizer.eos_token
+    if (mask := tokenizer.get_vocab().get(token)) is None:
+        raise InputError(f"The tokenizer has no token for --mask_token_type {kind}. Try the other.")
+    return mask, len(tokenizer)

@@ -1,0 +1,86 @@
+#include "format/stored_model.h"
+
+#include <bit>
+
+#include "core/convert.h"
+#include "core/random.h"
+
+namespace longtune {
+namespace {
+
+Tensor view_as(DType dtype, std::vector<float>& room) {
+  return Tensor::on_host(room.data(), dtype, 1, std::ssize(room));
+}
+
+void read_as_floats(Tensor into, const StoredTensor& stored, int64_t first) {
+  std::vector<float> room(static_cast<size_t>(into.size()));
+  stored.read(view_as(stored.dtype, room), first);
+  convert_on_host(into, view_as(stored.dtype, room));
+}
+
+std::vector<float> all_as_floats(const StoredTensor& stored) {
+  std::vector<float> values(static_cast<size_t>(stored.size()));
+  read_as_floats(view_as(DType::float32, values), stored, 0);
+  return values;
+}
+
+}  // namespace
+
+StoredWeight::StoredWeight(StoredTensor base, std::span<const StoredAdapter> adapters)
+    : base_(std::move(base)) {
+  for (const auto& [lora, tensors] : adapters) {
+    const std::string name = name_in_adapter(base_.name, lora.on_bare_model);
+    if (base_.shape.size() != 2 || !tensors.all().contains(lora_name(name, 'A'))) continue;
+    updates_.push_back(
+        {all_as_floats(tensors.at(lora_name(name, 'A'), {lora.rank, base_.shape[1]})),
+         all_as_floats(tensors.at(lora_name(name, 'B'), {base_.shape[0], lora.rank})), lora.rank,
+         static_cast<float>(lora.scale())});
+  }
+}
+
+void StoredWeight::read(Tensor into, int64_t first_element) const {
+  if (updates_.empty()) return base_.read(into, first_element);
+  read_as_floats(into.flat(), base_, first_element);
+  const int64_t width = base_.shape.back();
+  for (int64_t done = 0; done < into.size();) {
+    const int64_t column = (first_element + done) % width;
+    const Span columns{column, std::min(width, column + into.size() - done)};
+    add_updates(into.data<float>() + done, (first_element + done) / width, columns);
+    done += columns.size();
+  }
+}
+
+// The small terms are summed apart, so that a value is rounded once at its full size.
+void StoredWeight::add_updates(float* values, int64_t row, Span columns) const {
+  std::vector<float> sums(static_cast<size_t>(columns.size()));
+  for (const LowRank& update : updates_) {
+    for (int64_t inner = 0; inner < update.rank; ++inner) {
+      const float up = update.scale * update.up[row * update.rank + inner];
+      const float* down = &update.down[inner * base_.shape.back() + columns.begin];
+      for (size_t at = 0; at < sums.size(); ++at) sums[at] += up * down[at];
+    }
+  }
+  std::transform(sums.begin(), sums.end(), values, values, std::plus<>{});
+}
+
+void StoredWeight::copy_to(const StoredTensor& to) const {
+  constexpr int64_t piece_values = 1 << 18;
+  for (int64_t first = 0; first < to.size(); first += piece_values) {
+    std::vector<float> found(static_cast<size_t>(std::min(piece_values, to.size() - first)));
+    std::vector<float> converted(found.size());
+    read(view_as(dtype(), found), first);
+    convert_on_host(view_as(to.dtype, converted), view_as(dtype(), found));
+    to.write(view_as(to.dtype, converted), first);
+  }
+}
+
+uint64_t StoredModel::fingerprint() const {
+  uint64_t key = tensors.fingerprint();
+  for (const StoredAdapter& adapter : merged) {
+    key = derive(derive(key, adapter.tensors.fingerprint()),
+                 std::bit_cast<uint64_t>(adapter.lora.scale()));
+  }
+  return key;
+}
+
+}  // namespace longtune

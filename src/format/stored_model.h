@@ -1,0 +1,48 @@
+#pragma once
+
+#include "format/adapter.h"
+
+namespace longtune {
+
+struct StoredAdapter {
+  Lora lora;
+  StoredTensors tensors;
+};
+
+// A weight of a model's files, with scale * B A added for each adapter that has it.
+class StoredWeight {
+ public:
+  explicit StoredWeight(StoredTensor base, std::span<const StoredAdapter> adapters = {});
+
+  DType dtype() const { return updates_.empty() ? base_.dtype : DType::float32; }
+  // As StoredTensor has it.
+  void read(Tensor into, int64_t first_element) const;
+  // In the type of `to`, a piece at a time.
+  void copy_to(const StoredTensor& to) const;
+
+ private:
+  struct LowRank {
+    std::vector<float> down;
+    std::vector<float> up;
+    int64_t rank;
+    float scale;
+  };
+
+  void add_updates(float* values, int64_t row, Span columns) const;
+
+  StoredTensor base_;
+  std::vector<LowRank> updates_;
+};
+
+// A model's files, and the adapters that are merged into it as it is read.
+struct StoredModel {
+  StoredTensors tensors;
+  std::vector<StoredAdapter> merged = {};
+
+  StoredWeight at(const std::string& name, const Shape& shape) const {
+    return StoredWeight{tensors.at(name, shape), merged};
+  }
+  uint64_t fingerprint() const;
+};
+
+}  // namespace longtune

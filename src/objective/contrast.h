@@ -1,0 +1,26 @@
+#pragma once
+
+#include "format/token_store.h"
+#include "objective/metrics.h"
+#include "parallel/team.h"
+
+namespace longtune {
+
+// The contrastive loss of a step: each query's cross-entropy over its scaled cosines with all
+// positives and negatives. A sample's summary is its vector. The ranks' hosts share the queries
+// out, and have the cosines of a few at a time, in float64.
+struct Contrast {
+  std::span<const Sample> samples;
+  // Which samples are queries. Each is followed by its positive, and then by any negatives.
+  std::span<const int64_t> queries;
+  double scale;
+  Team team;
+  int threads;
+  bool needs_gradients = true;
+
+  // As a SampleLoss. Leaves in `metrics` how often the positive ranks first, and the mean
+  // reciprocal of its rank. Copies of its text do not count against it, and ties do.
+  double loss(std::span<double> gradients, std::span<const double> vectors, Metrics& metrics) const;
+};
+
+}  // namespace longtune

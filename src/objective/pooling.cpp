@@ -1,0 +1,33 @@
+#include "objective/pooling.h"
+
+namespace longtune {
+
+void pool_tokens(Store& terms, const Pass& pass, Decoder& decoder, Direction direction) {
+  const Norm& final_norm = decoder.model().final_norm;
+  const StageWeights weights = decoder.final_norm().acquire({0}, direction);
+  const bool backward = direction == Direction::backward;
+  Kernels& kernels = pass.kernels();
+
+  pass.each_tile([&](const Tile& tile) {
+    const Lease table = pass.token_table.read(tile);
+    const Work work{pass, weights, TokenTable{table}, pass.layout.tile_tokens};
+    const Lease stream = backward ? decoder.stream().update(tile) : decoder.stream().read(tile);
+    const Lease sums =
+        terms.acquire({pass.listing_of(tile).terms}, backward ? Access::read : Access::write);
+    Scratch scratch = work.scratch();
+    const Tensor vectors = scratch.take_wide("pool.vectors", stream.columns());
+    if (backward) {
+      kernels.gather_rows(vectors, sums, work.tokens.terms());
+      kernels.scale_rows(vectors, work.tokens.pool_weights());
+      final_norm.backward(work, vectors, vectors, stream, Write::assign);
+      return kernels.convert(stream, vectors);
+    }
+    kernels.fill(sums, 0);
+    if (pass.groups.tensor.index > 0) return;  // All shares have the same output.
+    final_norm.forward(work, vectors, stream);
+    kernels.scale_rows(vectors, work.tokens.pool_weights());
+    kernels.scatter_add_rows(sums, vectors, work.tokens.terms(), TokenTable::skipped);
+  });
+}
+
+}  // namespace longtune
