@@ -16,7 +16,9 @@ def training_rows(options: Options) -> Iterator[Row] | None:
     splits = _listed_splits(options, "train") or [options["dataset_train_split"]]
     parts = []
     for (name, source, share), split in itertools.product(sources, splits):
-        rows = _open(source, [split], options["dataset_config"], required_of=name)
+        rows = _open(
+            source, [split], options["dataset_config"], name, options["command"] == "encode"
+        )
         whole = rows if share == 1 else list(rows or [])
         parts.append(whole[: int(share * len(whole))] if isinstance(whole, list) else whole)
     return itertools.chain.from_iterable(filter(None, parts))
@@ -61,11 +63,15 @@ def _listed_splits(options: Options, word: str) -> list[str]:
 
 
 def _open(
-    source: Any, splits: list[str], config: str | None, required_of: str | None
+    source: Any,
+    splits: list[str],
+    config: str | None,
+    required_of: str | None,
+    without_gaps: bool = False,
 ) -> Iterator[Row] | None:
     """The first of the splits that the source has."""
     for split in splits:
-        if (rows := open_split(source, split, config)) is not None:
+        if (rows := open_split(source, split, config, without_gaps=without_gaps)) is not None:
             return rows
     if required_of:
         raise InputError(f"{required_of} has no split named {' or '.join(map(repr, splits))}.")

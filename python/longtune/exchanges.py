@@ -84,7 +84,7 @@ def _shared_start(first: Any, second: Any) -> int:
     """Each keeps at least its last message or character, and a text the space before it."""
     both = list(zip(first[:-1], second[:-1], strict=False))
     shared = next((index for index, (one, other) in enumerate(both) if one != other), len(both))
-    return shared - (first[shared - 1 : shared] == " ")
+    return shared - bool(first[shared - 1 : shared] == " ")
 
 
 def _speech(row: Fields, key: str) -> Speech:

@@ -16,6 +16,7 @@ from longtune.errors import InputError
 Row = tuple[str, Mapping[str, Any]]
 _Records = Iterator[tuple[str, Any]]
 
+_BLANK: Mapping[str, Any] = {}
 _SPLIT_WORDS = {
     "train": "train|training",
     "validation": "validation|valid|val|dev",
@@ -24,9 +25,34 @@ _SPLIT_WORDS = {
 
 
 def open_split(
-    source: str | Iterable[Mapping[str, Any]], split: str, config: str | None = None
+    source: str | Iterable[Mapping[str, Any]],
+    split: str,
+    config: str | None = None,
+    *,
+    without_gaps: bool = False,
 ) -> Iterator[Row] | None:
-    """The rows of one split, or None if the source lacks it. A lone file or list is "train"."""
+    """The rows of one split, or None if the source lacks it. A lone file or list is "train".
+
+    `without_gaps` refuses an empty line between rows of text or CSV, where it may be a row.
+    """
+    rows = _open(source, split, config)
+    return None if rows is None else _filled(rows, without_gaps)
+
+
+def _filled(rows: Iterator[Row], without_gaps: bool) -> Iterator[Row]:
+    gap = None
+    for place, fields in rows:
+        if fields is _BLANK:
+            gap = gap or place
+        elif gap and without_gaps:
+            raise InputError(f"{gap} is empty. Fill it in or remove it, or the rows would shift.")
+        else:
+            yield place, fields
+
+
+def _open(
+    source: str | Iterable[Mapping[str, Any]], split: str, config: str | None
+) -> Iterator[Row] | None:
     if not isinstance(source, str | os.PathLike):
         return _open_memory(source, split, "the data set")
     name = os.fspath(source)
@@ -103,15 +129,16 @@ def _read_file(path: Path) -> Iterator[Row]:
 
 
 def _checked(name: str, records: _Records) -> Iterator[Row]:
-    place = None
+    count = 0
     for place, fields in records:
         if not isinstance(fields, Mapping):
             raise InputError(
                 f"{name}, {place}: the row is {reprlib.repr(fields)}. "
                 'Write an object with named fields, such as {"text": "..."}.'
             )
+        count += fields is not _BLANK
         yield f"{name}, {place}", fields
-    if place is None:
+    if count == 0:
         raise InputError(f"{name} is empty. It needs at least one row.")
 
 
@@ -149,7 +176,8 @@ def _filled_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def _read_text(path: Path) -> _Records:
-    return ((f"line {number}", {"text": line}) for number, line in _filled_lines(path))
+    for number, line in enumerate(_lines(path), 1):
+        yield f"line {number}", {"text": line.rstrip("\n")} if line.strip() else _BLANK
 
 
 def _read_json(path: Path) -> _Records:
@@ -191,6 +219,8 @@ def _read_csv(path: Path) -> _Records:
                     raise csv.Error(f"{len(cells)} cells under the header {reprlib.repr(header)}")
                 else:
                     yield f"line {number}", dict(zip(header, cells, strict=True))
+            elif header:
+                yield f"line {number}", _BLANK
             number = reader.line_num + 1
     except csv.Error as error:
         raise InputError(

@@ -32,6 +32,11 @@ class TextEncoder:
                 raise read.lacking(
                     fields, "'query' with 'positive'; plain text is for --objective mntp"
                 )
+            for key in fields:
+                if str(key).lower().startswith("neg") and key != "negative":
+                    raise InputError(
+                        f"{key!r} would not be read. Name it 'negative', or remove it."
+                    )
             negatives = fields.get("negative") or []  # A table's empty cell is none.
             return [
                 self._pooled("query", fields.get("query"), _instruction_of(fields)),
@@ -55,7 +60,7 @@ class TextEncoder:
             return [(ids, [NO_LOSS if token in special else token for token in ids])]
 
     def _text_of(self, fields: Fields) -> str:
-        if self._field not in fields:
+        if fields and self._field not in fields:
             raise read.lacking(
                 fields,
                 f"{self._field!r} (or the key that --dataset_text_field names) or 'input_ids'",

@@ -110,6 +110,12 @@ void ModelSource::find_merged_adapter(const Options& options) {
   std::string& name = extras_.merged_adapter;
   if (options.has("peft_model_name_or_path")) name = options.text("peft_model_name_or_path");
   if (name.empty() || (options.call().plans && !adapter_.base_model.empty())) return;
+  if (!options.has("peft_model_name_or_path") && Path{name}.is_absolute() && !exists(Path{name})) {
+    refuse(
+        "{} was trained over the adapter {}, which is not there. Name its place with "
+        "--peft_model_name_or_path.",
+        adapter_folder_->string(), name);
+  }
   merged_folder_ = locate(front_, name, "", Front::Files::all);
   if (merged_folder_ == name) name = canonical(*merged_folder_).string();
   const AdapterConfig merged = read_adapter_config(*merged_folder_);

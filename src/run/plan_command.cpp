@@ -86,10 +86,9 @@ Demand demand_of(const Options& options, const ModelSource& source, Front& front
       prompts = read_prompts(options, source, front, alone, Front::Split::training);
     return answer_demand(options, source, prompts ? &*prompts : nullptr);
   }
-  // Self-play's pairs do not exist yet, and E5's folder need not be on this machine.
+  // Self-play's pairs do not exist yet, and E5's millions of rows need not be read.
   const bool lacks_data =
-      options.has("iterations") ||
-      (options.has("dataset_file_path") && !exists(Path{options.text("dataset_file_path")}));
+      options.has("iterations") || (options.has("dataset_file_path") && options.has("max_length"));
   const std::optional<RunData> data =
       lacks_data ? std::nullopt : read_data(options, source, front, alone);
   return step_demand(options, data ? &*data : nullptr, chosen_batch_size(options));

@@ -1,5 +1,7 @@
 """What an encoder should compute: Transformers in float64 under an explicit mask, text by text."""
 
+import functools
+
 import peft
 import torch
 import transformers
@@ -25,6 +27,10 @@ def hidden_states(decoder, ids, bidirectional=True):
     return decoder(torch.tensor([ids]), attention_mask=masks, use_cache=False).last_hidden_state[0]
 
 
+def _normed(norm, x):
+    return torch.nn.functional.rms_norm(x, x.shape[-1:], norm.weight, norm.variance_epsilon)
+
+
 class Encoder:
     """`merged` is folded into the model, and `adapter` wraps the decoder with or without a head."""
 
@@ -33,6 +39,9 @@ class Encoder:
         self.pooling, self.bidirectional = pooling, bidirectional
         self.model = reference.load(folder)
         self.head, self.decoder = self.model.lm_head, self.model.model
+        for name, norm in self.model.named_modules():
+            if name.endswith("norm"):  # Transformers' own would round to float32.
+                norm.forward = functools.partial(_normed, norm)
         if merged:
             self._wrapped(merged).merge_and_unload()
             self.model.requires_grad_()

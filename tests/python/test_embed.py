@@ -273,6 +273,7 @@ def test_job_4_fits_and_its_memory_does_not_grow_with_the_batch(tmp_path):
         ([ROWS[0], {"query": "a", "negative": "b"}], [], ["line 2", "'positive' is missing"]),
         ([ROWS[0], {"query": "a", "positive": "b", "negative": [""]}], [], ["'negative' is empty"]),
         ([{"query": f"a{MARKER}b", "positive": "c", "instruction": "d"}], [], ["more than one"]),
+        ([{"query": "a", "positive": "b", "negatives": ["c"]}], [], ["'negatives' would not"]),
         ([{"text": "a"}], [], ["line 1", "--objective mntp"]),
         (ROWS, ["--batch_size=1"], ["no negative at all", "1 row"]),
         (ROWS[1:2], [], ["no negative at all"]),
@@ -299,3 +300,7 @@ def test_encode_refuses_an_empty_text_and_another_kind_of_file(command, model, t
     words = ["encode", *runs.words(model_name_or_path=model, dataset_name=data)]
     command(*words, "--output_file=out.npy").assert_refused("line 2", "'text' is empty")
     command(*words, f"--output_file={data}").assert_refused("no NumPy file")
+    for name, text in (("gap.csv", 'text\na\n""\nb\n'), ("gap.txt", "a\nb\n\nc\n")):
+        (tmp_path / name).write_text(text)
+        outcome = command(*words, f"--dataset_name={name}", "--output_file=out.npy")
+        outcome.assert_refused("line 3 is empty")
