@@ -97,6 +97,9 @@ class Front {
     throw Error(Failure::input, "This program has no PyTorch back end.");
   }
 
+  // The CUDA release that the installed PyTorch is for, such as "13.0", and empty for a CPU build.
+  virtual std::optional<std::string> torch_cuda_release() { return {}; }
+
   // The rest is for runs on several devices, which have a process each.
 
   // Runs the command as so many ranks on this host, and returns the first one's result.

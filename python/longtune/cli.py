@@ -66,4 +66,4 @@ def _run(words: list[str]) -> None:
     if result.get("fits") is False:
         raise DoesNotFitError("\n".join(result["advice"]))
     if result.get("ok") is False:
-        raise MachineError("\n".join(problem["message"] for problem in result["problems"]))
+        raise MachineError(result["error"])

@@ -1,6 +1,8 @@
 """What the engine asks of Python: the methods of longtune::Front in include/longtune/run.h."""
 
+import importlib.util
 import json
+import runpy
 import signal
 import threading
 from collections.abc import Callable, Mapping
@@ -147,6 +149,13 @@ class Front:
                 "installed. Install longtune again, with pip's --no-build-isolation."
             )
         return Path(_engine.__file__).with_name("liblongtune_torch.so")
+
+    def torch_cuda_release(self) -> str | None:
+        """Importing PyTorch would take seconds."""
+        spec = importlib.util.find_spec("torch")
+        if spec is None or spec.origin is None:
+            return None
+        return runpy.run_path(str(Path(spec.origin).with_name("version.py"))).get("cuda") or ""
 
     def launch(self, command: str, options: str, ranks: int) -> str:
         return launch.launch(command, options, self._rows, ranks)

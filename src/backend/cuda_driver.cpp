@@ -1,5 +1,7 @@
 #include "backend/cuda_driver.h"
 
+#include <array>
+
 #include "core/error.h"
 
 namespace longtune::cuda {
@@ -37,6 +39,29 @@ bool Driver::has_gpu(const std::string& library) {
   if (!driver.is_open()) return false;
   const int result = start(driver);
   return result != no_device && result != stub_library;
+}
+
+std::optional<std::vector<std::string>> Driver::visible_uuids(const std::string& library) {
+  const SharedLibrary driver{library};
+  // Only the second version tells a MIG instance from its card.
+  const char* read_uuid =
+      driver.has("cuDeviceGetUuid_v2") ? "cuDeviceGetUuid_v2" : "cuDeviceGetUuid";
+  int count = 0;
+  if (!driver.has(read_uuid) || start(driver) != success ||
+      driver.function<int(int*)>("cuDeviceGetCount")(&count) != success) {
+    return {};
+  }
+  std::vector<std::string> uuids;
+  for (int ordinal = 0; ordinal < count; ++ordinal) {
+    int device = 0;
+    std::array<unsigned char, 16> bytes{};
+    if (driver.function<int(int*, int)>("cuDeviceGet")(&device, ordinal) != success ||
+        driver.function<int(void*, int)>(read_uuid)(bytes.data(), device) != success) {
+      return {};
+    }
+    uuids.push_back(fmt::format("{:02x}", fmt::join(bytes, "")));
+  }
+  return uuids;
 }
 
 void Driver::check(int result, const char* function) const {

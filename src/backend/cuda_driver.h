@@ -2,7 +2,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
+#include <vector>
 
 #include "backend/shared_library.h"
 
@@ -28,6 +30,9 @@ class Driver {
 
   // False, and no error, on a machine without a driver or without a GPU.
   static bool has_gpu(const std::string& library);
+  // The UUIDs of the GPUs that CUDA shows, in its order, as 32 hexadecimal digits. It opens none of
+  // them. Without a value if the driver does not say.
+  static std::optional<std::vector<std::string>> visible_uuids(const std::string& library);
 
  private:
   void check(int result, const char* function) const;

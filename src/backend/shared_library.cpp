@@ -11,6 +11,10 @@ SharedLibrary::SharedLibrary(std::string name)
   if (!is_open()) failure_ = dlerror();
 }
 
+bool SharedLibrary::has(const char* function) const {
+  return is_open() && dlsym(handle_, function) != nullptr;
+}
+
 void* SharedLibrary::symbol(const char* name) const {
   if (!is_open()) fail(Failure::machine, "Cannot load {}: {}.", name_, failure_);
   void* address = dlsym(handle_, name);

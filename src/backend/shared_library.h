@@ -13,6 +13,8 @@ class SharedLibrary {
   bool is_open() const { return handle_ != nullptr; }
   const std::string& why_not_open() const { return failure_; }
 
+  bool has(const char* function) const;
+
   // Fails as the machine's fault if the library or the function is not there.
   template <typename Signature>
   Signature* function(const char* name) const {

@@ -37,11 +37,10 @@ class PythonFront final : public Front {
 
   bool read_rows(Split split, const Path& tokenizer_folder, const RowSink& sink) override {
     using Samples = std::vector<std::pair<std::vector<int32_t>, std::vector<int32_t>>>;
-    const std::function add = [&](Samples samples, std::string place, std::optional<int32_t> group,
-                                  bool is_masked) {
+    const std::function add = [&](const Samples& samples, std::string place,
+                                  std::optional<int32_t> group, bool is_masked) {
       DataRow row{{}, std::move(place), group, is_masked};
-      for (auto& [ids, labels] : samples)
-        row.samples.push_back({std::move(ids), std::move(labels)});
+      for (const auto& [ids, labels] : samples) row.samples.push_back({ids, labels});
       sink(row);
     };
     return call<bool>("read_rows", split == Split::evaluation, tokenizer_folder, add);
@@ -81,6 +80,10 @@ class PythonFront final : public Front {
 
   bool stop_requested() override { return call<bool>("stop_requested"); }
   Path torch_library() override { return call<Path>("torch_library"); }
+
+  std::optional<std::string> torch_cuda_release() override {
+    return call<std::optional<std::string>>("torch_cuda_release");
+  }
 
   std::string launch(std::string_view command, std::string_view options_json,
                      int64_t ranks) override {

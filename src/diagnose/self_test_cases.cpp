@@ -67,6 +67,11 @@ std::vector<NamedCase> elementwise_cases() {
          t.kernels().scatter_rows(t.updated(narrow, {2 * tokens, tile.columns}, exact),
                                   t.input(narrow, tile), odd);
        }},
+  };
+}
+
+std::vector<NamedCase> activation_cases() {
+  return {
       {"swiglu",
        [](Trial& t) {
          t.kernels().swiglu(t.output(narrow, tile, in_float32),
@@ -270,8 +275,8 @@ std::vector<NamedCase> attention_cases() {
 
 std::vector<NamedCase> self_test_cases() {
   std::vector<NamedCase> all;
-  for (const auto& cases :
-       {elementwise_cases(), norm_and_rotary_cases(), training_cases(), attention_cases()}) {
+  for (const auto& cases : {elementwise_cases(), activation_cases(), norm_and_rotary_cases(),
+                            training_cases(), attention_cases()}) {
     all.insert(all.end(), cases.begin(), cases.end());
   }
   return all;

@@ -62,10 +62,15 @@ std::vector<Path> control_groups(const Path& root, std::string_view controller) 
   return folders;
 }
 
+std::optional<int64_t> limit_in(const Path& group) {
+  return first_number(group /
+                      (exists(group / "memory.max") ? "memory.max" : "memory.limit_in_bytes"));
+}
+
 // Cached file pages count as used, but the kernel gives them up when asked.
 std::optional<int64_t> room_in(const Path& group) {
   const bool version_2 = exists(group / "memory.max");
-  const auto limit = first_number(group / (version_2 ? "memory.max" : "memory.limit_in_bytes"));
+  const auto limit = limit_in(group);
   const auto used = first_number(group / (version_2 ? "memory.current" : "memory.usage_in_bytes"));
   if (!limit) return {};
   int64_t cached = 0;
@@ -93,6 +98,14 @@ int64_t free_memory_bytes(const Path& root) {
   return bytes;
 }
 
+std::optional<int64_t> memory_limit_bytes(const Path& root) {
+  const int64_t whole = bytes_after("MemTotal:", root / "proc/meminfo");
+  int64_t least = whole;
+  for (const Path& group : control_groups(root, "memory"))
+    least = std::min(least, limit_in(group).value_or(least));
+  return least < whole ? std::optional{least} : std::nullopt;
+}
+
 int usable_threads(const Path& root) {
   cpu_set_t allowed;
   int64_t threads = sched_getaffinity(0, sizeof allowed, &allowed) == 0
@@ -112,6 +125,10 @@ int64_t free_disk_bytes(const Path& folder) {
 bool is_in_memory(const Path& folder) {
   struct statfs system {};
   return statfs(nearest_existing(folder).c_str(), &system) == 0 && system.f_type == TMPFS_MAGIC;
+}
+
+int64_t parent_of(int64_t process) {
+  return number_after("PPid:", fmt::format("/proc/{}/status", process)).value_or(0);
 }
 
 int64_t resident_bytes() { return bytes_after("VmRSS:", "/proc/self/status"); }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "core/file.h"
 
@@ -11,12 +12,17 @@ namespace longtune {
 // The memory that it could take now without swapping: what is available on the host, and within the
 // limits of its container.
 int64_t free_memory_bytes(const Path& root = "/");
+// The least limit of its containers, if it is in any.
+std::optional<int64_t> memory_limit_bytes(const Path& root = "/");
 // The processors that it may run on, within its container's quota.
 int usable_threads(const Path& root = "/");
 
 // In the folder, or in the nearest above it that exists.
 int64_t free_disk_bytes(const Path& folder);
 bool is_in_memory(const Path& folder);
+
+// 0 if it is not known.
+int64_t parent_of(int64_t process);
 
 int64_t resident_bytes();
 int64_t peak_resident_bytes();

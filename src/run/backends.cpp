@@ -4,7 +4,7 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cuda/cuda_backend.h"
-#include "backend/cuda_driver.h"
+#include "backend/shared_library.h"
 #include "core/error.h"
 #include "core/text.h"
 #include "diagnose/card_record.h"
@@ -19,44 +19,6 @@ bool on_gpu(const Options& options) { return options.text("device") == "cuda"; }
 bool own_kernels(const Options& options) { return options.text("backend") != "torch"; }
 
 int chosen_threads(const Options& options) { return static_cast<int>(options.integer("threads")); }
-
-int64_t count_gpus() {
-  int count = 0;
-  cuda::Driver{cuda::driver_library}.device_count(&count);
-  return count;
-}
-
-void settle_named_hardware(Options& options) {
-  const int64_t devices = named_hardware(options.text("hardware")).crew.devices;
-  if (options.optional_integer("devices").value_or(devices) != devices ||
-      options.text("device") == "cpu") {
-    refuse("--hardware has {}. Leave --device and --devices out.", counted(devices, "GPU"));
-  }
-  options.settle("device", "cuda");
-  options.settle("devices", devices);
-}
-
-// Returns those of this host.
-int64_t settle_count(Options& options, Rank rank) {
-  const std::optional<int64_t> asked = options.optional_integer("devices");
-  if (rank.count > 1 && asked.value_or(rank.count) != rank.count) {
-    refuse("--devices is {}, but the launcher started {} ranks. Leave the option out.", *asked,
-           rank.count);
-  }
-  const bool has_gpus =
-      on_gpu(options) && !options.has("hardware") && cuda::Driver::has_gpu(cuda::driver_library);
-  const bool spreads = options.call().is_among(planned);
-  const int64_t gpus = has_gpus && spreads ? count_gpus() : 1;
-  options.settle("devices", rank.count > 1 ? rank.count : asked.value_or(gpus));
-  const int64_t here = rank.count > 1 ? rank.local_count : options.integer("devices");
-  if (has_gpus && options.call().runs_on_ranks() && here > gpus) {
-    fail(Failure::machine,
-         "{} ranks need a GPU each, but this host shows {}. Check CUDA_VISIBLE_DEVICES, or start "
-         "fewer.",
-         here, gpus);
-  }
-  return spreads ? here : 1;
-}
 
 // NCCL takes its memory when two ranks first talk, so all do before what is free is read.
 void warm_up_links(Backend& backend, Network& network) {
@@ -83,18 +45,6 @@ BackendPointer open_torch_backend(const Options& options, Front& front) {
   const SharedLibrary library{front.torch_library()};
   return BackendPointer{
       library.function<Backend*(int)>("longtune_make_torch_backend")(chosen_threads(options))};
-}
-
-BackendPointer open_untested(const Options& options, Front& front) {
-  if (!on_gpu(options)) {
-    return own_kernels(options) ? make_cpu_backend(chosen_threads(options))
-                                : open_torch_backend(options, front);
-  }
-  const CudaRequest request{static_cast<int>(front.rank().local_index), own_kernels(options),
-                            cache_folder(), [&front](std::string_view text) { front.warn(text); }};
-  const SharedLibrary library{front.torch_library()};
-  return BackendPointer{
-      library.function<Backend*(const CudaRequest&)>("longtune_make_cuda_backend")(request)};
 }
 
 // `record` lists the fused kernels that are not in use.
@@ -126,26 +76,16 @@ void warn_of_plain_form(Front& front, std::string_view kernel) {
 
 }  // namespace
 
-void settle_devices(Options& options, Rank rank) {
-  if (options.has("hardware")) settle_named_hardware(options);
-  if (options.text("device") == "auto") {
-    const bool gpu =
-        options.command() != Command::merge && cuda::Driver::has_gpu(cuda::driver_library);
-    options.settle("device", gpu ? "cuda" : "cpu");
+BackendPointer open_untested(const Options& options, Front& front) {
+  if (!on_gpu(options)) {
+    return own_kernels(options) ? make_cpu_backend(chosen_threads(options))
+                                : open_torch_backend(options, front);
   }
-  const int64_t ranks_here = settle_count(options, rank);
-  if (!options.has("threads")) {
-    options.settle("threads", std::max<int64_t>(usable_threads() / ranks_here, 1));
-  }
-  if (options.text("dtype") == "auto") {
-    const bool narrow = on_gpu(options) || options.flag("bf16");
-    options.settle("dtype", name_of(narrow ? DType::bfloat16 : DType::float32));
-  }
-  if (on_gpu(options) && options.text("dtype") != name_of(DType::bfloat16)) {
-    refuse(
-        "--dtype float32 is not supported on a GPU, where flash attention needs bfloat16; trained "
-        "weights have float32 masters all the same. Leave the option out, or use --device cpu.");
-  }
+  const CudaRequest request{static_cast<int>(options.integer("card")), own_kernels(options),
+                            cache_folder(), [&front](std::string_view text) { front.warn(text); }};
+  const SharedLibrary library{front.torch_library()};
+  return BackendPointer{
+      library.function<Backend*(const CudaRequest&)>("longtune_make_cuda_backend")(request)};
 }
 
 BackendPointer open_backend(const Options& options, Front& front) {

@@ -9,8 +9,7 @@
 
 namespace longtune {
 
-// Works out --device, --devices, --threads and --dtype, and refuses float32 on a GPU.
-void settle_devices(Options& options, Rank rank);
+std::unique_ptr<Backend> open_untested(const Options& options, Front& front);
 
 // The back end that the options ask for. A GPU is warmed up, and has passed the self-test: now, or
 // before with the same driver and PyTorch.

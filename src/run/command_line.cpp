@@ -27,7 +27,7 @@ constexpr std::string_view overview = R"(Usage: longtune COMMAND [CONFIG_FILE] [
 
 longtune COMMAND --help lists a command's options.)";
 
-constexpr std::string_view spelling =
+constexpr std::string_view how_to_spell =
     R"(Write an option with `-` or `_`, as `--a=b` or `--a b`. A flag may stand bare, or take `true` or
 `false`. Lists take spaces or commas. `--config FILE`, which may repeat, or a lone file argument
 reads options from YAML or JSON; later files win, and the command line wins over all.)";
@@ -42,7 +42,7 @@ std::string values_of(const Option& option, std::string_view separator) {
 
 std::string help(Call call) {
   std::string text = fmt::format("Usage: longtune {} [CONFIG_FILE] [--OPTION VALUE]...\n\n{}",
-                                 call.name(), spelling);
+                                 call.name(), how_to_spell);
   for (const OptionGroup& group : option_table()) {
     std::string lines;
     for (const Option& option : group.options) {
@@ -133,7 +133,7 @@ std::string options_page() {
       "# Options\n\n<!-- Written by scripts/write-options from src/run/option_table.cpp. -->\n\n"
       "{}\n\nThe Python functions take the same names as keywords, and `plan` those of its "
       "command.\n",
-      spelling);
+      how_to_spell);
   for (const OptionGroup& group : option_table()) {
     page += fmt::format(
         "\n## {}\n\nFor {}, unless a row says otherwise.\n\n| option | value | default | meaning "

@@ -1,8 +1,7 @@
 #pragma once
 
 #include "backend/network.h"
-#include "longtune/run.h"
-#include "run/options.h"
+#include "run/checkup.h"
 
 namespace longtune {
 
@@ -13,7 +12,7 @@ Json generate(const Options& options, Front& front, Network& network);
 Json chat(const Options& options, Front& front, Network& network);
 Json encode(const Options& options, Front& front, Network& network);
 Json plan_alone(const Options& options, Front& front);
-Json doctor(const Options& options, Front& front);
+Json doctor(const Options& options, const Checkup& checkup, Front& front);
 Json merge(const Options& options, Front& front);
 
 }  // namespace longtune

@@ -168,7 +168,7 @@ OptionGroup answer_options() {
 
 OptionGroup output_options() {
   return {"Output", training, {
-    Option{"output_dir", Type::text, "trainer_output", "Where the result goes. It must be empty or new."}.of(training | for_merge),
+    Option{"output_dir", Type::text, "trainer_output", "Where the result goes. It must be empty or new."}.of(training | for_merge | for_doctor),
     Option{"overwrite_output_dir", Type::flag, "false", "Replaces an earlier run's files there."}.of(training | for_merge),
     {"logging_steps", Type::number, "10", "Steps between log lines, or below 1 a share of all steps.", 1e-9, most_steps},
     choice("eval_strategy", "", "When to evaluate. If left out: steps with --eval_steps, epoch with --eval_dataset_name, and else no.", {"no", "steps", "epoch"}),
@@ -187,7 +187,7 @@ OptionGroup output_options() {
 OptionGroup machine_options() {
   return {"Machine", planned, {
     choice("device", "auto", "The kind of device. auto takes a GPU if there is one.", {"auto", "cpu", "cuda"}).of(planned | for_doctor),
-    {"devices", Type::integer, "", "How many ranks to start: one for each GPU, or one on the CPU, if left out.", 1, most_devices},
+    Option{"devices", Type::integer, "", "How many ranks to start: one for each usable GPU, or one on the CPU, if left out.", 1, most_devices}.of(planned | for_doctor),
     Option{"context_parallel", Type::integer, "", "Fixes how many devices share the tokens of a row.", 1, most_devices}.of(planned & ~answering),
     {"tensor_parallel", Type::integer, "", "Fixes how many devices share the heads, the MLP and the vocabulary.", 1, most_devices},
     Option{"pipeline_parallel", Type::integer, "", "Fixes how many devices share the layers.", 1, most_devices}.of(answering),
@@ -196,11 +196,12 @@ OptionGroup machine_options() {
     {"device_memory", Type::size, "", "What one device may use, such as 24GiB: what is free if left out."},
     {"host_memory", Type::size, "", "The same for a host, with all its ranks and their interpreters."},
     choice("offload", "auto", "The farthest home that the planner may use. auto is the host, and the disk too with --offload_dir.", {"auto", "none", "host", "disk"}),
-    {"offload_dir", Type::text, "", "A folder on the disk to offload to: that of --output_dir, or the working directory, if left out."},
+    Option{"offload_dir", Type::text, "", "A folder on the disk to offload to: that of --output_dir, or the working directory, if left out."}.of(planned | for_doctor),
     {"layout", Type::object, "", "Fixes any fields of the layout, as a plan prints them."},
     Option{"hardware", Type::text, "", "Plans for another machine, such as 7xA40 or 2x8xH100."}.of(any_plan),
     Option{"chart", Type::text, "", "An SVG file, for the longest sample against the number of devices."}.of(any_plan),
-    Option{"self_test", Type::flag, "false", "Holds the device's kernels against the reference."}.of(for_doctor),
+    Option{"self_test", Type::flag, "false", "Holds the device's kernels against the reference, and with --devices tries the links between them."}.of(for_doctor),
+    Option{"time_limit", Type::number, "60", "The seconds after which the links count as hanging.", 1e-9}.of(for_doctor),
   }};
 }
 // clang-format on

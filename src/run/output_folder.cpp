@@ -106,6 +106,17 @@ bool OutputFolder::resumes_here() const {
   return resumes_progress_ || (resumed_ && same_place(*resumed_ / "..", path_));
 }
 
+int64_t OutputFolder::bytes_to_be_freed() const {
+  int64_t bytes = 0;
+  if (resumes_here() && !checkpoint_limit_) return bytes;
+  for (const auto& checkpoint : checkpoints()) {
+    for (const auto& file : fs::directory_iterator{checkpoint.second}) {
+      if (file.is_regular_file()) bytes += static_cast<int64_t>(file.file_size());
+    }
+  }
+  return bytes;
+}
+
 void OutputFolder::refuse_if_taken() const {
   if (overwrites_ || resumes_here()) return;
   for (const Path& entry : entries()) {

@@ -25,6 +25,8 @@ class OutputFolder {
 
   bool has_progress() const { return !progress_file_.empty() && exists(path_ / progress_file_); }
   bool resumes_here() const;
+  // Of the checkpoints that are here now, and that this run will remove.
+  int64_t bytes_to_be_freed() const;
 
   // Makes the folder and keeps other runs out of it. Of its history, there stays only what led to
   // `step`: that of the resumed checkpoint, or 0.

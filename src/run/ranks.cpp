@@ -5,7 +5,6 @@
 #include "backend/shared_library.h"
 #include "core/random.h"
 #include "parallel/team.h"
-#include "run/watch.h"
 
 namespace longtune {
 namespace {
@@ -31,7 +30,8 @@ void check_agreement(const Options& options, const Team& team) {
 
 }  // namespace
 
-Json run_on_this_rank(RankCommand& command, const Options& options, Front& front) {
+Json run_on_this_rank(RankCommand& command, const Options& options, Front& front,
+                      const std::optional<TimeLimit>& limit) {
   const Rank rank = front.rank();
   if (rank.count == 1) return command(options, front, no_network());
 
@@ -39,7 +39,7 @@ Json run_on_this_rank(RankCommand& command, const Options& options, Front& front
   const SharedLibrary library{front.torch_library()};
   using Name = const std::string&;
   Watch watch{std::unique_ptr<Board>{library.function<Board*(Name)>("longtune_make_board")(group)},
-              rank};
+              rank, limit};
   const auto settle = [&](const Error& own) {
     const Watch::Verdict verdict = watch.settle(own);
     if (!verdict.ours_to_show) front.error_is_shown();
@@ -48,7 +48,8 @@ Json run_on_this_rank(RankCommand& command, const Options& options, Front& front
   std::unique_ptr<Network> network;
   try {
     front.connect_group();
-    network.reset(library.function<Network*(Name, Rank)>("longtune_make_network")(group, rank));
+    network.reset(library.function<Network*(Name, Rank, int)>("longtune_make_network")(
+        group, rank, static_cast<int>(options.integer("card"))));
     const Team team{*network};
     check_agreement(options, team);
     Json result = command(options, front, *network);

@@ -3,6 +3,7 @@
 #include "backend/network.h"
 #include "longtune/run.h"
 #include "run/options.h"
+#include "run/watch.h"
 
 namespace longtune {
 
@@ -10,6 +11,7 @@ using RankCommand = Json(const Options&, Front&, Network&);
 
 // Joins the other ranks, if there are any, and runs the command among them. If any rank fails, all
 // throw the same error, and the front is told when another shows it.
-Json run_on_this_rank(RankCommand& command, const Options& options, Front& front);
+Json run_on_this_rank(RankCommand& command, const Options& options, Front& front,
+                      const std::optional<TimeLimit>& limit = {});
 
 }  // namespace longtune

@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
-#include "run/backends.h"
+#include "run/checkup.h"
 #include "run/commands.h"
 #include "run/ranks.h"
 
@@ -25,26 +25,31 @@ RankCommand& work_of(Command command) {
   }
 }
 
-Json run_here(const Options& options, Front& front) {
+Json run_here(const Options& options, const Checkup& checkup, Front& front) {
   const Command command = options.command();
   for (const std::string& note : options.notes()) front.say(note);
+  checkup.set_variables();
+  for (const Problem& problem : checkup.problems) {
+    if (front.rank().local_index == 0) front.warn(problem.text());
+  }
   if (options.call().runs_on_ranks()) return run_on_this_rank(work_of(command), options, front);
   if (front.rank().index > 0) return Json::object();  // The rest is work for one process.
   if (options.call().plans) return plan_alone(options, front);
-  return command == Command::merge ? merge(options, front) : doctor(options, front);
+  return merge(options, front);
 }
 
 }  // namespace
 
 std::string run(std::string_view command, std::string_view options_json, Front& front) {
   Options options{find_call(command), parse_json(options_json, "The options")};
-  settle_devices(options, front.rank());
+  const Checkup checkup = settle_devices(options, front);
   front.begin(json_text(options.json()));
   if (options.call().runs_on_ranks() && options.integer("devices") > front.rank().count) {
     return front.launch(command, options_json, options.integer("devices"));
   }
   try {
-    return json_text(run_here(options, front));
+    if (options.command() == Command::doctor) return json_text(doctor(options, checkup, front));
+    return json_text(run_here(options, checkup, front));
   } catch (const std::filesystem::filesystem_error& error) {
     throw as_error(error);
   }

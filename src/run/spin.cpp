@@ -27,8 +27,8 @@ bool is_an_iteration(const Path& entry) {
 // iteration-t/model.
 class SelfPlay {
  public:
-  SelfPlay(Station& station, const Options& options, const Path& folder)
-      : station_(station), options_(options), folder_(folder) {}
+  SelfPlay(Station& station, const Options& options, Path folder)
+      : station_(station), options_(options), folder_(std::move(folder)) {}
 
   Path model_of(int64_t iteration) const { return folder_of(iteration) / "model"; }
 

@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/random.h"
 #include "core/text.h"
+#include "diagnose/host.h"
 #include "plan/report.h"
 #include "run/commands.h"
 #include "run/encoding.h"
@@ -65,6 +66,25 @@ Plan plan_to_run(const Planning& planning, const Options& options, const RunStat
   Plan plan = planning.fitting_plan();
   if (has_layout) plan.advice.emplace_back("The checkpoint's layout no longer fits; this is new.");
   return plan;
+}
+
+void check_room_to_save(const Options& options, const Architecture& model, const Plan& plan,
+                        const OutputFolder& output, int64_t checkpoints) {
+  constexpr std::array<int64_t, 3> moments_of_rule{2, 1, 0};
+  constexpr int64_t other_files = 1 << 20;
+  const int64_t values = model.trained_parameters();
+  const int64_t checkpoint =
+      other_files + values * size_of(DType::float32) *
+                        (1 + moments_of_rule.at(static_cast<size_t>(chosen_rule(options))));
+  const int64_t result =
+      other_files + values * size_of(model.lora ? DType::float32 : chosen_dtype(options));
+  const int64_t offloaded = options.has("offload_dir") ? 0 : plan.chosen.needs.disk.needed;
+  const std::string what = fmt::format("with {} of {} the run takes a further",
+                                       counted(checkpoints, "checkpoint"), size_text(checkpoint));
+  const auto problem = disk_problem(
+      output.path(), result + offloaded + checkpoints * checkpoint - output.bytes_to_be_freed(),
+      what, checkpoints > 2 ? "give --save_total_limit 1" : "give another --output_dir");
+  if (problem) fail(Failure::machine, "{}", problem->text());
 }
 
 // Each host reads the model and the checkpoint by itself.
@@ -138,6 +158,11 @@ Json train_at(Station& station, const Options& options) {
   // As `plan_and_open`, but for a checkpoint's layout and files.
   const DType claimed = source.stored_dtype();
   Plan plan = plan_to_run(planning, options, state);
+  if (team.leads()) {
+    const Order order = chosen_order(options, data->training, state.batch_size);
+    check_room_to_save(options, source.model(), plan, output,
+                       checkpoints_at_once(options, order, state.step));
+  }
   const StartingPoint start{source, checkpoint};
   if (source.stored_dtype() != claimed) plan = plan_to_run(planning, options, state);
   if (source.model().lora)

@@ -32,6 +32,11 @@ Schedule chosen_schedule(const Options& options, const Order& order) {
           steps};
 }
 
+int64_t last_step_of(const Options& options, const Schedule& schedule) {
+  return std::min(schedule.steps,
+                  options.optional_integer("stop_after_n_steps").value_or(schedule.steps));
+}
+
 Update chosen_update(const Options& options, int64_t step, double rate, double gradient_norm) {
   constexpr double rmsprop_alpha = 0.99;
   constexpr double clipping_epsilon = 1e-6;
@@ -66,6 +71,20 @@ Rule chosen_rule(const Options& options) {
   return named<Rule>(rule_names, options.text("optim")).value_or(Rule::adamw);
 }
 
+int64_t checkpoints_at_once(const Options& options, const Order& order, int64_t first_step) {
+  const std::string strategy = options.text("save_strategy");
+  if (strategy == "no") return 0;
+  const Schedule schedule = chosen_schedule(options, order);
+  const int64_t interval = strategy == "epoch"
+                               ? order.steps_per_epoch()
+                               : as_steps(options.number("save_steps"), schedule.steps);
+  const int64_t saves =
+      divide_up(last_step_of(options, schedule), interval) - first_step / interval;
+  return std::clamp<int64_t>(
+      saves, 0,
+      options.optional_integer("save_total_limit").value_or(std::max<int64_t>(saves, 0)) + 1);
+}
+
 TrainingLoop::TrainingLoop(RunParts parts, Goal& goal, RunState state)
     : parts_(parts),
       goal_(goal),
@@ -73,9 +92,7 @@ TrainingLoop::TrainingLoop(RunParts parts, Goal& goal, RunState state)
       order_(chosen_order(parts.options, parts.data.training, state_.batch_size)),
       schedule_(chosen_schedule(parts.options, order_)),
       first_step_(state_.step),
-      last_step_(
-          std::min(schedule_.steps,
-                   parts.options.optional_integer("stop_after_n_steps").value_or(schedule_.steps))),
+      last_step_(last_step_of(parts.options, schedule_)),
       saved_step_(state_.step) {
   parts_.trainer.let_stop([this] {
     if (parts_.trainer.team().any(parts_.front.stop_requested())) throw Error{Failure::stopped, ""};

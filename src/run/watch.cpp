@@ -6,6 +6,7 @@
 #include <condition_variable>
 #include <mutex>
 #include <optional>
+#include "run/meter.h"
 
 namespace longtune {
 namespace {
@@ -46,6 +47,7 @@ std::string host_name() {
 struct Watch::State {
   std::unique_ptr<Board> board;
   Rank rank;
+  std::optional<TimeLimit> time_limit;
 
   std::mutex mutex;
   std::condition_variable changed;
@@ -82,6 +84,7 @@ void Watch::State::beat_until_the_end() {
   board->claim("host " + own, host_name());
   // torchrun's ranks would outlive it.
   const pid_t launcher = std::getenv("TORCHELASTIC_RUN_ID") == nullptr ? 0 : getppid();
+  const auto began = std::chrono::steady_clock::now();
   int64_t beats_heard = 0;
   int64_t silent_ticks = 0;
   std::unique_lock lock{mutex};
@@ -105,6 +108,8 @@ void Watch::State::beat_until_the_end() {
       posting = as_posted(
           {Failure::run, fmt::format("Rank {} has lost its launcher. {}", own, how_to_resume)});
     }
+    if (posting.empty() && time_limit && seconds_since(began) > time_limit->seconds)
+      posting = as_posted(time_limit->error);
     const std::string posted = board->claim(failure_key, posting);
     const bool speaks =
         !posted.empty() && posted == posting && board->claim(speaker_key, own) == own;
@@ -133,9 +138,11 @@ void Watch::State::judge_until_the_end() {
   }
 }
 
-Watch::Watch(std::unique_ptr<Board> board, Rank rank) : state_(std::make_shared<State>()) {
+Watch::Watch(std::unique_ptr<Board> board, Rank rank, std::optional<TimeLimit> limit)
+    : state_(std::make_shared<State>()) {
   state_->board = std::move(board);
   state_->rank = rank;
+  state_->time_limit = std::move(limit);
   courier_ = std::thread{[state = state_] {
     try {
       state->beat_until_the_end();

@@ -1,11 +1,18 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <thread>
 
 #include "backend/network.h"
 
 namespace longtune {
+
+// For work that should be short, and may hang.
+struct TimeLimit {
+  double seconds;
+  Error error;
+};
 
 // Sees to it that a run on several ranks ends whole, with one message, whatever befalls one of
 // them. Each rank's thread beats on the board and listens for the next rank's beat, so a slow step
@@ -18,7 +25,7 @@ class Watch {
     bool ours_to_show = false;
   };
 
-  Watch(std::unique_ptr<Board> board, Rank rank);
+  Watch(std::unique_ptr<Board> board, Rank rank, std::optional<TimeLimit> limit);
   Watch(const Watch&) = delete;
   Watch& operator=(const Watch&) = delete;
   ~Watch();

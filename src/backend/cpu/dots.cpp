@@ -47,7 +47,7 @@ HWY_INLINE void dot_patch(const Tensor& out, const Tensor& a, const Tensor& b, i
       }
     }
   }
-  float* to = out.row<float>(row);
+  auto* to = out.row<float>(row);
 #pragma GCC unroll 12
   for (int64_t index = 0; index < rows * dot_columns; ++index) {
     to[index / dot_columns * out.stride() + row_of_b(index % dot_columns)] =

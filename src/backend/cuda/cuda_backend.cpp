@@ -11,6 +11,7 @@
 #include "backend/cuda/compiler.h"
 #include "backend/cuda/copy_stream.h"
 #include "backend/cuda/cuda_kernels.h"
+#include "backend/flash_limits.h"
 #include "backend/host_backend.h"
 #include "core/error.h"
 #include "core/random.h"
@@ -19,7 +20,6 @@
 namespace longtune::cuda {
 namespace {
 
-constexpr int oldest_capability = 80;  // bfloat16 and flash attention
 // Some drivers refuse to pin 512 GiB in one call.
 constexpr int64_t pinned_piece_bytes = int64_t{1} << 37;
 
@@ -51,11 +51,8 @@ Card select_card(const Driver& driver, int index) {
             fmt::format("driver for CUDA {}.{}, PyTorch {}, kernels {:016x}", version / 1000,
                         version % 1000 / 10, TORCH_VERSION, derive(0, fused_source()))};
   if (card.capability < oldest_capability) {
-    fail(
-        Failure::machine,
-        "The {} is an sm{} card. longtune needs bfloat16 and flash attention, which came with sm{} "
-        "(A100, A40, RTX 3090). Use a later card, or --device cpu.",
-        card.name, card.capability, oldest_capability);
+    fail(Failure::machine, "The {} Use a later card, or --device cpu.",
+         too_old_text(card.name, card.capability));
   }
   Handle context = nullptr;
   driver.retain_context(&context, device);

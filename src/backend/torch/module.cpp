@@ -15,8 +15,9 @@ extern "C" {
 }
 
 [[gnu::visibility("default")]] longtune::Network* longtune_make_network(const std::string& group,
-                                                                        longtune::Rank rank) {
-  return longtune::make_torch_network(group, rank).release();
+                                                                        longtune::Rank rank,
+                                                                        int card) {
+  return longtune::make_torch_network(group, rank, card).release();
 }
 
 [[gnu::visibility("default")]] longtune::Board* longtune_make_board(const std::string& group) {

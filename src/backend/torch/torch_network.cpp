@@ -23,12 +23,11 @@ std::string cause_in(std::string_view message) {
 // NCCL's would need a communicator, with its memory, for each axis of the mesh.
 class TorchNetwork final : public Network {
  public:
-  TorchNetwork(c10d::ProcessGroup& group, Rank rank)
+  TorchNetwork(c10d::ProcessGroup& group, Rank rank, int card)
       : Network(rank), host_{c10::kCPU, group.getBackend(c10::kCPU)}, device_(host_) {
     for (const c10::Device kind : group.getDeviceTypes()) {
       if (!kind.is_cuda()) continue;
-      device_ = {{c10::kCUDA, static_cast<c10::DeviceIndex>(rank.local_index)},
-                 group.getBackend(c10::kCUDA)};
+      device_ = {{c10::kCUDA, static_cast<c10::DeviceIndex>(card)}, group.getBackend(c10::kCUDA)};
     }
   }
 
@@ -111,8 +110,8 @@ class TorchBoard final : public Board {
 
 }  // namespace
 
-std::unique_ptr<Network> make_torch_network(const std::string& group, Rank rank) {
-  return std::make_unique<TorchNetwork>(*c10d::resolve_process_group(group), rank);
+std::unique_ptr<Network> make_torch_network(const std::string& group, Rank rank, int card) {
+  return std::make_unique<TorchNetwork>(*c10d::resolve_process_group(group), rank, card);
 }
 
 std::unique_ptr<Board> make_torch_board(const std::string& group) {

@@ -11,7 +11,7 @@ namespace longtune {
 
 // Device tensors go through the group's back end for CUDA, on the GPU of the rank's local index, if
 // it has one. All others go through its back end for the CPU.
-std::unique_ptr<Network> make_torch_network(const std::string& group, Rank rank);
+std::unique_ptr<Network> make_torch_network(const std::string& group, Rank rank, int card = 0);
 
 // The group's store, on a connection of its own.
 std::unique_ptr<Board> make_torch_board(const std::string& group);
