@@ -41,17 +41,19 @@ bool Driver::has_gpu(const std::string& library) {
   return result != no_device && result != stub_library;
 }
 
-std::optional<std::vector<std::string>> Driver::visible_uuids(const std::string& library) {
+Shown Driver::shown(const std::string& library) {
   const SharedLibrary driver{library};
+  const int started = driver.is_open() ? start(driver) : stub_library;
+  if (started == no_device) return {0, std::vector<Shown::Gpu>{}};
+  if (started != success) return {started == stub_library ? 0 : started, {}};
   // Only the second version tells a MIG instance from its card.
   const char* read_uuid =
       driver.has("cuDeviceGetUuid_v2") ? "cuDeviceGetUuid_v2" : "cuDeviceGetUuid";
+  const char* read_state = "cuDevicePrimaryCtxGetState";
   int count = 0;
-  if (!driver.has(read_uuid) || start(driver) != success ||
-      driver.function<int(int*)>("cuDeviceGetCount")(&count) != success) {
+  if (!driver.has(read_uuid) || driver.function<int(int*)>("cuDeviceGetCount")(&count) != success)
     return {};
-  }
-  std::vector<std::string> uuids;
+  std::vector<Shown::Gpu> gpus;
   for (int ordinal = 0; ordinal < count; ++ordinal) {
     int device = 0;
     std::array<unsigned char, 16> bytes{};
@@ -59,9 +61,13 @@ std::optional<std::vector<std::string>> Driver::visible_uuids(const std::string&
         driver.function<int(void*, int)>(read_uuid)(bytes.data(), device) != success) {
       return {};
     }
-    uuids.push_back(fmt::format("{:02x}", fmt::join(bytes, "")));
+    unsigned flags = 0;
+    int active = 0;
+    if (driver.has(read_state))
+      driver.function<int(int, unsigned*, int*)>(read_state)(device, &flags, &active);
+    gpus.push_back({fmt::format("{:02x}", fmt::join(bytes, "")), active != 0});
   }
-  return uuids;
+  return {0, gpus};
 }
 
 void Driver::check(int result, const char* function) const {

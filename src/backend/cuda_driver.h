@@ -19,6 +19,17 @@ using Address = unsigned long long;
 // The default stream, which PyTorch's operators run on too.
 inline constexpr Handle compute_stream = nullptr;
 
+// The GPUs that CUDA shows, in its order.
+struct Shown {
+  struct Gpu {
+    std::string uuid;  // as 32 hexadecimal digits
+    bool is_open_here = false;
+  };
+
+  int error = 0;                         // of its start, unless that only found no GPU
+  std::optional<std::vector<Gpu>> gpus;  // without a value if it does not say
+};
+
 // The few functions of NVIDIA's driver that we call. They are found at run time, so that neither
 // building nor running needs a toolkit. Each throws where the driver reports an error.
 class Driver {
@@ -30,9 +41,8 @@ class Driver {
 
   // False, and no error, on a machine without a driver or without a GPU.
   static bool has_gpu(const std::string& library);
-  // The UUIDs of the GPUs that CUDA shows, in its order, as 32 hexadecimal digits. It opens none of
-  // them. Without a value if the driver does not say.
-  static std::optional<std::vector<std::string>> visible_uuids(const std::string& library);
+  // It opens none of them.
+  static Shown shown(const std::string& library);
 
  private:
   void check(int result, const char* function) const;

@@ -6,6 +6,7 @@
 #include <map>
 
 #include "backend/flash_limits.h"
+#include "batch/order.h"
 #include "core/error.h"
 #include "core/text.h"
 #include "plan/machine.h"
@@ -67,7 +68,11 @@ std::optional<Problem> fault_of(const Gpu& gpu, const Survey& survey, bool is_al
         fmt::format("{} is in prohibited mode: no process may compute on it.", gpu.label()),
         shared};
   }
-  if (gpu.mode == Gpu::Mode::exclusive && is_in_use(gpu)) {
+  const auto lets_others_in = [](const Gpu::Holder& holder) {
+    return holder.name.ends_with("mps-server");
+  };
+  if (gpu.mode == Gpu::Mode::exclusive && is_in_use(gpu) &&
+      std::ranges::none_of(gpu.holders, lets_others_in)) {
     return Problem{
         "device_busy",
         fmt::format("{} is in exclusive mode, and taken. {}", gpu.label(), holders_text(gpu)),
@@ -119,6 +124,7 @@ std::optional<Problem> driver_problem(const Survey& survey,
 std::optional<Problem> mixture_in(const std::vector<Gpu>& gpus, bool is_listed) {
   std::map<std::string, std::vector<Gpu>> kinds;
   for (const Gpu& gpu : gpus) kinds[gpu.name].push_back(gpu);
+  kinds.erase("");
   if (kinds.size() < 2) return {};
   std::vector<std::string> counts;
   counts.reserve(kinds.size());
@@ -175,6 +181,36 @@ void do_without_peers(GpuChoice& choice, const Survey& survey, bool on_one_host)
   }
 }
 
+// Idle cards come first.
+std::vector<Gpu> take_usable(GpuChoice& choice, Problems& faults, const Survey& survey,
+                             std::vector<Gpu> gpus, std::optional<int64_t> ranks) {
+  if (!ranks && std::ranges::all_of(gpus, &Gpu::is_instance)) ranks = 1;
+  const bool is_alone = ranks.value_or(std::ssize(gpus)) == 1;
+  for (Gpu& gpu : gpus) gpu = without_our_own(gpu, !is_alone);
+  const auto is_idle = [&](int64_t ordinal) { return gpus[ordinal].used_bytes < one_gibibyte; };
+  std::vector<int64_t> ordinals = in_order(std::ssize(gpus));
+  std::ranges::stable_partition(ordinals, is_idle);
+  std::vector<Gpu> taken;
+  for (const int64_t ordinal : ordinals) {
+    if (ranks == std::ssize(taken)) break;
+    const Gpu& gpu = gpus[ordinal];
+    if (const auto fault = fault_of(gpu, survey, is_alone)) {
+      faults.push_back(*fault);
+      continue;
+    }
+    taken.push_back(gpu);
+    choice.ordinals.push_back(ordinal);
+    if (is_idle(ordinal)) continue;
+    choice.problems.push_back(
+        {"other_process",
+         fmt::format("{} has {} free, and plans are made for that. {}", gpu.label(),
+                     size_text(gpu.free_bytes), holders_text(gpu)),
+         waiting_for(gpu), false});
+  }
+  std::ranges::sort(choice.ordinals);  // Then ranks agree even if a card's load changes meanwhile.
+  return taken;
+}
+
 Problem too_few(int64_t ranks, const std::vector<Gpu>& usable, const Visibility& visibility) {
   return {"bad_ordinal",
           fmt::format("{} need a GPU each, but CUDA shows {}, of which {} can be used.",
@@ -205,39 +241,24 @@ std::string holders_text(const Gpu& gpu) {
 }
 
 GpuChoice choose_gpus(const Survey& survey, const Visibility& visibility, const GpuWish& wish) {
-  GpuChoice choice{.problems = visibility.problems};
+  GpuChoice choice;
   if (const auto problem = driver_problem(survey, wish.torch_cuda))
     choice.problems.push_back(*problem);
   if (survey.driver != Survey::Driver::running) return choice;
 
-  Problems faults;
+  Problems faults = visibility.problems;
   for (const Gpu& gpu : survey.gpus) {
-    if (gpu.uuid.empty() && !gpu.failure.empty() && !visibility.is_listed)
+    const bool may_be_meant = !visibility.is_listed || !visibility.problems.empty();
+    if (gpu.uuid.empty() && !gpu.failure.empty() && may_be_meant)
       faults.push_back(*fault_of(gpu, survey, false));
   }
-  std::vector<Gpu> taken;
-  const bool is_alone = wish.ranks.value_or(std::ssize(visibility.gpus)) == 1;
-  for (int64_t ordinal = 0;
-       ordinal < std::ssize(visibility.gpus) && wish.ranks != std::ssize(taken); ++ordinal) {
-    const Gpu gpu = without_our_own(visibility.gpus[ordinal], !is_alone);
-    if (const auto fault = fault_of(gpu, survey, is_alone)) {
-      faults.push_back(*fault);
-      continue;
-    }
-    taken.push_back(gpu);
-    choice.ordinals.push_back(ordinal);
-    if (gpu.used_bytes < one_gibibyte) continue;
-    choice.problems.push_back(
-        {"other_process",
-         fmt::format("{} has {} free, and plans are made for that. {}", gpu.label(),
-                     size_text(gpu.free_bytes), holders_text(gpu)),
-         waiting_for(gpu), false});
-  }
-
+  const std::vector<Gpu> taken = take_usable(choice, faults, survey, visibility.gpus, wish.ranks);
   const bool enough = std::ssize(taken) >= wish.ranks.value_or(1);
   for (Problem& fault : faults) {
-    fault.blocks = !enough || wish.is_strict;
+    const bool only_for_a_display = enough && fault.cause == "card_too_old";
+    fault.blocks = !enough || (wish.is_strict && !only_for_a_display);
     if (enough) fault.message += " Runs skip it.";
+    if (only_for_a_display) fault.fix = showing_only(taken);
     choice.problems.push_back(fault);
   }
   if (!enough && !taken.empty()) choice.problems.push_back(too_few(*wish.ranks, taken, visibility));

@@ -70,17 +70,33 @@ Visibility as_listed(const std::string& list, const Survey& survey) {
   return found;
 }
 
+Problem start_problem(int error) {
+  constexpr int system_not_ready = 802;
+  constexpr int other_driver = 803;
+  constexpr int no_forward_compatibility = 804;
+  const std::string message = fmt::format("CUDA does not start: cuInit gives error {}.", error);
+  if (error == other_driver || error == no_forward_compatibility) {
+    return {"driver_mismatch", message + " Its library is not that of the loaded driver.",
+            "sudo reboot  # or take cuda-compat out of LD_LIBRARY_PATH"};
+  }
+  return {"driver_failing", message,
+          error == system_not_ready ? "sudo systemctl start nvidia-fabricmanager"
+                                    : "sudo modprobe nvidia_uvm  # or reboot"};
+}
+
 }  // namespace
 
-Visibility visible_gpus(const Survey& survey,
-                        const std::optional<std::vector<std::string>>& uuids) {
+Visibility visible_gpus(const Survey& survey, const cuda::Shown& cuda) {
+  if (cuda.error != 0 && survey.driver == Survey::Driver::running)
+    return {.problems = {start_problem(cuda.error)}};
   const char* list = std::getenv(visible_variable);
   Visibility found = list == nullptr ? Visibility{in_cudas_order(survey)} : as_listed(list, survey);
-  if (!uuids) return found;
+  if (!cuda.gpus) return found;
   std::vector<Gpu> shown;
-  for (const std::string& uuid : *uuids) {
-    const auto gpu = std::ranges::find(survey.gpus, uuid, digits_of);
+  for (const cuda::Shown::Gpu& each : *cuda.gpus) {
+    const auto gpu = std::ranges::find(survey.gpus, each.uuid, digits_of);
     shown.push_back(gpu == survey.gpus.end() ? Gpu{.index = std::ssize(shown)} : *gpu);
+    if (each.is_open_here) shown.back().mode = Gpu::Mode::shared;  // It is ours, if anyone's.
   }
   // A form of entry that CUDA takes and we do not know.
   if (shown.size() > found.gpus.size()) found.problems.clear();

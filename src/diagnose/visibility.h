@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backend/cuda_driver.h"
 #include "diagnose/nvml.h"
 #include "diagnose/problem.h"
 
@@ -12,8 +13,8 @@ struct Visibility {
   Problems problems;
 };
 
-// `uuids` are CUDA's own word, where it gives one. If not, its rules are followed.
-Visibility visible_gpus(const Survey& survey, const std::optional<std::vector<std::string>>& uuids);
+// By CUDA's own word, where it gives one. If not, its rules are followed.
+Visibility visible_gpus(const Survey& survey, const cuda::Shown& cuda);
 
 // Whether the variable hides every GPU on purpose.
 bool gpus_are_hidden();

@@ -49,17 +49,20 @@ bool examine_gpus(Checkup& checkup, const Options& options, Front& front) {
   if (!insists && gpus_are_hidden()) return false;
   Survey& survey = checkup.survey = survey_gpus();
   const bool has_cuda = cuda::Driver::has_gpu(cuda::driver_library);
-  if (survey.driver == Survey::Driver::absent ||
+  const cuda::Shown shown = cuda::Driver::shown(cuda::driver_library);
+  const bool does_without_nvml =
+      survey.driver != Survey::Driver::running && shown.gpus && !shown.gpus->empty();
+  if (does_without_nvml || survey.driver == Survey::Driver::absent ||
       (survey.driver == Survey::Driver::running && survey.gpus.empty())) {
     if (!has_cuda) return insists;
     checkup.visibility.gpus = (survey = survey_by_cuda()).gpus;
   } else {
-    checkup.visibility = visible_gpus(survey, cuda::Driver::visible_uuids(cuda::driver_library));
+    checkup.visibility = visible_gpus(survey, shown);
   }
   const Rank rank = front.rank();
   // A plan may be for more cards than there are.
-  const std::optional<int64_t> ranks =
-      options.call().plans ? std::nullopt : ranks_asked(options, rank);
+  std::optional<int64_t> ranks = ranks_asked(options, rank);
+  if (options.call().plans && ranks) ranks = 1;
   checkup.choice = choose_gpus(survey, checkup.visibility,
                                {ranks, options.command() == Command::doctor && !ranks,
                                 rank.count == rank.local_count, front.torch_cuda_release()});
@@ -67,7 +70,7 @@ bool examine_gpus(Checkup& checkup, const Options& options, Front& front) {
   if (has_cuda || any_blocks(checkup.problems)) return true;
   checkup.problems.push_back(
       {"cuda_library",
-       fmt::format("NVML lists {}, but CUDA's {} is missing or sees none{}.",
+       fmt::format("NVML lists {}, but CUDA's {} is missing{}.",
                    counted(std::ssize(checkup.visibility.gpus), "card"), cuda::driver_library,
                    insists ? "" : ", so runs use the CPU"),
        "docker run --gpus all -e NVIDIA_DRIVER_CAPABILITIES=compute,utility  # or install the "
@@ -129,7 +132,8 @@ Checkup settle_devices(Options& options, Front& front) {
                    name_of(on_gpus || options.flag("bf16") ? DType::bfloat16 : DType::float32));
   }
   if (options.command() != Command::doctor && any_blocks(checkup.problems))
-    fail(Failure::machine, "{}", blocking_text(checkup.problems));
+    fail(Failure::machine, "{}{}", blocking_text(checkup.problems),
+         options.call().plans ? "\nWith --hardware, a plan does not look at this machine." : "");
   if (on_gpus && options.text("dtype") != name_of(DType::bfloat16)) {
     refuse(
         "--dtype float32 is not supported on a GPU, where flash attention needs bfloat16; trained "

@@ -91,7 +91,7 @@ FAULTS = {
     "no such card": (
         [card()] * 2,
         {"variables": {"CUDA_VISIBLE_DEVICES": "1,2,0"}},
-        [],
+        ["--devices=2"],
         "bad_ordinal",
         "shows 1 of this host's 2 cards",
     ),
@@ -106,6 +106,8 @@ FAULTS = {
     "CPU build": ([card()], {"torch_cuda": None}, [], "torch_without_cuda", "scripts/setup"),
     "mismatch": ([], {"start": 18}, [], "driver_mismatch", "reboot"),
     "failing": ([], {"start": 999}, [], "driver_failing", "999"),
+    "no fabric": ([card()], {"cuda": [], "cuda_start": 802}, [], "driver_failing", "fabricmanager"),
+    "other libcuda": ([card()], {"cuda": [], "cuda_start": 803}, [], "driver_mismatch", "803"),
     "no libcuda": ([card()], {}, ["--device=cuda"], "cuda_library", "libcuda.so.1"),
 }
 
@@ -181,6 +183,9 @@ def test_one_mig_instance_and_a_free_exclusive_card_can_be_used(tmp_path):
     cards = [card("H100", instances=[SLICE])]
     assert Machine(tmp_path / "mig", cards, cuda=[SLICE["uuid"]]).doctor()["problems"] == []
     assert Machine(tmp_path / "alone", [card(mode=3)], cuda=[uuid(0)]).doctor()["problems"] == []
+    shared = card(mode=3, processes=[[1, 2**25]])
+    assert Machine(tmp_path / "mps", [shared], cuda=[uuid(0)]).doctor()["problems"] == []
+    assert Machine(tmp_path / "desk", [card(), card("T4")], cuda=[uuid(0), uuid(1)]).doctor()["ok"]
 
 
 @pytest.mark.parametrize(

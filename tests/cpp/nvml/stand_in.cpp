@@ -55,8 +55,8 @@ const char* nvmlErrorString(int /*result*/) { return "GPU is lost"; }
 int nvmlSystemGetDriverVersion(char* to, unsigned room) {
   return write_text(machine()["driver"], to, room);
 }
-int nvmlSystemGetProcessName(unsigned /*id*/, char* to, unsigned room) {
-  return write_text("python\x1b[2J", to, room);
+int nvmlSystemGetProcessName(unsigned id, char* to, unsigned room) {
+  return write_text(id == 1 ? "nvidia-cuda-mps-server" : "python\x1b[2J", to, room);
 }
 int nvmlDeviceGetCount_v2(unsigned* count) {
   return write_value<unsigned>(count, machine()["cards"].size());
@@ -118,7 +118,7 @@ int nvmlDeviceGetP2PStatus(Card /*from*/, Card /*to*/, int /*capability*/, int* 
   return write_value(status, machine().value("peers", true) ? 0 : 1);
 }
 
-int cuInit(unsigned /*flags*/) { return success; }
+int cuInit(unsigned /*flags*/) { return machine().value("cuda_start", success); }
 int cuDeviceGetCount(int* count) {
   return write_value<int>(count, static_cast<int>(machine()["cuda"].size()));
 }
