@@ -1,6 +1,18 @@
 """Fine-tunes Hugging Face language models on long samples, in exactly the memory planned."""
 
-from longtune.commands import chat, doctor, dpo, embed, encode, generate, merge, plan, sft, spin
+from longtune.commands import (
+    chat,
+    doctor,
+    dpo,
+    embed,
+    encode,
+    explain,
+    generate,
+    merge,
+    plan,
+    sft,
+    spin,
+)
 from longtune.errors import (
     DoesNotFitError,
     InputError,
@@ -20,6 +32,7 @@ __all__ = [
     "dpo",
     "embed",
     "encode",
+    "explain",
     "generate",
     "merge",
     "plan",

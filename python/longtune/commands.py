@@ -84,6 +84,11 @@ def doctor(**options: Any) -> Result:
     return run("doctor", {"json": True, **options})
 
 
+def explain(log: str | os.PathLike[str], **options: Any) -> Result:
+    """The `cause` of another trainer's failed run, with its `evidence` and `fix`."""
+    return run("explain", {"json": True, "log": log, **options})
+
+
 def run(command: str, keywords: Mapping[str, Any], *, print_json: bool = False) -> Result:
     options = dict(keywords)
     files = options.pop("config", None) or []

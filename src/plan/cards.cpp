@@ -73,6 +73,14 @@ const CardModel& card_named(std::string_view name) {
       name, fmt::join(all, ", "));
 }
 
+const CardModel* card_holding(int64_t bytes) {
+  const auto distance = [&](const CardModel& model) {
+    return std::abs(static_cast<double>(bytes) / (1 << 30) / model.gibibytes - 1);
+  };
+  const CardModel* nearest = std::ranges::min_element(card_models, {}, distance);
+  return distance(*nearest) < 0.011 ? nearest : nullptr;
+}
+
 const CardModel& model_like(const Card& card) {
   const auto distance = [&](const CardModel& model) {
     const double gibibytes = static_cast<double>(card.total_bytes) / (1 << 30);

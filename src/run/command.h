@@ -7,9 +7,9 @@
 
 namespace longtune {
 
-enum class Command { sft, dpo, spin, embed, chat, generate, encode, merge, doctor };
-inline constexpr std::array<std::string_view, 9> command_names{
-    "sft", "dpo", "spin", "embed", "chat", "generate", "encode", "merge", "doctor"};
+enum class Command { sft, dpo, spin, embed, chat, generate, encode, merge, doctor, explain };
+inline constexpr std::array<std::string_view, 10> command_names{
+    "sft", "dpo", "spin", "embed", "chat", "generate", "encode", "merge", "doctor", "explain"};
 
 // A set of commands, with a bit for each.
 using Commands = uint32_t;

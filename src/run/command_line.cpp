@@ -24,6 +24,7 @@ constexpr std::string_view overview = R"(Usage: longtune COMMAND [CONFIG_FILE] [
   plan ...   Says whether one of those fits this machine, and how.
   merge      Folds an adapter into its model.
   doctor     Says whether this machine can train.
+  explain    Names the cause of another trainer's failed run, from its log.
 
 longtune COMMAND --help lists a command's options.)";
 
@@ -41,8 +42,10 @@ std::string values_of(const Option& option, std::string_view separator) {
 }
 
 std::string help(Call call) {
-  std::string text = fmt::format("Usage: longtune {} [CONFIG_FILE] [--OPTION VALUE]...\n\n{}",
-                                 call.name(), spelling);
+  std::string text = call.command == Command::explain
+                         ? "Usage: longtune explain LOG [--OPTION VALUE]..."
+                         : fmt::format("Usage: longtune {} [CONFIG_FILE] [--OPTION VALUE]...\n\n{}",
+                                       call.name(), spelling);
   for (const OptionGroup& group : option_table()) {
     std::string lines;
     for (const Option& option : group.options) {
@@ -105,6 +108,11 @@ Json parse_command_line(Words words) {
   Json parsed{{"command", name}, {"config_files", Json::array()}, {"options", Json::object()}};
   while (!words.empty()) {
     const std::string word = take_word(words);
+    if (!is_option(word) && call.command == Command::explain) {
+      if (parsed["options"].contains("log")) refuse("{} is a second log. Give one.", shown(word));
+      parsed["options"]["log"] = word;
+      continue;
+    }
     if (!is_option(word)) {
       if (!names_a_config(word)) {
         refuse("{} is no option, no value of one, and no YAML or JSON file.", shown(word));

@@ -15,5 +15,6 @@ Json encode(const Options& options, Front& front, Network& network);
 Json plan_alone(const Options& options, Front& front);
 Json doctor(const Options& options, Front& front);
 Json merge(const Options& options, Front& front);
+Json explain(const Options& options, Front& front);
 
 }  // namespace longtune

@@ -92,6 +92,12 @@ ModelSource::ModelSource(const Options& options, Front& front) : front_(front) {
   model_.emplace(config, has_lora ? std::optional{adapter_.lora} : std::nullopt);
 }
 
+ModelSource::ModelSource(const Options& options, Front& front, const Json& config)
+    : front_(front), is_a_lone_config_(true), config_(std::make_shared<Json>(config)) {
+  model_.emplace(read_model_config({config, std::string{config_file}}),
+                 options.flag("use_peft") ? std::optional{chosen_lora(options)} : std::nullopt);
+}
+
 void ModelSource::find_adapter(const Options& options) {
   if (options.has("adapter")) {
     adapter_folder_ = locate(front_, options.text("adapter"), "", Front::Files::all);
@@ -192,6 +198,7 @@ std::vector<Path> ModelSource::folders() const {
 
 DType ModelSource::stored_dtype() const {
   if (!extras_.merged_adapter.empty()) return DType::float32;
+  if (folder_.empty()) return model().config.stored_dtype;
   try {
     return StoredTensors::of_model(folder_).common_dtype();
   } catch (const Error&) {  // A plan needs no weights, and `open_model` reports what is wrong.

@@ -15,6 +15,8 @@ namespace longtune {
 class ModelSource {
  public:
   ModelSource(const Options& options, Front& front);
+  // With no files at all, which is enough for a plan.
+  ModelSource(const Options& options, Front& front, const Json& config);
 
   const Architecture& model() const { return *model_; }
   const Json& config() const { return *config_; }  // with --rope_scaling in place

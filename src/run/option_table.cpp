@@ -203,6 +203,19 @@ OptionGroup machine_options() {
     Option{"self_test", Type::flag, "false", "Holds the device's kernels against the reference."}.of(for_doctor),
   }};
 }
+
+OptionGroup explain_options() {
+  return {"Explaining a log", set_of(Command::explain), {
+    {"log", Type::text, "", "The failed run's output, or - for standard input. It may stand alone, without --log."},
+    {"model_name_or_path", Type::text, "", "The run's model: a folder, a hub name or a config.json. This and the next four are read from the log if left out."},
+    {"per_device_train_batch_size", Type::integer, "", "Its batch on one device.", 1, most_samples},
+    {"max_length", Type::integer, "", "Its limit on a sample's tokens.", 2, most_tokens},
+    {"devices", Type::integer, "", "Its number of GPUs.", 1, most_devices},
+    {"use_peft", Type::flag, "", "Whether it trained a LoRA adapter."},
+    {"hardware", Type::text, "", "The cards to plan for, such as A40 or 7xA40: those with the log's capacity if left out."},
+    {"json", Type::flag, "false", "Prints the result as one JSON object."},
+  }};
+}
 // clang-format on
 
 // The fewest letters to add, drop or change.
@@ -238,7 +251,7 @@ std::span<const OptionGroup> option_table() {
   static const std::array table{model_options(),    lora_options(),       data_options(),
                                 training_options(), preference_options(), self_play_options(),
                                 encoder_options(),  answer_options(),     output_options(),
-                                machine_options()};
+                                machine_options(),  explain_options()};
   return table;
 }
 

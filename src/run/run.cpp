@@ -38,6 +38,10 @@ Json run_here(const Options& options, Front& front) {
 
 std::string run(std::string_view command, std::string_view options_json, Front& front) {
   Options options{find_call(command), parse_json(options_json, "The options")};
+  if (options.command() == Command::explain) {  // It is about another machine, and opens no device.
+    front.begin(json_text(options.json()));
+    return json_text(explain(options, front));
+  }
   settle_devices(options, front.rank());
   front.begin(json_text(options.json()));
   if (options.call().runs_on_ranks() && options.integer("devices") > front.rank().count) {

@@ -1,0 +1,216 @@
+#include "diagnose/log.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <map>
+
+namespace longtune::logs {
+namespace {
+
+constexpr size_t nowhere = std::string_view::npos;
+
+struct Phrase {
+  Symptom symptom;
+  std::string_view words;
+};
+
+constexpr std::array phrase_table{
+    Phrase{Symptom::allocator_full, "CUDA out of memory"},
+    Phrase{Symptom::allocator_full, "HIP out of memory"},
+    Phrase{Symptom::allocator_full, "OutOfMemoryError: Tried to"},
+    Phrase{Symptom::allocator_full, "OutOfMemoryError: Allocation on"},
+    Phrase{Symptom::driver_full, "CUDA error: out of memory"},
+    Phrase{Symptom::driver_full, "Cuda failure 'out of memory'"},
+    Phrase{Symptom::driver_full, "Cuda failure 2 'out of memory'"},
+    Phrase{Symptom::driver_full, "CUBLAS_STATUS_ALLOC_FAILED"},
+    Phrase{Symptom::no_such_device, "invalid device ordinal"},
+    Phrase{Symptom::no_such_device, "device >= 0 && device < num_gpus"},
+    Phrase{Symptom::shared_device, "Duplicate GPU detected"},
+    Phrase{Symptom::busy_device, "busy or unavailable"},
+    Phrase{Symptom::no_peer_access, "peer access is not supported"},
+    Phrase{Symptom::no_peer_access, "support faster communication broadband via P2P"},
+    Phrase{Symptom::no_peer_access, "peer mapping resources exhausted"},
+    Phrase{Symptom::peer_transport, "transport/p2p.cc"},
+    Phrase{Symptom::first_collective_hung, "timeout: WorkNCCL(SeqNum=1,"},
+    Phrase{Symptom::collective_hung, "collective operation timeout"},
+    Phrase{Symptom::host_full, "DefaultCPUAllocator: can't allocate memory"},
+    Phrase{Symptom::host_full, "DefaultCPUAllocator: not enough memory"},
+    Phrase{Symptom::host_full, "Cannot allocate memory (12)"},
+    Phrase{Symptom::host_full, "[Errno 12] Cannot allocate memory"},
+    Phrase{Symptom::host_full, "out of memory: Killed process"},
+    Phrase{Symptom::host_full, "oom-kill event"},
+    Phrase{Symptom::host_full, "oom_kill event"},
+    Phrase{Symptom::host_full, "invoked oom-killer"},
+    Phrase{Symptom::host_full, "Reason: OOMKilled"},
+    Phrase{Symptom::host_full, "node running low on memory"},
+    Phrase{Symptom::killed, "return code = -9"},
+    Phrase{Symptom::killed, "exitcode: -9"},
+    Phrase{Symptom::killed, "exit code 137"},
+    Phrase{Symptom::killed, "Signal 9 (SIGKILL)"},
+    Phrase{Symptom::killed, "Signals.SIGKILL: 9>."},
+    Phrase{Symptom::killed, "terminated with signal SIGKILL"},
+    Phrase{Symptom::killed, "killed by signal: Killed"},
+    Phrase{Symptom::cancelled, "DUE TO TIME LIMIT"},
+    Phrase{Symptom::cancelled, "DUE TO PREEMPTION"},
+};
+
+// The parts of a long log that name the job are worth keeping too.
+constexpr std::array<std::string_view, 4> setting_phrases{"model_name", "nproc_per_node",
+                                                          "train_batch_size", "max_seq_len"};
+
+std::string_view take_line(std::string_view& text) {
+  const std::string_view line = text.substr(0, text.find('\n'));
+  text.remove_prefix(std::min(line.size() + 1, text.size()));
+  return line;
+}
+
+// Takes `[rank3]:`, `[default3]:` or Slurm's `3: ` off the start of a line.
+std::optional<uint16_t> take_rank(std::string_view& line) {
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 3> forms{
+      {{"[rank", "]:"}, {"[default", "]:"}, {"", ": "}}};
+  for (const auto& [before, after] : forms) {
+    if (!line.starts_with(before)) continue;
+    uint16_t rank = 0;
+    const auto [end, error] = std::from_chars(line.data() + before.size(), line.end(), rank);
+    if (error != std::errc{} || !std::string_view{end, line.end()}.starts_with(after)) continue;
+    line = {end + after.size(), line.end()};
+    return rank;
+  }
+  return {};
+}
+
+// A bar, such as ` 12%|##   | 3/25 [00:07<00:51, 2.3s/it]`, may land inside a message.
+void append_without_bars(std::string& letters, std::string_view line) {
+  constexpr size_t longest_bar = 400;
+  for (size_t bar = line.find("%|"); bar != nowhere; bar = line.find("%|")) {
+    letters += squeezed(line.substr(0, bar - std::min<size_t>(bar, 3)));
+    const size_t end = line.substr(bar, longest_bar).find(']');
+    line.remove_prefix(bar + (end == nowhere ? 2 : end + 1));
+  }
+  letters += squeezed(line);
+}
+
+// Each rank's own output, squeezed. A line with no prefix goes on from the one before.
+std::map<int64_t, std::string> split_by_rank(std::string_view text) {
+  std::map<int64_t, std::string> ranks;
+  int64_t rank = 0;
+  while (!text.empty()) {
+    for (std::string_view line = take_line(text); !line.empty();) {
+      while (const auto named = take_rank(line)) rank = *named;
+      const size_t joined = std::min(line.find("[rank", 1), line.size());
+      append_without_bars(ranks[rank], line.substr(0, joined));
+      line.remove_prefix(joined);
+    }
+  }
+  return ranks;
+}
+
+Event event_at(const Phrase& phrase, std::string_view letters, size_t at) {
+  constexpr size_t longest_traceback = 32 << 10;
+  constexpr size_t without_heading = 2 << 10;
+  constexpr size_t longest_message = 1500;
+  const size_t reach = std::min(at, longest_traceback);
+  const std::string_view before = letters.substr(at - reach, reach);
+  const size_t heading = before.rfind("mostrecentcalllast");
+  const size_t start = heading != nowhere ? heading : reach - std::min(reach, without_heading);
+  Event event{phrase.symptom, phrase.words, read_traceback(before.substr(start))};
+  if (phrase.symptom != Symptom::allocator_full) return event;
+  // A message that was cut short must not borrow the next one's figures.
+  const std::string_view message = letters.substr(at, longest_message);
+  event.memory = read_memory_message(message.substr(0, message.find(squeezed(phrase.words), 1)));
+  return event;
+}
+
+// A shell says no more than `Killed`, or `line 3: 4100 Killed   python train.py`.
+bool shell_says_killed(std::string_view text) {
+  while (!text.empty()) {
+    const std::string_view line = take_line(text);
+    const size_t at = line.find("Killed");
+    if (at == nowhere) continue;
+    const std::string_view before = line.substr(0, at);
+    const std::string_view after = line.substr(at + std::string_view{"Killed"}.size());
+    const bool alone =
+        squeezed(after).empty() && (squeezed(before).empty() || before.ends_with(']'));
+    const bool follows_an_id = at >= 2 && is_digit(line[at - 2]) && after.starts_with("  ");
+    if (alone || follows_an_id) return true;
+  }
+  return false;
+}
+
+Log events_of(std::string_view run) {
+  constexpr int most_of_a_phrase = 8;
+  constexpr size_t most_events = 64;
+  Log log;
+  const std::map<int64_t, std::string> ranks = split_by_rank(run);
+  if (!ranks.empty()) log.ranks_seen = ranks.rbegin()->first + 1;
+  for (const Phrase& phrase : phrase_table) {
+    const std::string words = squeezed(phrase.words);
+    const size_t enough = log.events.size() + most_events;
+    for (const auto& [rank, letters] : ranks) {
+      size_t at = letters.size();
+      for (int count = 0; count < most_of_a_phrase && at > 0 && log.events.size() < enough;
+           ++count) {
+        at = letters.rfind(words, at - 1);
+        if (at == nowhere) break;
+        log.events.push_back(event_at(phrase, letters, at));
+      }
+    }
+  }
+  if (shell_says_killed(run)) log.events.push_back({Symptom::killed, "Killed"});
+  for (const Event& event : log.events)
+    log.ranks_seen = std::max<int64_t>(log.ranks_seen, event.memory.gpu.value_or(0) + 1);
+  return log;
+}
+
+bool starts_a_run(std::string_view line) {
+  if (const size_t prompt = line.find("$ "); prompt != nowhere) line.remove_prefix(prompt + 2);
+  const std::array launchers{"torchrun ", "accelerate launch ", "deepspeed ", "python ",
+                             "python3 "};
+  return contains(line, "cmd = ") ||
+         (contains(line, ".py") &&
+          std::ranges::any_of(launchers, [&](const char* one) { return line.starts_with(one); }));
+}
+
+// People append one attempt to another. The list goes from the last to the first.
+std::vector<std::string_view> runs_of(std::string_view text) {
+  constexpr size_t most_runs = 64;
+  std::vector<const char*> starts{text.data()};
+  for (std::string_view rest = text; !rest.empty();) {
+    const std::string_view line = take_line(rest);
+    if (starts_a_run(line)) starts.push_back(line.data());
+  }
+  if (starts.size() > most_runs) starts.erase(starts.begin() + 1, starts.end() - most_runs + 1);
+  std::vector<std::string_view> runs;
+  for (const char* end = text.end(); !starts.empty(); starts.pop_back()) {
+    runs.emplace_back(starts.back(), end);
+    end = starts.back();
+  }
+  return runs;
+}
+
+}  // namespace
+
+Log read_log(const Source& source) {
+  std::vector<std::string_view> phrases{setting_phrases.begin(), setting_phrases.end()};
+  for (const Phrase& phrase : phrase_table) phrases.push_back(phrase.words);
+  const std::string text = excerpt_of(source, phrases);
+
+  // A launcher prints a command of its own, so settings reach back to the failure before.
+  Log log;
+  std::string_view settings = text;
+  for (const std::string_view run : runs_of(text)) {
+    Log found = events_of(run);
+    if (found.events.empty()) continue;
+    if (!log.events.empty()) {
+      settings = {run.end(), settings.end()};
+      break;
+    }
+    log = std::move(found);
+    settings = {settings.begin(), run.end()};
+  }
+  log.settings = read_settings(settings);
+  return log;
+}
+
+}  // namespace longtune::logs

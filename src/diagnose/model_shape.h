@@ -1,0 +1,44 @@
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "format/json.h"
+
+namespace longtune::logs {
+
+// As much of a model as its tensors' sizes depend on, for any family.
+struct ModelShape {
+  int64_t vocabulary = 0;
+  int64_t hidden = 0;
+  int64_t intermediate = 0;
+  int64_t layers = 0;
+  int64_t heads = 0;
+  int64_t key_heads = 0;
+  int64_t head_dim = 0;
+  bool tied = false;
+  int64_t mlp_matrices = 3;  // of a layer, over all experts
+
+  // Without biases, which are too few to show in a printed size.
+  double layer_parameters() const;
+  double parameters() const;
+};
+
+ModelShape read_shape(const Fields& file);
+
+// A well-known model, whose shape needs no download.
+struct PublicModel {
+  std::string_view name;  // on the hub, without an ending such as -Instruct
+  std::string_view model_type;
+  ModelShape shape;
+
+  // Enough of a config.json for a plan.
+  Json config() const;
+};
+
+std::span<const PublicModel> public_models();
+
+// The one that a hub name or a path seems to be a copy or a fine-tune of, or null.
+const PublicModel* public_model_like(std::string_view name);
+
+}  // namespace longtune::logs
