@@ -5,6 +5,8 @@
 #include <charconv>
 #include <map>
 
+#include "plan/hardware.h"
+
 namespace longtune::logs {
 namespace {
 
@@ -97,7 +99,7 @@ std::map<int64_t, std::string> split_by_rank(std::string_view text) {
   int64_t rank = 0;
   while (!text.empty()) {
     for (std::string_view line = take_line(text); !line.empty();) {
-      while (const auto named = take_rank(line)) rank = *named;
+      while (const auto named = take_rank(line)) rank = std::min(int64_t{*named}, most_devices - 1);
       const size_t joined = std::min(line.find("[rank", 1), line.size());
       append_without_bars(ranks[rank], line.substr(0, joined));
       line.remove_prefix(joined);
@@ -138,29 +140,34 @@ bool shell_says_killed(std::string_view text) {
   return false;
 }
 
-Log events_of(std::string_view run) {
+struct Failures {
+  std::vector<Event> events;
+  int64_t ranks_seen = 1;
+};
+
+Failures failures_of(std::string_view run) {
   constexpr int most_of_a_phrase = 8;
   constexpr size_t most_events = 64;
-  Log log;
+  Failures found;
   const std::map<int64_t, std::string> ranks = split_by_rank(run);
-  if (!ranks.empty()) log.ranks_seen = ranks.rbegin()->first + 1;
+  if (!ranks.empty()) found.ranks_seen = ranks.rbegin()->first + 1;
   for (const Phrase& phrase : phrase_table) {
     const std::string words = squeezed(phrase.words);
-    const size_t enough = log.events.size() + most_events;
+    const size_t enough = found.events.size() + most_events;
     for (const auto& [rank, letters] : ranks) {
       size_t at = letters.size();
-      for (int count = 0; count < most_of_a_phrase && at > 0 && log.events.size() < enough;
+      for (int count = 0; count < most_of_a_phrase && at > 0 && found.events.size() < enough;
            ++count) {
         at = letters.rfind(words, at - 1);
         if (at == nowhere) break;
-        log.events.push_back(event_at(phrase, letters, at));
+        found.events.push_back(event_at(phrase, letters, at));
       }
     }
   }
-  if (shell_says_killed(run)) log.events.push_back({Symptom::killed, "Killed"});
-  for (const Event& event : log.events)
-    log.ranks_seen = std::max<int64_t>(log.ranks_seen, event.memory.gpu.value_or(0) + 1);
-  return log;
+  if (shell_says_killed(run)) found.events.push_back({Symptom::killed, "Killed"});
+  for (const Event& event : found.events)
+    found.ranks_seen = std::max<int64_t>(found.ranks_seen, event.memory.gpu.value_or(0) + 1);
+  return found;
 }
 
 bool starts_a_run(std::string_view line) {
@@ -197,19 +204,21 @@ Log read_log(const Source& source) {
   const std::string text = excerpt_of(source, phrases);
 
   // A launcher prints a command of its own, so settings reach back to the failure before.
-  Log log;
+  Failures last;
   std::string_view settings = text;
   for (const std::string_view run : runs_of(text)) {
-    Log found = events_of(run);
+    Failures found = failures_of(run);
     if (found.events.empty()) continue;
-    if (!log.events.empty()) {
+    if (!last.events.empty()) {
       settings = {run.end(), settings.end()};
       break;
     }
-    log = std::move(found);
+    last = std::move(found);
     settings = {settings.begin(), run.end()};
   }
-  log.settings = read_settings(settings);
+  Log log{read_settings(settings), std::move(last.events)};
+  log.settings.devices_are_a_minimum = !log.settings.devices;
+  if (!log.settings.devices) log.settings.devices = last.ranks_seen;
   return log;
 }
 

@@ -34,7 +34,6 @@ struct Event {
 struct Log {
   Settings settings;
   std::vector<Event> events;  // the last few of each symptom, rank by rank
-  int64_t ranks_seen = 1;     // the run had at least so many
 };
 
 // Takes any bytes, and any number of them.

@@ -7,6 +7,7 @@
 
 #include "diagnose/log_excerpt.h"
 #include "diagnose/model_shape.h"
+#include "plan/hardware.h"
 
 namespace longtune::logs {
 namespace {
@@ -24,8 +25,11 @@ std::string_view value_in(std::string_view text) {
   text = text.substr(0, longest_value);
   const size_t start = text.find_first_not_of(" =:,'\"");
   if (start == std::string_view::npos || text[start] == '-') return {};
-  const bool is_quoted = start > 1 && (text[start - 1] == '\'' || text[start - 1] == '"');
-  const std::string ends = is_quoted ? std::string{text[start - 1], '\n'} : " \n,'\")]}";
+  // A quote right after the name closes the name's own.
+  const size_t mark = text.substr(0, start).find_last_not_of(' ');
+  const bool is_quoted =
+      mark != std::string_view::npos && mark > 0 && contains("'\"", text.substr(mark, 1));
+  const std::string ends = is_quoted ? std::string{text[mark], '\n'} : " \n,'\")]}";
   return text.substr(start, text.find_first_of(ends, start) - start);
 }
 
@@ -109,7 +113,7 @@ std::string mentioned_model(std::string_view text) {
 }
 
 std::optional<int64_t> devices_of(const Assignments& given) {
-  constexpr int64_t most = 4096;
+  constexpr int64_t most = most_devices;
   if (const auto a_host = given.count({"--nproc_per_node", "--num_gpus", "NPROC_PER_NODE"}, most))
     return std::min(*a_host * given.count({"--nnodes", "--num_nodes"}, most).value_or(1), most);
   return given.count({"num_processes", "dist_world_size", "world_size", "WORLD_SIZE"}, most);

@@ -14,6 +14,7 @@ struct Settings {
   std::optional<int64_t> eval_batch;
   std::optional<int64_t> length;
   std::optional<int64_t> devices;
+  bool devices_are_a_minimum = false;  // taken from the ranks that happen to show
   // As the user's trainer spells them.
   std::string_view batch_option = "per_device_train_batch_size";
   std::string_view length_option = "max_length";

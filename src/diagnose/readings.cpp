@@ -36,7 +36,8 @@ std::string where(const Case& failure, std::string_view doing) {
   std::string_view clue = failure.event.traceback.clue;
   if (clue.starts_with("in ")) clue.remove_prefix(3);
   if (clue.ends_with('(')) clue.remove_suffix(1);
-  return fmt::format("The traceback ends {} ({}).", doing, clue.substr(0, clue.find('"')));
+  return fmt::format("The traceback ends {}: it shows \"{}\".", doing,
+                     clue.substr(0, clue.find('"')));
 }
 
 // For an error whose words are the evidence.
@@ -55,7 +56,7 @@ std::optional<Solution> solve_for_any_model(Activation tensor, Printed request, 
     std::optional<Solution> found = solve(tensor, request, model.shape, stated);
     if (!found || found->match != Match::stated) continue;
     if (tensor != Activation::mask)
-      found->arithmetic += fmt::format(", if the model is like {} in this", model.name);
+      found->arithmetic += fmt::format(", if the model is like {}", model.name);
     return found;
   }
   return {};
@@ -94,13 +95,16 @@ Reading read_activation(const Case& failure, Activation tensor, std::optional<Si
   Reading reading{at_its_site ? likely : strength::none};
   if (found) {
     reading = {strength_of(failure, tensor, found->match, at_its_site), {found->arithmetic + "."}};
-    if (stated.batch || tensor != Activation::logits) reading.length = found->length;
+    if (stated.batch) reading.length = found->length;
     if (found->match < Match::stated && found->length != stated.length) {
       reading.evidence.push_back(
           stated.length ? fmt::format("The length is solved from the size; the limit was {}.",
                                       grouped(*stated.length))
-                        : "The tokens are solved from the size.");
+                        : "The length is solved from the size.");
     }
+    if (!stated.batch && tensor != Activation::logits && tensor != Activation::mlp)
+      reading.evidence.emplace_back(
+          "The batch is a guess: more samples, and shorter, are as large.");
   }
   if (at_its_site) reading.evidence.push_back(where(failure, doing));
   if (is_last_straw(memory)) {
@@ -145,7 +149,7 @@ std::optional<std::string> piece_of_the_model(const Case& failure) {
   if (request->bytes < 512 * mib || std::fmod(request->bytes, 64 * mib) == 0) return {};
   for (const PublicModel& model : public_models()) {
     if (const auto text = as_parameters(*request, model.shape, devices))
-      return fmt::format("{}, if the model is like {} in this.", *text, model.name);
+      return fmt::format("{}, if the model is like {}.", *text, model.name);
   }
   return {};
 }
@@ -181,7 +185,8 @@ Reading read_attention_scores(const Case& failure) {
 Reading read_attention_workspace(const Case& failure) {
   if (!site_is_open(failure)) return {};
   Reading reading = read_activation(failure, Activation::workspace, {}, "");
-  if (site_of(failure) == Site::backward) reading.evidence.push_back(where(failure, "in backward"));
+  if (site_of(failure) == Site::backward)
+    reading.evidence.emplace_back("The traceback ends in backward.");
   return reading;
 }
 
@@ -220,7 +225,9 @@ Reading read_model_states(const Case& failure) {
   if (share > 1 && piece && may_be_weights) {
     add(site_is_open(failure) ? likely + 10 : certain, sentence);
   } else if (share > 0.6 && is_last_straw(memory)) {
-    add(share > 1 ? likely : possible + 18, sentence);
+    const bool may_be_shared_further = failure.settings.devices_are_a_minimum &&
+                                       (failure.settings.fsdp || failure.settings.deepspeed);
+    add(share > 1 && !may_be_shared_further ? likely : possible + 18, sentence);
   } else if (share > 1 || reading.strength >= likely) {
     add(lead, sentence);
   }
@@ -241,7 +248,7 @@ Reading read_optimizer_step(const Case& failure) {
 
 Reading read_ddp_replica(const Case& failure) {
   if (!failed_at(failure, Site::replica)) return {};
-  Reading reading{certain,
+  Reading reading{failure.event.memory.request ? certain : likely,
                   {where(failure, "where DDP gives each card a whole copy of the gradients")}};
   if (failure.shape && !failure.settings.lora) {
     const double parameters = std::min(failure.shape->parameters(), 1e18);
@@ -319,7 +326,7 @@ Reading read_device_busy(const Case& failure) {
                            "the card is in exclusive mode and taken, or is out of order");
   if (site_of(failure) == Site::weights) {
     reading.evidence.push_back(
-        where(failure, "where weights are loaded, and there every rank tends to open card 0"));
+        where(failure, "where weights are loaded, which every rank tends to do on card 0"));
   }
   return reading;
 }

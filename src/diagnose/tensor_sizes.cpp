@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <bit>
 #include <cmath>
 #include <vector>
 
@@ -104,7 +105,11 @@ std::optional<std::pair<Match, int64_t>> length_for(const Formula& formula, Prin
   const bool in_blocks = formula.tensor == Activation::workspace;
   for (const int64_t step : {4096, 1024, 512, in_blocks ? 64 : 1000}) {
     const int64_t length = most / step * step;
-    if (length < least) continue;
+    // Batches and lengths are mostly powers of two, or small multiples of one.
+    const bool is_usual =
+        length >> std::countr_zero(static_cast<uint64_t>(length | longest_sample)) <= 7;
+    if (length < least || !(is_usual || in_blocks || (step == 1000 && length <= 100 * step)))
+      continue;
     const double gap = formula.bytes(length + step) - formula.bytes(length);
     const double chance = tries * (2 * request.error + 2 * mib) / gap;
     return {{chance < remarkable ? Match::round : plain, length}};
@@ -141,7 +146,7 @@ std::optional<Solution> solve(Activation tensor, Printed request, const ModelSha
       const bool is_exact = found->second + 1 == stated.length || found->first >= Match::round;
       best = {found->first, found->second,
               fmt::format("{} = {}{}", bytes_text(request.bytes),
-                          is_exact || !formula.is_linear() ? "" : "about ",
+                          is_exact || tensor == Activation::workspace ? "" : "about ",
                           formula.text(found->second))};
     }
   }

@@ -35,19 +35,19 @@ Log log_at(const std::string& path) {
   });
 }
 
-void apply_options(Log& log, const Options& options) {
-  Settings& settings = log.settings;
+void apply_options(Settings& settings, const Options& options) {
   if (options.has("model_name_or_path")) settings.model = options.text("model_name_or_path");
   if (options.has("per_device_train_batch_size"))
     settings.batch = options.integer("per_device_train_batch_size");
   if (options.has("max_length")) settings.length = options.integer("max_length");
   if (options.has("use_peft")) settings.lora = options.flag("use_peft");
-  if (options.has("hardware")) {
-    const int64_t devices = named_hardware(options.text("hardware")).crew.devices;
-    if (is_digit(options.text("hardware").front())) settings.devices = devices;
+  std::optional<int64_t> devices = options.optional_integer("devices");
+  if (const std::string cards = options.text("hardware"); !cards.empty()) {
+    const int64_t count = named_hardware(cards).crew.devices;
+    if (!devices && (count > 1 || squeezed(cards).starts_with("1x"))) devices = count;
   }
-  if (options.has("devices")) settings.devices = options.integer("devices");
-  if (!settings.devices) settings.devices = std::min(log.ranks_seen, most_devices);
+  if (devices) settings.devices = devices;
+  settings.devices_are_a_minimum = settings.devices_are_a_minimum && !devices;
 }
 
 // Where the hub's client would have put the config of this name.
@@ -111,10 +111,10 @@ std::optional<FoundModel> model_from_log(const std::string& name) {
   return like == nullptr ? std::nullopt : std::optional{model_of(*like)};
 }
 
-std::string sft_command(const Options& job) {
-  std::string command = "longtune sft";
-  for (const std::string& word : job.words_for({Command::sft})) command += " " + shell_word(word);
-  return command + " --dataset_name DATA";
+std::string command_for(Call call, const Options& job) {
+  std::string command = "longtune " + call.name();
+  for (const std::string& word : job.words_for(call)) command += " " + shell_word(word);
+  return call.plans ? command : command + " --dataset_name DATA";
 }
 
 // The search alone: choosing the fastest layout can take seconds, and is left to `plan`.
@@ -137,7 +137,7 @@ Json plan_on(const Hardware& hardware, const Options& job, const Json& config, F
             {"use_peft", job.flag("use_peft")},
             {"longest_length", search.longest_length()},
             {"fits_with", nullptr},
-            {"command", fits ? Json(sft_command(job)) : Json{}}};
+            {"command", command_for({Command::sft, !fits}, job)}};
   if (fits) return plan;
   const std::array<std::pair<const char*, Json>, 2> changes{
       {{"--offload disk", {{"offload", "disk"}}}, {"--use_peft", {{"use_peft", true}}}}};
@@ -146,7 +146,7 @@ Json plan_on(const Hardware& hardware, const Options& job, const Json& config, F
     const ModelSource changed_source{changed, front, config};
     if (!search_for(changed, changed_source, hardware).any_fits()) continue;
     plan["fits_with"] = words;
-    plan["command"] = sft_command(changed);
+    plan["command"] = command_for({Command::sft}, changed);
     break;
   }
   return plan;
@@ -160,9 +160,8 @@ Hardware hardware_of(const Options& options, const MemoryMessage& memory, int64_
     if (capacity == 0) refuse("The log does not show the card. Name it with --hardware.");
     const CardModel* card = card_holding(capacity);
     if (card == nullptr) {
-      refuse(
-          "No card that longtune knows has {}; it needs Ampere or newer. Name one with --hardware.",
-          size_text(capacity));
+      refuse("None of the cards that longtune knows has {}. Name one with --hardware.",
+             size_text(capacity));
     }
     name = card->name;
   }
@@ -186,7 +185,8 @@ Json plan_for(const Options& options, const Settings& settings, const Diagnosis&
   Json job{{"model_name_or_path", is_nameless ? "MODEL" : settings.model},
            {"max_length", std::max<int64_t>(length.value_or(usual_length), 2)},
            {"per_device_train_batch_size", settings.batch.value_or(1)},
-           {"devices", *settings.devices}};
+           {"devices", *settings.devices},
+           {"hardware", fmt::format("{}x{}", *settings.devices, hardware.name)}};
   if (settings.lora) job["use_peft"] = true;
   Json plan = plan_on(hardware, Options{{Command::sft, true}, job}, model->config, front);
   plan["length_is_assumed"] = !length;
@@ -196,10 +196,10 @@ Json plan_for(const Options& options, const Settings& settings, const Diagnosis&
 std::string plan_lines(const Json& plan) {
   const auto number = [&](const char* key) { return plan.at(key).get<int64_t>(); };
   std::string text = fmt::format(
-      "  {} at {}{} {} on {} x {} ({} each), with an assumed {} on the host.",
+      "  {} at {}{} {} on {} like the {} ({}), with an assumed {} on the host.",
       plan.at("use_peft") == true ? "LoRA" : "A full fine-tune",
       plan.at("length_is_assumed") == true ? "an assumed " : "", counted(number("length"), "token"),
-      plan.at("fits") == true ? "fits" : "does not fit", number("devices"),
+      plan.at("fits") == true ? "fits" : "does not fit", counted(number("devices"), "card"),
       plan.at("card").get<std::string>(), size_text(number("capacity_bytes")),
       size_text(number("host_bytes")));
   if (number("longest_length") > 0)
@@ -207,7 +207,7 @@ std::string plan_lines(const Json& plan) {
                         counted(number("longest_length"), "token"));
   if (!plan.at("fits_with").is_null())
     text += fmt::format("\n  It fits with {}.", plan.at("fits_with").get<std::string>());
-  if (plan.at("command").is_null()) return text;
+
   return text + "\n    " + plan.at("command").get<std::string>();
 }
 
@@ -219,7 +219,8 @@ std::string job_line(const Settings& settings, const std::optional<FoundModel>& 
   if (settings.batch) parts.push_back(fmt::format("batch {}", *settings.batch));
   if (settings.length) parts.push_back("up to " + counted(*settings.length, "token"));
   if (settings.lora) parts.emplace_back("LoRA");
-  parts.push_back(counted(*settings.devices, "device"));
+  parts.push_back((settings.devices_are_a_minimum ? "at least " : "") +
+                  counted(*settings.devices, "device"));
   return fmt::format("{}", fmt::join(parts, ", "));
 }
 
@@ -259,7 +260,7 @@ Json job_json(const Settings& settings) {
 Json explain_log(const Options& options, Front& front) {
   if (!options.has("log")) refuse("Name the log: longtune explain LOG, or - for standard input.");
   Log log = log_at(options.text("log"));
-  apply_options(log, options);
+  apply_options(log.settings, options);
   const Settings& settings = log.settings;
   const std::optional<FoundModel> model = options.has("model_name_or_path")
                                               ? model_from_option(settings.model, front)
