@@ -1,0 +1,350 @@
+"""Explaining other trainers' logs, made here from shapes and PyTorch's message formats."""
+
+import json
+import math
+import random
+import shlex
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+import longtune
+from longtune import hub
+from shapes import SHAPES, write_config
+
+MIB, GIB = 2**20, 2**30
+
+FORMATS = {
+    "cached": "CUDA out of memory. Tried to allocate {request} (GPU 0; {capacity} total capacity; "
+    "{allocated} already allocated; {free} free; {unused} cached)",
+    "reserved": "CUDA out of memory. Tried to allocate {request} (GPU 0; {capacity} total "
+    "capacity; {allocated} already allocated; {free} free; {reserved} reserved in total by "
+    "PyTorch)",
+    "misspelled": "CUDA out of memory. Tried to allocate {request}. GPU 0 has a total capacty of "
+    "{capacity} of which {free} is free. Process 7 has {process} memory in use. Of the allocated "
+    "memory {allocated} is allocated by PyTorch, and {unused} is reserved by PyTorch but "
+    "unallocated.",
+    "current": "CUDA out of memory. Tried to allocate {request}. GPU  has a total capacity of "
+    "{capacity} of which {free} is free. Including non-PyTorch memory, this process has {process} "
+    "memory in use. Of the allocated memory {allocated} is allocated by PyTorch, with 46.00 MiB "
+    "allocated in private pools (e.g., CUDA Graphs), and {unused} is reserved by PyTorch but "
+    "unallocated.",
+    "asynchronous": "Allocation on device 0 would exceed allowed memory. (out of memory)\n"
+    "Currently allocated     : {allocated}\nRequested               : {request}\n"
+    "Device limit            : {capacity}\nFree (according to CUDA): {free}",
+}
+
+BACKWARD = ("torch/autograd/__init__.py", "backward")
+LOSS = ("torch/nn/functional.py", "cross_entropy")
+EVALUATION = ("transformers/trainer.py", "evaluation_loop")
+
+
+def printed(size):
+    return f"{size / GIB:.2f} GiB" if size > GIB else f"{size / MIB:.2f} MiB"
+
+
+def out_of_memory(request, form="current", capacity=44.35 * GIB, unused=200 * MIB, others=0):
+    request = math.ceil(request / (2 * MIB)) * 2 * MIB
+    free = min(request / 2, GIB)
+    process = capacity - free - others
+    reserved = process - 500 * MIB
+    sizes = {"request": request, "capacity": capacity, "free": free, "process": process}
+    sizes |= {"reserved": reserved, "unused": unused, "allocated": reserved - unused}
+    texts = {name: printed(size) for name, size in sizes.items()}
+    return "torch.OutOfMemoryError: " + FORMATS[form].format(**texts)
+
+
+def traceback(error, *frames):
+    lines = [f'  File "lib/{file}", line 12, in {function}' for file, function in frames]
+    return "\n".join(["Traceback (most recent call last):", *lines, error, ""])
+
+
+def launch(batch=2, length=6000, devices=4, model="meta-llama/Llama-3.1-8B", more=""):
+    return (
+        f"$ torchrun --nproc_per_node={devices} train.py --model_name_or_path {model} \\\n"
+        f"  --per_device_train_batch_size {batch} --max_seq_length {length} {more}\n"
+    )
+
+
+def logits(tokens=12000):
+    return tokens * 128256 * 4
+
+
+def ranked(text, rank):
+    return "".join(f"[rank{rank}]: {line}\n" for line in text.splitlines())
+
+
+@pytest.fixture(autouse=True)
+def no_hub(monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(hub, "download", lambda *_, **__: pytest.fail("It asked the hub."))
+
+
+@pytest.fixture
+def write(tmp_path):
+    def to_file(log, name="run.log"):
+        (tmp_path / name).write_bytes(log if isinstance(log, bytes) else log.encode())
+        return tmp_path / name
+
+    return to_file
+
+
+@pytest.fixture
+def explain(write):
+    return lambda log, **options: longtune.explain(log=write(log), **options)
+
+
+@pytest.mark.parametrize(
+    ("cause", "size", "frame", "arithmetic"),
+    [
+        ("logits", logits(), BACKWARD, "12,000 tokens (2 samples of 6,000) x 128,256 words x 4"),
+        ("logits", logits(7001), LOSS, "The length is solved"),
+        ("attention_scores", 2 * 32 * 6000**2 * 4, ("f.py", "softmax"), "32 heads x 6,000 x 6,000"),
+        ("attention_workspace", 2 * 32 * 6016 * 128 * 4 * 189, BACKWARD, "(2 x 6,016 / 64 + 1)"),
+        (
+            "attention_mask",
+            2 * 30000**2 * 2,
+            ("m.py", "_update_causal_mask"),
+            "16-bit attention mask",
+        ),
+        ("mlp_activation", 65536 * 14336 * 2, ("f.py", "silu"), "x 14,336 MLP units x 2 bytes"),
+        ("model_states", 4096 * 14336 * 4, ("module.py", "_apply"), "8,030,261,248 parameters"),
+        ("optimizer_step", 8030261248, ("torch/optim/adamw.py", "step"), "share of the model"),
+        ("ddp_replica", 112 * MIB, ("distributed.py", "_ddp_init_helper"), "x (2 + 2) bytes"),
+    ],
+)
+@pytest.mark.parametrize("form", FORMATS)
+def test_each_tensor_is_named_in_each_format(explain, form, cause, size, frame, arithmetic):
+    report = explain(launch() + traceback(out_of_memory(size, form), frame))
+    assert report["cause"] == cause
+    assert arithmetic in report["evidence"]
+    assert report["confidence"] in ("likely", "certain")
+    assert report["fix"]
+    assert report["more_gpus"]
+
+
+@pytest.mark.parametrize("frame", [LOSS, ("trainer_pt_utils.py", "nested_concat")])
+def test_an_evaluations_logits_are_a_cause_of_their_own(explain, frame):
+    report = explain(launch() + traceback(out_of_memory(logits(30000)), EVALUATION, frame))
+    assert report["cause"] == "eval_logits"
+
+
+@pytest.mark.parametrize("form", [form for form in FORMATS if form != "asynchronous"])
+@pytest.mark.parametrize(
+    ("cause", "held"),
+    [
+        ("other_process", {"others": 30 * GIB}),
+        ("fragmentation", {"unused": 10 * GIB}),
+        ("unknown", {}),  # The process that is listed by a foreign id is our own.
+    ],
+)
+def test_it_asks_who_filled_the_card(explain, form, cause, held):
+    assert explain(traceback(out_of_memory(300 * MIB, form, **held)))["cause"] == cause
+
+
+def test_a_small_request_blames_states_that_cannot_fit(explain):
+    log = traceback(out_of_memory(112 * MIB), ("f.py", "silu"))
+    assert explain(launch() + log)["cause"] == "model_states"
+    assert explain(launch(more="--use_peft") + log)["cause"] == "mlp_activation"
+
+
+@pytest.mark.parametrize(
+    ("cause", "log"),
+    [
+        ("bad_ordinal", "RuntimeError: CUDA error: invalid device ordinal"),
+        ("bad_ordinal", "Duplicate GPU detected : rank 2 and rank 0 both on CUDA device 1000"),
+        ("device_busy", "CUDA error: all CUDA-capable devices are busy or unavailable"),
+        ("nccl_p2p", "NCCL WARN Cuda failure 'peer access is not supported between these two'"),
+        ("nccl_p2p", "Watchdog caught collective operation timeout: WorkNCCL(SeqNum=1, OpType="),
+        ("unknown", "Watchdog caught collective operation timeout: WorkNCCL(SeqNum=150, OpType="),
+        ("host_ram", "failed (exitcode: -9) local_rank: 0"),
+        ("host_ram", "Loading shards\nKilled\n"),
+        ("host_ram", "run.sh: line 3:  4100 Killed                  python train.py"),
+        ("host_ram", "slurmstepd: error: Detected 1 oom_kill event in StepId=5.0"),
+        ("host_ram", traceback("CUDA error: out of memory", ("stage3.py", "pin_memory"))),
+        ("unknown", "JOB 5 CANCELLED DUE TO TIME LIMIT\nfailed (exitcode: -9)"),
+        ("unknown", "Killed two birds with one stone"),
+        ("other_process", traceback("CUDA error: out of memory", ("c10d.py", "barrier"))),
+        ("unknown", "RuntimeError: CUDA error: out of memory"),
+        ("unknown", traceback("KeyError: 'logits'", LOSS)),
+    ],
+)
+def test_errors_without_a_size(explain, cause, log):
+    assert explain(log)["cause"] == cause
+
+
+def test_the_first_failure_explains_those_that_follow(explain):
+    later = "collective operation timeout: WorkNCCL(SeqNum=1,\nfailed (exitcode: -9)\n"
+    assert explain(traceback(out_of_memory(logits()), LOSS) + later)["cause"] == "logits"
+    assert explain(traceback(out_of_memory(logits())) + later)["cause"] == "unknown"
+
+
+def test_the_last_failed_attempt_counts(explain):
+    first = launch(devices=9, more="--use_peft") + "CUDA error: invalid device ordinal\n"
+    second = launch() + traceback(out_of_memory(logits()), BACKWARD)
+    report = explain(first + second + launch(batch=1))
+    assert report == explain(second)
+
+
+def test_a_solved_size_alone_proves_nothing(explain):
+    report = explain(traceback(out_of_memory(logits(7001))), model_name_or_path="Qwen/Qwen3-8B")
+    assert (report["cause"], report["confidence"]) == ("unknown", "none")
+    assert report["second_reading"]["confidence"] == "unproven"
+
+
+def test_one_size_can_be_two_tensors(explain):
+    report = explain(launch(1, 4096) + traceback(out_of_memory(logits(4096)), LOSS))
+    assert report["cause"] == "logits"
+    report = explain(launch(1, 4096, more="--use_peft") + traceback(out_of_memory(logits(4096))))
+    assert (report["cause"], report["second_reading"]["cause"]) == ("logits", "model_states")
+    assert "the embedding matrix" in report["second_reading"]["evidence"]
+
+
+def interleaved(text):
+    other = ranked(traceback("Connection closed", ("torch/optim/adamw.py", "step")), 1)
+    own = ranked(text, 0).splitlines(keepends=True)
+    return "".join(own[:-1]) + other + own[-1]
+
+
+DAMAGE = {
+    "interleaved": interleaved,
+    "joined": lambda text: ranked(text, 3).replace("\n", " "),
+    "wrapped": lambda text: "\n".join(textwrap.fill(line, 31) for line in text.splitlines()),
+    "wrapped in words": lambda text: "\n".join(text[at : at + 7] for at in range(0, len(text), 7)),
+    "coloured": lambda text: text.replace(" ", " \x1b[1;31m").replace(".", "\x1b[0m."),
+    "a bar": lambda text: text.replace("allocate ", "allocate \r 12%|█▏ | 3/25 [00:07<00:51]", 1),
+    "cut short": lambda text: text[: text.index("is free")],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_log_reads_the_same(explain, damage):
+    failure = traceback(out_of_memory(logits()), LOSS)
+    assert explain(launch() + DAMAGE[damage](failure)) == explain(launch() + failure)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_a_log_from_windows_reads_the_same(explain, encoding):
+    log = launch() + traceback(out_of_memory(logits()), LOSS)
+    assert explain(log.replace("\n", "\r\n").encode(encoding)) == explain(log)
+
+
+@pytest.mark.parametrize("filler", ["step 12, loss 1.5\n", "x"])
+@pytest.mark.parametrize("shift", [-300, -190, -150, 0])
+def test_a_failure_is_found_anywhere_in_a_long_log(explain, filler, shift):
+    failure = traceback(out_of_memory(logits()), LOSS)
+    noise = filler * MIB
+    log = (launch() + noise)[: MIB + 80 + shift] + failure + noise[:MIB]
+    assert explain(log) == explain(launch() + failure)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "['python', 'a.py', '--model_name', 'm/Qwen3-8B', '--batch-size', '3', '--max_len=70']",
+        "Namespace(model_id='m/Qwen3-8B', micro_batch_size=3, cutoff_len=70, max_length=20)",
+        '{"base_model": "m/Qwen3-8B", "micro_batch_size": 3, "sequence_len": 70}',
+        "hub/models--m--Qwen3-8B/snapshots\nper_device_train_batch_size=3,\nmax_seq_length: 70",
+        "Loading m/Qwen3-8B.\n--batch_size_training 3 --context_length 70",
+    ],
+)
+def test_the_job_is_read_from_the_log(explain, settings):
+    job = explain(settings)["job"]
+    assert list(job.values())[:3] == ["m/Qwen3-8B", 3, 70]
+
+
+def test_options_win_over_the_log(explain, tmp_path):
+    config = write_config(tmp_path, "deepseek-llm-7b")
+    options = {"per_device_train_batch_size": 3, "max_length": 5000, "devices": 7, "use_peft": True}
+    log = launch() + traceback(out_of_memory(15000 * 102400 * 4), BACKWARD)
+    report = explain(log, model_name_or_path=config, **options)
+    assert report["job"] == {"model_name_or_path": str(config), **options}
+    assert "(3 samples of 5,000) x 102,400 words" in report["evidence"]
+
+
+def test_a_model_is_found_in_the_hubs_cache(explain, tmp_path):
+    folder = tmp_path / "hub/models--some--model"
+    (folder / "snapshots/abc").mkdir(parents=True)
+    (folder / "refs").mkdir()
+    (folder / "refs/main").write_text("abc")
+    (folder / "snapshots/abc/config.json").write_text(json.dumps(SHAPES["deepseek-llm-7b"]))
+    failure = traceback(out_of_memory(12000 * 102400 * 4), LOSS)
+    assert explain(launch(model="some/model") + failure)["confidence"] == "certain"
+    guessed = explain(launch(model="other/model") + failure)
+    assert "if the model is like deepseek-ai/deepseek-llm-7b" in guessed["evidence"]
+    assert guessed["plan"] is None
+
+
+def test_a_family_that_cannot_be_trained_is_still_explained(explain, write):
+    config = SHAPES["Llama-2-7B"] | {"model_type": "gemma2", "vocab_size": 250000}
+    log = launch() + traceback(out_of_memory(12000 * 250000 * 4), BACKWARD)
+    report = explain(log, model_name_or_path=write(json.dumps(config), "shape"))
+    assert (report["cause"], report["plan"]) == ("logits", None)
+    assert "gemma2" in report["no_plan"]
+
+
+@pytest.mark.parametrize(("devices", "fits"), [(4, True), (1, False)])
+def test_the_plan_is_that_of_the_plan_command(explain, tmp_path, devices, fits):
+    plan = explain(launch(devices=devices) + traceback(out_of_memory(logits()), LOSS))["plan"]
+    own = longtune.plan(
+        model_name_or_path=write_config(tmp_path, "Llama-3.1-8B"),
+        hardware=f"{devices}xA40",
+        max_length=6000,
+        per_device_train_batch_size=2,
+    )
+    assert (plan["card"], plan["fits"], own["fits"]) == ("A40", fits, fits)
+    assert plan["longest_length"] == pytest.approx(own["longest_length"], rel=0.02)
+    assert plan["command"].startswith("longtune sft --model_name_or_path meta-llama/Llama-3.1-8B")
+    assert plan["fits_with"] == (None if fits else "--offload disk")
+
+
+def test_the_text_gives_the_trainers_fix_before_the_plan(command, write):
+    outcome = command("explain", write(launch() + traceback(out_of_memory(logits())), "run.json"))
+    parts = ["logits (likely)", "128,256 words", "more GPUs", "--use_liger_kernel", "longtune sft"]
+    places = [outcome.out.index(part) for part in parts]
+    assert outcome.code == 0
+    assert places == sorted(places)
+
+
+@pytest.mark.parametrize("words", [[], ["--json"]])
+def test_a_log_cannot_steer_the_terminal_or_the_shell(command, write, words):
+    name = '"\x1b]0;title\x07\x1b[2J\x08\x9b\u202e$(touch x);Llama-3.1-8B"'
+    log = write(launch(model=name) + traceback(out_of_memory(logits()), LOSS))
+    out = command("explain", log, *words).out
+    assert all(letter == "\n" or " " <= letter <= "~" for letter in out)
+    assert "\\u" not in out
+    line = json.loads(out)["plan"]["command"] if words else out.splitlines()[-1]
+    assert shlex.split(line)[3].strip() == "$(touch x);Llama-3.1-8B"
+
+
+@pytest.mark.parametrize(
+    "log", [b"", b"All went well.\n", random.Random(0).randbytes(MIB)], ids=len
+)
+def test_unrelated_input_is_unknown(command, write, log):
+    outcome = command("explain", write(log), "--json")
+    assert (outcome.code, json.loads(outcome.out)["cause"]) == (0, "unknown")
+
+
+def test_bad_arguments_are_refused(command, write, tmp_path):
+    command("explain", "absent.log").assert_refused("absent.log", "No such file")
+    command("explain", tmp_path).assert_refused(tmp_path, "directory")
+    command("explain").assert_refused("LOG")
+    command("explain", "a.log", "b.log").assert_refused("b.log")
+    config = write("{}", "config.json")
+    command("explain", write(""), "--model_name_or_path", config).assert_refused("vocab_size")
+
+
+def test_standard_input_is_streamed_without_pytorch():
+    script = (
+        "import longtune, sys\n"
+        "cause = longtune.explain('-')['cause']\n"
+        "peak = open('/proc/self/status').read().split('VmHWM:')[1].split()[0]\n"
+        "print(cause, 'torch' in sys.modules, int(peak) < 100 * 1024)"
+    )
+    log = b"x" * (128 * MIB) + b"CUDA error: invalid device ordinal"
+    done = subprocess.run(
+        [sys.executable, "-c", script], input=log, capture_output=True, check=True
+    )
+    assert done.stdout.split() == [b"bad_ordinal", b"False", b"True"]
