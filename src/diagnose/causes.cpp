@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
+#include <variant>
 
 #include "core/text.h"
 
@@ -10,14 +12,7 @@ namespace longtune::logs {
 namespace {
 
 // A sentence of advice, which may depend on the job. An empty one is left out.
-struct Remedy {
-  Remedy(const char* sentence) : text(sentence) {}  // NOLINT(google-explicit-constructor)
-  Remedy(std::string (*write)(const Settings&))
-      : of(write) {}  // NOLINT(google-explicit-constructor)
-
-  std::string_view text;
-  std::string (*of)(const Settings&) = nullptr;
-};
+using Remedy = std::variant<const char*, std::string (*)(const Settings&)>;
 
 struct Rule {
   std::string_view cause;
@@ -127,7 +122,8 @@ std::vector<Rule> machine_rules() {
 Explanation explained_by(const Rule& rule, Reading reading, const Settings& settings) {
   Explanation explanation{rule.cause, rule.summary, std::move(reading), rule.more_gpus};
   for (const Remedy& remedy : rule.remedies) {
-    std::string sentence = remedy.of != nullptr ? remedy.of(settings) : std::string{remedy.text};
+    const auto* fixed = std::get_if<const char*>(&remedy);
+    std::string sentence = fixed != nullptr ? *fixed : std::get<1>(remedy)(settings);
     if (!sentence.empty()) explanation.fix.push_back(std::move(sentence));
   }
   return explanation;

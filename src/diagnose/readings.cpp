@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 
@@ -47,7 +48,7 @@ Reading quoted(const Case& failure, Symptom symptom, int weight, std::string_vie
 }
 
 Reading strongest(std::initializer_list<Reading> readings) {
-  return std::ranges::max(readings, {}, &Reading::strength);
+  return *std::ranges::max_element(readings, {}, &Reading::strength);
 }
 
 // With no model named, a size that the stated batch gives exactly for a public one still counts.

@@ -214,7 +214,7 @@ std::string plan_lines(const Json& plan) {
 std::string job_line(const Settings& settings, const std::optional<FoundModel>& model) {
   std::vector<std::string> parts;
   if (!settings.model.empty()) parts.push_back(shell_word(settings.model));
-  if (model && !model->taken_for.empty())
+  if (model && !model->taken_for.empty() && model->taken_for != settings.model)
     parts.back() += fmt::format(" (with the shape of {})", model->taken_for);
   if (settings.batch) parts.push_back(fmt::format("batch {}", *settings.batch));
   if (settings.length) parts.push_back("up to " + counted(*settings.length, "token"));
