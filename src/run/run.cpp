@@ -42,6 +42,10 @@ Json run_here(const Options& options, const Checkup& checkup, Front& front) {
 
 std::string run(std::string_view command, std::string_view options_json, Front& front) {
   Options options{find_call(command), parse_json(options_json, "The options")};
+  if (options.command() == Command::explain) {  // It is about another machine, and opens no device.
+    front.begin(json_text(options.json()));
+    return json_text(explain(options, front));
+  }
   const Checkup checkup = settle_devices(options, front);
   front.begin(json_text(options.json()));
   if (options.call().runs_on_ranks() && options.integer("devices") > front.rank().count) {
