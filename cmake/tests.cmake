@@ -37,6 +37,10 @@ longtune_test(cuda_tests cuda
   longtune_engine longtune_torch_backend longtune_stand_in longtune_libtorch)
 target_sources(cuda_tests PRIVATE tests/cpp/engine/tiny.cpp tests/cpp/engine/threads.cpp)
 
+# Only scripts/fuzz links it. Here it is kept compiling, and is seen by clang-tidy.
+add_library(fuzz_targets OBJECT tests/fuzz/parsers.cpp)
+target_link_libraries(fuzz_targets PRIVATE longtune_engine)
+
 add_executable(kernel_bench bench/kernels.cpp)
 target_link_libraries(kernel_bench PRIVATE longtune_cpu hwy::hwy)
 

@@ -51,11 +51,29 @@ class Front {
     throw Error(Failure::input, "There is no folder " + name + ".");
   }
 
-  // Gives the sink each row of a split, in order. False if there is no such data.
-  virtual bool read_rows(Split /*split*/, const std::filesystem::path& /*tokenizer_folder*/,
-                         const RowSink& /*sink*/) {
-    return false;
+  // A folder with the weights of this one's pytorch_model.bin files, as safetensors.
+  virtual std::filesystem::path convert_weights(const std::filesystem::path& folder) {
+    throw Error(Failure::input,
+                folder.string() + " has its weights in pickles, which this program does not read.");
   }
+
+  // Gives the sink each row of a split, in order. Returns lines for the user about them, and no
+  // value if there is no such data.
+  virtual std::optional<std::string> read_rows(Split /*split*/,
+                                               const std::filesystem::path& /*tokenizer_folder*/,
+                                               const RowSink& /*sink*/) {
+    return {};
+  }
+
+  // Letters and digits that stand for all that those rows depend on, to cache them under. Empty if
+  // they must be read each time.
+  virtual std::string rows_key(Split /*split*/, const std::filesystem::path& /*tokenizer_folder*/) {
+    return {};
+  }
+
+  // For --preview: a sample as the model gets it. Only the tokens that count have a label.
+  virtual void show_sample(const DataRow::Tokens& /*sample*/,
+                           const std::filesystem::path& /*tokenizer_folder*/) {}
 
   virtual MaskWords mask_words(const std::filesystem::path& /*tokenizer_folder*/) {
     throw Error(Failure::input, "This program has no token to mask with.");
@@ -88,6 +106,8 @@ class Front {
   virtual void say(std::string_view /*text*/) {}
   virtual void warn(std::string_view text) { say(text); }
   virtual void progress(const Progress& /*after_a_step*/) {}
+  // Each line of metrics.jsonl, for --report_to.
+  virtual void report(std::string_view /*line_json*/) {}
 
   // Asked often. True saves what is finished and fails as `stopped`; in a chat it ends the answer.
   virtual bool stop_requested() { return false; }

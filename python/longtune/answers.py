@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from longtune import exchanges, fields
+from longtune import exchanges, shapes
 from longtune.errors import InputError, MachineError
 from longtune.fields import Fields
 from longtune.rows import Row
@@ -80,7 +80,7 @@ class AnswerFile:
                 self._file.close()
 
     def _answered(self, row: Fields, context: list[int], ids: list[int], ended: bool) -> Fields:
-        present, said = fields.present(row), ids[: len(ids) - ended]
+        present, said = self._standard(row), ids[: len(ids) - ended]
         if self._options["command"] == "spin":
             prompt, _ = exchanges.example_of(present)
             if isinstance(prompt, str):
@@ -95,11 +95,17 @@ class AnswerFile:
         text = decode(self._tokenizer(), said, context if plain else None)
         return self._question(row) | {"completion": text}
 
+    def _standard(self, row: Fields) -> Fields:
+        def has_template() -> bool:
+            return bool(getattr(self._tokenizer(), "chat_template", None))
+
+        return shapes.standard(row, self._options["dataset_text_field"], has_template)
+
     def _question(self, row: Fields) -> dict[str, Any]:
         """All of a line but its answer."""
         if self._options["command"] != "spin":
             return dict(row)
-        prompt, answer = exchanges.example_of(fields.present(row))
+        prompt, answer = exchanges.example_of(self._standard(row))
         extras = {key: row[key] for key in ("tools", "chat_template_kwargs") if key in row}
         if isinstance(prompt, str):
             return {"prompt": prompt, "real": answer} | extras

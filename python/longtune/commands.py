@@ -94,6 +94,9 @@ def run(command: str, keywords: Mapping[str, Any], *, print_json: bool = False) 
     files = options.pop("config", None) or []
     rows = {}
     for key in ("dataset", "eval_dataset"):
+        # llama-recipes has this name for the kind of its data.
+        if isinstance(options.get(key), str) and options[key].endswith("_dataset"):
+            continue
         if (source := options.pop(key, None)) is not None:
             if options.get(f"{key}_name") is not None:
                 raise InputError(f"Give {key} or {key}_name, not both.")

@@ -1,42 +1,77 @@
 """Chooses the rows that a command's options name."""
 
+import importlib.util
 import itertools
-from collections.abc import Iterator, Mapping
+import sys
+import types
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from longtune.errors import InputError
-from longtune.rows import Row, open_split
+from longtune.files import Reading
+from longtune.rows import Rows, joined, open_memory, open_split
 
 Options = Mapping[str, Any]
 
 
-def training_rows(options: Options) -> Iterator[Row] | None:
-    if not (sources := _sources(options)):
-        return None
+def training_rows(options: Options, reading: Reading) -> Rows | None:
     splits = _listed_splits(options, "train") or [options["dataset_train_split"]]
-    parts = []
-    for (name, source, share), split in itertools.product(sources, splits):
-        rows = _open(
-            source, [split], options["dataset_config"], name, options["command"] == "encode"
-        )
-        whole = rows if share == 1 else list(rows or [])
-        parts.append(whole[: int(share * len(whole))] if isinstance(whole, list) else whole)
-    return itertools.chain.from_iterable(filter(None, parts))
+    parts = [
+        _top_of(rows, share)
+        for (name, source, share), split in itertools.product(_sources(options), splits)
+        if (rows := _open(source, [split], options["dataset_config"], name, reading))
+    ]
+    return joined(parts) if parts else None
 
 
-def evaluation_rows(options: Options) -> Iterator[Row] | None:
+def evaluation_rows(options: Options, reading: Reading) -> Rows | None:
     asked = _listed_splits(options, "test")[:1] or list(
         filter(None, [options["dataset_test_split"]])
     )
     splits = asked or ["test", "validation"]
-    if options["eval_dataset_name"] is not None:
-        return _open(options["eval_dataset_name"], [*splits, "train"], None, "--eval_dataset_name")
+    if (source := options["eval_dataset_name"]) is not None:
+        return _open(source, [*splits, "train"], None, "--eval_dataset_name", reading)
     required = asked not in ([], ["test"])
     parts = [
-        _open(source, splits, options["dataset_config"], name if required else None)
+        rows
         for name, source, _ in _sources(options)
+        if (rows := _open(source, splits, options["dataset_config"], name * required, reading))
     ]
-    return itertools.chain.from_iterable(filter(None, parts)) if any(parts) else None
+    return joined(parts) if parts else None
+
+
+def custom_rows(options: Options, split: str, get_tokenizer: Callable[[], Any]) -> Rows | None:
+    """Runs the user's own function, as llama-recipes does."""
+    if _sources(options):
+        raise InputError("Give --custom_dataset.file or --dataset_name, not both.")
+    named = options["custom_dataset.file"]
+    file, _, function = named.partition(":")
+    spec = importlib.util.spec_from_file_location("longtune_custom_dataset", file)
+    if spec is None or spec.loader is None or not Path(file).is_file():
+        raise InputError(f"--custom_dataset.file {named} names no Python file.")
+    config = types.SimpleNamespace(
+        dataset="custom_dataset", file=named, train_split="train", test_split="validation"
+    )
+    tokenizer = get_tokenizer()
+    try:
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        rows = getattr(module, function or "get_custom_dataset")(config, tokenizer, split)
+    except Exception as error:
+        raise InputError(f"{named} failed for the split {split!r}: {error!r}.") from error
+    found = open_memory({split: rows}, split, file)
+    return found and Rows(found.read, lambda: None)
+
+
+def _top_of(rows: Rows, share: float) -> Rows:
+    if share == 1:
+        return rows
+    return Rows(
+        lambda: itertools.islice(rows, int(share * sum(1 for _ in rows))),
+        lambda: (key := rows.key()) and [key, share],
+        rows.paths,
+    )
 
 
 def _sources(options: Options) -> list[tuple[str, Any, float]]:
@@ -63,15 +98,11 @@ def _listed_splits(options: Options, word: str) -> list[str]:
 
 
 def _open(
-    source: Any,
-    splits: list[str],
-    config: str | None,
-    required_of: str | None,
-    without_gaps: bool = False,
-) -> Iterator[Row] | None:
+    source: Any, splits: list[str], config: str | None, required_of: str, reading: Reading
+) -> Rows | None:
     """The first of the splits that the source has."""
     for split in splits:
-        if (rows := open_split(source, split, config, without_gaps=without_gaps)) is not None:
+        if (rows := open_split(source, split, config, reading)) is not None:
             return rows
     if required_of:
         raise InputError(f"{required_of} has no split named {' or '.join(map(repr, splits))}.")

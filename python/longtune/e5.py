@@ -8,13 +8,14 @@ from typing import Any
 
 from longtune.configs import read_mapping
 from longtune.errors import InputError
-from longtune.rows import Row, open_split
+from longtune.files import Reading
+from longtune.rows import Row, Rows, open_file
 from longtune.texts import MARKER
 
 NAME = "E5"
 
 
-def read_files(options: Mapping[str, Any], say: Callable[[str], None]) -> list[Iterator[Row]]:
+def read_files(options: Mapping[str, Any], say: Callable[[str], None]) -> list[Rows]:
     """The rows of each file."""
     folder, named = options["dataset_file_path"], options["instructions"]
     if not (files := folder and sorted(Path(folder).glob("[!.]*.jsonl"))):
@@ -35,16 +36,21 @@ def read_files(options: Mapping[str, Any], say: Callable[[str], None]) -> list[I
     return [_rows_of(file, instructions[file.stem]) for file in files if file.name not in unknown]
 
 
-def _rows_of(file: Path, instruction: Any) -> Iterator[Row]:
+def _rows_of(file: Path, instruction: Any) -> Rows:
     """Several instructions take turns."""
     turns = instruction if isinstance(instruction, list) else [instruction]
     if not turns or not all(isinstance(turn, str) for turn in turns):
         raise InputError(f"The instruction for {file.name} must be a string, or a list of them.")
-    for index, (place, fields) in enumerate(open_split(str(file), "train") or []):
-        query = fields.get("query")
-        if isinstance(query, str):
-            query = f"{turns[index % len(turns)]}; {MARKER}{query}"
-        yield place, {**fields, "query": query, "instruction": None}
+    rows = open_file(file, Reading())
+
+    def read() -> Iterator[Row]:
+        for index, (place, fields) in enumerate(rows):
+            query = fields.get("query")
+            if isinstance(query, str):
+                query = f"{turns[index % len(turns)]}; {MARKER}{query}"
+            yield place, {**fields, "query": query, "instruction": None}
+
+    return Rows(read, lambda: [rows.key(), turns])
 
 
 def _installed_instructions() -> dict[str, Any]:

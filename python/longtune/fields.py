@@ -11,10 +11,17 @@ from longtune.templates import Messages
 Fields = Mapping[str, Any]
 
 _ROLES = ("system", "user", "assistant", "tool")
+_OTHER_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 
 
 def present(fields: Fields) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if value is not None}
+    """Those that are not null. A key also answers in lower case, unless two would."""
+    found = {key: value for key, value in fields.items() if value is not None}
+    others = [key for key in found if isinstance(key, str) and not key.islower()]
+    lowered = [key.lower() for key in others]
+    return {
+        low: found[key] for key, low in zip(others, lowered, strict=True) if lowered.count(low) == 1
+    } | found
 
 
 def wrong(name: str, value: Any, wanted: str) -> InputError:
@@ -55,7 +62,11 @@ def _message(message: Any, name: str) -> Fields:
     if not isinstance(message, Mapping):
         raise wrong(name, message, "an object with 'role' and 'content'")
     fields = present(message)
-    role, calls = fields.get("role"), fields.get("tool_calls", [])
+    if "role" not in fields and "from" in fields:  # As ShareGPT has it.
+        fields = present({"role": fields["from"], "content": fields.get("value")})
+    if isinstance(role := fields.get("role"), str) and role.lower() in (*_ROLES, *_OTHER_ROLES):
+        role = fields["role"] = _OTHER_ROLES.get(role.lower(), role.lower())
+    calls = fields.get("tool_calls", [])
     if role not in _ROLES:
         raise wrong(f"{name}.role", role, f"one of {', '.join(_ROLES)}")
     if not isinstance(calls, list) or not all(map(_is_call, calls)):

@@ -9,10 +9,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from longtune import _engine, group, hub, launch, texts
+from longtune import _engine, group, hub, launch, pickles, preview, texts
 from longtune.answers import AnswerFile
 from longtune.conversation import Conversation
 from longtune.errors import LongtuneError, MachineError
+from longtune.loggers import Loggers
 from longtune.samples import Split, chosen_encoder
 from longtune.terminal import Terminal
 from longtune.tokens import load_tokenizer, require_template
@@ -33,12 +34,14 @@ class Front:
         self._error_is_shown = False
         self._answers: AnswerFile | None = None
         self._conversation: Conversation | None = None
+        self._keyed_split: Split | None = None  # which is read next, unless it is cached
+        self._loggers: Loggers | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        for part in (self._terminal, self._answers, self._conversation):
+        for part in (self._terminal, self._answers, self._conversation, self._loggers):
             if part is not None:
                 part.close()
         if isinstance(error, LongtuneError):
@@ -50,6 +53,10 @@ class Front:
 
     def begin(self, options: str) -> None:
         self._options = json.loads(options)
+        self._keyed_split = None
+        if self._loggers is not None:
+            self._loggers.close()
+            self._loggers = None
         if self._options["iterations"]:  # Every iteration reads them.
             self._rows = launch.as_lists(self._rows)
         self._options |= {name: rows for name, rows in self._rows.items() if self._options[name]}
@@ -72,18 +79,32 @@ class Front:
     def wants_json(self) -> bool:
         return self._leads and bool(self._options["json"])
 
-    def read_rows(self, evaluation: bool, folder: Path, add: Callable[..., None]) -> bool:
-        split = Split(self._options, self.say, evaluation=evaluation)
+    def convert_weights(self, folder: Path, cache: Path) -> Path:
+        self.say(f"The weights of {folder} are pickles. A copy as safetensors is kept in {cache}.")
+        return pickles.converted(folder, cache)
+
+    def rows_key(self, evaluation: bool, folder: Path) -> str:
+        self._keyed_split = self._open_split(evaluation, folder)
+        return self._keyed_split.key(folder)
+
+    def read_rows(self, evaluation: bool, folder: Path, add: Callable[..., None]) -> str | None:
+        keyed, self._keyed_split = self._keyed_split, None
+        split = keyed or self._open_split(evaluation, folder)
         if not split.exists():
-            return False
+            return None
         if self._answers is not None:
             self._answers.close()
         self._answers = AnswerFile(self._options, lambda: self._tokenizer_if_any(folder))
-        if self._changes_tokenizer():
-            self._tokenizer(folder)  # Saving needs it, and a fault must not wait until then.
-        for row in split.tokenized(lambda: self._tokenizer(folder), self._answers):
+        for row in self._terminal.counting(split.tokenized(self._answers)):
             add(*row)
-        return True
+        return split.notes()
+
+    def show_sample(self, ids: list[int], labels: list[int], folder: Path) -> None:
+        self.say(preview.marked(self._tokenizer_if_any(folder), ids, labels))
+
+    def report(self, line: str) -> None:
+        if self._loggers is not None:
+            self._loggers.log(json.loads(line))
 
     def mask_words(self, folder: Path) -> tuple[int, int]:
         return texts.mask_words(self._tokenizer(folder), self._options["mask_token_type"])
@@ -177,6 +198,15 @@ class Front:
     def _request_stop(self, *_: object) -> None:
         self._stop = True
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    def _open_split(self, evaluation: bool, folder: Path) -> Split:
+        if self._changes_tokenizer():
+            self._tokenizer(folder)  # Saving needs it, and a fault must not wait until then.
+        if self._loggers is None and not self._options["preview"]:
+            self._loggers = Loggers(self._options, self.warn)
+        return Split(
+            self._options, self.say, lambda: self._tokenizer(folder), evaluation=evaluation
+        )
 
     def _tokenizer_if_any(self, folder: Path) -> Any:
         """Rows of ids need none."""

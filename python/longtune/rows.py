@@ -1,22 +1,22 @@
-"""Reads the rows of a data set from a file, a folder, the hub or memory."""
+"""Finds the rows of a data set in a file, a folder, the hub or memory."""
 
-import csv
+import hashlib
 import itertools
-import json
 import os
 import re
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from longtune import files
 from longtune.errors import InputError
+from longtune.files import Reading, Records
 
 # Where the row stands, such as "chat.jsonl, line 7", and its fields.
 Row = tuple[str, Mapping[str, Any]]
-_Records = Iterator[tuple[str, Any]]
 
-_BLANK: Mapping[str, Any] = {}
 _SPLIT_WORDS = {
     "train": "train|training",
     "validation": "validation|valid|val|dev",
@@ -24,51 +24,83 @@ _SPLIT_WORDS = {
 }
 
 
+@dataclass
+class Rows:
+    """Nothing is read until it is asked for."""
+
+    read: Callable[[], Iterator[Row]]
+    key: Callable[[], Any]  # JSON that stands for their contents, or None if nothing does
+    paths: tuple[Path, ...] = ()
+
+    def __iter__(self) -> Iterator[Row]:
+        return self.read()
+
+
+def joined(parts: list[Rows]) -> Rows:
+    def key() -> Any:
+        keys = [part.key() for part in parts]
+        return None if None in keys else keys
+
+    paths = tuple(path for part in parts for path in part.paths)
+    return Rows(lambda: itertools.chain.from_iterable(parts), key, paths)
+
+
+def digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+
+
 def open_split(
     source: str | Iterable[Mapping[str, Any]],
     split: str,
     config: str | None = None,
-    *,
-    without_gaps: bool = False,
-) -> Iterator[Row] | None:
-    """The rows of one split, or None if the source lacks it. A lone file or list is "train".
-
-    `without_gaps` refuses an empty line between rows of text or CSV, where it may be a row.
-    """
-    rows = _open(source, split, config)
-    return None if rows is None else _filled(rows, without_gaps)
-
-
-def _filled(rows: Iterator[Row], without_gaps: bool) -> Iterator[Row]:
-    gap = None
-    for place, fields in rows:
-        if fields is _BLANK:
-            gap = gap or place
-        elif gap and without_gaps:
-            raise InputError(f"{gap} is empty. Fill it in or remove it, or the rows would shift.")
-        else:
-            yield place, fields
-
-
-def _open(
-    source: str | Iterable[Mapping[str, Any]], split: str, config: str | None
-) -> Iterator[Row] | None:
+    reading: Reading | None = None,
+) -> Rows | None:
+    """The rows of one split, or None if the source lacks it. A lone file or list is "train"."""
+    reading = reading or Reading()
     if not isinstance(source, str | os.PathLike):
-        return _open_memory(source, split, "the data set")
+        return open_memory(source, split, "the data set")
     name = os.fspath(source)
     path = Path(os.path.expanduser(name))
     if name and os.path.isdir(path):
-        return _open_folder(path / (config or ""), split)
+        return _open_folder(path / (config or ""), split, reading)
     if os.path.isfile(path):
-        return _read_file(path) if split == "train" else None
+        return open_file(path, reading) if split == "train" else None
     could_be_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
     in_local_folder = "/" in name and os.path.isdir(path.parent)
-    if not could_be_hub_name or in_local_folder or _READERS.keys() & set(path.suffixes):
+    if not could_be_hub_name or in_local_folder or files.kind_of(path):
         raise InputError(f"There is no file or folder {name!r} (seen from {Path.cwd()}).")
     splits = _call_datasets("load_dataset", name, config)
     if "[" in split and split.partition("[")[0] in splits:
         splits = {split: _call_datasets("load_dataset", name, config, split=split)}
-    return _open_memory(splits, split, name)
+    return open_memory(splits, split, name)
+
+
+def open_file(path: Path, reading: Reading) -> Rows:
+    def read() -> Iterator[Row]:
+        return _checked(str(path), files.read_file(path, reading), reading.without_gaps)
+
+    return Rows(read, lambda: [files.kind_of(path), digest(path)], (path,))
+
+
+def open_memory(source: Any, split: str, name: str) -> Rows | None:
+    rows = (source if isinstance(source, Mapping) else {"train": source}).get(split)
+    if rows is None:
+        return None
+    if not isinstance(rows, Iterable) and not hasattr(rows, "__getitem__"):
+        raise InputError(f"{name} is {reprlib.repr(rows)}. Give a path, a hub name or rows.")
+    is_arrow = hasattr(rows, "features")
+
+    def read() -> Iterator[Row]:
+        records = files.numbered(map(files.without_nulls, rows) if is_arrow else rows)
+        return _checked(f"{name} ({split})", records)
+
+    # A transform that is applied in reading leaves no trace in the fingerprint's data.
+    is_plain = is_arrow and getattr(rows, "format", {}).get("type") is None
+    return Rows(read, lambda: getattr(rows, "_fingerprint", None) if is_plain else None)
 
 
 def _call_datasets(function: str, name: str, *arguments: Any, **keywords: Any) -> Any:
@@ -87,30 +119,20 @@ def _call_datasets(function: str, name: str, *arguments: Any, **keywords: Any) -
         ) from error
 
 
-def _open_memory(source: Any, split: str, name: str) -> Iterator[Row] | None:
-    rows = (source if isinstance(source, Mapping) else {"train": source}).get(split)
-    if rows is None:
-        return None
-    if not isinstance(rows, Iterable):
-        raise InputError(f"{name} is {reprlib.repr(rows)}. Give a path, a hub name or rows.")
-    is_arrow = hasattr(rows, "features")
-    return _checked(f"{name} ({split})", _numbered(map(_without_nulls, rows) if is_arrow else rows))
-
-
-def _open_folder(folder: Path, split: str) -> Iterator[Row] | None:
+def _open_folder(folder: Path, split: str, reading: Reading) -> Rows | None:
     if (folder / "dataset_dict.json").exists() or (folder / "state.json").exists():
-        return _open_memory(_call_datasets("load_from_disk", str(folder)), split, str(folder))
+        return open_memory(_call_datasets("load_from_disk", str(folder)), split, str(folder))
     names = [
         name
         for name in sorted(path.relative_to(folder) for path in folder.rglob("*"))
-        if name.suffix.lower() in _READERS and not any(part[0] == "." for part in name.parts)
+        if files.kind_of(name) and not any(part[0] == "." for part in name.parts)
     ]
     if not names:
-        raise InputError(f"{folder} holds no data file. longtune reads {', '.join(_READERS)}.")
+        raise InputError(f"{folder} holds no data file. longtune reads {files.known_kinds()}.")
     chosen = [name for name in names if _is_named_for(name, split)]
     if split == "train" and not chosen:
         chosen = [name for name in names if not any(_is_named_for(name, s) for s in _SPLIT_WORDS)]
-    return (row for name in chosen for row in _read_file(folder / name)) if chosen else None
+    return joined([open_file(folder / name, reading) for name in chosen]) if chosen else None
 
 
 def _is_named_for(name: Path, split: str) -> bool:
@@ -118,135 +140,22 @@ def _is_named_for(name: Path, split: str) -> bool:
     return bool(re.search(f"(?<![a-z])({words})(?![a-z])", str(name), re.IGNORECASE))
 
 
-def _read_file(path: Path) -> Iterator[Row]:
-    reader = _READERS.get(path.suffix.lower())
-    if reader is None:
-        raise InputError(f"{path}: unknown kind of file. longtune reads {', '.join(_READERS)}.")
-    try:
-        yield from _checked(str(path), reader(path))
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror or error}.") from error
-
-
-def _checked(name: str, records: _Records) -> Iterator[Row]:
-    count = 0
+def _checked(name: str, records: Records, without_gaps: bool = False) -> Iterator[Row]:
+    gap, is_empty = None, True
     for place, fields in records:
+        if fields is files.BLANK:
+            gap = gap or place
+            continue
+        if gap and without_gaps:
+            raise InputError(
+                f"{name}, {gap} is empty. Fill it in or remove it, or rows would shift."
+            )
         if not isinstance(fields, Mapping):
             raise InputError(
                 f"{name}, {place}: the row is {reprlib.repr(fields)}. "
                 'Write an object with named fields, such as {"text": "..."}.'
             )
-        count += fields is not _BLANK
+        is_empty = False
         yield f"{name}, {place}", fields
-    if count == 0:
+    if is_empty:
         raise InputError(f"{name} is empty. It needs at least one row.")
-
-
-def _numbered(rows: Iterable[Any]) -> _Records:
-    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
-
-
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives each object every key of its column, which a template would print as null."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
-
-
-def _lines(path: Path) -> Iterator[str]:
-    with path.open("rb") as file:
-        encoding = json.detect_encoding(file.read(4))
-    # The decoder works by blocks; escaping the bad bytes lets us name their line.
-    errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
-    with path.open(encoding=encoding, errors=errors) as file:
-        try:
-            for number, line in enumerate(file, 1):
-                if re.search("[\0\udc80-\udcff]", line):
-                    raise InputError(
-                        f"{path}, line {number}: not UTF-8 text, or holds a NUL byte. "
-                        "Save the file as UTF-8 text."
-                    )
-                yield line.removeprefix("\ufeff")
-        except UnicodeError as error:
-            raise InputError(f"{path}: not valid {encoding} text. Save it as UTF-8.") from error
-
-
-def _filled_lines(path: Path) -> Iterator[tuple[int, str]]:
-    return ((n, line.rstrip("\n")) for n, line in enumerate(_lines(path), 1) if line.strip())
-
-
-def _read_text(path: Path) -> _Records:
-    for number, line in enumerate(_lines(path), 1):
-        yield f"line {number}", {"text": line.rstrip("\n")} if line.strip() else _BLANK
-
-
-def _read_json(path: Path) -> _Records:
-    for index, (number, line) in enumerate(_filled_lines(path)):
-        if index == 0 and (line.lstrip().startswith("[") or line.strip() == "{"):
-            document = _parse_json("".join(_lines(path)), path, 1)
-            yield from _numbered(document if isinstance(document, list) else [document])
-            return
-        yield f"line {number}", _parse_json(line, path, number)
-
-
-def _parse_json(text: str, path: Path, first_line: int) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise InputError(
-            f"{path}, line {first_line + error.lineno - 1}: bad JSON at column {error.colno} "
-            f"({error.msg}). Write one whole object on each line, or one list of objects."
-        ) from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}, line {first_line}: unreadable JSON ({error}).") from None
-
-
-def _read_csv(path: Path) -> _Records:
-    csv.field_size_limit(2**31 - 1)  # The default refuses a long document.
-    _, first_line = next(_filled_lines(path), (0, ""))
-    delimiter = "\t" if path.suffix.lower() == ".tsv" else max(",;\t", key=first_line.count)
-    reader = csv.reader(_lines(path), delimiter=delimiter, strict=True)
-    header: list[str] = []
-    number = 1
-    try:
-        for cells in reader:
-            if any(map(str.strip, cells)):
-                if not header:
-                    header = [cell.strip() for cell in cells]
-                    if len(set(filter(None, header))) < sum(map(bool, header)):
-                        raise csv.Error(f"a column name occurs twice in {header}")
-                elif len(cells) != len(header):
-                    raise csv.Error(f"{len(cells)} cells under the header {reprlib.repr(header)}")
-                else:
-                    yield f"line {number}", dict(zip(header, cells, strict=True))
-            elif header:
-                yield f"line {number}", _BLANK
-            number = reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(
-            f"{path}, line {number}: bad CSV ({error}). Name each column once in the first line, "
-            f"and put quotes around cells that hold {delimiter!r}, a line break or a doubled quote."
-        ) from None
-
-
-def _read_parquet(path: Path) -> _Records:
-    try:
-        from pyarrow import ArrowException, parquet  # type: ignore[import-untyped, unused-ignore]
-    except ImportError:
-        raise InputError(f"{path}: reading Parquet needs `pip install pyarrow`.") from None
-    try:
-        batches = (batch.to_pylist() for batch in parquet.ParquetFile(path).iter_batches(256))
-        yield from _numbered(map(_without_nulls, itertools.chain.from_iterable(batches)))
-    except ArrowException as error:
-        raise InputError(f"{path}: bad Parquet ({error}). Write or fetch it again.") from error
-
-
-_READERS: dict[str, Callable[[Path], _Records]] = {
-    ".jsonl": _read_json,
-    ".ndjson": _read_json,
-    ".json": _read_json,
-    ".csv": _read_csv,
-    ".tsv": _read_csv,
-    ".parquet": _read_parquet,
-    ".txt": _read_text,
-}

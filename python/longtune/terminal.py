@@ -4,9 +4,12 @@ import contextlib
 import math
 import re
 import sys
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
 
 from tqdm import tqdm
+
+_Item = TypeVar("_Item")
 
 
 def printable(text: str) -> str:
@@ -28,7 +31,7 @@ class Terminal:
 
     def say(self, text: str) -> None:
         if "utf" not in _encoding().lower():
-            text = text.replace("█", "#").replace("▏", "|")
+            text = text.translate({ord("█"): "#", ord("▏"): "|", ord("⟦"): "[[", ord("⟧"): "]]"})
         # A reader that has gone away must not end the run.
         with contextlib.suppress(OSError):
             tqdm.write(_encodable(printable(text)))
@@ -51,6 +54,14 @@ class Terminal:
         start = "" if math.isnan(loss) else f"loss {loss:.4f}, "
         self._bar.set_description_str(
             f"{start}{speed:,.0f} tokens a second, {tqdm.format_interval(left)} left"
+        )
+
+    def counting(self, rows: Iterable[_Item]) -> Iterator[_Item]:
+        """A log file gets a line now and then."""
+        pace: dict[str, Any] = {} if sys.stderr.isatty() else {"mininterval": 30, "maxinterval": 30}
+        layout = "Tokenizing: {n:,} rows, {rate_fmt}, {elapsed}" + "\n" * bool(pace)
+        yield from tqdm(
+            rows, bar_format=layout, unit=" rows", leave=False, delay=30 if pace else 1, **pace
         )
 
     def close(self) -> None:

@@ -33,7 +33,7 @@ class TextEncoder:
                     fields, "'query' with 'positive'; plain text is for --objective mntp"
                 )
             for key in fields:
-                if str(key).lower().startswith("neg") and key != "negative":
+                if str(key).lower().startswith("neg") and key.lower() != "negative":
                     raise InputError(
                         f"{key!r} would not be read. Name it 'negative', or remove it."
                     )

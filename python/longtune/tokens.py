@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 
-from longtune import exchanges
+from longtune import exchanges, shapes
 from longtune import fields as read
 from longtune.errors import InputError
 from longtune.exchanges import Exchange, Speech
@@ -19,6 +19,10 @@ NO_LOSS = -100
 
 Encoded = tuple[list[int], list[int]]
 
+_CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 _LOST_REASONING = (
     "Assistant turns whose reasoning the chat template dropped: {:,}. "
     "To train on it, give a template that keeps it with --chat_template_path."
@@ -62,10 +66,20 @@ def _from_pretrained(name: str, trust_remote_code: bool) -> Tokenizer:
         if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
             raise ValueError("it has no vocabulary")
     except Exception as error:  # The tokenizers library raises plain Exceptions.
+        if "trust_remote_code" in str(error) and not trust_remote_code:
+            raise InputError(
+                f"The tokenizer of {name} is defined by its own code. If you have read and trust "
+                "that, add --trust_remote_code."
+            ) from error
         raise InputError(
             f"The tokenizer of {name} is missing or broken ({' '.join(str(error).split())}). "
             "Check the name, and that tokenizer.json and tokenizer_config.json are there and whole."
         ) from error
+    if (
+        type(tokenizer).__name__ == "QWenTokenizer"
+    ):  # Its model's code knows these, and it does not.
+        tokenizer.chat_template = tokenizer.chat_template or _CHATML
+        tokenizer.eos_token = tokenizer.eos_token or "<|endoftext|>"
     return tokenizer
 
 
@@ -99,9 +113,11 @@ class Encoder:
         completion_only_loss: bool | None,
         assistant_only_loss: bool,
         answers_only: bool = False,
+        append_eos: bool = True,
     ) -> None:
         """With `answers_only`, an answer of several messages counts only the assistant's."""
         self._answers_only = answers_only
+        self._append_eos = append_eos
         self._tokenizer = cache(get_tokenizer)
         self._text_field = text_field
         self._completion_only = completion_only_loss is not False
@@ -110,12 +126,12 @@ class Encoder:
 
     def encode(self, row: Row) -> Encoded:
         """The row's token ids and unshifted labels, which are NO_LOSS where nothing is trained."""
-        with reading(row) as fields:
+        with self._reading(row) as fields:
             return self._encode_fields(fields)
 
     def encode_pair(self, row: Row, *, may_be_silent: bool = False) -> list[Encoded]:
         """The same for a prompt with its chosen answer, and with its rejected one."""
-        with reading(row) as fields:
+        with self._reading(row) as fields:
             if "prompt_ids" in fields:
                 prompt = read.integers(fields, "prompt_ids")
                 answers = [read.integers(fields, key) for key in ("chosen_ids", "rejected_ids")]
@@ -128,7 +144,7 @@ class Encoder:
 
     def encode_prompt(self, row: Row, *, of_example: bool = False) -> list[int]:
         """The ids up to where a model answers. An example must have an answer of its own."""
-        with reading(row) as fields:
+        with self._reading(row) as fields:
             if of_example:
                 example = exchanges.example_of(fields)
                 self._require_answer(fields, example, "the answer")
@@ -142,6 +158,13 @@ class Encoder:
         """Lines for the user about the rows encoded so far."""
         return [note.format(count) for note, count in self._counts.items() if count]
 
+    @contextlib.contextmanager
+    def _reading(self, row: Row) -> Iterator[Fields]:
+        with reading(row) as fields:
+            yield shapes.standard(
+                fields, self._text_field, lambda: bool(self._tokenizer().chat_template)
+            )
+
     def _encode_fields(self, fields: Fields) -> Encoded:
         if "input_ids" in fields:
             return self._encode_ids(fields)
@@ -154,7 +177,7 @@ class Encoder:
         raise InputError(
             f"the row has the keys {list(fields)}. longtune takes {self._text_field!r} (or the "
             "key that --dataset_text_field names), 'prompt' with 'completion', 'messages', "
-            "or 'input_ids'."
+            "'conversations', 'instruction' with 'output', or 'input_ids'."
         )
 
     def _encode_ids(self, fields: Fields) -> Encoded:
@@ -193,7 +216,7 @@ class Encoder:
     def _encode_text(self, prompt: str | None, text: str) -> Encoded:
         if self._assistant_only:
             raise InputError("--assistant_only_loss needs messages, and this row is plain text.")
-        eos = self._tokenizer().eos_token
+        eos = self._tokenizer().eos_token if self._append_eos else ""
         if eos is None:
             raise InputError("the tokenizer has no EOS to end the text. Name one with --eos_token.")
         ids = self._tokenize((prompt or "") + text.removesuffix(eos) + eos, special_tokens=True)
@@ -210,7 +233,8 @@ class Encoder:
         masks = []
         if prompt and self._completion_only:
             masks.append(self._after(self._prompt_ids(fields, prompt), ids))
-        if self._assistant_only or (self._answers_only and len(rest) > 1):
+        asked = self._assistant_only or (shapes.ASSISTANT_ONLY in fields and not prompt)
+        if asked or (self._answers_only and len(rest) > 1):
             masks.append(template.assistant_mask(messages, text))
             if not any(masks[-1]):
                 raise InputError("--assistant_only_loss finds no assistant turn here to train on.")

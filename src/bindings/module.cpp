@@ -35,7 +35,8 @@ class PythonFront final : public Front {
     return call<Path>("download", name, revision, files == Files::all);
   }
 
-  bool read_rows(Split split, const Path& tokenizer_folder, const RowSink& sink) override {
+  std::optional<std::string> read_rows(Split split, const Path& tokenizer_folder,
+                                       const RowSink& sink) override {
     using Samples = std::vector<std::pair<std::vector<int32_t>, std::vector<int32_t>>>;
     const std::function add = [&](const Samples& samples, std::string place,
                                   std::optional<int32_t> group, bool is_masked) {
@@ -43,8 +44,23 @@ class PythonFront final : public Front {
       for (const auto& [ids, labels] : samples) row.samples.push_back({ids, labels});
       sink(row);
     };
-    return call<bool>("read_rows", split == Split::evaluation, tokenizer_folder, add);
+    return call<std::optional<std::string>>("read_rows", split == Split::evaluation,
+                                            tokenizer_folder, add);
   }
+
+  std::string rows_key(Split split, const Path& tokenizer_folder) override {
+    return call<std::string>("rows_key", split == Split::evaluation, tokenizer_folder);
+  }
+
+  void show_sample(const DataRow::Tokens& sample, const Path& tokenizer_folder) override {
+    call("show_sample", sample.ids, sample.labels, tokenizer_folder);
+  }
+
+  Path convert_weights(const Path& folder) override {
+    return call<Path>("convert_weights", folder, cache_folder());
+  }
+
+  void report(std::string_view line_json) override { call("report", line_json); }
 
   MaskWords mask_words(const Path& tokenizer_folder) override {
     const auto [mask, count] = call<std::pair<int32_t, int32_t>>("mask_words", tokenizer_folder);

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -14,7 +15,7 @@
 namespace longtune {
 namespace {
 
-constexpr int64_t largest_text_bytes = int64_t{256} << 20;
+constexpr int64_t largest_text_bytes = int64_t{128} << 20;
 constexpr std::string_view draft_prefix = ".partial-";
 
 int open_scratch(const Path& folder) {
@@ -28,7 +29,7 @@ int open_as(const Path& path, File::Mode mode) {
   if (mode == File::Mode::scratch) return open_scratch(path);
   // Without O_NONBLOCK, opening a pipe that stands in for a file would wait for ever.
   if (mode == File::Mode::read) return open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC);
-  const int flags = O_WRONLY | O_CREAT | O_CLOEXEC | (mode == File::Mode::create ? O_TRUNC : 0);
+  const int flags = O_RDWR | O_CREAT | O_CLOEXEC | (mode == File::Mode::create ? O_TRUNC : 0);
   return open(path.c_str(), flags, 0666);
 }
 
@@ -68,6 +69,22 @@ void File::write(int64_t offset, const void* data, int64_t bytes) const {
 
 void File::append(std::string_view text) const { write(size(), text.data(), std::ssize(text)); }
 
+void File::append(const File& other) const {
+  constexpr int64_t piece_bytes = 1 << 20;
+  for (int64_t done = 0; done < other.size(); done += piece_bytes) {
+    std::string piece(static_cast<size_t>(std::min(piece_bytes, other.size() - done)), '\0');
+    other.read(done, piece.data(), std::ssize(piece));
+    append(piece);
+  }
+}
+
+std::shared_ptr<const char> File::map() const {
+  const auto bytes = static_cast<size_t>(size());
+  void* pages = mmap(nullptr, bytes, PROT_READ, MAP_SHARED, descriptor_, 0);
+  if (pages == MAP_FAILED) fail_with_errno();
+  return {static_cast<char*>(pages), [bytes](char* start) { munmap(start, bytes); }};
+}
+
 void File::reserve(int64_t bytes) const {
   do {
     errno = posix_fallocate(descriptor_, 0, bytes);
@@ -88,7 +105,7 @@ bool File::try_lock() const {
 void File::fail_with_errno() const {
   const std::string cause = std::generic_category().message(errno);
   if (mode_ == Mode::read) refuse("Cannot read {}: {}.", path_.string(), cause);
-  fail(Failure::machine, "Cannot {} {}: {}.", mode_ == Mode::scratch ? "offload to" : "write",
+  fail(Failure::machine, "Cannot {} {}: {}.", mode_ == Mode::scratch ? "keep a file in" : "write",
        path_.string(), cause);
 }
 
@@ -97,15 +114,38 @@ Error as_error(const std::filesystem::filesystem_error& error) {
           fmt::format("Cannot use {}: {}.", error.path1().string(), error.code().message())};
 }
 
+Path cache_folder() {
+  const char* cache = std::getenv("XDG_CACHE_HOME");
+  if (cache != nullptr && *cache != '\0') return Path{cache} / "longtune";
+  const char* home = std::getenv("HOME");
+  return Path{home == nullptr ? "." : home} / ".cache/longtune";
+}
+
 Path nearest_existing(const Path& path) {
   Path nearest = absolute(path);
   while (!exists(nearest)) nearest = nearest.parent_path();
   return nearest;
 }
 
+bool is_a_plain_name(std::string_view name) {
+  constexpr size_t longest = 255;
+  return !name.empty() && name.size() <= longest && name != "." && name != ".." &&
+         name.find_first_of(std::string_view{"/\0", 2}) == std::string_view::npos;
+}
+
+void refuse_a_pointer(const File& file) {
+  constexpr std::string_view start = "version https://git-lfs";
+  std::string found(std::min<size_t>(start.size(), file.size()), '\0');
+  file.read(0, found.data(), std::ssize(found));
+  if (found != start) return;
+  refuse("{} is a Git LFS pointer, and not the file itself. Run `git lfs pull` in its folder.",
+         file.path().string());
+}
+
 std::string read_text(const Path& path) {
   const File file{path, File::Mode::read};
   const int64_t bytes = file.size();
+  refuse_a_pointer(file);
   if (bytes > largest_text_bytes) {
     refuse("{} holds {}, and a file of its kind at most {}.", path.string(), size_text(bytes),
            size_text(largest_text_bytes));

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <string>
 #include <string_view>
 
@@ -27,6 +28,9 @@ class File {
   void read(int64_t offset, void* data, int64_t bytes) const;
   void write(int64_t offset, const void* data, int64_t bytes) const;
   void append(std::string_view text) const;
+  void append(const File& other) const;
+  // All of it, to be read for as long as the pointer lives.
+  std::shared_ptr<const char> map() const;
   // Takes the room for so many bytes now, so that no later write lacks it.
   void reserve(int64_t bytes) const;
   // Returns once the disk has everything.
@@ -44,10 +48,25 @@ class File {
 
 Error as_error(const std::filesystem::filesystem_error& error);
 
+// $XDG_CACHE_HOME/longtune, or ~/.cache/longtune.
+Path cache_folder();
+
 // The path itself if it exists, or else the nearest folder above it that does.
 Path nearest_existing(const Path& path);
 
-// For small files; one over 256 MiB is refused.
+// Whether it names a file within a folder, and leads nowhere else.
+bool is_a_plain_name(std::string_view name);
+
+// Names the usual stand-in for a file that was never downloaded.
+void refuse_a_pointer(const File& file);
+
+// Of a vector or a span.
+template <typename Values>
+std::string_view bytes_in(const Values& values) {
+  return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(*values.data())};
+}
+
+// For small files; one over 128 MiB is refused.
 std::string read_text(const Path& path);
 
 // Replaces the file at once: a reader sees the old text or the new.

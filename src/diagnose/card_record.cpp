@@ -1,6 +1,5 @@
 #include "diagnose/card_record.h"
 
-#include <cstdlib>
 #include <fstream>
 #include <nlohmann/json.hpp>
 
@@ -21,13 +20,6 @@ Path record_path(const Card& card, bool fused) {
 }
 
 }  // namespace
-
-Path cache_folder() {
-  const char* cache = std::getenv("XDG_CACHE_HOME");
-  if (cache != nullptr && *cache != '\0') return Path{cache} / "longtune";
-  const char* home = std::getenv("HOME");
-  return Path{home == nullptr ? "." : home} / ".cache/longtune";
-}
 
 CardRecord CardRecord::read(const Card& card, bool fused) {
   try {

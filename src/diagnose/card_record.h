@@ -7,9 +7,6 @@
 
 namespace longtune {
 
-// $XDG_CACHE_HOME/longtune, or ~/.cache/longtune.
-Path cache_folder();
-
 // What the last self-test found on this kind of card, with this driver, PyTorch and longtune. A
 // record that cannot be read or written only means another test.
 struct CardRecord {

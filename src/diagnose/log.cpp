@@ -27,6 +27,8 @@ constexpr std::array phrase_table{
     Phrase{Symptom::driver_full, "Cuda failure 2 'out of memory'"},
     Phrase{Symptom::driver_full, "CUBLAS_STATUS_ALLOC_FAILED"},
     Phrase{Symptom::no_such_device, "invalid device ordinal"},
+    Phrase{Symptom::no_such_device, "but torch.cuda.device_count() is"},
+    Phrase{Symptom::no_such_device, "Invalid device id"},
     Phrase{Symptom::no_such_device, "device >= 0 && device < num_gpus"},
     Phrase{Symptom::shared_device, "Duplicate GPU detected"},
     Phrase{Symptom::busy_device, "busy or unavailable"},
@@ -46,6 +48,9 @@ constexpr std::array phrase_table{
     Phrase{Symptom::host_full, "invoked oom-killer"},
     Phrase{Symptom::host_full, "Reason: OOMKilled"},
     Phrase{Symptom::host_full, "node running low on memory"},
+    Phrase{Symptom::host_full, "instance of 'std::bad_alloc'"},
+    Phrase{Symptom::host_full, "ArrayMemoryError: Unable to"},
+    Phrase{Symptom::killed, "zsh: killed"},
     Phrase{Symptom::killed, "return code = -9"},
     Phrase{Symptom::killed, "exitcode: -9"},
     Phrase{Symptom::killed, "exit code 137"},
@@ -124,6 +129,13 @@ Event event_at(const Phrase& phrase, std::string_view letters, size_t at) {
   return event;
 }
 
+bool has_line(std::string_view text, std::string_view wanted) {
+  while (!text.empty()) {
+    if (take_line(text) == wanted) return true;
+  }
+  return false;
+}
+
 // A shell says no more than `Killed`, or `line 3: 4100 Killed   python train.py`.
 bool shell_says_killed(std::string_view text) {
   while (!text.empty()) {
@@ -135,7 +147,7 @@ bool shell_says_killed(std::string_view text) {
     const bool alone =
         squeezed(after).empty() && (squeezed(before).empty() || before.ends_with(']'));
     const bool follows_an_id = at >= 2 && is_digit(line[at - 2]) && after.starts_with("  ");
-    if (alone || follows_an_id) return true;
+    if (alone || follows_an_id || before.ends_with("]+  ")) return true;
   }
   return false;
 }
@@ -165,6 +177,7 @@ Failures failures_of(std::string_view run) {
     }
   }
   if (shell_says_killed(run)) found.events.push_back({Symptom::killed, "Killed"});
+  if (has_line(run, "MemoryError")) found.events.push_back({Symptom::host_full, "MemoryError"});
   for (const Event& event : found.events)
     found.ranks_seen = std::max<int64_t>(found.ranks_seen, event.memory.gpu.value_or(0) + 1);
   return found;

@@ -132,9 +132,9 @@ void read_method(Settings& settings, const Assignments& given, std::string_view 
                   contains(given.text({"finetuning_type", "train_type", "adapter"}), "lora") ||
                   mentions({"/peft/", "||trainable%"});
   settings.zero_stage = given.count({"zero_stage", "zero_optimization_stage"}, 3);
-  if (!settings.zero_stage && mentions({"zero/stage3.py", "zero3", "_z3_"}))
+  if (!settings.zero_stage && mentions({"zero/stage3.py", "zero3", "_z3_", "_z3."}))
     settings.zero_stage = 3;
-  if (!settings.zero_stage && mentions({"stage_1_and_2.py", "zero2", "_z2_"}))
+  if (!settings.zero_stage && mentions({"stage_1_and_2.py", "zero2", "_z2_", "_z2."}))
     settings.zero_stage = 2;
   settings.fsdp = given.is_on({"--fsdp", "enable_fsdp", "--use_fsdp"}) || mentions({"/fsdp/"});
   settings.deepspeed =

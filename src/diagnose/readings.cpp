@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 
 #include "core/text.h"
@@ -53,6 +54,8 @@ Reading strongest(std::initializer_list<Reading> readings) {
 
 // With no model named, a size that the stated batch gives exactly for a public one still counts.
 std::optional<Solution> solve_for_any_model(Activation tensor, Printed request, Stated stated) {
+  if (std::has_single_bit(static_cast<uint64_t>(std::min(request.bytes, 1e18))))
+    return {};  // It fits anything.
   for (const PublicModel& model : public_models()) {
     std::optional<Solution> found = solve(tensor, request, model.shape, stated);
     if (!found || found->match != Match::stated) continue;
@@ -72,10 +75,21 @@ int strength_of(const Case& failure, Activation tensor, Match match, bool at_its
   if (!failure.shape) return at_its_site ? likely + 15 : site_is_open(failure) ? possible + 20 : 0;
   if (at_its_site) return at_site.at(index);
   if (!site_is_open(failure)) return elsewhere.at(index);
-  // Backward starts with the logits' gradient, when all activations are still alive.
-  const bool is_usual = tensor == Activation::logits && site_of(failure) == Site::backward &&
+  // Backward starts with the logits' gradient, when all activations are still alive. A model's own
+  // forward, and an evaluation, end with the logits.
+  const Traceback& traceback = failure.event.traceback;
+  const bool is_near =
+      site_of(failure) == Site::backward || traceback.ends_in_a_forward || traceback.evaluates;
+  const bool is_usual = tensor == Activation::logits && is_near &&
                         (match == Match::within || !failure.settings.length);
-  return std::max(where_open.at(index), is_usual ? possible : 0);
+  // Only a square could be so large.
+  const Settings& stated = failure.settings;
+  const bool is_beyond_logits = tensor == Activation::scores && match == Match::within &&
+                                stated.batch && stated.length &&
+                                failure.event.memory.request->bytes >
+                                    8.0 * static_cast<double>(*stated.batch * *stated.length) *
+                                        static_cast<double>(failure.shape->vocabulary);
+  return std::max(where_open.at(index), is_usual || is_beyond_logits ? possible : 0);
 }
 
 Reading read_activation(const Case& failure, Activation tensor, std::optional<Site> own_site,
@@ -193,7 +207,13 @@ Reading read_attention_workspace(const Case& failure) {
 
 Reading read_attention_mask(const Case& failure) {
   if (site_of(failure) == Site::backward) return {};  // A mask has no gradient.
-  return read_activation(failure, Activation::mask, Site::mask, "where the mask is built");
+  Reading reading =
+      read_activation(failure, Activation::mask, Site::mask, "where the mask is built");
+  if (failure.shape && reading.length == failure.shape->hidden && site_of(failure) != Site::mask) {
+    reading.strength = std::min(reading.strength, lead);
+    reading.evidence.emplace_back("At this length, a hidden state is as large.");
+  }
+  return reading;
 }
 
 Reading read_mlp_activation(const Case& failure) {
@@ -223,12 +243,17 @@ Reading read_model_states(const Case& failure) {
   const double share = bytes / *memory.capacity;
   const std::string sentence =
       fmt::format("{} The card has {}.", sum, bytes_text(*memory.capacity));
+  const bool is_sharded = failure.settings.fsdp || failure.settings.deepspeed;
   if (share > 1 && piece && may_be_weights) {
     add(site_is_open(failure) ? likely + 10 : certain, sentence);
   } else if (share > 0.6 && is_last_straw(memory)) {
-    const bool may_be_shared_further = failure.settings.devices_are_a_minimum &&
-                                       (failure.settings.fsdp || failure.settings.deepspeed);
+    const bool may_be_shared_further =
+        is_sharded && (failure.settings.devices_are_a_minimum ||
+                       (failure.settings.deepspeed && !failure.settings.zero_stage));
     add(share > 1 && !may_be_shared_further ? likely : possible + 18, sentence);
+  } else if (share > 1 && (failure.settings.fsdp || failure.settings.zero_stage) &&
+             !failure.settings.devices_are_a_minimum) {
+    add(possible, sentence);
   } else if (share > 1 || reading.strength >= likely) {
     add(lead, sentence);
   }
@@ -279,7 +304,7 @@ Reading read_other_process(const Case& failure) {
   if (!memory.request || others < gib) return {};
   const double share = others / *memory.capacity;
   const bool would_have_fitted = *memory.free + others >= memory.request->bytes;
-  int weight = share >= 0.5 ? certain + 6 : share >= 0.2 ? likely + 16 : possible + 10;
+  int weight = share >= 0.3 ? certain + 6 : share >= 0.2 ? likely + 16 : possible + 10;
   if (!would_have_fitted) weight = share >= 0.2 ? possible : strength::none;
   if (share < 0.1) weight = would_have_fitted && share >= 0.05 ? lead + 10 : strength::none;
   return {weight,
@@ -298,8 +323,10 @@ Reading read_fragmentation(const Case& failure) {
   const double request = memory.request->bytes;
   const double share = unused / *memory.capacity;
   // Some waste is normal, and a run that fails within it would have failed soon after.
-  if (unused + memory.free.value_or(0) < request || share < 0.1) return {};
-  const bool is_ample = unused >= 2 * request && share >= 0.15;
+  if (unused + memory.free.value_or(0) < request || share < (unused >= 4 * request ? 0.08 : 0.1))
+    return {};
+  const bool is_ample =
+      (unused >= 2 * request && share >= 0.15) || (unused >= 4 * request && share >= 0.12);
   return {
       is_ample            ? likely + 8
       : unused >= request ? possible + 10

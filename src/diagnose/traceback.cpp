@@ -1,5 +1,7 @@
 #include "diagnose/traceback.h"
 
+#include <algorithm>
+#include <array>
 #include <string>
 #include <vector>
 
@@ -32,7 +34,8 @@ const std::vector<Clues>& clue_table() {
     {Site::optimizer, {"torch/optim/", "optimizer.step(", "exp_avg", "_multi_tensor_adam", "fused_adam",
                        "bitsandbytes/optim/", "initialize_optimizer_states", "_optimizer_step",
                        "_take_model_step", "stage_1_and_2.py\", line, in step", "stage3.py\", line, in step",
-                       "optimizer.py\", line, in step", "clip_grad_norm", "unscale_"}},
+                       "optimizer.py\", line, in step", "optimization.py\", line, in step",
+                       "clip_grad_norm", "unscale_"}},
     {Site::backward, {"in backward", ".backward(", "run_backward"}},
     {Site::layer, {"decoder_layer(", "self.model(", "self.transformer(", "self_attn(", "self.attn(",
                    "attention_interface(", "layernorm(", "self.norm(", "q_proj(", "k_proj(", "v_proj(",
@@ -41,7 +44,7 @@ const std::vector<Clues>& clue_table() {
                   "_prepare_4d", "_expand_mask", "expanded_attn_mask", "_prepare_decoder_attention_mask",
                   "masking_utils.py", "modeling_attn_mask_utils.py"}},
     {Site::scores, {"attn_weights", "attention_scores", "attn_scores", "attention_probs", "matmul(query",
-                    "eager_attention_forward", "scaled_dot_product_attention", "baddbmm", "in softmax"}},
+                    "eager_attention_forward", "sdpa_attention_forward", "scaled_dot_product_attention", "baddbmm", "in softmax"}},
     {Site::mlp, {"self.mlp(", "gate_proj(", "up_proj(", "down_proj(", "act_fn(", "swiglu",
                  "dense_h_to_4h", "feed_forward(", "transformers/activations.py", "in silu"}},
     {Site::logits, {"logits", "lm_head(", "cross_entropy", "log_softmax", "ForCausalLMLoss",
@@ -59,11 +62,35 @@ std::string without_digits(std::string text) {
   return text;
 }
 
+// The name of a user's folder is no clue.
+std::string without_own_folders(const std::string& frames) {
+  constexpr std::string_view opening = "file\"";
+  constexpr size_t longest_path = 300;
+  std::string kept;
+  size_t done = 0;
+  for (size_t at = frames.find(opening); at != std::string::npos; at = frames.find(opening, at)) {
+    at += opening.size();
+    std::string_view path = std::string_view{frames}.substr(at, longest_path);
+    path = path.substr(0, path.find('"'));
+    const auto is_in = [&](std::string_view folder) { return contains(path, folder); };
+    if (std::ranges::any_of(
+            std::array{"-packages/", "torch/", "transformers/", "deepspeed/", "bitsandbytes/"},
+            is_in))
+      continue;
+    kept.append(frames, done, at - done);
+    done = at += path.rfind('/') + 1;
+  }
+  return kept.append(frames, done);
+}
+
 }  // namespace
 
 Traceback read_traceback(std::string_view text) {
-  const std::string frames = without_digits(std::string{text});
+  const std::string frames = without_own_folders(without_digits(std::string{text}));
   Traceback traceback;
+  if (!contains(frames, ".py") && !contains(frames, ",line")) return traceback;
+  traceback.ends_in_a_forward =
+      frames.rfind(",in") != std::string::npos && frames.rfind(",in") == frames.rfind(",inforward");
   size_t innermost = 0;
   for (const Clues& clues : clue_table()) {
     for (const std::string_view word : clues.words) {

@@ -25,6 +25,7 @@ struct Traceback {
   Site site = Site::unknown;
   std::string_view clue;  // the table's words that gave the site away
   bool evaluates = false;
+  bool ends_in_a_forward = false;
 };
 
 // From squeezed text. The innermost frame that is known decides.

@@ -1,5 +1,6 @@
 #include "format/json.h"
 
+#include <array>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
@@ -10,6 +11,8 @@ namespace {
 
 constexpr int deepest_nesting = 64;  // Copying and printing JSON recurse.
 constexpr size_t longest_shown = 120;
+constexpr int64_t most_keys = 1 << 14;  // Finding one takes time in proportion.
+constexpr int64_t most_values = 1 << 18;
 
 std::string dump(const Json& json, int indent) {
   return json.dump(indent, ' ', false, Json::error_handler_t::replace);
@@ -18,12 +21,18 @@ std::string dump(const Json& json, int indent) {
 }  // namespace
 
 Json parse_json(std::string_view text, std::string_view source) {
-  const auto limit_depth = [&](int depth, Json::parse_event_t /*event*/, Json& /*parsed*/) {
+  std::array<int64_t, deepest_nesting + 2> keys{};  // of the open object at each depth
+  int64_t values = 0;
+  const auto keep_to_limits = [&](int depth, Json::parse_event_t event, Json& /*parsed*/) {
     if (depth > deepest_nesting) refuse("{} nests over {} deep.", source, deepest_nesting);
+    if (event == Json::parse_event_t::object_start) keys.at(depth + 1) = 0;
+    if (event == Json::parse_event_t::key && ++keys.at(depth) > most_keys)
+      refuse("{} has an object of over {} keys.", source, grouped(most_keys));
+    if (++values > most_values) refuse("{} has over {} values.", source, grouped(most_values));
     return true;
   };
   try {
-    return Json::parse(text, limit_depth);
+    return Json::parse(text, keep_to_limits);
   } catch (const Json::exception& error) {
     const std::string_view cause = error.what();
     refuse("{} is not valid JSON: {}.", source, cause.substr(cause.find("] ") + 2, 200));

@@ -5,13 +5,14 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "format/first_qwen.h"
 
 namespace longtune {
 namespace {
 
 // Far above any real model, and low enough that no size overflows.
 constexpr int64_t widest = 1 << 18;
-constexpr int64_t most_layers = 1 << 10;
+constexpr int64_t most_layers = 1 << 9;
 constexpr int64_t most_words = 1 << 24;
 constexpr int64_t most_positions = std::numeric_limits<int32_t>::max();
 constexpr int64_t widest_head = 256;  // flash attention's limit
@@ -39,8 +40,7 @@ constexpr std::array<Family, 4> families{{
 }};
 
 // Fields that change the arithmetic when they are set, and what they ask for.
-constexpr std::array<std::pair<const char*, const char*>, 11> unsupported_fields{{
-    {"quantization_config", "quantized weights"},
+constexpr std::array<std::pair<const char*, const char*>, 10> unsupported_fields{{
     {"attention_dropout", "dropout inside attention"},
     {"rope_interleaved", "interleaved rotary pairs"},
     {"use_mrope", "multimodal rotary positions"},
@@ -55,7 +55,7 @@ constexpr std::array<std::pair<const char*, const char*>, 11> unsupported_fields
 
 const Family& family_of(const Fields& config) {
   const std::string type = config.text("model_type");
-  std::vector<std::string_view> names;
+  std::vector<std::string_view> names{first_qwen_type};
   for (const Family& family : families) {
     if (family.model_type == type) return family;
     names.push_back(family.model_type);
@@ -161,6 +161,17 @@ DType read_stored_dtype(const Fields& config) {
 }  // namespace
 
 ModelConfig read_model_config(const Fields& config) {
+  if (config.is_set("quantization_config")) {
+    refuse(
+        "{} has a quantization_config, and quantized weights cannot be trained here. Name the "
+        "model that it was made from.",
+        config.source());
+  }
+  if (config.text("model_type") == first_qwen_type) {
+    ModelConfig model = read_model_config({as_qwen2_config(config), config.source()});
+    model.is_first_qwen = true;
+    return model;
+  }
   const Family& family = family_of(config);
   refuse_unsupported(config);
   ModelConfig model;
@@ -181,6 +192,12 @@ ModelConfig read_model_config(const Fields& config) {
   }
   model.stored_dtype = read_stored_dtype(config);
   return model;
+}
+
+StoredTensors create_model_file(const Path& path, const ModelConfig& model,
+                                const std::vector<StoredTensor>& tensors) {
+  return StoredTensors::create(path,
+                               model.is_first_qwen ? as_first_qwen_tensors(tensors) : tensors);
 }
 
 void set_stored_dtype(Json& config, DType dtype) {

@@ -8,6 +8,7 @@
 #include "core/dtype.h"
 #include "format/json.h"
 #include "format/rotary.h"
+#include "format/safetensors.h"
 
 namespace longtune {
 
@@ -48,6 +49,7 @@ struct ModelConfig {
   // Looking this token up sends no gradient to its embedding, as in Transformers. -1 for none.
   int32_t padding_token = -1;
   DType stored_dtype = DType::float32;  // as the config claims
+  bool is_first_qwen = false;
 
   int64_t layers() const { return std::ssize(windows); }
   int64_t query_width() const { return heads * head_dim; }
@@ -56,6 +58,10 @@ struct ModelConfig {
 
 // Refuses, by name, whatever the config asks for that the engine does not compute.
 ModelConfig read_model_config(const Fields& config);
+
+// Writes the header of a new file of such a model's weights, as StoredTensors::create does.
+StoredTensors create_model_file(const Path& path, const ModelConfig& model,
+                                const std::vector<StoredTensor>& tensors);
 
 // Makes a config.json say that its weights are stored in `dtype`.
 void set_stored_dtype(Json& config, DType dtype);

@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "core/random.h"
 #include "core/text.h"
+#include "format/first_qwen.h"
 #include "format/json.h"
 
 namespace longtune {
@@ -16,7 +17,8 @@ namespace {
 static_assert(std::endian::native == std::endian::little, "safetensors is little-endian");
 
 constexpr int64_t length_bytes = 8;
-constexpr uint64_t largest_header_bytes = 100'000'000;  // The format's own limit.
+constexpr uint64_t largest_header_bytes = 16 << 20;
+constexpr int64_t largest_tensor_bytes = int64_t{1} << 44;
 constexpr std::string_view metadata_key = "__metadata__";
 // In the order of DType.
 constexpr std::array<std::string_view, 4> stored_dtype_names{"F64", "F32", "BF16", "F16"};
@@ -27,6 +29,7 @@ constexpr std::array<std::string_view, 4> stored_dtype_names{"F64", "F32", "BF16
 }
 
 std::string read_header(const File& file) {
+  refuse_a_pointer(file);
   if (file.size() < length_bytes) refuse_damaged(file, "it is too short to have a header");
   uint64_t bytes = 0;
   file.read(0, &bytes, length_bytes);
@@ -52,12 +55,16 @@ std::vector<int64_t> read_sizes(const Fields& entry, const std::string& key) {
 // The tensor's offset counts from the end of the header.
 StoredTensor read_entry(const std::string& name, const Fields& entry) {
   const auto dtype = named<DType>(stored_dtype_names, entry.text("dtype"));
-  if (!dtype) entry.reject("dtype", "only float32, bfloat16 and float16 weights are supported");
+  if (!dtype)
+    entry.reject("dtype",
+                 "only float32, bfloat16 and float16 weights are supported, and no quantized ones");
   const Shape shape = read_sizes(entry, "shape");
   const auto offsets = read_sizes(entry, "data_offsets");
   int64_t bytes = size_of(*dtype);
   for (const int64_t extent : shape) {
-    if (__builtin_mul_overflow(bytes, extent, &bytes)) entry.reject("shape", "no file is so large");
+    if (extent == 0) entry.reject("shape", "no weight is empty");
+    if (__builtin_mul_overflow(bytes, extent, &bytes) || bytes > largest_tensor_bytes)
+      entry.reject("shape", "no file is so large");
   }
   if (offsets.size() != 2 || offsets[1] - offsets[0] != bytes) {
     entry.reject("data_offsets", fmt::format("the tensor takes {} bytes", grouped(bytes)));
@@ -120,9 +127,14 @@ void StoredTensors::add_file(const Path& path) {
     if (tensor.name.ends_with("rotary_emb.inv_freq")) continue;
     tensor.file = file;
     tensor.offset += data_start;
-    if (!tensors_.emplace(tensor.name, tensor).second) {
-      refuse("{} holds {}, and so does another shard.", path.string(), tensor.name);
-    }
+    add(tensor);
+  }
+}
+
+void StoredTensors::add(const StoredTensor& tensor) {
+  for (const StoredTensor& view : as_qwen2_tensors(tensor)) {
+    if (tensors_.emplace(view.name, view).second) continue;
+    refuse("{} holds {}, and so does another shard.", tensor.file->path().string(), tensor.name);
   }
 }
 
@@ -135,16 +147,17 @@ StoredTensors StoredTensors::of_file(const Path& path) {
 StoredTensors StoredTensors::of_model(const Path& folder) {
   if (exists(folder / model_file)) return of_file(folder / model_file);
   const Path index_path = folder / model_index_file;
-  if (!exists(index_path)) {
-    refuse("{} has neither {} nor {}. Only weights in safetensors are supported.", folder.string(),
-           model_file, model_index_file);
-  }
+  if (!exists(index_path))
+    refuse("{} has no weights: neither {} nor {}.", folder.string(), model_file, model_index_file);
   const Json index = read_json(index_path);
   const Fields map = Fields{index, index_path.string()}.object("weight_map");
   std::set<std::string> shards;
   for (const std::string& name : map.keys()) {
     const std::string shard = map.text(name);
-    if (Path{shard}.filename() != shard) map.reject(name, "a shard lies beside its index");
+    if (!is_a_plain_name(shard)) map.reject(name, "a shard lies beside its index");
+    if (!shards.contains(shard) && !exists(folder / shard))
+      refuse("{} lacks {}, which its index lists. Download or copy the model again.",
+             folder.string(), shard);
     shards.insert(shard);
   }
   StoredTensors stored{folder};
@@ -172,7 +185,7 @@ StoredTensors StoredTensors::create(const Path& path, std::vector<StoredTensor> 
   for (StoredTensor& tensor : tensors) {
     tensor.file = file;
     tensor.offset += length_bytes + text_bytes;
-    stored.tensors_.emplace(tensor.name, tensor);
+    stored.add(tensor);
   }
   return stored;
 }

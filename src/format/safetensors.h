@@ -47,6 +47,7 @@ class StoredTensors {
  private:
   explicit StoredTensors(Path source) : source_(std::move(source)) {}
   void add_file(const Path& path);
+  void add(const StoredTensor& tensor);
 
   Path source_;
   std::map<std::string, StoredTensor> tensors_;

@@ -16,6 +16,18 @@ int64_t Sample::prompt_length() const {
          labels;
 }
 
+int64_t all_tokens(std::span<const Sample> samples) {
+  int64_t count = 0;
+  for (const Sample& sample : samples) count += sample.length;
+  return count;
+}
+
+int64_t trained_tokens(std::span<const Sample> samples) {
+  int64_t count = 0;
+  for (const Sample& sample : samples) count += sample.trained_tokens();
+  return count;
+}
+
 void TokenStore::add(Sample sample) {
   ids_.insert(ids_.end(), sample.ids, sample.ids + sample.length);
   labels_.insert(labels_.end(), sample.labels, sample.labels + sample.length);

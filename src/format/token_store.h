@@ -28,7 +28,10 @@ struct Sample {
   }
 };
 
-// The samples of a data set, end to end.
+int64_t all_tokens(std::span<const Sample> samples);
+int64_t trained_tokens(std::span<const Sample> samples);
+
+// Samples in memory, end to end.
 class TokenStore {
  public:
   void add(Sample sample);
@@ -37,8 +40,6 @@ class TokenStore {
   int64_t tokens() const { return std::ssize(ids_); }
   // Valid until the next `add`.
   Sample operator[](int64_t index) const;
-  // All tokens as one sample.
-  Sample joined() const { return {tokens(), ids_.data(), labels_.data()}; }
   // Differs, all but surely, between stores that hold anything different.
   uint64_t fingerprint() const;
 

@@ -12,7 +12,8 @@ namespace {
 std::vector<int32_t> next_fitting_prompt(Front& front, const ModelSource& source, int64_t room) {
   for (;;) {
     std::vector<int32_t> prompt = front.next_prompt(source.tokenizer_folder());
-    checked_sample({prompt, prompt}, "The conversation", source.model().config.vocabulary);
+    checked_sample({std::ssize(prompt), prompt.data(), prompt.data()}, "The conversation",
+                   source.model().config.vocabulary);
     if (std::ssize(prompt) < room) return prompt;
     front.warn(fmt::format(
         "With that message the conversation has {}, and the cache has room for {} with the answer. "

@@ -59,6 +59,28 @@ std::string help(Call call) {
   return text;
 }
 
+std::string spellings_section() {
+  const auto fate = [](const Spelling& row) -> std::string {
+    if (row.kind == Spelling::Kind::renamed) return fmt::format("`--{}`", row.ours);
+    if (row.kind == Spelling::Kind::lacking)
+      return fmt::format("refused unless {}: {}", row.ours.empty() ? "off" : row.ours, row.feature);
+    if (row.kind == Spelling::Kind::telling) return "sets a default";
+    return row.kind == Spelling::Kind::replaced ? "the planner takes their place" : "no effect";
+  };
+  std::string text =
+      "\n## Other tools' names\n\n[moving.md](moving.md) has the defaults that they bring.\n\n| "
+      "names | here |\n|---|---|\n";
+  const std::span<const Spelling> rows = spelling_table();
+  std::vector<std::string_view> names;
+  for (size_t index = 0; index < rows.size(); ++index) {
+    names.push_back(rows[index].name);
+    if (index + 1 < rows.size() && fate(rows[index + 1]) == fate(rows[index])) continue;
+    text += fmt::format("| `{}` | {} |\n", fmt::join(std::exchange(names, {}), "`, `"),
+                        fate(rows[index]));
+  }
+  return text;
+}
+
 std::string take_word(Words& words) { return std::exchange(words, words.subspan(1)).front(); }
 
 std::string take_value(std::string_view name, Words& words) {
@@ -154,7 +176,7 @@ std::string options_page() {
                           usual ? "" : fmt::format(" For {}.", names_of(option.commands)));
     }
   }
-  return page;
+  return page + spellings_section();
 }
 
 }  // namespace longtune

@@ -16,7 +16,7 @@ namespace {
 // Of all that the vectors depend on.
 uint64_t key_of(const Dataset& texts, const ModelSource& source, const PlannedModel& files,
                 const Options& options) {
-  uint64_t key = derive(texts.samples().fingerprint(), files.weights.fingerprint());
+  uint64_t key = derive(texts.fingerprint(), files.weights.fingerprint());
   if (files.adapter) key = derive(derive(key, files.adapter->fingerprint()), source.method());
   return derive(key,
                 json_text(source.config()) + source.encoding()->text() + options.text("dtype"));

@@ -21,7 +21,7 @@ std::optional<Prompts> tokenize_prompts(const Options& options, const ModelSourc
   int64_t cut = 0;
   const auto add = [&](const DataRow& row) {
     const std::string& place = row.place;
-    Sample prompt = checked_sample(row.samples.at(0), place, source.model().config.vocabulary);
+    Sample prompt = checked_sample(samples_in(row).at(0), place, source.model().config.vocabulary);
     if (prompt.length == 0)
       refuse("{}: the prompt has no tokens. Fill it in, or remove the row.", place);
     if (kept && prompt.length > std::max(*kept, *room - new_tokens)) {
@@ -42,7 +42,9 @@ std::optional<Prompts> tokenize_prompts(const Options& options, const ModelSourc
     prompts.longest =
         fmt::format("The longest prompt, of {}, is {}.", counted(longest, "token"), place);
   };
-  if (!front.read_rows(split, source.tokenizer_folder(), add)) return {};
+  const std::optional<std::string> notes = front.read_rows(split, source.tokenizer_folder(), add);
+  if (!notes) return {};
+  if (!notes->empty()) front.say(*notes);
   if (cut > 0)
     front.say(fmt::format("Only the last {} of {} are read.", counted(*kept, "token"),
                           counted(cut, "long prompt")));

@@ -22,11 +22,13 @@ Json merge(const Options& options, Front& front) {
   });
   output.claim(0);
   output.save_result([&](const Path& folder) {
-    const StoredTensors merged = StoredTensors::create(draft_of(folder / model_file), entries);
+    const StoredTensors merged =
+        create_model_file(draft_of(folder / model_file), source.model().config, entries);
     for (const auto& [name, tensor] : merged.all()) model.at(name, tensor.shape).copy_to(tensor);
     publish(folder / model_file);
     source.describe_model(folder, dtype);
   });
+  output.release();
   front.say(fmt::format("Saved the merged model in {}.", output.path().string()));
   return {{"output_dir", output.path().string()}};
 }

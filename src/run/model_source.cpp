@@ -1,5 +1,6 @@
 #include "run/model_source.h"
 
+#include <fstream>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
@@ -9,6 +10,30 @@
 
 namespace longtune {
 namespace {
+
+bool is_for_llama_cpp(const Path& path) {
+  const std::string name = path.filename().string();
+  if (name.ends_with(".gguf") || name.ends_with(".ggml") ||
+      (name.starts_with("ggml") && name.ends_with(".bin")))
+    return true;
+  std::string magic(4, '\0');
+  std::error_code unreachable;
+  if (is_regular_file(path, unreachable)) std::ifstream{path}.read(magic.data(), 4);
+  return magic == "GGUF" || magic == "lmgg" || magic == "fmgg" || magic == "tjgg";
+}
+
+// `model` is the file, or a folder that has no weights of another kind.
+void refuse_llama_cpp(const Path& model) {
+  std::error_code unreachable;
+  std::vector<Path> files{std::filesystem::directory_iterator{model, unreachable}, {}};
+  files.push_back(model);
+  const auto found = std::ranges::find_if(files, is_for_llama_cpp);
+  if (found == files.end()) return;
+  refuse(
+      "{} is a ggml or GGUF file, which is made for inference with llama.cpp and is usually "
+      "quantized. Name the Hugging Face model that it was converted from.",
+      found->string());
+}
 
 Path locate(Front& front, const std::string& name, const std::string& revision,
             Front::Files files) {
@@ -23,11 +48,12 @@ Path config_path(const Path& model, Call call) {
     if (!exists(model / config_file) && exists(model / adapter_config_file)) {
       refuse("{} is an adapter, not a model. Give it as --adapter.", model.string());
     }
+    if (!exists(model / config_file)) refuse_llama_cpp(model);
     return model / config_file;
   }
   if (model.extension() != ".json" || !call.plans) {
     refuse(
-        "--model_name_or_path {} is a file. Name a folder with config.json and safetensors "
+        "--model_name_or_path {} is a file. Name a folder with config.json and its "
         "weights, or a model on the hub.",
         model.string());
   }
@@ -58,6 +84,7 @@ void reconcile(Lora& stored, const Options& options) {
            shown(own));
   };
   agree("lora_r", stored.rank, asked.rank);
+  agree("use_rslora", stored.rank_stabilized, asked.rank_stabilized);
   agree("lora_alpha", stored.alpha, asked.alpha);
   agree("lora_target_modules", stored.targets, asked.targets);
   if (options.given("lora_dropout")) stored.dropout = asked.dropout;
@@ -142,6 +169,7 @@ void ModelSource::find_merged_adapter(const Options& options) {
 Path ModelSource::find_model(const Options& options) {
   if (options.has("model_revision")) adapter_.base_revision = options.text("model_revision");
   if (adapter_.base_model.empty()) refuse("Name the model with --model_name_or_path.");
+  if (is_for_llama_cpp(adapter_.base_model)) refuse_llama_cpp(adapter_.base_model);
   const Path found =
       locate(front_, adapter_.base_model, adapter_.base_revision, Front::Files::description);
   Path path = config_path(found, options.call());
@@ -200,7 +228,7 @@ DType ModelSource::stored_dtype() const {
   if (!extras_.merged_adapter.empty()) return DType::float32;
   if (folder_.empty()) return model().config.stored_dtype;
   try {
-    return StoredTensors::of_model(folder_).common_dtype();
+    return StoredTensors::of_model(converted_folder_.value_or(folder_)).common_dtype();
   } catch (const Error&) {  // A plan needs no weights, and `open_model` reports what is wrong.
     return model().config.stored_dtype;
   }
@@ -208,7 +236,13 @@ DType ModelSource::stored_dtype() const {
 
 StoredModel ModelSource::open_model() {
   folder_ = locate(front_, adapter_.base_model, adapter_.base_revision, Front::Files::all);
-  StoredModel files{StoredTensors::of_model(folder_)};
+  if (!exists(folder_ / model_file) && !exists(folder_ / model_index_file)) {
+    const bool has_pickles =
+        exists(folder_ / "pytorch_model.bin") || exists(folder_ / "pytorch_model.bin.index.json");
+    has_pickles ? void(converted_folder_ = front_.convert_weights(folder_))
+                : refuse_llama_cpp(folder_);
+  }
+  StoredModel files{StoredTensors::of_model(converted_folder_.value_or(folder_))};
   check_model(model(), files.tensors);
   if (merged_folder_) {
     files.merged.push_back({read_adapter_config(*merged_folder_).lora,
@@ -229,6 +263,11 @@ void ModelSource::describe_model(const Path& folder, DType dtype) const {
   Json config = *config_;
   set_stored_dtype(config, dtype);
   write_json(folder / config_file, config);
+  for (const Path& file : std::filesystem::directory_iterator{folder_}) {
+    // The code that its config names is copied, and never run.
+    if (config.contains("auto_map") && file.extension() == ".py")
+      write_text(folder / file.filename(), read_text(file));
+  }
   write_extras(folder, {.encoding = extras_.encoding}, longest_text_);
   save_tokenizer(folder);
 }
@@ -253,7 +292,7 @@ void ModelSource::save_tokenizer(const Path& folder) const {
 
 Lora chosen_lora(const Options& options) {
   return {options.integer("lora_r"),      options.number("lora_alpha"),
-          options.number("lora_dropout"), false,
+          options.number("lora_dropout"), options.flag("use_rslora"),
           chosen_targets(options),        options.command() == Command::embed};
 }
 

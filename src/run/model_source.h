@@ -54,6 +54,7 @@ class ModelSource {
   Extras extras_;
   int64_t longest_text_ = 0;
   Path folder_;
+  std::optional<Path> converted_folder_;  // where the weights are, if not there
   bool is_a_lone_config_ = false;
   Path tokenizer_folder_;
   std::string generation_config_;

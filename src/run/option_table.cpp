@@ -1,7 +1,6 @@
 #include "run/option_table.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "core/error.h"
 #include "core/text.h"
@@ -59,6 +58,7 @@ OptionGroup lora_options() {
     {"lora_r", Type::integer, "16", "The adapter's rank.", 1, 1 << 16},
     {"lora_alpha", Type::number, "32", "The adapter's output is scaled by alpha / r.", 1e-9},
     {"lora_dropout", Type::number, "0.05", "Dropout on the adapter's input. It is off in dpo and spin.", 0, below_one},
+    {"use_rslora", Type::flag, "false", "Scales by alpha / sqrt(r) instead."},
     {"lora_target_modules", Type::list, "q_proj,v_proj", "The projections to adapt, or all-linear."},
   }};
 }
@@ -79,6 +79,10 @@ OptionGroup data_options() {
     choice("packing_strategy", "bfd", "bfd keeps samples apart; wrapped joins them and cuts blocks.", {"bfd", "wrapped"}).of(for_sft),
     Option{"completion_only_loss", Type::flag, "true", "Leaves the prompt of a prompt and completion untrained."}.of(for_sft),
     Option{"assistant_only_loss", Type::flag, "false", "Trains on the assistant's turns alone."}.of(for_sft),
+    Option{"append_eos", Type::flag, "true", "Ends each plain text with EOS."}.of(for_sft),
+    Option{"data_split", Type::numbers, "", "Trains on a seeded part of the rows: the first number's share of all."}.of(for_sft),
+    Option{"custom_dataset.file", Type::text, "", "FILE or FILE:FUNCTION: your own Python, which returns the rows, as for llama-recipes."}.of(for_sft),
+    {"preview", Type::flag, "false", "Prints the first samples as the model would get them, and trains nothing."},
     {"shuffle", Type::flag, "true", "With false, every epoch has the data's own order."},
   }};
 }
@@ -96,6 +100,7 @@ OptionGroup training_options() {
     Option{"learning_rate", Type::number, "2e-5", "The peak rate."}.of(but_spin & ~for_dpo),
     Option{"learning_rate", Type::number, "1e-6", "The peak rate."}.of(for_dpo),
     choice("lr_scheduler_type", "linear", "How the rate falls after its warm-up.", decay_names),
+    {"lr_gamma", Type::number, "0.85", "For by_epoch, what each epoch multiplies the rate by."},
     {"warmup_steps", Type::number, "0", "Steps of warm-up, or below 1 their share of all steps.", 0, most_steps},
     Option{"warmup_ratio", Type::number, "0", "That share, if --warmup_steps is 0.", 0, 1}.of(but_spin),
     choice("optim", "adamw_torch", "The optimizer. adamw_torch_fused is adamw_torch.", rules).of(but_spin),
@@ -179,7 +184,9 @@ OptionGroup output_options() {
     {"save_minutes", Type::number, "30", "Also saves this often, unless --save_strategy is no. 0 turns it off."},
     {"save_total_limit", Type::integer, "", "Keeps only so many of the newest checkpoints.", 1, most_steps},
     {"resume_from_checkpoint", Type::text, "", "A checkpoint's folder; true for the newest; auto to start afresh if there is none."},
-    choice("report_to", "none", "Metrics always go to metrics.jsonl.", {"none"}),
+    {"report_to", Type::list, "none", "Where the metrics go beside metrics.jsonl. all is those that are installed.", 0, 0, {"none", "all", "tensorboard", "wandb"}},
+    {"logging_dir", Type::text, "", "For TensorBoard's files: runs in --output_dir if left out."},
+    {"run_name", Type::text, "", "For wandb."},
     Option{"json", Type::flag, "false", "Prints the result as one JSON object."}.of(any_plan | for_doctor),
   }};
 }
@@ -219,20 +226,6 @@ OptionGroup explain_options() {
 }
 // clang-format on
 
-// The fewest letters to add, drop or change.
-size_t edit_distance(std::string_view a, std::string_view b) {
-  std::vector<size_t> row(b.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (const char letter : a) {
-    size_t diagonal = row[0]++;
-    for (size_t at = 1; at <= b.size(); ++at) {
-      const size_t changed = diagonal + (letter == b[at - 1] ? 0 : 1);
-      diagonal = std::exchange(row[at], std::min({changed, row[at] + 1, row[at - 1] + 1}));
-    }
-  }
-  return row.back();
-}
-
 }  // namespace
 
 Option Option::of(Commands some) const {
@@ -270,17 +263,6 @@ const Option* own_option(Call call, std::string_view name) {
   const std::vector<const Option*> options = options_of(call);
   const auto found = std::ranges::find(options, name, &Option::name);
   return found == options.end() ? nullptr : *found;
-}
-
-void refuse_option(Call call, std::string_view name) {
-  std::string suggestion;
-  size_t nearest = name.size() / 3 + 1;
-  for (const Option* option : options_of(call)) {
-    const size_t distance = edit_distance(name, option->name);
-    if (distance < nearest) suggestion = fmt::format(" Did you mean --{}?", option->name);
-    nearest = std::min(nearest, distance);
-  }
-  refuse("longtune {} has no option --{}.{} See --help.", call.name(), name, suggestion);
 }
 
 }  // namespace longtune

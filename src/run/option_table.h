@@ -46,7 +46,4 @@ std::vector<const Option*> options_of(Call call);
 // Null if the call has no option of this name.
 const Option* own_option(Call call, std::string_view name);
 
-// Refuses the name, with the nearest that the call knows.
-[[noreturn]] void refuse_option(Call call, std::string_view name);
-
 }  // namespace longtune

@@ -111,13 +111,13 @@ class Reader {
   }
 
   std::string choice() const {
-    // YAML reads a bare `no` as false, and other tools' configs give report_to as a list.
-    std::string word = value_ == false ? "no" : text_;
-    if (value_.is_array() && value_.size() <= 1) word = value_.empty() ? "none" : list().front();
-    if (std::count(option_.choices.begin(), option_.choices.end(), word) == 0) {
-      reject(fmt::format("one of: {}", fmt::join(option_.choices, ", ")));
-    }
-    return word;
+    const std::string word = value_ == false ? "no" : text_;  // YAML reads a bare `no` as false.
+    return checked_choice(value_.is_array() && value_.size() == 1 ? list().front() : word);
+  }
+
+  std::string checked_choice(const std::string& word) const {
+    if (std::count(option_.choices.begin(), option_.choices.end(), word) > 0) return word;
+    reject(fmt::format("one of: {}", fmt::join(option_.choices, ", ")));
   }
 
   std::vector<std::string> list() const {
@@ -133,7 +133,11 @@ class Reader {
       }
     }
     std::erase(words, "");
-    if (words.empty()) reject("a list of names");
+    if (option_.type == Type::list && !option_.choices.empty()) {
+      std::ranges::for_each(words, [&](const std::string& word) { checked_choice(word); });
+    } else if (words.empty()) {
+      reject("a list of names");
+    }
     return words;
   }
 
@@ -186,7 +190,7 @@ void Options::read_given(const Fields& given) {
     const Meaning meaning = meaning_of(call_, name);
     if (!given.has(name)) continue;
     const Json value = meaning.translate(given.at(name));
-    spelled_.emplace(meaning.name());
+    spelled_[std::string{meaning.name()}] = json_text(given.at(name));
     meaning.option != nullptr ? give(*meaning.option, value)
                               : unused[meaning.spelling->kind].push_back(meaning.name());
   }
@@ -200,13 +204,18 @@ void Options::take_other_defaults() {
   for (const Dialect& dialect : dialects_of(*this)) {
     std::vector<std::string> taken;
     for (const auto& [name, value] : dialect.defaults) {
-      if (given(name)) continue;
-      give(*own_option(call_, name), value);
+      const Option* option = own_option(call_, name);
+      if (given(name) || option == nullptr) continue;
+      give(*option, value);
       taken.push_back(fmt::format("--{} {}", name, value));
     }
     if (!taken.empty())
       notes_.push_back(fmt::format("As in {}: {}.", dialect.tool, fmt::join(taken, " ")));
   }
+}
+
+Json Options::as_spelled(std::string_view name) const {
+  return spelled(name) ? Json::parse(spelled_.find(name)->second) : Json{};
 }
 
 Options Options::with(const Json& changes) const {

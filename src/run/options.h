@@ -3,7 +3,6 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <set>
 
 #include "format/json.h"
 #include "run/option_table.h"
@@ -29,6 +28,7 @@ class Options {
   bool has(std::string_view name) const;
   // Whether the user wrote this name, which may be another tool's.
   bool spelled(std::string_view name) const { return spelled_.contains(name); }
+  Json as_spelled(std::string_view name) const;  // its value there, or null
 
   // The options that were given and that the command takes, as they could be typed.
   std::vector<std::string> words_for(Call call) const;
@@ -51,8 +51,8 @@ class Options {
 
   Call call_;
   std::shared_ptr<Json> values_;
-  std::map<std::string, std::string, std::less<>> given_;  // as text
-  std::set<std::string, std::less<>> spelled_;
+  std::map<std::string, std::string, std::less<>> given_;    // as text
+  std::map<std::string, std::string, std::less<>> spelled_;  // as JSON
   std::vector<std::string> notes_;
 };
 

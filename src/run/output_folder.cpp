@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/text.h"
 #include "format/adapter.h"
 #include "format/extras.h"
 #include "format/tokenizer_files.h"
@@ -26,6 +27,18 @@ std::optional<int64_t> step_of(const Path& checkpoint) {
   const char* end = name.data() + name.size();
   const auto [rest, error] = std::from_chars(name.data() + checkpoint_prefix.size(), end, step);
   return error == std::errc{} && rest == end ? std::optional{step} : std::nullopt;
+}
+
+// With their steps, the oldest first.
+std::vector<std::pair<int64_t, Path>> checkpoints_in(const Path& folder) {
+  std::vector<std::pair<int64_t, Path>> found;
+  if (!exists(folder)) return found;
+  for (const Path& entry : fs::directory_iterator{folder}) {
+    const auto step = step_of(entry);
+    if (step && exists(entry / checkpoint_file)) found.emplace_back(*step, entry);
+  }
+  std::sort(found.begin(), found.end());
+  return found;
 }
 
 bool holds_weights(const Path& path) {
@@ -83,8 +96,8 @@ OutputFolder::OutputFolder(const Options& options, const std::vector<Path>& inpu
       path_(options.text("output_dir")),
       progress_file_(progress_file),
       overwrites_(options.flag("overwrite_output_dir")),
-      may_start_again_(options.text("resume_from_checkpoint") == "auto" &&
-                       exists(path_ / lock_file)),
+      is_automatic_(options.text("resume_from_checkpoint") == "auto"),
+      may_start_again_(is_automatic_ && exists(path_ / lock_file)),
       checkpoint_limit_(options.optional_integer("save_total_limit")) {
   if (const Path nearest = nearest_existing(path_); !is_directory(nearest)) {
     refuse("--output_dir {}: {} is a file. Name a folder.", path_.string(), nearest.string());
@@ -102,6 +115,33 @@ OutputFolder::OutputFolder(const Options& options, const std::vector<Path>& inpu
   refuse_if_taken();
 }
 
+void OutputFolder::verify_checkpoint(Front& front) {
+  if (!resumed_) return;
+  std::vector<Path> candidates{*resumed_};  // the newest first
+  const Path folder = absolute(*resumed_ / "..").lexically_normal();
+  const auto all = checkpoints_in(folder);
+  for (auto older = all.rbegin(); older != all.rend(); ++older) {
+    if (older->first < step_of(canonical(*resumed_))) candidates.push_back(older->second);
+  }
+  const std::string damage = team_.leads() ? damage_in(*resumed_) : "";
+  if (!team_.any(!damage.empty())) return;
+  size_t whole = 1;
+  while (team_.leads() && whole < candidates.size() && !damage_in(candidates[whole]).empty())
+    ++whole;
+  whole = team_.share(whole).front();
+  const std::string message = fmt::format("{} is damaged: {}.", resumed_->string(), damage);
+  if (is_automatic_ && whole < candidates.size()) {
+    if (team_.leads()) front.warn(message + " The one before it is taken.");
+    resumed_ = candidates[whole];
+    return;
+  }
+  team_.lead([&] {
+    if (whole == candidates.size()) refuse("{} No whole checkpoint comes before it.", message);
+    refuse("{} The one before it is whole: --resume_from_checkpoint {}", message,
+           shell_word(candidates[whole].string()));
+  });
+}
+
 bool OutputFolder::resumes_here() const {
   return resumes_progress_ || (resumed_ && same_place(*resumed_ / "..", path_));
 }
@@ -109,7 +149,7 @@ bool OutputFolder::resumes_here() const {
 int64_t OutputFolder::bytes_to_be_freed() const {
   int64_t bytes = 0;
   if (resumes_here() && !checkpoint_limit_) return bytes;
-  for (const auto& checkpoint : checkpoints()) {
+  for (const auto& checkpoint : checkpoints_in(path_)) {
     for (const auto& file : fs::directory_iterator{checkpoint.second}) {
       if (file.is_regular_file()) bytes += static_cast<int64_t>(file.file_size());
     }
@@ -120,11 +160,14 @@ int64_t OutputFolder::bytes_to_be_freed() const {
 void OutputFolder::refuse_if_taken() const {
   if (overwrites_ || resumes_here()) return;
   for (const Path& entry : entries()) {
-    const bool of_a_dead_run = entry.filename() == metrics_file || is_draft(entry);
+    const Path name = entry.filename();
+    const bool of_a_dead_run = name == metrics_file || name == "runs" || name == "wandb" ||
+                               is_draft(entry) || belongs_to_a_result(entry);
     if (entry.filename() == lock_file || (may_start_again_ && of_a_dead_run)) continue;
     refuse("--output_dir {} is not empty. Name another folder, or add --overwrite_output_dir{}.",
            path_.string(),
-           checkpoints().empty() && !has_progress() ? "" : " or --resume_from_checkpoint true");
+           checkpoints_in(path_).empty() && !has_progress() ? ""
+                                                            : " or --resume_from_checkpoint true");
   }
 }
 
@@ -138,7 +181,7 @@ std::optional<Path> OutputFolder::find_resumed(const std::string& asked) const {
     }
     return asked;
   }
-  const auto found = checkpoints();
+  const auto found = checkpoints_in(path_);
   if (!found.empty()) return found.back().second;
   if (asked == "auto" || has_progress()) return {};
   refuse("--resume_from_checkpoint: {} has no checkpoint. With auto, the run starts afresh.",
@@ -148,16 +191,6 @@ std::optional<Path> OutputFolder::find_resumed(const std::string& asked) const {
 std::vector<Path> OutputFolder::entries() const {
   if (!exists(path_)) return {};
   return {fs::directory_iterator{path_}, {}};
-}
-
-std::vector<std::pair<int64_t, Path>> OutputFolder::checkpoints() const {
-  std::vector<std::pair<int64_t, Path>> found;
-  for (const Path& entry : entries()) {
-    const auto step = step_of(entry);
-    if (step && exists(entry / checkpoint_file)) found.emplace_back(*step, entry);
-  }
-  std::sort(found.begin(), found.end());
-  return found;
 }
 
 void OutputFolder::claim(int64_t step) {
@@ -176,21 +209,35 @@ void OutputFolder::claim(int64_t step) {
   }
 }
 
+std::string OutputFolder::what_is_kept() const {
+  const auto all = checkpoints_in(path_);
+  return all.empty() ? ""
+                     : fmt::format(" {} is kept. {}", all.back().second.string(), how_to_go_on);
+}
+
 void OutputFolder::fill_draft(const Path& draft,
                               const std::function<void(const Path&)>& write) const {
-  team_.lead([&] {
-    fs::remove_all(draft);
-    fs::create_directories(draft);
-  });
-  try {
-    appears(draft);
-    write(draft);
-  } catch (...) {
-    // The first failure is the one to report. Other ranks may still be writing, so theirs is left
-    // for the next run to remove.
+  // The first failure is the one to report. Other ranks may still be writing, so theirs is left
+  // for the next run to remove.
+  const auto give_up = [&](const Error& error) {
     std::error_code ignored;
     if (team_.rank().count == 1) fs::remove_all(draft, ignored);
+    return Error{error.failure(),
+                 error.what() + (error.failure() == Failure::machine ? what_is_kept() : "")};
+  };
+  try {
+    team_.lead([&] {
+      fs::remove_all(draft);
+      fs::create_directories(draft);
+    });
+    appears(draft);
+    write(draft);
+  } catch (const BrokenLink&) {
     throw;
+  } catch (const Error& error) {
+    throw give_up(error);
+  } catch (const fs::filesystem_error& error) {
+    throw give_up(as_error(error));
   }
 }
 
@@ -198,7 +245,7 @@ void OutputFolder::keep_history_until(int64_t step) const {
   for (const Path& entry : entries()) {
     if (is_draft(entry)) fs::remove_all(entry);
   }
-  for (const auto& [saved_step, checkpoint] : checkpoints()) {
+  for (const auto& [saved_step, checkpoint] : checkpoints_in(path_)) {
     if (saved_step <= step) continue;
     if (!resumes_here()) {
       discard(checkpoint);
@@ -220,9 +267,17 @@ void OutputFolder::keep_history_until(int64_t step) const {
   }
 }
 
-void OutputFolder::log(const Json& metrics) const {
-  if (team_.leads())
-    File{path_ / metrics_file, File::Mode::append}.append(json_text(metrics) + "\n");
+void OutputFolder::log(const Json& metrics, Front& front) {
+  if (!team_.leads()) return;
+  front.report(json_text(metrics));
+  try {
+    const File file{path_ / metrics_file, File::Mode::append};
+    file.append((log_has_failed_ ? "\n" : "") + json_text(metrics) + "\n");
+    log_has_failed_ = false;
+  } catch (const Error& error) {
+    if (!std::exchange(log_has_failed_, true))
+      front.warn(fmt::format("{} Training goes on.", error.what()));
+  }
 }
 
 bool OutputFolder::has_logged(int64_t step, const std::string& key) const {
@@ -237,7 +292,7 @@ void OutputFolder::save_checkpoint(int64_t step,
   team_.lead([&] {
     if (exists(checkpoint)) discard(checkpoint);
     publish(checkpoint);
-    const auto all = checkpoints();
+    const auto all = checkpoints_in(path_);
     const int64_t excess = std::ssize(all) - checkpoint_limit_.value_or(std::ssize(all));
     for (int64_t index = 0; index < excess; ++index)
       discard(all[static_cast<size_t>(index)].second);
@@ -262,7 +317,10 @@ void OutputFolder::replace_result_by(const Path& draft) const {
     fs::rename(file, path_ / file.filename());
   }
   fs::remove(draft);
-  fs::remove(path_ / lock_file);
+}
+
+void OutputFolder::release() const {
+  if (team_.leads()) fs::remove(path_ / lock_file);
 }
 
 }  // namespace longtune

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "format/json.h"
+#include "longtune/run.h"
 #include "parallel/team.h"
 #include "run/options.h"
 
@@ -22,6 +23,8 @@ class OutputFolder {
 
   const Path& path() const { return path_; }
   const std::optional<Path>& checkpoint_to_resume() const { return resumed_; }
+  // Refuses it if it is damaged, and names the one before. With `auto`, that one takes its place.
+  void verify_checkpoint(Front& front);
 
   bool has_progress() const { return !progress_file_.empty() && exists(path_ / progress_file_); }
   bool resumes_here() const;
@@ -31,20 +34,22 @@ class OutputFolder {
   // Makes the folder and keeps other runs out of it. Of its history, there stays only what led to
   // `step`: that of the resumed checkpoint, or 0.
   void claim(int64_t step);
-  void log(const Json& metrics) const;
+  // A log that cannot be written gets one warning.
+  void log(const Json& metrics, Front& front);
   bool has_logged(int64_t step, const std::string& key) const;
 
   // `write` fills a new folder, which becomes checkpoint-STEP only once it is whole.
   void save_checkpoint(int64_t step, const std::function<void(const Path&)>& write) const;
   // The same, but the files then replace the model or adapter in this folder.
   void save_result(const std::function<void(const Path&)>& write) const;
+  // Once all is written. A folder that was never released is that of a dead run.
+  void release() const;
 
  private:
-  // Oldest first.
-  std::vector<std::pair<int64_t, Path>> checkpoints() const;
   std::optional<Path> find_resumed(const std::string& asked) const;
   std::vector<Path> entries() const;
 
+  std::string what_is_kept() const;
   void fill_draft(const Path& draft, const std::function<void(const Path&)>& write) const;
   void replace_result_by(const Path& draft) const;
   void refuse_if_taken() const;
@@ -55,6 +60,8 @@ class OutputFolder {
   std::string_view progress_file_;
   bool resumes_progress_ = false;
   bool overwrites_;
+  bool is_automatic_;
+  bool log_has_failed_ = false;
   bool may_start_again_;
   std::optional<File> lock_;
   std::optional<int64_t> checkpoint_limit_;

@@ -51,7 +51,7 @@ std::string command_to_run(const Options& options, const ModelSource& source, Cr
     words.push_back(is_config ? "MODEL" : shell_word(word));
   }
   if (call.command != Command::chat && !options.has("dataset_name") &&
-      !options.has("dataset_mixer")) {
+      !options.has("dataset_mixer") && !options.has("custom_dataset.file")) {
     words.insert(words.end(), {"--dataset_name", "DATA"});
   }
   if (own_option(call, "output_file") != nullptr && !options.has("output_file"))

@@ -32,6 +32,8 @@ Json run_here(const Options& options, const Checkup& checkup, Front& front) {
   for (const Problem& problem : checkup.problems) {
     if (front.rank().local_index == 0) front.warn(problem.text());
   }
+  if (options.flag("preview"))
+    return front.rank().index == 0 ? preview(options, front) : Json::object();
   if (options.call().runs_on_ranks()) return run_on_this_rank(work_of(command), options, front);
   if (front.rank().index > 0) return Json::object();  // The rest is work for one process.
   if (options.call().plans) return plan_alone(options, front);
@@ -45,6 +47,10 @@ std::string run(std::string_view command, std::string_view options_json, Front& 
   if (options.command() == Command::explain) {  // It is about another machine, and opens no device.
     front.begin(json_text(options.json()));
     return json_text(explain(options, front));
+  }
+  if (options.flag("preview")) {  // It needs no device, whatever the run would.
+    options =
+        options.with({{"device", "cpu"}, {"devices", front.rank().count}, {"hardware", nullptr}});
   }
   const Checkup checkup = settle_devices(options, front);
   front.begin(json_text(options.json()));

@@ -1,9 +1,13 @@
 #include "run/run_data.h"
 
+#include <nlohmann/json.hpp>
+#include <numeric>
+
 #include "core/error.h"
 #include "core/random.h"
 #include "core/text.h"
 #include "run/encoding.h"
+#include "run/token_cache.h"
 
 namespace longtune {
 namespace {
@@ -53,50 +57,75 @@ Dataset hold_out(Dataset& all, const Options& options, Front& front) {
   return held;
 }
 
-std::optional<RunData> tokenize(const Options& options, const ModelSource& source, Front& front) {
-  const ModelConfig& model = source.model().config;
-  std::optional<bool> is_masked;  // as the first row says
-  const auto read = [&](Front::Split split, std::string_view name) -> std::optional<Dataset> {
-    DatasetBuilder builder{chosen_rules(options, model, is_masked.value_or(false))};
-    const auto add = [&](const DataRow& row) {
-      if (!is_masked)
-        builder = DatasetBuilder{chosen_rules(options, model, is_masked.emplace(row.is_masked))};
-      if (row.is_masked != is_masked)
-        refuse("{}: some rows bring 'labels' and some do not. Give them to all or none.",
-               row.place);
-      builder.add(row);
-    };
-    if (!front.read_rows(split, source.tokenizer_folder(), add)) return {};
-    Dataset dataset = builder.finish(name);
-    front.say(builder.summary(name, dataset));
-    return dataset;
-  };
-  std::optional<Dataset> first = read(
-      Front::Split::training, options.call().is_among(training) ? "The training data" : "The data");
-  if (!first) return {};
-  RunData data{std::move(*first), {}, is_masked.value_or(false)};
-  if (evaluation_strategy(options) == "no") return data;
-  data.evaluation = read(Front::Split::evaluation, "The evaluation data");
-  if (!data.evaluation) data.evaluation = hold_out(data.training, options, front);
-  if (pools(options) && data.evaluation->samples().size() == 2) {
-    refuse(
-        "The evaluation data has one row and no negative, so there is nothing to rank. Add rows.");
-  }
-  return data;
+Dataset first_share_of(const Dataset& all, const Options& options, Front& front) {
+  const auto parts = options.at("data_split").get<std::vector<double>>();
+  const double share = parts[0] > 0 ? parts[0] / std::reduce(parts.begin(), parts.end()) : 0;
+  const int64_t count = std::llround(share * static_cast<double>(all.units()));
+  if (count == 0)
+    refuse("--data_split leaves none of the {} to train on.", counted(all.units(), "row"));
+  front.say(fmt::format("--data_split trains on {} of the {}.", grouped(count),
+                        counted(all.units(), "row")));
+  return all.drawn(count, derive(options.integer("seed"), "split"));
 }
+
+// The first row of all says whether the data is masked already.
+class SplitReader {
+ public:
+  SplitReader(const Options& options, const ModelSource& source, Front& front, const Team& team)
+      : options_(options), source_(source), front_(front), team_(team) {}
+
+  bool is_masked() const { return is_masked_.value_or(false); }
+
+  std::optional<Dataset> read(Front::Split split, std::string_view name) {
+    const auto check = [&](const RowView& row) { DatasetBuilder{rules_for(row)}.add(row); };
+    const auto file = TokenSource{front_, team_, split, source_.tokenizer_folder(), check}.open();
+    if (!file) return {};
+    if (!file->notes().empty()) front_.say(file->notes());
+    std::optional<DatasetBuilder> builder;
+    file->each_row([&](const RowView& row) {
+      (builder ? *builder : builder.emplace(rules_for(row), file)).add(row);
+    });
+    if (!builder) refuse("{} has no rows.", name);
+    Dataset dataset = builder->finish(name);
+    front_.say(builder->summary(name, dataset));
+    return dataset;
+  }
+
+ private:
+  const DataRules& rules_for(const RowView& row) {
+    if (!is_masked_)
+      rules_ = chosen_rules(options_, source_.model().config, is_masked_.emplace(row.is_masked));
+    if (row.is_masked == is_masked_) return rules_;
+    refuse("{}: some rows bring 'labels' and some do not. Give them to all or none.", row.place);
+  }
+
+  const Options& options_;
+  const ModelSource& source_;
+  Front& front_;
+  Team team_;
+  std::optional<bool> is_masked_;
+  DataRules rules_;
+};
 
 }  // namespace
 
 std::optional<RunData> read_data(const Options& options, const ModelSource& source, Front& front,
                                  const Team& team) {
-  std::optional<RunData> data = team.leads() ? tokenize(options, source, front) : RunData{};
-  if (team.any(!data)) return {};
-  const auto hand_round = [&](auto& array) { team.broadcast(array); };
-  data->training.each_array(hand_round);
-  data->is_masked = team.any(data->is_masked);
-  if (team.any(data->evaluation.has_value())) {
-    (team.leads() ? *data->evaluation : data->evaluation.emplace()).each_array(hand_round);
+  chosen_rules(options, source.model().config, false);  // A plan without data refuses the same.
+  SplitReader reader{options, source, front, team};
+  std::optional<Dataset> first = reader.read(
+      Front::Split::training, options.call().is_among(training) ? "The training data" : "The data");
+  if (!first) return {};
+  RunData data{std::move(*first), {}, reader.is_masked()};
+  if (evaluation_strategy(options) != "no") {
+    data.evaluation = reader.read(Front::Split::evaluation, "The evaluation data");
+    if (!data.evaluation) data.evaluation = hold_out(data.training, options, front);
+    if (pools(options) && data.evaluation->samples().size() == 2)
+      refuse(
+          "The evaluation data has one row and no negative, so there is nothing to rank. Add "
+          "rows.");
   }
+  if (options.has("data_split")) data.training = first_share_of(data.training, options, front);
   return data;
 }
 

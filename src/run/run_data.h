@@ -1,6 +1,6 @@
 #pragma once
 
-#include "batch/dataset.h"
+#include "batch/dataset_builder.h"
 #include "batch/order.h"
 #include "parallel/team.h"
 #include "run/model_source.h"
@@ -13,8 +13,8 @@ struct RunData {
   bool is_masked = false;  // as the rows say
 };
 
-// Has the front tokenize the data, and says what was cut or dropped. None if it has no data.
-// Only the leader's front is asked.
+// Has the front tokenize what the cache lacks, and says what was cut or dropped. None if it has no
+// data. Only the leader's front is asked.
 std::optional<RunData> read_data(const Options& options, const ModelSource& source, Front& front,
                                  const Team& team);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <numeric>
 
 #include "core/error.h"
 #include "run/options.h"
@@ -9,36 +10,38 @@
 namespace longtune {
 namespace {
 
-std::vector<Spelling> all_spellings() {
-  using enum Spelling::Kind;
-  // clang-format off
-  std::vector<Spelling> all{
-    {renamed, "evaluation_strategy", "eval_strategy"},
-    {renamed, "max_seq_length", "max_length"},
-    {renamed, "torch_dtype", "dtype"},
-    {renamed, "dataset_config_name", "dataset_config"},
-    {renamed, "num_processes", "devices"},
-    {renamed, "mixed_precision", "bf16", {{"bf16", "true"}, {"no", "false"}, {"false", "false"}}},
-    {renamed, "use_cpu", "device", {{"true", "cpu"}, {"false", "auto"}}},
-    {lacking, "push_to_hub"},
-    {lacking, "do_train", "true"},
-    {lacking, "simcse_dropout", "0", {}, "SimCSE, which needs dropout inside attention"},
-    {lacking, "tpu_use_cluster"},
+// The fewest letters to add, drop or change.
+size_t edit_distance(std::string_view a, std::string_view b) {
+  std::vector<size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : a) {
+    size_t diagonal = row[0]++;
+    for (size_t at = 1; at <= b.size(); ++at) {
+      const size_t changed = diagonal + (letter == b[at - 1] ? 0 : 1);
+      diagonal = std::exchange(row[at], std::min({changed, row[at] + 1, row[at - 1] + 1}));
+    }
+  }
+  return row.back();
+}
+
+bool applies_to(Call call, const Spelling& spelling) {
+  return call.is_among(planned | set_of(Command::merge)) &&
+         (spelling.kind != Spelling::Kind::renamed || own_option(call, spelling.ours) != nullptr);
+}
+
+[[noreturn]] void refuse_name(Call call, std::string_view name) {
+  std::string suggestion;
+  size_t nearest = name.size() / 3 + 1;
+  const auto consider = [&](std::string_view known) {
+    const size_t distance = edit_distance(name, known);
+    if (distance < nearest) suggestion = fmt::format(" Did you mean --{}?", known);
+    nearest = std::min(nearest, distance);
   };
-  for (const std::string_view name : {
-      "gradient_checkpointing", "deepspeed_config", "distributed_type", "per_device_eval_batch_size",
-      "precompute_ref_log_probs", "attn_implementation"}) {
-    all.push_back({replaced, name});
+  for (const Option* option : options_of(call)) consider(option->name);
+  for (const Spelling& spelling : spelling_table()) {
+    if (applies_to(call, spelling)) consider(spelling.name);
   }
-  for (const std::string_view name : {
-      "compute_environment", "debug", "downcast_bf16", "hub_model_id", "log_level", "machine_rank",
-      "main_training_function", "num_machines", "preprocessing_num_workers", "rdzv_backend",
-      "same_network", "tpu_env", "tpu_use_sudo", "enable_cpu_affinity", "main_process_port",
-      "remove_unused_columns", "disable_tqdm", "save_only_model"}) {
-    all.push_back({harmless, name});
-  }
-  // clang-format on
-  return all;
+  refuse("longtune {} has no option --{}.{} See --help.", call.name(), name, suggestion);
 }
 
 }  // namespace
@@ -47,8 +50,9 @@ Json Meaning::translate(const Json& value) const {
   if (spelling == nullptr) return value;
   std::string text = value.is_string() ? value.get<std::string>() : json_text(value);
   if (const auto flag = as_flag(text)) text = *flag ? "true" : "false";
-  const bool asks_for_nothing =
-      spelling->ours.empty() ? text == "false" || value.empty() : text == spelling->ours;
+  const bool is_nothing = text == "false" || text == "0.0" || text == "None" || text == "none" ||
+                          text == "{}" || value.empty();
+  const bool asks_for_nothing = spelling->ours.empty() ? is_nothing : text == spelling->ours;
   if (spelling->kind == Spelling::Kind::lacking && !asks_for_nothing) {
     refuse("--{} is {}, but longtune does not support {}. Leave it out.", spelling->name,
            shown(value), spelling->feature);
@@ -64,16 +68,15 @@ Json Meaning::translate(const Json& value) const {
 }
 
 Meaning meaning_of(Call call, std::string_view name) {
-  static const std::vector<Spelling> spellings = all_spellings();
   std::string spelled{name};
   std::ranges::replace(spelled, '-', '_');
   if (const Option* option = own_option(call, spelled)) return {option};
-  for (const Spelling& spelling : spellings) {
-    if (spelling.name != spelled || !call.is_among(planned)) continue;
-    if (spelling.kind != Spelling::Kind::renamed) return {nullptr, &spelling};
-    if (const Option* option = own_option(call, spelling.ours)) return {option, &spelling};
+  for (const Spelling& spelling : spelling_table()) {
+    if (spelling.name != spelled || !applies_to(call, spelling)) continue;
+    return {spelling.kind == Spelling::Kind::renamed ? own_option(call, spelling.ours) : nullptr,
+            &spelling};
   }
-  refuse_option(call, name);
+  refuse_name(call, name);
 }
 
 }  // namespace longtune

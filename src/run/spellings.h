@@ -13,6 +13,7 @@ struct Spelling {
     renamed,   // It is `ours` under another name.
     replaced,  // The planner decides this.
     harmless,  // It cannot change the result.
+    telling,   // It only brings defaults, which dialects.cpp has.
     lacking,   // It would, so it is refused unless it is `ours`, or without that empty or false.
   };
 
@@ -24,6 +25,10 @@ struct Spelling {
   std::string_view feature = "that";  // which we lack
 };
 
+// The one list of them, for TRL, run_clm.py, llama-recipes, DeepSpeed-Chat, SPIN, LLM2Vec and
+// Accelerate.
+std::span<const Spelling> spelling_table();
+
 // What a name means to a call.
 struct Meaning {
   const Option* option = nullptr;      // null if it sets none
@@ -34,7 +39,7 @@ struct Meaning {
   Json translate(const Json& value) const;
 };
 
-// Takes `-` for `_`. Refuses a name that means nothing.
+// Takes `-` for `_`. Refuses a name that means nothing, with the nearest that does.
 Meaning meaning_of(Call call, std::string_view name);
 
 }  // namespace longtune

@@ -238,6 +238,7 @@ Json spin(const Options& options, Front& front, Network& network) {
   output.save_result([&](const Path& folder) {
     if (station.team().leads()) log = gather_result(folder, self_play, iterations);
   });
+  output.release();
   front.say(fmt::format("Saved the last iteration's result in {}.", output.path().string()));
   Json result = read_json(self_play.model_of(iterations - 1) / run_file);
   result["output_dir"] = output.path().string();

@@ -16,12 +16,14 @@
 namespace longtune {
 namespace {
 
+constexpr int run_format = 1;
+
 std::string fingerprint(uint64_t key) { return fmt::format("fingerprint {:016x}", key); }
 
 std::map<std::string, std::string> identity_of(const Options& options, const ModelSource& source,
                                                const RunData& data) {
   const auto described = [](const Dataset& rows) {
-    return fmt::format("{} rows, {}", rows.units(), fingerprint(rows.samples().fingerprint()));
+    return fmt::format("{} rows, {}", rows.units(), fingerprint(rows.fingerprint()));
   };
   std::map<std::string, std::string> identity{
       {"data", described(data.training)},
@@ -131,6 +133,17 @@ struct StartingPoint {
   }
 };
 
+// A full checkpoint has all weights, and so can do without the model's own.
+std::optional<uint64_t> first_weights(const StartingPoint& start, ModelSource& source,
+                                      bool resumes) {
+  if (!resumes || source.model().lora) return start.model->fingerprint();
+  try {
+    return source.open_model().fingerprint();
+  } catch (const Error&) {
+    return {};
+  }
+}
+
 std::unique_ptr<Goal> chosen_goal(const RunParts& parts, const RunState& state, uint64_t start) {
   const Options& options = parts.options;
   if (options.call().is_among(preferring))
@@ -147,6 +160,7 @@ Json train_at(Station& station, const Options& options) {
   const bool prefers = options.call().is_among(preferring);
   ModelSource source{options, front};
   OutputFolder output{options, source.folders(), team, prefers ? reference_file : ""};
+  output.verify_checkpoint(front);
   const std::optional<Path>& checkpoint = output.checkpoint_to_resume();
   const std::optional<RunData> data = read_data(options, source, front, team);
   if (!data) refuse("Name the data with --dataset_name.");
@@ -165,8 +179,8 @@ Json train_at(Station& station, const Options& options) {
   }
   const StartingPoint start{source, checkpoint};
   if (source.stored_dtype() != claimed) plan = plan_to_run(planning, options, state);
-  if (source.model().lora)
-    insist_on(state, "model weights", fingerprint(start.model->fingerprint()));
+  if (const auto key = first_weights(start, source, checkpoint.has_value()))
+    insist_on(state, "model weights", fingerprint(*key));
   front.say(plan_text(plan, source.model()));
   state.layout = json_text(layout_json(plan.chosen.layout));
   check_same_start(team, state);
@@ -179,10 +193,13 @@ Json train_at(Station& station, const Options& options) {
   const std::unique_ptr<Goal> goal = chosen_goal(parts, state, start.key());
   const Json log = TrainingLoop{parts, *goal, state}.run();
 
-  Json result{{"plan", plan_json(plan, source.model())}, {"measured", station.measured(*device)}};
+  Json result{{"format", run_format},
+              {"plan", plan_json(plan, source.model())},
+              {"measured", station.measured(*device)}};
   team.lead([&] {
     write_json(output.path() / run_file, result);
     if (prefers) remove(output.path() / reference_file);
+    output.release();
   });
   front.say(fmt::format("Saved the {} in {}.", source.model().lora ? "adapter" : "model",
                         output.path().string()));

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "core/error.h"
 #include "core/text.h"
@@ -29,7 +30,9 @@ Schedule chosen_schedule(const Options& options, const Order& order) {
           options.number("learning_rate"),
           warmup > 0 ? as_steps(warmup, steps)
                      : round_upwards(options.number("warmup_ratio") * static_cast<double>(steps)),
-          steps};
+          steps,
+          order.steps_per_epoch(),
+          options.number("lr_gamma")};
 }
 
 int64_t last_step_of(const Options& options, const Schedule& schedule) {
@@ -52,6 +55,17 @@ Update chosen_update(const Options& options, int64_t step, double rate, double g
     update.beta2 = rmsprop_alpha;
   }
   return update;
+}
+
+std::string rows_text(const std::vector<int64_t>& rows) {
+  constexpr size_t most_named = 32;
+  std::set<int64_t> numbers;
+  for (const int64_t row : rows) numbers.insert(row + 1);
+  const size_t rest = numbers.size() - std::min(numbers.size(), most_named);
+  return fmt::format(
+      "row{} {}{}", numbers.size() > 1 ? "s" : "",
+      fmt::join(numbers.begin(), std::prev(numbers.end(), static_cast<int64_t>(rest)), ", "),
+      rest > 0 ? fmt::format(" and {} more", rest) : "");
 }
 
 // The metrics that a step's line on the terminal shows.
@@ -116,7 +130,7 @@ Json TrainingLoop::run() {
   }
   Json log = Json::array();
   const auto record = [&](const Json& line) {
-    parts_.output.log(line);
+    parts_.output.log(line, parts_.front);
     log.push_back(line);
   };
   try {
@@ -159,8 +173,10 @@ Json TrainingLoop::take_step() {
   const Scores scores = goal_.measure(batch, step);
   const StepResult& result = scores.result;
   if (!std::isfinite(result.loss) || !std::isfinite(result.gradient_norm)) {
-    fail(Failure::run, "Step {} has the loss {} and the gradient norm {}, and was not applied. {}",
-         step, result.loss, result.gradient_norm,
+    fail(Failure::run,
+         "Step {} has the loss {} and the gradient norm {}, and was not applied. Its samples are "
+         "from {} of the training data. {}",
+         step, result.loss, result.gradient_norm, rows_text(parts_.data.training.rows_of(units)),
          step == 1 ? "Check the model's weights." : "Lower --learning_rate.");
   }
   const double rate = schedule_.rate_at(step);

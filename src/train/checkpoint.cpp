@@ -2,7 +2,11 @@
 
 #include <limits>
 #include <nlohmann/json.hpp>
+#include <set>
 
+#include "core/checksum.h"
+#include "core/error.h"
+#include "core/random.h"
 #include "format/json.h"
 
 namespace longtune {
@@ -10,6 +14,16 @@ namespace {
 
 constexpr int64_t checkpoint_format = 1;
 constexpr int64_t most = std::numeric_limits<int64_t>::max() / 2;
+
+std::string checksum_text(const Path& path) {
+  const File file{path, File::Mode::read};
+  return fmt::format("{:016x}", derive(checksum_of(file, 0, file.size()), file.size()));
+}
+
+std::string own_checksum(Json record) {
+  record.erase("checksum");
+  return fmt::format("{:016x}", derive(0, json_text(record)));
+}
 
 }  // namespace
 
@@ -38,17 +52,45 @@ RunState read_run_state(const Path& checkpoint) {
 
 void write_run_state(const Path& checkpoint, const RunState& state) {
   const Unlogged& unlogged = state.unlogged;
-  write_json(checkpoint / checkpoint_file, {{"format", checkpoint_format},
-                                            {"step", state.step},
-                                            {"batch_size", state.batch_size},
-                                            {"layout", Json::parse(state.layout)},
-                                            {"identity", state.identity},
-                                            {"unlogged",
-                                             {{"steps", unlogged.steps},
-                                              {"tokens", unlogged.tokens},
-                                              {"loss_sum", unlogged.loss_sum},
-                                              {"seconds", unlogged.seconds},
-                                              {"metric_sums", unlogged.metric_sums}}}});
+  Json record{{"format", checkpoint_format},
+              {"step", state.step},
+              {"batch_size", state.batch_size},
+              {"layout", Json::parse(state.layout)},
+              {"identity", state.identity},
+              {"unlogged",
+               {{"steps", unlogged.steps},
+                {"tokens", unlogged.tokens},
+                {"loss_sum", unlogged.loss_sum},
+                {"seconds", unlogged.seconds},
+                {"metric_sums", unlogged.metric_sums}}}};
+  for (const Path& file : std::set<Path>{std::filesystem::directory_iterator{checkpoint}, {}}) {
+    if (is_regular_file(file)) record["files"][file.filename().string()] = checksum_text(file);
+  }
+  record["checksum"] = own_checksum(record);
+  write_json(checkpoint / checkpoint_file, record);
+}
+
+std::string damage_in(const Path& checkpoint) {
+  try {
+    const Json json = read_json(checkpoint / checkpoint_file);
+    const Fields fields{json, std::string{checkpoint_file}};
+    if (fields.text("checksum") != own_checksum(json)) {
+      // A later format is for `read_run_state` to name.
+      return fields.integer("format", 1, most) > checkpoint_format
+                 ? ""
+                 : fmt::format("{} does not match its checksum", checkpoint_file);
+    }
+    const Fields files = fields.object("files");
+    for (const std::string& name : files.keys()) {
+      if (!is_a_plain_name(name) || !exists(checkpoint / name)) return shown(name) + " is missing";
+      if (checksum_text(checkpoint / name) != files.text(name))
+        return name + " does not match its checksum";
+    }
+    return "";
+  } catch (const Error& error) {
+    const std::string_view text = error.what();
+    return std::string{text.substr(0, text.size() - 1)};
+  }
 }
 
 }  // namespace longtune

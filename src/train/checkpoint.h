@@ -32,6 +32,10 @@ struct RunState {
 };
 
 RunState read_run_state(const Path& checkpoint);
+// Comes last, since it records the checksums of all other files.
 void write_run_state(const Path& checkpoint, const RunState& state);
+
+// What is wrong with its files. Empty if they are as they were written.
+std::string damage_in(const Path& checkpoint);
 
 }  // namespace longtune

@@ -12,11 +12,6 @@ struct ReferenceHeader {
 };
 static_assert(std::endian::native == std::endian::little);
 
-template <typename Value>
-std::string_view bytes_in(std::span<const Value> values) {
-  return {reinterpret_cast<const char*>(values.data()), values.size_bytes()};
-}
-
 }  // namespace
 
 std::optional<Reference> read_reference(const Path& path) {
@@ -28,14 +23,14 @@ std::optional<Reference> read_reference(const Path& path) {
   file.read(0, &header, header_bytes);
   if (header.format != ReferenceHeader{}.format) return {};
   std::vector<double> values(static_cast<size_t>(file.size() - header_bytes) / sizeof(double));
-  file.read(header_bytes, values.data(), std::ssize(bytes_in<double>(values)));
+  file.read(header_bytes, values.data(), std::ssize(bytes_in(values)));
   return Reference{header.start, std::move(values)};
 }
 
 void write_reference(const Path& path, const Reference& reference) {
   const ReferenceHeader header{.start = reference.start};
-  write_text(path, std::string{bytes_in<ReferenceHeader>({&header, 1})}.append(
-                       bytes_in<double>(reference.surprisals)));
+  write_text(path,
+             std::string{bytes_in(std::span{&header, 1})}.append(bytes_in(reference.surprisals)));
 }
 
 void append_to_reference(const Path& path, std::span<const double> surprisals) {

@@ -24,6 +24,8 @@ double Schedule::rate_at(int64_t step) const {
     case Decay::inverse_sqrt:
       return peak_rate /
              std::sqrt(1 + (done - warmup) / (warmup > 0 ? warmup : timescale_without_warmup));
+    case Decay::by_epoch:
+      return peak_rate * std::pow(factor, (step - 1) / steps_per_epoch);
     case Decay::constant:
     case Decay::constant_with_warmup:
       break;

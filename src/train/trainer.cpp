@@ -20,18 +20,6 @@ Summaries::Size summaries_for(const Job& job, const Layout& layout) {
 
 }  // namespace
 
-int64_t all_tokens(std::span<const Sample> samples) {
-  int64_t count = 0;
-  for (const Sample& sample : samples) count += sample.length;
-  return count;
-}
-
-int64_t trained_tokens(std::span<const Sample> samples) {
-  int64_t count = 0;
-  for (const Sample& sample : samples) count += sample.trained_tokens();
-  return count;
-}
-
 Trainer::Trainer(Device& device, const Job& job, const Layout& layout)
     : device_(device),
       job_(job),

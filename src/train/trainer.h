@@ -68,7 +68,4 @@ class Trainer {
   std::function<void()> may_stop_;
 };
 
-int64_t all_tokens(std::span<const Sample> samples);
-int64_t trained_tokens(std::span<const Sample> samples);
-
 }  // namespace longtune

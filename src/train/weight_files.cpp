@@ -1,6 +1,7 @@
 #include "train/weight_files.h"
 
 #include <cmath>
+#include <cstring>
 #include <set>
 
 #include "core/convert.h"
@@ -101,12 +102,28 @@ void read_place(Device& device, const Place& place, const StoredModel& files) {
              [&](Tensor run, int64_t first) { stored.read(run, first); });
 }
 
+// An update can overflow although its gradient was finite.
+void insist_on_finite(Tensor values, const std::string& name) {
+  constexpr uint16_t exponent = 0x7F80;  // in the top half of a float32, which is a bfloat16
+  const int64_t halves = size_of(values.dtype()) / 2;
+  bool finite = true;
+  for (int64_t at = 0; at < values.size(); ++at) {
+    uint16_t top = 0;
+    std::memcpy(&top, values.data<uint16_t>() + (at + 1) * halves - 1, sizeof top);
+    finite &= (top & exponent) != exponent;
+  }
+  if (!finite)
+    fail(Failure::run,
+         "{} is no longer finite, and nothing of this step is saved. Lower --learning_rate.", name);
+}
+
 void write_place(Device& device, const Place& place, const StoredTensors& file) {
   const StoredTensor& stored = file.at(place.name, place.weight->shape);
   const auto write = [&](Tensor run, int64_t first) { stored.write(run, first); };
   through_buffer(device, place.homes[0], stored.dtype,
                  [&](Tensor buffer, Tensor piece, int64_t at) {
                    device.download(buffer, piece);
+                   insist_on_finite(buffer, place.name);
                    each_unbroken_run(*place.weight, buffer, place.first + at, write);
                  });
 }
@@ -121,7 +138,10 @@ void save(Trainer& trainer, std::vector<Place> places, const Path& path, DType d
   for (const Place& place : places) entries.push_back({place.name, dtype, place.weight->shape});
   if (copied != nullptr) entries.push_back({copied->name, dtype, copied->shape});
   trainer.team().host_by_host([&] {
-    const StoredTensors file = StoredTensors::create(draft_of(path), entries);
+    const StoredTensors file =
+        path.filename() == model_file
+            ? create_model_file(draft_of(path), trainer.decoder().model().config, entries)
+            : StoredTensors::create(draft_of(path), entries);
     for (const Place& place : places) {
       if (place.weight->split == Split::none && trainer.groups().tensor.index > 0) continue;
       write_place(trainer.device(), place, file);

@@ -56,16 +56,16 @@ def record_ratio(record_property):
     return lambda ratio: record_property("error_ratio", ratio)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
-    """Keeps compiled kernels and self-tests' results out of the user's cache."""
+    """Keeps tokens, compiled kernels and self-tests' results out of the user's cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
 
 
 @pytest.fixture
-def stand_in(monkeypatch, own_cache):
+def stand_in(monkeypatch):
     """Puts a stand-in in the place of the GPU."""
     card = StandIn(monkeypatch)
     yield card
@@ -73,7 +73,7 @@ def stand_in(monkeypatch, own_cache):
 
 
 @pytest.fixture
-def gpu(request, own_cache):
+def gpu(request):
     """Lets `device="cuda"` run: on the real card with --gpu, and otherwise on the stand-in."""
     if not request.config.getoption("gpu"):
         request.getfixturevalue("stand_in")

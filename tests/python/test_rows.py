@@ -1,11 +1,17 @@
 """Files as people save them give the same rows, and bad ones are named."""
 
+import bz2
+import gzip
 import json
+import lzma
 import sys
+import tracemalloc
+import zipfile
 from pathlib import Path
 from typing import Any
 
 import datasets
+import pyarrow
 import pytest
 
 from longtune.errors import InputError
@@ -33,6 +39,8 @@ def read(source: Any, split: str = "train", config: str | None = None) -> list[A
         ("one.json", json.dumps(ROWS[0], indent=2), ROWS[:1]),
         ("a.csv", TABLE, ROWS),
         ("semicolons.CSV", "prompt;completion\na;007", ROWS[1:]),
+        ("titled.csv", "Answers, May;\n\nprompt;completion\na;007", ROWS[1:]),
+        ("pretty.json", "".join(json.dumps(row, indent=1) for row in ROWS), ROWS),
         ("a.tsv", "prompt\tcompletion\na\t007", ROWS[1:]),
         ("a.txt", "Café\n\n two\u2028words\n", [{"text": "Café"}, {"text": " two\u2028words"}]),
     ],
@@ -71,11 +79,14 @@ def test_rows_know_their_line(tmp_path: Path, name: str, text: str, lines: tuple
         ("a.jsonl", b'{"text": "a"}\n{"text": "caf\xe9"}', "line 2: not UTF-8"),
         ("a.txt", "ab".encode("utf-16")[:-1], "not valid utf-16"),
         ("a.jsonl", b'{"text": "a"}\n"b"', "line 2: the row is 'b'"),
-        ("a.json", b'[{"text": "a"}, 3]', "row 2: the row is 3"),
+        ("a.json", b'[{"text": "a"}, 3]', "row 2 at line 1: the row is 3"),
         ("a.csv", b"text\none, two\n", "line 2: bad CSV .2 cells"),
         ("a.csv", b'text\n"open\nmore\n', "line 2: bad CSV"),
         ("a.csv", b"text,text\na,b\n", "occurs twice"),
         ("a.parquet", b"not parquet", "bad Parquet"),
+        ("a.json", b'[{"text": "a"}] 3', "Text after the list"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "cannot be read"),
+        ("a.jsonl", b"version https://git-lfs.github.com/spec/v1\n", "LFS pointer"),
         ("a.xlsx", b"PK", "unknown kind of file"),
     ],
 )
@@ -132,3 +143,28 @@ def test_a_hub_name_goes_through_datasets(monkeypatch: pytest.MonkeyPatch) -> No
     monkeypatch.setitem(sys.modules, "datasets", None)
     with pytest.raises(InputError, match="pip install datasets"):
         read("someone/data-v1.5")
+
+
+@pytest.mark.parametrize("ending", ["gz", "bz2", "xz", "zst", "zip"])
+def test_compressed_files_are_read(tmp_path, ending):
+    path, text = tmp_path / f"a.csv.{ending}", TABLE.encode("utf-16")
+    if ending == "zip":
+        with zipfile.ZipFile(path, "w") as archive:
+            archive.writestr("a.csv", text)
+    elif ending == "zst":
+        path.write_bytes(pyarrow.compress(text, "zstd", asbytes=True))
+    else:
+        path.write_bytes({"gz": gzip, "bz2": bz2, "xz": lzma}[ending].compress(text))
+    assert read(path) == read(tmp_path) == ROWS
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_json_list_is_streamed(tmp_path, indent):
+    rows = [{"text": "\N{SNOWMAN} " * (number % 900), "n": number} for number in range(3000)]
+    (tmp_path / "a.json").write_text(json.dumps(rows, indent=indent))
+    tracemalloc.start()
+    pairs = zip(open_split(str(tmp_path / "a.json"), "train"), rows, strict=True)
+    assert all(found == row for (_, found), row in pairs)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < (tmp_path / "a.json").stat().st_size / 4

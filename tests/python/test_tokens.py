@@ -226,7 +226,7 @@ def test_ids_need_no_tokenizer() -> None:
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"instruction": "a", "output": "b"}, "['instruction', 'output']. longtune takes 'text'"),
+        ({"question": "a", "output": "b"}, "['question', 'output']. longtune takes 'text'"),
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, "'prompt' with 'completion'"),
         ({"text": 7}, "'text' is 7, and must be a string"),
         ({"text": "a\ud800"}, "half a character"),

@@ -1,0 +1,98 @@
+"""Converts pytorch_model.bin files to safetensors, once, in the cache.
+
+As a program it does the work, so that the trainer's process stays without PyTorch's memory.
+"""
+
+import fcntl
+import hashlib
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from longtune.configs import read_mapping
+from longtune.errors import BY_EXIT_CODE, InputError, LongtuneError, MachineError
+from longtune.files import refuse_a_pointer
+
+_INDEX = "model.safetensors.index.json"
+
+
+def converted(folder: Path, cache: Path) -> Path:
+    files = _files_in(folder)
+    stamps = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
+    target = cache / "weights" / hashlib.sha256(repr(stamps).encode()).hexdigest()
+    try:
+        target.mkdir(parents=True, exist_ok=True)
+        with (target / ".lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if (target / _INDEX).exists():
+                return target
+            words = [sys.executable, "-P", "-m", __name__, str(target), *map(str, files)]
+            done = subprocess.run(words, capture_output=True, text=True, check=False)
+    except OSError as error:
+        raise MachineError(
+            f"Cannot write {target}: {error.strerror}. Set XDG_CACHE_HOME."
+        ) from error
+    if done.returncode == 0:
+        return target
+    cause = done.stdout or f"Converting the weights of {folder} ended with {done.returncode}."
+    raise BY_EXIT_CODE.get(done.returncode, LongtuneError)(cause.strip())
+
+
+def _files_in(folder: Path) -> list[Path]:
+    if (lone := folder / "pytorch_model.bin").exists():
+        return [lone]
+    index = folder / "pytorch_model.bin.index.json"
+    names = read_mapping(index, "the index").get("weight_map")
+    if not isinstance(names, dict) or not names:
+        raise InputError(f"{index} has no weight_map.")
+    for name in names.values():
+        if not isinstance(name, str) or Path(name).name != name or not (folder / name).is_file():
+            raise InputError(f"{index} lists {name!r}, which is not beside it. Download it again.")
+    return [folder / name for name in sorted(set(names.values()))]
+
+
+def _convert(file: Path, target: Path) -> list[str]:
+    """Returns the names of its tensors."""
+    import pickle
+    import zipfile
+
+    import safetensors.torch
+    import torch
+
+    refuse_a_pointer(file)
+    try:
+        tensors = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    except Exception as error:
+        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+            raise InputError(f"{file} holds code beside its weights, and is not opened.") from error
+        raise InputError(f"{file} is not a whole PyTorch file. Download it again.") from error
+    if not isinstance(tensors, dict) or not all(map(torch.is_tensor, tensors.values())):
+        raise InputError(f"{file} holds something else than named tensors.")
+    storages = set()
+    for name, tensor in tensors.items():  # Tied weights share theirs, which safetensors forbids.
+        is_shared = tensor.untyped_storage().data_ptr() in storages
+        storages.add(tensor.untyped_storage().data_ptr())
+        tensors[name] = (tensor.clone() if is_shared else tensor).contiguous()
+    try:
+        safetensors.torch.save_file(tensors, target)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise MachineError(f"Cannot write {target}: {error}. Set XDG_CACHE_HOME.") from error
+    return list(tensors)
+
+
+def _main(target: Path, files: list[Path]) -> None:
+    places: dict[str, str] = {}
+    for number, file in enumerate(files):
+        shard = f"{number}.safetensors"
+        places |= dict.fromkeys(_convert(file, target / shard), shard)
+    (target / "index").write_text(json.dumps({"weight_map": places}))
+    (target / "index").rename(target / _INDEX)
+
+
+if __name__ == "__main__":
+    try:
+        _main(Path(sys.argv[1]), [Path(word) for word in sys.argv[2:]])
+    except LongtuneError as failure:
+        print(failure)
+        sys.exit(failure.exit_code)

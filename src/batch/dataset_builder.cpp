@@ -1,0 +1,139 @@
+#include "batch/dataset_builder.h"
+
+#include "core/error.h"
+#include "core/text.h"
+
+namespace longtune {
+
+Sample checked_sample(Sample sample, std::string_view place, int64_t vocabulary) {
+  const auto check = [&](int32_t token, std::string_view kind) {
+    if (token >= 0 && token < vocabulary) return;
+    refuse(
+        "{}: the {} {} is outside the model's vocabulary of {}. Is the tokenizer the model's own?",
+        place, kind, token, grouped(vocabulary));
+  };
+  for (int64_t at = 0; at < sample.length; ++at) {
+    check(sample.ids[at], "token id");
+    if (sample.labels[at] != no_label) check(sample.labels[at], "label");
+  }
+  return sample;
+}
+
+void DatasetBuilder::add(const RowView& row) {
+  const size_t least = rules_.kind == RowKind::pair || rules_.kind == RowKind::contrast ? 2 : 1;
+  if (row.samples.size() < least ||
+      (row.samples.size() > least && rules_.kind != RowKind::contrast)) {
+    refuse("{}: the row has {}, and needs {}.", row.place,
+           counted(std::ssize(row.samples), "sample"), least);
+  }
+  for (const Sample& sample : row.samples) checked_sample(sample, row.place, rules_.vocabulary);
+  if (rules_.kind == RowKind::pair) {
+    add_pair(row.samples[0], row.samples[1], row.place);
+  } else if (rules_.kind != RowKind::sample) {
+    add_texts(row);
+  } else {
+    rules_.packing == Packing::wrapped ? add_to_blocks(row.samples[0])
+                                       : keep_if_trained(cut(row.samples[0]), rows_);
+  }
+  ++rows_;
+}
+
+void DatasetBuilder::add_texts(const RowView& row) {
+  for (const Sample& whole : row.samples) {
+    const Sample text = cut(whole);
+    if (whole.prompt_length() == whole.length)
+      refuse("{}: a text is empty: it has no token. Fill it in, or remove the row.", row.place);
+    if (text.prompt_length() == text.length) {
+      refuse("{}: --max_length {} leaves nothing of a text after the {} before it. Raise it.",
+             row.place, text.length, counted(whole.prompt_length(), "token"));
+    }
+    data_.add_sample(text, rows_);
+  }
+  data_.end_unit(row.group);
+}
+
+Sample DatasetBuilder::cut(Sample sample, int64_t skipped) {
+  const int64_t length =
+      std::min(sample.length - skipped, rules_.max_length.value_or(sample.length));
+  const bool keeps_end = rules_.truncation == Truncation::keep_end && !rules_.max_prompt_length;
+  cut_rows_ += length < sample.length ? 1 : 0;
+  cut_tokens_ += sample.length - length;
+  return sample.slice(Span{0, length}.shifted(keeps_end ? sample.length - length : skipped));
+}
+
+void DatasetBuilder::add_pair(Sample chosen, Sample rejected, std::string_view place) {
+  for (const Sample& sample : {chosen, rejected}) {
+    if (sample.trained_tokens() > 0) continue;
+    refuse(
+        "{}: an answer has no token of its own after the prompt's {}. Fill it in, or remove the "
+        "row.",
+        place, grouped(sample.prompt_length()));
+  }
+  const int64_t longer = std::max(chosen.length, rejected.length);
+  int64_t skipped = 0;
+  if (rules_.max_prompt_length && longer > rules_.max_length.value_or(longer)) {
+    skipped = std::max<int64_t>(chosen.prompt_length() - *rules_.max_prompt_length, 0);
+  }
+  chosen = cut(chosen, skipped);
+  rejected = cut(rejected, std::min(skipped, rejected.length));
+  if (chosen.trained_tokens() == 0 || rejected.trained_tokens() == 0) {
+    ++dropped_;
+    return;
+  }
+  data_.add_sample(chosen, rows_);
+  data_.add_sample(rejected, rows_);
+  data_.end_unit();
+}
+
+void DatasetBuilder::keep_if_trained(Sample sample, int64_t row) {
+  if (sample.trained_tokens() == 0) {
+    ++dropped_;
+    return;
+  }
+  data_.add_sample(sample, row);
+  data_.end_unit();
+}
+
+// In their file, samples follow each other with no gap.
+void DatasetBuilder::add_to_blocks(Sample sample) {
+  const int64_t block = *rules_.max_length;
+  if (remainder_.length == 0) {
+    remainder_ = sample.slice({});
+    remainder_row_ = rows_;
+  }
+  for (remainder_.length += sample.length; remainder_.length >= block; remainder_row_ = rows_) {
+    keep_if_trained(remainder_.slice({0, block}), remainder_row_);
+    remainder_ = remainder_.slice({block, remainder_.length});
+  }
+}
+
+Dataset DatasetBuilder::finish(std::string_view name) {
+  if (data_.units() == 0) refuse("{} has no token to train on ({}).", name, counts());
+  return rules_.packing == Packing::best_fit ? data_.packed(*rules_.max_length) : std::move(data_);
+}
+
+std::string DatasetBuilder::summary(std::string_view name, const Dataset& finished) const {
+  const bool packed = rules_.packing != Packing::none;
+  return fmt::format("{} has {}{} ({}).", name, counted(finished.tokens(), "token"),
+                     packed ? " in " + counted(finished.units(), "packed row") : "", counts());
+}
+
+std::string DatasetBuilder::counts() const {
+  std::string text = "read " + counted(rows_, "row");
+  if (cut_rows_ > 0) {
+    text += fmt::format("; --max_length {} cut {} by {} in all", *rules_.max_length,
+                        counted(cut_rows_, "sample"), counted(cut_tokens_, "token"));
+  }
+  if (dropped_ > 0) {
+    const char* unit = rules_.packing == Packing::wrapped ? "block" : "sample";
+    text += fmt::format("; dropped {} with no token to train on",
+                        counted(dropped_, rules_.kind == RowKind::pair ? "pair" : unit));
+  }
+  if (remainder_.length > 0) {
+    text += fmt::format("; dropped the last {}, short of a block of {}",
+                        counted(remainder_.length, "token"), *rules_.max_length);
+  }
+  return text;
+}
+
+}  // namespace longtune

@@ -1,0 +1,56 @@
+#pragma once
+
+#include "batch/dataset.h"
+
+namespace longtune {
+
+enum class Packing { none, best_fit, wrapped };
+enum class Truncation { keep_start, keep_end };
+// What a row holds: a sample, a preference pair, texts to contrast, or a text to encode.
+enum class RowKind { sample, pair, contrast, text };
+
+struct DataRules {
+  int64_t vocabulary = 0;
+  std::optional<int64_t> max_length;  // packing needs one
+  Truncation truncation = Truncation::keep_start;
+  Packing packing = Packing::none;
+  RowKind kind = RowKind::sample;
+  // If set, a pair that is too long keeps so many of its prompt's last tokens, and then the start.
+  std::optional<int64_t> max_prompt_length;
+};
+
+// Refuses a token outside the vocabulary.
+Sample checked_sample(Sample sample, std::string_view place, int64_t vocabulary);
+
+// Checks, cuts and packs a file's rows, and counts all that it leaves out.
+class DatasetBuilder {
+ public:
+  // Without a file, it can only check rows.
+  explicit DatasetBuilder(DataRules rules, std::shared_ptr<const TokenFile> file = nullptr)
+      : rules_(rules), data_(std::move(file)) {}
+
+  void add(const RowView& row);
+  // Refuses data with nothing to train on, under this name.
+  Dataset finish(std::string_view name);
+  // What was read, cut and dropped to make the finished data set.
+  std::string summary(std::string_view name, const Dataset& finished) const;
+
+ private:
+  Sample cut(Sample sample, int64_t skipped = 0);
+  void add_pair(Sample chosen, Sample rejected, std::string_view place);
+  void add_texts(const RowView& row);
+  void add_to_blocks(Sample sample);
+  void keep_if_trained(Sample sample, int64_t row);
+  std::string counts() const;
+
+  DataRules rules_;
+  Dataset data_;
+  Sample remainder_;  // of the rows so far, after their last whole block
+  int64_t remainder_row_ = 0;
+  int64_t rows_ = 0;
+  int64_t cut_rows_ = 0;
+  int64_t cut_tokens_ = 0;
+  int64_t dropped_ = 0;
+};
+
+}  // namespace longtune

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "format/token_file.h"
+#include "longtune/run.h"
+#include "parallel/team.h"
+
+namespace longtune {
+
+// One split's tokens, for every rank: from the cache, or else from the leader's front.
+struct TokenSource {
+  Front& front;
+  Team team;
+  Front::Split split;
+  Path tokenizer_folder;
+  // Sees each row that is not from the cache, while its place is known.
+  std::function<void(const RowView&)> check;
+
+  // Null if there is no such data. All ranks call this together.
+  std::shared_ptr<const TokenFile> open() const;
+};
+
+}  // namespace longtune

@@ -1,0 +1,94 @@
+// libFuzzer's way into each parser; the variable PARSER says which. Any bytes must be taken, or
+// refused with an Error.
+
+#include <cstdlib>
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "batch/dataset_builder.h"
+#include "core/checksum.h"
+#include "diagnose/causes.h"
+#include "format/model_config.h"
+#include "plan/layout_choice.h"
+#include "train/checkpoint.h"
+#include "train/reference.h"
+
+namespace longtune {
+namespace {
+
+Path saved_as(std::string_view name, std::string_view bytes) {
+  Path path = std::filesystem::temp_directory_path() / name;
+  File{path, File::Mode::create}.append(bytes);
+  return path;
+}
+
+void safetensors(std::string_view bytes) {
+  const StoredTensors tensors = StoredTensors::of_file(saved_as(model_file, bytes));
+  tensors.fingerprint();
+  tensors.common_dtype();
+}
+
+void config(std::string_view bytes) {
+  const Json json = parse_json(bytes, "config");
+  read_model_config({json, "config"});
+  logs::read_shape({json, "config"}).parameters();
+}
+
+// The checksums are put right, or no change would get past them.
+void tokens(std::string_view bytes) {
+  constexpr int64_t header_bytes = 48;
+  auto file = std::make_unique<File>(saved_as("tokens", bytes), File::Mode::append);
+  int64_t count = -1;
+  if (file->size() >= header_bytes) file->read(8, &count, sizeof count);
+  if (count >= 0 && count <= (file->size() - header_bytes) / 8) {
+    const int64_t rest = header_bytes + 8 * count;
+    const std::array sums{checksum_of(*file, header_bytes, 8 * count),
+                          checksum_of(*file, rest, file->size() - rest)};
+    file->write(header_bytes - sizeof sums, sums.data(), sizeof sums);
+  }
+  const auto opened = TokenFile::open(std::move(file));
+  if (!opened) return;
+  DatasetBuilder builder{
+      {.vocabulary = 1 << 30,
+       .max_length = 3,
+       .packing = static_cast<Packing>(bytes.size() % 3),
+       .kind = static_cast<RowKind>(bytes.size() % 3 == 0 ? bytes.size() % 4 : 0)},
+      opened};
+  opened->each_row([&](const RowView& row) { builder.add(row); });
+  builder.finish("data").hold_out_prompts(1, 2).fingerprint();
+}
+
+void checkpoint(std::string_view bytes) {
+  read_reference(saved_as("reference", bytes));
+  const Path folder = saved_as(checkpoint_file, bytes).parent_path();
+  damage_in(folder);
+  read_layout_choice({Json::parse(read_run_state(folder).layout), "layout"});
+}
+
+void log(std::string_view bytes) {
+  const logs::Log found = logs::read_log([&](std::span<char> chunk) {
+    const size_t count = bytes.copy(chunk.data(), chunk.size());
+    bytes.remove_prefix(count);
+    return count;
+  });
+  logs::diagnose(found, std::nullopt);
+  logs::diagnose(found, logs::public_models().front().shape);
+}
+
+}  // namespace
+}  // namespace longtune
+
+// NOLINTNEXTLINE(readability-identifier-naming): the name is libFuzzer's
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  static const std::map<std::string, void (*)(std::string_view)> parsers{
+      {"safetensors", longtune::safetensors},
+      {"config", longtune::config},
+      {"tokens", longtune::tokens},
+      {"checkpoint", longtune::checkpoint},
+      {"log", longtune::log}};
+  try {
+    parsers.at(std::getenv("PARSER"))({reinterpret_cast<const char*>(data), size});
+  } catch (const longtune::Error&) {
+  }
+  return 0;
+}
