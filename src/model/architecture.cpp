@@ -67,10 +67,6 @@ int64_t Architecture::trained_parameters() const {
   return count;
 }
 
-int64_t Architecture::most_shares() const {
-  return std::min({config.key_heads, config.intermediate, config.vocabulary});
-}
-
 double Architecture::cost_of(int64_t length) const {
   const int64_t outputs =
       2 * config.query_width() + 2 * config.key_width() + 3 * config.intermediate;

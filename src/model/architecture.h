@@ -40,7 +40,9 @@ struct Architecture {
   int64_t model_parameters() const;
   int64_t trained_parameters() const;
   // The most shares that it can be cut into.
-  int64_t most_shares() const;
+  int64_t most_shares() const {
+    return std::min({config.key_heads, config.intermediate, config.vocabulary});
+  }
   // About the multiply-adds of a sample's forward.
   double cost_of(int64_t length) const;
 
