@@ -51,10 +51,15 @@ def custom_rows(options: Options, split: str, get_tokenizer: Callable[[], Any]) 
     if spec is None or spec.loader is None or not Path(file).is_file():
         raise InputError(f"--custom_dataset.file {named} names no Python file.")
     config = types.SimpleNamespace(
-        dataset="custom_dataset", file=named, train_split="train", test_split="validation"
+        dataset="custom_dataset",
+        file=named,
+        train_split="train",
+        test_split="validation",
+        data_path=options["custom_dataset.data_path"] or "",
     )
     tokenizer = get_tokenizer()
     try:
+        sys.path.append(str(Path(file).resolve().parent))
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
         rows = getattr(module, function or "get_custom_dataset")(config, tokenizer, split)

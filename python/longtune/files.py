@@ -33,6 +33,7 @@ class Reading:
 
     text_field: str = "text"
     without_gaps: bool = False  # An empty line between rows of text or CSV is refused.
+    keeps_line_breaks: bool = False  # of plain text, where no EOS parts the lines
     notes: list[str] = field(default_factory=list)
 
 
@@ -116,9 +117,12 @@ def _pieces(path: Path, most_characters: int = -1) -> Iterator[str]:
             number += starts_a_line
 
 
-def _read_text(path: Path, _: Reading) -> Records:
+def _read_text(path: Path, reading: Reading) -> Records:
     for number, line in enumerate(_pieces(path), 1):
-        yield f"line {number}", {"text": line.rstrip("\n")} if line.strip() else BLANK
+        if reading.keeps_line_breaks:
+            yield f"line {number}", {"text": line}
+        else:
+            yield f"line {number}", {"text": line.rstrip("\n")} if line.strip() else BLANK
 
 
 class _JsonStream:
@@ -210,7 +214,10 @@ def _find_header(path: Path, reading: Reading) -> tuple[int, str]:
     lines = list(itertools.islice(_pieces(path), _MOST_TITLE_LINES + 1))
     for index, line in enumerate(lines):
         delimiter = max(delimiters, key=line.count)
-        if known & {cell.strip().strip('"').strip().lower() for cell in line.split(delimiter)}:
+        cells = [cell.strip().strip('"').strip().lower() for cell in line.split(delimiter)]
+        # A title does not fill every column.
+        above = [sum(map(bool, map(str.strip, other.split(delimiter)))) for other in lines[:index]]
+        if known & set(cells) and max(above, default=0) < max(len(cells), 2):
             return index, delimiter
     return 0, max(delimiters, key=next(filter(str.strip, lines), "").count)
 

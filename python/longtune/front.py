@@ -1,18 +1,20 @@
 """What the engine asks of Python: the methods of longtune::Front in include/longtune/run.h."""
 
+import contextlib
 import importlib.util
 import json
+import os
 import runpy
 import signal
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 from longtune import _engine, group, hub, launch, pickles, preview, texts
 from longtune.answers import AnswerFile
 from longtune.conversation import Conversation
-from longtune.errors import LongtuneError, MachineError
+from longtune.errors import InputError, LongtuneError, MachineError, StoppedError
 from longtune.loggers import Loggers
 from longtune.samples import Split, chosen_encoder
 from longtune.terminal import Terminal
@@ -28,13 +30,14 @@ class Front:
         self._terminal = Terminal()
         self._handlers_before: dict[int, Any] | None = None
         self._stop = False
+        self._parent = os.getppid()
         self._rank = group.own_rank()
         self._leads = self._rank.number == 0
         self._group: group.Group | None = None
         self._error_is_shown = False
         self._answers: AnswerFile | None = None
         self._conversation: Conversation | None = None
-        self._keyed_split: Split | None = None  # which is read next, unless it is cached
+        self._keyed_split: tuple[Split, str] | None = None  # It is read next, if not cached.
         self._loggers: Loggers | None = None
 
     def __enter__(self) -> Self:
@@ -84,19 +87,23 @@ class Front:
         return pickles.converted(folder, cache)
 
     def rows_key(self, evaluation: bool, folder: Path) -> str:
-        self._keyed_split = self._open_split(evaluation, folder)
-        return self._keyed_split.key(folder)
+        split = self._open_split(evaluation, folder)
+        self._keyed_split = split, split.key(folder)
+        return self._keyed_split[1]
 
     def read_rows(self, evaluation: bool, folder: Path, add: Callable[..., None]) -> str | None:
         keyed, self._keyed_split = self._keyed_split, None
-        split = keyed or self._open_split(evaluation, folder)
+        split, key = keyed or (self._open_split(evaluation, folder), "")
         if not split.exists():
             return None
         if self._answers is not None:
             self._answers.close()
         self._answers = AnswerFile(self._options, lambda: self._tokenizer_if_any(folder))
-        for row in self._terminal.counting(split.tokenized(self._answers)):
-            add(*row)
+        with _stopping_at_once():
+            for row in self._terminal.counting(split.tokenized(self._answers)):
+                add(*row)
+        if key and split.key(folder) != key:
+            raise InputError("The data or the tokenizer changed while it was read. Run again.")
         return split.notes()
 
     def show_sample(self, ids: list[int], labels: list[int], folder: Path) -> None:
@@ -150,14 +157,17 @@ class Front:
         return {} if self._conversation is None else {"messages": self._conversation.messages}
 
     def stop_requested(self) -> bool:
-        """The first call is the start of the work: from then on, a signal saves it."""
+        """The first call is the start of the work: from then on, a signal saves it.
+
+        So does the death of torchrun, which some signals end before it can pass them on.
+        """
         if self._options["command"] == "chat":
             return self._conversation is not None and self._conversation.interrupted
         if self._handlers_before is None and threading.current_thread() is threading.main_thread():
             self._handlers_before = {
                 n: signal.signal(n, self._request_stop) for n in launch.STOP_SIGNALS
             }
-        return self._stop
+        return self._stop or ("TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != self._parent)
 
     def torch_library(self) -> Path:
         import torch
@@ -223,6 +233,24 @@ class Front:
             settings = {name: self._options[name] for name in names}
             self._tokenizers[folder] = load_tokenizer(str(folder), **settings)
         return self._tokenizers[folder]
+
+
+@contextlib.contextmanager
+def _stopping_at_once() -> Iterator[None]:
+    """For a time in which there is no work to save."""
+
+    def stop(*_: object) -> None:
+        raise StoppedError("Stopped while the data was read.")
+
+    numbers = (signal.SIGTERM, signal.SIGUSR1) * (
+        threading.current_thread() is threading.main_thread()
+    )
+    before = {number: signal.signal(number, stop) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler or signal.SIG_DFL)
 
 
 def _stop_generation_at(token: int, folder: Path) -> None:

@@ -71,7 +71,9 @@ class Split:
     ) -> None:
         self._options = options
         self._tokenizer = get_tokenizer
-        self._reading = Reading(options["dataset_text_field"], options["command"] == "encode")
+        self._reading = Reading(
+            options["dataset_text_field"], options["command"] == "encode", not options["append_eos"]
+        )
         self._is_e5 = options["command"] == "embed" and options["dataset_name"] == e5.NAME
         self._groups = self._open(say, evaluation)
         source = options["dataset_name"]

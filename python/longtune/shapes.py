@@ -16,6 +16,8 @@ _MESSAGE_LISTS = ("messages", "conversations")
 def standard(row: Fields, text_field: str, has_template: Callable[[], bool]) -> dict[str, Any]:
     """The fields that are not null."""
     fields = read.present(row)
+    if text_field != "text" and text_field in fields:  # The user has named it.
+        return {text_field: fields[text_field]}
     for key in _MESSAGE_LISTS:
         if isinstance(fields.get(key), str):  # A table's cell.
             try:

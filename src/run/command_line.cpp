@@ -97,6 +97,8 @@ Json take_values(const Meaning& meaning, Words& words) {
   if (option.type == Type::flag) {
     return !words.empty() && as_flag(words.front()) ? take_word(words) : "true";
   }
+  // DeepSpeed-Chat's is a flag.
+  if (option.name == "offload" && (words.empty() || is_option(words.front()))) return "auto";
   std::string value = take_value(option.name, words);
   while ((option.type == Type::list || option.type == Type::numbers) && !words.empty() &&
          !is_option(words.front())) {

@@ -82,6 +82,7 @@ OptionGroup data_options() {
     Option{"append_eos", Type::flag, "true", "Ends each plain text with EOS."}.of(for_sft),
     Option{"data_split", Type::numbers, "", "Trains on a seeded part of the rows: the first number's share of all."}.of(for_sft),
     Option{"custom_dataset.file", Type::text, "", "FILE or FILE:FUNCTION: your own Python, which returns the rows, as for llama-recipes."}.of(for_sft),
+    Option{"custom_dataset.data_path", Type::text, "", "Reaches that function as its config's data_path."}.of(for_sft),
     {"preview", Type::flag, "false", "Prints the first samples as the model would get them, and trains nothing."},
     {"shuffle", Type::flag, "true", "With false, every epoch has the data's own order."},
   }};

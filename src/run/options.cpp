@@ -188,7 +188,7 @@ void Options::read_given(const Fields& given) {
   std::map<Spelling::Kind, std::vector<std::string_view>> unused;
   for (const std::string& name : given.keys()) {
     const Meaning meaning = meaning_of(call_, name);
-    if (!given.has(name)) continue;
+    if (!given.has(name) || given.at(name) == "None") continue;
     const Json value = meaning.translate(given.at(name));
     spelled_[std::string{meaning.name()}] = json_text(given.at(name));
     meaning.option != nullptr ? give(*meaning.option, value)

@@ -103,6 +103,7 @@ OutputFolder::OutputFolder(const Options& options, const std::vector<Path>& inpu
     refuse("--output_dir {}: {} is a file. Name a folder.", path_.string(), nearest.string());
   }
   const std::string asked = options.text("resume_from_checkpoint");
+  checkpoints_at_first_ = checkpoints_in(path_);
   resumed_ = find_resumed(asked);
   resumes_progress_ = !resumed_ && has_progress() && (asked == "auto" || as_flag(asked) == true);
   for (const Path& input : inputs) {
@@ -160,10 +161,10 @@ int64_t OutputFolder::bytes_to_be_freed() const {
 void OutputFolder::refuse_if_taken() const {
   if (overwrites_ || resumes_here()) return;
   for (const Path& entry : entries()) {
-    const Path name = entry.filename();
-    const bool of_a_dead_run = name == metrics_file || name == "runs" || name == "wandb" ||
-                               is_draft(entry) || belongs_to_a_result(entry);
-    if (entry.filename() == lock_file || (may_start_again_ && of_a_dead_run)) continue;
+    // With auto, other files do no harm, such as the log of a job that is tried again.
+    const bool is_finished_work =
+        step_of(entry) || (belongs_to_a_result(entry) && !may_start_again_);
+    if (entry.filename() == lock_file || (is_automatic_ && !is_finished_work)) continue;
     refuse("--output_dir {} is not empty. Name another folder, or add --overwrite_output_dir{}.",
            path_.string(),
            checkpoints_in(path_).empty() && !has_progress() ? ""
@@ -199,6 +200,9 @@ void OutputFolder::claim(int64_t step) {
     if (!lock_.emplace(path_ / lock_file, File::Mode::append).try_lock()) {
       refuse("Another run is using --output_dir {}. Name another folder.", path_.string());
     }
+    if (checkpoints_in(path_) != checkpoints_at_first_)
+      refuse("Another run has saved in --output_dir {} since this one began. Run it again.",
+             path_.string());
     refuse_if_taken();  // Tokenizing and downloading may have taken a long time.
     keep_history_until(resumes_here() ? step : 0);
     if (has_progress() && !resumes_here()) fs::remove(path_ / progress_file_);

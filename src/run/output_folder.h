@@ -66,6 +66,7 @@ class OutputFolder {
   std::optional<File> lock_;
   std::optional<int64_t> checkpoint_limit_;
   std::optional<Path> resumed_;
+  std::vector<std::pair<int64_t, Path>> checkpoints_at_first_;
 };
 
 inline constexpr std::string_view run_file = "run.json";

@@ -43,7 +43,7 @@ void add_renamed(SpellingRows& table) {
   table.renamed("learning_rate", {"lr"});
   table.renamed("lr_gamma", {"gamma"});
   table.renamed("warmup_steps", {"num_warmup_steps"});
-  table.renamed("max_grad_norm", {"gradient_clipping_threshold"});
+  table.renamed("adapter", {"from_peft_checkpoint"});
   table.renamed("lora_r", {"peft_lora_r", "lora_config.r"});
   table.renamed("lora_alpha", {"peft_lora_alpha", "lora_config.lora_alpha"});
   table.renamed("lora_dropout", {"lora_config.lora_dropout"});
@@ -55,7 +55,7 @@ void add_renamed(SpellingRows& table) {
   table.renamed("logging_dir", {"tensorboard_path"});
   table.renamed("devices", {"num_processes"});
   table.renamed("device", {"use_cpu", "no_cuda"}, {{"true", "cpu"}, {"false", "auto"}});
-  table.telling({"gradient_clipping"});
+  table.telling({"gradient_clipping", "gradient_clipping_threshold"});
 }
 
 void add_without_effect(SpellingRows& table) {
@@ -78,7 +78,8 @@ void add_without_effect(SpellingRows& table) {
       "main_training_function", "num_machines", "num_workers_dataloader", "overwrite_cache", "pad_token",
       "preprocessing_num_workers", "print_loss", "rdzv_backend", "remove_unused_columns", "same_network",
       "save_metrics", "save_on_each_node", "save_only_model", "save_optimizer", "save_safetensors", "tf32", "tpu_env",
-      "tpu_use_sudo", "use_cache", "use_fast_tokenizer"});
+      "tpu_use_sudo", "use_cache", "use_fast_tokenizer", "dataset_batch_size", "fsdp_config.checkpoint_type",
+      "greater_is_better", "hub_token", "label_names", "metric_for_best_model", "one_gpu"});
 }
 
 void add_lacking(SpellingRows& table) {
@@ -86,9 +87,9 @@ void add_lacking(SpellingRows& table) {
   table.lacking("quantized weights", {"load_in_4bit", "load_in_8bit", "quantization", "use_bnb_nested_quant"});
   table.lacking("quantized weights", {"bnb_4bit_quant_type"}, "nf4");
   table.lacking("DoRA", {"use_dora"});
-  table.lacking("training more than the adapter", {"lora_modules_to_save", "lora_target_parameters"});
+  table.lacking("training more than the adapter", {"lora_modules_to_save", "lora_target_parameters", "lora_config.bias"});
   table.lacking("adapters other than LoRA", {"peft_method"}, "lora");
-  table.lacking("other tasks", {"lora_task_type"}, "CAUSAL_LM");
+  table.lacking("other tasks", {"lora_task_type", "lora_config.task_type"}, "CAUSAL_LM");
   table.lacking("DeepSpeed-Chat's own LoRA; see --use_peft", {"lora_dim", "only_optimize_lora"});
   table.lacking("freezing some layers", {"freeze_layers"});
   table.lacking("NEFTune", {"neftune_noise_alpha"});
@@ -100,7 +101,7 @@ void add_lacking(SpellingRows& table) {
   table.lacking("settings of the schedule or the optimizer", {"lr_scheduler_kwargs", "optim_args"});
   table.lacking("another order of the rows", {"group_by_length", "dataloader_drop_last", "data_seed", "shuffle_dataset"});
   table.lacking("another order of the rows", {"train_sampling_strategy"}, "random");
-  table.lacking("limits on the rows; see --dataset_mixer", {"max_train_samples", "max_eval_samples"});
+  table.lacking("limits on the rows; see --dataset_mixer", {"max_train_samples", "max_eval_samples", "max_eval_step"});
   table.lacking("another hold-out", {"validation_split_percentage"}, "5");
   table.lacking("streaming", {"streaming", "dataset_streaming"});
   table.lacking("this way to name or prepare data", {"datasets", "dataset_kwargs", "eval_packing"});
@@ -109,6 +110,9 @@ void add_lacking(SpellingRows& table) {
   table.lacking("choosing the best checkpoint", {"load_best_model_at_end"});
   table.lacking("runs that do not train", {"do_train"}, "true");
   table.lacking("runs that save nothing", {"save_model"}, "true");
+  table.lacking("dropping line breaks where no EOS is added", {"keep_linebreaks"}, "true");
+  table.lacking("secrets among the options; set HF_TOKEN", {"token", "use_auth_token"});
+  table.lacking("wandb's settings here; set WANDB_PROJECT and its like", {"wandb_config.project", "wandb_config.entity"});
   table.lacking("uploads", {"push_to_hub"});
   table.lacking("choosing cards here; see CUDA_VISIBLE_DEVICES", {"gpu_ids"}, "all");
   table.lacking("TPUs", {"tpu_use_cluster"});

@@ -54,8 +54,8 @@ Json Meaning::translate(const Json& value) const {
                           text == "{}" || value.empty();
   const bool asks_for_nothing = spelling->ours.empty() ? is_nothing : text == spelling->ours;
   if (spelling->kind == Spelling::Kind::lacking && !asks_for_nothing) {
-    refuse("--{} is {}, but longtune does not support {}. Leave it out.", spelling->name,
-           shown(value), spelling->feature);
+    refuse("--{} is set, but longtune does not support {}. Leave it out.", spelling->name,
+           spelling->feature);
   }
   std::vector<std::string_view> known;
   for (const auto& [theirs, ours] : spelling->values) {

@@ -20,6 +20,8 @@ constexpr int64_t silent_seconds_with_a_broken_link = 5;
 constexpr int64_t seconds_to_start = 300;
 constexpr int64_t seconds_to_leave = 3;
 
+constexpr int64_t seconds_to_save = 30;  // as torchrun itself would give
+
 // python/longtune/launch.py reads the first of these keys, and takes the second for itself.
 constexpr const char* failure_key = "failure";
 constexpr const char* speaker_key = "speaker";
@@ -48,6 +50,8 @@ struct Watch::State {
   std::unique_ptr<Board> board;
   Rank rank;
   std::optional<TimeLimit> time_limit;
+  // torchrun's ranks would outlive it.
+  pid_t launcher = std::getenv("TORCHELASTIC_RUN_ID") == nullptr ? 0 : getppid();
 
   std::mutex mutex;
   std::condition_variable changed;
@@ -64,6 +68,8 @@ struct Watch::State {
     change();
     changed.notify_all();
   }
+
+  bool has_lost_launcher() const { return launcher != 0 && getppid() != launcher; }
 
   // Without the board, each host's first rank speaks for it.
   void give_up_on_board(std::string_view what_happened) {
@@ -82,8 +88,6 @@ void Watch::State::beat_until_the_end() {
   const std::string own = std::to_string(rank.index);
   const std::string next = std::to_string((rank.index + 1) % rank.count);
   board->claim("host " + own, host_name());
-  // torchrun's ranks would outlive it.
-  const pid_t launcher = std::getenv("TORCHELASTIC_RUN_ID") == nullptr ? 0 : getppid();
   const auto began = std::chrono::steady_clock::now();
   int64_t beats_heard = 0;
   int64_t silent_ticks = 0;
@@ -104,7 +108,7 @@ void Watch::State::beat_until_the_end() {
                                      next, board->claim("host " + next, "an unknown host"), limit,
                                      how_to_resume)});
     }
-    if (posting.empty() && launcher != 0 && getppid() != launcher) {
+    if (posting.empty() && has_lost_launcher()) {
       posting = as_posted(
           {Failure::run, fmt::format("Rank {} has lost its launcher. {}", own, how_to_resume)});
     }
@@ -131,7 +135,8 @@ void Watch::State::judge_until_the_end() {
     }
     if (!verdict) continue;
     // The speaker leaves first, since a launcher ends all ranks once one has left.
-    const int64_t seconds = seconds_to_leave + (verdict->ours_to_show ? 0 : 1);
+    const int64_t seconds = (has_lost_launcher() ? seconds_to_save : seconds_to_leave) +
+                            (verdict->ours_to_show ? 0 : 1);
     if (++ticks_since_verdict < seconds * ticks_a_second) continue;
     if (verdict->ours_to_show) fmt::print(stderr, "longtune: {}\n", verdict->error.what());
     _exit(static_cast<int>(verdict->error.failure()));

@@ -117,6 +117,28 @@ def test_cached_rows_keep_their_notes_and_their_lines(tokens, own_model, cache, 
         tokens(dataset_name=ids, model_name_or_path=own_model)
 
 
+def test_data_that_changes_while_it_is_read_is_not_cached(tokens, cache, tmp_path, monkeypatch):
+    data = tiny.write_rows(tmp_path / "a.jsonl", [{"text": "one"}])
+    read_rows = Front.read_rows
+    monkeypatch.setattr(
+        Front,
+        "read_rows",
+        lambda *given: tiny.write_rows(data, [{"text": "two"}]) and read_rows(*given),
+    )
+    with pytest.raises(longtune.InputError, match="changed while it was read"):
+        tokens(dataset_name=data)
+    assert not list(cache.iterdir())
+
+
+def test_a_named_column_wins_and_a_data_row_is_no_header(tokens, tmp_path):
+    assert tokens(
+        {"body": "a", "prompt": "b", "completion": "c"}, dataset_text_field="body"
+    ) == tokens({"text": "a"})
+    (tmp_path / "a.csv").write_text("question,type\nq1,text\nq2,chat\n")
+    with pytest.raises(longtune.InputError, match=r"line 2.*'question', 'type'"):
+        tokens(dataset_name=tmp_path / "a.csv")
+
+
 def test_a_cache_that_cannot_be_written_only_costs_time(tokens, tmp_path, monkeypatch, capfd):
     data = tiny.write_rows(tmp_path / "a.jsonl", [{"text": "abc"}])
     monkeypatch.setenv("XDG_CACHE_HOME", str(data))

@@ -3,6 +3,7 @@
 import json
 import resource
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ import runs
 import tiny
 import tolerance
 from longtune.front import Front
+from ranks import torchrun, wait_until
 
 FORMATS = sorted((Path(__file__).parents[1] / "formats").iterdir())
 SAVING = {"batch_size": 2, "max_steps": 6, "save_strategy": "steps", "save_steps": 2}
@@ -112,6 +114,48 @@ def test_weights_that_overflow_are_never_saved(train, out):
     with pytest.raises(longtune.LongtuneError, match="no longer finite"):
         train(output_dir=out, learning_rate=1e39, **SAVING | {"save_steps": 1})
     assert runs.checkpoints(out) == []
+
+
+def test_checkpoints_that_another_run_saved_meanwhile_stay(train, out):
+    def rows():
+        train(output_dir=out, **SAVING)
+        yield from tiny.rows()
+
+    with pytest.raises(longtune.InputError, match="Another run has saved"):
+        train(output_dir=out, dataset=rows(), overwrite_output_dir=True)
+    assert runs.checkpoints(out) == [2, 4, 6]
+
+
+def test_auto_starts_beside_a_jobs_log_and_a_signal_in_reading_exits_75(train, out):
+    def rows():
+        signal.raise_signal(signal.SIGUSR1)
+        yield from tiny.rows()
+
+    out.mkdir()
+    (out / "slurm-1.out").touch()
+    with pytest.raises(longtune.StoppedError):
+        train(output_dir=out, dataset=rows(), resume_from_checkpoint="auto")
+    assert train(output_dir=out, resume_from_checkpoint="auto").logged("step") == [1, 2, 3]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_to_torchrun_saves_the_last_step(job, out, number):
+    words = [
+        "-m",
+        "longtune",
+        "sft",
+        *job,
+        "--max_steps=1000000",
+        "--save_steps=1000000",
+        "--logging_steps=1",
+    ]
+    with subprocess.Popen(
+        [*torchrun(2), *words], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+    ) as launcher:
+        wait_until((out / "metrics.jsonl").exists, 120)
+        launcher.send_signal(number)
+        launcher.communicate(timeout=120)
+    assert runs.checkpoints(out) == runs.logged(out, "step")[-1:]
 
 
 def test_a_full_run_cannot_resume_from_another_model(train, own_model, out):

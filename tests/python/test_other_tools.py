@@ -89,7 +89,7 @@ def test_llama_recipes(sft, tmp_path):
     sft(line + " --output_dir other --custom_dataset.file custom_dataset.py:none").assert_refused(
         "AttributeError"
     )
-    sft(line + " --dataset samsum_dataset").assert_refused("samsum_dataset", "own data sets")
+    sft(line + " --dataset samsum_dataset").assert_refused("--dataset", "own data sets")
 
 
 def test_deepspeed_chat(sft, tmp_path):
@@ -140,6 +140,26 @@ def test_run_clm(sft, out, monkeypatch):
 )
 def test_what_would_change_the_result_is_refused_by_name(command, job, words, named):
     command("sft", *job, *words.split()).assert_refused(named)
+
+
+def test_a_deepspeed_file_counts_where_it_is_not_auto(command, job, out, tmp_path):
+    settings = {
+        "train_batch_size": 2,
+        "gradient_clipping": "auto",
+        "optimizer": {"type": "AdamW", "params": {"lr": 0.01}},
+    }
+    (tmp_path / "ds.json").write_text(json.dumps(settings))
+    assert "--batch_size 2 --learning_rate 0.01" in command("sft", *job, "--deepspeed=ds.json").out
+    assert runs.logged(out, "learning_rate") == [0.01]
+    (tmp_path / "ds.json").write_text(json.dumps({"fp16": {"enabled": True}}))
+    command("sft", *job, "--deepspeed=ds.json").assert_refused("fp16")
+
+
+def test_run_clms_plain_text_keeps_its_line_breaks(sft, tmp_path):
+    (tmp_path / "a.txt").write_text("one\n\ntwo\n")
+    assert (
+        "o⟦ne\n\ntwo⟧" in sft("--model_name MODEL --train_file a.txt --block_size 8 --preview").out
+    )
 
 
 def test_what_asks_for_nothing_is_taken(command, job):
