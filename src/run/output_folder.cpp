@@ -162,8 +162,8 @@ void OutputFolder::refuse_if_taken() const {
   if (overwrites_ || resumes_here()) return;
   for (const Path& entry : entries()) {
     // With auto, other files do no harm, such as the log of a job that is tried again.
-    const bool is_finished_work =
-        step_of(entry) || (belongs_to_a_result(entry) && !may_start_again_);
+    const bool would_be_replaced = belongs_to_a_result(entry) || entry.filename() == metrics_file;
+    const bool is_finished_work = step_of(entry) || (would_be_replaced && !may_start_again_);
     if (entry.filename() == lock_file || (is_automatic_ && !is_finished_work)) continue;
     refuse("--output_dir {} is not empty. Name another folder, or add --overwrite_output_dir{}.",
            path_.string(),

@@ -96,7 +96,7 @@ def test_a_disk_without_room_ends_the_run_before_its_first_step(job, out):
         words, capture_output=True, text=True, check=False, preexec_fn=limit_files
     )
     [message] = done.stderr.splitlines()
-    assert (done.returncode, "Cannot offload to" in message) == (4, True)
+    assert (done.returncode, "Cannot keep a file in" in message) == (4, True)
     assert not out.exists()
 
 

@@ -315,7 +315,7 @@ def test_a_checkpoint_without_its_whole_reference_is_refused(dpo, out):
     dpo(max_steps=1, save_strategy="steps")
     path = out / "checkpoint-1" / "reference.bin"
     path.write_bytes(path.read_bytes()[:-8])
-    with pytest.raises(longtune.InputError, match=r"reference\.bin is missing or damaged"):
+    with pytest.raises(longtune.InputError, match=r"reference\.bin does not match its checksum"):
         dpo(max_steps=2, resume_from_checkpoint=True)
 
 

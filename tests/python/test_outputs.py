@@ -145,13 +145,13 @@ def test_an_empty_folder_is_used(command, job, out):
     assert command("sft", *job).code == 0
 
 
-@pytest.mark.parametrize("resume", ["false", "auto"])
-def test_a_folder_with_a_users_file_is_refused(command, job, out, resume):
+def test_a_folder_with_a_users_file_is_refused_but_for_a_requeued_job(command, job, out):
     out.mkdir()
-    (out / "notes.txt").write_text("mine")
-    outcome = command("sft", *job, "--resume_from_checkpoint", resume)
-    outcome.assert_refused(out, "--overwrite_output_dir")
-    assert contents(out) == {out / "notes.txt": b"mine"}
+    (out / "slurm-1.out").write_text("mine")
+    command("sft", *job).assert_refused(out, "--overwrite_output_dir")
+    assert contents(out) == {out / "slurm-1.out": b"mine"}
+    assert command("sft", *job, "--resume_from_checkpoint=auto").code == 0
+    assert (out / "slurm-1.out").read_text() == "mine"
 
 
 def test_an_earlier_result_is_not_overwritten_unasked(command, job, adapter, out):

@@ -202,5 +202,6 @@ def test_both_hosts_end_together(hosts, start, job, assert_resumes, mishap):
         launcher.wait_for_ranks()
     messages = [message for launcher in launchers for message in launcher.messages()]
     assert len(messages) == (2 if mishap == "cut link" else 1)  # One on each side of a cut.
-    assert all("Rank 1 " in message for message in messages)
+    said = "Rank 1 " if mishap == "cut link" else "Stopped"  # Without a launcher, ranks still save.
+    assert all(said in message for message in messages)
     assert_resumes()
