@@ -32,14 +32,19 @@ class Peer:
             base.gradient_checkpointing_enable(
                 gradient_checkpointing_kwargs={"use_reentrant": False}
             )
-        self._model = (_with_lora(base) if lora else base).to(model.device).train()
-        self._trained = [weight for weight in self._model.parameters() if weight.requires_grad]
-        self._optimizer = torch.optim.AdamW(
-            self._trained, workload.LEARNING_RATE, weight_decay=0, fused=True
-        )
+        self.network = (_with_lora(base) if lora else base).to(model.device).train()
+        self.layers = base.model.layers
+        self.start_optimizer()
         self._ids = torch.tensor([model.sample(length)], device=model.device)
         self._base = base
         self._chunked_loss = chunked_loss
+
+    def start_optimizer(self) -> None:
+        """Again, after anything that replaces the weights."""
+        self._trained = [weight for weight in self.network.parameters() if weight.requires_grad]
+        self._optimizer = torch.optim.AdamW(
+            self._trained, workload.LEARNING_RATE, weight_decay=0, fused=True
+        )
 
     def step(self) -> float:
         """Returns its seconds."""
@@ -66,7 +71,7 @@ class Peer:
 
     def _loss(self) -> Any:
         if not self._chunked_loss:
-            return self._model(input_ids=self._ids, labels=self._ids, use_cache=False).loss
+            return self.network(input_ids=self._ids, labels=self._ids, use_cache=False).loss
 
         def summed(hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
             logits = self._base.lm_head(hidden).float()

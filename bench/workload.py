@@ -111,26 +111,32 @@ def tokens_per_second(length: int, step_seconds: list[float]) -> float:
     return length / statistics.median(step_seconds[1:] or step_seconds)
 
 
+def longtune_options(model: Model, steps: int) -> dict[str, Any]:
+    """For steps of AdamW, with the LoRA above if `use_peft` is given."""
+    return {
+        "model_name_or_path": model.folder,
+        "device": model.device,
+        "devices": 1,
+        "dtype": model.dtype,
+        "batch_size": 1,
+        "max_steps": steps,
+        "learning_rate": LEARNING_RATE,
+        "lr_scheduler_type": "constant",
+        "lora_r": LORA_RANK,
+        "lora_alpha": LORA_ALPHA,
+        "lora_dropout": LORA_DROPOUT,
+        "lora_target_modules": LORA_TARGETS,
+        "logging_steps": 1,
+        "save_strategy": "no",
+    }
+
+
 def train_with_longtune(model: Model, length: int, steps: int, **options: Any) -> dict[str, Any]:
-    """Steps of AdamW on one sample, with the LoRA above if `use_peft` is given."""
+    """On one sample."""
     import longtune
 
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        rows = [{"input_ids": model.sample(length)}]
         return longtune.sft(
-            model_name_or_path=model.folder,
-            dataset=[{"input_ids": model.sample(length)}],
-            output_dir=folder,
-            device=model.device,
-            dtype=model.dtype,
-            batch_size=1,
-            max_steps=steps,
-            learning_rate=LEARNING_RATE,
-            lr_scheduler_type="constant",
-            lora_r=LORA_RANK,
-            lora_alpha=LORA_ALPHA,
-            lora_dropout=LORA_DROPOUT,
-            lora_target_modules=LORA_TARGETS,
-            logging_steps=1,
-            save_strategy="no",
-            **{"devices": 1, **options},
+            dataset=rows, output_dir=folder, **longtune_options(model, steps) | options
         )

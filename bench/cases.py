@@ -1,0 +1,99 @@
+"""The jobs that are compared, and longtune's turn at one."""
+
+import contextlib
+import io
+import resource
+import statistics
+import tempfile
+from dataclasses import dataclass
+from typing import Any
+
+import workload
+from workload import Model
+
+# The tokens of each chat row's prompt, and of its two answers.
+CHAT_LENGTHS = [
+    (24, 40, 31),
+    (310, 96, 120),
+    (57, 150, 64),
+    (120, 22, 35),
+    (35, 260, 190),
+    (190, 61, 48),
+    (72, 15, 80),
+    (48, 110, 27),
+]
+
+
+@dataclass(frozen=True)
+class Case:
+    title: str
+    length: int | None = None  # of its one sample; without it, the chat rows
+    command: str = "sft"
+    lora: bool = True
+    peer_checkpoints: bool = False
+
+    def rows(self, model: Model) -> list[dict[str, list[int]]]:
+        if self.length:
+            return [{"prompt": [], "chosen": model.sample(self.length)}]
+        keys = ("prompt", "chosen", "rejected") if self.command == "dpo" else ("prompt", "chosen")
+        return [
+            {key: model.sample(size) for key, size in zip(keys, sizes, strict=False)}
+            for sizes in CHAT_LENGTHS
+        ]
+
+    def samples(self, model: Model) -> list[dict[str, list[int]]]:
+        """Each prompt with each of its answers."""
+        return [
+            {
+                "input_ids": row["prompt"] + row[key],
+                "labels": [-100] * len(row["prompt"]) + row[key],
+            }
+            for row in self.rows(model)
+            for key in ("chosen", "rejected")
+            if key in row
+        ]
+
+    def tokens(self, model: Model) -> int:
+        return sum(len(sample["input_ids"]) for sample in self.samples(model))
+
+    def operations(self, model: Model) -> float:
+        """That a step needs, with nothing computed twice."""
+        shape = model.shape
+        hidden, layers = shape["hidden_size"], shape["num_hidden_layers"]
+        keys = hidden * shape["num_key_value_heads"] // shape["num_attention_heads"]
+        a_token = layers * hidden * (2 * hidden + 2 * keys + 3 * shape["intermediate_size"])
+        total = 0.0
+        for sample in self.samples(model):
+            length, trained = len(sample["labels"]), sum(label >= 0 for label in sample["labels"])
+            products = length * a_token + trained * hidden * shape["vocab_size"]
+            total += 2 * (2 if self.lora else 3) * products + 6 * layers * hidden * length**2
+        return total
+
+
+@dataclass(frozen=True)
+class Turn:
+    seconds: float  # of a step
+    peak_bytes: int
+
+    @classmethod
+    def of(cls, step_seconds: list[float]) -> "Turn":
+        """The first step is a warm-up. The peak is that of this process, or of its largest child."""
+        peaks = (
+            resource.getrusage(who).ru_maxrss
+            for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+        )
+        return cls(statistics.median(step_seconds[1:]), max(peaks) * workload.KIB)
+
+
+def longtunes_turn(model: Model, case: Case, steps: int, **options: Any) -> Turn:
+    import longtune
+
+    rows = case.samples(model)
+    if case.command == "dpo":
+        rows = [{f"{key}_ids": ids for key, ids in row.items()} for row in case.rows(model)]
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        settings = workload.longtune_options(model, 1 + steps) | {"batch_size": len(rows)} | options
+        result = getattr(longtune, case.command)(
+            dataset=rows, output_dir=folder, use_peft=case.lora, **settings
+        )
+    return Turn.of([line["seconds"] for line in result["metrics"]])
