@@ -77,7 +77,7 @@ class Turn:
 
     @classmethod
     def of(cls, step_seconds: list[float]) -> "Turn":
-        """The first step is a warm-up. The peak is that of this process, or of its largest child."""
+        """The first step is a warm-up. The peak is of this process, or of its largest child."""
         peaks = (
             resource.getrusage(who).ru_maxrss
             for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)

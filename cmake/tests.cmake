@@ -35,7 +35,8 @@ longtune_test(kernel_tests kernels longtune_cpu longtune_torch_backend longtune_
 longtune_test(engine_tests engine longtune_engine)
 longtune_test(cuda_tests cuda
   longtune_engine longtune_torch_backend longtune_stand_in longtune_libtorch)
-target_sources(cuda_tests PRIVATE tests/cpp/engine/tiny.cpp tests/cpp/engine/threads.cpp)
+target_sources(cuda_tests PRIVATE
+  tests/cpp/engine/deferring.cpp tests/cpp/engine/threads.cpp tests/cpp/engine/tiny.cpp)
 
 # Only scripts/fuzz links it. Here it is kept compiling, and is seen by clang-tidy.
 add_library(fuzz_targets OBJECT tests/fuzz/parsers.cpp)
@@ -43,6 +44,8 @@ target_link_libraries(fuzz_targets PRIVATE longtune_engine)
 
 add_executable(kernel_bench bench/kernels.cpp)
 target_link_libraries(kernel_bench PRIVATE longtune_cpu hwy::hwy)
+add_executable(step_counts bench/counts.cpp)
+target_link_libraries(step_counts PRIVATE longtune_engine)
 
 if(LONGTUNE_PACKAGE AND NOT LONGTUNE_SANITIZE)
   set(trial "${PROJECT_BINARY_DIR}/package_test")

@@ -37,5 +37,6 @@ longtune.embed(
     batch_size=24,
     learning_rate=5e-4,
     output_dir="encoder",
+    overwrite_output_dir=True,
 )
 print(f"Held-out accuracy: {before:.3f} before, {accuracy(test, adapter='encoder'):.3f} after.")

@@ -12,24 +12,15 @@ from longtune import exchanges, shapes
 from longtune.errors import InputError, MachineError
 from longtune.fields import Fields
 from longtune.rows import Row
-from longtune.templates import Tokenizer
+from longtune.tokenizer import Tokenizer, decode
 
 # What the answers depend on, beside their rows.
 _SETTINGS = (
     "model_name_or_path model_revision adapter rope_scaling chat_template_path eos_token seed "
-    "max_length max_new_tokens temperature top_p top_k min_p repetition_penalty"
+    "max_length max_new_tokens temperature top_p top_k min_p repetition_penalty dataset_text_field"
 )
 _ANSWER_KEYS = ("completion", "completion_ids", "generated")
 _CONTEXT_TOKENS = 8
-
-
-def decode(tokenizer: Tokenizer, ids: list[int], after: list[int] | None = None) -> str:
-    """Some tokenizers drop a text's first space, so a continuation needs the tokens before it."""
-    before, whole = (
-        tokenizer.decode(some, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        for some in (after or [], (after or []) + ids)
-    )
-    return str(whole[len(before) :]) if whole.startswith(before) else decode(tokenizer, ids)
 
 
 class AnswerFile:
@@ -39,7 +30,7 @@ class AnswerFile:
         self._options = options
         self._tokenizer = get_tokenizer
         self._path = Path(options["output_file"] or "-")
-        self._settings_path = self._path.with_name(f".{self._path.name}.settings")
+        self._settings_path = self._path.parent / f".{self._path.name}.settings"
         self._rows: list[tuple[Row, list[int]]] = []
         self._file: BinaryIO | None = None
         self._written = 0

@@ -7,7 +7,7 @@ import sys
 import time
 from typing import NoReturn
 
-from longtune import _engine, commands, group, launch
+from longtune import _engine, commands, group, signals
 from longtune.errors import DoesNotFitError, InputError, LongtuneError, MachineError
 from longtune.terminal import printable
 
@@ -22,9 +22,9 @@ def main() -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         print("longtune: Interrupted.", file=sys.stderr)
-        return launch.INTERRUPTED
+        return signals.INTERRUPTED
     except Exception as fault:
-        error = fault if isinstance(fault, LongtuneError) else as_own_fault(fault)
+        error = as_own(fault)
         if group.has_met():
             leave(report(error))
         # Ranks that have not met all find the same fault, and the launcher ends them together.
@@ -34,7 +34,9 @@ def main() -> int:
     return 0
 
 
-def as_own_fault(error: Exception) -> LongtuneError:
+def as_own(error: Exception) -> LongtuneError:
+    if isinstance(error, LongtuneError):
+        return error
     if os.environ.get("LONGTUNE_TRACEBACK"):
         raise error
     return LongtuneError(f"A fault in longtune: {error!r}. LONGTUNE_TRACEBACK=1 shows where.")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from longtune import _engine
-from longtune.configs import read_mapping
+from longtune.configs import as_json, read_config
 from longtune.errors import InputError
 from longtune.front import Front
 from longtune.group import own_rank
@@ -94,8 +94,7 @@ def run(command: str, keywords: Mapping[str, Any], *, print_json: bool = False) 
     files = options.pop("config", None) or []
     rows = {}
     for key in ("dataset", "eval_dataset"):
-        # llama-recipes has this name for the kind of its data.
-        if isinstance(options.get(key), str) and options[key].endswith("_dataset"):
+        if key == "dataset" and _is_a_kind_of_data(options.get(key)):
             continue
         if (source := options.pop(key, None)) is not None:
             if options.get(f"{key}_name") is not None:
@@ -103,12 +102,12 @@ def run(command: str, keywords: Mapping[str, Any], *, print_json: bool = False) 
             rows[f"{key}_name"], options[f"{key}_name"] = source, key
     merged: dict[str, Any] = {}
     paths = files if isinstance(files, list | tuple) else [files]
-    for later in [*(_read_config(command, Path(str(path))) for path in paths), options]:
+    for later in [*(read_config(command, Path(str(path))) for path in paths), options]:
         # An option may have several names, and then the last one wins.
         merged = {name: value for name, value in merged.items() if name not in later} | later
     if options.get("dataset_name") is not None and "dataset_mixer" not in options:
         merged.pop("dataset_mixer", None)
-    text, wants_json = run_engine(command, _as_json(merged), rows)
+    text, wants_json = run_engine(command, as_json(merged), rows)
     result: Result = json.loads(text)
     if print_json and wants_json:
         print(json.dumps(result, indent=2))
@@ -122,32 +121,7 @@ def run_engine(command: str, options: str, rows: Mapping[str, Any]) -> tuple[str
         return json.dumps(result), front.wants_json
 
 
-def _read_config(command: str, path: Path) -> dict[str, Any]:
-    options = read_mapping(path, "the config")
-    try:
-        _engine.check_options(command, _as_json(options))
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    return {str(name).replace("-", "_"): _with_home(value) for name, value in options.items()}
-
-
-def _with_home(value: Any) -> Any:
-    """No shell has seen a config's paths."""
-    return os.path.expanduser(value) if isinstance(value, str) and value[:2] == "~/" else value
-
-
-def _as_json(options: Mapping[str, Any]) -> str:
-    def plain(value: Any) -> Any:
-        if isinstance(value, os.PathLike):
-            return os.fspath(value)
-        if isinstance(value, set | frozenset):
-            return sorted(value)
-        return value.tolist() if hasattr(value, "tolist") else str(value).removeprefix("torch.")
-
-    texts = []
-    for name, value in options.items():
-        try:
-            texts.append(json.dumps({name: value}, default=plain, allow_nan=False)[1:-1])
-        except (TypeError, ValueError, RecursionError) as error:
-            raise InputError(f"--{name} has a value that is not allowed: {error}.") from None
-    return "{" + ",".join(texts) + "}"
+def _is_a_kind_of_data(value: Any) -> bool:
+    """As llama-recipes names one."""
+    is_named_so = isinstance(value, str) and value.endswith("_dataset")
+    return is_named_so and (value == "custom_dataset" or not os.path.exists(value))

@@ -1,10 +1,15 @@
 """Reads the YAML and JSON files in which users keep settings."""
 
 import json
+import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from longtune.errors import InputError
+from longtune import _engine
+from longtune.errors import InputError, one_line
+
+Options = Mapping[str, Any]
 
 
 def read_mapping(path: Path, what: str) -> dict[Any, Any]:
@@ -14,7 +19,38 @@ def read_mapping(path: Path, what: str) -> dict[Any, Any]:
         text = path.read_bytes()
         contents = json.loads(text) if path.suffix == ".json" else yaml.safe_load(text)
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        raise InputError(f"Cannot read {what} {path}: {' '.join(str(error).split())}") from None
+        raise InputError(f"Cannot read {what} {path}: {one_line(error)}") from None
     if not isinstance(contents, dict):
         raise InputError(f"{what.capitalize()} {path} must hold names with their values.")
     return contents
+
+
+def read_config(command: str, path: Path) -> dict[str, Any]:
+    options = read_mapping(path, "the config")
+    try:
+        _engine.check_options(command, as_json(options))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    return {str(name).replace("-", "_"): _with_home(value) for name, value in options.items()}
+
+
+def _with_home(value: Any) -> Any:
+    """No shell has seen a config's paths."""
+    return os.path.expanduser(value) if isinstance(value, str) and value[:2] == "~/" else value
+
+
+def as_json(options: Mapping[str, Any]) -> str:
+    def plain(value: Any) -> Any:
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if isinstance(value, set | frozenset):
+            return sorted(value)
+        return value.tolist() if hasattr(value, "tolist") else str(value).removeprefix("torch.")
+
+    texts = []
+    for name, value in options.items():
+        try:
+            texts.append(json.dumps({name: value}, default=plain, allow_nan=False)[1:-1])
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InputError(f"--{name} has a value that is not allowed: {error}.") from None
+    return "{" + ",".join(texts) + "}"

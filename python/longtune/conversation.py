@@ -3,14 +3,13 @@
 import contextlib
 import signal
 import sys
-import threading
 from typing import Any
 
-from longtune.answers import decode
 from longtune.errors import InputError
 from longtune.exchanges import as_answer
-from longtune.templates import Tokenizer
+from longtune.signals import Handlers
 from longtune.terminal import Terminal
+from longtune.tokenizer import Tokenizer, decode
 from longtune.tokens import Encoder
 
 _HELP = (
@@ -34,9 +33,8 @@ class Conversation:
         self._answer: list[int] = []
         self._shown = 0  # of the answer's characters
         self._interactive = sys.stdin is not None and sys.stdin.isatty()
-        self._handler_before: Any = None
-        if threading.current_thread() is threading.main_thread():
-            self._handler_before = signal.signal(signal.SIGINT, self._interrupt)
+        self._handlers = Handlers()
+        self._handlers.set((signal.SIGINT,), self._interrupt)
         if self._interactive:
             with contextlib.suppress(ImportError):
                 import readline  # noqa: F401  With it, input() edits lines and remembers them.
@@ -69,8 +67,7 @@ class Conversation:
         self.messages += as_answer(text)
 
     def close(self) -> None:
-        if self._handler_before is not None:
-            signal.signal(signal.SIGINT, self._handler_before)
+        self._handlers.restore()
 
     def _show(self, text: str) -> None:
         self._terminal.stream(text[self._shown :])

@@ -4,15 +4,14 @@ import importlib.util
 import itertools
 import sys
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from longtune.configs import Options
 from longtune.errors import InputError
 from longtune.files import Reading
 from longtune.rows import Rows, joined, open_memory, open_split
-
-Options = Mapping[str, Any]
 
 
 def training_rows(options: Options, reading: Reading) -> Rows | None:
@@ -26,16 +25,16 @@ def training_rows(options: Options, reading: Reading) -> Rows | None:
 
 
 def evaluation_rows(options: Options, reading: Reading) -> Rows | None:
-    asked = _listed_splits(options, "test")[:1] or list(
-        filter(None, [options["dataset_test_split"]])
-    )
-    splits = asked or ["test", "validation"]
+    listed, named = _listed_splits(options, "test"), options["dataset_test_split"]
+    asked = listed or [named] * bool(named)
+    # Each is a split, or several of which the first that exists is taken.
+    wanted = [[split] for split in asked] or [["test", "validation"]]
     if (source := options["eval_dataset_name"]) is not None:
-        return _open(source, [*splits, "train"], None, "--eval_dataset_name", reading)
+        return _open(source, [*wanted[0], "train"], None, "--eval_dataset_name", reading)
     required = asked not in ([], ["test"])
     parts = [
         rows
-        for name, source, _ in _sources(options)
+        for (name, source, _), splits in itertools.product(_sources(options), wanted)
         if (rows := _open(source, splits, options["dataset_config"], name * required, reading))
     ]
     return joined(parts) if parts else None

@@ -35,3 +35,8 @@ class StoppedError(LongtuneError):
 BY_EXIT_CODE = {kind.exit_code: kind for kind in LongtuneError.__subclasses__()} | {
     LongtuneError.exit_code: LongtuneError
 }
+
+
+def one_line(error: Exception) -> str:
+    """Of a library's message."""
+    return " ".join(str(error).split())

@@ -48,9 +48,10 @@ def known_kinds() -> str:
 
 
 def read_file(path: Path, reading: Reading) -> Records:
-    if (kind := kind_of(path)) is None:
-        raise InputError(f"{path}: unknown kind of file. longtune reads {known_kinds()}.")
     try:
+        is_zip = path.suffix.lower() == ".zip"
+        if (kind := kind_of(path) or (kind_of(Path(_member(path))) if is_zip else None)) is None:
+            raise InputError(f"{path}: unknown kind of file. longtune reads {known_kinds()}.")
         refuse_a_pointer(path)
         yield from _READERS[kind](path, reading)
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
@@ -84,12 +85,19 @@ def _open_zstd(path: Path) -> IO[bytes]:
     return io.BufferedReader(pyarrow.input_stream(str(path), compression="zstd"))
 
 
-def _open_zip(path: Path) -> IO[bytes]:
-    archive = zipfile.ZipFile(path)
-    names = [name for name in archive.namelist() if not name.startswith("__MACOSX/")]
+def _member(path: Path) -> str:
+    with zipfile.ZipFile(path) as archive:
+        names = [name for name in archive.namelist() if not re.search("^__MACOSX/|/$", name)]
     if len(names) != 1:
         raise InputError(f"{path} holds {len(names)} files. Unpack it, and name the folder.")
-    return archive.open(names[0])
+    return names[0]
+
+
+def _open_zip(path: Path) -> IO[bytes]:
+    try:
+        return zipfile.ZipFile(path).open(_member(path))
+    except RuntimeError as error:  # It is encrypted, or packed by a method that Python lacks.
+        raise InputError(f"{path} cannot be read: {error}. Unpack it first.") from error
 
 
 def _open_bytes(path: Path) -> IO[bytes]:

@@ -1,24 +1,21 @@
 """What the engine asks of Python: the methods of longtune::Front in include/longtune/run.h."""
 
-import contextlib
-import importlib.util
 import json
 import os
-import runpy
 import signal
-import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from longtune import _engine, group, hub, launch, pickles, preview, texts
+from longtune import group, hub, launch, pickles, preview, pytorch, signals, texts
 from longtune.answers import AnswerFile
 from longtune.conversation import Conversation
-from longtune.errors import InputError, LongtuneError, MachineError, StoppedError
+from longtune.errors import InputError, LongtuneError
 from longtune.loggers import Loggers
+from longtune.rows import as_lists
 from longtune.samples import Split, chosen_encoder
 from longtune.terminal import Terminal
-from longtune.tokens import load_tokenizer, require_template
+from longtune.tokenizer import has_tokenizer, load_tokenizer, require_template, save_tokenizer
 
 
 class Front:
@@ -28,7 +25,7 @@ class Front:
         self._options: dict[str, Any] = {}
         self._tokenizers: dict[Path, Any] = {}
         self._terminal = Terminal()
-        self._handlers_before: dict[int, Any] | None = None
+        self._handlers = signals.Handlers()
         self._stop = False
         self._parent = os.getppid()
         self._rank = group.own_rank()
@@ -51,8 +48,7 @@ class Front:
             error.shown = self._error_is_shown
         if self._group is not None:
             self._group.close(orderly=error is None)
-        for number, handler in (self._handlers_before or {}).items():
-            signal.signal(number, handler or signal.SIG_DFL)
+        self._handlers.restore()
 
     def begin(self, options: str) -> None:
         self._options = json.loads(options)
@@ -61,7 +57,7 @@ class Front:
             self._loggers.close()
             self._loggers = None
         if self._options["iterations"]:  # Every iteration reads them.
-            self._rows = launch.as_lists(self._rows)
+            self._rows = as_lists(self._rows)
         self._options |= {name: rows for name, rows in self._rows.items() if self._options[name]}
 
     def say(self, text: str) -> None:
@@ -99,7 +95,7 @@ class Front:
         if self._answers is not None:
             self._answers.close()
         self._answers = AnswerFile(self._options, lambda: self._tokenizer_if_any(folder))
-        with _stopping_at_once():
+        with signals.stopping_at_once():
             for row in self._terminal.counting(split.tokenized(self._answers)):
                 add(*row)
         if key and split.key(folder) != key:
@@ -119,11 +115,7 @@ class Front:
     def save_changed_tokenizer(self, source: Path, folder: Path) -> bool:
         if not self._changes_tokenizer():
             return False
-        try:
-            self._tokenizer(source).save_pretrained(folder)
-            _stop_generation_at(self._tokenizer(source).eos_token_id, folder)
-        except OSError as error:
-            raise MachineError(f"Cannot save the tokenizer in {folder}: {error}.") from error
+        save_tokenizer(self._tokenizer(source), folder)
         return True
 
     def end_token(self, folder: Path) -> int | None:
@@ -163,30 +155,15 @@ class Front:
         """
         if self._options["command"] == "chat":
             return self._conversation is not None and self._conversation.interrupted
-        if self._handlers_before is None and threading.current_thread() is threading.main_thread():
-            self._handlers_before = {
-                n: signal.signal(n, self._request_stop) for n in launch.STOP_SIGNALS
-            }
+        if not self._handlers:
+            self._handlers.set(signals.STOP_SIGNALS, self._request_stop)
         return self._stop or ("TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != self._parent)
 
     def torch_library(self) -> Path:
-        import torch
-
-        from longtune._build import TORCH_VERSION
-
-        if torch.__version__.split(".")[:2] != TORCH_VERSION.split(".")[:2]:
-            raise MachineError(
-                f"longtune was built for PyTorch {TORCH_VERSION}, and {torch.__version__} is "
-                "installed. Install longtune again, with pip's --no-build-isolation."
-            )
-        return Path(_engine.__file__).with_name("liblongtune_torch.so")
+        return pytorch.backend_library()
 
     def torch_cuda_release(self) -> str | None:
-        """Importing PyTorch would take seconds."""
-        spec = importlib.util.find_spec("torch")
-        if spec is None or spec.origin is None:
-            return None
-        return runpy.run_path(str(Path(spec.origin).with_name("version.py"))).get("cuda") or ""
+        return pytorch.cuda_release()
 
     def launch(self, command: str, options: str, ranks: int) -> str:
         return launch.launch(command, options, self._rows, ranks)
@@ -220,7 +197,7 @@ class Front:
 
     def _tokenizer_if_any(self, folder: Path) -> Any:
         """Rows of ids need none."""
-        if folder in self._tokenizers or any(folder.glob("tokenizer*")):
+        if folder in self._tokenizers or has_tokenizer(folder):
             return self._tokenizer(folder)
         return None
 
@@ -233,30 +210,3 @@ class Front:
             settings = {name: self._options[name] for name in names}
             self._tokenizers[folder] = load_tokenizer(str(folder), **settings)
         return self._tokenizers[folder]
-
-
-@contextlib.contextmanager
-def _stopping_at_once() -> Iterator[None]:
-    """For a time in which there is no work to save."""
-
-    def stop(*_: object) -> None:
-        raise StoppedError("Stopped while the data was read.")
-
-    numbers = (signal.SIGTERM, signal.SIGUSR1) * (
-        threading.current_thread() is threading.main_thread()
-    )
-    before = {number: signal.signal(number, stop) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler or signal.SIG_DFL)
-
-
-def _stop_generation_at(token: int, folder: Path) -> None:
-    path = folder / "generation_config.json"
-    config = json.loads(path.read_bytes()) if path.exists() else {}
-    known = config.get("eos_token_id")
-    stops = known if isinstance(known, list) else [known]
-    config["eos_token_id"] = [stop for stop in dict.fromkeys([token, *stops]) if stop is not None]
-    path.write_text(json.dumps(config, indent=2))

@@ -4,14 +4,15 @@ import errno
 import sys
 from pathlib import Path
 
-from longtune.errors import InputError, MachineError
+from longtune.errors import InputError, MachineError, one_line
+from longtune.tokenizer import FILE_ENDINGS
 
-_DESCRIPTION = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
+_DESCRIPTION = [f"*{ending}" for ending in FILE_ENDINGS]  # The configs end so too.
 _WEIGHTS = ["model*.safetensors", "adapter_model.safetensors"]
 _OTHER_FORMATS = ["original/*", "onnx/*", "runs/*", "checkpoint-*/*"]
 
 
-def download(name: str, revision: str, with_weights: bool, *, shows_progress: bool = True) -> Path:
+def download(name: str, revision: str, with_weights: bool, *, shows_progress: bool) -> Path:
     import huggingface_hub
     from huggingface_hub.errors import GatedRepoError, HFValidationError
     from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
@@ -45,5 +46,5 @@ def download(name: str, revision: str, with_weights: bool, *, shows_progress: bo
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise MachineError(f"No room to download {name}. Set HF_HOME elsewhere.") from error
         raise InputError(
-            f"{name!r} is no folder, and the hub did not give it: {' '.join(str(error).split())}"
+            f"{name!r} is no folder, and the hub did not give it: {one_line(error)}"
         ) from error

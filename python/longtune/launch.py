@@ -8,18 +8,17 @@ import signal
 import socket
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from longtune import group
 from longtune.errors import BY_EXIT_CODE, InputError, LongtuneError, StoppedError
+from longtune.rows import as_lists
+from longtune.signals import INTERRUPTED, STOP_SIGNALS, Handlers
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 JOB, ROWS, RESULT, FAULT = "job", "rows", "result", "fault"  # The files of a launch's folder.
-INTERRUPTED = 128 + signal.SIGINT
 _SECONDS_TO_LEAVE = 6
 _POLL_SECONDS = 0.05
 
@@ -43,11 +42,6 @@ def launch(command: str, options: str, rows: Mapping[str, Any], ranks: int) -> s
             raise BY_EXIT_CODE[int(code)](message)
         running.raise_for_a_death()
         return (folder / RESULT).read_text()
-
-
-def as_lists(rows: Mapping[str, Any]) -> dict[str, Any]:
-    """Data sets that can be read more than once."""
-    return {key: list(some) if isinstance(some, Iterator) else some for key, some in rows.items()}
 
 
 def _pickled(rows: Mapping[str, Any]) -> bytes:
@@ -76,9 +70,8 @@ class _Ranks:
         from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
         logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel("CRITICAL")
-        in_main_thread = threading.current_thread() is threading.main_thread()
-        touched = [*STOP_SIGNALS, signal.SIGTSTP, signal.SIGHUP, signal.SIGQUIT] * in_main_thread
-        self._handlers_before = {number: signal.getsignal(number) for number in touched}
+        self._handlers = Handlers()  # PyTorch's launcher sets its own.
+        self._handlers.remember([*STOP_SIGNALS, signal.SIGHUP, signal.SIGQUIT])
         shared = {
             "WORLD_SIZE": str(count),
             "LOCAL_WORLD_SIZE": str(count),
@@ -97,22 +90,21 @@ class _Ranks:
         self._processes = [rank.proc for rank in self._context.subprocess_handlers.values()]
         self._deaths: list[tuple[int, int]] = []
         self._asked_to_stop = False
-        self._restore_handlers()
-        if in_main_thread:
-            for number in () if chats else STOP_SIGNALS:
-                signal.signal(number, self._pass_on_a_stop)
-            if chats:  # The first rank has the conversation, and what Ctrl-C means is up to it.
-                signal.signal(
-                    signal.SIGINT, lambda *_: self._processes[0].send_signal(signal.SIGINT)
-                )
-            signal.signal(signal.SIGTSTP, self._suspend)
+        self._handlers.restore()
+        self._handlers.set((signal.SIGTSTP,), self._suspend)
+        if chats:  # The first rank has the conversation, and what Ctrl-C means is up to it.
+            self._handlers.set(
+                (signal.SIGINT,), lambda number, _: self._processes[0].send_signal(number)
+            )
+        else:
+            self._handlers.set(STOP_SIGNALS, self._pass_on_a_stop)
 
     def __enter__(self) -> "_Ranks":
         return self
 
     def __exit__(self, *_: object) -> None:
         self._context.close(signal.SIGKILL)
-        self._restore_handlers()
+        self._handlers.restore()
 
     def wait(self, has_failed: Callable[[], bool]) -> None:
         """Until all have left, one has died, or they have had their time after a failure."""
@@ -154,7 +146,3 @@ class _Ranks:
         self._send(signal.SIGSTOP)
         signal.raise_signal(signal.SIGSTOP)
         self._send(signal.SIGCONT)
-
-    def _restore_handlers(self) -> None:
-        for number, handler in self._handlers_before.items():
-            signal.signal(number, handler or signal.SIG_DFL)

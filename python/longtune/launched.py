@@ -9,8 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from longtune import cli, commands, group, launch
-from longtune.errors import LongtuneError
+from longtune import cli, commands, group, launch, signals
 
 
 def _end_with_the_launcher(number: int) -> None:
@@ -31,9 +30,9 @@ def main(folder: Path, launcher: int) -> None:
         if leads:
             (folder / launch.RESULT).write_text(result)
     except KeyboardInterrupt:
-        cli.leave(launch.INTERRUPTED)
+        cli.leave(signals.INTERRUPTED)
     except Exception as fault:
-        error = fault if isinstance(fault, LongtuneError) else cli.as_own_fault(fault)
+        error = cli.as_own(fault)
         if not error.shown:
             (folder / launch.FAULT).write_text(f"{error.exit_code} {error}")
             time.sleep(0.5)  # A dying launcher loses its store a moment before its children.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-Options = Mapping[str, Any]
+from longtune.configs import Options
 
 
 class _TensorBoard:

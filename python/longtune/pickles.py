@@ -3,6 +3,7 @@
 As a program it does the work, so that the trainer's process stays without PyTorch's memory.
 """
 
+import contextlib
 import fcntl
 import hashlib
 import json
@@ -24,7 +25,8 @@ def converted(folder: Path, cache: Path) -> Path:
     try:
         target.mkdir(parents=True, exist_ok=True)
         with (target / ".lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            with contextlib.suppress(OSError):  # A file system without locks lets everyone in.
+                fcntl.flock(lock, fcntl.LOCK_EX)
             if (target / _INDEX).exists():
                 return target
             words = [sys.executable, "-P", "-m", __name__, str(target), *map(str, files)]

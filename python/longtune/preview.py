@@ -2,7 +2,7 @@
 
 import itertools
 
-from longtune.templates import Tokenizer
+from longtune.tokenizer import Tokenizer
 from longtune.tokens import NO_LOSS
 
 _MOST_CHARACTERS = 2000  # of one run of tokens

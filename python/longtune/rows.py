@@ -45,6 +45,11 @@ def joined(parts: list[Rows]) -> Rows:
     return Rows(lambda: itertools.chain.from_iterable(parts), key, paths)
 
 
+def as_lists(rows: Mapping[str, Any]) -> dict[str, Any]:
+    """Data sets that can be read more than once."""
+    return {key: list(some) if isinstance(some, Iterator) else some for key, some in rows.items()}
+
+
 def digest(path: Path) -> str:
     try:
         with path.open("rb") as file:
@@ -130,6 +135,12 @@ def _open_folder(folder: Path, split: str, reading: Reading) -> Rows | None:
     if not names:
         raise InputError(f"{folder} holds no data file. longtune reads {files.known_kinds()}.")
     chosen = [name for name in names if _is_named_for(name, split)]
+    for name in chosen:
+        if (
+            len(kinds := [kind for kind in _SPLIT_WORDS if _is_named_for(name, kind)]) > 1
+            and "train" in kinds
+        ):
+            raise InputError(f"{folder / name} is named for {' and '.join(kinds)} data. Rename it.")
     if split == "train" and not chosen:
         chosen = [name for name in names if not any(_is_named_for(name, s) for s in _SPLIT_WORDS)]
     return joined([open_file(folder / name, reading) for name in chosen]) if chosen else None

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from longtune import data, e5
 from longtune.answers import AnswerFile
-from longtune.data import Options
+from longtune.configs import Options
 from longtune.errors import InputError
 from longtune.files import Reading
 from longtune.rows import Row, Rows, digest
-from longtune.templates import Tokenizer
 from longtune.texts import TextEncoder
+from longtune.tokenizer import FILE_ENDINGS, Tokenizer
 from longtune.tokens import Encoded, Encoder
 
 # Raise it when the same rows are to give other tokens, so that cached ones are not used.
@@ -24,7 +24,6 @@ _TOKEN_OPTIONS = (
     "command dataset_text_field completion_only_loss assistant_only_loss append_eos eos_token "
     "objective text_template trust_remote_code"
 )
-_TOKENIZER_FILES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 
 
 class DataRow(NamedTuple):
@@ -56,7 +55,7 @@ def _tokenizer_key(place: Path) -> Any:
     return {
         path.name: digest(path)
         for path in sorted(paths)
-        if path.suffix in _TOKENIZER_FILES and path.name not in others and path.is_file()
+        if path.suffix in FILE_ENDINGS and path.name not in others and path.is_file()
     }
 
 
@@ -99,7 +98,7 @@ class Split:
     def tokenized(self, answers: AnswerFile) -> Iterator[DataRow]:
         """Prompts are also made known to `answers`."""
         encoder = chosen_encoder(self._options, self._tokenizer)
-        samples_of = self._sampler(encoder, self._tokenizer, answers)
+        samples_of = self._sampler(encoder, answers)
         masks = self._options["objective"] == "mntp"
         for group, rows in enumerate(self._groups):
             for row in rows:
@@ -130,9 +129,7 @@ class Split:
             rows = choose(options, self._reading)
         return [] if rows is None else [rows]
 
-    def _sampler(
-        self, encoder: Encoder, get_tokenizer: Callable[[], Tokenizer], answers: AnswerFile
-    ) -> Callable[[Row], list[Encoded]]:
+    def _sampler(self, encoder: Encoder, answers: AnswerFile) -> Callable[[Row], list[Encoded]]:
         options, command = self._options, self._options["command"]
 
         def prompt_of(row: Row) -> list[Encoded]:
@@ -142,7 +139,7 @@ class Split:
 
         if command in ("embed", "encode"):
             field, template = options["dataset_text_field"], options["text_template"]
-            texts = TextEncoder(get_tokenizer, field, template)
+            texts = TextEncoder(self._tokenizer, field, template)
             if command == "encode":
                 return texts.encode_text
             return texts.encode_to_mask if options["objective"] == "mntp" else texts.encode_contrast

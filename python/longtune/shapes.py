@@ -9,7 +9,7 @@ from longtune.fields import Fields
 
 ASSISTANT_ONLY = "\0assistant only"  # The key by which a row asks for that.
 
-_OWN_SHAPES = ("input_ids", "prompt", "messages", "chosen", "real")
+_OWN_SHAPES = ("input_ids", "messages", "chosen", "real")
 _MESSAGE_LISTS = ("messages", "conversations")
 
 
@@ -24,9 +24,13 @@ def standard(row: Fields, text_field: str, has_template: Callable[[], bool]) -> 
                 fields[key] = json.loads(fields[key])
             except (ValueError, RecursionError):
                 raise read.wrong(repr(key), fields[key], "a list of messages") from None
-    if any(key in fields for key in _OWN_SHAPES):
+    is_other = "conversations" in fields or {"instruction", "output"} <= fields.keys()
+    if any(key in fields for key in _OWN_SHAPES) or (
+        "prompt" in fields and ("completion" in fields or not is_other)
+    ):
         return fields
     if "conversations" in fields:
+        fields.pop("prompt", None)
         return fields | {"messages": _from_sharegpt(fields), ASSISTANT_ONLY: True}
     if "instruction" in fields and text_field not in fields:
         return fields | _from_alpaca(fields, has_template())

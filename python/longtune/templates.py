@@ -13,8 +13,8 @@ from functools import lru_cache
 from typing import Any
 
 from longtune.errors import InputError
+from longtune.tokenizer import Tokenizer
 
-Tokenizer = Any  # Transformers is slow to import, and its base class differs between versions.
 Messages = Sequence[Mapping[str, Any]]
 
 _PROBE = "Zq7probe9"  # Nine letters and digits, as Mistral demands of a call's id.

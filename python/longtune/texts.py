@@ -7,8 +7,8 @@ from longtune import fields as read
 from longtune.errors import InputError
 from longtune.fields import Fields
 from longtune.rows import Row
-from longtune.templates import Tokenizer
-from longtune.tokens import NO_LOSS, Encoded, plain_ids, reading, tokenize
+from longtune.tokenizer import Tokenizer, tokenize
+from longtune.tokens import NO_LOSS, Encoded, plain_ids, reading
 
 MARKER = "!@#$%^&*()"  # Before it stands an instruction, which is attended to and not pooled.
 

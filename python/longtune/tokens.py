@@ -1,11 +1,9 @@
 """Turns data rows into token ids and labels, as TRL's trainers do."""
 
 import contextlib
-import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cache
-from pathlib import Path
 
 from longtune import exchanges, shapes
 from longtune import fields as read
@@ -13,16 +11,13 @@ from longtune.errors import InputError
 from longtune.exchanges import Exchange, Speech
 from longtune.fields import Fields
 from longtune.rows import Row
-from longtune.templates import Messages, Template, Tokenizer
+from longtune.templates import Messages, Template
+from longtune.tokenizer import Tokenizer, require_template, tokenize
 
 NO_LOSS = -100
 
 Encoded = tuple[list[int], list[int]]
 
-_CHATML = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 _LOST_REASONING = (
     "Assistant turns whose reasoning the chat template dropped: {:,}. "
     "To train on it, give a template that keeps it with --chat_template_path."
@@ -37,71 +32,6 @@ _BLURRED_PROMPTS = (
 )
 
 
-def load_tokenizer(
-    folder: str, *, eos_token: str | None, chat_template_path: str | None, trust_remote_code: bool
-) -> Tokenizer:
-    """The model's own tokenizer, with another EOS or chat template if asked. No token is added."""
-    tokenizer = _from_pretrained(folder, trust_remote_code)
-    if chat_template_path is not None:
-        _replace_template(tokenizer, chat_template_path, trust_remote_code)
-    if eos_token is not None:
-        if eos_token not in tokenizer.get_vocab():
-            raise InputError(
-                f"--eos_token {eos_token!r} is not in the vocabulary of {folder}. "
-                f"Choose a token that is, such as {tokenizer.eos_token!r}."
-            )
-        tokenizer.eos_token = eos_token
-    return tokenizer
-
-
-def _from_pretrained(name: str, trust_remote_code: bool) -> Tokenizer:
-    import transformers
-
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            name, trust_remote_code=trust_remote_code
-        )
-        # Given only config.json, Transformers makes up a tokenizer that drops all text.
-        if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
-            raise ValueError("it has no vocabulary")
-    except Exception as error:  # The tokenizers library raises plain Exceptions.
-        if "trust_remote_code" in str(error) and not trust_remote_code:
-            raise InputError(
-                f"The tokenizer of {name} is defined by its own code. If you have read and trust "
-                "that, add --trust_remote_code."
-            ) from error
-        raise InputError(
-            f"The tokenizer of {name} is missing or broken ({' '.join(str(error).split())}). "
-            "Check the name, and that tokenizer.json and tokenizer_config.json are there and whole."
-        ) from error
-    if (
-        type(tokenizer).__name__ == "QWenTokenizer"
-    ):  # Its model's code knows these, and it does not.
-        tokenizer.chat_template = tokenizer.chat_template or _CHATML
-        tokenizer.eos_token = tokenizer.eos_token or "<|endoftext|>"
-    return tokenizer
-
-
-def _replace_template(tokenizer: Tokenizer, name: str, trust_remote_code: bool) -> None:
-    option = f"--chat_template_path {name}"
-    if os.path.isfile(name) or name.endswith((".jinja", ".j2")):
-        try:
-            tokenizer.chat_template = Path(name).read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise InputError(f"{option} cannot be read as a UTF-8 file: {error}.") from error
-        return
-    source = _from_pretrained(name, trust_remote_code)
-    if not source.chat_template:
-        raise InputError(f"{option} has no chat template. Name a chat model or a Jinja file.")
-    if source.eos_token not in tokenizer.get_vocab():
-        raise InputError(
-            f"{option} ends its turns with {source.eos_token!r}, which the model's vocabulary "
-            "lacks, and longtune adds no tokens. Choose a template made for this vocabulary."
-        )
-    tokenizer.chat_template, tokenizer.eos_token = source.chat_template, source.eos_token
-
-
 class Encoder:
     """Encodes rows one by one, and counts what the user should hear of afterwards."""
 
@@ -110,7 +40,7 @@ class Encoder:
         get_tokenizer: Callable[[], Tokenizer],
         *,
         text_field: str,
-        completion_only_loss: bool | None,
+        completion_only_loss: bool,
         assistant_only_loss: bool,
         answers_only: bool = False,
         append_eos: bool = True,
@@ -120,7 +50,7 @@ class Encoder:
         self._append_eos = append_eos
         self._tokenizer = cache(get_tokenizer)
         self._text_field = text_field
-        self._completion_only = completion_only_loss is not False
+        self._completion_only = completion_only_loss
         self._assistant_only = assistant_only_loss
         self._counts: Counter[str] = Counter()
 
@@ -174,10 +104,11 @@ class Encoder:
             return self._encode_chat(fields, [], read.messages(fields, "messages"))
         if self._text_field in fields:
             return self._encode_text(None, read.string(fields, self._text_field))
-        raise InputError(
-            f"the row has the keys {list(fields)}. longtune takes {self._text_field!r} (or the "
-            "key that --dataset_text_field names), 'prompt' with 'completion', 'messages', "
-            "'conversations', 'instruction' with 'output', or 'input_ids'."
+        raise read.lacking(
+            fields,
+            f"{self._text_field!r} (or the key that --dataset_text_field names), 'prompt' with "
+            "'completion', 'messages', 'conversations', 'instruction' with 'output', "
+            "or 'input_ids'",
         )
 
     def _encode_ids(self, fields: Fields) -> Encoded:
@@ -257,25 +188,12 @@ class Encoder:
                 self._counts[_LOST_CALLS] += len(message["tool_calls"])
 
 
-def tokenize(tokenizer: Tokenizer, text: str, *, special_tokens: bool) -> list[int]:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"{text[error.start]!r} is half a character. Remove it.") from None
-    return list(tokenizer(text, add_special_tokens=special_tokens)["input_ids"])
-
-
 def plain_ids(fields: Fields) -> Encoded:
     """A row's `input_ids`, with its `labels` or else themselves."""
     ids = read.integers(fields, "input_ids")
     if "attention_mask" in fields and 0 in read.integers(fields, "attention_mask"):
         raise InputError("'attention_mask' has zeros. Tokenize the rows without padding.")
     return ids, read.integers(fields, "labels") if "labels" in fields else ids
-
-
-def require_template(tokenizer: Tokenizer) -> None:
-    if not tokenizer.chat_template:
-        raise InputError("the model has no chat template. Give one with --chat_template_path.")
 
 
 @contextlib.contextmanager

@@ -20,8 +20,7 @@ template <typename Body>
 void in_pieces(Tensor tensor, Tensor staging, Body body) {
   const Tensor buffer = typed(staging, tensor.dtype());
   const Span all{0, tensor.size()};
-  for (int64_t piece = 0; piece < divide_up(all.size(), buffer.size()); ++piece) {
-    const Span span = all.part(piece, buffer.size());
+  for (const Span span : Parts{all, buffer.size()}) {
     body(span, elements(buffer, {0, span.size()}));
   }
 }
@@ -91,7 +90,7 @@ void Device::upload(Tensor to, Tensor from_host) {
 }
 
 void Device::download(Tensor to_host, Tensor from) {
-  if (!holds_data()) return;
+  if (!holds_data()) return finish();
   in_pieces(from, staging_, [&](Span span, Tensor staged) {
     const bool on_host = from.space() == Space::host;
     if (!on_host) backend_.wait(copy(staged, elements(from, span)));

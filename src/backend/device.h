@@ -45,7 +45,7 @@ class Device {
   void finish();
 
   // Between a contiguous tensor of any arena and any host memory of the same size, converting
-  // types. Both block the host, and neither does anything in a rehearsal.
+  // types. Both block the host, and neither moves anything in a rehearsal.
   void upload(Tensor to, Tensor from_host);
   void download(Tensor to_host, Tensor from);
 
@@ -61,8 +61,18 @@ class Device {
     });
   }
 
-  // The same, but from one index of a kind to the next the work may grow by a constant. A rehearsal
-  // runs the first and the last.
+  // Calls `body(part)` for each part of a range. Parts of one size must do the same work.
+  template <typename Body>
+  void repeat(Parts parts, Body body) const {
+    const auto part = [&](int64_t index) { return parts.rest.part(index, parts.step); };
+    repeat(
+        {0, divide_up(parts.rest.size(), parts.step)},
+        [&](int64_t index) { return part(index).size(); },
+        [&](int64_t index) { body(part(index)); });
+  }
+
+  // As the first, but from one index of a kind to the next the work may grow by a constant. A
+  // rehearsal runs the first and the last.
   template <typename Kind, typename Body>
   void repeat_growing(Span range, Kind kind, Body body) const {
     each_run(range, kind, body, [&](Rehearsal& rehearsal, Span run) {

@@ -14,8 +14,7 @@ Event Disk::copy(Tensor to, Tensor from) {
     return Tensor{tensor.space(), tensor.address(), DType::byte, 1, span.end}.slice_columns(span);
   };
   Event last;
-  for (int64_t part = 0; part < divide_up(all.size(), staging_.bytes()); ++part) {
-    const Span span = all.part(part, staging_.bytes());
+  for (const Span span : Parts{all, staging_.bytes()}) {
     const Tensor staged = staging_.slice_columns({0, span.size()});
     if (from.space() == Space::disk) {
       transfer(staged, bytes(from, span));

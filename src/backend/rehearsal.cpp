@@ -33,6 +33,19 @@ int64_t visible_pairs(const AttentionInputs& block) {
 
 }  // namespace
 
+Tally without(Tally all, const Tally& part) {
+  for (const auto field : {&Tally::gemm_operations, &Tally::attention_operations,
+                           &Tally::kernel_bytes, &Tally::copied_bytes, &Tally::disk_bytes,
+                           &Tally::host_kernel_bytes, &Tally::launches, &Tally::host_waits}) {
+    all.*field -= part.*field;
+  }
+  for (const auto field : {&Tally::overlapped, &Tally::blocking}) {
+    (all.*field).within_host -= (part.*field).within_host;
+    (all.*field).between_hosts -= (part.*field).between_hosts;
+  }
+  return all;
+}
+
 Memory Rehearsal::allocate(Space space, int64_t /*bytes*/) {
   return {space, Arena::alignment, std::numeric_limits<int64_t>::max() / 2, {}, {}};
 }

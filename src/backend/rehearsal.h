@@ -22,11 +22,14 @@ struct Tally {
   double disk_bytes = 0;
   double host_kernel_bytes = 0;  // read and written by the optimizer on the host
   double launches = 0;           // kernels, copies and exchanges
+  double host_waits = 0;
   Traffic overlapped;
   Traffic blocking;
 
   bool operator==(const Tally&) const = default;
 };
+
+Tally without(Tally all, const Tally& part);
 
 // Whether a rehearsal runs alike bodies of a loop once, or each time as a real run does.
 enum class Loops { folded, unrolled };
@@ -60,7 +63,7 @@ class Rehearsal final : public Backend, public Network, private Kernels {
   Event copy(Tensor to, Tensor from) override;
   Event run_on_host(std::function<void()> /*task*/) override { return {}; }
   void wait(Event /*event*/) override {}
-  void finish() override {}
+  void finish() override { count(&Tally::host_waits, 1); }
   Rehearsal* rehearsal() override { return this; }
 
   Ticket start(const Exchange& exchange) override;

@@ -36,6 +36,7 @@ uint64_t Dataset::fingerprint() const {
   for (const Sample& sample : samples_)
     key = derive(derive(key, sample.ids - file_->joined().ids), sample.length);
   for (const int64_t end : unit_ends_) key = derive(key, end);
+  for (const int32_t group : groups_) key = derive(key, group);
   return key;
 }
 

@@ -14,7 +14,6 @@ class Dataset {
   void add_sample(Sample sample, int64_t row);
   void end_unit(std::optional<int32_t> group = {});
 
-  const std::shared_ptr<const TokenFile>& file() const { return file_; }
   int64_t units() const { return std::ssize(unit_ends_); }
   int64_t tokens() const;
   // Differs, all but surely, between data sets that hold anything different.

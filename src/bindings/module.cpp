@@ -11,6 +11,7 @@
 
 #include "longtune/run.h"
 #include "run/command_line.h"
+#include "run/help.h"
 #include "run/options.h"
 
 namespace longtune {

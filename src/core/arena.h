@@ -75,4 +75,7 @@ class Scope {
   int depth_;
 };
 
+// So many values keep that alignment in any type that weights have.
+inline constexpr int64_t aligned_values = Arena::alignment / size_of(DType::bfloat16);
+
 }  // namespace longtune

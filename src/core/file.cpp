@@ -94,7 +94,9 @@ void File::reserve(int64_t bytes) const {
 
 void File::sync() const {
   // EINVAL: the file system has no such thing, as some network mounts do for folders.
-  if (fsync(descriptor_) != 0 && errno != EINVAL) fail_with_errno();
+  if (fsync(descriptor_) == 0 || errno == EINVAL) return;
+  fail(Failure::machine, "Cannot write {}: {}.", path_.string(),
+       std::generic_category().message(errno));
 }
 
 // A file system without locks lets everyone in.
@@ -114,11 +116,13 @@ Error as_error(const std::filesystem::filesystem_error& error) {
           fmt::format("Cannot use {}: {}.", error.path1().string(), error.code().message())};
 }
 
+Path folder_named_by(const char* variable, const Path& otherwise) {
+  const char* value = std::getenv(variable);
+  return value != nullptr && *value != '\0' ? Path{value} : otherwise;
+}
+
 Path cache_folder() {
-  const char* cache = std::getenv("XDG_CACHE_HOME");
-  if (cache != nullptr && *cache != '\0') return Path{cache} / "longtune";
-  const char* home = std::getenv("HOME");
-  return Path{home == nullptr ? "." : home} / ".cache/longtune";
+  return folder_named_by("XDG_CACHE_HOME", folder_named_by("HOME", ".") / ".cache") / "longtune";
 }
 
 Path nearest_existing(const Path& path) {

@@ -48,6 +48,8 @@ class File {
 
 Error as_error(const std::filesystem::filesystem_error& error);
 
+Path folder_named_by(const char* variable, const Path& otherwise);
+
 // $XDG_CACHE_HOME/longtune, or ~/.cache/longtune.
 Path cache_folder();
 

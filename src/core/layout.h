@@ -2,11 +2,15 @@
 
 #include <array>
 #include <cstdint>
+#include <limits>
 #include <string_view>
 
 #include "core/tensor.h"
 
 namespace longtune {
+
+// Of a row, since positions are int32.
+inline constexpr int64_t most_tokens = std::numeric_limits<int32_t>::max();
 
 // What a layer keeps from forward for backward. The rest is computed again.
 enum class Keep {

@@ -36,4 +36,16 @@ struct Span {
   bool operator==(const Span&) const = default;
 };
 
+// A range in parts of at most `step`: `for (const Span part : Parts{range, step})`.
+struct Parts {
+  Span rest;
+  int64_t step;
+
+  Parts begin() const { return *this; }
+  int64_t end() const { return rest.end; }
+  bool operator!=(int64_t last) const { return rest.begin < last; }
+  void operator++() { rest.begin += step; }
+  Span operator*() const { return rest.part(0, step); }
+};
+
 }  // namespace longtune

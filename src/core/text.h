@@ -8,6 +8,9 @@
 
 namespace longtune {
 
+inline constexpr int64_t mebibyte = 1 << 20;
+inline constexpr int64_t gibibyte = 1 << 30;
+
 std::string grouped(int64_t number);        // 1,048,576
 std::string size_text(int64_t bytes);       // 1.50 GiB
 std::string duration_text(double seconds);  // 2 min 5 s

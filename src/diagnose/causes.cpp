@@ -6,8 +6,6 @@
 #include <array>
 #include <variant>
 
-#include "core/text.h"
-
 namespace longtune::logs {
 namespace {
 

@@ -14,7 +14,6 @@
 namespace longtune {
 namespace {
 
-constexpr int64_t one_gibibyte = 1 << 30;
 constexpr int64_t a_contexts_bytes = 256 << 20;  // or a little less
 
 // A program's earlier run keeps its context, and so do the other ranks of its launcher.
@@ -79,7 +78,7 @@ std::optional<Problem> fault_of(const Gpu& gpu, const Survey& survey, bool is_al
         shared + "  # or wait for that process"};
   }
   if (gpu.total_bytes > 0 && is_in_use(gpu) &&
-      gpu.free_bytes < std::max(2 * one_gibibyte, gpu.total_bytes / 10)) {
+      gpu.free_bytes < std::max(2 * gibibyte, gpu.total_bytes / 10)) {
     return Problem{
         "other_process",
         fmt::format("{} has only {} of {} free. {}", gpu.label(), size_text(gpu.free_bytes),
@@ -187,7 +186,7 @@ std::vector<Gpu> take_usable(GpuChoice& choice, Problems& faults, const Survey& 
   if (!ranks && std::ranges::all_of(gpus, &Gpu::is_instance)) ranks = 1;
   const bool is_alone = ranks.value_or(std::ssize(gpus)) == 1;
   for (Gpu& gpu : gpus) gpu = without_our_own(gpu, !is_alone);
-  const auto is_idle = [&](int64_t ordinal) { return gpus[ordinal].used_bytes < one_gibibyte; };
+  const auto is_idle = [&](int64_t ordinal) { return gpus[ordinal].used_bytes < gibibyte; };
   std::vector<int64_t> ordinals = in_order(std::ssize(gpus));
   std::ranges::stable_partition(ordinals, is_idle);
   std::vector<Gpu> taken;

@@ -10,19 +10,17 @@ namespace longtune {
 namespace {
 
 // These are allowances. What a job itself takes of the host's memory is the plan's matter.
-constexpr int64_t one_mebibyte = 1 << 20;
-constexpr int64_t lockable_for_infiniband = 256 * one_mebibyte;
+constexpr int64_t lockable_for_infiniband = 256 * mebibyte;
 
 int64_t memory_to_start(const HostWish& wish) {
   const int64_t a_rank = wish.on_gpus ? 1024 : wish.ranks > 1 ? 256 : 32;
-  return wish.ranks * a_rank * one_mebibyte;
+  return wish.ranks * a_rank * mebibyte;
 }
 
 // Without peer-to-peer, NCCL has buffers there for each direction of each pair.
 int64_t shared_memory_for_nccl(const HostWish& wish) {
   const int64_t links = wish.ranks * (wish.ranks - 1);
-  return (wish.lacks_peer_to_peer ? std::max<int64_t>(16 * links, 128) : 8 * wish.ranks) *
-         one_mebibyte;
+  return (wish.lacks_peer_to_peer ? std::max<int64_t>(16 * links, 128) : 8 * wish.ranks) * mebibyte;
 }
 
 }  // namespace

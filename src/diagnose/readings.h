@@ -12,8 +12,24 @@ struct Case {
   const std::optional<ModelShape>& shape;
 };
 
+inline Site site_of(const Case& failure) { return failure.event.traceback.site; }
+
+inline bool failed_at(const Case& failure, Site site) {
+  const Symptom symptom = failure.event.symptom;
+  return (symptom == Symptom::allocator_full || symptom == Symptom::driver_full) &&
+         site_of(failure) == site;
+}
+
+// The traceback rules no tensor out.
+inline bool site_is_open(const Case& failure) {
+  return site_of(failure) == Site::unknown || site_of(failure) == Site::backward;
+}
+
+// A sentence on where the traceback ends.
+std::string where(const Case& failure, std::string_view doing);
+
 // How strongly the evidence speaks for a cause, from 0 to 100. These are ranks and not chances.
-namespace strength {
+inline namespace strength {
 inline constexpr int none = 0;
 inline constexpr int lead = 20;  // too weak to be named as the cause
 inline constexpr int possible = 40;

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/layout.h"
 #include "core/text.h"
 
 namespace longtune {
@@ -10,9 +11,7 @@ namespace {
 
 constexpr int64_t extras_format = 1;
 
-Pooling read_pooling(const Path& path) {
-  const Json json = read_json(path);
-  const Fields config{json, path.string()};
+Pooling read_pooling(const Fields& config) {
   if (!config.flag("skip_instruction", true))
     config.reject("skip_instruction", "longtune never pools an instruction");
   const auto pooling = named<Pooling>(pooling_names, config.text("pooling_mode", "mean"));
@@ -38,8 +37,12 @@ Extras read_extras(const Path& folder) {
                 fields.text("merged_adapter", ""),
                 {}};
   if (exists(folder / llm2vec_file)) {
-    extras.encoding = {fields.flag("bidirectional", true), read_pooling(folder / llm2vec_file),
+    const Json recorded = read_json(folder / llm2vec_file);
+    const Fields config{recorded, (folder / llm2vec_file).string()};
+    extras.encoding = {fields.flag("bidirectional", true), read_pooling(config),
                        fields.text("text_template", "")};
+    if (config.has("max_length"))
+      extras.encoding->recorded_length = config.integer("max_length", 1, most_tokens);
   }
   return extras;
 }

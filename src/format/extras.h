@@ -11,7 +11,8 @@ inline constexpr std::string_view llm2vec_file = "llm2vec_config.json";
 struct Encoding {
   bool bidirectional = true;
   Pooling pooling = Pooling::mean;
-  std::string text_template;  // {} stands for the text; empty if nothing is recorded
+  std::string text_template;               // {} stands for the text; empty if nothing is recorded
+  std::optional<int64_t> recorded_length;  // at which llm2vec cuts
 
   std::string text() const;  // for people
 };

@@ -130,4 +130,6 @@ void Fields::reject(const std::string& key, std::string_view reason) const {
   refuse("{}: {} is {}, but {}.", source_, key, shown(object_->value(key, Json{})), reason);
 }
 
+Json or_null(std::optional<int64_t> value) { return value ? Json(*value) : Json{}; }
+
 }  // namespace longtune

@@ -53,4 +53,6 @@ class Fields {
   std::string source_;
 };
 
+Json or_null(std::optional<int64_t> value);
+
 }  // namespace longtune

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/layout.h"
 #include "format/first_qwen.h"
 
 namespace longtune {
@@ -14,7 +15,6 @@ namespace {
 constexpr int64_t widest = 1 << 18;
 constexpr int64_t most_layers = 1 << 9;
 constexpr int64_t most_words = 1 << 24;
-constexpr int64_t most_positions = std::numeric_limits<int32_t>::max();
 constexpr int64_t widest_head = 256;  // flash attention's limit
 
 enum class Windows { none, every_layer, later_layers_if_switched_on };
@@ -72,7 +72,8 @@ void refuse_unsupported(const Fields& config) {
   if (activation != "silu" && activation != "swish") {
     config.reject("hidden_act", "only silu is supported");
   }
-  if (!config.flag("is_causal", true)) config.reject("is_causal", "sft trains causal models");
+  if (!config.flag("is_causal", true))
+    config.reject("is_causal", "only causal models are supported");
   if (config.is_set("architectures") &&
       !config.texts("architectures").front().ends_with("ForCausalLM")) {
     config.reject("architectures", "only causal language models are supported");
@@ -123,7 +124,7 @@ Window read_window(const Fields& config, const Family& family) {
   const bool is_on =
       family.windows == Windows::every_layer || config.flag("use_sliding_window", false);
   if (is_null || !is_on) return {};
-  return config.integer("sliding_window", 1, most_positions, default_window);
+  return config.integer("sliding_window", 1, most_tokens, default_window);
 }
 
 std::vector<Window> read_windows(const Fields& config, const Family& family) {
@@ -183,7 +184,7 @@ ModelConfig read_model_config(const Fields& config) {
   model.windows = read_windows(config, family);
   model.norm_epsilon = config.positive("rms_norm_eps", 1e-6);
   model.trained_positions =
-      config.integer("max_position_embeddings", 1, most_positions, family.default_positions);
+      config.integer("max_position_embeddings", 1, most_tokens, family.default_positions);
   model.rotary = read_rotary(config, model.head_dim, model.trained_positions);
   model.tied_embeddings = config.flag("tie_word_embeddings", false);
   if (config.has("pad_token_id")) {  // A negative one counts from the end.

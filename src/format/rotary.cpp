@@ -68,9 +68,7 @@ void scale_yarn(Rotary& rotary, const Fields& scaling, Unscaled unscaled) {
   slow_down(rotary, factor,
             [&](size_t index) { return (static_cast<double>(index) - first) / ramp; });
 
-  const auto temperature = [&](double strength) {
-    return 1 + 0.1 * strength * std::log(std::max(factor, 1.0));
-  };
+  const auto temperature = [&](double strength) { return 1 + 0.1 * strength * std::log(factor); };
   const bool has_ratio = scaling.is_set("mscale") && scaling.is_set("mscale_all_dim");
   rotary.scale = scaling.positive("attention_factor",
                                   has_ratio ? temperature(scaling.number("mscale")) /

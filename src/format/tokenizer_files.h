@@ -13,7 +13,7 @@ inline bool is_tokenizer_file(const Path& path) {
                                        "special_tokens_map.", "added_tokens.", "chat_template."}) {
     if (name.starts_with(start)) return true;
   }
-  return name == "merges.txt" || name.ends_with(".tiktoken");
+  return name == "merges.txt" || name == "additional_chat_templates" || name.ends_with(".tiktoken");
 }
 
 }  // namespace longtune

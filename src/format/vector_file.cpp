@@ -3,7 +3,6 @@
 #include <vector>
 
 #include "core/error.h"
-#include "core/span.h"
 
 namespace longtune {
 namespace {

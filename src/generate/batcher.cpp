@@ -33,23 +33,23 @@ void Batcher::Copy::release(int64_t number) {
   sequences.erase(ended);
 }
 
-bool Batcher::admit(int64_t number, std::span<const int32_t> prompt, int64_t most_tokens) {
+bool Batcher::admit(int64_t number, std::span<const int32_t> prompt, int64_t length_limit) {
   const int64_t cache_tokens = generator_.layout().row_tokens;
-  ensure(!prompt.empty() && std::ssize(prompt) < most_tokens && most_tokens <= cache_tokens,
+  ensure(!prompt.empty() && std::ssize(prompt) < length_limit && most_tokens <= cache_tokens,
          "a prompt leaves room for an answer in the cache");
   Copy* emptiest = nullptr;
   for (Copy& copy : copies_) {
     const bool is_emptier =
         emptiest == nullptr || copy.sequences.size() < emptiest->sequences.size();
     if (is_emptier && std::ssize(copy.sequences) < generator_.most_sequences() &&
-        copy.room_for(most_tokens, cache_tokens)) {
+        copy.room_for(length_limit, cache_tokens)) {
       emptiest = &copy;
     }
   }
   if (emptiest == nullptr) return false;
 
   Sequence sequence{
-      number, {prompt.begin(), prompt.end()}, *emptiest->room_for(most_tokens, cache_tokens)};
+      number, {prompt.begin(), prompt.end()}, *emptiest->room_for(length_limit, cache_tokens)};
   if (sequence.rows.begin == 0) {  // The prompt's last token goes through again, for its logits.
     const std::span known = prompt.first(prompt.size() - 1);
     sequence.cached = std::ranges::mismatch(known, emptiest->left_behind).in1 - known.begin();

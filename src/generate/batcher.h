@@ -32,8 +32,8 @@ class Batcher {
   Batcher(Generator& generator, AnswerRules rules, int threads);
 
   // False if there is no room for it now. The number keys its random draws, and the answer ends at
-  // the latest when the sequence has `most_tokens`.
-  bool admit(int64_t number, std::span<const int32_t> prompt, int64_t most_tokens);
+  // the latest when the sequence has `length_limit`.
+  bool admit(int64_t number, std::span<const int32_t> prompt, int64_t length_limit);
   bool is_idle() const;
   // A token for each sequence that is through its prompt, and the rest of a tile for the others.
   Step step(bool asked_to_stop);

@@ -65,9 +65,7 @@ void KeyValueCache::attend_prompt(const Pass& pass, Span positions, Window windo
   };
   attend_to(positions);
   const Span earlier{mask.seen_by(positions).begin, positions.begin};
-  const auto size = [&](int64_t part) { return earlier.part(part, tile).size(); };
-  pass.device.repeat({0, divide_up(earlier.size(), tile)}, size,
-                     [&](int64_t part) { attend_to(earlier.part(part, tile)); });
+  pass.device.repeat(Parts{earlier, tile}, attend_to);
   kernels.convert(out, merged);
 }
 

@@ -27,7 +27,6 @@ class Linear {
   explicit Linear(Weight matrix) : matrix_(std::move(matrix)) {}
 
   // Of the rank's share.
-  int64_t inputs() const { return matrix_.columns(); }
   int64_t outputs() const { return matrix_.rows(); }
   // If not, backward does not look at x.
   bool learns() const { return matrix_.trained || adapter_; }

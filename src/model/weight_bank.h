@@ -26,7 +26,7 @@ struct StageWeights {
   }
 };
 
-// The most values that the optimizer works on at once.
+// The most values that the optimizer works on at once, where that takes a buffer.
 inline constexpr int64_t chunk_values = 1 << 21;
 
 // A rank's shards of the values and gradients of a weight table. All stores of trained values have

@@ -15,7 +15,7 @@ Weight WeightTable::declare(std::string name, Shape shape, Split split, Origin o
   const bool trained = trains_model_ || origin != Origin::model;
   int64_t& end = trained ? trained_values_ : frozen_values_;
   const int64_t largest = own(Split::rows, 0).size() * own(Split::columns, 0).size();
-  const Span room{end, round_up(end + largest, Arena::alignment / size_of(DType::bfloat16))};
+  const Span room{end, round_up(end + largest, aligned_values)};
   end = room.end;
   weights_.push_back({std::move(name), shape, origin, trained, split.axis,
                       own(Split::rows, share_.index), own(Split::columns, share_.index), room});

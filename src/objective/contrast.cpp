@@ -135,8 +135,7 @@ double Contrast::loss(std::span<double> gradients, std::span<const double> vecto
   Similarities matrix{*this, gradients, vectors};
   std::array<double, 3> totals{};
   const Span own = Span{0, std::ssize(queries)}.share(team.rank().index, team.rank().count);
-  for (int64_t tile = 0; tile < divide_up(own.size(), tile_queries); ++tile) {
-    const Span some = own.part(tile, tile_queries);
+  for (const Span some : Parts{own, tile_queries}) {
     matrix.add_tile(queries.subspan(some.begin, some.size()), totals);
   }
   team.sum(totals);

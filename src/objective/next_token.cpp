@@ -99,9 +99,7 @@ void score_tokens(Tensor total, Store& terms, const Pass& pass, Decoder& decoder
     const Lease own_terms = terms.acquire({listing.terms}, backward ? Access::read : Access::write);
     const Tensor weights = backward && !terms.empty() ? Tensor{own_terms} : tokens.loss_weights();
     kernels.gather_rows(hidden, stream, tokens.trained_rows());
-    const auto size = [&](int64_t part) { return trained.part(part, at_once).size(); };
-    pass.device.repeat({0, divide_up(trained.size(), at_once)}, size, [&](int64_t part) {
-      const Span rows = trained.part(part, at_once);
+    pass.device.repeat(Parts{trained, at_once}, [&](Span rows) {
       const Work norm_work{pass, norm, tokens.slice(rows), at_once};
       const Work head_work{pass, head, tokens.slice(rows), at_once};
       Scorer{model, norm_work, head_work}.score(losses.slice(rows), hidden.slice(rows),

@@ -22,8 +22,8 @@ void Summaries::begin(int64_t samples) {
 }
 
 double Summaries::settle(const Team& team, const SampleLoss& loss) {
-  if (!device_.holds_data()) return 0;
   device_.finish();
+  if (!device_.holds_data()) return 0;
   const int64_t first = std::exchange(settled_terms_, term_count());
   const Tensor terms = terms_.at_home({first, term_count()});
   const auto owner_of = [&](int64_t term) { return gradients_.row<double>(owners_[first + term]); };

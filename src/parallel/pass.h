@@ -2,7 +2,6 @@
 
 #include <functional>
 #include <optional>
-#include <vector>
 
 #include "batch/row.h"
 #include "batch/token_table.h"

@@ -3,8 +3,6 @@
 namespace longtune {
 namespace {
 
-constexpr int64_t aligned_values = Arena::alignment / size_of(DType::bfloat16);
-
 // Kernels do not write float16, but they copy its bits as bfloat16's, NaN apart.
 Tensor as_bits(Tensor values) {
   return values.dtype() == DType::float16 ? values.as(DType::bfloat16).flat() : values.flat();
@@ -93,11 +91,9 @@ Lease SummedShards::acquire(Stage stage) {
 void SummedShards::release(size_t /*slot*/, bool completed) {
   if (!completed) return;
   const Group& group = sharding_.group();
-  const Span shard{0, sharding_.shard_values()};
-  const auto size = [&](int64_t part) { return shard.part(part, inbox_.columns()).size(); };
-  device_.repeat({0, divide_up(shard.size(), inbox_.columns())}, size, [&](int64_t part) {
+  device_.repeat(Parts{{0, sharding_.shard_values()}, inbox_.columns()}, [&](Span part) {
     settle();
-    Delivery delivery{lent_, shard.part(part, inbox_.columns())};
+    Delivery delivery{lent_, part};
     Exchange exchange{.blocking = wholes_.size() == 1};
     for (int64_t hop = 1; hop < group.size; ++hop) {
       exchange.send(group.rank_of(group.onward(hop)), addend_for(group.onward(hop), delivery));

@@ -39,8 +39,8 @@ class Team {
   void sum(std::span<double> values) const;
 
   // Gives every rank the leader's values.
-  template <typename Value>
-  void broadcast(std::vector<Value>& values) const {
+  template <typename Values>
+  void broadcast(Values& values) const {
     values.resize(share(values.size()).front());
     broadcast_bytes(bytes_of(values));
   }
@@ -53,8 +53,9 @@ class Team {
   void host_by_host(const std::function<void()>& action) const;
 
  private:
-  template <typename Value>
-  static Tensor bytes_of(std::vector<Value>& values) {
+  template <typename Values>
+  static Tensor bytes_of(Values& values) {
+    using Value = typename Values::value_type;
     static_assert(std::is_trivially_copyable_v<Value>);
     return Tensor::on_host(values.data(), DType::byte, std::ssize(values), sizeof(Value));
   }

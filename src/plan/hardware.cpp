@@ -9,8 +9,6 @@
 namespace longtune {
 namespace {
 
-constexpr int64_t mebibyte = 1 << 20;
-constexpr int64_t gibibyte = 1 << 30;
 // The driver cannot say what it took for the context, since it needs one to say anything.
 constexpr int64_t context_bytes = 640 * mebibyte;
 
@@ -72,10 +70,16 @@ Hardware Hardware::with(Crew other) const {
   return changed;
 }
 
+std::string Hardware::option_text() const {
+  const int64_t hosts = crew.devices / crew.devices_a_host;
+  return fmt::format("{}{}x{}", hosts > 1 ? fmt::format("{}x", hosts) : "", crew.devices_a_host,
+                     name);
+}
+
 std::vector<Crew> Hardware::crews_up_to(int64_t devices) const {
-  constexpr int64_t usual_host = 8;
   const bool one_host = crew.devices == crew.devices_a_host;
-  const int64_t a_host = one_host ? std::max(crew.devices, usual_host) : crew.devices_a_host;
+  const int64_t a_host =
+      one_host ? std::max(crew.devices, usual_devices_a_host) : crew.devices_a_host;
   std::vector<Crew> crews;
   for (int64_t count = 1; count <= devices; count += count < a_host ? 1 : a_host) {
     if (count <= a_host || !is_cpu()) crews.push_back({count, std::min(count, a_host)});

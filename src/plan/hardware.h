@@ -24,6 +24,7 @@ struct Speeds {
 };
 
 inline constexpr int64_t most_devices = 4096;
+inline constexpr int64_t usual_devices_a_host = 8;
 
 // The ranks that a plan is for.
 struct Crew {
@@ -52,6 +53,9 @@ struct Hardware {
 
   bool is_cpu() const { return shared_bytes.has_value(); }
   Rank first_rank() const { return {0, crew.devices, 0, crew.devices_a_host}; }
+
+  // As --hardware names a machine of such cards.
+  std::string option_text() const;
 
   // Such a machine with other ranks. What they take to start is estimated.
   Hardware with(Crew other) const;

@@ -19,7 +19,7 @@ std::optional<Enum> read_name(const Fields& fields, const std::string& key, cons
 
 std::optional<int64_t> read_count(const Fields& fields, const std::string& key) {
   if (!fields.has(key)) return {};
-  return fields.integer(key, 1, std::numeric_limits<int32_t>::max());
+  return fields.integer(key, 1, most_tokens);
 }
 
 void refuse_unknown_keys(const Fields& fields, const Json& known) {

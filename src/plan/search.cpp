@@ -1,7 +1,6 @@
 #include "plan/search.h"
 
 #include <algorithm>
-#include <limits>
 #include <numeric>
 
 namespace longtune {
@@ -58,19 +57,6 @@ std::span<const int64_t> first_rows(std::span<const int64_t> lengths, const Layo
   return lengths.first(count);
 }
 
-Tally without(Tally all, const Tally& part) {
-  for (const auto field :
-       {&Tally::gemm_operations, &Tally::attention_operations, &Tally::kernel_bytes,
-        &Tally::copied_bytes, &Tally::disk_bytes, &Tally::host_kernel_bytes, &Tally::launches}) {
-    all.*field -= part.*field;
-  }
-  for (const auto field : {&Tally::overlapped, &Tally::blocking}) {
-    (all.*field).within_host -= (part.*field).within_host;
-    (all.*field).between_hosts -= (part.*field).between_hosts;
-  }
-  return all;
-}
-
 template <typename Value>
 bool add_if_new(std::vector<Value>& values, const Value& value) {
   const bool is_new = std::find(values.begin(), values.end(), value) == values.end();
@@ -79,28 +65,6 @@ bool add_if_new(std::vector<Value>& values, const Value& value) {
 }
 
 }  // namespace
-
-Request Request::with(Crew crew) const {
-  Request other = *this;
-  const auto scaled = [&](int64_t count) {
-    return std::max(divide_up(count * crew.devices, hardware.crew.devices), int64_t{1});
-  };
-  other.hardware = hardware.with(crew);
-  other.choice.mesh = open_mesh;
-  if (job.task == Task::generation) return other;
-  other.job.step_samples = scaled(job.step_samples);
-  other.workload.longest_in_a_step = scaled(workload.longest_in_a_step);
-  other.job.step_tokens =
-      std::max(scaled(job.step_tokens), other.workload.longest_in_a_step * workload.length);
-  return other;
-}
-
-Request Request::with_length(int64_t length) const {
-  Request other{job, {length, workload.longest_in_a_step}, hardware, choice};
-  other.job.step_tokens =
-      std::max(length, job.step_tokens + workload.longest_in_a_step * (length - workload.length));
-  return other;
-}
 
 Limit Needs::tightest() const {
   Limit tightest = device;
@@ -178,7 +142,7 @@ bool Search::any_fits() const {
 
 // Each kind's memory only grows with length.
 int64_t Search::longest_length() const {
-  const int64_t most = request_.choice.row_tokens.value_or(std::numeric_limits<int32_t>::max());
+  const int64_t most = request_.choice.row_tokens.value_or(most_tokens);
   std::vector<Layout> all = kinds();
   // Those that are likely to reach furthest come first, and the others then need one try each.
   std::stable_partition(all.begin(), all.end(), [&](const Layout& kind) {

@@ -2,13 +2,12 @@
 
 #include <nlohmann/json.hpp>
 
+#include "core/layout.h"
 #include "format/tokenizer_files.h"
 #include "plan/layout_choice.h"
 
 namespace longtune {
 namespace {
-
-constexpr int64_t largest_count = std::numeric_limits<int32_t>::max();
 
 // Settings that would change Transformers' answers, each with the value that does not.
 constexpr std::array<std::pair<const char*, double>, 14> unapplied_settings{
@@ -39,7 +38,7 @@ Sampling chosen_sampling(const Options& options, const Fields& config) {
   return {options.has("repetition_penalty") ? options.number("repetition_penalty")
                                             : config.positive("repetition_penalty", 1),
           samples ? setting("temperature", 1, HUGE_VAL) : 0,
-          static_cast<int64_t>(setting("top_k", 0, largest_count)), setting("top_p", 1, 1),
+          static_cast<int64_t>(setting("top_k", 0, most_tokens)), setting("top_p", 1, 1),
           setting("min_p", 0, 1)};
 }
 
@@ -49,7 +48,7 @@ std::vector<int32_t> stop_tokens_in(const Fields& config) {
   std::vector<int32_t> tokens;
   for (const Json& id :
        config.at(key).is_array() ? config.at(key) : Json::array({config.at(key)})) {
-    if (!id.is_number_unsigned() || id > largest_count)
+    if (!id.is_number_unsigned() || id > most_tokens)
       config.reject(key, "must be a token id, or a list of them");
     tokens.push_back(id.get<int32_t>());
   }
@@ -87,7 +86,7 @@ std::optional<int64_t> chosen_new_tokens(const Options& options, const ModelSour
   const Fields config{json, std::string{generation_config_file}};
   if (options.has(name)) return options.integer(name);
   if (options.command() == Command::chat && !config.has(name)) return {};
-  return config.integer(name, 1, largest_count, usual);
+  return config.integer(name, 1, most_tokens, usual);
 }
 
 std::optional<int64_t> chosen_room(const Options& options, const ModelSource& source) {

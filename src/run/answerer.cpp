@@ -2,7 +2,6 @@
 
 #include <nlohmann/json.hpp>
 
-#include "core/text.h"
 #include "plan/report.h"
 #include "run/answer_rules.h"
 

@@ -2,6 +2,7 @@
 
 #include "generate/batcher.h"
 #include "run/planning.h"
+#include "run/prompts.h"
 #include "run/station.h"
 
 namespace longtune {
@@ -25,17 +26,6 @@ class Answerer {
   std::optional<Generator> generator_;
   std::optional<Batcher> batcher_;
 };
-
-// The prompts of one split, as every rank has them.
-struct Prompts {
-  TokenStore ids;
-  std::vector<int64_t> lengths;  // the most of each with its answer
-  std::string longest;           // a sentence on where that one stands
-};
-
-// None if there is no such data. Refuses a prompt that leaves no room for an answer.
-std::optional<Prompts> read_prompts(const Options& options, const ModelSource& source, Front& front,
-                                    const Team& team, Front::Split split);
 
 // Without prompts, for a batch that are all as long as there is room for.
 Demand answer_demand(const Options& options, const ModelSource& source, const Prompts* prompts);

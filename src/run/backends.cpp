@@ -6,7 +6,6 @@
 #include "backend/cuda/cuda_backend.h"
 #include "backend/shared_library.h"
 #include "core/error.h"
-#include "core/text.h"
 #include "diagnose/card_record.h"
 #include "plan/machine.h"
 

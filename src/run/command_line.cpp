@@ -4,7 +4,8 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "run/options.h"
+#include "run/help.h"
+#include "run/option_value.h"
 #include "run/spellings.h"
 
 namespace longtune {
@@ -12,73 +13,18 @@ namespace {
 
 using Words = std::span<const std::string>;
 
-constexpr std::string_view overview = R"(Usage: longtune COMMAND [CONFIG_FILE] [--OPTION VALUE]...
-
-  sft        Fine-tunes a model, fully or with LoRA.
-  dpo        Trains it on pairs of a chosen and a rejected answer.
-  spin       Trains it by self-play.
-  embed      Turns it into a text encoder.
-  chat       Talks to a model in the terminal.
-  generate   Answers each row of a data set.
-  encode     Writes a vector for each text of a data set.
-  plan ...   Says whether one of those fits this machine, and how.
-  merge      Folds an adapter into its model.
-  doctor     Says whether this machine can train.
-  explain    Names the cause of another trainer's failed run, from its log.
-
-longtune COMMAND --help lists a command's options.)";
-
-constexpr std::string_view how_to_spell =
-    R"(Write an option with `-` or `_`, as `--a=b` or `--a b`. A flag may stand bare, or take `true` or
-`false`. Lists take spaces or commas. `--config FILE`, which may repeat, or a lone file argument
-reads options from YAML or JSON; later files win, and the command line wins over all.)";
-
 bool is_option(const std::string& word) { return word.starts_with("--"); }
 
-std::string values_of(const Option& option, std::string_view separator) {
-  constexpr std::array<std::string_view, 9> types{"",     "N", "X",        "X ...", "SIZE",
-                                                  "TEXT", "",  "NAME ...", "JSON"};
-  return fmt::format("{}{}", name_in(types, option.type), fmt::join(option.choices, separator));
+bool names_a_config(const std::string& word) {
+  return word.ends_with(".yaml") || word.ends_with(".yml") || word.ends_with(".json");
 }
 
-std::string help(Call call) {
-  std::string text = call.command == Command::explain
-                         ? "Usage: longtune explain LOG [--OPTION VALUE]..."
-                         : fmt::format("Usage: longtune {} [CONFIG_FILE] [--OPTION VALUE]...\n\n{}",
-                                       call.name(), how_to_spell);
-  for (const OptionGroup& group : option_table()) {
-    std::string lines;
-    for (const Option& option : group.options) {
-      if (!call.is_among(option.commands)) continue;
-      lines +=
-          fmt::format("\n  --{} {}\n      {}", option.name, values_of(option, "|"), option.help);
-      if (!option.fallback.empty()) lines += fmt::format(" Default: {}.", option.fallback);
-    }
-    if (!lines.empty()) text += fmt::format("\n\n{}{}", group.title, lines);
-  }
-  return text;
-}
-
-std::string spellings_section() {
-  const auto fate = [](const Spelling& row) -> std::string {
-    if (row.kind == Spelling::Kind::renamed) return fmt::format("`--{}`", row.ours);
-    if (row.kind == Spelling::Kind::lacking)
-      return fmt::format("refused unless {}: {}", row.ours.empty() ? "off" : row.ours, row.feature);
-    if (row.kind == Spelling::Kind::telling) return "sets a default";
-    return row.kind == Spelling::Kind::replaced ? "the planner takes their place" : "no effect";
-  };
-  std::string text =
-      "\n## Other tools' names\n\n[moving.md](moving.md) has the defaults that they bring.\n\n| "
-      "names | here |\n|---|---|\n";
-  const std::span<const Spelling> rows = spelling_table();
-  std::vector<std::string_view> names;
-  for (size_t index = 0; index < rows.size(); ++index) {
-    names.push_back(rows[index].name);
-    if (index + 1 < rows.size() && fate(rows[index + 1]) == fate(rows[index])) continue;
-    text += fmt::format("| `{}` | {} |\n", fmt::join(std::exchange(names, {}), "`, `"),
-                        fate(rows[index]));
-  }
-  return text;
+// Another tool's option may be a bare flag, which a config file follows.
+bool is_value_of(std::string_view name, const std::string& word) {
+  const bool takes_files = std::ranges::any_of(
+      std::array{"config", "deepspeed", "file", "path"},
+      [&](const char* part) { return name.find(part) != std::string_view::npos; });
+  return !is_option(word) && (takes_files || !names_a_config(word));
 }
 
 std::string take_word(Words& words) { return std::exchange(words, words.subspan(1)).front(); }
@@ -91,7 +37,7 @@ std::string take_value(std::string_view name, Words& words) {
 Json take_values(const Meaning& meaning, Words& words) {
   if (meaning.option == nullptr ||
       (meaning.spelling != nullptr && !meaning.spelling->values.empty())) {
-    return !words.empty() && !is_option(words.front()) ? take_word(words) : "true";
+    return !words.empty() && is_value_of(meaning.name(), words.front()) ? take_word(words) : "true";
   }
   const Option& option = *meaning.option;
   if (option.type == Type::flag) {
@@ -105,10 +51,6 @@ Json take_values(const Meaning& meaning, Words& words) {
     value += "," + take_word(words);
   }
   return value;
-}
-
-bool names_a_config(const std::string& word) {
-  return word.ends_with(".yaml") || word.ends_with(".yml") || word.ends_with(".json");
 }
 
 }  // namespace
@@ -158,27 +100,6 @@ Json parse_command_line(Words words) {
         attached ? Json(word.substr(equals + 1)) : take_values(meaning, words);
   }
   return parsed;
-}
-
-std::string options_page() {
-  std::string page = fmt::format(
-      "# Options\n\n<!-- Written by scripts/write-options from src/run/option_table.cpp. -->\n\n"
-      "{}\n\nThe Python functions take the same names as keywords, and `plan` those of its "
-      "command.\n",
-      how_to_spell);
-  for (const OptionGroup& group : option_table()) {
-    page += fmt::format(
-        "\n## {}\n\nFor {}, unless a row says otherwise.\n\n| option | value | default | meaning "
-        "|\n|---|---|---|---|\n",
-        group.title, names_of(group.commands));
-    for (const Option& option : group.options) {
-      const bool usual = option.commands == group.commands;
-      page += fmt::format("| `--{}` | {} | {} | {}{} |\n", option.name, values_of(option, ", "),
-                          option.fallback, option.help,
-                          usual ? "" : fmt::format(" For {}.", names_of(option.commands)));
-    }
-  }
-  return page + spellings_section();
 }
 
 }  // namespace longtune

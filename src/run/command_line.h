@@ -12,7 +12,4 @@ namespace longtune {
 // options' values still as text. If they ask for help or the version, gives {"text"} to print.
 Json parse_command_line(std::span<const std::string> words);
 
-// The page docs/options.md.
-std::string options_page();
-
 }  // namespace longtune

@@ -13,11 +13,6 @@ namespace {
 
 constexpr int doctor_format = 1;
 
-template <typename Value>
-Json or_null(const std::optional<Value>& value) {
-  return value ? Json(*value) : Json{};
-}
-
 Json links_between_ranks(const Options& options, Front& front, Network& network) {
   const LinkSpeeds speeds = test_links(*open_untested(options, front), network);
   return {{"ranks", network.rank().count},

@@ -1,14 +1,14 @@
 #include <cerrno>
 #include <cstdio>
-#include <cstdlib>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
 #include "core/text.h"
 #include "diagnose/causes.h"
 #include "plan/cards.h"
+#include "plan/hardware.h"
 #include "run/commands.h"
-#include "run/planning.h"
+#include "run/explain_plan.h"
 
 namespace longtune::logs {
 namespace {
@@ -50,167 +50,6 @@ void apply_options(Settings& settings, const Options& options) {
   settings.devices_are_a_minimum = settings.devices_are_a_minimum && !devices;
 }
 
-// Where the hub's client would have put the config of this name.
-Path cached_config(std::string name) {
-  const auto folder = [](const char* variable, const Path& otherwise) {
-    const char* value = std::getenv(variable);
-    return value != nullptr && *value != 0 ? Path{value} : otherwise;
-  };
-  const Path caches = folder("XDG_CACHE_HOME", folder("HOME", "") / ".cache");
-  const Path hub = folder("HF_HUB_CACHE", folder("HF_HOME", caches / "huggingface") / "hub");
-  if (std::ranges::count(name, '/') > 1) return {};
-  if (contains(name, "/")) name.replace(name.find('/'), 1, "--");
-  const Path model = hub / ("models--" + name);
-  std::error_code absent;
-  if (!is_regular_file(model / "refs/main", absent)) return {};
-  return model / "snapshots" / first_line(read_text(model / "refs/main")) / config_file;
-}
-
-struct FoundModel {
-  Json config;
-  ModelShape shape;
-  std::string_view taken_for;  // the public model whose shape stands in
-  bool is_a_lone_config = false;
-};
-
-FoundModel model_at(const Path& path, bool is_a_lone_config = false) {
-  const Json config = read_json(path);
-  return {config, read_shape({config, path.string()}), "", is_a_lone_config};
-}
-
-std::optional<FoundModel> model_on_this_machine(const std::string& name) {
-  std::error_code absent;
-  for (const Path& path : {Path{name} / config_file, cached_config(name)}) {
-    if (is_regular_file(path, absent)) return model_at(path);
-  }
-  return {};
-}
-
-FoundModel model_of(const PublicModel& model) { return {model.config(), model.shape, model.name}; }
-
-FoundModel model_from_option(const std::string& name, Front& front) {
-  std::error_code absent;
-  if (std::filesystem::is_regular_file(name, absent)) return model_at(name, true);
-  if (std::filesystem::exists(name, absent)) return model_at(Path{name} / config_file);
-  if (const auto found = model_on_this_machine(name)) return *found;
-  // Another publisher's model of a like name may have another vocabulary.
-  const PublicModel* like = public_model_like(name);
-  if (like != nullptr && name.starts_with(like->name.substr(0, like->name.find('/') + 1)))
-    return model_of(*like);
-  return model_at(front.download(name, "", Front::Files::description) / config_file);
-}
-
-// A log's word is no reason to download anything, nor to refuse.
-std::optional<FoundModel> model_from_log(const std::string& name) {
-  if (name.empty()) return {};
-  try {
-    if (auto found = model_on_this_machine(name)) return found;
-  } catch (const Error&) {  // The table may still know it.
-  }
-  const PublicModel* like = public_model_like(name);
-  return like == nullptr ? std::nullopt : std::optional{model_of(*like)};
-}
-
-std::string command_for(Call call, const Options& job) {
-  std::string command = "longtune " + call.name();
-  for (const std::string& word : job.words_for(call)) command += " " + shell_word(word);
-  return call.plans ? command : command + " --dataset_name DATA";
-}
-
-// The search alone: choosing the fastest layout can take seconds, and is left to `plan`.
-Search search_for(const Options& job, const ModelSource& source, const Hardware& hardware) {
-  const Options settled = job.with({{"dtype", "bfloat16"}, {"threads", 1}});
-  const Demand demand = step_demand(settled, nullptr, chosen_batch_size(settled));
-  return Search{Planning{settled, source, demand, hardware}.request()};
-}
-
-Json plan_on(const Hardware& hardware, const Options& job, const Json& config, Front& front) {
-  const ModelSource source{job, front, config};
-  const Search search = search_for(job, source, hardware);
-  const bool fits = search.any_fits();
-  Json plan{{"fits", fits},
-            {"card", hardware.name},
-            {"capacity_bytes", hardware.device_bytes},
-            {"host_bytes", hardware.host_bytes},
-            {"devices", hardware.crew.devices},
-            {"length", job.integer("max_length")},
-            {"use_peft", job.flag("use_peft")},
-            {"longest_length", search.longest_length()},
-            {"fits_with", nullptr},
-            {"command", command_for({Command::sft, !fits}, job)}};
-  if (fits) return plan;
-  const std::array<std::pair<const char*, Json>, 2> changes{
-      {{"--offload disk", {{"offload", "disk"}}}, {"--use_peft", {{"use_peft", true}}}}};
-  for (const auto& [words, change] : changes) {
-    const Options changed = job.with(change);
-    const ModelSource changed_source{changed, front, config};
-    if (!search_for(changed, changed_source, hardware).any_fits()) continue;
-    plan["fits_with"] = words;
-    plan["command"] = command_for({Command::sft}, changed);
-    break;
-  }
-  return plan;
-}
-
-Hardware hardware_of(const Options& options, const MemoryMessage& memory, int64_t devices) {
-  constexpr int64_t usual_host = 8;
-  const auto capacity = static_cast<int64_t>(memory.capacity.value_or(0));
-  std::string name = options.text("hardware");
-  if (name.empty()) {
-    if (capacity == 0) refuse("The log does not show the card. Name it with --hardware.");
-    const CardModel* card = card_holding(capacity);
-    if (card == nullptr) {
-      refuse("None of the cards that longtune knows has {}. Name one with --hardware.",
-             size_text(capacity));
-    }
-    name = card->name;
-  }
-  Hardware hardware = named_hardware(name);
-  if (hardware.crew.devices != devices)
-    hardware = hardware.with({devices, devices % usual_host == 0 ? usual_host : devices});
-  if (!options.has("hardware")) hardware.device_bytes = capacity;
-  return hardware;
-}
-
-// Refuses with the reason if there can be none.
-Json plan_for(const Options& options, const Settings& settings, const Diagnosis& diagnosis,
-              const std::optional<FoundModel>& model, Front& front) {
-  constexpr int64_t usual_length = 2048;
-  if (!model) refuse("The model's shape is not known. Give --model_name_or_path.");
-  const Hardware hardware = hardware_of(options, diagnosis.memory, *settings.devices);
-  // A ? stands for letters that were not kept.
-  const bool is_nameless = model->is_a_lone_config || contains(settings.model, "?");
-  const std::optional<int64_t> length =
-      settings.length ? settings.length : diagnosis.first.reading.length;
-  Json job{{"model_name_or_path", is_nameless ? "MODEL" : settings.model},
-           {"max_length", std::max<int64_t>(length.value_or(usual_length), 2)},
-           {"per_device_train_batch_size", settings.batch.value_or(1)},
-           {"devices", *settings.devices},
-           {"hardware", fmt::format("{}x{}", *settings.devices, hardware.name)}};
-  if (settings.lora) job["use_peft"] = true;
-  Json plan = plan_on(hardware, Options{{Command::sft, true}, job}, model->config, front);
-  plan["length_is_assumed"] = !length;
-  return plan;
-}
-
-std::string plan_lines(const Json& plan) {
-  const auto number = [&](const char* key) { return plan.at(key).get<int64_t>(); };
-  std::string text = fmt::format(
-      "  {} at {}{} {} on {} like the {} ({}), with an assumed {} on the host.",
-      plan.at("use_peft") == true ? "LoRA" : "A full fine-tune",
-      plan.at("length_is_assumed") == true ? "an assumed " : "", counted(number("length"), "token"),
-      plan.at("fits") == true ? "fits" : "does not fit", counted(number("devices"), "card"),
-      plan.at("card").get<std::string>(), size_text(number("capacity_bytes")),
-      size_text(number("host_bytes")));
-  if (number("longest_length") > 0)
-    text += fmt::format("\n  The longest sample that fits has {}.",
-                        counted(number("longest_length"), "token"));
-  if (!plan.at("fits_with").is_null())
-    text += fmt::format("\n  It fits with {}.", plan.at("fits_with").get<std::string>());
-
-  return text + "\n    " + plan.at("command").get<std::string>();
-}
-
 std::string job_line(const Settings& settings, const std::optional<FoundModel>& model) {
   std::vector<std::string> parts;
   if (!settings.model.empty()) parts.push_back(shell_word(settings.model));
@@ -249,7 +88,6 @@ Json explanation_json(const Explanation& one) {
 }
 
 Json job_json(const Settings& settings) {
-  const auto or_null = [](std::optional<int64_t> value) { return value ? Json(*value) : Json{}; };
   return {{"model_name_or_path", settings.model.empty() ? Json{} : Json(settings.model)},
           {"per_device_train_batch_size", or_null(settings.batch)},
           {"max_length", or_null(settings.length)},

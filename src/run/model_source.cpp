@@ -1,93 +1,26 @@
 #include "run/model_source.h"
 
-#include <fstream>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
 #include "format/tokenizer_files.h"
+#include "model/weight_check.h"
 #include "run/encoding.h"
-#include "train/weight_files.h"
+#include "run/lora_options.h"
+#include "run/model_files.h"
 
 namespace longtune {
 namespace {
 
-bool is_for_llama_cpp(const Path& path) {
-  const std::string name = path.filename().string();
-  if (name.ends_with(".gguf") || name.ends_with(".ggml") ||
-      (name.starts_with("ggml") && name.ends_with(".bin")))
-    return true;
-  std::string magic(4, '\0');
-  std::error_code unreachable;
-  if (is_regular_file(path, unreachable)) std::ifstream{path}.read(magic.data(), 4);
-  return magic == "GGUF" || magic == "lmgg" || magic == "fmgg" || magic == "tjgg";
-}
-
-// `model` is the file, or a folder that has no weights of another kind.
-void refuse_llama_cpp(const Path& model) {
-  std::error_code unreachable;
-  std::vector<Path> files{std::filesystem::directory_iterator{model, unreachable}, {}};
-  files.push_back(model);
-  const auto found = std::ranges::find_if(files, is_for_llama_cpp);
-  if (found == files.end()) return;
-  refuse(
-      "{} is a ggml or GGUF file, which is made for inference with llama.cpp and is usually "
-      "quantized. Name the Hugging Face model that it was converted from.",
-      found->string());
-}
-
-Path locate(Front& front, const std::string& name, const std::string& revision,
-            Front::Files files) {
-  std::error_code unreachable;
-  if (std::filesystem::exists(name, unreachable)) return name;
-  return front.download(name, revision, files);
-}
-
-// A lone config.json, under any name, is enough for a plan.
-Path config_path(const Path& model, Call call) {
-  if (is_directory(model)) {
-    if (!exists(model / config_file) && exists(model / adapter_config_file)) {
-      refuse("{} is an adapter, not a model. Give it as --adapter.", model.string());
-    }
-    if (!exists(model / config_file)) refuse_llama_cpp(model);
-    return model / config_file;
+// A file, or a folder's files. The copies are writable, and no links, unlike the hub's.
+void copy_texts(const Path& source, const Path& folder) {
+  const Path copy = folder / source.filename();
+  if (is_regular_file(source)) write_text(copy, read_text(source));
+  if (!is_directory(source)) return;
+  create_directory(copy);
+  for (const Path& file : std::filesystem::directory_iterator{source}) {
+    if (is_regular_file(file)) write_text(copy / file.filename(), read_text(file));
   }
-  if (model.extension() != ".json" || !call.plans) {
-    refuse(
-        "--model_name_or_path {} is a file. Name a folder with config.json and its "
-        "weights, or a model on the hub.",
-        model.string());
-  }
-  return model;
-}
-
-std::set<std::string, std::less<>> chosen_targets(const Options& options) {
-  std::set<std::string, std::less<>> targets;
-  for (const std::string& name : options.list("lora_target_modules")) {
-    if (name == "all-linear") {
-      for (const std::string_view projection : projection_names) targets.emplace(projection);
-    } else if (std::count(projection_names.begin(), projection_names.end(), name) > 0) {
-      targets.insert(name);
-    } else {
-      refuse("--lora_target_modules names {}, but LoRA is supported on {}, or all-linear.",
-             shown(name), fmt::join(projection_names, ", "));
-    }
-  }
-  return targets;
-}
-
-// An adapter that is trained further keeps its shape and scale, and may change its dropout.
-void reconcile(Lora& stored, const Options& options) {
-  const Lora asked = chosen_lora(options);
-  const auto agree = [&](const char* option, const Json& own, const Json& chosen) {
-    if (!options.given(option) || own == chosen) return;
-    refuse("--{} is {}, but --adapter has {}. Leave the option out.", option, shown(chosen),
-           shown(own));
-  };
-  agree("lora_r", stored.rank, asked.rank);
-  agree("use_rslora", stored.rank_stabilized, asked.rank_stabilized);
-  agree("lora_alpha", stored.alpha, asked.alpha);
-  agree("lora_target_modules", stored.targets, asked.targets);
-  if (options.given("lora_dropout")) stored.dropout = asked.dropout;
 }
 
 }  // namespace
@@ -112,6 +45,8 @@ ModelSource::ModelSource(const Options& options, Front& front) : front_(front) {
   }
   ModelConfig config = read_model_config({*config_, path.string()});
   longest_text_ = options.optional_integer("max_length").value_or(config.trained_positions);
+  if (options.command() == Command::merge && extras_.encoding)
+    longest_text_ = extras_.encoding->recorded_length.value_or(longest_text_);
   choose_encoding(options);
   config.bidirectional = extras_.encoding && extras_.encoding->bidirectional;
   if (pools(options)) config.pooling = extras_.encoding->pooling;
@@ -265,8 +200,7 @@ void ModelSource::describe_model(const Path& folder, DType dtype) const {
   write_json(folder / config_file, config);
   for (const Path& file : std::filesystem::directory_iterator{folder_}) {
     // The code that its config names is copied, and never run.
-    if (config.contains("auto_map") && file.extension() == ".py")
-      write_text(folder / file.filename(), read_text(file));
+    if (config.contains("auto_map") && file.extension() == ".py") copy_texts(file, folder);
   }
   write_extras(folder, {.encoding = extras_.encoding}, longest_text_);
   save_tokenizer(folder);
@@ -284,16 +218,8 @@ void ModelSource::save_tokenizer(const Path& folder) const {
   if (front_.save_changed_tokenizer(tokenizer_folder_, folder)) return;
   for (const Path& file :
        std::vector<Path>{std::filesystem::directory_iterator{tokenizer_folder_}, {}}) {
-    if (is_tokenizer_file(file) && is_regular_file(file)) {
-      write_text(folder / file.filename(), read_text(file));
-    }
+    if (is_tokenizer_file(file)) copy_texts(file, folder);
   }
-}
-
-Lora chosen_lora(const Options& options) {
-  return {options.integer("lora_r"),      options.number("lora_alpha"),
-          options.number("lora_dropout"), options.flag("use_rslora"),
-          chosen_targets(options),        options.command() == Command::embed};
 }
 
 DType chosen_dtype(const Options& options) {

@@ -62,8 +62,6 @@ class ModelSource {
   std::optional<Architecture> model_;
 };
 
-Lora chosen_lora(const Options& options);
-
 DType chosen_dtype(const Options& options);
 
 }  // namespace longtune

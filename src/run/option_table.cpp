@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/layout.h"
 #include "core/text.h"
 #include "format/model_config.h"
 #include "objective/preference.h"
@@ -14,7 +15,6 @@ namespace longtune {
 namespace {
 
 constexpr double below_one = 0.999999;
-constexpr double most_tokens = std::numeric_limits<int32_t>::max();
 constexpr double most_steps = 1e12;
 
 template <typename Names = std::vector<std::string_view>>

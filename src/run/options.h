@@ -56,7 +56,4 @@ class Options {
   std::vector<std::string> notes_;
 };
 
-// For true, false, yes, no, 1 and 0, in any case.
-std::optional<bool> as_flag(std::string_view word);
-
 }  // namespace longtune

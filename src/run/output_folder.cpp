@@ -1,6 +1,5 @@
 #include "run/output_folder.h"
 
-#include <charconv>
 #include <fstream>
 #include <nlohmann/json.hpp>
 
@@ -9,6 +8,8 @@
 #include "format/adapter.h"
 #include "format/extras.h"
 #include "format/tokenizer_files.h"
+#include "run/checkpoint_folders.h"
+#include "run/option_value.h"
 #include "train/checkpoint.h"
 
 namespace longtune {
@@ -16,30 +17,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view checkpoint_prefix = "checkpoint-";
 // Locked while a run has the folder, and left behind by one that did not finish.
 constexpr std::string_view lock_file = ".longtune-lock";
-
-std::optional<int64_t> step_of(const Path& checkpoint) {
-  const std::string name = checkpoint.filename().string();
-  if (!name.starts_with(checkpoint_prefix)) return {};
-  int64_t step = 0;
-  const char* end = name.data() + name.size();
-  const auto [rest, error] = std::from_chars(name.data() + checkpoint_prefix.size(), end, step);
-  return error == std::errc{} && rest == end ? std::optional{step} : std::nullopt;
-}
-
-// With their steps, the oldest first.
-std::vector<std::pair<int64_t, Path>> checkpoints_in(const Path& folder) {
-  std::vector<std::pair<int64_t, Path>> found;
-  if (!exists(folder)) return found;
-  for (const Path& entry : fs::directory_iterator{folder}) {
-    const auto step = step_of(entry);
-    if (step && exists(entry / checkpoint_file)) found.emplace_back(*step, entry);
-  }
-  std::sort(found.begin(), found.end());
-  return found;
-}
 
 bool holds_weights(const Path& path) {
   const std::string name = path.filename().string();
@@ -59,14 +38,6 @@ bool appears(const Path& path) {
     const fs::directory_iterator read{folder.empty() ? "." : folder, missing};
   }
   return exists(path, missing);
-}
-
-// A kill in the middle leaves no half of a checkpoint under its name.
-void discard(const Path& checkpoint) {
-  const Path doomed = draft_of(checkpoint.string() + "-old");
-  fs::remove_all(doomed);
-  fs::rename(checkpoint, doomed);
-  fs::remove_all(doomed);
 }
 
 }  // namespace
@@ -291,7 +262,7 @@ bool OutputFolder::has_logged(int64_t step, const std::string& key) const {
 
 void OutputFolder::save_checkpoint(int64_t step,
                                    const std::function<void(const Path&)>& write) const {
-  const Path checkpoint = path_ / fmt::format("{}{}", checkpoint_prefix, step);
+  const Path checkpoint = checkpoint_of(path_, step);
   fill_draft(draft_of(checkpoint), write);
   team_.lead([&] {
     if (exists(checkpoint)) discard(checkpoint);
@@ -313,7 +284,7 @@ void OutputFolder::replace_result_by(const Path& draft) const {
   const std::vector<Path> old = entries();
   if (std::any_of(old.begin(), old.end(), holds_weights)) {
     for (const Path& entry : old) {
-      if (belongs_to_a_result(entry) && !exists(draft / entry.filename())) fs::remove(entry);
+      if (belongs_to_a_result(entry) && !exists(draft / entry.filename())) fs::remove_all(entry);
     }
   }
   for (const Path& file : std::vector<Path>{fs::directory_iterator{draft}, {}}) {

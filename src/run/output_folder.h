@@ -48,7 +48,6 @@ class OutputFolder {
  private:
   std::optional<Path> find_resumed(const std::string& asked) const;
   std::vector<Path> entries() const;
-
   std::string what_is_kept() const;
   void fill_draft(const Path& draft, const std::function<void(const Path&)>& write) const;
   void replace_result_by(const Path& draft) const;

@@ -5,6 +5,7 @@
 #include "plan/report.h"
 #include "run/answerer.h"
 #include "run/backends.h"
+#include "run/command_text.h"
 #include "run/commands.h"
 #include "run/spin.h"
 
@@ -34,32 +35,6 @@ Hardware with_budgets(Hardware hardware, const Options& options) {
   hardware.host_bytes = host;
   hardware.host_is_assumed = hardware.host_is_assumed && !options.has("host_memory");
   return hardware;
-}
-
-// Capitals stand for what the plan was not told.
-std::string command_to_run(const Options& options, const ModelSource& source, Crew crew) {
-  const Call call{options.command()};
-  std::vector<std::string> words{"longtune", call.name()};
-  const int64_t hosts = crew.devices / crew.devices_a_host;
-  if (hosts > 1) {
-    words.insert(words.begin(), {"torchrun", "--nnodes", std::to_string(hosts), "--nproc_per_node",
-                                 std::to_string(crew.devices_a_host), "--rdzv_backend", "c10d",
-                                 "--rdzv_endpoint", "FIRST_HOST", "-m"});
-  }
-  for (const std::string& word : options.words_for(call)) {
-    const bool is_config = words.back() == "--model_name_or_path" && source.is_a_lone_config();
-    words.push_back(is_config ? "MODEL" : shell_word(word));
-  }
-  if (call.command != Command::chat && !options.has("dataset_name") &&
-      !options.has("dataset_mixer") && !options.has("custom_dataset.file")) {
-    words.insert(words.end(), {"--dataset_name", "DATA"});
-  }
-  if (own_option(call, "output_file") != nullptr && !options.has("output_file"))
-    words.insert(words.end(), {"--output_file", "OUT"});
-  if (hosts == 1 && options.has("hardware") && !options.given("devices")) {
-    words.insert(words.end(), {"--devices", std::to_string(crew.devices)});
-  }
-  return fmt::format("{}", fmt::join(words, " "));
 }
 
 void draw_chart(const Options& options, const ModelSource& source, const Request& request) {
@@ -124,7 +99,7 @@ Json plan_alone(const Options& options, Front& front) {
                                       size_text(actual.device_bytes),
                                       size_text(actual.host_bytes)));
   }
-  if (plan.fits) plan.command = command_to_run(options, source, imagined.crew);
+  if (plan.fits) plan.command = command_to_run(options, imagined.crew, !source.is_a_lone_config());
   front.say(plan_text(plan, source.model()));
   if (options.has("chart")) draw_chart(options, source, planning.request());
   Json result = plan_json(plan, source.model());

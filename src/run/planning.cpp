@@ -8,7 +8,8 @@
 #include "core/text.h"
 #include "plan/report.h"
 #include "run/encoding.h"
-#include "run/training_loop.h"
+#include "run/lora_options.h"
+#include "run/training_options.h"
 #include "train/weight_files.h"
 
 namespace longtune {

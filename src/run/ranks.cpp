@@ -15,7 +15,8 @@ void check_agreement(const Options& options, const Team& team) {
   std::vector<std::string_view> names;
   std::vector<uint64_t> own;
   for (const Option* option : options_of(options.call())) {
-    if (option->type == Type::text || option->type == Type::size || option->name == "threads")
+    if (option->type == Type::text || option->type == Type::size || option->name == "threads" ||
+        option->name == "dataset_mixer")
       continue;
     names.push_back(option->name);
     own.push_back(derive(0, json_text(options.at(option->name))));

@@ -42,7 +42,7 @@ Json run_here(const Options& options, const Checkup& checkup, Front& front) {
 
 }  // namespace
 
-std::string run(std::string_view command, std::string_view options_json, Front& front) {
+std::string run(std::string_view command, std::string_view options_json, Front& front) try {
   Options options{find_call(command), parse_json(options_json, "The options")};
   if (options.command() == Command::explain) {  // It is about another machine, and opens no device.
     front.begin(json_text(options.json()));
@@ -57,12 +57,10 @@ std::string run(std::string_view command, std::string_view options_json, Front& 
   if (options.call().runs_on_ranks() && options.integer("devices") > front.rank().count) {
     return front.launch(command, options_json, options.integer("devices"));
   }
-  try {
-    if (options.command() == Command::doctor) return json_text(doctor(options, checkup, front));
-    return json_text(run_here(options, checkup, front));
-  } catch (const std::filesystem::filesystem_error& error) {
-    throw as_error(error);
-  }
+  if (options.command() == Command::doctor) return json_text(doctor(options, checkup, front));
+  return json_text(run_here(options, checkup, front));
+} catch (const std::filesystem::filesystem_error& error) {
+  throw as_error(error);
 }
 
 }  // namespace longtune

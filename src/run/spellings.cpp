@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "core/error.h"
-#include "run/options.h"
+#include "run/option_value.h"
 
 namespace longtune {
 namespace {
@@ -48,10 +48,10 @@ bool applies_to(Call call, const Spelling& spelling) {
 
 Json Meaning::translate(const Json& value) const {
   if (spelling == nullptr) return value;
-  std::string text = value.is_string() ? value.get<std::string>() : json_text(value);
+  std::string text = as_typed(value);
   if (const auto flag = as_flag(text)) text = *flag ? "true" : "false";
-  const bool is_nothing = text == "false" || text == "0.0" || text == "None" || text == "none" ||
-                          text == "{}" || value.empty();
+  const bool is_nothing =
+      text == "false" || text == "0.0" || text == "none" || text == "{}" || value.empty();
   const bool asks_for_nothing = spelling->ours.empty() ? is_nothing : text == spelling->ours;
   if (spelling->kind == Spelling::Kind::lacking && !asks_for_nothing) {
     refuse("--{} is set, but longtune does not support {}. Leave it out.", spelling->name,

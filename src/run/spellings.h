@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 #include "format/json.h"
 #include "run/option_table.h"
 
@@ -14,7 +12,7 @@ struct Spelling {
     replaced,  // The planner decides this.
     harmless,  // It cannot change the result.
     telling,   // It only brings defaults, which dialects.cpp has.
-    lacking,   // It would, so it is refused unless it is `ours`, or without that empty or false.
+    lacking,   // It would change the result: refused unless it is `ours`, or else off.
   };
 
   Kind kind;
@@ -22,7 +20,7 @@ struct Spelling {
   std::string_view ours = {};
   // Where ours has other values: theirs, and ours.
   std::vector<std::pair<std::string_view, std::string_view>> values = {};
-  std::string_view feature = "that";  // which we lack
+  std::string_view feature = {};  // which we lack
 };
 
 // The one list of them, for TRL, run_clm.py, llama-recipes, DeepSpeed-Chat, SPIN, LLM2Vec and

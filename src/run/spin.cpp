@@ -168,7 +168,8 @@ void start_afresh(const Path& folder, const Json& start) {
 // The last iteration's result, and all their logs. Returns those.
 Json gather_result(const Path& folder, const SelfPlay& self_play, int64_t iterations) {
   for (const Path& file : std::filesystem::directory_iterator{self_play.model_of(iterations - 1)}) {
-    if (belongs_to_a_result(file)) copy_file(file, folder / file.filename());
+    if (belongs_to_a_result(file) || file.extension() == ".py")
+      std::filesystem::copy(file, folder / file.filename());
   }
   Json log = Json::array();
   std::string text;

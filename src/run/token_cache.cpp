@@ -89,12 +89,11 @@ Tokens hand_round(const Tokens& own, const Team& team) {
 }  // namespace
 
 Tokens TokenSource::open() const {
-  const std::string own_key = team.leads() ? front.rows_key(split, tokenizer_folder) : "";
-  Tokens tokens = team.leads() ? leaders_tokens(*this, own_key) : nullptr;
+  std::string key = team.leads() ? front.rows_key(split, tokenizer_folder) : "";
+  Tokens tokens = team.leads() ? leaders_tokens(*this, key) : nullptr;
   if (!team.any(tokens != nullptr)) return nullptr;
-  std::vector<char> key{own_key.begin(), own_key.end()};
   team.broadcast(key);
-  if (!team.leads()) tokens = find_cached(bytes_in(key));
+  if (!team.leads()) tokens = find_cached(key);
   const uint64_t leaders = team.share(tokens ? tokens->fingerprint() : 0).front();
   if (tokens && tokens->fingerprint() != leaders) tokens = nullptr;
   if (team.any(tokens == nullptr)) tokens = hand_round(tokens, team);

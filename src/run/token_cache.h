@@ -12,7 +12,7 @@ struct TokenSource {
   Team team;
   Front::Split split;
   Path tokenizer_folder;
-  // Sees each row that is not from the cache, while its place is known.
+  // Sees each row, and may refuse it.
   std::function<void(const RowView&)> check;
 
   // Null if there is no such data. All ranks call this together.

@@ -6,11 +6,13 @@
 #include "core/random.h"
 #include "core/text.h"
 #include "diagnose/host.h"
+#include "model/weight_check.h"
 #include "plan/report.h"
 #include "run/commands.h"
 #include "run/encoding.h"
 #include "run/planning.h"
 #include "run/training_loop.h"
+#include "run/training_options.h"
 #include "train/weight_files.h"
 
 namespace longtune {
@@ -72,12 +74,10 @@ Plan plan_to_run(const Planning& planning, const Options& options, const RunStat
 
 void check_room_to_save(const Options& options, const Architecture& model, const Plan& plan,
                         const OutputFolder& output, int64_t checkpoints) {
-  constexpr std::array<int64_t, 3> moments_of_rule{2, 1, 0};
   constexpr int64_t other_files = 1 << 20;
   const int64_t values = model.trained_parameters();
   const int64_t checkpoint =
-      other_files + values * size_of(DType::float32) *
-                        (1 + moments_of_rule.at(static_cast<size_t>(chosen_rule(options))));
+      other_files + values * size_of(DType::float32) * (1 + moments_kept_by(chosen_rule(options)));
   const int64_t result =
       other_files + values * size_of(model.lora ? DType::float32 : chosen_dtype(options));
   const int64_t offloaded = options.has("offload_dir") ? 0 : plan.chosen.needs.disk.needed;

@@ -8,10 +8,6 @@
 
 namespace longtune {
 
-Rule chosen_rule(const Options& options);
-// The most that the run has on the disk at once, but for those that the clock or a stop adds.
-int64_t checkpoints_at_once(const Options& options, const Order& order, int64_t first_step);
-
 // Steps from where `state` stands to the end, with the logs, evaluations and checkpoints between.
 class TrainingLoop {
  public:

@@ -15,7 +15,7 @@ struct Job {
   int64_t step_tokens = 0;  // the most that any step holds
   int host_threads = 1;     // for sampling, and for an optimizer on the host
   Task task = Task::next_token;
-  int64_t step_samples = 0;  // the same; in generation, on each copy of the model
+  int64_t step_samples = 0;  // the most in a step; in generation, on each copy of the model
   int64_t new_tokens = 0;    // of a typical answer, for estimates
 
   bool learns() const { return task != Task::encoding && task != Task::generation; }

@@ -8,9 +8,9 @@ Optimizer::Optimizer(Device& device, WeightBank& bank, Rule rule, const Group& s
       bank_(bank),
       shares_(shares),
       host_(host),
-      mean_(device, bank.optimizer_spec("mean", rule == Rule::adamw)),
-      square_(device, bank.optimizer_spec("square", rule != Rule::sgd)) {
-  // Neighbours that are treated alike are joined, with their padding, and then cut evenly.
+      mean_(device, bank.optimizer_spec("mean", moments_kept_by(rule) > 1)),
+      square_(device, bank.optimizer_spec("square", moments_kept_by(rule) > 0)) {
+  // Neighbours that are treated alike are joined, with their padding.
   std::vector<Chunk> runs;
   for (const Weight& weight : bank.table().weights()) {
     if (!weight.trained) continue;
@@ -20,11 +20,12 @@ Optimizer::Optimizer(Device& device, WeightBank& bank, Rule rule, const Group& s
     }
     runs.back().values.end = weight.room.end;
   }
+  // Plain kernels make copies of their tensors, and the shares' sums go through a small buffer.
   for (const Chunk& run : runs) {
     const Span own = run.values.overlap(bank.trained_sharding().own());
-    for (int64_t part = 0; part < divide_up(own.size(), chunk_values); ++part) {
-      chunks_.push_back({own.part(part, chunk_values), run.decays, run.split});
-    }
+    const bool is_cut = !run.split || device.backend().traits().plain_row_kernels;
+    for (const Span part : Parts{own, is_cut ? chunk_values : own.size()})
+      chunks_.push_back({part, run.decays, run.split});
   }
 }
 
@@ -51,8 +52,12 @@ void Optimizer::clear_moments() {
   each_chunk([&](Piece piece, const Chunk& chunk) {
     for (Store* moment : {&mean_, &square_}) {
       if (moment->empty()) continue;
-      const Tensor values = moment->at_home(piece.rows).flat();
-      chunk.on_host ? host_->clear(values) : device_.kernels().fill(values, 0);
+      if (!chunk.on_host) {
+        device_.kernels().fill(moment->at_home(piece.rows).flat(), 0);
+        continue;
+      }
+      for (const Span rows : Parts{piece.rows, chunk_values})
+        host_->clear(moment->at_home(rows).flat());
     }
   });
   if (host_ != nullptr) host_->join();
@@ -82,7 +87,8 @@ void Optimizer::apply(const Update& update) {
   each_chunk([&](Piece piece, const Chunk& chunk) {
     Update own = update;
     if (!chunk.decays) own.decay = 0;
-    chunk.on_host ? apply_on_host(piece.rows, own) : apply_on_device(piece, own);
+    if (!chunk.on_host) return apply_on_device(piece, own);
+    device_.repeat(Parts{piece.rows, chunk_values}, [&](Span rows) { apply_on_host(rows, own); });
   });
   if (host_ != nullptr) host_->join();
 }

@@ -10,6 +10,11 @@ namespace longtune {
 
 inline constexpr std::array<std::string_view, 3> rule_names{"adamw_torch", "rmsprop", "sgd"};
 
+// The mean of the squares, and with two also that of the gradients.
+constexpr int moments_kept_by(Rule rule) {
+  return rule == Rule::adamw ? 2 : rule == Rule::rmsprop ? 1 : 0;
+}
+
 // The moments of a rank's shards of one bank's trained weights, and all that is done to them once a
 // step. The work goes chunk by chunk, in the same chunks wherever the stores live.
 class Optimizer {

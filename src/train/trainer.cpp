@@ -125,9 +125,9 @@ void Trainer::score(const Pass& pass, Direction direction) {
 }
 
 StepResult Trainer::read_totals() {
-  if (!device_.holds_data()) return {};
   std::array<double, 2> own{};
   device_.download(Tensor::on_host(own.data(), DType::float64, 1, 2), totals_);
+  if (!device_.holds_data()) return {};
   double loss = 0;
   double squares = 0;
   for (const std::array<double, 2>& totals : team().share(own)) {

@@ -2,11 +2,10 @@
 
 #include <cmath>
 #include <cstring>
-#include <set>
 
-#include "core/convert.h"
 #include "core/error.h"
 #include "core/random.h"
+#include "model/weight_check.h"
 
 namespace longtune {
 namespace {
@@ -63,8 +62,7 @@ void through_buffer(Device& device, Tensor tensor, DType dtype, Body body) {
   if (!device.holds_data()) return;
   const Tensor buffer = device.file_buffer(dtype);
   const Span all{0, tensor.size()};
-  for (int64_t part = 0; part < divide_up(all.size(), buffer.size()); ++part) {
-    const Span span = all.part(part, buffer.size());
+  for (const Span span : Parts{all, buffer.size()}) {
     body(buffer.slice_columns({0, span.size()}), tensor.flat().slice_columns(span), span.begin);
   }
 }
@@ -153,39 +151,6 @@ void save(Trainer& trainer, std::vector<Place> places, const Path& path, DType d
   trainer.team().lead([&] { publish(path); });
 }
 
-std::string head_weight(const Architecture& model) {
-  return fmt::format("{}.{}", head_name, model.embedding.name);
-}
-
-bool hold_equal_values(const StoredTensor& a, const StoredTensor& b) {
-  constexpr int64_t step = 1 << 16;
-  const auto read = [&](const StoredTensor& tensor, Span span) {
-    std::vector<double> raw(step);
-    std::vector<double> values(step);
-    const Tensor stored = Tensor::on_host(raw.data(), tensor.dtype, 1, span.size());
-    tensor.read(stored, span.begin);
-    convert_on_host(Tensor::on_host(values.data(), DType::float64, 1, span.size()), stored);
-    return values;
-  };
-  for (int64_t part = 0; part < divide_up(a.size(), step); ++part) {
-    const Span span = Span{0, a.size()}.part(part, step);
-    if (read(a, span) != read(b, span)) return false;
-  }
-  return true;
-}
-
-void check(const Architecture& model, const StoredTensors& files, bool of_model,
-           std::set<std::string> expected) {
-  model.each_weight([&](const WeightTable& table, int64_t stage, const Weight& weight) {
-    if ((weight.origin == Origin::model) != of_model) return;
-    expected.insert(files.at(table.stored_name(stage, weight), weight.shape).name);
-  });
-  for (const auto& [name, tensor] : files.all()) {
-    if (expected.contains(name)) continue;
-    refuse("{} holds {}, for which its config has no place.", tensor.file->path().string(), name);
-  }
-}
-
 void load(Device& device, Decoder& decoder, const StoredModel& files, bool of_model) {
   for (const Place& place : weight_places(decoder)) {
     if ((place.weight->origin == Origin::model) == of_model) read_place(device, place, files);
@@ -193,23 +158,6 @@ void load(Device& device, Decoder& decoder, const StoredModel& files, bool of_mo
 }
 
 }  // namespace
-
-void check_model(const Architecture& model, const StoredTensors& files) {
-  const std::string head = head_weight(model);
-  check(model, files, true, {head});
-  if (!model.config.tied_embeddings || !files.all().contains(head)) return;
-  const Shape& shape = model.embedding.shape;
-  const std::string embedding =
-      model.vocabulary_table.stored_name(Architecture::embedding_stage, model.embedding);
-  if (!hold_equal_values(files.at(head, shape), files.at(embedding, shape))) {
-    refuse("{}: {} differs from {}, but the config ties them. Set tie_word_embeddings to false.",
-           files.at(head, shape).file->path().string(), head, embedding);
-  }
-}
-
-void check_adapter(const Architecture& model, const StoredTensors& file) {
-  check(model, file, false, {});
-}
 
 void load_model(Device& device, Decoder& decoder, const StoredModel& files) {
   load(device, decoder, files, true);

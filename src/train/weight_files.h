@@ -8,10 +8,6 @@ namespace longtune {
 // Moving weights and moments between files and their homes. Everything goes through one small
 // buffer, so there is never a second copy, and each rank touches only its own shards.
 
-// Refuse files that lack a weight, have one of another shape, or hold any that the model has not.
-void check_model(const Architecture& model, const StoredTensors& files);
-void check_adapter(const Architecture& model, const StoredTensors& file);
-
 void load_model(Device& device, Decoder& decoder, const StoredModel& files);
 void load_adapter(Device& device, Decoder& decoder, const StoredTensors& file);
 // As PEFT starts one: A uniform within 1 / sqrt(inputs), and B zero.

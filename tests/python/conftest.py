@@ -6,11 +6,12 @@ import shutil
 import sys
 from dataclasses import dataclass
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
 
-pytest.register_assert_rewrite("runs", "tolerance")
+pytest.register_assert_rewrite("probes", "runs", "tolerance")
 
 import runs  # noqa: E402
 import tiny  # noqa: E402
@@ -60,6 +61,7 @@ def record_ratio(record_property):
 def own_cache(tmp_path_factory):
     """Keeps tokens, compiled kernels and self-tests' results out of the user's cache."""
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
 

@@ -4,7 +4,7 @@ import pytest
 
 import reference
 import tiny
-from runs import assert_parity
+from probes import assert_parity
 
 ROWS = tiny.rows()
 

@@ -38,9 +38,9 @@ CUSTOM_DATASET = """
 def get_custom_dataset(config, tokenizer, split):
     return [{"input_ids": [1] * 100}] * 500
 """
-# Keeps an example short, and on one thread.
+# Keeps an example short.
 BRIEFLY = {
-    **{name: "--max_steps=1 --devices=1" for name in ("sft", "dpo", "embed")},
+    **dict.fromkeys(("sft", "dpo", "embed"), "--max_steps=1 --devices=1"),
     "spin": "--max_steps=1 --max_new_tokens=4 --iterations=2",
     "generate": "--max_new_tokens=4",
     "chat": "--max_new_tokens=4",
@@ -54,10 +54,10 @@ def commands_in(page):
 
 
 @pytest.fixture
-def users_folder(tmp_path, model, monkeypatch):
+def users_folder(tmp_path, monkeypatch):
     """Has every file that the examples name, and a tiny model for each that they download."""
     monkeypatch.chdir(tmp_path)
-    shutil.copytree(model, "model")
+    tiny.write_tokenizer(tiny.write_gpu_model(Path("model")))
     Path("examples").mkdir()
     for name, rows in FILES.items():
         tiny.write_rows(Path(name), rows)
@@ -68,15 +68,15 @@ def users_folder(tmp_path, model, monkeypatch):
 
 
 @pytest.mark.usefixtures("users_folder")
-@pytest.mark.parametrize("page", filter(commands_in, PAGES), ids=lambda page: page.name)
-def test_a_pages_commands_run(page, command, adapter, monkeypatch):
+@pytest.mark.parametrize("page", list(filter(commands_in, PAGES)), ids=lambda page: page.name)
+def test_a_pages_commands_run(page, command, monkeypatch):
     for line in commands_in(page):
         words = shlex.split(re.sub(MODELS, "model", line))
         if "--adapter" not in words:
             shutil.rmtree("out", ignore_errors=True)
         elif not Path("out").exists():
-            shutil.copytree(adapter, "out")
-        if "--context_length" in words:  # Attention over the example's length would take minutes.
+            tiny.write_adapter("out", "model")
+        if "--context_length" in words:  # The example's own would take minutes.
             words.append("--context_length=200")
         monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
         outcome = command(*words, *BRIEFLY.get(words[0], "").split())
@@ -99,7 +99,7 @@ def anchors_of(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for name, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)#?([\w-]*)\)", page.read_text()):
         target = page.parent / name if name else page
         assert target.exists(), name
         assert not anchor or anchor in anchors_of(target), (name, anchor)

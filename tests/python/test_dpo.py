@@ -11,6 +11,7 @@ import transformers
 import trl
 
 import longtune
+import probes
 import ranks
 import reference
 import runs
@@ -58,7 +59,7 @@ class SecondStep:
     """At the first step the model is its own reference, which would hide most faults."""
 
     def __init__(self, model, adapter, folder, loss_type="sigmoid", **more):
-        first = runs.probe(
+        first = probes.probe(
             model, PAIRS, folder / "first", adapter=adapter, loss_type=loss_type, beta=BETA, **more
         )
         first |= {"lr_scheduler_type": "constant", "lora_dropout": 0.5}
@@ -84,7 +85,7 @@ class SecondStep:
             runs.read_weights(self.checkpoint), runs.read_weights(folder / "checkpoint-2")
         )
         return runs.logged(folder, "loss")[0], {
-            name: change / -runs.PROBING_RATE for name, change in moved.items()
+            name: change / -probes.PROBING_RATE for name, change in moved.items()
         }
 
     def check(self, folder, record):
@@ -124,7 +125,7 @@ def test_loss_and_gradients_on_three_ranks(tmp_path, record_property):
 @pytest.mark.parametrize("row", [90, 50])
 def test_on_a_gpu_it_is_as_close_as_the_cpu_in_bfloat16(gpu, gpu_model, tmp_path, row):
     def gradients(name, **options):
-        job = runs.probe(
+        job = probes.probe(
             gpu_model,
             PAIRS,
             tmp_path / name,
@@ -132,7 +133,7 @@ def test_on_a_gpu_it_is_as_close_as_the_cpu_in_bfloat16(gpu, gpu_model, tmp_path
             **options,
         )
         runs.train("dpo", **job)
-        return runs.probed(job)[1]
+        return probes.probed(job)[1]
 
     start = reference.load(gpu_model)
     _, exact = reference.preference_loss_and_gradients(start, start, PAIRS, "sigmoid", BETA)

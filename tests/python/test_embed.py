@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import longtune
+import probes
 import ranks
 import runs
 import shapes
@@ -56,7 +57,9 @@ def step(model, adapter, folder, objective, row, **layout):
     chosen = {"objective": "mntp"} if objective == "mntp" else {"pooling_mode": objective}
     layout |= {"tile_tokens": 16, "row_tokens": row}
     rows = MASKED if objective == "mntp" else ROWS
-    return runs.DEFAULTS | runs.probe(model, rows, folder, adapter=adapter, layout=layout, **chosen)
+    return runs.DEFAULTS | probes.probe(
+        model, rows, folder, adapter=adapter, layout=layout, **chosen
+    )
 
 
 @functools.cache
@@ -69,7 +72,7 @@ def expected_of(model, adapter, objective):
 def check_step(options, record, expected=None):
     objective = options.get("objective") or options.get("pooling_mode")
     expected = expected or expected_of(options["model_name_or_path"], options["adapter"], objective)
-    loss, gradients = runs.probed(options)
+    loss, gradients = probes.probed(options)
     if "lm_head.weight" not in expected[1]:
         assert not gradients.pop("lm_head.weight", torch.zeros(1)).any()
     assert loss == pytest.approx(expected[0], abs=tolerance.LOSS)
@@ -133,7 +136,7 @@ def test_dropout_is_the_same_in_both_passes(model, adapter, tmp_path):
     def gradients(name, dropout):
         options = step(model, adapter, tmp_path / f"{name} {dropout}", "mean", PASSES[name])
         longtune.embed(**options, lora_dropout=dropout)
-        return runs.probed(options)
+        return probes.probed(options)
 
     loss, once = gradients("one pass", 0.5)
     tolerance.assert_tensors_close(gradients("two passes", 0.5)[1], once, tolerance.GRADIENT)
@@ -147,7 +150,7 @@ def test_on_a_gpu_it_is_as_close_as_the_cpu_in_bfloat16(gpu, tmp_path):
     def gradients(device):
         options = step(model, None, tmp_path / device, "weighted_mean", 48)
         longtune.embed(**options, device=device, dtype="bfloat16", loss_scale=2)
-        return {name: g for name, g in runs.probed(options)[1].items() if name in exact}
+        return {name: g for name, g in probes.probed(options)[1].items() if name in exact}
 
     encoder = Encoder(model, pooling="weighted_mean")
     _, exact = encoder.contrast(ROWS, scale=2)

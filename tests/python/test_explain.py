@@ -348,3 +348,8 @@ def test_standard_input_is_streamed_without_pytorch():
         [sys.executable, "-c", script], input=log, capture_output=True, check=True
     )
     assert done.stdout.split() == [b"bad_ordinal", b"False", b"True"]
+
+
+def test_the_command_for_two_hosts_starts_on_both(explain):
+    plan = explain(launch(devices=16) + traceback(out_of_memory(logits()), LOSS))["plan"]
+    assert plan["command"].startswith("torchrun --nnodes 2 --nproc_per_node 8 ")

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import longtune
+import probes
 import reference
 import runs
 import tiny
@@ -31,7 +32,7 @@ def parity_of(tmp_path_factory):
         folder = tmp_path_factory.mktemp(family)
         model = tiny.write_gpu_model(folder / "model", **tiny.FAMILIES[family])
         adapter = tiny.write_adapter(folder / "adapter", model) if method == "lora" else None
-        return runs.Bfloat16Parity(model, adapter)
+        return probes.Bfloat16Parity(model, adapter)
 
     return make
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import probes
 import runs
 
 TESTING = "Testing the kernels"
@@ -91,7 +92,7 @@ def test_the_self_test_runs_once_for_each_card_and_driver(new_card, sft):
 
 @pytest.mark.parametrize("kernel", FUSED_KERNELS)
 def test_a_broken_fused_kernel_is_replaced(new_card, gpu_model, tmp_path, capfd, kernel):
-    parity = runs.Bfloat16Parity(gpu_model, None)
+    parity = probes.Bfloat16Parity(gpu_model, None)
     new_card.break_kernel(kernel)
     for run in ("first", "next"):
         parity.check(tmp_path / run, device="cuda", layout={"tile_tokens": 32})

@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 
 import longtune
+import probes
 import runs
 import tiny
 import tolerance
@@ -112,11 +113,11 @@ def test_a_merged_adapter_is_not_rounded_to_the_models_type(tmp_path, out):
     merged = tiny.write_adapter(tmp_path / "merged", model)
     adapter = tiny.write_adapter(tmp_path / "adapter", model, r=2, target_modules=["v_proj"])
     rows = FILES["long"][:2]
-    options = runs.probe(model, rows, out, adapter=adapter, peft_model_name_or_path=merged)
+    options = probes.probe(model, rows, out, adapter=adapter, peft_model_name_or_path=merged)
     runs.train("embed", **options)
     loss, gradients = Encoder(model, adapter, merged).contrast(rows)
-    assert runs.probed(options)[0] == pytest.approx(loss, abs=tolerance.LOSS)
-    tolerance.assert_tensors_close(runs.probed(options)[1], gradients, tolerance.GRADIENT)
+    assert probes.probed(options)[0] == pytest.approx(loss, abs=tolerance.LOSS)
+    tolerance.assert_tensors_close(probes.probed(options)[1], gradients, tolerance.GRADIENT)
 
 
 def test_e5_steps_are_whole_batches_of_one_file(run, model, out):
@@ -188,15 +189,15 @@ def test_mntp_predicts_each_masked_token_from_the_position_before(model, out, co
                 row["labels"][at] = token
         rows.append(row)
 
-    options = runs.probe(
+    options = probes.probe(
         model, [{"text": "".join(some)} for some in (words[:100], [], words[100:])], out
     )
     runs.train(
         "embed", **options | {"batch_size": 4}, max_length=block, data_collator_type=collator
     )
     loss, gradients = encoder.predict(rows)
-    assert runs.probed(options)[0] == pytest.approx(loss, abs=tolerance.LOSS)
-    tolerance.assert_tensors_close(runs.probed(options)[1], gradients, tolerance.GRADIENT)
+    assert probes.probed(options)[0] == pytest.approx(loss, abs=tolerance.LOSS)
+    tolerance.assert_tensors_close(probes.probed(options)[1], gradients, tolerance.GRADIENT)
 
 
 def test_a_new_adapter_has_llm2vecs_names_and_says_what_it_is(run, command, model, tmp_path):

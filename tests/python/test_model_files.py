@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 
 import longtune
+import probes
 import reference
 import runs
 import tiny
@@ -69,7 +70,7 @@ def qwens(tmp_path):
 def test_the_first_qwen_trains_as_qwen2_and_is_saved_as_itself(qwens, out):
     first, later = qwens
     loss, gradients = reference.loss_and_gradients(reference.load(later), tiny.rows())
-    runs.assert_parity(first, tiny.rows(), out, expected=(loss, as_first_qwen(gradients)))
+    probes.assert_parity(first, tiny.rows(), out, expected=(loss, as_first_qwen(gradients)))
     assert json.loads((out / "config.json").read_text())["model_type"] == "qwen"
     assert (out / "modeling_qwen.py").exists()
 

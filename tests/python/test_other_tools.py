@@ -178,3 +178,25 @@ def test_a_failed_logger_never_ends_a_run(train, monkeypatch, capfd, library):
     monkeypatch.setitem(sys.modules, "wandb", library)
     assert train(report_to="wandb", max_steps=3).logged("step") == [1, 2, 3]
     assert capfd.readouterr().err.count("wandb failed") == 1
+
+
+def test_another_tools_flag_leaves_a_config_file_alone(command, job, out, tmp_path):
+    (tmp_path / "run.yaml").write_text("learning_rate: 0.25")
+    assert command("sft", *job, "--gradient_checkpointing", "run.yaml").code == 0
+    assert runs.logged(out, "learning_rate") == [0.25]
+
+
+def test_a_folder_may_be_named_as_llama_recipes_data_sets_are(train, tmp_path):
+    (folder := tmp_path / "my_dataset").mkdir()
+    tiny.write_rows(folder / "rows.jsonl", TEXTS)
+    run = train(dataset=str(folder), eval_dataset=str(folder), do_eval=True, max_steps=1)
+    assert len(run.logged("eval_loss")) == 1
+
+
+def test_every_listed_test_split_is_evaluated(train, tmp_path, capfd):
+    for name, rows in {"train": TEXTS, "test_a": TEXTS[:2], "test_b": TEXTS[:3]}.items():
+        (tmp_path / "data" / name).mkdir(parents=True)
+        tiny.write_rows(tmp_path / "data" / name / "rows.jsonl", rows)
+    splits = ["train", "test_a", "test_b"]
+    train(dataset_name=tmp_path / "data", dataset_splits=splits, do_eval=True, max_steps=1)
+    assert "read 5 rows" in capfd.readouterr().out

@@ -205,3 +205,28 @@ def test_a_merged_model_stops_at_the_token_that_its_adapter_was_trained_to_end_o
     tokenizer = transformers.AutoTokenizer.from_pretrained(out)
     assert tokenizer.eos_token == "~"
     assert read_json(out / "generation_config.json")["eos_token_id"][0] == tokenizer.eos_token_id
+
+
+def test_a_tokenizers_further_templates_are_saved(train, own_model, out):
+    (folder := own_model / "additional_chat_templates").mkdir()
+    (folder / "tool_use.jinja").write_text("tools")
+    train(model_name_or_path=own_model, output_dir=out)
+    assert transformers.AutoTokenizer.from_pretrained(out).chat_template["tool_use"] == "tools"
+    train(output_dir=out, overwrite_output_dir=True)
+    assert not (out / folder.name).exists()
+
+
+def test_a_stop_right_after_resuming_from_elsewhere_saves_here(train, out, stop_after):
+    elsewhere = train(max_steps=1, save_strategy="steps").folder / "checkpoint-1"
+    stop_after(0)
+    with pytest.raises(longtune.StoppedError):
+        train(output_dir=out, max_steps=2, resume_from_checkpoint=elsewhere)
+    assert runs.checkpoints(out) == [1]
+
+
+def test_merging_an_encoder_keeps_the_length_that_it_reads(model, out, tmp_path):
+    rows = [{"query": "One", "positive": "1", "negative": "2"}]
+    options = {"use_peft": True, "max_length": 77, "output_dir": tmp_path / "adapter"}
+    runs.train("embed", model_name_or_path=model, dataset=rows, **options)
+    longtune.merge(adapter=tmp_path / "adapter", output_dir=out)
+    assert read_json(out / "llm2vec_config.json")["max_length"] == 77

@@ -5,7 +5,7 @@ import torch
 
 import reference
 import tiny
-from runs import Bfloat16Parity, assert_parity
+from probes import Bfloat16Parity, assert_parity
 from tiny import FAMILIES, WINDOW
 
 TILES = {"tile_tokens": 16}

@@ -10,11 +10,12 @@ import safetensors.torch
 import torch
 import transformers
 
+import probes
 import reference
 import runs
 import tiny
 import tolerance
-from runs import assert_parity
+from probes import assert_parity
 
 ONE_PACKED_ROW = {
     "packing": True,
@@ -81,7 +82,7 @@ def test_pitfall_6_changing_one_packed_sample_leaves_the_next_as_it_was(model, t
     [second] = tiny.rows([23], tokens=range(50, 100))
 
     def gradient_of_its_tokens(name, rows):
-        _, gradients = runs.loss_and_gradients(model, rows, tmp_path / name, **ONE_PACKED_ROW)
+        _, gradients = probes.loss_and_gradients(model, rows, tmp_path / name, **ONE_PACKED_ROW)
         return gradients["model.embed_tokens.weight"][50:100] * reference.trained_tokens(rows)
 
     alone = gradient_of_its_tokens("alone", [second])

@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+import probes
 import ranks
 import runs
 import tiny
@@ -181,14 +182,14 @@ def test_a_bad_row_is_one_message_with_its_exit_code(job, tmp_path):
 
 
 def test_two_hosts_match_one_device(hosts, model, tmp_path):
-    options = runs.DEFAULTS | runs.probe(model, tiny.rows(), tmp_path / "out", context_parallel=3)
+    options = runs.DEFAULTS | probes.probe(model, tiny.rows(), tmp_path / "out", context_parallel=3)
     options["dataset_name"] = tiny.write_rows(tmp_path / "rows.jsonl", options.pop("dataset"))
     job = ["-m", "longtune", "sft", *runs.words(**options)]
     launchers = [subprocess.Popen([*hosts.torchrun(host, 2 - host), *job]) for host in range(2)]
     assert [launcher.wait(SECONDS_TO_START) for launcher in launchers] == [0, 0]
 
-    loss, gradients = runs.probed(options)
-    expected_loss, expected = runs.loss_and_gradients(model, tiny.rows(), tmp_path / "alone")
+    loss, gradients = probes.probed(options)
+    expected_loss, expected = probes.loss_and_gradients(model, tiny.rows(), tmp_path / "alone")
     assert loss == pytest.approx(expected_loss, abs=tolerance.LOSS)
     tolerance.assert_tensors_close(gradients, expected, tolerance.GRADIENT)
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import longtune
+import probes
 import ranks
 import runs
 import tiny
@@ -61,7 +62,7 @@ def cases(tmp_path_factory):
 @pytest.fixture(scope="module")
 def on_one_device(cases, tmp_path_factory):
     return {
-        name: runs.loss_and_gradients(model, rows, tmp_path_factory.mktemp("alone"), **options)
+        name: probes.loss_and_gradients(model, rows, tmp_path_factory.mktemp("alone"), **options)
         for name, (model, rows, options) in cases.items()
     }
 
@@ -72,7 +73,7 @@ def test_every_mesh_has_the_loss_and_gradients_of_one_device(
 ):
     jobs = {
         (name, mesh): runs.DEFAULTS
-        | runs.probe(model, rows, tmp_path / f"{name} {mesh}", **options)
+        | probes.probe(model, rows, tmp_path / f"{name} {mesh}", **options)
         | {"layout": layout(mesh, tile_tokens=7, row_tokens=97)}
         for name, (model, rows, options) in cases.items()
         for mesh in meshes
@@ -80,7 +81,7 @@ def test_every_mesh_has_the_loss_and_gradients_of_one_device(
     data, context, tensor = meshes[0]
     ranks.run_all(data * context * tensor, tmp_path, jobs.values())
     for (name, mesh), job in jobs.items():
-        loss, gradients = runs.probed(job)
+        loss, gradients = probes.probed(job)
         expected_loss, expected = on_one_device[name]
         assert loss == pytest.approx(expected_loss, abs=tolerance.LOSS), (name, mesh)
         tolerance.assert_tensors_close(gradients, expected, tolerance.GRADIENT)

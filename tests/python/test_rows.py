@@ -168,3 +168,16 @@ def test_a_json_list_is_streamed(tmp_path, indent):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < (tmp_path / "a.json").stat().st_size / 4
+
+
+def test_a_zip_is_of_its_one_files_kind(tmp_path: Path) -> None:
+    with zipfile.ZipFile(tmp_path / "data.zip", "w") as archive:
+        archive.mkdir("folder")
+        archive.writestr("folder/a.jsonl", LINES)
+    assert read(tmp_path / "data.zip") == ROWS
+
+
+def test_no_file_is_both_trained_and_evaluated_on(tmp_path: Path) -> None:
+    (tmp_path / "train_eval.txt").write_text("both")
+    with pytest.raises(InputError, match="named for train and test"):
+        read(tmp_path)

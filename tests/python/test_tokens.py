@@ -12,9 +12,11 @@ import tokenizers
 import transformers
 import trl
 
+import tiny
 from longtune.errors import InputError
 from longtune.rows import open_split
-from longtune.tokens import NO_LOSS, Encoder, load_tokenizer
+from longtune.tokenizer import load_tokenizer
+from longtune.tokens import NO_LOSS, Encoder
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "chat.jsonl"
 MARKS = "<|im_start|> <|im_end|> <|start_header_id|> <|end_header_id|> <|eot_id|> <|eom_id|>"
@@ -63,7 +65,7 @@ def make_tokenizer(template: str | None = None) -> Any:
 
 
 def make_encoder(tokenizer: Any, **options: Any) -> Encoder:
-    defaults = {"text_field": "text", "completion_only_loss": None, "assistant_only_loss": False}
+    defaults = {"text_field": "text", "completion_only_loss": True, "assistant_only_loss": False}
     return Encoder(lambda: tokenizer or pytest.fail("no tokenizer is needed"), **defaults | options)
 
 
@@ -226,7 +228,7 @@ def test_ids_need_no_tokenizer() -> None:
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"question": "a", "output": "b"}, "['question', 'output']. longtune takes 'text'"),
+        ({"question": "a", "output": "b"}, "['question', 'output']. Here longtune takes 'text'"),
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, "'prompt' with 'completion'"),
         ({"text": 7}, "'text' is 7, and must be a string"),
         ({"text": "a\ud800"}, "half a character"),
@@ -305,3 +307,15 @@ def test_a_missing_or_broken_tokenizer_is_named(family: str, tmp_path: Path) -> 
     (tmp_path / "tokenizer.json").write_text('{"version":')
     with pytest.raises(InputError, match="missing or broken"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"instruction": "Add", "input": "1, 2", "output": "3"},
+        {"conversations": [{"from": "human", "value": "Add"}, {"from": "gpt", "value": "3"}]},
+    ],
+)
+def test_a_stray_prompt_does_not_hide_another_tools_row(row: Any) -> None:
+    tokenizer = make_tokenizer(tiny.CHAT_TEMPLATE)
+    assert encode(tokenizer, row | {"prompt": "Unused"}) == encode(tokenizer, row)

@@ -112,8 +112,7 @@ void CudaKernels::each_call(const AttentionInputs& block, Body body) {
                 std::array{0, static_cast<int32_t>(block.keys.rows())});
   }
   const Span samples{0, std::ssize(boundaries) - 1};
-  for (int64_t part = 0; part < divide_up(samples.size(), flash_samples_a_call); ++part) {
-    const Span some = samples.part(part, flash_samples_a_call);
+  for (const Span some : Parts{samples, flash_samples_a_call}) {
     const std::span<const int32_t> theirs = boundaries.subspan(some.begin, some.size() + 1);
     call(theirs, theirs);
   }

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <vector>
 
 #include "backend/cuda/fused_kernels.h"
 #include "backend/cuda_driver.h"

@@ -51,8 +51,6 @@ fused::Matrix readable(Tensor tensor) {
   return tensor.dtype() == DType::float16 ? matrix_of(tensor, DType::float16) : writable(tensor);
 }
 
-Tensor as_one_row(Tensor tensor) { return tensor.reshaped(1, tensor.size()); }
-
 int power_of_two_for(int64_t count, int most) {
   return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::min<int64_t>(count, most))));
 }
@@ -81,7 +79,7 @@ fused::RmsNorm norm_arguments(Tensor out, Tensor x, Tensor weight, double epsilo
 
 fused::RunningMean running_mean_of(Tensor moment, double beta, const Update& update) {
   const double bias = update.rule == Rule::adamw ? 1 - std::pow(beta, update.step) : 1;
-  return {wide(as_one_row(moment)), static_cast<float>(beta), static_cast<float>(1 - beta),
+  return {wide(moment.flat()), static_cast<float>(beta), static_cast<float>(1 - beta),
           static_cast<float>(1 / bias)};
 }
 
@@ -156,7 +154,7 @@ void FusedKernels::add_squares(Tensor total, Tensor in) {
   const int64_t part_width =
       round_up(divide_up(in.size(), enough_blocks), 2 * block_threads * fused::pack_size);
   const Tensor partial = partial_sums(divide_up(in.size(), part_width), 1);
-  start(partial.rows(), fused::SumSquares{wide(partial), wide(as_one_row(in)), part_width});
+  start(partial.rows(), fused::SumSquares{wide(partial), wide(in.flat()), part_width});
   sum_columns(total, partial, Write::add);
 }
 
@@ -278,8 +276,7 @@ void FusedKernels::decode_attention(Tensor out, AttentionInputs cache, std::span
   constexpr int64_t keys_a_part = 128;
   const int64_t partial_width = round_up(cache.head_dim + 1, fused::pack_size);
   const int64_t most_blocks = workspace_bytes / (partial_width * size_of(DType::float32));
-  for (int64_t turn = 0; turn < divide_up(out.rows(), fused::sequences_a_launch); ++turn) {
-    const Span rows = Span{0, out.rows()}.part(turn, fused::sequences_a_launch);
+  for (const Span rows : Parts{{0, out.rows()}, fused::sequences_a_launch}) {
     const fused::Runs heads = runs_of(out.slice(rows), cache.head_dim);
     fused::DecodeAttention call{
         .out = writable(out.slice(rows)),
@@ -304,9 +301,9 @@ void FusedKernels::decode_attention(Tensor out, AttentionInputs cache, std::span
 
 void FusedKernels::optimize(Tensor weights, Moments moments, Tensor gradients, Update update) {
   if (is_plain("optimize")) return TorchKernels::optimize(weights, moments, gradients, update);
-  start(blocks_for(as_one_row(weights)),
-        fused::Optimize{.weights = wide(as_one_row(weights)),
-                        .gradients = wide(as_one_row(gradients)),
+  start(blocks_for(weights.flat()),
+        fused::Optimize{.weights = wide(weights.flat()),
+                        .gradients = wide(gradients.flat()),
                         .mean = running_mean_of(moments.mean, update.beta1, update),
                         .square = running_mean_of(moments.square, update.beta2, update),
                         .gradient_scale = static_cast<float>(update.gradient_scale),

@@ -113,8 +113,7 @@ void TorchKernels::decode_attention(Tensor out, AttentionInputs cache, std::span
     const at::Tensor query = heads(cache.queries.slice({row, row + 1})).transpose(1, 2);
     at::Tensor values = query.new_zeros(query.sizes());
     at::Tensor before = query.new_full({1}, -std::numeric_limits<double>::infinity());
-    for (int64_t part = 0; part < divide_up(seen[row].size(), plain_decode_keys); ++part) {
-      const Span keys = seen[row].part(part, plain_decode_keys);
+    for (const Span keys : Parts{seen[row], plain_decode_keys}) {
       const at::Tensor scores = masked_scores(query, heads(cache.keys.slice(keys)), {});
       const at::Tensor after = before.logaddexp(scores.logsumexp(-1, /*keepdim=*/true));
       values = (before - after).exp() * values +

@@ -49,8 +49,6 @@ class TorchKernels : public Kernels {
   virtual void merge_attention(AttentionOutputs merged, Tensor values, Tensor log_sum_exp);
 
  protected:
-  c10::Device device() const { return device_; }
-
   // Exactly the tensor's own elements, so that no operator can reach its neighbours.
   at::Tensor view(Tensor tensor) const;
 

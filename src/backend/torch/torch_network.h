@@ -9,7 +9,7 @@ namespace longtune {
 
 // Both take the name under which a process group is registered with c10d.
 
-// Device tensors go through the group's back end for CUDA, on the GPU of the rank's local index, if
+// Device tensors go through the group's back end for CUDA, on the GPU `card`, if
 // it has one. All others go through its back end for the CPU.
 std::unique_ptr<Network> make_torch_network(const std::string& group, Rank rank, int card = 0);
 

@@ -3,9 +3,9 @@
 #include <cmath>
 
 #include "backend/cpu/cpu_backend.h"
-#include "backend/deferring.h"
 #include "backend/flash_limits.h"
 #include "cuda/on_stand_in.h"
+#include "engine/deferring.h"
 #include "engine/tiny.h"
 #include "plan/reserve.h"
 

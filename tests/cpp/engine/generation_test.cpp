@@ -3,8 +3,8 @@
 #include <map>
 
 #include "backend/cpu/cpu_backend.h"
-#include "backend/deferring.h"
 #include "core/random.h"
+#include "engine/deferring.h"
 #include "engine/threads.h"
 #include "engine/tiny.h"
 #include "generate/batcher.h"

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "backend/cpu/cpu_backend.h"
-#include "backend/deferring.h"
+#include "engine/deferring.h"
 #include "engine/draws.h"
 #include "engine/threads.h"
 #include "engine/tiny.h"

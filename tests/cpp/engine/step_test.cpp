@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "backend/cpu/cpu_backend.h"
-#include "backend/deferring.h"
+#include "engine/deferring.h"
 #include "engine/draws.h"
 #include "engine/tiny.h"
 #include "plan/layout_choice.h"

@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "backend/cpu/cpu_backend.h"
-#include "backend/deferring.h"
+#include "engine/deferring.h"
 #include "engine/draws.h"
 #include "longtune/error.h"
 

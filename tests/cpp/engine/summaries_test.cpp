@@ -1,7 +1,7 @@
 #include <gtest/gtest.h>
 
 #include "backend/cpu/cpu_backend.h"
-#include "backend/deferring.h"
+#include "engine/deferring.h"
 #include "engine/threads.h"
 #include "engine/tiny.h"
 

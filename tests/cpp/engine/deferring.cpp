@@ -1,4 +1,4 @@
-#include "backend/deferring.h"
+#include "engine/deferring.h"
 
 #include <algorithm>
 #include <cstring>

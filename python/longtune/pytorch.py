@@ -1,0 +1,30 @@
+"""What the engine needs to know of the installed PyTorch."""
+
+import importlib.util
+import runpy
+from pathlib import Path
+
+from longtune import _engine
+from longtune.errors import MachineError
+
+
+def backend_library() -> Path:
+    """Loads LibTorch, which that library needs."""
+    import torch
+
+    from longtune._build import TORCH_VERSION
+
+    if torch.__version__.split(".")[:2] != TORCH_VERSION.split(".")[:2]:
+        raise MachineError(
+            f"longtune was built for PyTorch {TORCH_VERSION}, and {torch.__version__} is "
+            "installed. Install longtune again, with pip's --no-build-isolation."
+        )
+    return Path(_engine.__file__).with_name("liblongtune_torch.so")
+
+
+def cuda_release() -> str | None:
+    """Importing PyTorch would take seconds."""
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        return None
+    return runpy.run_path(str(Path(spec.origin).with_name("version.py"))).get("cuda") or ""

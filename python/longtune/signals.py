@@ -1,0 +1,50 @@
+"""Handles signals for a time, and then puts back what was there."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from longtune.errors import StoppedError
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+INTERRUPTED = 128 + signal.SIGINT
+
+
+class Handlers:
+    """Does nothing off the main thread, where Python allows none."""
+
+    def __init__(self) -> None:
+        self._before: dict[int, Any] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._before)
+
+    def remember(self, numbers: Iterable[int]) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._before = {number: signal.getsignal(number) for number in numbers} | self._before
+
+    def set(self, numbers: tuple[int, ...], handler: Callable[..., object]) -> None:
+        self.remember(numbers)
+        for number in self._before.keys() & numbers:
+            signal.signal(number, handler)
+
+    def restore(self) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+
+@contextlib.contextmanager
+def stopping_at_once() -> Iterator[None]:
+    """For a time in which there is no work to save."""
+
+    def stop(*_: object) -> None:
+        raise StoppedError("Stopped while the data was read.")
+
+    handlers = Handlers()
+    handlers.set((signal.SIGTERM, signal.SIGUSR1), stop)
+    try:
+        yield
+    finally:
+        handlers.restore()

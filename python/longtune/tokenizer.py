@@ -1,0 +1,123 @@
+"""Loads, uses and saves a model's tokenizer."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from longtune.errors import InputError, MachineError, one_line
+
+Tokenizer = Any  # Transformers is slow to import, and its base class differs between versions.
+
+FILE_ENDINGS = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
+_CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(folder.glob("tokenizer*")) or any(folder.glob("vocab.*"))
+
+
+def load_tokenizer(
+    folder: str, *, eos_token: str | None, chat_template_path: str | None, trust_remote_code: bool
+) -> Tokenizer:
+    """The model's own tokenizer, with another EOS or chat template if asked. No token is added."""
+    tokenizer = _from_pretrained(folder, trust_remote_code)
+    if chat_template_path is not None:
+        _replace_template(tokenizer, chat_template_path, trust_remote_code)
+    if eos_token is not None:
+        if eos_token not in tokenizer.get_vocab():
+            raise InputError(
+                f"--eos_token {eos_token!r} is not in the vocabulary of {folder}. "
+                f"Choose a token that is, such as {tokenizer.eos_token!r}."
+            )
+        tokenizer.eos_token = eos_token
+    return tokenizer
+
+
+def _from_pretrained(name: str, trust_remote_code: bool) -> Tokenizer:
+    import transformers
+
+    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            name, trust_remote_code=trust_remote_code
+        )
+        # Given only config.json, Transformers makes up a tokenizer that drops all text.
+        if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
+            raise ValueError("it has no vocabulary")
+    except Exception as error:  # The tokenizers library raises plain Exceptions.
+        if "trust_remote_code" in str(error) and not trust_remote_code:
+            raise InputError(
+                f"The tokenizer of {name} is defined by its own code. If you have read and trust "
+                "that, add --trust_remote_code."
+            ) from error
+        raise InputError(
+            f"The tokenizer of {name} is missing or broken ({one_line(error)}). "
+            "Check the name, and that tokenizer.json and tokenizer_config.json are there and whole."
+        ) from error
+    if type(tokenizer).__name__ == "QWenTokenizer":  # Only its model's code knows these.
+        tokenizer.chat_template = tokenizer.chat_template or _CHATML
+        tokenizer.eos_token = tokenizer.eos_token or "<|endoftext|>"
+    return tokenizer
+
+
+def _replace_template(tokenizer: Tokenizer, name: str, trust_remote_code: bool) -> None:
+    option = f"--chat_template_path {name}"
+    if os.path.isfile(name) or name.endswith((".jinja", ".j2")):
+        try:
+            tokenizer.chat_template = Path(name).read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"{option} cannot be read as a UTF-8 file: {error}.") from error
+        return
+    source = _from_pretrained(name, trust_remote_code)
+    if not source.chat_template:
+        raise InputError(f"{option} has no chat template. Name a chat model or a Jinja file.")
+    if source.eos_token not in tokenizer.get_vocab():
+        raise InputError(
+            f"{option} ends its turns with {source.eos_token!r}, which the model's vocabulary "
+            "lacks, and longtune adds no tokens. Choose a template made for this vocabulary."
+        )
+    tokenizer.chat_template, tokenizer.eos_token = source.chat_template, source.eos_token
+
+
+def tokenize(tokenizer: Tokenizer, text: str, *, special_tokens: bool) -> list[int]:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{text[error.start]!r} is half a character. Remove it.") from None
+    return list(tokenizer(text, add_special_tokens=special_tokens)["input_ids"])
+
+
+def decode(tokenizer: Tokenizer, ids: list[int], after: list[int] | None = None) -> str:
+    """Some tokenizers drop a text's first space, so a continuation needs the tokens before it."""
+    before, whole = (
+        tokenizer.decode(some, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        for some in (after or [], (after or []) + ids)
+    )
+    return str(whole[len(before) :]) if whole.startswith(before) else decode(tokenizer, ids)
+
+
+def require_template(tokenizer: Tokenizer) -> None:
+    if not tokenizer.chat_template:
+        raise InputError("the model has no chat template. Give one with --chat_template_path.")
+
+
+def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+    """Generation from the folder then stops at its EOS."""
+    try:
+        tokenizer.save_pretrained(folder)
+        _stop_generation_at(tokenizer.eos_token_id, folder)
+    except OSError as error:
+        raise MachineError(f"Cannot save the tokenizer in {folder}: {error}.") from error
+
+
+def _stop_generation_at(token: int, folder: Path) -> None:
+    path = folder / "generation_config.json"
+    config = json.loads(path.read_bytes()) if path.exists() else {}
+    known = config.get("eos_token_id")
+    stops = known if isinstance(known, list) else [known]
+    config["eos_token_id"] = [stop for stop in dict.fromkeys([token, *stops]) if stop is not None]
+    path.write_text(json.dumps(config, indent=2))
