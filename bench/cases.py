@@ -31,6 +31,7 @@ class Case:
     command: str = "sft"
     lora: bool = True
     peer_checkpoints: bool = False
+    ranks: int = 1
 
     def rows(self, model: Model) -> list[dict[str, list[int]]]:
         if self.length:

@@ -31,7 +31,7 @@ AGAINST_PEERS = {
 }
 AGAINST_ITSELF = ["ranks", "offload", "planner", "start"]
 PEERS = ["transformers", "transformers-compiled", "trl", "trl-compiled"]
-KERNEL_BENCH = Path(__file__).parents[1] / "build" / "release" / "kernel_bench"
+ROOT = Path(__file__).parents[1]
 INTERPRETER_BYTES = 64 * MIB
 
 Runner = Callable[[], Turn]
@@ -40,85 +40,69 @@ Runner = Callable[[], Turn]
 def peers_turn(name: str, threads: int, *job: Any) -> Turn:
     import torch
 
-    import rivals
+    import peer_turns
 
     torch.set_num_threads(threads)
     library, _, compiled = name.partition("-")
     options = {} if library == "fsdp" else {"compiles": bool(compiled)}
-    turn: Turn = getattr(rivals, f"{library}_turn")(*job, **options)
+    turn: Turn = getattr(peer_turns, f"{library}_turn")(*job, **options)
     return turn
+
+
+def peak_flops(threads: int) -> float:
+    said = subprocess.check_output([ROOT / "build/release/kernel_bench", str(threads), "1", "none"])
+    return 1e9 * float(re.findall(rb"peak (\d+)", said)[0])
+
+
+def seconds_to_start(output: Path) -> float:
+    """Of the README's command with one step, less that step."""
+    words = [sys.executable, "-m", "longtune", "sft", "--use_peft", "--max_steps=1"]
+    words += ["--model_name_or_path=HuggingFaceTB/SmolLM2-135M-Instruct", "--overwrite_output_dir"]
+    words += [f"--dataset_name={ROOT}/examples/chat.jsonl", f"--output_dir={output}"]
+    began = time.perf_counter()
+    subprocess.run(words, check=True, stdout=subprocess.DEVNULL)
+    seconds = time.perf_counter() - began
+    return seconds - float(json.loads((output / "metrics.jsonl").read_text())["seconds"])
 
 
 class Bench:
     def __init__(self, model: workload.Model, options: argparse.Namespace) -> None:
         self._model, self._options = model, options
-        said = subprocess.check_output(
-            [KERNEL_BENCH, str(options.threads), "1", "nothing"], text=True
-        )
-        self._peak = 1e9 * float(re.findall(r"peak (\d+)", said)[0])
-        print(f"{options.threads} threads, with a peak of {self._peak / 1e9:.0f} GFLOP/s")
 
     def against_peers(self, case: Case) -> None:
         peers = {name: self._peer(name, case) for name in self._options.peers}
         name, first = self._fastest(peers, case)
-        half = {"device_memory": first.peak_bytes // 2 - INTERPRETER_BYTES}
+        half = {"device_memory": first.peak_bytes // 2 - INTERPRETER_BYTES, "offload": "none"}
         ours = self._ours(case, **half if case.peer_checkpoints else {})
         self._compare(case, {"longtune": ours, name: peers[name]}, first)
 
     def ranks(self) -> None:
-        case = Case("Two ranks: one sample of 8,192 tokens, against two of 4,096", 8192)
-        print(f"\n{case.title}", flush=True)
-        theirs = self._peer("fsdp", Case("", 4096, peer_checkpoints=True))
-        first = theirs()
-        ours = self._ours(
-            case, devices=2, context_parallel=2, threads=1, layout={"keep": "attention"}
-        )
-        self._compare(case, {"longtune": ours, "FSDP2": theirs}, first)
+        """Both compute each layer's row-wise work twice. Their attention differs in length."""
+        case = Case("Two ranks: one sample of 8,192 tokens, against two of 4,096", 8192, ranks=2)
+        theirs = {"FSDP2": self._peer("fsdp", Case("", 4096, peer_checkpoints=True))}
+        _, first = self._fastest(theirs, case)
+        ours = self._ours(case, devices=2, threads=1, layout={"context": 2, "keep": "attention"})
+        self._compare(case, {"longtune": ours} | theirs, first)
 
     def offload(self) -> None:
         case = Case("LoRA, 2,048 tokens, everything on the host", 2048)
-        _, first = self._fastest(
-            {"on the device": (here := self._ours(case, offload="none"))}, case
-        )
-        self._compare(
-            case,
-            {"on the host": self._ours(case, layout={"homes": "host"}), "on the device": here},
-            first,
-        )
+        here = {"on the device": self._ours(case, offload="none")}
+        _, first = self._fastest(here, case)
+        away = {"on the host": self._ours(case, layout={"homes": "host"})}
+        self._compare(case, away | here, first)
 
     def planner(self) -> None:
         case = Case("LoRA, 2,048 tokens, the planner's layout against the best one tried", 2048)
-        layouts = [
-            {"tile_tokens": tile, "keep": keep}
-            for tile in (256, 512, 2048)
-            for keep in ("all", "attention")
-        ]
+        layouts = [{"tile_tokens": tile, "keep": "all"} for tile in (128, 256, 512, 1024, 2048)]
+        layouts += [{"keep": "attention"}, {"keep": "input"}]
         tried = {json.dumps(layout): self._ours(case, layout=layout) for layout in layouts}
         name, first = self._fastest(tried, case)
         self._compare(case, {"planned": self._ours(case), name: tried[name]}, first)
 
     def start(self) -> None:
         with tempfile.TemporaryDirectory() as folder:
-            data = Path(__file__).parents[1] / "examples" / "chat.jsonl"
-            words = [
-                sys.executable,
-                "-m",
-                "longtune",
-                "sft",
-                f"--dataset_name={data}",
-                "--use_peft",
-            ]
-            words += ["--model_name_or_path=HuggingFaceTB/SmolLM2-135M-Instruct", "--max_steps=1"]
-            words += [f"--output_dir={folder}", "--overwrite_output_dir", "--save_strategy=no"]
-            seconds = []
-            for _ in range(1 + self._options.rounds):
-                began = time.perf_counter()
-                subprocess.run(words, check=True, stdout=subprocess.DEVNULL)
-                step = json.loads(Path(folder, "metrics.jsonl").read_text())["seconds"]
-                seconds.append(time.perf_counter() - began - step)
-        print(
-            f"\nA whole run less its one step, tokens cached: {statistics.median(seconds[1:]):.1f} s"
-        )
+            _, *cached = (seconds_to_start(Path(folder)) for _ in range(1 + self._options.rounds))
+        print(f"\nA whole run less its one step, tokens cached: {statistics.median(cached):.1f} s")
 
     def _ours(self, case: Case, **options: Any) -> Runner:
         settings = {"threads": self._options.threads} | options
@@ -126,9 +110,8 @@ class Bench:
         return lambda: workload.in_fresh_process(turn)
 
     def _peer(self, name: str, case: Case) -> Runner:
-        turn = functools.partial(
-            peers_turn, name, self._options.threads, self._model, case, self._options.steps
-        )
+        job = self._model, case, self._options.steps
+        turn = functools.partial(peers_turn, name, self._options.threads, *job)
         return lambda: workload.in_fresh_process(turn, KEEP_FREED_PAGES)
 
     def _fastest(self, runners: Mapping[str, Runner], case: Case) -> tuple[str, Turn]:
@@ -136,33 +119,34 @@ class Bench:
         turns = {}
         for name, runner in runners.items():
             turns[name] = runner()
-            print(
-                f"  tried {name}: {case.tokens(self._model) / turns[name].seconds:.1f} tokens/s",
-                flush=True,
-            )
+            speed = case.tokens(self._model) / turns[name].seconds
+            print(f"  tried {name}: {speed:.1f} tokens/s", flush=True)
         return min(turns.items(), key=lambda item: item[1].seconds)
 
     def _compare(self, case: Case, runners: Mapping[str, Runner], others_first: Turn) -> None:
         """The second of the two has had its first turn. Who goes first then alternates."""
         ours, other = runners
         turns = {ours: [runners[ours]()], other: [others_first]}
+        peaks = [peak_flops(self._options.threads)]
         for number in range(1, self._options.rounds):
             for name in (ours, other) if number % 2 else (other, ours):
                 turns[name].append(runners[name]())
-        tokens = case.tokens(self._model)
+            peaks.append(peak_flops(self._options.threads))
         for name, some in turns.items():
-            seconds = statistics.median(turn.seconds for turn in some)
-            peak = max(turn.peak_bytes for turn in some)
-            share = f"{case.operations(self._model) / seconds / self._peak:.0%} of peak, " * (
-                name != "FSDP2"
-            )
-            print(
-                f"  {name}: {tokens / seconds:.1f} tokens/s, {share}{peak / MIB:,.0f} MiB a process ({peak / KIB / tokens:,.0f} KiB a token)"
-            )
+            print(f"  {name}: {self._summary(case, some, statistics.median(peaks))}")
         ratios = [b.seconds / a.seconds for a, b in zip(turns[ours], turns[other], strict=True)]
-        print(
-            f"  ratio {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
-            flush=True,
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+        print(f"  ratio {statistics.median(ratios):.2f} ({spread})", flush=True)
+
+    def _summary(self, case: Case, turns: list[Turn], peak: float) -> str:
+        tokens = case.tokens(self._model)
+        seconds = statistics.median(turn.seconds for turn in turns)
+        memory = case.ranks * max(turn.peak_bytes for turn in turns)
+        share = case.operations(self._model) / seconds / peak
+        return (
+            f"{tokens / seconds:.1f} tokens/s, "
+            + (f"{share:.0%} of {peak / 1e9:.0f} GFLOP/s, " if case.ranks == 1 else "")
+            + f"{memory / MIB:,.0f} MiB ({memory / KIB / tokens:,.0f} KiB a token)"
         )
 
 

@@ -1,16 +1,17 @@
 // Prints the CPU back end's speed on SmolLM2-135M's shapes, as a share of the processor's own
-// float32 multiply-add peak. Each figure is the best of many short runs.
+// float32 multiply-add peak. That varies from moment to moment on a shared host, so each run of a
+// kernel is followed by as long a run at the peak, and the share is the median over these pairs.
 //
-//     kernel_bench [threads = 2] [tokens = 512] [part of a name]
+//     kernel_bench [threads = 2] [tokens in a tile = 1024] [part of a name]
 
 #define HWY_TARGET_INCLUDE "../bench/kernels.cpp"  // from src/
 #include "backend/cpu/each_target.h"
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <chrono>
 #include <functional>
-#include <limits>
 #include <string>
 #include <vector>
 
@@ -24,7 +25,7 @@ namespace longtune::cpu::HWY_NAMESPACE {
 
 // Keeps the multiply-add units full from registers alone, and returns the operations done.
 double saturate() {
-  constexpr int64_t rounds = 1 << 18;
+  constexpr int64_t rounds = 1 << 15;
   volatile float opaque = 0.5F;
   constexpr int64_t chains = 12;
   Registers<chains> sums;
@@ -52,38 +53,50 @@ constexpr int64_t key_width = 192;
 constexpr int64_t head_dim = 64;
 constexpr int64_t mlp_width = 1536;
 constexpr int64_t vocabulary = 49152;
+constexpr int64_t lora_rank = 16;
+constexpr int64_t sample_tokens = 8192;
 
-double best_seconds(const std::function<void()>& work) {
-  using Clock = std::chrono::steady_clock;
-  const auto deadline = Clock::now() + std::chrono::milliseconds{200};
-  std::chrono::duration<double> best{std::numeric_limits<double>::infinity()};
-  for (int runs = 0; runs < 3 || Clock::now() < deadline; ++runs) {
-    const auto start = Clock::now();
-    work();
-    best = std::min<std::chrono::duration<double>>(best, Clock::now() - start);
+double seconds_of(const std::function<void()>& work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double>{std::chrono::steady_clock::now() - start}.count();
+}
+
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
+
+class Peak {
+ public:
+  explicit Peak(int threads) : pool_(threads), operations_(HWY_DYNAMIC_DISPATCH(saturate)()) {}
+
+  // Operations a second, sustained for about so many.
+  double flops(double operations) {
+    const int64_t tasks =
+        round_up(1 + static_cast<int64_t>(operations / operations_), pool_.threads());
+    return static_cast<double>(tasks) * operations_ / seconds_of([&] {
+             pool_.run(tasks, [](int64_t, int) { HWY_DYNAMIC_DISPATCH(saturate)(); });
+           });
   }
-  return best.count();
-}
 
-double peak_flops(int threads) {
-  ThreadPool pool{threads};
-  const double operations = threads * HWY_DYNAMIC_DISPATCH(saturate)();
-  return operations / best_seconds([&] {
-           pool.run(threads, [](int64_t, int) { HWY_DYNAMIC_DISPATCH(saturate)(); });
-         });
-}
+ private:
+  ThreadPool pool_;
+  double operations_;  // of one task
+};
 
 class Bench {
  public:
   Bench(int threads, int64_t tokens, std::string filter)
       : tokens_(tokens),
         filter_(std::move(filter)),
-        peak_(peak_flops(threads)),
+        peak_(threads),
         backend_(make_cpu_backend(threads)),
         kernels_(backend_->kernels()),
         workspace_(backend_->allocate(Space::device, backend_->traits().workspace_bytes)) {
     backend_->set_workspace({Space::device, workspace_.address, DType::byte, 1, workspace_.bytes});
-    fmt::print("{} threads, {} tokens, peak {:.0f} GFLOP/s\n", threads, tokens, peak_ / 1e9);
+    fmt::print("{} threads, {} tokens, peak {:.0f} GFLOP/s\n", threads, tokens,
+               peak_.flops(threads * 1e11) / 1e9);
   }
 
   // The three products of a linear layer.
@@ -106,19 +119,38 @@ class Bench {
     buffers_.clear();
   }
 
-  // Only the scores that the mask lets through count as work.
-  void attention(const std::string& title, Mask mask, int64_t scores) {
+  // One causal sample, a block at a time. Only the scores that the mask lets through count as work.
+  void attention() {
+    const std::string title = fmt::format("attention {} tokens", sample_tokens);
     if (title.find(filter_) == std::string::npos) return;
-    const auto queries = [&] { return random(tokens_, hidden); };
-    const auto keys = [&] { return random(tokens_, key_width); };
-    const AttentionInputs block{queries(), keys(), keys(), head_dim, mask};
-    const AttentionOutputs merged{queries(), random(tokens_, hidden / head_dim)};
-    const AttentionGradients gradients{queries(), keys(), keys()};
+    const auto queries = [&] { return random(sample_tokens, hidden); };
+    const auto keys = [&] { return random(sample_tokens, key_width); };
+    const AttentionInputs all{queries(), keys(), keys()};
+    const AttentionOutputs merged{queries(), random(sample_tokens, hidden / head_dim)};
+    const AttentionGradients sums{queries(), keys(), keys()};
     const Tensor d_values = queries();
-    const int64_t product = 2 * scores * hidden;
-    report(title + ": forward", 2 * product, [&] { kernels_.attention(merged, block); });
-    report(title + ": backward", 5 * product,
-           [&] { kernels_.attention_backward(gradients, d_values, merged, block); });
+    const auto each_block = [&](const auto& body) {
+      for (const Span rows : Parts{{0, sample_tokens}, tokens_}) {
+        for (const Span seen : Parts{{0, rows.end}, tokens_}) {
+          body(
+              rows, seen,
+              AttentionOutputs{merged.values.slice(rows), merged.log_sum_exp.slice(rows)},
+              AttentionInputs{all.queries.slice(rows), all.keys.slice(seen), all.values.slice(seen),
+                              head_dim, seen == rows ? Mask{.right = 0} : Mask{}});
+        }
+      }
+    };
+    const int64_t product = sample_tokens * (sample_tokens + 1) * hidden;
+    report(title + ": forward", 2 * product, [&] {
+      each_block([&](Span, Span, auto outputs, auto block) { kernels_.attention(outputs, block); });
+    });
+    report(title + ": backward", 5 * product, [&] {
+      each_block([&](Span rows, Span seen, auto outputs, auto block) {
+        kernels_.attention_backward(
+            {sums.queries.slice(rows), sums.keys.slice(seen), sums.values.slice(seen)},
+            d_values.slice(rows), outputs, block);
+      });
+    });
     buffers_.clear();
   }
 
@@ -136,17 +168,24 @@ class Bench {
     return narrow;
   }
 
-  void report(const std::string& title, int64_t operations,
-              const std::function<void()>& work) const {
-    const double seconds = best_seconds(work);
-    const double flops = static_cast<double>(operations) / seconds;
-    fmt::print("{:<40}{:9.3f} ms{:7.1f} GFLOP/s{:4.0f}%\n", title, seconds * 1e3, flops / 1e9,
-               100 * flops / peak_);
+  void report(const std::string& title, int64_t count, const std::function<void()>& work) {
+    constexpr size_t fewest_runs = 3;
+    const auto operations = static_cast<double>(count);
+    std::vector<double> speeds;
+    std::vector<double> shares;
+    for (double spent = 0; speeds.size() < fewest_runs || spent < 0.5;) {
+      const double seconds = seconds_of(work);
+      speeds.push_back(operations / seconds);
+      shares.push_back(speeds.back() / peak_.flops(operations));
+      spent += seconds;
+    }
+    fmt::print("{:<40}{:7.1f} GFLOP/s{:4.0f}%\n", title, median(speeds) / 1e9,
+               100 * median(shares));
   }
 
   int64_t tokens_;
   std::string filter_;
-  double peak_;
+  Peak peak_;
   std::unique_ptr<Backend> backend_;
   Kernels& kernels_;
   Memory workspace_;
@@ -156,24 +195,22 @@ class Bench {
 void run(int threads, int64_t tokens, const std::string& filter) {
   Bench bench{threads, tokens, filter};
   for (const DType dtype : {DType::float32, DType::bfloat16}) {
-    bench.linear("layer qkv", hidden, hidden + 2 * key_width, dtype);
-    bench.linear("layer gate_up", hidden, 2 * mlp_width, dtype);
+    bench.linear("layer q, o", hidden, hidden, dtype);
+    bench.linear("layer k, v", hidden, key_width, dtype);
+    bench.linear("layer gate, up", hidden, mlp_width, dtype);
     bench.linear("layer down", mlp_width, hidden, dtype);
     bench.linear("head", hidden, vocabulary, dtype);
   }
-  for (const int64_t rank : {8, 16}) {
-    bench.linear("lora A", hidden, rank, DType::float32);
-    bench.linear("lora B", rank, mlp_width, DType::float32);
-  }
-  bench.attention("attention full", {}, tokens * tokens);
-  bench.attention("attention causal", {.right = 0}, tokens * (tokens + 1) / 2);
+  bench.linear("lora A", hidden, lora_rank, DType::float32);
+  bench.linear("lora B", lora_rank, hidden, DType::float32);
+  bench.attention();
 }
 
 }  // namespace
 }  // namespace longtune::cpu
 
 int main(int argc, char** argv) try {
-  longtune::cpu::run(argc > 1 ? std::stoi(argv[1]) : 2, argc > 2 ? std::stoll(argv[2]) : 512,
+  longtune::cpu::run(argc > 1 ? std::stoi(argv[1]) : 2, argc > 2 ? std::stoll(argv[2]) : 1024,
                      argc > 3 ? argv[3] : "");
 } catch (const std::exception& error) {
   fmt::print(stderr, "{}\nUsage: kernel_bench [threads] [tokens] [part of a name]\n", error.what());

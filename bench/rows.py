@@ -26,13 +26,13 @@ def write_rows(path: Path, count: int) -> None:
 
 
 def start(data: Path) -> tuple[float, int]:
-    """The processor seconds until there is a plan for the data, and the peak bytes."""
+    """The seconds until there is a plan for the data, and the process's peak bytes."""
     import longtune
 
-    began = time.process_time()
+    began = time.perf_counter()
     longtune.plan(model_name_or_path=MODEL, dataset_name=data, use_peft=True)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * workload.KIB
-    return time.process_time() - began, peak
+    return time.perf_counter() - began, peak
 
 
 def main() -> None:

@@ -33,11 +33,12 @@ HostBackend::~HostBackend() {
 
 Event HostBackend::copy(Tensor to, Tensor from) {
   ensure(to.dtype() == from.dtype() && to.size() == from.size(), "a copy keeps its type and size");
-  const auto task = [to = to.flat(), from = from.flat()] { convert_on_host(to, from); };
-  if (done_ < started_) return run_on_host(task);
-  task();
+  if (done_ < started_) return run_on_host([to, from] { convert_on_host(to.flat(), from.flat()); });
+  copy_now(to.flat(), from.flat());
   return {};
 }
+
+void HostBackend::copy_now(Tensor to, Tensor from) { convert_on_host(to, from); }
 
 Event HostBackend::run_on_host(std::function<void()> task) {
   if (!server_.joinable()) server_ = std::thread{[this] { serve(); }};

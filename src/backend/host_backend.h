@@ -27,6 +27,8 @@ class HostBackend : public Backend {
   void finish() override { wait({started_}); }
 
  private:
+  // On the thread that calls the kernels, between flat tensors.
+  virtual void copy_now(Tensor to, Tensor from);
   void serve();
 
   std::mutex mutex_;

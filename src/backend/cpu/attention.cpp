@@ -137,10 +137,12 @@ struct BackwardArguments {
   AttentionOutputs merged;
 };
 
-// Adds the gradients that flow between one head of up to `step` queries and the keys it is shown.
+// Adds the gradients that flow between one head of up to `query_step` queries and the keys it is
+// shown.
 class Backward {
  public:
-  static constexpr int64_t step = 64;
+  static constexpr int64_t query_step = 128;
+  static constexpr int64_t key_step = 16 * patch_rows;
 
   Backward(const AttentionBlock& block, const BackwardArguments& arguments, int64_t head,
            Span queries, Scratch scratch)
@@ -148,13 +150,13 @@ class Backward {
     const int64_t width = round_up(block.head_dim(), panel_width);
     const Tensor query_rows = block.slice(block.inputs().queries, queries, head);
     const Tensor d_output_rows = block.slice(arguments.d_values, queries, head);
-    query_rows_ = pack(scratch.take(step, width), query_rows);
-    query_columns_ = pack(scratch.take(width, step), transposed(query_rows));
-    d_output_rows_ = pack(scratch.take(step, width), d_output_rows);
-    d_output_columns_ = pack(scratch.take(width, step), transposed(d_output_rows));
-    buffer_ = scratch.take(step, width);
-    weights_ = scratch.take(step, step);
-    d_scores_ = scratch.take(step, step);
+    query_rows_ = pack(scratch.take(query_step, width), query_rows);
+    query_columns_ = pack(scratch.take(width, query_step), transposed(query_rows));
+    d_output_rows_ = pack(scratch.take(query_step, width), d_output_rows);
+    d_output_columns_ = pack(scratch.take(width, query_step), transposed(d_output_rows));
+    buffer_ = scratch.take(key_step, width);
+    weights_ = scratch.take(key_step, query_step);
+    d_scores_ = scratch.take(key_step, query_step);
 
     const Tensor output_rows = block.slice(arguments.merged.values, queries, head);
     for (int64_t i = 0; i < queries.size(); ++i) {
@@ -167,7 +169,7 @@ class Backward {
     }
   }
 
-  // At most `step` keys.
+  // At most `key_step` keys.
   void add_keys(Span keys) {
     const int64_t key_head = head_ / block_.group_size();
     const float scale = block_.scale();
@@ -202,7 +204,7 @@ class Backward {
     for (int64_t query = 0; query < weights.columns(); query += lanes) {
       const Floats log_sum_exp = load(&log_sum_exp_[query]);
       const Floats mean = load(&mean_d_weights_[query]);
-      for (int64_t at = query; at < weights.rows() * step; at += step) {
+      for (int64_t at = query; at < weights.rows() * query_step; at += query_step) {
         const Floats weight = exponential(load(first_weight + at) - log_sum_exp);
         store(first_weight + at, weight);
         store(first_d_score + at, weight * (load(first_d_score + at) - mean));
@@ -221,8 +223,8 @@ class Backward {
   Tensor buffer_;
   Tensor weights_;
   Tensor d_scores_;
-  std::array<float, step> log_sum_exp_{};
-  std::array<float, step> mean_d_weights_{};  // under the softmax over all of a query's keys
+  std::array<float, query_step> log_sum_exp_{};
+  std::array<float, query_step> mean_d_weights_{};  // under the softmax over all of a query's keys
 };
 
 // Queries and keys are each dealt out in steps, like cards, into equally many hands. That gives
@@ -235,9 +237,10 @@ struct Hands {
 
 void backward_hands(const AttentionBlock& block, const BackwardArguments& arguments, int64_t head,
                     Hands hands, Scratch scratch) {
-  constexpr int64_t step = Backward::step;
-  for (int64_t i = hands.of_queries; i * step < block.queries().end; i += hands.count) {
-    const Span queries = block.queries().part(i, step);
+  constexpr int64_t step = Backward::key_step;
+  for (int64_t i = hands.of_queries; i * Backward::query_step < block.queries().end;
+       i += hands.count) {
+    const Span queries = block.queries().part(i, Backward::query_step);
     const Span seen = block.keys_seen(queries);
     int64_t j = hands.of_keys;
     while ((j + 1) * step <= seen.begin) j += hands.count;
@@ -281,8 +284,8 @@ void VectorKernels::attention_backward(AttentionGradients gradients, Tensor d_va
   const BackwardArguments arguments{gradients, d_values, merged};
   const int64_t threads = workers_.threads_for(checked.multiply_adds());
   const int64_t tokens = std::min(checked.queries().size(), checked.keys().size());
-  const int64_t hands =
-      std::min(threads / std::gcd(threads, checked.key_heads()), divide_up(tokens, Backward::step));
+  const int64_t hands = std::min(threads / std::gcd(threads, checked.key_heads()),
+                                 divide_up(tokens, Backward::query_step));
   const int64_t tasks = checked.key_heads() * hands;
   for (int64_t round = 0; round < hands; ++round) {
     workers_.for_each_task(tasks, threads, [&](int64_t task, Scratch scratch) {

@@ -79,6 +79,12 @@ void transpose_floats(Strided out, Tensor in) {
   }
 }
 
+HWY_INLINE void prefetch(const float* first, int64_t count) {
+  constexpr int64_t line = 16;
+#pragma GCC unroll 4
+  for (int64_t at = 0; at < count; at += line) __builtin_prefetch(first + at);
+}
+
 // What all the patches of one product share.
 struct Terms {
   int64_t depth = 0;
@@ -93,7 +99,7 @@ HWY_INLINE void multiply_patch(Strided out, Strided a, const float* panel, Terms
 #pragma GCC unroll 24
   for (Floats& sum : sums) sum = splat(0);
 #pragma GCC unroll 6
-  for (int64_t row = 0; row < rows; ++row) __builtin_prefetch(out.at(row, 0));
+  for (int64_t row = 0; row < rows; ++row) prefetch(out.at(row, 0), vectors * lanes);
 #pragma GCC unroll 4
   for (int64_t step = 0; step < terms.depth; ++step) {
 #pragma GCC unroll 6

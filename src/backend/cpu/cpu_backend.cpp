@@ -6,6 +6,7 @@
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/vector_kernels-inl.h"
 #include "backend/host_backend.h"
+#include "core/convert.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace longtune::cpu::HWY_NAMESPACE {
@@ -36,6 +37,14 @@ class CpuBackend final : public HostBackend {
   Kernels& kernels() override { return *kernels_; }
 
  private:
+  void copy_now(Tensor to, Tensor from) override {
+    constexpr int64_t piece = 8 * Workers::task_values;
+    workers_.for_each(divide_up(to.size(), piece), piece, [&](int64_t index) {
+      const Span values = Span{0, to.size()}.part(index, piece);
+      convert_on_host(to.slice_columns(values), from.slice_columns(values));
+    });
+  }
+
   Traits traits_;
   Workers workers_;
   std::unique_ptr<Kernels> kernels_;

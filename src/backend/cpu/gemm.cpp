@@ -14,14 +14,18 @@ HWY_BEFORE_NAMESPACE();
 namespace longtune::cpu::HWY_NAMESPACE {
 namespace {
 
-// A packed block of the right factor stays in the second-level cache.
+// A packed block of the right factor stays in the second-level cache, which is 1 MiB or more where
+// there is AVX-512.
 constexpr int64_t most_depth = 288;
-constexpr int64_t most_columns = 288 / panel_width * panel_width;
-// Rows of the left factor that are converted or transposed at a time.
+constexpr int64_t most_narrow_columns = 288 / panel_width * panel_width;
+constexpr int64_t most_wide_columns = HWY_TARGET == HWY_AVX3 ? 576 : most_narrow_columns;
+// Rows of the left factor that are converted or gathered at a time.
 constexpr int64_t staged_rows = 8 * patch_rows;
 // Rows of a bfloat16 output whose float32 sums fit the workspace beside those two.
 constexpr int64_t most_narrow_rows = 90 * patch_rows;
-static_assert((most_depth + most_narrow_rows) * most_columns + staged_rows * most_depth <=
+static_assert(std::max((most_depth + most_narrow_rows) * most_narrow_columns,
+                       most_depth* most_wide_columns) +
+                  staged_rows * most_depth <=
               Scratch::bytes / size_of(DType::float32));
 
 struct Product {
@@ -54,6 +58,7 @@ Rectangle task_size(const Product& product, int64_t threads) {
   const int64_t rows = product.out.rows();
   const int64_t columns = product.out.columns();
   const int64_t fewest_down = wide(product.out) ? 1 : divide_up(rows, most_narrow_rows);
+  const int64_t most_columns = wide(product.out) ? most_wide_columns : most_narrow_columns;
   Rectangle best;
   int64_t least_time = std::numeric_limits<int64_t>::max();
   for (int64_t down = fewest_down; down < fewest_down + threads; ++down) {
@@ -71,8 +76,15 @@ Rectangle task_size(const Product& product, int64_t threads) {
   return best;
 }
 
+// A copy that lies as its source does, since a patch reads its left factor value by value anyway.
+Factor staged(Tensor buffer, Factor left) {
+  left.tensor = stage(buffer, left.tensor);
+  return left;
+}
+
 void compute_wide(const Product& product, Scratch scratch) {
-  const Tensor right_buffer = scratch.take(most_depth, most_columns);
+  const Tensor right_buffer =
+      scratch.take(most_depth, round_up(product.out.columns(), panel_width));
   const Tensor left_buffer = scratch.take(staged_rows, most_depth);
   const Span rows{0, product.out.rows()};
   const Span depth{0, product.a.columns()};
@@ -85,7 +97,7 @@ void compute_wide(const Product& product, Scratch scratch) {
     for (int64_t band = 0; band * row_step < rows.size(); ++band) {
       const Span band_rows = rows.part(band, row_step);
       const Factor left = block_of(product.a, band_rows, terms);
-      multiply(product.out.slice(band_rows), in_place ? left : stage(left_buffer, left), right,
+      multiply(product.out.slice(band_rows), in_place ? left : staged(left_buffer, left), right,
                layer == 0 ? product.write : Write::add, product.scale);
     }
   }

@@ -84,6 +84,7 @@ def trl_turn(model: Model, case: Case, steps: int, *, compiles: bool) -> Turn:
         ]
         kind, config, more = trl.DPOTrainer, trl.DPOConfig, {"precompute_ref_log_probs": True}
     datasets.disable_progress_bars()
+    transformers.logging.set_verbosity_error()
     with tempfile.TemporaryDirectory() as folder:
         settings = config(
             output_dir=folder,
