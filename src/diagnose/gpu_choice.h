@@ -24,7 +24,4 @@ struct GpuChoice {
 
 GpuChoice choose_gpus(const Survey& survey, const Visibility& visibility, const GpuWish& wish);
 
-// "Process 4100 (python) holds 2.62 GiB", and so on. Empty if next to nothing is held.
-std::string holders_text(const Gpu& gpu);
-
 }  // namespace longtune

@@ -97,7 +97,7 @@ MemoryMessage read_memory_message(std::string_view text) {
     const auto take = [&](std::optional<double>& field,
                           std::initializer_list<std::string_view> leads,
                           std::string_view label = "\n") {
-      const auto leads_it = [&](std::string_view lead) { return figure.before.ends_with(lead); };
+      const auto leads_it = [&](std::string_view words) { return figure.before.ends_with(words); };
       if (!field && (std::ranges::any_of(leads, leads_it) || figure.after.starts_with(label)))
         field = figure.size.bytes;
     };

@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "diagnose/gpu_faults.h"
 #include "diagnose/link_test.h"
 #include "plan/machine.h"
 #include "run/backends.h"

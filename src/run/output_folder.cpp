@@ -91,9 +91,8 @@ void OutputFolder::verify_checkpoint(Front& front) {
   if (!resumed_) return;
   std::vector<Path> candidates{*resumed_};  // the newest first
   const Path folder = absolute(*resumed_ / "..").lexically_normal();
-  const auto all = checkpoints_in(folder);
-  for (auto older = all.rbegin(); older != all.rend(); ++older) {
-    if (older->first < step_of(canonical(*resumed_))) candidates.push_back(older->second);
+  for (const auto& [step, older] : checkpoints_in(folder)) {
+    if (step < step_of(canonical(*resumed_))) candidates.insert(candidates.begin() + 1, older);
   }
   const std::string damage = team_.leads() ? damage_in(*resumed_) : "";
   if (!team_.any(!damage.empty())) return;

@@ -22,7 +22,7 @@ class SpellingRows {
   void telling(Names names) { add({Spelling::Kind::telling}, names); }
 
  private:
-  void add(Spelling row, Names names) {
+  void add(const Spelling& row, Names names) {
     for (const std::string_view name : names) rows.emplace_back(row).name = name;
   }
 };

@@ -86,8 +86,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
       {"tokens", longtune::tokens},
       {"checkpoint", longtune::checkpoint},
       {"log", longtune::log}};
+  const char* chosen = std::getenv("PARSER");
   try {
-    parsers.at(std::getenv("PARSER"))({reinterpret_cast<const char*>(data), size});
+    parsers.at(chosen == nullptr ? "config" : chosen)({reinterpret_cast<const char*>(data), size});
   } catch (const longtune::Error&) {
   }
   return 0;

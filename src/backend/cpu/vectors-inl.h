@@ -77,19 +77,9 @@ HWY_INLINE Floats exponential(Floats x) {
 }
 
 // The columns of a span, a vector at a time: `for (const Span at : Vectors{columns})`.
-class Vectors {
- public:
-  explicit Vectors(Span columns) : rest_(columns) {}
-  explicit Vectors(int64_t columns) : rest_{0, columns} {}
-
-  Vectors begin() const { return *this; }
-  int64_t end() const { return rest_.end; }
-  bool operator!=(int64_t end) const { return rest_.begin < end; }
-  void operator++() { rest_.begin += lanes; }
-  Span operator*() const { return {rest_.begin, std::min(rest_.begin + lanes, rest_.end)}; }
-
- private:
-  Span rest_;
+struct Vectors : Parts {
+  explicit Vectors(Span columns) : Parts{columns, lanes} {}
+  explicit Vectors(int64_t columns) : Parts{{0, columns}, lanes} {}
 };
 
 // One row of a tensor, read and written as float32 vectors whatever its type. `at` names up to a

@@ -22,18 +22,6 @@ Architecture uneven_model(bool lora, std::string_view more = "") {
                     fmt::format("{{{}{}}}", uneven, more));
 }
 
-// With every copy and every exchange put off until its wait.
-Outcome train_deferred(const Job& job, const Layout& layout, const Batch& batch) {
-  Wires wires;
-  return on_mesh(layout.mesh, [&](Rank rank) {
-    const auto cpu = make_cpu_backend(1);
-    Deferring backend{*cpu};
-    WiredNetwork wired{wires, rank};
-    DeferringNetwork network{wired, backend};
-    return train(backend, job, layout, batch, {}, network);
-  });
-}
-
 class OnMesh : public testing::TestWithParam<Mesh> {
  protected:
   static void check(const Architecture& model, const std::vector<int64_t>& lengths, Layout layout) {

@@ -1,8 +1,6 @@
 #include <gtest/gtest.h>
 
 #include "backend/cpu/cpu_backend.h"
-#include "engine/deferring.h"
-#include "engine/threads.h"
 #include "engine/tiny.h"
 
 namespace longtune {
@@ -13,16 +11,7 @@ class Summarized : public testing::TestWithParam<Task> {
  protected:
   static constexpr int64_t longest = 41;
 
-  Outcome run(const Layout& layout) const {
-    Wires wires;
-    return on_mesh(layout.mesh, [&](Rank rank) {
-      const auto cpu = make_cpu_backend(1);
-      Deferring deferring{*cpu};
-      WiredNetwork wired{wires, rank};
-      DeferringNetwork network{wired, deferring};
-      return train(deferring, job_, layout, batch_, {}, network);
-    });
-  }
+  Outcome run(const Layout& layout) const { return train_deferred(job_, layout, batch_); }
 
   double products_in(int64_t row) const {
     const std::vector<int64_t> lengths(6, 10);

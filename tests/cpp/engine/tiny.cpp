@@ -5,7 +5,9 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "backend/cpu/cpu_backend.h"
 #include "core/random.h"
+#include "engine/deferring.h"
 #include "engine/threads.h"
 #include "objective/contrast.h"
 #include "objective/preference.h"
@@ -173,6 +175,17 @@ void expect_parity(const Outcome& outcome, const Outcome& expected) {
     }
     ASSERT_LE(std::sqrt(errors), 1e-4 * std::sqrt(squares)) << "the tensor at " << tensor.begin;
   }
+}
+
+Outcome train_deferred(const Job& job, const Layout& layout, const Batch& batch) {
+  Wires wires;
+  return on_mesh(layout.mesh, [&](Rank rank) {
+    const auto cpu = make_cpu_backend(1);
+    Deferring backend{*cpu};
+    WiredNetwork wired{wires, rank};
+    DeferringNetwork network{wired, backend};
+    return train(backend, job, layout, batch, {}, network);
+  });
 }
 
 }  // namespace longtune

@@ -56,4 +56,7 @@ void expect_parity(const Outcome& outcome, const Outcome& expected);
 // NaN equals nothing.
 inline bool same_bits(const Outcome& a, const Outcome& b) { return a.numbers == b.numbers; }
 
+// With every copy and every exchange put off until its wait.
+Outcome train_deferred(const Job& job, const Layout& layout, const Batch& batch);
+
 }  // namespace longtune
