@@ -35,7 +35,7 @@ void Batcher::Copy::release(int64_t number) {
 
 bool Batcher::admit(int64_t number, std::span<const int32_t> prompt, int64_t length_limit) {
   const int64_t cache_tokens = generator_.layout().row_tokens;
-  ensure(!prompt.empty() && std::ssize(prompt) < length_limit && most_tokens <= cache_tokens,
+  ensure(!prompt.empty() && std::ssize(prompt) < length_limit && length_limit <= cache_tokens,
          "a prompt leaves room for an answer in the cache");
   Copy* emptiest = nullptr;
   for (Copy& copy : copies_) {
