@@ -30,7 +30,9 @@ def evaluation_rows(options: Options, reading: Reading) -> Rows | None:
     # Each is a split, or several of which the first that exists is taken.
     wanted = [[split] for split in asked] or [["test", "validation"]]
     if (source := options["eval_dataset_name"]) is not None:
-        return _open(source, [*wanted[0], "train"], None, "--eval_dataset_name", reading)
+        name = "--eval_dataset_name"
+        found = [rows for splits in wanted if (rows := _open(source, splits, None, "", reading))]
+        return joined(found) if found else _open(source, [*wanted[0], "train"], None, name, reading)
     required = asked not in ([], ["test"])
     parts = [
         rows

@@ -20,11 +20,12 @@ bool names_a_config(const std::string& word) {
 }
 
 // Another tool's option may be a bare flag, which a config file follows.
-bool is_value_of(std::string_view name, const std::string& word) {
-  const bool takes_files = std::ranges::any_of(
-      std::array{"config", "deepspeed", "file", "path"},
-      [&](const char* part) { return name.find(part) != std::string_view::npos; });
-  return !is_option(word) && (takes_files || !names_a_config(word));
+bool is_value_of(const Spelling& spelling, const std::string& word) {
+  const bool needs_a_value = spelling.kind == Spelling::Kind::lacking && spelling.ours != "true";
+  const bool takes_a_file =
+      std::ranges::any_of(std::array{"config", "deepspeed", "path"},
+                          [&](const char* end) { return spelling.name.ends_with(end); });
+  return !is_option(word) && (needs_a_value || takes_a_file || !names_a_config(word));
 }
 
 std::string take_word(Words& words) { return std::exchange(words, words.subspan(1)).front(); }
@@ -37,7 +38,8 @@ std::string take_value(std::string_view name, Words& words) {
 Json take_values(const Meaning& meaning, Words& words) {
   if (meaning.option == nullptr ||
       (meaning.spelling != nullptr && !meaning.spelling->values.empty())) {
-    return !words.empty() && is_value_of(meaning.name(), words.front()) ? take_word(words) : "true";
+    return !words.empty() && is_value_of(*meaning.spelling, words.front()) ? take_word(words)
+                                                                           : "true";
   }
   const Option& option = *meaning.option;
   if (option.type == Type::flag) {

@@ -180,10 +180,20 @@ def test_a_failed_logger_never_ends_a_run(train, monkeypatch, capfd, library):
     assert capfd.readouterr().err.count("wandb failed") == 1
 
 
-def test_another_tools_flag_leaves_a_config_file_alone(command, job, out, tmp_path):
+@pytest.mark.parametrize(
+    "words",
+    ["--gradient_checkpointing", "--fsdp_config.pure_bf16", "--do_train", "--deepspeed zero.json"],
+)
+def test_another_tools_flag_leaves_a_config_file_alone(command, job, out, tmp_path, words):
+    (tmp_path / "zero.json").write_text("{}")
     (tmp_path / "run.yaml").write_text("learning_rate: 0.25")
-    assert command("sft", *job, "--gradient_checkpointing", "run.yaml").code == 0
+    assert command("sft", *job, *words.split(), "run.yaml").code == 0
     assert runs.logged(out, "learning_rate") == [0.25]
+
+
+@pytest.mark.parametrize("name", ["datasets", "tokenizer_name"])
+def test_the_value_of_an_option_that_we_lack_is_no_config_file(command, job, name):
+    command("sft", *job, f"--{name}", "rows.json").assert_refused(f"--{name} is set")
 
 
 def test_a_folder_may_be_named_as_llama_recipes_data_sets_are(train, tmp_path):
@@ -193,10 +203,11 @@ def test_a_folder_may_be_named_as_llama_recipes_data_sets_are(train, tmp_path):
     assert len(run.logged("eval_loss")) == 1
 
 
-def test_every_listed_test_split_is_evaluated(train, tmp_path, capfd):
+@pytest.mark.parametrize("option", ["dataset_name", "eval_dataset_name"])
+def test_every_listed_test_split_is_evaluated(train, tmp_path, capfd, option):
     for name, rows in {"train": TEXTS, "test_a": TEXTS[:2], "test_b": TEXTS[:3]}.items():
         (tmp_path / "data" / name).mkdir(parents=True)
         tiny.write_rows(tmp_path / "data" / name / "rows.jsonl", rows)
     splits = ["train", "test_a", "test_b"]
-    train(dataset_name=tmp_path / "data", dataset_splits=splits, do_eval=True, max_steps=1)
+    train(**{option: tmp_path / "data"}, dataset_splits=splits, do_eval=True, max_steps=1)
     assert "read 5 rows" in capfd.readouterr().out
