@@ -158,6 +158,16 @@ void keep_inputs_out(const Path& folder, std::vector<Path> inputs, const Options
   }
 }
 
+// With --resume_from_checkpoint auto, they would go although nobody asked for it.
+void refuse_foreign_iterations(const Path& folder) {
+  if (!exists(folder)) return;
+  for (const Path& entry : std::filesystem::directory_iterator{folder}) {
+    if (!is_an_iteration(entry)) continue;
+    refuse("--output_dir {} holds {}. Name another folder, or add --overwrite_output_dir.",
+           folder.string(), entry.filename().string());
+  }
+}
+
 void start_afresh(const Path& folder, const Json& start) {
   for (const Path& entry : std::vector<Path>{std::filesystem::directory_iterator{folder}, {}}) {
     if (is_an_iteration(entry)) remove_all(entry);
@@ -228,6 +238,7 @@ Json spin(const Options& options, Front& front, Network& network) {
   const int64_t iterations = options.integer("iterations");
   const bool resumes = station.team().any(output.resumes_here());
   if (resumes) check_resumable(output.path(), start);
+  if (!resumes && !options.flag("overwrite_output_dir")) refuse_foreign_iterations(output.path());
   if (resumes && self_play.has_begun(iterations)) {
     refuse("The self-play in {} has gone past {}. Raise --iterations.", output.path().string(),
            counted(iterations, "iteration"));

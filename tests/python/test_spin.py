@@ -151,6 +151,13 @@ def test_it_removes_neither_its_inputs_nor_another_runs_checkpoints(spin, out, t
     assert runs.checkpoints(other.folder) == [1]
 
 
+def test_an_automatic_start_keeps_iterations_that_are_not_its_own(spin, out):
+    (out / "iteration-3").mkdir(parents=True)
+    with pytest.raises(longtune.InputError, match="holds iteration-3"):
+        spin(**LOOP, resume_from_checkpoint="auto")
+    assert (out / "iteration-3").is_dir()
+
+
 def test_every_iteration_holds_out_the_same_prompts(spin, capfd):
     rows = [{"prompt": f"{n}: ", "completion": " Done."} for n in range(39)]
     spin(**LOOP | {"dataset": rows, "iterations": 2, "max_steps": 1}, do_eval=True)
