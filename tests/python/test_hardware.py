@@ -236,5 +236,6 @@ def test_a_plan_does_not_import_pytorch(tmp_path):
     program = [sys.executable, "-X", "importtime", "-m", "longtune", "plan", "sft", *words]
     done = subprocess.run(program, capture_output=True, text=True, check=True)
     assert "Estimated time for a step" in done.stdout
-    assert "longtune.cli" in done.stderr
-    assert "torch" not in done.stderr
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "longtune.cli" in imported
+    assert "torch" not in imported

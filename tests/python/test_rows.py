@@ -85,7 +85,7 @@ def test_rows_know_their_line(tmp_path: Path, name: str, text: str, lines: tuple
         ("a.csv", b"text,text\na,b\n", "occurs twice"),
         ("a.parquet", b"not parquet", "bad Parquet"),
         ("a.json", b'[{"text": "a"}] 3', "Text after the list"),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "cannot be read"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-9], "cannot be read"),
         ("a.jsonl", b"version https://git-lfs.github.com/spec/v1\n", "LFS pointer"),
         ("a.xlsx", b"PK", "unknown kind of file"),
     ],
