@@ -86,6 +86,13 @@ class Turn:
         return cls(statistics.median(step_seconds[1:]), max(peaks) * workload.KIB)
 
 
+def fits(model: Model, case: Case, **options: Any) -> bool:
+    import longtune
+
+    settings = workload.longtune_options(model, 1) | options
+    return bool(longtune.plan(max_length=case.length, use_peft=case.lora, **settings)["fits"])
+
+
 def longtunes_turn(model: Model, case: Case, steps: int, **options: Any) -> Turn:
     import longtune
 

@@ -170,11 +170,15 @@ class Bench {
 
   void report(const std::string& title, int64_t count, const std::function<void()>& work) {
     constexpr size_t fewest_runs = 3;
-    const auto operations = static_cast<double>(count);
+    // Threads take a moment to wake, so short kernels are repeated.
+    const auto repeats = static_cast<int64_t>(1 + 0.02 / seconds_of(work));
+    const auto operations = static_cast<double>(repeats * count);
     std::vector<double> speeds;
     std::vector<double> shares;
     for (double spent = 0; speeds.size() < fewest_runs || spent < 0.5;) {
-      const double seconds = seconds_of(work);
+      const double seconds = seconds_of([&] {
+        for (int64_t run = 0; run < repeats; ++run) work();
+      });
       speeds.push_back(operations / seconds);
       shares.push_back(speeds.back() / peak_.flops(operations));
       spent += seconds;

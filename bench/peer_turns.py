@@ -1,16 +1,15 @@
 """The peers' turns at a case."""
 
+import functools
 import itertools
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
-import datasets
 import tokenizers
 import torch
 import transformers
-import trl
 from torch.distributed.fsdp import fully_shard
 
 import workload
@@ -22,36 +21,51 @@ BETA = 0.1
 
 
 class _Unpadded(Peer):
-    """One sample at a time, and logits only where they are trained."""
+    """Takes the samples one at a time, or as one row. Makes logits only where they are trained."""
 
-    def __init__(self, model: Model, case: Case, *, compiles: bool = False) -> None:
+    def __init__(
+        self, model: Model, case: Case, *, compiles: bool = False, flattens: bool = False
+    ) -> None:
         super().__init__(model, 1, lora=case.lora, checkpointing=case.peer_checkpoints)
-        self._samples = case.samples(model)
+        samples = case.samples(model)
+        self._rows = [samples] if flattens else [[sample] for sample in samples]
         self._prefers = case.command == "dpo"
         self.network.train(not self._prefers)  # DPO has no dropout.
-        for layer in self.layers if compiles else []:
-            layer.compile(dynamic=case.length is None)
+        self._cross_entropy = torch.nn.CrossEntropyLoss(reduction="none")
+        for module in [*self.layers, self._cross_entropy] if compiles else []:
+            module.compile(dynamic=len(self._rows) > 1)
 
     def _loss(self) -> Any:
-        sums, counts = zip(*map(self._surprisal, self._samples), strict=True)
+        answers = [answer for row in self._rows for answer in self._surprisals(row)]
         if not self._prefers:
-            return sum(sums) / sum(counts)
+            return torch.cat(answers).mean()
         # The reference's scores are constants, which cost nothing in a step.
-        chosen, rejected = (
-            torch.stack([each - each.detach() for each in sums]).view(-1, 2).unbind(1)
-        )
+        sums = torch.stack([answer.sum() for answer in answers])
+        chosen, rejected = (sums - sums.detach()).view(-1, 2).unbind(1)
         return -torch.nn.functional.logsigmoid(BETA * (rejected - chosen)).mean()
 
-    def _surprisal(self, sample: dict[str, list[int]]) -> tuple[torch.Tensor, int]:
-        targets = torch.tensor([label for label in sample["labels"][1:] if label >= 0])
-        ids = torch.tensor([sample["input_ids"][:-1]])
-        logits = self.network(input_ids=ids, logits_to_keep=len(targets), use_cache=False).logits[0]
-        return torch.nn.functional.cross_entropy(logits, targets, reduction="sum"), len(targets)
+    def _surprisals(self, row: list[dict[str, list[int]]]) -> Any:
+        """For each sample, those of its trained tokens."""
+        inputs = [torch.tensor(sample["input_ids"][:-1]) for sample in row]
+        labels = [torch.tensor(sample["labels"][1:]) for sample in row]
+        targets = torch.cat(labels)
+        trained = (targets >= 0).nonzero().flatten()
+        logits = self.network(
+            input_ids=torch.cat(inputs)[None],
+            position_ids=torch.cat([torch.arange(len(ids)) for ids in inputs])[None],
+            logits_to_keep=trained,
+            use_cache=False,
+        ).logits.squeeze(0)
+        counts = [int((each >= 0).sum()) for each in labels]
+        return self._cross_entropy(logits, targets[trained]).split(counts)
 
 
-def transformers_turn(model: Model, case: Case, steps: int, *, compiles: bool) -> Turn:
-    peer = _Unpadded(model, case, compiles=compiles)
+def transformers_turn(model: Model, case: Case, steps: int, **manner: bool) -> Turn:
+    peer = _Unpadded(model, case, **manner)
     return Turn.of([peer.step() for _ in range(1 + steps)])
+
+
+flattened_turn = functools.partial(transformers_turn, flattens=True)
 
 
 def _tokenizer(words: int) -> Any:
@@ -63,6 +77,9 @@ def _tokenizer(words: int) -> Any:
 
 
 def trl_turn(model: Model, case: Case, steps: int, *, compiles: bool) -> Turn:
+    import datasets
+    import trl
+
     times: list[float] = []
 
     class Clock(transformers.TrainerCallback):
