@@ -85,6 +85,14 @@ HWY_INLINE void prefetch(const float* first, int64_t count) {
   for (int64_t at = 0; at < count; at += line) __builtin_prefetch(first + at);
 }
 
+// The processor fetches ahead along a row, but is late for short rows that lie far apart.
+HWY_INLINE void prefetch_rows(const Tensor& in, Span rows) {
+  const int64_t floats = in.columns() * size_of(in.dtype()) / size_of(DType::float32);
+  for (int64_t row = rows.begin; row < std::min(rows.end, in.rows()); ++row) {
+    prefetch(in.row<float>(row), std::min<int64_t>(floats, 64));
+  }
+}
+
 // What all the patches of one product share.
 struct Terms {
   int64_t depth = 0;
@@ -169,7 +177,9 @@ HWY_NOINLINE void multiply_rows(const Tensor& out, int64_t row, Strided a, const
 }  // namespace
 
 void copy(Tensor out, Tensor in) {
+  constexpr Span ahead{8, 9};
   for (int64_t row = 0; row < in.rows(); ++row) {
+    prefetch_rows(in, ahead.shifted(row));
     if (out.dtype() == in.dtype()) {
       std::memcpy(out.row(row), in.row(row), in.columns() * size_of(in.dtype()));
       continue;
@@ -187,6 +197,7 @@ void transpose(Tensor out, Tensor in) {
   const Tensor buffer = Tensor::on_host(values.data(), DType::float32, height, width);
   for (int64_t row = 0; row < in.rows(); row += height) {
     const Tensor strip = in.slice({row, std::min(row + height, in.rows())});
+    prefetch_rows(in, {row + height, row + 2 * height});
     for (int64_t column = 0; column < in.columns(); column += width) {
       const Tensor piece = strip.slice_columns({column, std::min(column + width, in.columns())});
       transpose_floats(strided(out).from(column, row),
