@@ -1,9 +1,9 @@
 """The jobs that are compared, and longtune's turn at one."""
 
-import contextlib
-import io
+import os
 import resource
 import statistics
+import sys
 import tempfile
 from dataclasses import dataclass
 from typing import Any
@@ -94,12 +94,14 @@ def fits(model: Model, case: Case, **options: Any) -> bool:
 
 
 def longtunes_turn(model: Model, case: Case, steps: int, **options: Any) -> Turn:
+    """For a process of its own, which it silences together with the ranks that it starts."""
     import longtune
 
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     rows = case.samples(model)
     if case.command == "dpo":
         rows = [{f"{key}_ids": ids for key, ids in row.items()} for row in case.rows(model)]
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+    with tempfile.TemporaryDirectory() as folder:
         settings = workload.longtune_options(model, 1 + steps) | {"batch_size": len(rows)} | options
         result = getattr(longtune, case.command)(
             dataset=rows, output_dir=folder, use_peft=case.lora, **settings
