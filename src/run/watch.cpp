@@ -6,6 +6,7 @@
 #include <condition_variable>
 #include <mutex>
 #include <optional>
+
 #include "run/meter.h"
 
 namespace longtune {
@@ -19,8 +20,8 @@ constexpr int64_t silent_seconds = 20;
 constexpr int64_t silent_seconds_with_a_broken_link = 5;
 constexpr int64_t seconds_to_start = 300;
 constexpr int64_t seconds_to_leave = 3;
-
-constexpr int64_t seconds_to_save = 30;  // as torchrun itself would give
+// A rank that loses its launcher asks all to stop and save. torchrun would give them as long.
+constexpr int64_t seconds_to_save = 30;
 
 // python/longtune/launch.py reads the first of these keys, and takes the second for itself.
 constexpr const char* failure_key = "failure";
@@ -61,6 +62,7 @@ struct Watch::State {
   int64_t ticks_unanswered = 0;
   std::string proposal;
   std::optional<Verdict> verdict;
+  int64_t seconds_after_verdict = seconds_to_leave;
 
   template <typename Change>
   void update(Change change) {
@@ -72,8 +74,9 @@ struct Watch::State {
   bool has_lost_launcher() const { return launcher != 0 && getppid() != launcher; }
 
   // Without the board, each host's first rank speaks for it.
-  void give_up_on_board(std::string_view what_happened) {
+  void give_up_on_board(std::string_view what_happened, int64_t seconds_left) {
     if (verdict) return;
+    seconds_after_verdict = seconds_left;
     const Error error{Failure::run,
                       fmt::format("Rank {} has lost the launcher on rank 0's host, which {}. {}",
                                   rank.index, what_happened, how_to_resume)};
@@ -91,6 +94,7 @@ void Watch::State::beat_until_the_end() {
   const auto began = std::chrono::steady_clock::now();
   int64_t beats_heard = 0;
   int64_t silent_ticks = 0;
+  int64_t orphaned_ticks = 0;
   std::unique_lock lock{mutex};
   while (!ending && !verdict) {
     std::string posting = proposal;
@@ -108,7 +112,8 @@ void Watch::State::beat_until_the_end() {
                                      next, board->claim("host " + next, "an unknown host"), limit,
                                      how_to_resume)});
     }
-    if (posting.empty() && has_lost_launcher()) {
+    if (posting.empty() && has_lost_launcher() &&
+        ++orphaned_ticks > seconds_to_save * ticks_a_second) {
       posting = as_posted(
           {Failure::run, fmt::format("Rank {} has lost its launcher. {}", own, how_to_resume)});
     }
@@ -130,13 +135,12 @@ void Watch::State::judge_until_the_end() {
   std::unique_lock lock{mutex};
   while (!changed.wait_for(lock, tick, [&] { return ending; })) {
     if (++ticks_unanswered > silent_seconds * ticks_a_second) {
-      give_up_on_board(fmt::format("has not answered for {} s", silent_seconds));
+      give_up_on_board(fmt::format("has not answered for {} s", silent_seconds), seconds_to_leave);
       changed.notify_all();
     }
     if (!verdict) continue;
     // The speaker leaves first, since a launcher ends all ranks once one has left.
-    const int64_t seconds = (has_lost_launcher() ? seconds_to_save : seconds_to_leave) +
-                            (verdict->ours_to_show ? 0 : 1);
+    const int64_t seconds = seconds_after_verdict + (verdict->ours_to_show ? 0 : 1);
     if (++ticks_since_verdict < seconds * ticks_a_second) continue;
     if (verdict->ours_to_show) fmt::print(stderr, "longtune: {}\n", verdict->error.what());
     _exit(static_cast<int>(verdict->error.failure()));
@@ -152,7 +156,7 @@ Watch::Watch(std::unique_ptr<Board> board, Rank rank, std::optional<TimeLimit> l
     try {
       state->beat_until_the_end();
     } catch (const std::exception&) {
-      state->update([&] { state->give_up_on_board("has gone"); });
+      state->update([&] { state->give_up_on_board("has gone", seconds_to_save); });
     }
     state->update([&] { state->courier_done = true; });
   }};

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -25,6 +26,17 @@ def slowly(self):
     front.Front.stop_requested = asks
     time.sleep(25 * (os.environ["RANK"] == "1"))
     return asks(self)
+front.Front.stop_requested = slowly
+sys.exit(cli.main())
+"""
+SLOW_TO_STOP = """
+import sys, time
+from longtune import cli, front
+asks = front.Front.stop_requested
+def slowly(self):
+    stops = asks(self)
+    time.sleep(6 * stops)
+    return stops
 front.Front.stop_requested = slowly
 sys.exit(cli.main())
 """
@@ -194,15 +206,28 @@ def test_two_hosts_match_one_device(hosts, model, tmp_path):
     tolerance.assert_tensors_close(gradients, expected, tolerance.GRADIENT)
 
 
-@pytest.mark.parametrize("mishap", ["cut link", "killed launcher"])
-def test_both_hosts_end_together(hosts, start, job, assert_resumes, mishap):
-    words = ["-m", "longtune", "sft", *job, *ENDLESS]
-    launchers = start(*([*hosts.torchrun(host, 1), *words] for host in range(2)))
-    hosts.cut() if mishap == "cut link" else launchers[1].process.kill()
+def last_messages(launchers):
     for launcher in launchers:
         launcher.wait_for_ranks()
-    messages = [message for launcher in launchers for message in launcher.messages()]
-    assert len(messages) == (2 if mishap == "cut link" else 1)  # One on each side of a cut.
-    said = "Rank 1 " if mishap == "cut link" else "Stopped"  # Without a launcher, ranks still save.
-    assert all(said in message for message in messages)
+    return [message for launcher in launchers for message in launcher.messages()]
+
+
+def test_each_side_of_a_cut_link_ends_with_a_message(hosts, start, job, assert_resumes):
+    words = ["-m", "longtune", "sft", *job, *ENDLESS]
+    launchers = start(*([*hosts.torchrun(host, 1), *words] for host in range(2)))
+    hosts.cut()
+    assert ["Rank 1 " in message for message in last_messages(launchers)] == [True, True]
+    assert_resumes()
+
+
+@pytest.mark.parametrize(("killed", "said"), [(0, "has lost the launcher"), (1, "Stopped")])
+def test_both_hosts_have_time_to_save_when_a_launcher_is_killed(
+    hosts, start, job, out, assert_resumes, killed, said
+):
+    words = ["--no-python", sys.executable, "-c", SLOW_TO_STOP, "sft", *job, *ENDLESS]
+    launchers = start(*([*hosts.torchrun(host, 1), *words] for host in range(2)))
+    launchers[killed].process.kill()
+    # The first launcher takes the board with it, so each host speaks for itself.
+    assert [said in message for message in last_messages(launchers)] == [True] * (2 - killed)
+    assert runs.checkpoints(out)[-1] == runs.logged(out, "step")[-1]
     assert_resumes()
