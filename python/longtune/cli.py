@@ -64,7 +64,7 @@ def _run(words: list[str]) -> None:
         print(parsed["text"])
         return
     options = {"config": parsed["config_files"]} | parsed["options"]
-    result = commands.run(parsed["command"], options, print_json=True)
+    result = commands.run(parsed["command"], options, as_program=True)
     if result.get("fits") is False:
         raise DoesNotFitError("\n".join(result["advice"]))
     if result.get("ok") is False:

@@ -89,7 +89,7 @@ def explain(log: str | os.PathLike[str], **options: Any) -> Result:
     return run("explain", {"json": True, "log": log, **options})
 
 
-def run(command: str, keywords: Mapping[str, Any], *, print_json: bool = False) -> Result:
+def run(command: str, keywords: Mapping[str, Any], *, as_program: bool = False) -> Result:
     options = dict(keywords)
     files = options.pop("config", None) or []
     rows = {}
@@ -107,16 +107,18 @@ def run(command: str, keywords: Mapping[str, Any], *, print_json: bool = False) 
         merged = {name: value for name, value in merged.items() if name not in later} | later
     if options.get("dataset_name") is not None and "dataset_mixer" not in options:
         merged.pop("dataset_mixer", None)
-    text, wants_json = run_engine(command, as_json(merged), rows)
+    text, wants_json = run_engine(command, as_json(merged), rows, as_program=as_program)
     result: Result = json.loads(text)
-    if print_json and wants_json:
+    if as_program and wants_json:
         print(json.dumps(result, indent=2))
     return result
 
 
-def run_engine(command: str, options: str, rows: Mapping[str, Any]) -> tuple[str, bool]:
+def run_engine(
+    command: str, options: str, rows: Mapping[str, Any], *, as_program: bool
+) -> tuple[str, bool]:
     """The result as JSON, and whether this process was asked to print it so."""
-    with Front(rows) as front:
+    with Front(rows, as_program=as_program) as front:
         result = json.loads(_engine.run(command, options, front)) | front.additions()
         return json.dumps(result), front.wants_json
 

@@ -19,9 +19,14 @@ from longtune.tokenizer import has_tokenizer, load_tokenizer, require_template, 
 
 
 class Front:
-    def __init__(self, rows: Mapping[str, Any]) -> None:
-        """`rows` are data sets in memory, under the names of the options that they stand for."""
+    def __init__(self, rows: Mapping[str, Any], *, as_program: bool) -> None:
+        """`rows` are data sets in memory, under the names of the options that they stand for.
+
+        A program ends with the run, and so keeps its signal handlers: a launcher that is dying, or
+        that has seen a rank leave, sends signals while the message is still to be given.
+        """
         self._rows = rows
+        self._as_program = as_program
         self._options: dict[str, Any] = {}
         self._tokenizers: dict[Path, Any] = {}
         self._terminal = Terminal()
@@ -41,6 +46,8 @@ class Front:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if self._as_program and self._group is not None:
+            self._handlers.set((signal.SIGTERM,), self._request_stop)
         for part in (self._terminal, self._answers, self._conversation, self._loggers):
             if part is not None:
                 part.close()
@@ -48,7 +55,9 @@ class Front:
             error.shown = self._error_is_shown
         if self._group is not None:
             self._group.close(orderly=error is None)
-        self._handlers.restore()
+            self._group = None  # A handler that is kept would hold it until Python's very end.
+        if not self._as_program:
+            self._handlers.restore()
 
     def begin(self, options: str) -> None:
         self._options = json.loads(options)

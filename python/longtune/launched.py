@@ -11,10 +11,20 @@ from pathlib import Path
 
 from longtune import cli, commands, group, launch, signals
 
+_SECONDS_TO_DIE = 3
+
 
 def _end_with_the_launcher(number: int) -> None:
     pr_set_pdeathsig = 1
     ctypes.CDLL(None).prctl(pr_set_pdeathsig, number)
+
+
+def _has_died(launcher: int) -> bool:
+    """A dying launcher loses its store some time before its children."""
+    deadline = time.monotonic() + _SECONDS_TO_DIE
+    while os.getppid() == launcher and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return os.getppid() != launcher
 
 
 def main(folder: Path, launcher: int) -> None:
@@ -26,7 +36,7 @@ def main(folder: Path, launcher: int) -> None:
     try:
         command, options = pickle.loads((folder / launch.JOB).read_bytes())
         rows = pickle.loads((folder / launch.ROWS).read_bytes()) if leads else {}
-        result = commands.run_engine(command, options, rows)[0]
+        result = commands.run_engine(command, options, rows, as_program=True)[0]
         if leads:
             (folder / launch.RESULT).write_text(result)
     except KeyboardInterrupt:
@@ -35,8 +45,7 @@ def main(folder: Path, launcher: int) -> None:
         error = cli.as_own(fault)
         if not error.shown:
             (folder / launch.FAULT).write_text(f"{error.exit_code} {error}")
-            time.sleep(0.5)  # A dying launcher loses its store a moment before its children.
-            if os.getppid() != launcher:
+            if _has_died(launcher):
                 cli.report(error)
                 shutil.rmtree(folder, ignore_errors=True)
         cli.leave(error.exit_code)

@@ -15,7 +15,7 @@ pytest.register_assert_rewrite("probes", "runs", "tolerance")
 
 import runs  # noqa: E402
 import tiny  # noqa: E402
-from longtune import cli  # noqa: E402
+from longtune import cli, signals  # noqa: E402
 from longtune.front import Front  # noqa: E402
 from stand_in import StandIn  # noqa: E402
 
@@ -185,6 +185,11 @@ def command(monkeypatch, capfd, tmp_path):
     def run(*words):
         monkeypatch.setattr(sys, "argv", ["longtune", *map(str, words)])
         capfd.readouterr()
-        return Outcome(cli.main(), *capfd.readouterr())
+        handlers = signals.Handlers()
+        handlers.remember(signals.STOP_SIGNALS)
+        try:
+            return Outcome(cli.main(), *capfd.readouterr())
+        finally:
+            handlers.restore()
 
     return run

@@ -68,6 +68,15 @@ def wait_until(condition, seconds):
         time.sleep(0.05)
 
 
+def signal_until_it_ends(process, number, seconds):
+    def has_ended():
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process, number)
+        return not is_running(process)
+
+    wait_until(has_ended, seconds)
+
+
 class TwoHosts:
     """Two network namespaces with a cable between them."""
 

@@ -40,6 +40,19 @@ def slowly(self):
 front.Front.stop_requested = slowly
 sys.exit(cli.main())
 """
+SIGNALLED_WHILE_ENDING = """
+import signal, sys
+from longtune import cli, front
+def signalled(function):
+    def call(argument):
+        result = function(argument)
+        signal.raise_signal(signal.SIGTERM)
+        return result
+    return call
+front.Front.stop_requested = signalled(front.Front.stop_requested)
+cli.as_own = signalled(cli.as_own)
+sys.exit(cli.main())
+"""
 
 
 class Running:
@@ -140,8 +153,11 @@ def test_a_lost_rank_is_named(own_launcher, assert_resumes, number, named):
     assert_resumes()
 
 
-def test_the_ranks_end_with_their_launcher(own_launcher, assert_resumes):
+@pytest.mark.parametrize("again", [0, signal.SIGTERM], ids=["as-it-comes", "signals-go-on"])
+def test_the_ranks_end_with_their_launcher(own_launcher, assert_resumes, again):
+    """The kernel signals a child whenever one of its parent's threads has died."""
     own_launcher.process.kill()
+    ranks.signal_until_it_ends(own_launcher.rank(0), again, SECONDS_TO_END)
     own_launcher.wait_for_ranks()
     [message] = own_launcher.errors().splitlines()
     assert "Rank 0 has lost the launcher" in message
@@ -158,6 +174,20 @@ def test_one_host_listens_on_loopback_and_saves_when_told_to_stop(
     [message] = own_launcher.errors().splitlines()
     assert f"with step {runs.logged(out, 'step')[-1]} saved" in message
     assert_resumes()
+
+
+def test_a_second_signal_does_not_cost_the_message(job):
+    words = [sys.executable, "-c", SIGNALLED_WHILE_ENDING, "sft", *job]
+    done = subprocess.run(words, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr.count("longtune: Stopped")) == (75, 1)
+
+
+def test_the_speaker_outlives_a_signal_before_the_first_step(job, tmp_path):
+    data = tiny.write_rows(tmp_path / "bad.jsonl", [{"input_ids": [1, 9999]}])
+    program = ["--no-python", sys.executable, "-c", SIGNALLED_WHILE_ENDING]
+    words = [*ranks.torchrun(2), *program, "sft", *job, f"--dataset_name={data}"]
+    done = subprocess.run(words, capture_output=True, text=True, check=False)
+    assert (done.stderr.count("longtune: "), "line 1" in done.stderr) == (1, True)
 
 
 def test_a_killed_rank_is_named_under_torchrun(start, job, assert_resumes):
