@@ -30,9 +30,20 @@ def run_all(ranks, folder, jobs):
     assert done.returncode == 0, done.stderr.decode()
 
 
+def _read_about(process, name):
+    """Nothing for a process or a thread that has gone meanwhile."""
+    try:
+        return Path(f"/proc/{process}/{name}").read_bytes()
+    except OSError:
+        return b""
+
+
 def descendants(process):
-    children = Path(f"/proc/{process}/task").glob("*/children")
-    found = [int(child) for path in children for child in path.read_text().split()]
+    threads = []
+    with contextlib.suppress(OSError):
+        threads = os.listdir(f"/proc/{process}/task")
+    lists = (_read_about(process, f"task/{thread}/children") for thread in threads)
+    found = [int(child) for children in lists for child in children.split()]
     return found + [deeper for child in found for deeper in descendants(child)]
 
 
@@ -46,7 +57,7 @@ def is_running(process):
 
 
 def rank_of(process):
-    variables = Path(f"/proc/{process}/environ").read_bytes().split(b"\0")
+    variables = _read_about(process, "environ").split(b"\0")
     return next((int(each[5:]) for each in variables if each.startswith(b"RANK=")), None)
 
 
