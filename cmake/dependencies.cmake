@@ -3,6 +3,8 @@ set(LONGTUNE_FETCH_FROM "https://github.com" CACHE STRING
 
 # What scripts/pack-libraries made: a copy of Debian's packages in usr/, or sources.
 set(packed "${PROJECT_SOURCE_DIR}/libraries")
+# CMake looks into Debian's folder for a processor only if the compiler is Debian's or Ubuntu's.
+set(packed_binaries "${packed}/usr/lib/${CMAKE_SYSTEM_PROCESSOR}-linux-gnu")
 
 # Leaves a release's sources in `folder`, or the reason why not in `failure`.
 function(longtune_fetch folder repository tag)
@@ -30,11 +32,11 @@ endfunction()
 # REPOSITORY with the options in DISABLE turned off.
 function(longtune_dependency name version)
   cmake_parse_arguments(PARSE_ARGV 2 arg "" "DEBIAN;REPOSITORY;TAG" DISABLE)
-  find_package(${name} ${version} CONFIG QUIET PATHS "${packed}/usr")
+  find_package(${name} ${version} CONFIG QUIET PATHS "${packed}/usr" "${packed_binaries}/cmake")
   if(${name}_FOUND)
     cmake_path(IS_PREFIX packed "${${name}_DIR}" is_packed)
     if(is_packed)
-      set(CMAKE_INSTALL_RPATH "${packed}/usr/lib/${CMAKE_LIBRARY_ARCHITECTURE}" PARENT_SCOPE)
+      set(CMAKE_INSTALL_RPATH "${packed_binaries}" PARENT_SCOPE)
     endif()
     return()
   endif()
