@@ -55,7 +55,9 @@ def model() -> None:
 
 
 def length() -> None:
-    download = functools.partial(hub.download, "HuggingFaceTB/SmolLM2-135M-Instruct", "", True)
+    download = functools.partial(
+        hub.Hub().download, "HuggingFaceTB/SmolLM2-135M-Instruct", "", "", "model"
+    )
     folder: Path = workload.in_fresh_process(download)
     real = Model(folder, workload.SMOLLM2_135M, "cpu", "float32")
     layout = {"homes": "disk", "keep": "attention", "tile_tokens": 128, "query_tiles": 8}

@@ -51,7 +51,8 @@ class Front {
     throw Error(Failure::input, "There is no folder " + name + ".");
   }
 
-  // A folder with the weights of this one's pytorch_model.bin files, as safetensors.
+  // A folder with the weights of this one's pytorch_model.bin files, as safetensors. For an adapter
+  // the argument is its adapter_model.bin, and the result is laid out as a model's is.
   virtual std::filesystem::path convert_weights(const std::filesystem::path& folder) {
     throw Error(Failure::input,
                 folder.string() + " has its weights in pickles, which this program does not read.");

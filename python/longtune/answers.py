@@ -16,8 +16,9 @@ from longtune.tokenizer import Tokenizer, decode
 
 # What the answers depend on, beside their rows.
 _SETTINGS = (
-    "model_name_or_path model_revision adapter rope_scaling chat_template_path eos_token seed "
-    "max_length max_new_tokens temperature top_p top_k min_p repetition_penalty dataset_text_field"
+    "model_name_or_path model_revision subfolder adapter rope_scaling chat_template_path eos_token "
+    "seed max_length max_new_tokens temperature top_p top_k min_p repetition_penalty "
+    "dataset_text_field"
 )
 _ANSWER_KEYS = ("completion", "completion_ids", "generated")
 _CONTEXT_TOKENS = 8

@@ -37,6 +37,6 @@ BY_EXIT_CODE = {kind.exit_code: kind for kind in LongtuneError.__subclasses__()}
 }
 
 
-def one_line(error: Exception) -> str:
+def one_line(error: BaseException) -> str:
     """Of a library's message."""
     return " ".join(str(error).split())

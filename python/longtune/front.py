@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from longtune import group, hub, launch, pickles, preview, pytorch, signals, texts
+from longtune import group, launch, pickles, preview, pytorch, signals, texts
 from longtune.answers import AnswerFile
 from longtune.conversation import Conversation
 from longtune.errors import InputError, LongtuneError
+from longtune.hub import Hub
 from longtune.loggers import Loggers
 from longtune.rows import as_lists
 from longtune.samples import Split, chosen_encoder
@@ -41,6 +42,7 @@ class Front:
         self._conversation: Conversation | None = None
         self._keyed_split: tuple[Split, str] | None = None  # It is read next, if not cached.
         self._loggers: Loggers | None = None
+        self._hub: Hub | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -80,16 +82,19 @@ class Front:
         if self._leads:
             self._terminal.progress(step, steps, loss, speed, left)
 
-    def download(self, name: str, revision: str, with_weights: bool) -> Path:
-        return hub.download(name, revision, with_weights, shows_progress=self._leads)
+    def download(self, name: str, revision: str, subfolder: str, wanted: str) -> Path:
+        if self._hub is None:
+            trusts = self._options["trust_remote_code"]
+            self._hub = Hub(trust_remote_code=trusts, shows_progress=self._leads)
+        return self._hub.download(name, revision, subfolder, wanted)
 
     @property
     def wants_json(self) -> bool:
         return self._leads and bool(self._options["json"])
 
-    def convert_weights(self, folder: Path, cache: Path) -> Path:
-        self.say(f"The weights of {folder} are pickles. A copy as safetensors is kept in {cache}.")
-        return pickles.converted(folder, cache)
+    def convert_weights(self, source: Path, cache: Path) -> Path:
+        self.say(f"The weights of {source} are pickles. A copy as safetensors is kept in {cache}.")
+        return pickles.converted(source, cache)
 
     def rows_key(self, evaluation: bool, folder: Path) -> str:
         split = self._open_split(evaluation, folder)

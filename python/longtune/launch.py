@@ -29,7 +29,7 @@ def launch(command: str, options: str, rows: Mapping[str, Any], ranks: int) -> s
         folder = Path(name)
         (folder / JOB).write_bytes(pickle.dumps((command, options)))
         (folder / ROWS).write_bytes(_pickled(rows))
-        store = _loopback_store()
+        store = loopback_store()
         board = group.store_of_run(store, 0)
         board.set("speaker", "the launcher")  # The keys are those of src/run/watch.cpp.
         with _Ranks(folder, ranks, store.port, chats=command == "chat") as running:
@@ -51,7 +51,7 @@ def _pickled(rows: Mapping[str, Any]) -> bytes:
         raise InputError(f"The rows cannot be handed to the ranks: {error}. Give a list.") from None
 
 
-def _loopback_store() -> Any:
+def loopback_store() -> Any:
     """Left to itself, the store would listen on every interface."""
     listener = socket.create_server((group.LOOPBACK, 0))
     return group.distributed().TCPStore(
@@ -63,6 +63,18 @@ def _loopback_store() -> Any:
     )
 
 
+def variables_of_ranks(count: int, port: int) -> dict[int, dict[str, str]]:
+    """Each rank's environment, as torchrun would set it. `port` is the store's."""
+    shared = {
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": str(count),
+        "MASTER_ADDR": group.LOOPBACK,
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+    }
+    return {n: shared | {"RANK": str(n), "LOCAL_RANK": str(n)} for n in range(count)}
+
+
 class _Ranks:
     """The processes. They have sessions of their own, so signals reach them only through here."""
 
@@ -72,18 +84,11 @@ class _Ranks:
         logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel("CRITICAL")
         self._handlers = Handlers()  # PyTorch's launcher sets its own.
         self._handlers.remember([*STOP_SIGNALS, signal.SIGHUP, signal.SIGQUIT])
-        shared = {
-            "WORLD_SIZE": str(count),
-            "LOCAL_WORLD_SIZE": str(count),
-            "MASTER_ADDR": group.LOOPBACK,
-            "MASTER_PORT": str(port),
-            "TORCHELASTIC_USE_AGENT_STORE": "True",
-        }
         context: Any = start_processes(
             "longtune",
             sys.executable,
             dict.fromkeys(range(count), ("-P", "-m", "longtune.launched", folder, os.getpid())),
-            {n: shared | {"RANK": str(n), "LOCAL_RANK": str(n)} for n in range(count)},
+            variables_of_ranks(count, port),
             DefaultLogsSpecs(str(folder)),
         )
         self._context = context

@@ -1,4 +1,4 @@
-"""Converts pytorch_model.bin files to safetensors, once, in the cache.
+"""Converts pytorch_model.bin and adapter_model.bin files to safetensors, once, in the cache.
 
 As a program it does the work, so that the trainer's process stays without PyTorch's memory.
 """
@@ -18,8 +18,9 @@ from longtune.files import refuse_a_pointer
 _INDEX = "model.safetensors.index.json"
 
 
-def converted(folder: Path, cache: Path) -> Path:
-    files = _files_in(folder)
+def converted(source: Path, cache: Path) -> Path:
+    """`source` is a model's folder, or an adapter's file."""
+    files = _files_in(source) if source.is_dir() else [source]
     stamps = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
     target = cache / "weights" / hashlib.sha256(repr(stamps).encode()).hexdigest()
     try:
@@ -37,7 +38,7 @@ def converted(folder: Path, cache: Path) -> Path:
         ) from error
     if done.returncode == 0:
         return target
-    cause = done.stdout or f"Converting the weights of {folder} ended with {done.returncode}."
+    cause = done.stdout or f"Converting the weights of {source} ended with {done.returncode}."
     raise BY_EXIT_CODE.get(done.returncode, LongtuneError)(cause.strip())
 
 

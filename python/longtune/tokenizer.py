@@ -24,7 +24,7 @@ def load_tokenizer(
     folder: str, *, eos_token: str | None, chat_template_path: str | None, trust_remote_code: bool
 ) -> Tokenizer:
     """The model's own tokenizer, with another EOS or chat template if asked. No token is added."""
-    tokenizer = _from_pretrained(folder, trust_remote_code)
+    tokenizer = from_pretrained(folder, trust_remote_code)
     if chat_template_path is not None:
         _replace_template(tokenizer, chat_template_path, trust_remote_code)
     if eos_token is not None:
@@ -37,13 +37,14 @@ def load_tokenizer(
     return tokenizer
 
 
-def _from_pretrained(name: str, trust_remote_code: bool) -> Tokenizer:
+def from_pretrained(name: str, trust_remote_code: bool, **place: str) -> Tokenizer:
+    """`place` may give the `revision` and the `subfolder` of a hub name."""
     import transformers
 
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            name, trust_remote_code=trust_remote_code
+            name, trust_remote_code=trust_remote_code, **place
         )
         # Given only config.json, Transformers makes up a tokenizer that drops all text.
         if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
@@ -72,7 +73,7 @@ def _replace_template(tokenizer: Tokenizer, name: str, trust_remote_code: bool) 
         except (OSError, UnicodeError) as error:
             raise InputError(f"{option} cannot be read as a UTF-8 file: {error}.") from error
         return
-    source = _from_pretrained(name, trust_remote_code)
+    source = from_pretrained(name, trust_remote_code)
     if not source.chat_template:
         raise InputError(f"{option} has no chat template. Name a chat model or a Jinja file.")
     if source.eos_token not in tokenizer.get_vocab():

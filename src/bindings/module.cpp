@@ -9,9 +9,11 @@
 
 #include <nlohmann/json.hpp>
 
+#include "core/text.h"
 #include "longtune/run.h"
 #include "run/command_line.h"
 #include "run/help.h"
+#include "run/model_files.h"
 #include "run/options.h"
 
 namespace longtune {
@@ -26,14 +28,15 @@ nb::object as_text(std::string_view bytes) {
 
 // Hands each call to the method of the same name in longtune.front. The engine runs without the
 // interpreter's lock.
-class PythonFront final : public Front {
+class PythonFront final : public Front, public Hub {
  public:
   explicit PythonFront(nb::handle front) : front_(front) {}
 
   void begin(std::string_view options_json) override { call("begin", options_json); }
 
-  Path download(const std::string& name, const std::string& revision, Files files) override {
-    return call<Path>("download", name, revision, files == Files::all);
+  Path fetch(const ModelAddress& address, Wanted wanted) override {
+    return call<Path>("download", address.name, address.revision, address.subfolder,
+                      name_in(wanted_names, wanted));
   }
 
   std::optional<std::string> read_rows(Split split, const Path& tokenizer_folder,

@@ -51,8 +51,8 @@ void refuse_other_methods(const Fields& config) {
 }
 
 // The tensors say what is adapted more plainly than target_modules, which may be a pattern.
-void read_targets(Lora& lora, const Path& path) {
-  const StoredTensors tensors = StoredTensors::of_file(path);
+void read_targets(Lora& lora, const StoredTensors& tensors) {
+  const Path& path = tensors.source();
   for (const auto& item : tensors.all()) {
     const auto adapts = [&](std::string_view name) {
       return item.first.find(fmt::format(".{}.lora_", name)) != std::string::npos;
@@ -95,7 +95,7 @@ double Lora::scale() const {
   return alpha / (rank_stabilized ? std::sqrt(size) : size);
 }
 
-AdapterConfig read_adapter_config(const Path& folder) {
+AdapterConfig read_adapter_config(const Path& folder, const StoredTensors& tensors) {
   const Json json = read_json(folder / adapter_config_file);
   const Fields config{json, (folder / adapter_config_file).string()};
   refuse_other_methods(config);
@@ -106,7 +106,7 @@ AdapterConfig read_adapter_config(const Path& folder) {
                          {}},
                         config.text("base_model_name_or_path", ""),
                         config.text("revision", "")};
-  read_targets(adapter.lora, folder / adapter_file);
+  read_targets(adapter.lora, tensors);
   check_listed(config, adapter.lora);
   if (adapter.lora.dropout < 0 || adapter.lora.dropout >= 1) {
     config.reject("lora_dropout", "must be at least 0 and below 1");

@@ -42,7 +42,7 @@ struct AdapterConfig {
 };
 
 // Refuses, by name, everything but plain LoRA on the projections of all layers.
-AdapterConfig read_adapter_config(const Path& folder);
+AdapterConfig read_adapter_config(const Path& folder, const StoredTensors& tensors);
 void write_adapter_config(const Path& folder, const AdapterConfig& adapter);
 
 }  // namespace longtune

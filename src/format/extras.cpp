@@ -35,7 +35,8 @@ Extras read_extras(const Path& folder) {
   fields.integer("format", 1, extras_format);
   Extras extras{fields.has("rope_scaling") ? json_text(fields.at("rope_scaling")) : "",
                 fields.text("merged_adapter", ""),
-                {}};
+                {},
+                fields.text("subfolder", "")};
   if (exists(folder / llm2vec_file)) {
     const Json recorded = read_json(folder / llm2vec_file);
     const Fields config{recorded, (folder / llm2vec_file).string()};
@@ -51,6 +52,7 @@ void write_extras(const Path& folder, const Extras& extras, int64_t longest) {
   Json json{{"format", extras_format}};
   if (!extras.rope_scaling.empty()) json["rope_scaling"] = Json::parse(extras.rope_scaling);
   if (!extras.merged_adapter.empty()) json["merged_adapter"] = extras.merged_adapter;
+  if (!extras.subfolder.empty()) json["subfolder"] = extras.subfolder;
   if (const std::optional<Encoding>& encoding = extras.encoding) {
     json["bidirectional"] = encoding->bidirectional;
     json["text_template"] = encoding->text_template;

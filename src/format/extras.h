@@ -22,6 +22,7 @@ struct Extras {
   std::string rope_scaling;    // JSON, as --rope_scaling gave it; empty for the model's own
   std::string merged_adapter;  // which is part of the model that this adapter was trained on
   std::optional<Encoding> encoding;
+  std::string subfolder;  // of the hub repository, where this adapter's model lies
 };
 
 Extras read_extras(const Path& folder);

@@ -146,11 +146,15 @@ StoredTensors StoredTensors::of_file(const Path& path) {
 
 StoredTensors StoredTensors::of_model(const Path& folder) {
   if (exists(folder / model_file)) return of_file(folder / model_file);
-  const Path index_path = folder / model_index_file;
-  if (!exists(index_path))
+  if (!exists(folder / model_index_file))
     refuse("{} has no weights: neither {} nor {}.", folder.string(), model_file, model_index_file);
-  const Json index = read_json(index_path);
-  const Fields map = Fields{index, index_path.string()}.object("weight_map");
+  return of_index(folder / model_index_file);
+}
+
+StoredTensors StoredTensors::of_index(const Path& path) {
+  const Path folder = path.parent_path();
+  const Json index = read_json(path);
+  const Fields map = Fields{index, path.string()}.object("weight_map");
   std::set<std::string> shards;
   for (const std::string& name : map.keys()) {
     const std::string shard = map.text(name);

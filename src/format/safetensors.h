@@ -29,13 +29,16 @@ struct StoredTensor {
 class StoredTensors {
  public:
   static StoredTensors of_file(const Path& path);
-  // model.safetensors, or the shards that model.safetensors.index.json lists.
+  // The shards that an index lists.
+  static StoredTensors of_index(const Path& path);
+  // model.safetensors, or the shards of model.safetensors.index.json.
   static StoredTensors of_model(const Path& folder);
 
   // Writes the header of a new file. The caller then writes each tensor, in any order. Several
   // processes may do so for one file, and share out the writing.
   static StoredTensors create(const Path& path, std::vector<StoredTensor> tensors);
 
+  const Path& source() const { return source_; }  // the file, or the shards' folder
   const std::map<std::string, StoredTensor>& all() const { return tensors_; }
   // Refuses a tensor that is missing or has another shape.
   const StoredTensor& at(const std::string& name, const Shape& shape) const;

@@ -4,6 +4,7 @@
 #include "core/text.h"
 #include "diagnose/log.h"
 #include "format/model_config.h"
+#include "run/model_files.h"
 
 namespace longtune::logs {
 namespace {
@@ -46,7 +47,7 @@ FoundModel model_from_option(const std::string& name, Front& front) {
   const PublicModel* like = public_model_like(name);
   if (like != nullptr && name.starts_with(like->name.substr(0, like->name.find('/') + 1)))
     return model_of(*like);
-  return model_at(front.download(name, "", Front::Files::description) / config_file);
+  return model_at(locate(front, {name}, Wanted::description) / config_file);
 }
 
 std::optional<FoundModel> model_from_log(const std::string& name) {

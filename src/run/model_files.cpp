@@ -1,12 +1,24 @@
 #include "run/model_files.h"
 
 #include <fstream>
+#include <nlohmann/json.hpp>
 
 #include "core/error.h"
 #include "format/adapter.h"
 #include "format/model_config.h"
 
 namespace longtune {
+namespace {
+
+constexpr std::string_view adapter_pickle = "adapter_model.bin";
+
+bool has_safetensors(const Path& folder) {
+  return exists(folder / model_file) || exists(folder / model_index_file);
+}
+
+bool has_pickles(const Path& folder) {
+  return exists(folder / "pytorch_model.bin") || exists(folder / "pytorch_model.bin.index.json");
+}
 
 bool is_for_llama_cpp(const Path& path) {
   const std::string name = path.filename().string();
@@ -19,6 +31,7 @@ bool is_for_llama_cpp(const Path& path) {
   return magic == "GGUF" || magic == "lmgg" || magic == "fmgg" || magic == "tjgg";
 }
 
+// `model` is the file, or a folder that has no weights of another kind.
 void refuse_llama_cpp(const Path& model) {
   std::error_code unreachable;
   std::vector<Path> files{std::filesystem::directory_iterator{model, unreachable}, {}};
@@ -31,17 +44,56 @@ void refuse_llama_cpp(const Path& model) {
       found->string());
 }
 
-Path locate(Front& front, const std::string& name, const std::string& revision,
-            Front::Files files) {
+// As the hub spells it: no dots, and no slash at either end.
+std::string plain_subfolder(const std::string& subfolder) {
+  const Path normal = (Path{subfolder} / "").lexically_normal().parent_path();
+  if (normal.is_absolute() || (!normal.empty() && *normal.begin() == ".."))
+    refuse("--subfolder {} must lie inside the model's repository.", shown(subfolder));
+  return normal.string();
+}
+
+Path within(const Path& folder, const std::string& subfolder) {
+  if (subfolder.empty()) return folder;
+  if (!is_directory(folder / subfolder))
+    refuse("{} has no --subfolder {}.", folder.string(), shown(subfolder));
+  return folder / subfolder;
+}
+
+}  // namespace
+
+bool ModelAddress::is_local() const {
   std::error_code unreachable;
-  if (std::filesystem::exists(name, unreachable)) return name;
-  return front.download(name, revision, files);
+  return std::filesystem::exists(name, unreachable);
+}
+
+ModelAddress named_model(const Options& options) {
+  return {options.text("model_name_or_path"), options.text("model_revision"),
+          options.text("subfolder")};
+}
+
+Path locate(Front& front, ModelAddress address, Wanted wanted) {
+  if (is_for_llama_cpp(address.name)) refuse_llama_cpp(address.name);
+  address.subfolder = plain_subfolder(address.subfolder);
+  if (address.is_local()) return within(address.name, address.subfolder);
+  if (auto* hub = dynamic_cast<Hub*>(&front)) return hub->fetch(address, wanted);
+  const auto files = wanted == Wanted::description ? Front::Files::description : Front::Files::all;
+  return within(front.download(address.name, address.revision, files), address.subfolder);
+}
+
+std::optional<Path> adapter_named_as_model(const Options& options, Front& front) {
+  if (options.has("adapter") || !options.has("model_name_or_path")) return {};
+  const ModelAddress address = named_model(options);
+  if (!exists(locate(front, address, Wanted::description) / adapter_config_file)) return {};
+  return locate(front, address, Wanted::adapter);
 }
 
 Path config_path(const Path& model, Call call) {
   if (is_directory(model)) {
     if (!exists(model / config_file) && exists(model / adapter_config_file)) {
-      refuse("{} is an adapter, not a model. Give it as --adapter.", model.string());
+      refuse(
+          "{} is an adapter, and cannot be the model of another. Make a model of it with "
+          "longtune merge --adapter, or name its own base model.",
+          model.string());
     }
     if (!exists(model / config_file)) refuse_llama_cpp(model);
     return model / config_file;
@@ -53,6 +105,33 @@ Path config_path(const Path& model, Call call) {
         model.string());
   }
   return model;
+}
+
+bool holds_a_model(const Path& folder) {
+  return exists(folder / config_file) && (has_safetensors(folder) || has_pickles(folder));
+}
+
+StoredTensors open_safetensors(const Path& folder, const Json& config) {
+  const Fields fields{config, (folder / config_file).string()};
+  if (!fields.has(named_weights_key)) return StoredTensors::of_model(folder);
+  const std::string name = fields.text(named_weights_key);
+  if (!is_a_plain_name(name)) fields.reject(named_weights_key, "the file must lie beside it");
+  return name.ends_with(".index.json") ? StoredTensors::of_index(folder / name)
+                                       : StoredTensors::of_file(folder / name);
+}
+
+StoredTensors open_model_weights(Front& front, const Path& folder, const Json& config) {
+  if (!config.contains(named_weights_key) && !has_safetensors(folder)) {
+    if (has_pickles(folder)) return StoredTensors::of_model(front.convert_weights(folder));
+    refuse_llama_cpp(folder);
+  }
+  return open_safetensors(folder, config);
+}
+
+StoredTensors open_adapter_weights(Front& front, const Path& folder) {
+  if (!exists(folder / adapter_file) && exists(folder / adapter_pickle))
+    return StoredTensors::of_model(front.convert_weights(folder / adapter_pickle));
+  return StoredTensors::of_file(folder / adapter_file);
 }
 
 }  // namespace longtune

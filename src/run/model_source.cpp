@@ -7,7 +7,6 @@
 #include "model/weight_check.h"
 #include "run/encoding.h"
 #include "run/lora_options.h"
-#include "run/model_files.h"
 
 namespace longtune {
 namespace {
@@ -26,12 +25,17 @@ void copy_texts(const Path& source, const Path& folder) {
 }  // namespace
 
 ModelSource::ModelSource(const Options& options, Front& front) : front_(front) {
-  find_adapter(options);
-  if (options.has("model_name_or_path")) {
-    adapter_.base_model = options.text("model_name_or_path");
-    adapter_.base_revision.clear();
+  if (const std::optional<Path> folder = adapter_named_as_model(options, front)) {
+    read_adapter_named_as_model(*folder, options);
+    find_merged_adapter(options);
+  } else {
+    find_adapter(options);
+    if (options.has("model_name_or_path")) set_base_model(named_model(options));
+    find_merged_adapter(options);
+    // These two also apply to a model that an adapter names.
+    if (options.has("model_revision")) adapter_.base_revision = options.text("model_revision");
+    if (options.has("subfolder")) extras_.subfolder = options.text("subfolder");
   }
-  find_merged_adapter(options);
   const Path path = find_model(options);
   find_tokenizer();
 
@@ -62,16 +66,29 @@ ModelSource::ModelSource(const Options& options, Front& front, const Json& confi
 
 void ModelSource::find_adapter(const Options& options) {
   if (options.has("adapter")) {
-    adapter_folder_ = locate(front_, options.text("adapter"), "", Front::Files::all);
-    adapter_ = read_adapter_config(*adapter_folder_);
-    extras_ = read_extras(*adapter_folder_);
-    reconcile(adapter_.lora, options);
+    read_adapter(locate(front_, {options.text("adapter")}, Wanted::adapter), options);
   } else if (options.flag("use_peft")) {
     adapter_.lora = chosen_lora(options);
   } else if (!options.given("use_peft") &&
              (options.given("lora_r") || options.given("lora_target_modules"))) {
     front_.say("Without --use_peft the LoRA options have no effect: the whole model is trained.");
   }
+}
+
+void ModelSource::read_adapter(const Path& folder, const Options& options) {
+  adapter_folder_ = folder;
+  adapter_weights_ = open_adapter_weights(front_, folder);
+  adapter_ = read_adapter_config(folder, *adapter_weights_);
+  extras_ = read_extras(folder);
+  reconcile(adapter_.lora, options);
+}
+
+// As in Transformers, a local folder that also holds a model is its adapter's model.
+void ModelSource::read_adapter_named_as_model(const Path& folder, const Options& options) {
+  read_adapter(folder, options);
+  if (named_model(options).is_local() && holds_a_model(folder)) set_base_model({folder.string()});
+  front_.say(fmt::format("{} holds an adapter, which is taken as --adapter, on the model {}.",
+                         options.text("model_name_or_path"), shown(adapter_.base_model)));
 }
 
 void ModelSource::find_merged_adapter(const Options& options) {
@@ -84,34 +101,42 @@ void ModelSource::find_merged_adapter(const Options& options) {
         "--peft_model_name_or_path.",
         adapter_folder_->string(), name);
   }
-  merged_folder_ = locate(front_, name, "", Front::Files::all);
+  merged_folder_ = locate(front_, {name}, Wanted::adapter);
   if (merged_folder_ == name) name = canonical(*merged_folder_).string();
-  const AdapterConfig merged = read_adapter_config(*merged_folder_);
+  const StoredTensors tensors = open_adapter_weights(front_, *merged_folder_);
+  const AdapterConfig merged = read_adapter_config(*merged_folder_, tensors);
+  merged_ = {merged.lora, tensors};
   const Extras recorded = read_extras(*merged_folder_);
   if (!recorded.merged_adapter.empty()) {
     refuse("{} lies over a merged adapter itself. Make a model of it with longtune merge first.",
            name);
   }
-  if (adapter_.base_model.empty()) {
-    adapter_.base_model = merged.base_model;
-    adapter_.base_revision = merged.base_revision;
-  }
+  if (adapter_.base_model.empty())
+    set_base_model({merged.base_model, merged.base_revision, recorded.subfolder});
   if (extras_.rope_scaling.empty()) extras_.rope_scaling = recorded.rope_scaling;
   if (!extras_.encoding) extras_.encoding = recorded.encoding;
 }
 
+ModelAddress ModelSource::base_model() const {
+  return {adapter_.base_model, adapter_.base_revision, extras_.subfolder};
+}
+
+void ModelSource::set_base_model(ModelAddress address) {
+  adapter_.base_model = std::move(address.name);
+  adapter_.base_revision = std::move(address.revision);
+  extras_.subfolder = std::move(address.subfolder);
+}
+
 // Returns the path of its config.
 Path ModelSource::find_model(const Options& options) {
-  if (options.has("model_revision")) adapter_.base_revision = options.text("model_revision");
   if (adapter_.base_model.empty()) refuse("Name the model with --model_name_or_path.");
-  if (is_for_llama_cpp(adapter_.base_model)) refuse_llama_cpp(adapter_.base_model);
-  const Path found =
-      locate(front_, adapter_.base_model, adapter_.base_revision, Front::Files::description);
+  const Path found = locate(front_, base_model(), Wanted::description);
   Path path = config_path(found, options.call());
   is_a_lone_config_ = path == found;
   folder_ = absolute(path).parent_path();
   // An adapter must find a local model again from any working directory.
-  if (found == adapter_.base_model) adapter_.base_model = canonical(folder_).string();
+  if (base_model().is_local())
+    set_base_model({canonical(folder_).string(), adapter_.base_revision});
   if (!extras_.encoding && !is_a_lone_config_) extras_.encoding = read_extras(folder_).encoding;
   return path;
 }
@@ -161,42 +186,36 @@ std::vector<Path> ModelSource::folders() const {
 
 DType ModelSource::stored_dtype() const {
   if (!extras_.merged_adapter.empty()) return DType::float32;
+  if (opened_dtype_) return *opened_dtype_;
   if (folder_.empty()) return model().config.stored_dtype;
   try {
-    return StoredTensors::of_model(converted_folder_.value_or(folder_)).common_dtype();
+    return open_safetensors(folder_, *config_).common_dtype();
   } catch (const Error&) {  // A plan needs no weights, and `open_model` reports what is wrong.
     return model().config.stored_dtype;
   }
 }
 
 StoredModel ModelSource::open_model() {
-  folder_ = locate(front_, adapter_.base_model, adapter_.base_revision, Front::Files::all);
-  if (!exists(folder_ / model_file) && !exists(folder_ / model_index_file)) {
-    const bool has_pickles =
-        exists(folder_ / "pytorch_model.bin") || exists(folder_ / "pytorch_model.bin.index.json");
-    has_pickles ? void(converted_folder_ = front_.convert_weights(folder_))
-                : refuse_llama_cpp(folder_);
-  }
-  StoredModel files{StoredTensors::of_model(converted_folder_.value_or(folder_))};
+  folder_ = locate(front_, base_model(), Wanted::model);
+  StoredModel files{open_model_weights(front_, folder_, *config_)};
   check_model(model(), files.tensors);
-  if (merged_folder_) {
-    files.merged.push_back({read_adapter_config(*merged_folder_).lora,
-                            StoredTensors::of_file(*merged_folder_ / adapter_file)});
-    check_adapter({model().config, files.merged.back().lora}, files.merged.back().tensors);
+  opened_dtype_ = files.tensors.common_dtype();
+  if (merged_) {
+    check_adapter({model().config, merged_->lora}, merged_->tensors);
+    files.merged.push_back(*merged_);
   }
   return files;
 }
 
 std::optional<StoredTensors> ModelSource::open_adapter() const {
-  if (!adapter_folder_) return {};
-  StoredTensors file = StoredTensors::of_file(*adapter_folder_ / adapter_file);
-  check_adapter(model(), file);
-  return file;
+  if (adapter_weights_) check_adapter(model(), *adapter_weights_);
+  return adapter_weights_;
 }
 
 void ModelSource::describe_model(const Path& folder, DType dtype) const {
   Json config = *config_;
   set_stored_dtype(config, dtype);
+  config.erase(named_weights_key);
   write_json(folder / config_file, config);
   for (const Path& file : std::filesystem::directory_iterator{folder_}) {
     // The code that its config names is copied, and never run.

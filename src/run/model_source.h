@@ -6,7 +6,7 @@
 #include "format/stored_model.h"
 #include "longtune/run.h"
 #include "model/architecture.h"
-#include "run/options.h"
+#include "run/model_files.h"
 
 namespace longtune {
 
@@ -41,7 +41,11 @@ class ModelSource {
 
  private:
   void find_adapter(const Options& options);
+  void read_adapter(const Path& folder, const Options& options);
+  void read_adapter_named_as_model(const Path& folder, const Options& options);
   void find_merged_adapter(const Options& options);
+  ModelAddress base_model() const;
+  void set_base_model(ModelAddress address);
   Path find_model(const Options& options);
   void find_tokenizer();
   void choose_encoding(const Options& options);
@@ -50,11 +54,13 @@ class ModelSource {
   Front& front_;
   std::optional<Path> adapter_folder_;
   AdapterConfig adapter_;
+  std::optional<StoredTensors> adapter_weights_;
   std::optional<Path> merged_folder_;
+  std::optional<StoredAdapter> merged_;
   Extras extras_;
   int64_t longest_text_ = 0;
   Path folder_;
-  std::optional<Path> converted_folder_;  // where the weights are, if not there
+  std::optional<DType> opened_dtype_;
   bool is_a_lone_config_ = false;
   Path tokenizer_folder_;
   std::string generation_config_;

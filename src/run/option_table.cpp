@@ -40,8 +40,9 @@ constexpr Commands reading = training | for_generate | for_encode;
 // clang-format off
 OptionGroup model_options() {
   return {"Model", planned | for_merge, {
-    {"model_name_or_path", Type::text, "", "A model folder or a hub name. An adapter's own base model if left out."},
+    {"model_name_or_path", Type::text, "", "A folder or a hub name, of a model or of an adapter. If left out, the base model of --adapter."},
     {"model_revision", Type::text, "", "The branch, tag or commit on the hub."},
+    {"subfolder", Type::text, "", "The model's folder inside its hub repository, or inside a local copy of that."},
     {"adapter", Type::text, "", "A PEFT adapter to train further, to use or to merge."},
     choice("dtype", "auto", "The type of activations and of a saved model. auto is bfloat16 on a GPU and float32 on a CPU.", {"auto", "float32", "bfloat16"}),
     {"bf16", Type::flag, "false", "Makes --dtype auto mean bfloat16."},

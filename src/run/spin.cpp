@@ -6,6 +6,7 @@
 #include "core/text.h"
 #include "run/answerer.h"
 #include "run/commands.h"
+#include "run/model_files.h"
 #include "run/output_folder.h"
 #include "run/training.h"
 
@@ -74,10 +75,13 @@ class SelfPlay {
   Options starting_at(int64_t iteration, const Options& stage) const {
     if (iteration == 0) return stage;
     const std::string last = model_of(iteration - 1).string();
-    if (exists(Path{last} / adapter_config_file))
-      return stage.with({{"adapter", last}, {"rope_scaling", nullptr}});
-    return stage.with(
-        {{"model_name_or_path", last}, {"model_revision", nullptr}, {"rope_scaling", nullptr}});
+    const Options same_model = stage.with({{"rope_scaling", nullptr}});
+    const Options no_model = same_model.with(
+        {{"model_name_or_path", nullptr}, {"model_revision", nullptr}, {"subfolder", nullptr}});
+    if (!exists(Path{last} / adapter_config_file))
+      return no_model.with({{"model_name_or_path", last}});
+    const bool replaces_the_name = adapter_named_as_model(stage, station_.front()).has_value();
+    return (replaces_the_name ? no_model : same_model).with({{"adapter", last}});
   }
 
   void generate_pairs(int64_t iteration, Front::Split split, std::string_view name) const {

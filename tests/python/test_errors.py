@@ -250,4 +250,4 @@ def test_an_adapter_that_does_not_match(refused, adapter, tmp_path):
     narrower = tiny.write_model(tmp_path / "narrower", intermediate_size=50)
     refused(["--adapter", adapter, "--model_name_or_path", narrower], "shape", "77", "50")
     refused(["--adapter", adapter, "--lora_r", 4], "--lora_r", "4", "3")
-    refused(["--model_name_or_path", adapter], "--adapter")
+    refused(["--model_name_or_path", adapter, "--adapter", adapter], "is an adapter", "merge")

@@ -79,7 +79,7 @@ def ranked(text, rank):
 @pytest.fixture(autouse=True)
 def no_hub(monkeypatch, tmp_path):
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(hub, "download", lambda *_, **__: pytest.fail("It asked the hub."))
+    monkeypatch.setattr(hub.Hub, "download", lambda *_, **__: pytest.fail("It asked the hub."))
 
 
 @pytest.fixture

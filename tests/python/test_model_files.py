@@ -1,9 +1,7 @@
 """Models as they are published: the first Qwen, pickles, and files that cannot be trained."""
 
 import json
-import types
 
-import huggingface_hub
 import pytest
 import safetensors.torch
 import torch
@@ -171,12 +169,3 @@ def test_files_that_cannot_be_trained_are_named(command, job, own_model, files, 
     for name, text in files.items():
         (own_model / name).unlink() if text is None else (own_model / name).write_text(text)
     command("sft", *job, f"--model_name_or_path={own_model}").assert_refused(named)
-
-
-def test_a_gated_model_says_how_to_get_in(command, job, monkeypatch):
-    def refuse(*_, **__):
-        response = types.SimpleNamespace(headers={}, request=None)
-        raise huggingface_hub.errors.GatedRepoError("401", response=response)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
-    command("sft", *job, "--model_name_or_path=some/model").assert_refused("gated", "HF_TOKEN")

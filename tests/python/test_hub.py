@@ -1,0 +1,342 @@
+"""What Transformers and PEFT load by name, longtune loads, from no more files, and offline too."""
+
+import json
+import shutil
+
+import huggingface_hub
+import peft
+import pytest
+import safetensors.torch
+import tokenizers
+import torch
+import transformers
+
+import longtune
+import runs
+import tiny
+import tolerance
+from longtune.front import Front
+from small_hub import SmallHub
+
+TEXTS = [{"text": "ab ba"}, {"text": "a b"}]
+CLUTTER = (
+    "README.md notes.txt results.json train.py consolidated.safetensors model.fp16.safetensors "
+    "training_args.bin onnx/config.json other/config.json other/model.safetensors "
+    "other/tokenizer.json evaluation/scores.json"
+)
+
+
+@pytest.fixture
+def empty_the_cache(monkeypatch, tmp_path):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    return lambda: shutil.rmtree(tmp_path / "hub")
+
+
+@pytest.fixture
+def hub(monkeypatch, empty_the_cache):
+    hub = SmallHub()
+    constants = huggingface_hub.constants
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    # These clients keep the address that they were made with.
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
+    monkeypatch.setattr(transformers.utils.hub.hf_api(), "endpoint", hub.url)
+    monkeypatch.setenv("DISABLE_SAFETENSORS_CONVERSION", "1")
+    yield hub
+    hub.close()
+
+
+@pytest.fixture(params=["HF_HUB_OFFLINE", "no connection"])
+def go_offline(request, hub, monkeypatch):
+    if request.param == "no connection":
+        return hub.close
+    return lambda: monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture
+def trained(train):
+    return lambda **options: train(dataset=TEXTS, max_steps=1, **options).weights
+
+
+def add_clutter(folder):
+    for name in CLUTTER.split():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text("{}")
+
+
+def pickle_weights(path, name):
+    torch.save(safetensors.torch.load_file(path), path.with_name(name))
+
+
+def as_it_is(folder):
+    return {}
+
+
+def in_shards(folder):
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    loaded.save_pretrained(folder / "shards", max_shard_size="100KB")
+    (folder / "model.safetensors").unlink()
+    shutil.copytree(folder / "shards", folder, dirs_exist_ok=True)
+    return {}
+
+
+def in_both_formats(folder):
+    pickle_weights(folder / "model.safetensors", "pytorch_model.bin")
+    return {}
+
+
+def as_pickled_shards(folder):
+    pickle_weights(folder / "model.safetensors", "part.bin")
+    index = {"metadata": {}, "weight_map": dict.fromkeys(runs.read_weights(folder), "part.bin")}
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps(index))
+    (folder / "model.safetensors").unlink()
+    return {}
+
+
+def with_weights_that_the_config_names(folder):
+    (folder / "model.safetensors").rename(folder / "named.safetensors")
+    with tiny.editing(folder / "config.json") as config:
+        config["transformers_weights"] = "named.safetensors"
+    return {}
+
+
+def in_a_subfolder(folder):
+    shutil.copytree(folder, folder.with_name("aside"))
+    shutil.move(folder.with_name("aside"), folder / "sizes" / "small")
+    (folder / "model.safetensors").write_text("The model at the top is another.")
+    return {"subfolder": "sizes/small"}
+
+
+def load_in_transformers(name, **place):
+    transformers.AutoModelForCausalLM.from_pretrained(name, **place)
+    transformers.AutoTokenizer.from_pretrained(name, **place)
+
+
+FORMS = [
+    as_it_is,
+    in_shards,
+    in_both_formats,
+    as_pickled_shards,
+    with_weights_that_the_config_names,
+    in_a_subfolder,
+]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_model_loads_from_no_more_files_than_in_transformers(
+    hub, own_model, trained, empty_the_cache, form
+):
+    expected = trained()
+    place = form(own_model)
+    add_clutter(own_model)
+    tolerance.assert_same_bits(trained(model_name_or_path=own_model, **place), expected)
+    name = hub.publish("some/model", own_model)
+    load_in_transformers(name, **place)
+    theirs = hub.downloads
+
+    for hub.is_a_mirror in (False, True):
+        empty_the_cache()
+        hub.downloads = set()
+        tolerance.assert_same_bits(trained(model_name_or_path=name, **place), expected)
+        assert hub.downloads == theirs
+
+
+@pytest.mark.parametrize("form", [as_it_is, in_shards, in_a_subfolder])
+def test_what_transformers_cached_loads_offline(hub, go_offline, own_model, trained, form):
+    place = form(own_model)
+    name = hub.publish("some/model", own_model)
+    load_in_transformers(name, **place)
+    go_offline()
+    tolerance.assert_same_bits(trained(model_name_or_path=name, **place), trained())
+
+
+def test_what_came_from_a_mirror_loads_offline(hub, go_offline, own_model, trained):
+    """There the cache does not learn which files are absent."""
+    hub.is_a_mirror = True
+    name = hub.publish("some/model", own_model)
+    expected = trained(model_name_or_path=name)
+    go_offline()
+    tolerance.assert_same_bits(trained(model_name_or_path=name), expected)
+
+
+def test_other_cached_weights_are_not_taken_for_the_models(hub, own_model, trained):
+    as_pickled_shards(own_model)
+    add_clutter(own_model)
+    name = hub.publish("some/model", own_model)
+    huggingface_hub.hf_hub_download(name, "consolidated.safetensors")
+    tolerance.assert_same_bits(trained(model_name_or_path=name), trained())
+
+
+def test_a_plan_downloads_no_weights(hub, own_model):
+    name = hub.publish("some/model", own_model)
+    assert longtune.plan(model_name_or_path=name, max_length=64)["fits"]
+    assert "some/model/config.json" in hub.downloads
+    assert "some/model/model.safetensors" not in hub.downloads
+
+
+def test_a_run_keeps_to_the_commit_that_it_began_with(
+    hub, own_model, trained, tmp_path, monkeypatch
+):
+    name = hub.publish("some/model", own_model)
+    later = tiny.write_model(tmp_path / "later", hidden_size=30)
+    tiny.write_tokenizer(later)
+    expected, expected_later = trained(), trained(model_name_or_path=later)
+    rows_key = Front.rows_key
+
+    def publish_meanwhile(*arguments):
+        if later.exists():
+            hub.publish(name, later)
+        return rows_key(*arguments)
+
+    monkeypatch.setattr(Front, "rows_key", publish_meanwhile)
+    tolerance.assert_same_bits(trained(model_name_or_path=name), expected)
+    assert {url for url in hub.requests if "/main" in url} == {f"/{name}/resolve/main/config.json"}
+    tolerance.assert_same_bits(trained(model_name_or_path=name), expected_later)
+
+
+def test_an_adapter_finds_its_models_revision_and_subfolder(hub, own_model, train, tmp_path):
+    place = in_a_subfolder(own_model) | {"model_revision": "refs/pr/1"}
+    name = hub.publish("some/model", own_model, "refs/pr/1")
+    merged = []
+    for options in ({}, {"model_name_or_path": name} | place):
+        adapter = train(use_peft=True, max_steps=1, **options).folder
+        longtune.merge(adapter=adapter, output_dir=adapter.with_suffix(".merged"))
+        merged.append(runs.read_weights(adapter.with_suffix(".merged")))
+    tolerance.assert_same_bits(*merged)
+
+
+@pytest.fixture
+def publish_adapter(hub, own_model, own_adapter):
+    def publish(*, pickled=False, subfolder=""):
+        with tiny.editing(own_adapter / "adapter_config.json") as config:
+            config["base_model_name_or_path"] = hub.publish("some/model", own_model)
+        if pickled:
+            pickle_weights(own_adapter / "adapter_model.safetensors", "adapter_model.bin")
+            (own_adapter / "adapter_model.safetensors").unlink()
+        add_clutter(own_adapter)
+        (own_adapter / "model.safetensors").write_text("A merged copy.")
+        top = own_adapter.with_name("top")
+        shutil.move(own_adapter, top / subfolder)
+        return hub.publish("some/adapter", top)
+
+    return publish
+
+
+@pytest.mark.parametrize("pickled", [False, True], ids=["safetensors", "pickle"])
+def test_an_adapter_loads_from_no_more_files_than_in_peft(
+    hub, publish_adapter, adapter, trained, empty_the_cache, pickled
+):
+    name = publish_adapter(pickled=pickled)
+    peft.AutoPeftModelForCausalLM.from_pretrained(name)
+    transformers.AutoTokenizer.from_pretrained("some/model")
+    theirs, hub.downloads = hub.downloads, set()
+    empty_the_cache()
+    for options in ({"model_name_or_path": None, "adapter": name}, {"model_name_or_path": name}):
+        tolerance.assert_same_bits(trained(**options), trained(adapter=adapter))
+    assert hub.downloads == theirs
+
+
+def test_what_peft_cached_loads_offline(publish_adapter, go_offline, adapter, trained):
+    name = publish_adapter()
+    peft.AutoPeftModelForCausalLM.from_pretrained(name)
+    transformers.AutoTokenizer.from_pretrained("some/model")
+    go_offline()
+    tolerance.assert_same_bits(trained(model_name_or_path=name), trained(adapter=adapter))
+
+
+def test_an_adapter_may_lie_in_a_subfolder(publish_adapter, adapter, trained):
+    name = publish_adapter(subfolder="checkpoint-500")
+    weights = trained(model_name_or_path=name, subfolder="./checkpoint-500/")
+    tolerance.assert_same_bits(weights, trained(adapter=adapter))
+
+
+def test_self_play_goes_on_from_an_adapter_that_was_named_as_the_model(model, adapter, tmp_path):
+    options = {"dataset": [{"prompt": "a", "completion": "b"}], "iterations": 2, "max_steps": 1}
+    options |= {"max_new_tokens": 3, "learning_rate": 0.01}
+    weights = [
+        runs.train("spin", output_dir=tmp_path / key, **options | {key: adapter}).weights
+        for key in ("model_name_or_path", "adapter")
+    ]
+    tolerance.assert_same_bits(*weights)
+
+
+def as_vocabulary_and_merges(folder):
+    tokenizers.models.BPE({"</s>": 0, "a": 1, "b": 2, "Ġ": 3, "ab": 4}, [("a", "b")]).save(
+        str(folder)
+    )
+    (folder / "tokenizer.json").unlink()
+    config = {"tokenizer_class": "GPT2Tokenizer", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def as_word_pieces(folder):
+    (folder / "vocab.txt").write_text("[UNK]\n</s>\na\nb\nab\n##a\n")
+    (folder / "tokenizer.json").unlink()
+    config = {"tokenizer_class": "BertTokenizer", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def with_more_templates(folder):
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates" / "tool_use.jinja").write_text("{{ tools }}")
+
+
+def with_its_own_code(folder):
+    (folder / "tokenization_base.py").write_text("from transformers import PreTrainedTokenizerFast")
+    (folder / "tokenization_own.py").write_text(
+        "from .tokenization_base import PreTrainedTokenizerFast\n"
+        "class Own(PreTrainedTokenizerFast): pass"
+    )
+    with tiny.editing(folder / "tokenizer_config.json") as config:
+        config["auto_map"] = {"AutoTokenizer": [None, "tokenization_own.Own"]}
+        config["tokenizer_class"] = "Own"
+
+
+@pytest.mark.parametrize(
+    "form", [as_vocabulary_and_merges, as_word_pieces, with_more_templates, with_its_own_code]
+)
+def test_a_tokenizer_comes_whole_and_is_saved_whole(hub, own_model, train, empty_the_cache, form):
+    form(own_model)
+    files = {str(path.relative_to(own_model)) for path in own_model.rglob("*.*")}
+    options = {"dataset": TEXTS, "max_steps": 1, "trust_remote_code": True}
+    expected = train(model_name_or_path=own_model, **options).weights
+    add_clutter(own_model)
+    name = hub.publish("some/model", own_model)
+    run = train(model_name_or_path=name, **options)
+    tolerance.assert_same_bits(run.weights, expected)
+    assert hub.downloads == {f"{name}/{file}" for file in files}
+    assert all((run.folder / file).exists() for file in files)
+
+
+@pytest.mark.parametrize(
+    ("errors", "words", "named"),
+    [
+        ({"*": (401, "GatedRepo")}, [], ["gated", "HF_TOKEN"]),
+        ({"model.safetensors": (403, "GatedRepo")}, [], ["gated", "HF_TOKEN"]),
+        ({"chat_template.jinja": (403, "")}, [], ["403", "chat_template.jinja"]),
+        ({"model.safetensors": (404, "EntryNotFound")}, [], ["no model.safetensors or"]),
+        ({}, ["--model_name_or_path=some/typo"], ["'some/typo' is no folder", "Not Found"]),
+        ({}, ["--model_name_or_path=./some/folder"], ["no folder './some/folder'"]),
+        ({}, ["--model_revision=v9"], ["Revision Not Found", "v9"]),
+        ({}, ["--subfolder=large"], ["no large/config.json", "--subfolder"]),
+        ({}, ["--subfolder=../model"], ["--subfolder", "inside"]),
+        ({}, ["--adapter=some/model"], ["no adapter_model.safetensors"]),
+    ],
+    ids=str,
+)
+def test_what_the_hub_does_not_give_is_named(hub, own_model, command, job, errors, words, named):
+    name = hub.publish("some/model", own_model)
+    hub.errors = errors
+    command("sft", *job, f"--model_name_or_path={name}", *words).assert_refused(*named)
+
+
+def test_offline_what_the_cache_lacks_is_named(hub, go_offline, own_model, command, job):
+    in_shards(own_model)
+    shard = min(own_model.glob("model-*")).name
+    name = hub.publish("some/model", own_model)
+    for file in ("config.json", "model.safetensors.index.json"):
+        huggingface_hub.hf_hub_download(name, file)
+    go_offline()
+    command("sft", *job, f"--model_name_or_path={name}").assert_refused(f"no {shard} in the cache")
