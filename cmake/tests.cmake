@@ -16,6 +16,8 @@ target_compile_definitions(longtune_stand_in PRIVATE
 target_link_libraries(longtune_stand_in PRIVATE longtune_cuda longtune_libtorch ${CMAKE_DL_LIBS})
 target_link_options(longtune_stand_in PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
 
+include(cmake/recorder.cmake)
+
 add_library(longtune_nvml_stand_in MODULE tests/cpp/nvml/stand_in.cpp)
 target_link_libraries(longtune_nvml_stand_in PRIVATE nlohmann_json::nlohmann_json)
 target_compile_options(longtune_nvml_stand_in PRIVATE $<$<CONFIG:Release>:-O0>)

@@ -1,0 +1,274 @@
+"""Whole steps of every command on PyTorch's real CUDA code, over a driver that records its calls.
+
+The stand-in checks the CUDA back end against what we believe of PyTorch, and these tests against
+PyTorch itself. No kernel computes, so they say nothing about values.
+"""
+
+import functools
+import itertools
+import re
+
+import pytest
+
+import recorder
+import runs
+import tiny
+
+pytestmark = pytest.mark.xdist_group("recorded_gpu")
+
+MIB = 2**20
+# Allowances within the reserve: for the context and for cuBLAS's kernels, which the mock does not
+# take, and for the rounding of PyTorch's allocator.
+UNUSED_ALLOWANCE_BYTES = (640 + 256) * MIB
+ROUNDING_BYTES = 32 * MIB
+
+TILES = {"tile_tokens": 32}
+TEXTS = [{"text": "a text to encode " * count} for count in (1, 4, 2, 3, 1, 2)]
+TRIPLES = [{"query": f"q{n} " * n, "positive": "yes " * n, "negative": "no"} for n in range(1, 5)]
+EXAMPLES = [{"messages": tiny.conversation(f"question {n}", "answer " * n)} for n in range(1, 5)]
+PAIRS = tiny.pairs([(9, 30, 41), (25, 7, 20)])  # of 89 and 77 tokens
+# Temporaries are largest with a real model's heads, in a full tile of many samples.
+LONG = {
+    "model": "wide",
+    "dataset": tiny.rows([8192] + [256] * 32),
+    "layout": {"tile_tokens": 8192, "row_tokens": 8192},
+}
+
+
+def job(command, ranks=1, *, waits=(1, 1, 1), model="small", **options):
+    """`waits` is how often the host waits for the device in each step."""
+    return {"command": command, "ranks": ranks, "waits": waits, "model": model, "options": options}
+
+
+def training(command, ranks, dataset, **options):
+    """Three steps, each on all samples."""
+    steps = {"batch_size": len(dataset), "max_steps": 3, "layout": TILES, "output_dir": "."}
+    return job(command, ranks, dataset=dataset, **runs.DEFAULTS | steps | options)
+
+
+def sft(ranks=1, dataset=None, **options):
+    return training("sft", ranks, dataset or tiny.rows(), **options)
+
+
+def dpo(ranks=1, *, rows, **options):
+    """The reference model's pass comes first, and waits twice like any that only goes forward."""
+    return training("dpo", ranks, PAIRS, waits=(2, *[1 + rows] * 3), **options)
+
+
+def spin(ranks=1, **options):
+    """Generation, and then DPO on one row."""
+    options |= {"iterations": 1, "max_new_tokens": 4, "layout": {**TILES, "row_tokens": 1024}}
+    return training("spin", ranks, EXAMPLES, waits=(1, 1, 1, 2, 2, 2, 2), **options)
+
+
+def contrast(ranks=1, **options):
+    return training("embed", ranks, TRIPLES, waits=(2, 2, 2), **options)
+
+
+def mntp(ranks=1, **options):
+    return training("embed", ranks, TEXTS, objective="mntp", max_length=32, **options)
+
+
+def encode(ranks=1, dataset=TEXTS, **options):
+    batches = {"dataset": dataset * 3, "batch_size": len(dataset), "waits": (2, 2, 2)}
+    return job("encode", ranks, output_file="vectors.npy", **batches | options)
+
+
+def generate(ranks=1, **options):
+    """The prompts take two steps. No mark ends the last step of a generation."""
+    prompts = {"dataset": tiny.prompts([40, 5, 9]), "layout": TILES, "max_new_tokens": 3}
+    return job("generate", ranks, output_file="answers.jsonl", **prompts | options)
+
+
+def chat(ranks=1, **options):
+    return job("chat", ranks, max_new_tokens=4, **options) | {"typed": "Hello\n"}
+
+
+JOBS = {
+    "sft": sft(eval_dataset=tiny.rows(), eval_steps=3, save_strategy="steps"),
+    "sft-lora": sft(use_peft=True, lora_dropout=0.1),
+    "sft-host": sft(layout={**TILES, "keep": "input", "homes": "host"}),
+    "sft-lora-disk": sft(use_peft=True, layout={**TILES, "keep": "attention", "homes": "disk"}),
+    "sft-long": sft(**LONG),
+    "sft-long-plain": sft(**LONG, backend="torch", use_peft=True, lora_dropout=0.1),
+    "sft-ring": sft(2, context_parallel=2),
+    "sft-sharded-disk": sft(2, layout={**TILES, "data": 2, "homes": "disk"}),
+    "sft-lora-tensor": sft(2, use_peft=True, tensor_parallel=2),
+    "dpo": dpo(rows=2, layout={**TILES, "row_tokens": 96}),
+    "dpo-ring": dpo(2, rows=1, layout={**TILES, "context": 2, "row_tokens": 256}),
+    "spin": spin(),
+    "spin-ring": spin(2, context_parallel=2),
+    "contrast": contrast(use_peft=True, layout={**TILES, "row_tokens": 32}),
+    "contrast-sharded": contrast(2, layout={**TILES, "data": 2}),
+    "mntp": mntp(),
+    "mntp-tensor": mntp(2, tensor_parallel=2),
+    "encode-long": encode(**LONG),
+    "encode-ring": encode(2, context_parallel=2),
+    "generate-host": generate(layout={**TILES, "homes": {"weights": "host"}}),
+    "generate-tensor": generate(2, tensor_parallel=2),
+    "chat": chat(),
+    "chat-pipeline": chat(2, pipeline_parallel=2),
+}
+FUSED = [name for name, each in JOBS.items() if "backend" not in each["options"]]
+ON_TWO_RANKS = [name for name, each in JOBS.items() if each["ranks"] == 2]
+
+# A run on a new card begins with the self-test, and would stop there. So these come first.
+SELF_TESTS = {f"self-test-{kind}": job("doctor", backend=kind) for kind in ("auto", "torch")}
+
+FAULTS = {
+    "none": "None",
+    "item": "x[0, 0].item()",
+    "clone": "x.clone()",
+    "transposed clone": "x.t().contiguous()",
+    "cast": "x.float()",
+    "allocation": f"x.new_empty({64 * MIB})",
+}
+FAULTY = {"faulty": sft(max_steps=len(FAULTS)) | {"faults": list(FAULTS.values())}}
+
+
+@pytest.fixture(scope="module")
+def recordings(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("recorded")
+    # All logits are 0, so a greedy answer is token 0 again and again.
+    small = tiny.FAMILIES["qwen3-biases-windows"] | {"num_hidden_layers": 2, "eos_token_id": 1}
+    tiny.write_tokenizer(tiny.write_gpu_model(folder / "small", **small))
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+    tiny.write_gpu_model(
+        folder / "wide", hidden_size=64, num_hidden_layers=1, max_position_embeddings=8192, **heads
+    )
+
+    def placed(name, each):
+        options = each["options"] | {"device": "cuda", "devices": each["ranks"]}
+        if each["command"] != "doctor":
+            options |= {"model_name_or_path": folder / each["model"], "threads": 1}
+        for output in {"output_dir", "output_file"} & options.keys():
+            options[output] = folder / name / options[output]
+        return each | {"options": options}
+
+    jobs = SELF_TESTS | JOBS | FAULTY
+    return recorder.record(folder, {name: placed(name, each) for name, each in jobs.items()})
+
+
+@pytest.fixture
+def ranks(recordings, name):
+    """The job's recordings. Only those of a whole run are worth reading."""
+    for rank in recordings[name]:
+        assert rank.result is not None, rank.output
+    return recordings[name]
+
+
+def of_kind(calls, *kinds):
+    return [call for call in calls if call[0] in kinds]
+
+
+def host_waits(calls):
+    """The driver also waits in freeing or pinning memory, and in a copy of memory not pinned."""
+    unpinned_copies = [call for call in of_kind(calls, "copy") if "pageable" in call]
+    return len(of_kind(calls, "wait", "free", "pin", "unpin") + unpinned_copies)
+
+
+# What the fused back end asks of PyTorch, besides matmuls.
+EXPECTED_KERNELS = {
+    "fill": r"FillFunctor",
+    "attention": r"flash_fwd_kernel",
+    "transpose": r"gpu_kernel_impl_nocast<.*direct_copy_kernel_cuda.*lambda\(float\)",
+    "backward": r"flash_bwd_dot_do_o_kernel",
+    "rest of backward": r"flash_bwd_(dq_dk_dv|convert_dq)",
+    "sum over a group of heads": r"reduce_kernel<.*sum_functor<c10::BFloat16",
+}
+
+
+@functools.cache
+def purpose_of(kernel):
+    return next((use for use, text in EXPECTED_KERNELS.items() if re.search(text, kernel)), None)
+
+
+def unasked_work(calls):
+    """PyTorch's copies and kernels, but for the expected ones.
+
+    The only copy among those transposes the log-sum-exp, once before attention's backward.
+    """
+    copies = [call for call in of_kind(calls, "copy") if call[1] == "pytorch" or call[2] == call[3]]
+    kernels = [call for call in of_kind(calls, "kernel") if purpose_of(call[2]) != "fill"]
+    return copies + [
+        kernel
+        for kernel, following in itertools.pairwise([*kernels, ("kernel", "", "")])
+        if purpose_of(kernel[2]) is None
+        or (purpose_of(kernel[2]) == "transpose" and purpose_of(following[2]) != "backward")
+    ]
+
+
+def allocations(calls):
+    return [int(size) for _, _, size in of_kind(calls, "allocate")]
+
+
+def bytes_over_the_plan(rank):
+    """How far the most that was taken from the card exceeds the arena and the reserve."""
+    signs = {"allocate": 1, "free": -1}
+    changes = (signs[kind] * int(size) for kind, _, size in of_kind(rank.calls, *signs))
+    device = rank.result["plan"]["device"]
+    planned = device["arena_bytes"] + device["reserve_bytes"] - UNUSED_ALLOWANCE_BYTES
+    return max(itertools.accumulate(changes)) - planned
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_pytorch_accepts_every_call_and_matmuls_sum_in_float32(ranks):
+    for card, rank in enumerate(ranks):
+        assert of_kind(rank.calls, "context") == [("context", str(card))]
+        assert {call[1] for call in of_kind(rank.calls, "kernel", "fused", "set")} == {"compute"}
+        for step in rank.steps:
+            assert set(of_kind(step, "matmul")) == {("matmul", "compute", "float32")}
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_the_host_waits_only_for_a_steps_results(ranks, name):
+    for rank in ranks:
+        assert tuple(map(host_waits, rank.steps)) == JOBS[name]["waits"]
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_pytorch_copies_nothing_unasked(ranks):
+    for rank in ranks:
+        assert of_kind(rank.calls, "fused"), rank.output
+        assert unasked_work(rank.calls) == []
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_pytorchs_allocator_stays_within_the_reserve(ranks):
+    for rank in ranks:
+        assert bytes_over_the_plan(rank) <= 0
+        # The temporaries were taken before, so the first step adds only room for small blocks.
+        assert sum(sum(allocations(step)) for step in rank.steps) <= ROUNDING_BYTES
+        assert not any(map(allocations, rank.steps[1:]))
+
+
+@pytest.mark.parametrize("name", ON_TWO_RANKS)
+def test_what_one_rank_sends_the_other_receives(ranks):
+    assert all(of_kind(step, "send", "receive") for step in ranks[0].steps[-3:])
+    for own, other in itertools.permutations(range(2)):
+        sends = of_kind(ranks[own].calls, "send")
+        assert {peer for _, peer, _ in sends} == {str(other)}
+        receives = [("receive", str(own), size) for _, _, size in sends]
+        assert of_kind(ranks[other].calls, "receive") == receives
+        assert of_kind(ranks[own].calls, "communicator") == [("communicator", str(own))]
+
+
+@pytest.mark.parametrize("name", SELF_TESTS)
+def test_a_card_that_computes_nothing_fails_the_self_test(ranks):
+    [rank] = ranks
+    assert not rank.result["ok"]
+    assert "The self-test of fill failed" in rank.result["error"]
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_deliberate_faults_are_noticed(ranks):
+    [rank] = ranks
+    steps = dict(zip(FAULTS, rank.steps, strict=True))
+
+    def noticed_by(check):
+        return [fault for fault, step in steps.items() if check(step)]
+
+    assert noticed_by(lambda step: host_waits(step) != 1) == ["item"]
+    assert noticed_by(unasked_work) == ["item", "clone", "transposed clone", "cast"]
+    assert noticed_by(lambda step: sum(allocations(step)) > ROUNDING_BYTES) == ["allocation"]
+    assert bytes_over_the_plan(rank) > 0
