@@ -42,6 +42,12 @@ class Tally:
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self._note_unless_passed(report)
 
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        """One case of every test comes first, so that a stage cut short has tried each kind."""
+        first_cases = {item.nodeid.partition("[")[0]: item for item in reversed(items)}
+        items.sort(key=lambda item: item not in first_cases.values())
+
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._record({"tests": len(session.items), "passed": 0, **self._names})
 

@@ -210,12 +210,13 @@ PARITY_TESTS = {
     "test_cpu.py": "import absent",
     "test_embed.py": "import os\ndef test_crashes(\n    gpu=0): os._exit(9)",
     "test_gpu.py": "def test_near(record_property, gpu=0): record_property('error_ratio', 0.5)\n"
-    "def test_far(gpu=0): raise ValueError('far ' + 'off')",
+    "import pytest\n@pytest.mark.parametrize('gpu', [1, 2])\n"
+    "def test_far(gpu): raise ValueError('far ' + 'off')",
     "test_pairs.py": "import absent\ndef test_pairs(gpu): pass",
 }
 
 
-def test_parity_gives_each_result_before_the_next_test(checkout, program):
+def test_parity_tries_each_test_once_first_and_gives_results_at_once(checkout, program):
     tests, figures = checkout.folder / "tests" / "python", checkout.folder / "figures"
     tests.mkdir(parents=True)
     for name, text in PARITY_TESTS.items():
@@ -226,9 +227,9 @@ def test_parity_gives_each_result_before_the_next_test(checkout, program):
     assert done.returncode == 9
     assert "far off" in done.stdout
     assert program("gpu_check").read_figures(figures) == {
-        "tests": 3,
+        "tests": 4,
         "passed": 1,
-        "failed": ["test_pairs.py", "test_gpu.py::test_far"],
+        "failed": ["test_pairs.py", "test_gpu.py::test_far[1]"],
         "skipped": [],
         "running": "test_embed.py::test_crashes",
         "worst_error_ratio": 0.5,
