@@ -1,5 +1,6 @@
 """What the engine asks of Python: the methods of longtune::Front in include/longtune/run.h."""
 
+import functools
 import json
 import os
 import signal
@@ -42,7 +43,6 @@ class Front:
         self._conversation: Conversation | None = None
         self._keyed_split: tuple[Split, str] | None = None  # It is read next, if not cached.
         self._loggers: Loggers | None = None
-        self._hub: Hub | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -83,10 +83,15 @@ class Front:
             self._terminal.progress(step, steps, loss, speed, left)
 
     def download(self, name: str, revision: str, subfolder: str, wanted: str) -> Path:
-        if self._hub is None:
-            trusts = self._options["trust_remote_code"]
-            self._hub = Hub(trust_remote_code=trusts, shows_progress=self._leads)
         return self._hub.download(name, revision, subfolder, wanted)
+
+    def has_model_weights(self, name: str, revision: str, subfolder: str) -> bool:
+        return self._hub.has_model_weights(name, revision, subfolder)
+
+    @functools.cached_property
+    def _hub(self) -> Hub:
+        trusts = self._options["trust_remote_code"]
+        return Hub(self.say, trust_remote_code=trusts, shows_progress=self._leads)
 
     @property
     def wants_json(self) -> bool:

@@ -1,7 +1,10 @@
 """Which files of a model or an adapter are downloaded: those that Transformers and PEFT read."""
 
 import contextlib
+import json
+import re
 import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,8 +17,8 @@ if TYPE_CHECKING:
     from longtune.snapshot import Snapshot
 
 _MODEL_CONFIG, _ADAPTER_CONFIG = _CONFIGS = ("config.json", "adapter_config.json")
-# The last two are what an adapter or an encoder records beyond Transformers' fields.
-_SETTINGS = ("generation_config.json", "longtune.json", "llm2vec_config.json")
+# What an adapter or an encoder records beyond the fields of Transformers and PEFT.
+_OWN_SETTINGS = ("longtune.json", "llm2vec_config.json")
 # In both lists, the first that exists is taken.
 _MODEL_WEIGHTS = (
     "model.safetensors",
@@ -37,7 +40,14 @@ _SHARDS_AT_ONCE = 8
 class Hub:
     """Keeps each name at one commit, so that a run's config and weights belong together."""
 
-    def __init__(self, *, trust_remote_code: bool = False, shows_progress: bool = False) -> None:
+    def __init__(
+        self,
+        say: Callable[[str], None] = print,
+        *,
+        trust_remote_code: bool = False,
+        shows_progress: bool = False,
+    ) -> None:
+        self._say = say
         self._trusts_code = trust_remote_code
         self._shows_progress = shows_progress
         self._snapshots: dict[tuple[str, str, str], Snapshot] = {}
@@ -56,12 +66,23 @@ class Hub:
             snapshot.fetch_first(_ADAPTER_WEIGHTS)
         return snapshot.folder
 
+    def has_model_weights(self, name: str, revision: str, subfolder: str) -> bool:
+        """Of an address that `download` has had."""
+        return any(map(self._snapshots[name, revision, subfolder].has, _MODEL_WEIGHTS))
+
     def _fetch_description(self, name: str, revision: str, subfolder: str) -> "Snapshot":
         from longtune.snapshot import Snapshot  # The hub's client is slow to import.
 
         snapshot = Snapshot(name, revision, subfolder, _CONFIGS)
-        for file in (_ADAPTER_CONFIG, *_SETTINGS):
+        for file in (_ADAPTER_CONFIG, "generation_config.json", *_OWN_SETTINGS):
             snapshot.fetch(file)
+        if (snapshot.folder / _ADAPTER_CONFIG).exists() and all(
+            map(snapshot.is_unknown, _OWN_SETTINGS)
+        ):
+            self._say(
+                f"Without the hub, {name} is taken to have no {' or '.join(_OWN_SETTINGS)}. "
+                "If longtune or LLM2Vec trained it, run this once with the hub."
+            )
         self._fetch_tokenizer(snapshot)
         return snapshot
 
@@ -78,6 +99,8 @@ class Hub:
         is_usual = any(found) and not config.keys() & {"auto_map", "fast_tokenizer_files"}
         if is_usual or not snapshot.is_online:
             return
+        if self._trusts_code:  # Transformers would skip the modules that it has run before.
+            _fetch_code(snapshot, config.get("auto_map"))
         # Only the tokenizer's class knows its files, so Transformers fetches them, which takes
         # seconds. Rows of ids need no tokenizer, so a fault is reported when it is used.
         place = {"revision": snapshot.revision, "subfolder": snapshot.subfolder}
@@ -91,9 +114,8 @@ class Hub:
         if weights.name.endswith(".index.json"):
             with ThreadPoolExecutor(_SHARDS_AT_ONCE) as threads:
                 list(threads.map(lambda shard: snapshot.fetch_first([shard]), _shards_in(weights)))
-        classes = config.get("auto_map") or {}
-        if "AutoModelForCausalLM" in classes or self._trusts_code:
-            _fetch_code(snapshot, classes)
+        if "AutoModelForCausalLM" in str(config.get("auto_map")) or self._trusts_code:
+            _fetch_code(snapshot, config.get("auto_map"))
 
     @staticmethod
     def _show_bars(shown: bool) -> None:
@@ -109,11 +131,10 @@ def _shards_in(index: Path) -> list[str]:
     return sorted({name for name in names if "/" not in name and name.strip(".")})
 
 
-def _fetch_code(snapshot: "Snapshot", classes: dict[str, Any]) -> None:
-    """The modules of the config's own classes. They are saved with the result, and never run."""
-    # "other/repository--module.Class" lives elsewhere.
-    own = [name for name in classes.values() if isinstance(name, str) and "--" not in name]
-    waiting, seen = {name.partition(".")[0] for name in own}, set()
+def _fetch_code(snapshot: "Snapshot", auto_map: Any) -> None:
+    """The modules that a config names, and those that they import. Nothing is run here."""
+    # Its own classes are "module.Class", alone or in lists. Others have a repository in front.
+    waiting, seen = set(re.findall(r'"(\w+)\.\w+"', json.dumps(auto_map))), set()
     while waiting:
         from transformers.dynamic_module_utils import get_relative_imports
 

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 import huggingface_hub
 from huggingface_hub import constants, errors
 
-from longtune.errors import InputError, LongtuneError, MachineError, one_line
+from longtune.errors import InputError, MachineError, one_line
 
 
 class Snapshot:
@@ -24,51 +24,49 @@ class Snapshot:
         self.subfolder = subfolder
         self._is_pinned = False
         with self._explaining_errors():
-            self._outage = self._find_outage(configs)
+            cached = [file for file in configs if isinstance(self._cached(file), str)]
+            self.is_online = not cached or self._can_be_reached(cached[0])
         first = self.fetch_first(configs)
         self.folder = first.parent
         self.revision = first.parents[len(PurePosixPath(subfolder).parts)].name
         self._is_pinned = True
 
-    @property
-    def is_online(self) -> bool:
-        return self._outage is None
-
     def fetch(self, file: str) -> Path | None:
         """None if the repository has no such file."""
-        with self._explaining_errors():
-            cached = self._cached(file)  # The cache also remembers which files do not exist.
-            if not self.is_online or (self._is_pinned and cached is not None):
-                return Path(cached) if isinstance(cached, str) else None
-            try:
-                return Path(
-                    huggingface_hub.hf_hub_download(
-                        self.name, self._path_of(file), revision=self.revision
-                    )
-                )
-            except errors.EntryNotFoundError as error:
-                if _means_no_such_file(error):
-                    return None
-                raise
+        cached = self._cached(file)
+        if not self.is_online or (self._is_pinned and cached is not None):
+            return Path(cached) if isinstance(cached, str) else None
+        return self._download(file)
 
     def fetch_first(self, files: Sequence[str]) -> Path:
-        """The first of them that exists. One must."""
-        for file in files:
-            if found := self.fetch(file):
-                return found
+        """The first of them that exists. One must, so the hub is asked even if it seemed away."""
+        for get in [self.fetch] if self.is_online else [self.fetch, self._download]:
+            for file in files:
+                if found := get(file):
+                    return found
         wanted = " or ".join(map(self._path_of, files))
-        if self._outage is not None:
-            raise self._explained(self._outage, f"has no {wanted} in the cache")
         raise InputError(
             f"{self.name!r} is no folder, and the hub has no {wanted} under that name. "
             "Check the name, --model_revision and --subfolder."
         )
 
+    def has(self, file: str) -> bool:
+        """Downloads nothing."""
+        cached = self._cached(file)
+        if not self.is_online or cached is not None:
+            return isinstance(cached, str)
+        with self._explaining_errors(file):
+            return self._hub_has(file, retries=True)
+
+    def is_unknown(self, file: str) -> bool:
+        """Whether nobody can say if it exists."""
+        return not self.is_online and self._cached(file) is None
+
     def files_in(self, folder: str) -> list[str]:
         """Empty on a hub that does not list folders, as for Transformers."""
         if not self.is_online:
             return []
-        with self._explaining_errors(), contextlib.suppress(errors.HfHubHTTPError):
+        with self._explaining_errors(folder), contextlib.suppress(errors.HfHubHTTPError):
             entries = huggingface_hub.HfApi().list_repo_tree(
                 self.name, self._path_of(folder), revision=self.revision
             )
@@ -79,46 +77,68 @@ class Snapshot:
         return str(PurePosixPath(self.subfolder, file))
 
     def _cached(self, file: str) -> object:
+        """Its path, a mark that it does not exist, or None."""
         return huggingface_hub.try_to_load_from_cache(
             self.name, self._path_of(file), revision=self.revision
         )
 
-    def _find_outage(self, configs: Sequence[str]) -> Exception | None:
-        """Asked once, since the client would retry for half a minute on each file."""
-        cached = [file for file in configs if isinstance(self._cached(file), str)]
-        if not cached:
-            return None
-        url = huggingface_hub.hf_hub_url(
-            self.name, self._path_of(cached[0]), revision=self.revision
-        )
+    def _download(self, file: str) -> Path | None:
+        path = self._path_of(file)
+        with self._explaining_errors(file):
+            try:
+                return Path(
+                    huggingface_hub.hf_hub_download(self.name, path, revision=self.revision)
+                )
+            except errors.EntryNotFoundError as error:
+                if _means_no_such_file(error):
+                    return None
+                raise
+
+    def _hub_has(self, file: str, *, retries: bool) -> bool:
+        url = huggingface_hub.hf_hub_url(self.name, self._path_of(file), revision=self.revision)
         try:
-            huggingface_hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-        except errors.RevisionNotFoundError:
+            huggingface_hub.get_hf_file_metadata(
+                url, timeout=constants.HF_HUB_ETAG_TIMEOUT, retry_on_errors=retries
+            )
+        except errors.HfHubHTTPError as error:
+            if _means_no_such_file(error):
+                return False
             raise
-        except Exception as error:
-            return None if _means_no_such_file(error) else error
-        return None
+        return True
+
+    def _can_be_reached(self, file: str) -> bool:
+        """Without a connection, the client would retry for half a minute on each file."""
+        for retries in (False, True):
+            try:
+                self._hub_has(file, retries=retries)
+            except errors.RevisionNotFoundError:
+                raise
+            except errors.HfHubHTTPError:
+                continue  # It answers, and may only be busy.
+            except Exception:  # The client raises its HTTP library's errors too.
+                return False
+            return True
+        return False
 
     @contextlib.contextmanager
-    def _explaining_errors(self) -> Iterator[None]:
+    def _explaining_errors(self, file: str = "") -> Iterator[None]:
+        name = self.name
         try:
             yield
-        except Exception as error:  # The client raises its HTTP library's errors too.
-            raise self._explained(error, "is no folder") from error
-
-    def _explained(self, error: Exception, local_cause: str) -> LongtuneError:
-        name = self.name
-        if isinstance(error, errors.GatedRepoError):
-            return InputError(
+        except errors.GatedRepoError:
+            raise InputError(
                 f"{name} is gated. Accept its licence on its page at the hub, and log in with "
                 "`hf auth login` or set HF_TOKEN."
-            )
-        if isinstance(error, errors.HFValidationError):
-            return InputError(f"There is no folder {name!r} (seen from {Path.cwd()}).")
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            return MachineError(f"No room to download {name}. Set HF_HOME elsewhere.")
-        cause = one_line(_cause_of(error))
-        return InputError(f"{name!r} {local_cause}, and the hub did not give it: {cause}")
+            ) from None
+        except errors.HFValidationError:
+            raise InputError(f"There is no folder {name!r} (seen from {Path.cwd()}).") from None
+        except Exception as error:
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise MachineError(f"No room to download {name}. Set HF_HOME elsewhere.") from error
+            here = f"has no {file} in the cache" if self._is_pinned else "is no folder"
+            raise InputError(
+                f"{name!r} {here}, and the hub did not give it: {one_line(_cause_of(error))}"
+            ) from error
 
 
 def _cause_of(error: Exception) -> BaseException:
@@ -128,9 +148,11 @@ def _cause_of(error: Exception) -> BaseException:
 
 
 def _means_no_such_file(error: Exception) -> bool:
-    """A mirror may answer with a bare 404, which the client takes for a lost connection."""
+    """A mirror may answer with a bare 403 or 404, which the client takes for a lost connection."""
     cause = _cause_of(error)
-    return (
-        isinstance(cause, errors.HfHubHTTPError)
-        and cause.response.status_code == HTTPStatus.NOT_FOUND
+    if not isinstance(cause, errors.HfHubHTTPError):
+        return False
+    is_bare = not any(map(cause.response.headers.get, ("X-Error-Code", "X-Error-Message")))
+    return isinstance(cause, errors.EntryNotFoundError) or (
+        is_bare and cause.response.status_code in (HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
     )

@@ -39,6 +39,10 @@ class PythonFront final : public Front, public Hub {
                       name_in(wanted_names, wanted));
   }
 
+  bool has_model_weights(const ModelAddress& address) override {
+    return call<bool>("has_model_weights", address.name, address.revision, address.subfolder);
+  }
+
   std::optional<std::string> read_rows(Split split, const Path& tokenizer_folder,
                                        const RowSink& sink) override {
     using Samples = std::vector<std::pair<std::vector<int32_t>, std::vector<int32_t>>>;

@@ -8,7 +8,8 @@
 namespace longtune {
 
 Json merge(const Options& options, Front& front) {
-  if (!options.has("adapter")) refuse("Name the adapter to merge with --adapter.");
+  if (!options.has("adapter") && !adapter_named_as_model(options, front))
+    refuse("Name the adapter to merge with --adapter.");
   ModelSource source{options, front};
   OutputFolder output{options, source.folders(), Team{no_network()}};
   StoredModel model = source.open_model();

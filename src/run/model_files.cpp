@@ -46,10 +46,13 @@ void refuse_llama_cpp(const Path& model) {
 
 // As the hub spells it: no dots, and no slash at either end.
 std::string plain_subfolder(const std::string& subfolder) {
-  const Path normal = (Path{subfolder} / "").lexically_normal().parent_path();
-  if (normal.is_absolute() || (!normal.empty() && *normal.begin() == ".."))
-    refuse("--subfolder {} must lie inside the model's repository.", shown(subfolder));
-  return normal.string();
+  Path plain;
+  for (const Path& part : Path{subfolder}) {
+    if (part == "/" || part == "..")
+      refuse("--subfolder {} must lie inside the model's repository.", shown(subfolder));
+    if (!part.empty() && part != ".") plain /= part;
+  }
+  return plain.string();
 }
 
 Path within(const Path& folder, const std::string& subfolder) {
@@ -57,6 +60,14 @@ Path within(const Path& folder, const std::string& subfolder) {
   if (!is_directory(folder / subfolder))
     refuse("{} has no --subfolder {}.", folder.string(), shown(subfolder));
   return folder / subfolder;
+}
+
+bool holds_a_model(Front& front, const ModelAddress& address, const Path& folder) {
+  if (!exists(folder / config_file)) return false;
+  auto* hub = dynamic_cast<Hub*>(&front);
+  if (hub != nullptr && !address.is_local()) return hub->has_model_weights(address);
+  const Path whole = locate(front, address, Wanted::model);
+  return has_safetensors(whole) || has_pickles(whole);
 }
 
 }  // namespace
@@ -68,7 +79,7 @@ bool ModelAddress::is_local() const {
 
 ModelAddress named_model(const Options& options) {
   return {options.text("model_name_or_path"), options.text("model_revision"),
-          options.text("subfolder")};
+          plain_subfolder(options.text("subfolder"))};
 }
 
 Path locate(Front& front, ModelAddress address, Wanted wanted) {
@@ -83,7 +94,8 @@ Path locate(Front& front, ModelAddress address, Wanted wanted) {
 std::optional<Path> adapter_named_as_model(const Options& options, Front& front) {
   if (options.has("adapter") || !options.has("model_name_or_path")) return {};
   const ModelAddress address = named_model(options);
-  if (!exists(locate(front, address, Wanted::description) / adapter_config_file)) return {};
+  const Path folder = locate(front, address, Wanted::description);
+  if (!exists(folder / adapter_config_file) || holds_a_model(front, address, folder)) return {};
   return locate(front, address, Wanted::adapter);
 }
 
@@ -105,10 +117,6 @@ Path config_path(const Path& model, Call call) {
         model.string());
   }
   return model;
-}
-
-bool holds_a_model(const Path& folder) {
-  return exists(folder / config_file) && (has_safetensors(folder) || has_pickles(folder));
 }
 
 StoredTensors open_safetensors(const Path& folder, const Json& config) {

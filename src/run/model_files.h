@@ -27,12 +27,15 @@ class Hub {
   virtual ~Hub() = default;
   // The folder that holds the files, which is the subfolder if the address has one.
   virtual Path fetch(const ModelAddress& address, Wanted wanted) = 0;
+  // Downloads none of them. The description has been fetched.
+  virtual bool has_model_weights(const ModelAddress& address) = 0;
 };
 
 ModelAddress named_model(const Options& options);
 // The folder or file at this address, or else the hub's copy.
 Path locate(Front& front, ModelAddress address, Wanted wanted);
-// Its folder, if --model_name_or_path names an adapter, as it may in Transformers.
+// Its folder, if --model_name_or_path names an adapter, as it may in Transformers. A folder that
+// also holds a whole model is that model.
 std::optional<Path> adapter_named_as_model(const Options& options, Front& front);
 
 // A lone config.json, under any name, is enough for a plan.
@@ -41,7 +44,6 @@ Path config_path(const Path& model, Call call);
 // Under this key a config may name its weights' file, in place of the usual ones.
 inline constexpr const char* named_weights_key = "transformers_weights";
 
-bool holds_a_model(const Path& folder);
 StoredTensors open_safetensors(const Path& folder, const Json& config);
 // These two have pickles converted, where there are no safetensors.
 StoredTensors open_model_weights(Front& front, const Path& folder, const Json& config);

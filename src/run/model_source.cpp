@@ -26,7 +26,9 @@ void copy_texts(const Path& source, const Path& folder) {
 
 ModelSource::ModelSource(const Options& options, Front& front) : front_(front) {
   if (const std::optional<Path> folder = adapter_named_as_model(options, front)) {
-    read_adapter_named_as_model(*folder, options);
+    read_adapter(*folder, options);
+    front.say(fmt::format("{} is an adapter, and is taken as --adapter. Its model is {}.",
+                          options.text("model_name_or_path"), shown(adapter_.base_model)));
     find_merged_adapter(options);
   } else {
     find_adapter(options);
@@ -83,14 +85,6 @@ void ModelSource::read_adapter(const Path& folder, const Options& options) {
   reconcile(adapter_.lora, options);
 }
 
-// As in Transformers, a local folder that also holds a model is its adapter's model.
-void ModelSource::read_adapter_named_as_model(const Path& folder, const Options& options) {
-  read_adapter(folder, options);
-  if (named_model(options).is_local() && holds_a_model(folder)) set_base_model({folder.string()});
-  front_.say(fmt::format("{} holds an adapter, which is taken as --adapter, on the model {}.",
-                         options.text("model_name_or_path"), shown(adapter_.base_model)));
-}
-
 void ModelSource::find_merged_adapter(const Options& options) {
   std::string& name = extras_.merged_adapter;
   if (options.has("peft_model_name_or_path")) name = options.text("peft_model_name_or_path");
@@ -137,6 +131,11 @@ Path ModelSource::find_model(const Options& options) {
   // An adapter must find a local model again from any working directory.
   if (base_model().is_local())
     set_base_model({canonical(folder_).string(), adapter_.base_revision});
+  if (!is_a_lone_config_ && !adapter_folder_ && exists(folder_ / adapter_config_file)) {
+    front_.say(
+        "The model's own weights are used. The adapter beside them is not, "
+        "unless you also give it as --adapter.");
+  }
   if (!extras_.encoding && !is_a_lone_config_) extras_.encoding = read_extras(folder_).encoding;
   return path;
 }

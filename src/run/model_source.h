@@ -42,7 +42,6 @@ class ModelSource {
  private:
   void find_adapter(const Options& options);
   void read_adapter(const Path& folder, const Options& options);
-  void read_adapter_named_as_model(const Path& folder, const Options& options);
   void find_merged_adapter(const Options& options);
   ModelAddress base_model() const;
   void set_base_model(ModelAddress address);

@@ -80,8 +80,10 @@ class SelfPlay {
         {{"model_name_or_path", nullptr}, {"model_revision", nullptr}, {"subfolder", nullptr}});
     if (!exists(Path{last} / adapter_config_file))
       return no_model.with({{"model_name_or_path", last}});
-    const bool replaces_the_name = adapter_named_as_model(stage, station_.front()).has_value();
-    return (replaces_the_name ? no_model : same_model).with({{"adapter", last}});
+    // Unless the options name the model itself, the last adapter says where it is.
+    const bool names_the_model =
+        stage.has("model_name_or_path") && !adapter_named_as_model(stage, station_.front());
+    return (names_the_model ? same_model : no_model).with({{"adapter", last}});
   }
 
   void generate_pairs(int64_t iteration, Front::Split split, std::string_view name) const {

@@ -20,6 +20,7 @@ class SmallHub:
     def __init__(self):
         self.is_a_mirror = False  # Then it serves files alone, and its errors have no code.
         self.errors = {}  # a status and a code for a path, or with "*" for all
+        self.passing_errors = []  # statuses for the next requests, whatever they ask
         self.requests = []
         self.downloads = set()  # of "name/path"
         self._commits = {}  # for each name: revision or commit -> commit and files
@@ -46,6 +47,8 @@ class SmallHub:
     def answer(self, method, url):
         """The status, the headers and the body."""
         self.requests.append(url)
+        if self.passing_errors:
+            return self._error(self.passing_errors.pop(0), "")
         url, _, query = url.partition("?")
         asked = _FILE.fullmatch(url) or (None if self.is_a_mirror else _API.fullmatch(url))
         if asked is None:

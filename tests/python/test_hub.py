@@ -13,6 +13,7 @@ import transformers
 
 import longtune
 import runs
+import sums
 import tiny
 import tolerance
 from longtune.front import Front
@@ -118,7 +119,7 @@ FORMS = [
     as_it_is,
     in_shards,
     in_both_formats,
-    as_pickled_shards,
+    sums.slow(as_pickled_shards),
     with_weights_that_the_config_names,
     in_a_subfolder,
 ]
@@ -166,6 +167,20 @@ def test_other_cached_weights_are_not_taken_for_the_models(hub, own_model, train
     add_clutter(own_model)
     name = hub.publish("some/model", own_model)
     huggingface_hub.hf_hub_download(name, "consolidated.safetensors")
+    tolerance.assert_same_bits(trained(model_name_or_path=name), trained())
+
+
+def test_a_hub_that_is_busy_for_a_moment_is_not_taken_for_absent(hub, own_model, trained):
+    name = hub.publish("some/model", own_model)
+    huggingface_hub.hf_hub_download(name, "config.json")
+    hub.passing_errors = [503]
+    tolerance.assert_same_bits(trained(model_name_or_path=name), trained())
+    assert f"{name}/chat_template.jinja" in hub.downloads
+
+
+def test_a_mirror_may_forbid_the_files_that_it_lacks(hub, own_model, trained):
+    name = hub.publish("some/model", own_model)
+    hub.errors = dict.fromkeys(["adapter_config.json", "longtune.json"], (403, ""))
     tolerance.assert_same_bits(trained(model_name_or_path=name), trained())
 
 
@@ -238,28 +253,53 @@ def test_an_adapter_loads_from_no_more_files_than_in_peft(
     assert hub.downloads == theirs
 
 
-def test_what_peft_cached_loads_offline(publish_adapter, go_offline, adapter, trained):
+def test_what_peft_cached_loads_offline(publish_adapter, go_offline, adapter, trained, capfd):
     name = publish_adapter()
     peft.AutoPeftModelForCausalLM.from_pretrained(name)
     transformers.AutoTokenizer.from_pretrained("some/model")
     go_offline()
     tolerance.assert_same_bits(trained(model_name_or_path=name), trained(adapter=adapter))
+    assert "taken to have no longtune.json" in capfd.readouterr().out
 
 
-def test_an_adapter_may_lie_in_a_subfolder(publish_adapter, adapter, trained):
+def test_an_adapter_may_lie_in_a_subfolder(publish_adapter, adapter, trained, tmp_path):
     name = publish_adapter(subfolder="checkpoint-500")
     weights = trained(model_name_or_path=name, subfolder="./checkpoint-500/")
     tolerance.assert_same_bits(weights, trained(adapter=adapter))
+    longtune.merge(model_name_or_path=name, subfolder="checkpoint-500", output_dir=tmp_path / "a")
+    longtune.merge(adapter=adapter, output_dir=tmp_path / "b")
+    tolerance.assert_same_bits(*(runs.read_weights(tmp_path / each) for each in "ab"))
 
 
-def test_self_play_goes_on_from_an_adapter_that_was_named_as_the_model(model, adapter, tmp_path):
-    options = {"dataset": [{"prompt": "a", "completion": "b"}], "iterations": 2, "max_steps": 1}
-    options |= {"max_new_tokens": 3, "learning_rate": 0.01}
-    weights = [
-        runs.train("spin", output_dir=tmp_path / key, **options | {key: adapter}).weights
-        for key in ("model_name_or_path", "adapter")
-    ]
-    tolerance.assert_same_bits(*weights)
+@pytest.mark.parametrize("has_weights", [True, False])
+def test_with_both_configs_the_weights_say_which_it_is(
+    hub, own_model, adapter, trained, capfd, has_weights
+):
+    expected = trained() if has_weights else trained(adapter=adapter)
+    shutil.copytree(adapter, own_model, dirs_exist_ok=True)
+    if not has_weights:
+        (own_model / "model.safetensors").unlink()
+    tolerance.assert_same_bits(trained(model_name_or_path=own_model), expected)
+    name = hub.publish("some/model", own_model)
+    longtune.plan(model_name_or_path=name, max_length=8)
+    assert f"{name}/model.safetensors" not in hub.downloads
+    capfd.readouterr()
+    tolerance.assert_same_bits(trained(model_name_or_path=name), expected)
+    assert ("adapter beside them" if has_weights else "is an adapter") in capfd.readouterr().out
+
+
+def test_self_play_goes_on_however_its_adapter_and_model_are_named(model, own_adapter, tmp_path):
+    def played(name, **options):
+        options |= {"dataset": [{"prompt": "a", "completion": "b"}], "learning_rate": 0.01}
+        options |= {"iterations": 2, "max_steps": 1, "max_new_tokens": 3}
+        return runs.train("spin", output_dir=tmp_path / name, **options).weights
+
+    expected = played("usual", adapter=own_adapter)
+    tolerance.assert_same_bits(played("as the model", model_name_or_path=own_adapter), expected)
+    with tiny.editing(own_adapter / "adapter_config.json") as config:
+        config["base_model_name_or_path"] = str(model.parent)
+    below = played("in a subfolder", adapter=own_adapter, subfolder=model.name)
+    tolerance.assert_same_bits(below, expected)
 
 
 def as_vocabulary_and_merges(folder):
@@ -315,13 +355,13 @@ def test_a_tokenizer_comes_whole_and_is_saved_whole(hub, own_model, train, empty
     [
         ({"*": (401, "GatedRepo")}, [], ["gated", "HF_TOKEN"]),
         ({"model.safetensors": (403, "GatedRepo")}, [], ["gated", "HF_TOKEN"]),
-        ({"chat_template.jinja": (403, "")}, [], ["403", "chat_template.jinja"]),
+        ({"chat_template.jinja": (400, "")}, [], ["no chat_template.jinja in the cache"]),
         ({"model.safetensors": (404, "EntryNotFound")}, [], ["no model.safetensors or"]),
         ({}, ["--model_name_or_path=some/typo"], ["'some/typo' is no folder", "Not Found"]),
         ({}, ["--model_name_or_path=./some/folder"], ["no folder './some/folder'"]),
         ({}, ["--model_revision=v9"], ["Revision Not Found", "v9"]),
         ({}, ["--subfolder=large"], ["no large/config.json", "--subfolder"]),
-        ({}, ["--subfolder=../model"], ["--subfolder", "inside"]),
+        *(({}, [f"--subfolder={out}"], ["inside"]) for out in ("..", "a/../../b", "/model")),
         ({}, ["--adapter=some/model"], ["no adapter_model.safetensors"]),
     ],
     ids=str,
@@ -332,6 +372,9 @@ def test_what_the_hub_does_not_give_is_named(hub, own_model, command, job, error
     command("sft", *job, f"--model_name_or_path={name}", *words).assert_refused(*named)
 
 
+@pytest.mark.parametrize(
+    "go_offline", ["HF_HUB_OFFLINE", sums.slow("no connection")], indirect=True
+)
 def test_offline_what_the_cache_lacks_is_named(hub, go_offline, own_model, command, job):
     in_shards(own_model)
     shard = min(own_model.glob("model-*")).name
