@@ -1,74 +1,70 @@
-"""As a program: kills runs at seeded points, and has each resume to its end.
+"""Kills a run: at the moment when its folder is in a given state, or after a given time."""
 
-Ranks are forked from here, since starting PyTorch would take most of the time.
-"""
-
-import json
+import contextlib
+import fcntl
 import os
-import random
 import signal
-import socket
-import sys
 import time
-from pathlib import Path
 
-import longtune
+import ranks
 
-
-def start(ranks, options):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
-    place |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks))
-    processes = []
-    for rank in range(ranks):
-        if process := os.fork():
-            processes.append(process)
-            continue
-        os.environ |= place | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
-        try:
-            longtune.sft(**options, resume_from_checkpoint="auto")
-        except BaseException as error:
-            print(error, file=sys.stderr, flush=True)
-            os._exit(1)
-        os._exit(0)
-    return processes
+_CHANGES = fcntl.DN_CREATE | fcntl.DN_DELETE | fcntl.DN_RENAME | fcntl.DN_MODIFY
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.0005)
+def _start(count, options, **how):
+    return ranks.Forked(count, options["output_dir"].with_suffix(".log"), [options], **how)
+
+
+def run_to_the_end(count, options):
+    _start(count, options).finish()
+
+
+def _stop_at_each_change(process, folder):
+    """The kernel stops the process as it returns from a call that changed the folder."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    fcntl.fcntl(descriptor, fcntl.F_SETOWN, process)
+    fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGSTOP)
+    fcntl.fcntl(descriptor, fcntl.F_NOTIFY, _CHANGES | fcntl.DN_MULTISHOT)
+    return descriptor
+
+
+def kill_when(count, options, has_come):
+    """Some stages of a save last microseconds, so rank 0 goes from one change to the next."""
+    out = options["output_dir"]
+    out.mkdir()
+    run = _start(count, options, held=True)
+    watched = set()
+    with contextlib.ExitStack() as at_the_end:
+        at_the_end.callback(run.kill)
+        while _wait_for_a_stop(run.leader) and not has_come():
+            for folder in {out, *filter(os.path.isdir, out.iterdir())} - watched:
+                watched.add(folder)
+                at_the_end.callback(os.close, _stop_at_each_change(run.leader, folder))
+            os.kill(run.leader, signal.SIGCONT)
+
+
+def _wait_for_a_stop(process):
+    """False if it ends instead."""
+    ranks.wait_until(lambda: ranks.is_stopped(process) or not ranks.is_running(process), 120, 0)
+    return ranks.is_stopped(process)
+
+
+def _wait_for(path):
+    ranks.wait_until(path.exists, 120, 0.0005)
     return time.monotonic()
 
 
-def finish(processes):
-    assert not any(os.waitpid(process, 0)[1] for process in processes)
+def seconds_of_work(count, options):
+    """Runs to the end. Returns the time for which it was using its folder."""
+    run = _start(count, options)
+    began = _wait_for(options["output_dir"])
+    ended = _wait_for(options["output_dir"] / "run.json")
+    run.finish()
+    return ended - began
 
 
-def main(ranks, points, folder, options):
-    if ranks > 1:
-        import torch.distributed  # noqa: F401
-
-    def claimed(name):
-        processes = start(ranks, options | {"output_dir": folder / name})
-        return processes, wait_for((folder / name).exists)
-
-    processes, began = claimed("unbroken")
-    seconds = wait_for((folder / "unbroken" / "run.json").exists) - began
-    finish(processes)
-    generator, in_a_save = random.Random(0), 0
-    for point in range(points):
-        processes, _ = claimed(str(point))
-        time.sleep(generator.uniform(0, seconds))
-        for process in processes:
-            os.kill(process, signal.SIGKILL)
-        for process in processes:
-            os.waitpid(process, 0)
-        in_a_save += any((folder / str(point)).glob(".partial-*"))
-        finish(start(ranks, options | {"output_dir": folder / str(point)}))
-    (folder / "in_a_save").write_text(str(in_a_save))
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]), json.loads(sys.argv[4]))
+def kill_after(count, options, seconds):
+    run = _start(count, options)
+    _wait_for(options["output_dir"])
+    time.sleep(seconds)
+    run.kill()

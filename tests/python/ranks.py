@@ -1,9 +1,11 @@
-"""Runs longtune on several processes. As a program, it is one rank of `run_all`."""
+"""Runs longtune on several processes, and looks at them from outside."""
 
 import contextlib
 import json
+import multiprocessing
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -11,8 +13,14 @@ import time
 from pathlib import Path
 
 import longtune
+from longtune import launch
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+# A new interpreter takes seconds to import these, so ranks are forked from one that has.
+_FORK_SERVER = multiprocessing.get_context("forkserver")
+_FORK_SERVER.set_forkserver_preload(
+    ["longtune", "pytest", "torch.distributed", "transformers.models.auto.tokenization_auto"]
+)
 
 
 def torchrun(ranks):
@@ -22,12 +30,56 @@ def torchrun(ranks):
     return [*TORCHRUN, f"--nproc_per_node={ranks}", f"--master_port={port}"]
 
 
+class Forked:
+    """Ranks that run the jobs (options, and a `command` if not sft) one after another.
+
+    With `held`, rank 0 stops itself before it begins, and goes on at SIGCONT.
+    """
+
+    def __init__(self, count, log, jobs, *, held=False):
+        self._log = log
+        self._store = launch.loopback_store()
+        jobs = json.dumps(list(jobs), default=str)
+        self._ranks = [
+            _FORK_SERVER.Process(
+                target=_be_a_rank,
+                args=(os.environ | variables, log, jobs, held and rank == 0),
+                daemon=True,
+            )
+            for rank, variables in launch.variables_of_ranks(count, self._store.port).items()
+        ]
+        for rank in self._ranks:
+            rank.start()
+        self.leader = self._ranks[0].pid
+
+    def finish(self):
+        try:
+            wait_until(lambda: not any(rank.is_alive() for rank in self._ranks), 600, 0.005)
+        finally:
+            self.kill()
+        assert not any(rank.exitcode for rank in self._ranks), self._log.read_text()
+
+    def kill(self):
+        for rank in self._ranks:
+            rank.kill()
+        for rank in self._ranks:
+            rank.join()
+
+
+def _be_a_rank(variables, log, jobs, held):
+    os.environ.clear()
+    os.environ.update(variables)
+    with log.open("a") as file:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file.fileno(), stream.fileno())
+    if held:
+        signal.raise_signal(signal.SIGSTOP)
+    for options in json.loads(jobs):
+        getattr(longtune, options.pop("command", "sft"))(**options)
+
+
 def run_all(ranks, folder, jobs):
-    """Runs the jobs (options, and a `command` if not sft) in one launch: ranks start slowly."""
-    path = folder / "jobs.json"
-    path.write_text(json.dumps(list(jobs), default=str))
-    done = subprocess.run([*torchrun(ranks), __file__, path], capture_output=True, check=False)
-    assert done.returncode == 0, done.stderr.decode()
+    Forked(ranks, folder / "ranks.log", jobs).finish()
 
 
 def _read_about(process, name):
@@ -56,6 +108,10 @@ def is_running(process):
     return any(state.rpartition(")")[2].split()[0] != "Z" for state in states)
 
 
+def is_stopped(process):
+    return _read_about(process, "stat").rpartition(b")")[2].split()[:1] == [b"T"]
+
+
 def rank_of(process):
     variables = _read_about(process, "environ").split(b"\0")
     return next((int(each[5:]) for each in variables if each.startswith(b"RANK=")), None)
@@ -72,11 +128,11 @@ def listening_addresses(process):
     return {f[1].split(":")[0] for f in lines if f[3] == "0A" and f"socket:[{f[9]}]" in sockets}
 
 
-def wait_until(condition, seconds):
+def wait_until(condition, seconds, pause=0.05):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, f"it did not happen in {seconds} s"
-        time.sleep(0.05)
+        time.sleep(pause)
 
 
 def signal_until_it_ends(process, number, seconds):
@@ -124,8 +180,3 @@ class TwoHosts:
     @staticmethod
     def _ip(words, check=True):
         return subprocess.run(["ip", *words.split()], capture_output=True, check=check).returncode
-
-
-if __name__ == "__main__":
-    for options in json.loads(Path(sys.argv[1]).read_text()):
-        getattr(longtune, options.pop("command", "sft"))(**options)

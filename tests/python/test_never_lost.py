@@ -1,11 +1,10 @@
-"""Kills, full disks, damage and overflow lose no finished work, and what was stored still opens."""
+"""Full disks, damage, overflow and signals lose no finished work, and what was stored opens."""
 
 import json
 import resource
 import shutil
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -20,34 +19,6 @@ from ranks import torchrun, wait_until
 
 FORMATS = sorted((Path(__file__).parents[1] / "formats").iterdir())
 SAVING = {"batch_size": 2, "max_steps": 6, "save_strategy": "steps", "save_steps": 2}
-KILL_POINTS = 50
-
-
-@pytest.mark.parametrize("ranks", [1, 3])
-def test_a_run_that_is_killed_at_any_moment_ends_on_the_same_bits(
-    model, tmp_path, record_property, ranks
-):
-    rows = {"dataset": tiny.rows(), "eval_dataset": tiny.rows([9, 20], seed=1)}
-    options = runs.DEFAULTS | SAVING | rows | {"model_name_or_path": str(model), "shuffle": True}
-    options |= {"eval_steps": 2, "logging_steps": 3, "save_total_limit": 1, "learning_rate": 0.01}
-    words = [
-        Path(__file__).with_name("kills.py"),
-        ranks,
-        KILL_POINTS,
-        tmp_path,
-        json.dumps(options),
-    ]
-    done = subprocess.run(
-        [sys.executable, *map(str, words)], capture_output=True, text=True, check=False
-    )
-    assert done.returncode == 0, done.stderr
-    unbroken = tmp_path / "unbroken"
-    for point in range(KILL_POINTS):
-        folder = tmp_path / str(point)
-        tolerance.assert_same_bits(runs.read_weights(folder), runs.read_weights(unbroken))
-        for key in ("step", "loss", "eval_loss"):
-            assert runs.logged(folder, key) == runs.logged(unbroken, key)
-    record_property("killed_in_a_save", (tmp_path / "in_a_save").read_text())
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "optimizer.safetensors", "checkpoint.json"])
@@ -138,6 +109,7 @@ def test_auto_starts_beside_a_jobs_log_and_a_signal_in_reading_exits_75(train, o
     assert train(output_dir=out, resume_from_checkpoint="auto").logged("step") == [1, 2, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
 def test_a_signal_to_torchrun_saves_the_last_step(job, out, number):
     words = [
