@@ -26,6 +26,11 @@ function(longtune_unify target)
   endforeach()
 endfunction()
 
+# For code that a step spends no time in. It compiles twice as fast.
+function(longtune_optimize_lightly target)
+  target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
+endfunction()
+
 function(longtune_library name)
   longtune_sources(${ARGN})
   add_library(${name} STATIC ${sources})
@@ -42,11 +47,14 @@ target_link_libraries(longtune_cpu PUBLIC longtune_core PRIVATE hwy::hwy Threads
 # Highway has each file include itself, once for each instruction set.
 set_target_properties(longtune_cpu PROPERTIES UNITY_BUILD OFF)
 
-longtune_library(longtune_engine
+longtune_library(longtune_steps
   src/format/*.cpp src/batch/*.cpp src/parallel/*.cpp src/model/*.cpp
-  src/objective/*.cpp src/train/*.cpp src/generate/*.cpp src/plan/*.cpp
-  src/diagnose/*.cpp src/run/*.cpp)
-target_link_libraries(longtune_engine PUBLIC longtune_core longtune_cpu)
+  src/objective/*.cpp src/train/*.cpp src/generate/*.cpp src/plan/*.cpp)
+target_link_libraries(longtune_steps PUBLIC longtune_core longtune_cpu)
+
+longtune_library(longtune_engine src/diagnose/*.cpp src/run/*.cpp)
+target_link_libraries(longtune_engine PUBLIC longtune_steps)
+longtune_optimize_lightly(longtune_engine)
 target_compile_definitions(longtune_engine PRIVATE LONGTUNE_VERSION="${PROJECT_VERSION}")
 
 if(LONGTUNE_PYTHON OR LONGTUNE_TESTS)

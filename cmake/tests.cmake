@@ -10,7 +10,7 @@ longtune_unify(longtune_stand_in)
 set_source_files_properties(tests/cpp/stand_in/lanes.cpp PROPERTIES UNITY_GROUP UnifiedSource_lanes)
 target_include_directories(longtune_stand_in PUBLIC tests/cpp)
 target_include_directories(longtune_stand_in SYSTEM PUBLIC "${LONGTUNE_CUDA_HEADERS}")
-target_compile_options(longtune_stand_in PRIVATE $<$<CONFIG:Release>:-O1>)
+longtune_optimize_lightly(longtune_stand_in)
 target_compile_definitions(longtune_stand_in PRIVATE
   LONGTUNE_CUBIN_FOLDER="${PROJECT_BINARY_DIR}/cubins")
 target_link_libraries(longtune_stand_in PRIVATE longtune_cuda longtune_libtorch ${CMAKE_DL_LIBS})
@@ -22,15 +22,20 @@ add_library(longtune_nvml_stand_in MODULE tests/cpp/nvml/stand_in.cpp)
 target_link_libraries(longtune_nvml_stand_in PRIVATE nlohmann_json::nlohmann_json)
 target_compile_options(longtune_nvml_stand_in PRIVATE $<$<CONFIG:Release>:-O0>)
 
-# One CTest entry for a whole program, since a process for each case would spend its time loading.
+# One CTest entry for a program's quick suites, and with the label `slow` one for those whose names
+# begin with Slow. A process for each case would spend its time loading.
 function(longtune_test name folder)
   longtune_sources(tests/cpp/${folder}/*.cpp)
   add_executable(${name} ${sources})
   longtune_unify(${name})
   target_include_directories(${name} PRIVATE tests/cpp)
-  target_compile_options(${name} PRIVATE $<$<CONFIG:Release>:-O1>) # Quicker to compile.
+  longtune_optimize_lightly(${name})
   target_link_libraries(${name} PRIVATE ${ARGN} GTest::gtest_main)
-  add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
+  add_test(NAME ${name} COMMAND ${name} --gtest_brief=1 --gtest_filter=-Slow*)
+  add_test(NAME ${name}_slow COMMAND ${name} --gtest_brief=1 --gtest_filter=Slow*)
+  set_tests_properties(${name}_slow PROPERTIES LABELS slow)
+  # PyTorch's idle threads would spin on the core that another test needs.
+  set_tests_properties(${name} ${name}_slow PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
 endfunction()
 
 longtune_test(kernel_tests kernels longtune_cpu longtune_torch_backend longtune_stand_in hwy::hwy)

@@ -29,3 +29,36 @@ install_packages() {
       apt-get install -y -qq --no-install-recommends "${missing[@]}" ||
     echo "Going on without them. If that fails, have these installed: ${missing[*]}" >&2
 }
+
+# Runs a command under a heading, and says how long it took. A failure ends the script.
+stage() {
+  local name=$1 began=$SECONDS
+  printf '\n== %s\n' "$name"
+  "${@:2}"
+  echo "== $name: $((SECONDS - began)) s"
+}
+
+make_venv() {
+  [[ -x $venv/bin/pip ]] && return
+  local python=${PYTHON:-python3}
+  install_packages python3-venv
+  if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+    echo "longtune needs Python 3.11 or later. Name one: PYTHON=python3.12 scripts/setup" >&2
+    exit 4
+  fi
+  "$python" -m venv "$venv"
+  # Debian 12's own pip passes over wheels whose names an index spells differently.
+  "$venv/bin/python" -m pip install --quiet 'pip>=23.2'
+  hash -r
+}
+
+# Installs the requirements that a Python expression lists. It may use `pyproject`, and `test` for
+# the tests' requirements.
+install_requirements() {
+  local requirements
+  requirements=$(cd "$root" && python -c "import importlib, tomllib
+pyproject = tomllib.load(open('pyproject.toml', 'rb'))
+test = pyproject['project']['optional-dependencies']['test']
+print(*$1, sep='\n')")
+  [[ -z $requirements ]] || python -m pip install --quiet --requirement /dev/stdin <<<"$requirements"
+}

@@ -69,6 +69,7 @@ std::vector<Span> Dataset::groups() const {
 
 int64_t Dataset::largest_batch_tokens(int64_t batch_size) const {
   std::vector<int64_t> tokens;
+  tokens.reserve(static_cast<size_t>(units()));
   for (int64_t unit = 0; unit < units(); ++unit) {
     tokens.push_back(all_tokens(samples().subspan(members_of(unit).begin, samples_in(unit))));
   }

@@ -61,9 +61,9 @@ class Nvml {
     if (result != nvml::success) return {Survey::Driver::failing, words_for(result)};
     Survey survey{Survey::Driver::running, "", text("nvmlSystemGetDriverVersion")};
     std::vector<nvml::Handle> cards(count);
-    std::vector<int> results;
+    std::vector<int> results(count);
     for (unsigned index = 0; index < count; ++index) {
-      results.push_back(call("nvmlDeviceGetHandleByIndex_v2", index, &cards[index]));
+      results[index] = call("nvmlDeviceGetHandleByIndex_v2", index, &cards[index]);
     }
     for (unsigned index = 0; index < count; ++index) {
       Gpu card = results[index] == nvml::success ? describe(cards[index])

@@ -108,8 +108,8 @@ std::optional<std::pair<Match, int64_t>> length_for(const Formula& formula, Prin
     // Batches and lengths are mostly powers of two, or small multiples of one.
     const bool is_usual =
         length >> std::countr_zero(static_cast<uint64_t>(length | longest_sample)) <= 7;
-    if (length < least || !(is_usual || in_blocks || (step == 1000 && length <= 100 * step)))
-      continue;
+    const bool is_likely = is_usual || in_blocks || (step == 1000 && length <= 100 * step);
+    if (length < least || !is_likely) continue;
     const double gap = formula.bytes(length + step) - formula.bytes(length);
     const double chance = tries * (2 * request.error + 2 * mib) / gap;
     return {{chance < remarkable ? Match::round : plain, length}};

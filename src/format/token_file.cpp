@@ -80,7 +80,8 @@ void TokenFile::each_row(const std::function<void(const RowView&)>& visit) const
 
 void TokenFile::note_read(int64_t tokens) const {
   constexpr int64_t most_held = 1 << 20;
-  if ((tokens_read_ += tokens) < most_held) return;
+  tokens_read_ += tokens;
+  if (tokens_read_ < most_held) return;
   tokens_read_ = 0;
   madvise(const_cast<char*>(bytes_.get()), header_.notes_start(),
           MADV_DONTNEED);  // NOLINT: a C interface

@@ -99,6 +99,7 @@ void Batcher::choose_tokens(std::span<int32_t> chosen, const Turn& turn) {
 
 Batcher::Step Batcher::step(bool asked_to_stop) {
   std::vector<Turn> turns;
+  turns.reserve(copies_.size());
   for (Copy& copy : copies_) turns.push_back(next_turn(copy));
   const int64_t own = generator_.groups().data.index;
   const Team team{generator_.device().network()};

@@ -79,7 +79,7 @@ std::optional<std::string> farther_home(Request request) {
   while (request.choice.farthest != Home::disk) {
     Home& farthest = request.choice.farthest;
     farthest = farthest == Home::device ? Home::host : Home::disk;
-    const std::string option = fmt::format("--offload {}", name_in(home_names, farthest));
+    std::string option = fmt::format("--offload {}", name_in(home_names, farthest));
     if (Search{request}.any_fits()) return option;
     if (farthest != Home::disk) continue;
     if (const auto size = larger_budget(request, &Hardware::disk_bytes)) {

@@ -22,6 +22,7 @@ from stand_in import StandIn  # noqa: E402
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run only the GPU's tests, on a real card")
+    parser.addoption("--all", action="store_true", help="run the tests that are marked slow too")
 
 
 def pytest_configure(config):
@@ -32,10 +33,13 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("gpu"):
-        others = [item for item in items if "gpu" not in item.fixturenames]
-        config.hook.pytest_deselected(items=others)
-        items[:] = [item for item in items if item not in others]
+    def is_chosen(item):
+        if config.getoption("gpu"):
+            return "gpu" in item.fixturenames
+        return config.getoption("all") or item.get_closest_marker("slow") is None
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_chosen(item)])
+    items[:] = filter(is_chosen, items)
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -63,6 +67,16 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def no_downloads(request):
+    """Only slow tests may need the real hub."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.node.get_closest_marker("slow") is None:
+            patch.setenv("HF_HUB_OFFLINE", "1")
+            patch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
         yield
 
 

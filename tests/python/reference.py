@@ -137,6 +137,16 @@ def answers(model_folder, prompts, adapter=None, **settings):
     ]
 
 
+def greedy_answers(model_folder, prompts, adapter=None, *, max_new_tokens):
+    """As `answers`, but several times as fast: in one batch, which is padded on the left."""
+    model = _load(model_folder, adapter, torch.float32).eval()
+    width, end = max(map(len, prompts)), model.generation_config.eos_token_id
+    ids = torch.tensor([[0] * (width - len(each)) + each for each in prompts])
+    mask = torch.tensor([[0] * (width - len(each)) + [1] * len(each) for each in prompts])
+    found = model.generate(ids, attention_mask=mask, max_new_tokens=max_new_tokens, pad_token_id=0)
+    return [new[: new.index(end) + 1] if end in new else new for new in found[:, width:].tolist()]
+
+
 def log_probabilities(model, pairs):
     """Of the chosen and the rejected answer of each pair, and their numbers of tokens."""
 

@@ -16,6 +16,7 @@ import longtune
 import ranks
 import reference
 import runs
+import sums
 import tiny
 from longtune.conversation import Conversation
 from longtune.terminal import Terminal
@@ -119,7 +120,7 @@ class InTerminal:
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("devices", [1, sums.slow(2)])
 def test_lines_are_edited_and_ctrl_c_stops_only_the_answer(own_model, devices):
     with tiny.editing(own_model / "generation_config.json") as config:
         config["eos_token_id"] = tiny.VOCABULARY  # It never comes.

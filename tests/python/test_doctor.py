@@ -210,6 +210,7 @@ def test_checkpoints_that_the_disk_has_no_room_for_are_refused(command, job, out
     assert not out.exists()
 
 
+@pytest.mark.slow
 def test_the_links_are_tried_and_measured(command):
     outcome = command("doctor", "--self_test", "--devices=3", "--json")
     report = json.loads(outcome.out)
@@ -217,6 +218,7 @@ def test_the_links_are_tried_and_measured(command):
     assert min(report["links"].values()) > 0
 
 
+@pytest.mark.slow
 def test_a_hang_becomes_a_diagnosis():
     words = [*runs.PROGRAM, "doctor", "--self_test", "--devices=2", "--time_limit=2", "--json"]
     with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as doctor:

@@ -4,17 +4,16 @@ import functools
 import math
 import shutil
 
-import datasets
 import pytest
 import torch
 import transformers
-import trl
 
 import longtune
 import probes
 import ranks
 import reference
 import runs
+import sums
 import tiny
 import tolerance
 
@@ -107,22 +106,24 @@ def test_loss_and_gradients(model, adapter_or_none, tmp_path, record_property, l
         step.check(tmp_path / name, record_property)
 
 
-def test_loss_and_gradients_on_three_ranks(tmp_path, record_property):
+@pytest.mark.parametrize(
+    "cases", sums.in_one_launch(["full", "lora"], ["data", "context", "tensor"], ROWS.values())
+)
+def test_loss_and_gradients_on_three_ranks(tmp_path, record_property, cases):
     model = tiny.write_model(tmp_path / "model", **tiny.FAMILIES["llama-ungrouped"])
     adapters = {"full": None, "lora": tiny.write_adapter(tmp_path / "adapter", model)}
+    steps = {name: SecondStep(model, some, tmp_path / name) for name, some in adapters.items()}
     jobs = [
         (step, step.options(tmp_path / f"{name} {axis} {row}", row_tokens=row, **{axis: 3}))
-        for name, adapter in adapters.items()
-        for step in [SecondStep(model, adapter, tmp_path / name)]
-        for axis in ("data", "context", "tensor")
-        for row in ROWS.values()
+        for name, axis, row in cases
+        for step in [steps[name]]
     ]
     ranks.run_all(3, tmp_path, [{"command": "dpo"} | options for _, options in jobs])
     for step, options in jobs:
         step.check(options["output_dir"], record_property)
 
 
-@pytest.mark.parametrize("row", [90, 50])
+@pytest.mark.parametrize("row", sums.first_is_quick([90, 50]))
 def test_on_a_gpu_it_is_as_close_as_the_cpu_in_bfloat16(gpu, gpu_model, tmp_path, row):
     def gradients(name, **options):
         job = probes.probe(
@@ -146,6 +147,9 @@ def test_on_a_gpu_it_is_as_close_as_the_cpu_in_bfloat16(gpu, gpu_model, tmp_path
     ("rows", "loss_type"), [(CHATS, "sigmoid"), (STRINGS, "hinge"), (STRINGS, "ipo")]
 )
 def test_ten_steps_follow_trl(dpo, model, tmp_path, record_property, rows, loss_type):
+    import datasets  # The GPU tests of this file must run without these two.
+    import trl
+
     shared = {
         "max_steps": 10,
         "per_device_train_batch_size": 2,

@@ -14,11 +14,13 @@ import probes
 import ranks
 import runs
 import shapes
+import sums
 import tiny
 import tolerance
 from encoders import MARKER, Encoder
 
 POOLINGS = ["mean", "weighted_mean", "last_token"]
+AXES = ["data", "context", "tensor"]
 PASSES = {"one pass": 400, "two passes": 48}
 
 
@@ -89,27 +91,27 @@ def test_loss_and_gradients(model, adapter_or_none, out, record_property, object
     check_step(options, record_property)
 
 
-def test_loss_and_gradients_on_three_ranks(tmp_path, record_property):
+@pytest.mark.parametrize(
+    "cases", sums.in_one_launch([False, True], [*POOLINGS, "mntp"], AXES, PASSES.values())
+)
+def test_loss_and_gradients_on_three_ranks(tmp_path, record_property, cases):
     model = write_model(tmp_path / "model", "llama-ungrouped")
     adapter = tiny.write_adapter(tmp_path / "adapter", model)
     jobs = [
         step(
             model,
-            some,
-            tmp_path / f"{some is None} {objective} {axis} {row}",
+            adapter if lora else None,
+            tmp_path / f"{lora} {objective} {axis} {row}",
             objective,
             row,
             **{axis: 3},
         )
-        for some in (None, adapter)
-        for objective in [*POOLINGS, "mntp"]
-        for axis in ("data", "context", "tensor")
-        for row in PASSES.values()
+        for lora, objective, axis, row in cases
     ]
     encodings = [
         {"model_name_or_path": model, "texts": TEXTS, "output_file": tmp_path / f"{axis}.npy"}
         | {"command": "encode", "layout": {axis: 3, "tile_tokens": 8}, "batch_size": 5}
-        for axis in ("data", "context", "tensor")
+        for axis in AXES
     ]
     ranks.run_all(3, tmp_path, [*({"command": "embed"} | job for job in jobs), *encodings])
     for job in jobs:

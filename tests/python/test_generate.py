@@ -11,6 +11,7 @@ import longtune
 import ranks
 import reference
 import runs
+import sums
 import tiny
 
 NEW_TOKENS = tiny.WINDOW + 9
@@ -46,7 +47,7 @@ def families(tmp_path_factory):
         for name, fields in tiny.FAMILIES.items()
     }
     return {
-        name: (folder, reference.answers(folder, IDS, max_new_tokens=NEW_TOKENS))
+        name: (folder, reference.greedy_answers(folder, IDS, max_new_tokens=NEW_TOKENS))
         for name, folder in folders.items()
     }
 
@@ -58,8 +59,12 @@ def test_greedy_answers_are_those_of_transformers(generate, families, family):
         assert generate(model_name_or_path=folder, **options) == expected
 
 
-@pytest.mark.parametrize("devices", [2, 3])
-def test_so_they_are_on_several_ranks(families, tmp_path, devices):
+@pytest.mark.parametrize(
+    ("devices", "names"),
+    [(2, ["qwen3-biases-windows"]), sums.slow(2, tiny.FAMILIES), sums.slow(3, tiny.FAMILIES)],
+    ids=["2 with one family", "2", "3"],
+)
+def test_so_they_are_on_several_ranks(families, tmp_path, devices, names):
     def meshes(folder):
         heads = json.loads((folder / "config.json").read_text())["num_key_value_heads"]
         return [
@@ -79,6 +84,7 @@ def test_so_they_are_on_several_ranks(families, tmp_path, devices):
             "expected": expected[:count],
         }
         for name, (folder, expected) in families.items()
+        if name in names
         for mesh in meshes(folder)
         for count in (1, len(PROMPTS))
     ]
@@ -91,7 +97,7 @@ def test_so_they_are_on_several_ranks(families, tmp_path, devices):
 def test_an_adapter_is_applied_exactly_over_narrow_weights(generate, tmp_path, options):
     model = tiny.write_model(tmp_path / "model", stored=torch.bfloat16)
     adapter = tiny.write_adapter(tmp_path / "adapter", model)
-    expected = reference.answers(model, IDS, adapter, max_new_tokens=NEW_TOKENS)
+    expected = reference.greedy_answers(model, IDS, adapter, max_new_tokens=NEW_TOKENS)
     assert (
         generate(model_name_or_path=model, adapter=adapter, offload_dir=tmp_path, **options)
         == expected
@@ -201,6 +207,7 @@ def test_overwriting_waits_for_the_first_answer_and_is_not_advised_again(
         generate(batch_size=2)
 
 
+@pytest.mark.slow
 def test_a_signal_to_the_launcher_keeps_whole_lines(model, path, tmp_path):
     data = tiny.write_rows(tmp_path / "prompts.jsonl", PROMPTS * 500)
     words = runs.words(

@@ -10,6 +10,7 @@ import longtune
 import probes
 import reference
 import runs
+import sums
 import tiny
 import tolerance
 from stand_in import GIB
@@ -23,6 +24,8 @@ SETTINGS = {
     "plain-host": {"backend": "torch", "layout": ON_HOST},
 }
 METHODS = ["full", "lora"]
+# Between them, these reach every kernel. The stand-in is too slow to try each family quickly.
+RICHEST = ["llama-biases", "qwen2", "llama-one-key-head", "qwen3-biases-windows"]
 
 
 @pytest.fixture(scope="module")
@@ -47,19 +50,24 @@ def plan(gpu_model):
     return functools.partial(longtune.plan, model_name_or_path=gpu_model, device="cuda")
 
 
-@pytest.mark.parametrize("setting", SETTINGS)
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "method", "setting"),
+    sums.product(
+        tiny.FAMILIES, METHODS, SETTINGS, quick=sums.each_once(RICHEST, METHODS, SETTINGS)
+    ),
+)
 def test_every_family(gpu, parity_of, record_ratio, out, family, method, setting):
     record_ratio(parity_of(family, method).check(out, device="cuda", **SETTINGS[setting]))
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", sums.first_is_quick(METHODS))
 def test_the_layout_that_the_planner_chooses(gpu, parity_of, record_ratio, out, method):
     record_ratio(parity_of("qwen3-biases-windows", method).check(out, device="cuda"))
 
 
-@pytest.mark.parametrize("setting", ["fused-device", "fused-host", "plain-host"])
+@pytest.mark.parametrize(
+    "setting", sums.first_is_quick(["fused-host", "fused-device", "plain-host"])
+)
 def test_steps_and_evaluation_follow_the_reference(gpu, train, gpu_model, setting):
     rows, held_back = tiny.rows(), tiny.rows([9, 90, 17], seed=1)
     rule = {"learning_rate": 1e-3}
@@ -78,7 +86,7 @@ def test_steps_and_evaluation_follow_the_reference(gpu, train, gpu_model, settin
 
 @pytest.mark.parametrize(
     "options",
-    [{"use_peft": True, "lora_dropout": 0.3}, SETTINGS["fused-host"]],
+    sums.first_is_quick([{"use_peft": True, "lora_dropout": 0.3}, SETTINGS["fused-host"]]),
     ids=["lora-dropout", "full-host"],
 )
 def test_a_resumed_run_goes_on_as_an_unbroken_one(gpu, train, out, options):
@@ -107,12 +115,13 @@ def test_the_reserve_grows_with_the_tile_and_not_with_the_length(gpu, plan):
     assert reserve(4096, 256) == reserve(16384, 256) < reserve(4096, 2048)
 
 
-@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("setting", sums.first_is_quick(SETTINGS))
 def test_memory_stays_within_the_plan(stand_in, train, setting):
     device = train(max_steps=1, **SETTINGS[setting]).result["plan"]["device"]
     assert 0 <= stand_in.peak_bytes() - device["arena_bytes"] <= device["reserve_bytes"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_the_host_waits_once_a_step(stand_in, train, setting):
     def waits(steps):
@@ -124,6 +133,7 @@ def test_the_host_waits_once_a_step(stand_in, train, setting):
     assert waits(3) - waits(1) == 2
 
 
+@pytest.mark.slow
 def test_a_job_too_large_for_the_card_exits_3(stand_in, command, gpu_job, out):
     stand_in.set_card(total_bytes=GIB // 2)
     command("sft", *gpu_job).assert_refused("on the device", code=3)

@@ -9,6 +9,7 @@ import pytest
 
 import probes
 import runs
+import sums
 
 TESTING = "Testing the kernels"
 FUSED_KERNELS = ["add_and_norm", "merge_attention", "optimize"]
@@ -32,6 +33,7 @@ def sft(command, gpu_job):
     return lambda: command("sft", *gpu_job, "--overwrite_output_dir")
 
 
+@pytest.mark.slow
 def test_without_a_gpu_cuda_exits_4_with_one_line(gpu_job):
     hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     words = [*runs.PROGRAM, "sft", *gpu_job]
@@ -66,16 +68,19 @@ def assert_healthy(command, kind, *words):
     assert ("self-test passed" in text) == ("--self_test" in words)
 
 
-@pytest.mark.parametrize("line", ["", "--self_test", "--self_test --backend=torch"])
+@pytest.mark.parametrize("line", ["", "--self_test", sums.slow("--self_test --backend=torch")])
 def test_the_doctor_passes_the_cpu(command, line):
     assert_healthy(command, "cpu", *line.split())
 
 
-@pytest.mark.parametrize("line", ["", "--self_test", "--self_test --backend=torch"])
+@pytest.mark.parametrize(
+    "line", sums.first_is_quick(["", "--self_test", "--self_test --backend=torch"])
+)
 def test_the_doctor_passes_the_gpu(gpu, command, line):
     assert_healthy(command, "cuda", "--device=cuda", *line.split())
 
 
+@pytest.mark.slow
 def test_the_self_test_runs_once_for_each_card_and_driver(new_card, sft):
     def is_tested(**card):
         new_card.set_card(**card)
@@ -90,7 +95,7 @@ def test_the_self_test_runs_once_for_each_card_and_driver(new_card, sft):
     assert not is_tested()
 
 
-@pytest.mark.parametrize("kernel", FUSED_KERNELS)
+@pytest.mark.parametrize("kernel", sums.first_is_quick(FUSED_KERNELS))
 def test_a_broken_fused_kernel_is_replaced(new_card, gpu_model, tmp_path, capfd, kernel):
     parity = probes.Bfloat16Parity(gpu_model, None)
     new_card.break_kernel(kernel)
@@ -103,6 +108,7 @@ def test_a_broken_fused_kernel_is_replaced(new_card, gpu_model, tmp_path, capfd,
         ] * len(parity.batches)
 
 
+@pytest.mark.slow
 def test_the_doctor_reports_a_broken_fused_kernel_and_tries_it_again(new_card, command, sft):
     doctor = ["doctor", "--device=cuda", "--self_test", "--json"]
     new_card.break_kernel("swiglu_backward")
@@ -117,7 +123,7 @@ def test_the_doctor_reports_a_broken_fused_kernel_and_tries_it_again(new_card, c
     assert sft().err == ""
 
 
-@pytest.mark.parametrize("kernel", ["gemm", "attention"])
+@pytest.mark.parametrize("kernel", sums.first_is_quick(["gemm", "attention"]))
 def test_any_other_broken_kernel_stops_every_run(new_card, command, sft, out, kernel):
     new_card.break_kernel(kernel)
     for outcome in (sft(), sft(), command("doctor", "--device=cuda", "--self_test")):

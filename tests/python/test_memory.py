@@ -9,6 +9,7 @@ import transformers
 import longtune
 import runs
 import shapes
+import sums
 import tiny
 import tolerance
 from runs import assert_peak_is_the_plan
@@ -122,7 +123,7 @@ def test_a_smaller_budget_is_met_by_keeping_less_and_then_by_the_host(model):
     assert "host" in offloaded["layout"]["homes"].values()
 
 
-@pytest.mark.parametrize(("keep", "homes"), [("input", "device"), ("all", "host")])
+@pytest.mark.parametrize(("keep", "homes"), [("input", "device"), sums.slow("all", "host")])
 def test_the_process_grows_with_length_as_the_plan_does(job, tmp_path, keep, homes):
     model = tiny.write_model(tmp_path / "deep", **DEEP_AND_THIN)
 

@@ -10,6 +10,7 @@ import longtune
 import probes
 import reference
 import runs
+import sums
 import tiny
 import tolerance
 
@@ -142,8 +143,10 @@ def test_a_tokenizers_code_runs_only_when_trusted(command, job, own_model, tmp_p
     [
         ({"model.safetensors": POINTER}, "Git LFS pointer"),
         ({"config.json": POINTER}, "Git LFS pointer"),
-        ({"model.safetensors": None, "pytorch_model.bin": POINTER}, "Git LFS pointer"),
-        ({"model.safetensors": None, "pytorch_model.bin": "PK cut"}, "not a whole PyTorch file"),
+        sums.slow({"model.safetensors": None, "pytorch_model.bin": POINTER}, "Git LFS pointer"),
+        sums.slow(
+            {"model.safetensors": None, "pytorch_model.bin": "PK cut"}, "not a whole PyTorch file"
+        ),
         ({"model.safetensors": None, "q4.gguf": "GGUF"}, "llama.cpp"),
         ({"config.json": None, "weights.bin": "tjgg"}, "llama.cpp"),
         (

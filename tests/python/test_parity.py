@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import reference
+import sums
 import tiny
 from probes import Bfloat16Parity, assert_parity
 from tiny import FAMILIES, WINDOW
@@ -51,15 +52,24 @@ def write(tmp_path):
     return lambda name="model", **fields: tiny.write_model(tmp_path / name, **fields)
 
 
-@pytest.mark.parametrize("backend", ["auto", "torch"])
-@pytest.mark.parametrize("fields", cases(FAMILIES))
-def test_every_family(check, write, fields, backend):
-    check(write(**fields), backend=backend)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family(check, write, family):
+    check(write(**FAMILIES[family]))
 
 
-@pytest.mark.parametrize("homes", ["device", "host"])
-@pytest.mark.parametrize("keep", ["all", "attention", "input"])
-@pytest.mark.parametrize("family", ["llama-biases", "qwen2", "qwen3-biases-windows"])
+@pytest.mark.parametrize("family", sums.first_is_quick(FAMILIES))
+def test_the_torch_back_end(check, write, family):
+    check(write(**FAMILIES[family]), backend="torch")
+
+
+@pytest.mark.parametrize(
+    ("family", "keep", "homes"),
+    sums.product(
+        ["llama-biases", "qwen2", "qwen3-biases-windows"],
+        ["all", "attention", "input"],
+        ["device", "host"],
+    ),
+)
 def test_every_keep_and_home(check, write, family, keep, homes):
     layout = {**TILES, "row_tokens": 80, "keep": keep, "homes": homes}
     check(write(**FAMILIES[family]), layout=layout)
@@ -101,8 +111,9 @@ def test_pitfall_18_rope_parameters_are_read(check, write, scaling):
     check(write(rope_parameters={"rope_theta": THETA, **scaling}))
 
 
-@pytest.mark.parametrize("type_key", ["rope_type", "type"])
-@pytest.mark.parametrize("name", ["linear", "llama3", "yarn"])
+@pytest.mark.parametrize(
+    ("name", "type_key"), sums.product(["linear", "llama3", "yarn"], ["rope_type", "type"])
+)
 def test_pitfall_18_the_older_rope_scaling_is_read(check, write, name, type_key):
     scaled = {"rope_theta": THETA, **SCALINGS[name]}
     older = write("older", rope_parameters=dict(scaled))
@@ -120,16 +131,20 @@ def test_the_rope_scaling_option_replaces_the_scaling_and_keeps_theta(check, wri
     check(own, like=scaled, rope_scaling=SCALINGS[name])
 
 
-@pytest.mark.parametrize("backend", ["auto", "torch"])
-@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("stored", "backend"),
+    sums.product([torch.float32, torch.bfloat16, torch.float16], ["auto", "torch"]),
+    ids=str,
+)
 def test_weights_in_shards_of_any_float_type(check, write, stored, backend):
     model = write(stored=stored, shard_size="40KB", **FAMILIES["qwen2"])
     assert len(list(model.glob("model-*.safetensors"))) > 2
     check(model, backend=backend)
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("family", ["llama-tied", "qwen3-wide-heads"])
+@pytest.mark.parametrize(
+    ("family", "lora"), sums.product(["llama-tied", "qwen3-wide-heads"], [False, True])
+)
 def test_bfloat16_is_as_close_as_in_transformers(write, tmp_path, record_ratio, family, lora):
     model = write(stored=torch.bfloat16, **FAMILIES[family])
     adapter = tiny.write_adapter(tmp_path / "lora", model) if lora else None

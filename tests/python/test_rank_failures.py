@@ -11,6 +11,7 @@ import pytest
 import probes
 import ranks
 import runs
+import sums
 import tiny
 import tolerance
 
@@ -141,8 +142,10 @@ def hosts():
 
 @pytest.mark.parametrize(
     ("number", "named"),
-    [(signal.SIGKILL, "Rank 1 was ended by signal 9"), (signal.SIGSTOP, "Rank 1 (on ")],
-    ids=["killed", "stopped"],
+    [
+        pytest.param(signal.SIGKILL, "Rank 1 was ended by signal 9", id="killed"),
+        sums.slow(signal.SIGSTOP, "Rank 1 (on ", id="stopped"),
+    ],
 )
 def test_a_lost_rank_is_named(own_launcher, assert_resumes, number, named):
     os.kill(own_launcher.rank(1), number)
@@ -153,6 +156,7 @@ def test_a_lost_rank_is_named(own_launcher, assert_resumes, number, named):
     assert_resumes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("again", [0, signal.SIGTERM], ids=["as-it-comes", "signals-go-on"])
 def test_the_ranks_end_with_their_launcher(own_launcher, assert_resumes, again):
     """The kernel signals a child whenever one of its parent's threads has died."""
@@ -182,6 +186,7 @@ def test_a_second_signal_does_not_cost_the_message(job):
     assert (done.returncode, done.stderr.count("longtune: Stopped")) == (75, 1)
 
 
+@pytest.mark.slow
 def test_the_speaker_outlives_a_signal_before_the_first_step(job, tmp_path):
     data = tiny.write_rows(tmp_path / "bad.jsonl", [{"input_ids": [1, 9999]}])
     program = ["--no-python", sys.executable, "-c", SIGNALLED_WHILE_ENDING]
@@ -190,6 +195,7 @@ def test_the_speaker_outlives_a_signal_before_the_first_step(job, tmp_path):
     assert (done.stderr.count("longtune: "), "line 1" in done.stderr) == (1, True)
 
 
+@pytest.mark.slow
 def test_a_killed_rank_is_named_under_torchrun(start, job, assert_resumes):
     [running] = start([*ranks.torchrun(3), "-m", "longtune", "sft", *job, *ENDLESS])
     os.kill(running.rank(2), signal.SIGKILL)
@@ -199,6 +205,7 @@ def test_a_killed_rank_is_named_under_torchrun(start, job, assert_resumes):
     assert_resumes()
 
 
+@pytest.mark.slow
 def test_a_slow_rank_is_not_taken_for_a_dead_one(job, tmp_path):
     (tmp_path / "slow.py").write_text(SLOW_RANK)
     words = [*ranks.torchrun(2), tmp_path / "slow.py", "sft", *job]
@@ -207,6 +214,7 @@ def test_a_slow_rank_is_not_taken_for_a_dead_one(job, tmp_path):
     assert done.stdout.count("Plan: ") == done.stdout.count("The training data has") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["--dataset_name=missing.jsonl", "--no_such_option"])
 def test_torchrun_s_ranks_give_one_message(job, fault):
     words = [*ranks.torchrun(2), "-m", "longtune", "sft", *job, fault]
@@ -215,6 +223,7 @@ def test_torchrun_s_ranks_give_one_message(job, fault):
     assert done.stderr.count("longtune: ") == 1
 
 
+@pytest.mark.slow
 def test_a_bad_row_is_one_message_with_its_exit_code(job, tmp_path):
     data = tiny.write_rows(tmp_path / "bad.jsonl", [*tiny.rows(), {"input_ids": [1, 9999]}])
     words = [*runs.PROGRAM, "sft", *job, f"--dataset_name={data}", "--devices=2"]
@@ -223,6 +232,7 @@ def test_a_bad_row_is_one_message_with_its_exit_code(job, tmp_path):
     assert (done.returncode, "line 6" in message) == (2, True)
 
 
+@pytest.mark.slow
 def test_two_hosts_match_one_device(hosts, model, tmp_path):
     options = runs.DEFAULTS | probes.probe(model, tiny.rows(), tmp_path / "out", context_parallel=3)
     options["dataset_name"] = tiny.write_rows(tmp_path / "rows.jsonl", options.pop("dataset"))
@@ -242,6 +252,7 @@ def last_messages(launchers):
     return [message for launcher in launchers for message in launcher.messages()]
 
 
+@pytest.mark.slow
 def test_each_side_of_a_cut_link_ends_with_a_message(hosts, start, job, assert_resumes):
     words = ["-m", "longtune", "sft", *job, *ENDLESS]
     launchers = start(*([*hosts.torchrun(host, 1), *words] for host in range(2)))
@@ -250,6 +261,7 @@ def test_each_side_of_a_cut_link_ends_with_a_message(hosts, start, job, assert_r
     assert_resumes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("killed", "said"), [(0, "has lost the launcher"), (1, "Stopped")])
 def test_both_hosts_have_time_to_save_when_a_launcher_is_killed(
     hosts, start, job, out, assert_resumes, killed, said

@@ -8,7 +8,9 @@ import torch
 import longtune
 import probes
 import ranks
+import reference
 import runs
+import sums
 import tiny
 import tolerance
 
@@ -67,19 +69,18 @@ def on_one_device(cases, tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize("meshes", MESHES.values(), ids=MESHES)
+@pytest.mark.parametrize("devices", sums.first_is_quick(MESHES))
 def test_every_mesh_has_the_loss_and_gradients_of_one_device(
-    cases, on_one_device, tmp_path, record_property, meshes
+    cases, on_one_device, tmp_path, record_property, devices
 ):
     jobs = {
         (name, mesh): runs.DEFAULTS
         | probes.probe(model, rows, tmp_path / f"{name} {mesh}", **options)
         | {"layout": layout(mesh, tile_tokens=7, row_tokens=97)}
         for name, (model, rows, options) in cases.items()
-        for mesh in meshes
+        for mesh in MESHES[devices]
     }
-    data, context, tensor = meshes[0]
-    ranks.run_all(data * context * tensor, tmp_path, jobs.values())
+    ranks.run_all(devices, tmp_path, jobs.values())
     for (name, mesh), job in jobs.items():
         loss, gradients = probes.probed(job)
         expected_loss, expected = on_one_device[name]
@@ -91,8 +92,28 @@ def test_every_mesh_has_the_loss_and_gradients_of_one_device(
         )
 
 
+def test_every_family_on_a_mixed_layout(tmp_path):
+    """A ring of two, with the heads split in two where they can be, recomputed and offloaded."""
+    rows, jobs = tiny.rows([37, 5]), {}
+    for family, fields in tiny.FAMILIES.items():
+        model = tiny.write_model(tmp_path / family, **fields)
+        mesh = (2, 2, 1) if fields.get("num_key_value_heads") == 1 else (1, 2, 2)
+        mixed = layout(mesh, tile_tokens=16, keep="input", homes="host")
+        jobs[family] = runs.DEFAULTS | probes.probe(
+            model, rows, tmp_path / f"{family} out", layout=mixed
+        )
+    ranks.run_all(4, tmp_path, jobs.values())
+    for family, job in jobs.items():
+        loss, gradients = probes.probed(job)
+        expected = reference.loss_and_gradients(reference.load(job["model_name_or_path"]), rows)
+        assert loss == pytest.approx(expected[0], abs=tolerance.LOSS), family
+        tolerance.assert_tensors_close(gradients, expected[1], tolerance.GRADIENT)
+
+
 @pytest.mark.parametrize(
-    "method", [{}, {"use_peft": True, "lora_target_modules": "all-linear"}], ids=["full", "lora"]
+    "method",
+    sums.first_is_quick([{}, {"use_peft": True, "lora_target_modules": "all-linear"}]),
+    ids=["full", "lora"],
 )
 def test_a_checkpoint_resumes_on_any_other_layout(train, cases, tmp_path, method):
     options = (
@@ -142,7 +163,7 @@ def test_a_run_resumed_on_its_own_layout_ends_on_the_same_bits(model, tmp_path):
     tolerance.assert_same_bits(runs.read_weights(again), runs.read_weights(first))
 
 
-@pytest.mark.parametrize("devices", [2, 4, 7])
+@pytest.mark.parametrize("devices", sums.first_is_quick([2, 4, 7]))
 def test_every_device_adds_context(tmp_path, devices):
     options = runs.DEFAULTS | {
         "model_name_or_path": tiny.write_model(tmp_path / "model", **NARROW),
@@ -179,6 +200,7 @@ def test_each_rank_holds_only_its_shard_of_the_weights(model):
     assert stored(7) < 1.05 * stored(1) / 7
 
 
+@pytest.mark.slow
 def test_a_step_has_samples_for_every_device(train):
     run = train(
         dataset=iter(tiny.rows([9] * 12)),

@@ -1,7 +1,12 @@
 """SmolLM2-135M-Instruct, from the hub, trains as under TRL and answers as in Transformers."""
 
 import json
+import os
+import re
+import shlex
+import shutil
 import statistics
+import subprocess
 from pathlib import Path
 
 import datasets
@@ -16,6 +21,8 @@ import ranks
 import reference
 import runs
 import tolerance
+
+pytestmark = pytest.mark.slow
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLE = Path(__file__).parents[2] / "examples" / "chat.jsonl"
@@ -68,6 +75,27 @@ def test_twenty_steps_follow_trl(tmp_path, out):
 
     assert losses == pytest.approx(train_with_trl(model, tmp_path / "trl"), abs=tolerance.TRL_LOSS)
     assert statistics.mean(losses[-3:]) < 0.75 * statistics.mean(losses[:3])
+
+
+def test_the_readmes_first_commands_train_from_an_empty_cache_and_change_the_answer(tmp_path):
+    def run(words):
+        variables = os.environ | {"HF_HOME": str(tmp_path / "huggingface")}
+        how = {
+            "cwd": tmp_path,
+            "env": variables,
+            "text": True,
+            "input": "How do I delete a folder?",
+        }
+        return subprocess.check_output([*runs.PROGRAM, *words], **how)
+
+    shutil.copytree(EXAMPLE.parent, tmp_path / "examples")
+    readme = (runs.DOCS.parent / "README.md").read_text()
+    train, chat = map(shlex.split, re.findall(r"^    scripts/longtune (.*)", readme, re.MULTILINE))
+    run(train)
+    first, *_, last = runs.logged(tmp_path / "out", "loss")
+    assert last < 0.7 * first
+    assert "Command: `" in run(chat)
+    assert "Command: `" not in run(["chat", f"--model_name_or_path={MODEL}", "--max_new_tokens=40"])
 
 
 def test_greedy_answers_are_those_of_transformers_on_one_two_and_three_ranks(tmp_path):

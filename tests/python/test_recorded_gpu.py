@@ -14,8 +14,6 @@ import recorder
 import runs
 import tiny
 
-pytestmark = pytest.mark.xdist_group("recorded_gpu")
-
 MIB = 2**20
 # Allowances within the reserve: for the context and for cuBLAS's kernels, which the mock does not
 # take, and for the rounding of PyTorch's allocator.

@@ -25,8 +25,9 @@ struct Method {
 };
 
 const auto methods =
-    testing::Values(Method{"FullFused", false, true}, Method{"FullPlain", false, false},
-                    Method{"LoraFused", true, true}, Method{"LoraPlain", true, false});
+    testing::Values(Method{"FullFused", false, true}, Method{"LoraPlain", true, false});
+const auto other_methods =
+    testing::Values(Method{"FullPlain", false, false}, Method{"LoraFused", true, true});
 
 std::string method_name(const testing::TestParamInfo<Method>& method) { return method.param.name; }
 
@@ -110,6 +111,7 @@ TEST_P(GpuStep, StepsTheOptimizerOnTheHostAndUsesTheDiskWithoutFurtherWaits) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Methods, GpuStep, methods, method_name);
+INSTANTIATE_TEST_SUITE_P(SlowMethods, GpuStep, other_methods, method_name);
 
 class GpuReserve : public OnStandIn, public testing::WithParamInterface<Method> {
  protected:
@@ -150,6 +152,7 @@ TEST_P(GpuReserve, HoldsTheTemporariesOfLogits) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Methods, GpuReserve, methods, method_name);
+INSTANTIATE_TEST_SUITE_P(SlowMethods, GpuReserve, other_methods, method_name);
 
 }  // namespace
 }  // namespace longtune

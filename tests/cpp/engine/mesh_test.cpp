@@ -64,19 +64,25 @@ TEST_P(OnMesh, GivesTheSameBitsWhateverIsKeptAndWherever) {
   EXPECT_TRUE(same_bits(train_deferred(job, on_disk, batch), near));
 }
 
+std::string mesh_name(const testing::TestParamInfo<Mesh>& mesh) {
+  return fmt::format("Data{}Context{}Tensor{}", mesh.param.data, mesh.param.context,
+                     mesh.param.tensor);
+}
+
 INSTANTIATE_TEST_SUITE_P(Meshes, OnMesh,
-                         testing::Values(Mesh{1, 1, 1}, Mesh{3, 1, 1}, Mesh{1, 2, 1}, Mesh{1, 7, 1},
-                                         Mesh{1, 10, 1}, Mesh{1, 1, 2}, Mesh{1, 1, 5},
-                                         Mesh{2, 3, 1}, Mesh{2, 2, 3}),
-                         [](const auto& mesh) {
-                           return fmt::format("Data{}Context{}Tensor{}", mesh.param.data,
-                                              mesh.param.context, mesh.param.tensor);
-                         });
+                         testing::Values(Mesh{1, 1, 1}, Mesh{3, 1, 1}, Mesh{1, 2, 1}, Mesh{1, 1, 2},
+                                         Mesh{2, 3, 1}),
+                         mesh_name);
+INSTANTIATE_TEST_SUITE_P(SlowMeshes, OnMesh,
+                         testing::Values(Mesh{1, 7, 1}, Mesh{1, 10, 1}, Mesh{1, 1, 5},
+                                         Mesh{2, 2, 3}),
+                         mesh_name);
 
 // The most work that a rank does, over the mean.
 double imbalance(const Job& job, const Layout& layout, const std::vector<int64_t>& lengths,
                  double (*work)(const Tally&)) {
   std::vector<double> works;
+  works.reserve(layout.mesh.devices());
   for (int64_t rank = 0; rank < layout.mesh.devices(); ++rank) {
     works.push_back(work(rehearse(job, layout, {}, lengths, {rank, layout.mesh.devices()}).step));
   }

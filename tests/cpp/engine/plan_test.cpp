@@ -122,9 +122,14 @@ Request random_request(Draws& draws, const Architecture& model) {
 }
 
 // An arena throws rather than grow.
-TEST(Plans, ThatAreAcceptedTrainWithinTheirBudgetsUpToTheLongestLength) {
+class RandomPlans : public testing::TestWithParam<int> {};  // The parameter is how many.
+
+INSTANTIATE_TEST_SUITE_P(Few, RandomPlans, testing::Values(6));
+INSTANTIATE_TEST_SUITE_P(SlowMany, RandomPlans, testing::Values(24));
+
+TEST_P(RandomPlans, ThatAreAcceptedTrainWithinTheirBudgetsUpToTheLongestLength) {
   Draws draws;
-  for (int trial = 0; trial < 24; ++trial) {
+  for (int trial = 0; trial < GetParam(); ++trial) {
     const Architecture model = random_model(draws);
     const Request shortest = random_request(draws, model);
     const int64_t longest = make_plan(shortest).longest_length;

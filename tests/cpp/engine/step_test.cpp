@@ -109,12 +109,16 @@ TEST_P(Step, ShowsAMissingWaitWhenCopiesAreDeferred) {
   }
 }
 
+std::string method_name(const testing::TestParamInfo<Method>& method) { return method.param.name; }
+
 INSTANTIATE_TEST_SUITE_P(Methods, Step,
                          testing::Values(Method{"Full", false, false, DType::float32},
-                                         Method{"FullTiedBfloat16", false, true, DType::bfloat16},
-                                         Method{"Lora", true, true, DType::float32},
                                          Method{"LoraBfloat16", true, false, DType::bfloat16}),
-                         [](const auto& method) { return method.param.name; });
+                         method_name);
+INSTANTIATE_TEST_SUITE_P(SlowMethods, Step,
+                         testing::Values(Method{"FullTiedBfloat16", false, true, DType::bfloat16},
+                                         Method{"Lora", true, true, DType::float32}),
+                         method_name);
 
 TEST(Dropout, IsTheSameUnderOtherTilesAndRows) {
   const Architecture model = tiny_model(tiny_lora());

@@ -33,6 +33,7 @@ void Wires::carry(int64_t rank, const Exchange& exchange) {
 
 void on_threads(int64_t ranks, const std::function<void(Rank)>& body) {
   std::vector<std::future<void>> running;
+  running.reserve(ranks);
   for (int64_t rank = 0; rank < ranks; ++rank) {
     running.push_back(std::async(std::launch::async, body, Rank{rank, ranks, rank, ranks}));
   }

@@ -6,8 +6,8 @@ namespace longtune {
 namespace {
 
 std::vector<int32_t> first_values(Tensor column, int64_t count) {
-  std::vector<int32_t> values;
-  for (int64_t row = 0; row < count; ++row) values.push_back(*column.row<int32_t>(row));
+  std::vector<int32_t> values(count);
+  for (int64_t row = 0; row < count; ++row) values[row] = *column.row<int32_t>(row);
   return values;
 }
 
