@@ -54,3 +54,8 @@ def as_json(options: Mapping[str, Any]) -> str:
         except (TypeError, ValueError, RecursionError) as error:
             raise InputError(f"--{name} has a value that is not allowed: {error}.") from None
     return "{" + ",".join(texts) + "}"
+
+
+def stays_inside(path: object) -> bool:
+    """Whether a path that a config gives leads to a file within the config's folder."""
+    return isinstance(path, str) and not {"", ".", ".."} & set(path.split("/"))

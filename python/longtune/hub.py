@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from longtune.configs import read_mapping
+from longtune.configs import read_mapping, stays_inside
 from longtune.errors import InputError
 from longtune.tokenizer import from_pretrained
 
@@ -127,8 +127,8 @@ class Hub:
 def _shards_in(index: Path) -> list[str]:
     """The index is checked when it is read from the folder, which names what is wrong with it."""
     places = read_mapping(index, "the index").get("weight_map")
-    names = map(str, places.values() if isinstance(places, dict) else ())
-    return sorted({name for name in names if "/" not in name and name.strip(".")})
+    names = places.values() if isinstance(places, dict) else ()
+    return sorted(set(filter(stays_inside, names)))
 
 
 def _fetch_code(snapshot: "Snapshot", auto_map: Any) -> None:

@@ -11,7 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from longtune.configs import read_mapping
+from longtune.configs import read_mapping, stays_inside
 from longtune.errors import BY_EXIT_CODE, InputError, LongtuneError, MachineError
 from longtune.files import refuse_a_pointer
 
@@ -50,8 +50,10 @@ def _files_in(folder: Path) -> list[Path]:
     if not isinstance(names, dict) or not names:
         raise InputError(f"{index} has no weight_map.")
     for name in names.values():
-        if not isinstance(name, str) or Path(name).name != name or not (folder / name).is_file():
-            raise InputError(f"{index} lists {name!r}, which is not beside it. Download it again.")
+        if not stays_inside(name) or not (folder / name).is_file():
+            raise InputError(
+                f"{index} lists {name!r}, which is not inside its folder. Download it again."
+            )
     return [folder / name for name in sorted(set(names.values()))]
 
 

@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <system_error>
 
@@ -135,6 +136,12 @@ bool is_a_plain_name(std::string_view name) {
   constexpr size_t longest = 255;
   return !name.empty() && name.size() <= longest && name != "." && name != ".." &&
          name.find_first_of(std::string_view{"/\0", 2}) == std::string_view::npos;
+}
+
+bool stays_inside(const Path& relative) {
+  return !relative.empty() && std::ranges::all_of(relative, [](const Path& part) {
+    return is_a_plain_name(part.native());
+  });
 }
 
 void refuse_a_pointer(const File& file) {

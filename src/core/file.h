@@ -58,6 +58,8 @@ Path nearest_existing(const Path& path);
 
 // Whether it names a file within a folder, and leads nowhere else.
 bool is_a_plain_name(std::string_view name);
+// The same, but the file may lie in a folder below.
+bool stays_inside(const Path& relative);
 
 // Names the usual stand-in for a file that was never downloaded.
 void refuse_a_pointer(const File& file);

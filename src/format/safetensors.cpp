@@ -148,17 +148,16 @@ StoredTensors StoredTensors::of_model(const Path& folder) {
   if (exists(folder / model_file)) return of_file(folder / model_file);
   if (!exists(folder / model_index_file))
     refuse("{} has no weights: neither {} nor {}.", folder.string(), model_file, model_index_file);
-  return of_index(folder / model_index_file);
+  return of_index(folder / model_index_file, folder);
 }
 
-StoredTensors StoredTensors::of_index(const Path& path) {
-  const Path folder = path.parent_path();
+StoredTensors StoredTensors::of_index(const Path& path, const Path& folder) {
   const Json index = read_json(path);
   const Fields map = Fields{index, path.string()}.object("weight_map");
   std::set<std::string> shards;
   for (const std::string& name : map.keys()) {
     const std::string shard = map.text(name);
-    if (!is_a_plain_name(shard)) map.reject(name, "a shard lies beside its index");
+    if (!stays_inside(shard)) map.reject(name, "a shard must lie inside the model's folder");
     if (!shards.contains(shard) && !exists(folder / shard))
       refuse("{} lacks {}, which its index lists. Download or copy the model again.",
              folder.string(), shard);

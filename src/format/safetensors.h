@@ -29,8 +29,8 @@ struct StoredTensor {
 class StoredTensors {
  public:
   static StoredTensors of_file(const Path& path);
-  // The shards that an index lists.
-  static StoredTensors of_index(const Path& path);
+  // The shards that an index lists. It gives their paths from the model's folder, wherever it lies.
+  static StoredTensors of_index(const Path& path, const Path& folder);
   // model.safetensors, or the shards of model.safetensors.index.json.
   static StoredTensors of_model(const Path& folder);
 

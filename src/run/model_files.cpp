@@ -123,8 +123,9 @@ StoredTensors open_safetensors(const Path& folder, const Json& config) {
   const Fields fields{config, (folder / config_file).string()};
   if (!fields.has(named_weights_key)) return StoredTensors::of_model(folder);
   const std::string name = fields.text(named_weights_key);
-  if (!is_a_plain_name(name)) fields.reject(named_weights_key, "the file must lie beside it");
-  return name.ends_with(".index.json") ? StoredTensors::of_index(folder / name)
+  if (!stays_inside(name))
+    fields.reject(named_weights_key, "it must lie inside the model's folder");
+  return name.ends_with(".index.json") ? StoredTensors::of_index(folder / name, folder)
                                        : StoredTensors::of_file(folder / name);
 }
 

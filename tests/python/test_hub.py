@@ -89,8 +89,10 @@ def in_both_formats(folder):
 
 
 def as_pickled_shards(folder):
-    pickle_weights(folder / "model.safetensors", "part.bin")
-    index = {"metadata": {}, "weight_map": dict.fromkeys(runs.read_weights(folder), "part.bin")}
+    pickle_weights(folder / "model.safetensors", "a.bin")
+    (folder / "parts").mkdir()
+    (folder / "a.bin").rename(folder / "parts/a.bin")
+    index = {"metadata": {}, "weight_map": dict.fromkeys(runs.read_weights(folder), "parts/a.bin")}
     (folder / "pytorch_model.bin.index.json").write_text(json.dumps(index))
     (folder / "model.safetensors").unlink()
     return {}
@@ -100,6 +102,18 @@ def with_weights_that_the_config_names(folder):
     (folder / "model.safetensors").rename(folder / "named.safetensors")
     with tiny.editing(folder / "config.json") as config:
         config["transformers_weights"] = "named.safetensors"
+    return {}
+
+
+def with_shards_in_a_folder(folder):
+    """An index gives paths from the model's folder, and not from its own."""
+    places = dict.fromkeys(runs.read_weights(folder), "parts/all.safetensors")
+    (folder / "parts").mkdir()
+    (folder / "model.safetensors").rename(folder / "parts/all.safetensors")
+    index = {"metadata": {}, "weight_map": places}
+    (folder / "parts/all.safetensors.index.json").write_text(json.dumps(index))
+    with tiny.editing(folder / "config.json") as config:
+        config["transformers_weights"] = "parts/all.safetensors.index.json"
     return {}
 
 
@@ -121,6 +135,7 @@ FORMS = [
     in_both_formats,
     sums.slow(as_pickled_shards),
     with_weights_that_the_config_names,
+    with_shards_in_a_folder,
     in_a_subfolder,
 ]
 

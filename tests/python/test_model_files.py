@@ -155,9 +155,9 @@ def test_a_tokenizers_code_runs_only_when_trusted(command, job, own_model, tmp_p
         ),
         ({"config.json": json.dumps(dict.fromkeys(range(20_000), 0))}, "16,384 keys"),
         *(
-            ({"model.safetensors": None, index: json.dumps({"weight_map": {"a": shard}})}, "beside")
+            ({"model.safetensors": None, index: json.dumps({"weight_map": {"a": shard}})}, "inside")
             for index in ("model.safetensors.index.json", "pytorch_model.bin.index.json")
-            for shard in ("../rows.jsonl", "..")
+            for shard in ("../rows.jsonl", "..", "a/../../rows.jsonl")
         ),
         (
             {
