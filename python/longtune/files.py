@@ -34,7 +34,10 @@ class Reading:
     text_field: str = "text"
     without_gaps: bool = False  # An empty line between rows of text or CSV is refused.
     keeps_line_breaks: bool = False  # of plain text, where no EOS parts the lines
+    sample_by: str | None = None  # as the option, for plain text
+    columns: tuple[str, ...] = ()  # that --dataset_columns names
     notes: list[str] = field(default_factory=list)
+    was_mended: bool = False  # whether the first release found other rows here
 
 
 def kind_of(path: Path) -> str | None:

@@ -22,7 +22,7 @@ from longtune.tokens import Encoded, Encoder
 _RULES_VERSION = 1
 _TOKEN_OPTIONS = (
     "command dataset_text_field completion_only_loss assistant_only_loss append_eos eos_token "
-    "objective text_template trust_remote_code"
+    "objective text_template trust_remote_code dataset_columns sample_by"
 )
 
 
@@ -71,7 +71,10 @@ class Split:
         self._options = options
         self._tokenizer = get_tokenizer
         self._reading = Reading(
-            options["dataset_text_field"], options["command"] == "encode", not options["append_eos"]
+            text_field=options["dataset_text_field"],
+            without_gaps=options["command"] == "encode",
+            keeps_line_breaks=not options["append_eos"],
+            sample_by=options["sample_by"],
         )
         self._is_e5 = options["command"] == "embed" and options["dataset_name"] == e5.NAME
         self._groups = self._open(say, evaluation)
@@ -110,6 +113,10 @@ class Split:
     def notes(self) -> str:
         """About the rows that were read."""
         return "\n".join(dict.fromkeys(self._reading.notes))
+
+    def was_mended(self) -> bool:
+        """Whether the first release gave other tokens for the rows that were read."""
+        return self._reading.was_mended
 
     def _open(self, say: Callable[[str], None], evaluation: bool) -> list[Rows]:
         options = self._options

@@ -74,6 +74,8 @@ OptionGroup data_options() {
     {"dataset_splits", Type::list, "", "The splits to read: those with train in their names to train on, and those with test to evaluate on."},
     {"eval_dataset_name", Type::text, "", "Other data to evaluate on."},
     Option{"dataset_text_field", Type::text, "text", "The key of plain text rows."}.of(for_sft | for_generate | embedding),
+    Option{"dataset_columns", Type::list, "", "Reads longtune's keys from other columns, as in prompt=question,completion=answer."}.of(reading),
+    choice("sample_by", "", "What makes one row of a plain text file. If left out: a line of .txt, and the whole of .md.", {"line", "paragraph", "document"}).of(for_sft | for_generate | embedding),
     Option{"max_length", Type::integer, "", "Cuts longer samples. Nothing is cut if left out.", 2, most_tokens}.of(but_spin | for_encode),
     choice("truncation_mode", "keep_start", "Which end of a cut sample stays.", {"keep_start", "keep_end"}).of(but_spin | for_encode),
     Option{"packing", Type::flag, "false", "Makes the batch size count rows of --max_length tokens."}.of(for_sft),
