@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from longtune import fields
 from longtune.errors import InputError
-from longtune.fields import Fields
-from longtune.templates import Messages
+from longtune.fields import Fields, LackingError
+from longtune.turns import Messages, as_answer, as_question, read_messages
 
 # Plain text, or messages for the chat template.
 Speech = str | Messages
@@ -26,8 +26,10 @@ class Exchange(NamedTuple):
         return not any(m.get("content", "").strip() or m.get("tool_calls") for m in said)
 
 
-def as_answer(text: str) -> Messages:
-    return [{"role": "assistant", "content": text}]
+def is_whole_conversation(row: Fields, key: str) -> bool:
+    """Whether an answer's messages begin with their own prompt."""
+    speech = _speech(row, key)
+    return not isinstance(speech, str) and speech[0]["role"] in ("system", "user")
 
 
 def prompt_of(row: Fields, text_field: str) -> Speech:
@@ -38,7 +40,7 @@ def prompt_of(row: Fields, text_field: str) -> Speech:
         return _before_the_last_answer(row, "messages").prompt
     if text_field in row:
         return fields.string(row, text_field)
-    raise fields.lacking(row, f"'prompt', 'messages', {text_field!r} or 'input_ids'")
+    raise LackingError(f"'prompt', 'messages', {text_field!r} or 'input_ids'")
 
 
 def example_of(row: Fields) -> Exchange:
@@ -46,19 +48,18 @@ def example_of(row: Fields) -> Exchange:
     if "prompt" in row and "completion" in row:
         return _after(_speech(row, "prompt"), row, "completion")
     for key in ("messages", "real", "chosen"):
+        if key in row and "prompt" in row and not is_whole_conversation(row, key):
+            return _after(_prompt_for(row, key), row, key)
         if key in row and not isinstance(row[key], str):
             return _before_the_last_answer(row, key)
-        if key in row and "prompt" in row:
-            return _after(_speech(row, "prompt"), row, key)
-    raise fields.lacking(row, "'messages', 'prompt' with 'completion', or 'real'")
+    raise LackingError("'messages', 'prompt' with 'completion', or 'real'")
 
 
 def pair_of(row: Fields) -> dict[str, Exchange]:
     """The preferred and the other answer under their keys, each with the prompt."""
     keys = next((keys for keys in _PAIR_KEYS if any(key in row for key in keys)), None)
     if keys is None:
-        raise fields.lacking(
-            row,
+        raise LackingError(
             "'chosen' with 'rejected', or 'real' with 'generated'; from plain examples, "
             "spin --iterations makes such pairs",
         )
@@ -66,12 +67,10 @@ def pair_of(row: Fields) -> dict[str, Exchange]:
     if isinstance(first, str) != isinstance(second, str):
         raise InputError(f"{keys[0]!r} and {keys[1]!r} must both be strings, or both messages.")
     # Some data sets repeat the first message as a string beside whole conversations.
-    whole = not isinstance(first, str) and first[0]["role"] in ("system", "user")
-    if "prompt" in row and not (whole and isinstance(row["prompt"], str)):
-        prompt = _speech(row, "prompt")
-        if isinstance(prompt, str) and not isinstance(first, str):
-            prompt = [{"role": "user", "content": prompt}]
-        return {key: _after(prompt, row, key) for key in keys}
+    if "prompt" in row and not (
+        isinstance(row["prompt"], str) and is_whole_conversation(row, keys[0])
+    ):
+        return {key: _after(_prompt_for(row, key), row, key) for key in keys}
     shared = _shared_start(first, second)
     if shared == 0:
         raise InputError(f"there is no 'prompt', and {keys[0]!r} and {keys[1]!r} share no start.")
@@ -90,7 +89,14 @@ def _shared_start(first: Any, second: Any) -> int:
 def _speech(row: Fields, key: str) -> Speech:
     if key not in row or isinstance(row[key], str):
         return fields.string(row, key)
-    return fields.messages(row, key)
+    return read_messages(row, key)
+
+
+def _prompt_for(row: Fields, key: str) -> Speech:
+    """A string becomes the user's turn where the answer is messages."""
+    prompt = _speech(row, "prompt")
+    is_mixed = isinstance(prompt, str) and not isinstance(row[key], str)
+    return as_question(str(prompt)) if is_mixed else prompt
 
 
 def _after(prompt: Speech, row: Fields, key: str) -> Exchange:
@@ -103,7 +109,7 @@ def _after(prompt: Speech, row: Fields, key: str) -> Exchange:
 
 
 def _before_the_last_answer(row: Fields, key: str) -> Exchange:
-    messages = fields.messages(row, key)
+    messages = read_messages(row, key)
     end = len(messages) - (messages[-1]["role"] == "assistant")
     if end == 0:
         raise InputError(f"{key!r} has no message before the assistant's.")

@@ -2,35 +2,41 @@
 
 import json
 import reprlib
+from array import array
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from longtune.errors import InputError
-from longtune.templates import Messages
 
 Fields = Mapping[str, Any]
+# Tokens, at 32 bits each. A list would take nine times as much.
+if TYPE_CHECKING:
+    Ids = array[int]
+else:
+    Ids = array
 
-_ROLES = ("system", "user", "assistant", "tool")
-_OTHER_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+
+class LackingError(InputError):
+    """The row is of no kind that the command reads. The message lists those that it does."""
 
 
 def present(fields: Fields) -> dict[str, Any]:
     """Those that are not null. A key also answers in lower case, unless two would."""
     found = {key: value for key, value in fields.items() if value is not None}
-    others = [key for key in found if isinstance(key, str) and not key.islower()]
-    lowered = [key.lower() for key in others]
-    return {
-        low: found[key] for key, low in zip(others, lowered, strict=True) if lowered.count(low) == 1
-    } | found
+    lowered: dict[str, list[Any]] = {}
+    for key, value in found.items():
+        if isinstance(key, str) and not key.islower():
+            lowered.setdefault(key.lower(), []).append(value)
+    return {key: values[0] for key, values in lowered.items() if len(values) == 1} | found
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str | list | tuple | dict) and not value)
 
 
 def wrong(name: str, value: Any, wanted: str) -> InputError:
     found = "missing" if value is None else reprlib.repr(value)
     return InputError(f"{name} is {found}, and must be {wanted}.")
-
-
-def lacking(fields: Fields, wanted: str) -> InputError:
-    return InputError(f"the row has the keys {list(fields)}. Here longtune takes {wanted}.")
 
 
 def string(fields: Fields, key: str) -> str:
@@ -39,7 +45,24 @@ def string(fields: Fields, key: str) -> str:
     return value
 
 
-def integers(fields: Fields, key: str) -> list[int]:
+def parsed(name: str, value: Any, wanted: str) -> Any:
+    """A table's cell holds a list or an object as JSON. Other values stay as they are."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise wrong(name, value, f"{wanted}, or valid JSON ({error})") from None
+
+
+def switch(value: Any) -> bool | None:
+    """A yes or no, as JSON or a table writes it. None for any other value."""
+    if isinstance(value, str):
+        words = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+        return words.get(value.strip().lower()) if len(value) < 10 else None
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return bool(value) if isinstance(value, int | float) and value in (0, 1) else None
+
+
+def integers(fields: Fields, key: str) -> Ids:
     values = fields[key].tolist() if hasattr(fields.get(key), "tolist") else fields.get(key)
     if not isinstance(values, list | tuple):
         raise wrong(repr(key), values, "a list of integers")
@@ -49,49 +72,4 @@ def integers(fields: Fields, key: str) -> list[int]:
             raise wrong(f"{key}[{index}]", value, "an integer of 32 bits")
     if "input_ids" in fields and len(values) != (length := len(fields["input_ids"])):
         raise wrong(f"the length of {key!r}", len(values), f"that of 'input_ids', {length}")
-    return list(values)
-
-
-def messages(fields: Fields, key: str) -> Messages:
-    if not isinstance(fields[key], list | tuple) or not fields[key]:
-        raise wrong(repr(key), fields[key], "a list of one or more messages")
-    return [_message(message, f"{key}[{index}]") for index, message in enumerate(fields[key])]
-
-
-def _message(message: Any, name: str) -> Fields:
-    if not isinstance(message, Mapping):
-        raise wrong(name, message, "an object with 'role' and 'content'")
-    fields = present(message)
-    if "role" not in fields and "from" in fields:  # As ShareGPT has it.
-        fields = present({"role": fields["from"], "content": fields.get("value")})
-    if isinstance(role := fields.get("role"), str) and role.lower() in (*_ROLES, *_OTHER_ROLES):
-        role = fields["role"] = _OTHER_ROLES.get(role.lower(), role.lower())
-    calls = fields.get("tool_calls", [])
-    if role not in _ROLES:
-        raise wrong(f"{name}.role", role, f"one of {', '.join(_ROLES)}")
-    if not isinstance(calls, list) or not all(map(_is_call, calls)):
-        raise wrong(f"{name}.tool_calls", calls, "a list of calls, each with a function's name")
-    # Templates write other types as nothing, or as Python prints them.
-    for key, default in (("content", "" if calls else None), ("reasoning_content", "")):
-        if not isinstance(value := fields.get(key, default), str):
-            raise wrong(f"{name}.{key}", value, "a string")
-    return fields
-
-
-def _is_call(call: Any) -> bool:
-    function = (call.get("function") or call) if isinstance(call, Mapping) else None
-    return isinstance(function, Mapping) and bool(function.get("name"))
-
-
-def template_variables(fields: Fields) -> Fields:
-    tools, variables = fields.get("tools") or [], fields.get("chat_template_kwargs", {})
-    if isinstance(tools, str):
-        try:
-            tools = json.loads(tools) or []
-        except ValueError as error:
-            raise wrong("'tools'", tools, f"valid JSON ({error})") from None
-    if not isinstance(tools, list):
-        raise wrong("'tools'", tools, "a list, or a list written as JSON")
-    if not isinstance(variables, Mapping):
-        raise wrong("'chat_template_kwargs'", variables, "an object")
-    return {"tools": tools or None, **variables}  # Llama 3 writes its tool preamble even for [].
+    return array("i", values)

@@ -13,10 +13,11 @@ from longtune.answers import AnswerFile
 from longtune.configs import Options
 from longtune.errors import InputError
 from longtune.files import Reading
+from longtune.labels import Encoded
 from longtune.rows import Row, Rows, digest
 from longtune.texts import TextEncoder
 from longtune.tokenizer import FILE_ENDINGS, Tokenizer
-from longtune.tokens import Encoded, Encoder
+from longtune.tokens import Encoder
 
 # Raise it when the same rows are to give other tokens, so that cached ones are not used.
 _RULES_VERSION = 1

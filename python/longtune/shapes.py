@@ -1,64 +1,180 @@
 """Rewrites the rows of other tools in the shapes that the rest of longtune reads."""
 
-import json
+import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from dataclasses import dataclass
 
 from longtune import fields as read
+from longtune.columns import Columns
+from longtune.exchanges import Speech, is_whole_conversation
 from longtune.fields import Fields
+from longtune.notes import Notes
+from longtune.turns import Messages, as_answer, as_question, read_messages, wrapped
 
 ASSISTANT_ONLY = "\0assistant only"  # The key by which a row asks for that.
 
 _OWN_SHAPES = ("input_ids", "messages", "chosen", "real")
-_MESSAGE_LISTS = ("messages", "conversations")
+_PAIR_NAMES = (
+    ("preferred_output", "non_preferred_output"),  # OpenAI
+    ("chosen_messages", "rejected_messages"),  # LLaMA-Factory
+    ("response", "rejected_response"),  # ms-swift
+)
+_QUESTION_NAMES = ("instruction", "question", "query", "problem")
+_EXAMPLE_NAMES = (("instruction", "response"), ("question", "answer"))
 
 
-def standard(row: Fields, text_field: str, has_template: Callable[[], bool]) -> dict[str, Any]:
-    """The fields that are not null."""
-    fields = read.present(row)
-    if text_field != "text" and text_field in fields:  # The user has named it.
-        return {text_field: fields[text_field]}
-    for key in _MESSAGE_LISTS:
-        if isinstance(fields.get(key), str):  # A table's cell.
-            try:
-                fields[key] = json.loads(fields[key])
-            except (ValueError, RecursionError):
-                raise read.wrong(repr(key), fields[key], "a list of messages") from None
-    is_other = "conversations" in fields or {"instruction", "output"} <= fields.keys()
-    if any(key in fields for key in _OWN_SHAPES) or (
-        "prompt" in fields and ("completion" in fields or not is_other)
-    ):
-        return fields
-    if "conversations" in fields:
-        fields.pop("prompt", None)
-        return fields | {"messages": _from_sharegpt(fields), ASSISTANT_ONLY: True}
-    if "instruction" in fields and text_field not in fields:
-        return fields | _from_alpaca(fields, has_template())
-    return fields
+@dataclass(frozen=True)
+class Shapes:
+    text_field: str
+    has_template: Callable[[], bool]
+    notes: Notes
+    reads_pairs: bool = False
+
+    def standardize(self, row: Columns) -> None:
+        if self.text_field != "text" and self.text_field in row:  # The user has named it.
+            row.hide(*(key for key in row if key != self.text_field))
+            return
+        for key in ("messages", "conversations"):
+            if isinstance(row.peek(key), str):
+                row[key] = read.parsed(repr(key), row[key], "a list of messages")
+        if self.reads_pairs:
+            self._read_other_pairs(row)
+        is_other = "conversations" in row or ("instruction" in row and "output" in row)
+        is_own = any(key in row for key in _OWN_SHAPES) or (
+            "prompt" in row and ("completion" in row or not is_other)
+        )
+        if not is_own and "conversations" in row:
+            row.hide("prompt")
+            row["messages"], row[ASSISTANT_ONLY] = self._from_sharegpt(row), True
+        elif not is_own and self.text_field not in row:
+            self._read_alpaca(row)
+        self._read_system(row)
+
+    def _from_sharegpt(self, row: Columns) -> Messages:
+        if not read.is_blank(row.peek("tools")):  # LLaMA-Factory lists bare functions.
+            tools = read.parsed("'tools'", row["tools"], "a list")
+            row["tools"] = [*map(wrapped, tools)] if isinstance(tools, list) else tools
+            self.notes.was_mended |= row["tools"] != tools
+        return _with_system(row, read_messages(row, "conversations"))
+
+    def _read_system(self, row: Columns) -> None:
+        """For a row that is in our own shape otherwise."""
+        if not isinstance(row.peek("system"), str) or not row.peek("system"):
+            return
+        for key in ("prompt", "messages", "chosen", "rejected"):
+            is_list = isinstance(row.peek(key), list | tuple)
+            if is_list and (messages := read_messages(row, key))[0]["role"] == "user":
+                row[key] = [*_system_of(row), *messages]
+                self.notes.adopted("system", "as the system message")
+
+    def _read_alpaca(self, row: Columns) -> None:
+        for question, answer in _EXAMPLE_NAMES:
+            if question in row and answer in row and "output" not in row:
+                row.rename(question, "instruction")
+                row.rename(answer, "output")
+        if "instruction" not in row:
+            return
+        answer = read.string(row, "output") if "output" in row else None
+        has_history = not read.is_blank(row.peek("history")) and row.peek("history") != "[]"
+        prompt = self._alpaca_prompt(row)
+        row.hide("prompt", "completion")
+        if has_history and answer is not None and not isinstance(prompt, str):
+            row["messages"], row[ASSISTANT_ONLY] = [*prompt, *as_answer(answer)], True
+            return
+        row["prompt"] = prompt
+        if answer is not None:
+            row["completion"] = answer
+
+    def _alpaca_prompt(self, row: Columns) -> Speech:
+        instruction = read.string(row, "instruction")
+        if read.is_blank(row.peek("input")) and isinstance(row.peek("context"), str):
+            row.rename("context", "input")
+            self.notes.adopted("context", "as the instruction's input")
+        given = read.string(row, "input") if "input" in row else ""
+        earlier = _history_of(row)
+        if earlier or self.has_template():
+            question = "\n".join(filter(None, (instruction, given)))
+            return _with_system(row, [*earlier, *as_question(question)])
+        parts = [message["content"] for message in _system_of(row)]
+        parts.append(f"### Instruction:\n{instruction}")
+        if given:
+            parts.append(f"### Input:\n{given}")
+        return "\n\n".join([*parts, "### Response:\n"])
+
+    def _read_other_pairs(self, row: Columns) -> None:
+        if "chosen" not in row and "real" not in row:
+            _find_answers(row)
+        if "chosen" not in row or "prompt" in row or is_whole_conversation(row, "chosen"):
+            return
+        if (prompt := self._prompt_beside_answers(row)) is not None:
+            row["prompt"] = prompt
+            self.notes.was_mended = True
+
+    def _prompt_beside_answers(self, row: Columns) -> Speech | None:
+        if isinstance(request := row.peek("input"), Mapping):  # OpenAI
+            for key in row.take("input").keys() & {"messages", "tools"}:
+                row[key] = request[key]
+        if "conversations" in row:
+            return self._from_sharegpt(row)
+        if "messages" in row:
+            messages = _with_system(row, read_messages(row, "messages"))
+            row.take("messages")
+            return messages[:-1] if _is_the_chosen_answer(row, messages[-1]) else messages
+        key = next((key for key in (*_QUESTION_NAMES, "input") if row.peek(key)), None)
+        if key is None or _answers_hold(row, row.peek(key)):
+            return None
+        row.rename(key, "instruction")
+        return self._alpaca_prompt(row)
 
 
-def _opening(fields: Fields) -> list[Mapping[str, Any]]:
-    system = read.string(fields, "system") if "system" in fields else ""
+def _find_answers(row: Columns) -> None:
+    """Puts them under 'chosen' and 'rejected'."""
+    for preferred, other in _PAIR_NAMES:
+        if preferred in row and other in row:
+            row.rename(preferred, "chosen")
+            row.rename(other, "rejected")
+            return
+    if "messages" not in row:
+        return
+    if "rejected_messages" in row:  # ms-swift, where 'messages' ends in the chosen answer
+        row["chosen"] = row.take("messages")
+        row.rename("rejected_messages", "rejected")
+    elif "rejected_response" in row:
+        last = read_messages(row, "messages")[-1]
+        if last["role"] != "assistant":
+            raise read.wrong("the last role in 'messages'", last["role"], "assistant")
+        other = row["rejected_response"]
+        row["chosen"], row["rejected"] = [last], as_answer(other) if type(other) is str else other
+
+
+def _is_the_chosen_answer(row: Columns, message: Fields) -> bool:
+    chosen = row["chosen"]
+    return [message] == (as_answer(chosen) if type(chosen) is str else read_messages(row, "chosen"))
+
+
+def _answers_hold(row: Columns, question: object) -> bool:
+    """Whether both begin with the prompt, which a column then only repeats."""
+    answers = [row.peek("chosen"), row.peek("rejected")]
+    are_texts = all(isinstance(text, str) for text in (question, *answers))
+    return are_texts and str(question).strip() in os.path.commonprefix(answers)
+
+
+def _system_of(row: Columns) -> Messages:
+    system = read.string(row, "system") if "system" in row else ""
     return [{"role": "system", "content": system}] if system else []
 
 
-def _from_sharegpt(fields: Fields) -> list[Mapping[str, Any]]:
-    messages = read.messages(fields, "conversations")
-    return [*_opening(fields) * (messages[0]["role"] != "system"), *messages]
+def _with_system(row: Columns, messages: Messages) -> Messages:
+    return messages if messages[0]["role"] == "system" else [*_system_of(row), *messages]
 
 
-def _from_alpaca(fields: Fields, has_template: bool) -> dict[str, Any]:
-    if fields.get("history"):
-        raise read.wrong("'history'", fields["history"], "empty. Write such rows as 'messages'")
-    instruction = read.string(fields, "instruction")
-    given = read.string(fields, "input") if "input" in fields else ""
-    prompt: Any
-    if has_template:
-        question = "\n".join(filter(None, (instruction, given)))
-        prompt = [*_opening(fields), {"role": "user", "content": question}]
-    else:
-        parts = [message["content"] for message in _opening(fields)]
-        parts += [f"### Instruction:\n{instruction}", *[f"### Input:\n{given}"] * bool(given)]
-        prompt = "\n\n".join([*parts, "### Response:\n"])
-    answer = {"completion": read.string(fields, "output")} if "output" in fields else {}
-    return {"prompt": prompt, **answer}
+def _history_of(row: Columns) -> Messages:
+    wanted = "a list of pairs of strings, each a question and its answer"
+    history = read.parsed("'history'", row.get("history") or [], wanted)
+
+    def is_pair(pair: object) -> bool:
+        return isinstance(pair, list | tuple) and [*map(type, pair)] == [str, str]
+
+    if not isinstance(history, list | tuple) or not all(map(is_pair, history)):
+        raise read.wrong("'history'", history, wanted)
+    return [message for one, other in history for message in (*as_question(one), *as_answer(other))]

@@ -1,28 +1,44 @@
-"""Renders conversations, and finds the assistant's turns in what a chat template wrote.
+"""Renders conversations with a chat template, within a time limit and on a fixed date."""
 
-A template without generation markers is probed for the text that opens and the token that ends
-an assistant's turn. These are then looked up in one rendering of the whole conversation, since
-a template may write a turn differently once others follow it (Qwen3 drops its reasoning).
-"""
-
+import contextlib
+import datetime
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import signal
+import types
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
-from longtune.errors import InputError
-from longtune.tokenizer import Tokenizer
+from longtune import fields as read
+from longtune.errors import InputError, LongtuneError
+from longtune.fields import Fields
+from longtune.pieces import Span
+from longtune.signals import Handlers
+from longtune.tokenizer import Tokenizer, require_template
+from longtune.turns import Messages, wrapped
 
-Messages = Sequence[Mapping[str, Any]]
+DATE_FUNCTION = "strftime_now"
+# Text that no template changes, for finding out where it puts things. Mistral demands nine letters
+# and digits of a call's id.
+PROBE = "Zq7probe9"
+QUESTION = {"role": "user", "content": PROBE}
+ANSWER = {"role": "assistant", "content": PROBE}
+THOUGHT_END = "</think>"
+# A template that cuts reasoning out does not know this one. Rendering turns it back.
+HIDDEN_THOUGHT_END = "</\x02hink>"
 
-_PROBE = "Zq7probe9"  # Nine letters and digits, as Mistral demands of a call's id.
-_QUESTION = {"role": "user", "content": _PROBE}
-_ANSWER = {"role": "assistant", "content": _PROBE}
-_CALL = {"id": _PROBE, "type": "function", "function": {"name": _PROBE, "arguments": {}}}
-_CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-_RESULT = {"role": "tool", "name": _PROBE, "tool_call_id": _PROBE, "content": _PROBE}
+_SECONDS = 5
+_MESSAGES_A_FURTHER_SECOND = 100
+
+
+def calling(arguments: Any) -> Fields:
+    function = {"name": PROBE, "arguments": arguments}
+    call = {"id": PROBE, "type": "function", "function": function}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+class TemplateError(InputError):
+    """The template has raised an error, as many do for an order of turns that they dislike."""
 
 
 @dataclass(frozen=True)
@@ -30,115 +46,111 @@ class Template:
     """A tokenizer's chat template, with one row's tools and other template variables."""
 
     tokenizer: Tokenizer
-    variables: Mapping[str, Any]
+    variables: Fields
+    date: datetime.date
 
     def source(self) -> str:
         chosen, tools = self.variables.get("chat_template"), self.variables.get("tools")
         return str(self.tokenizer.get_chat_template(chosen, tools))
 
-    def render(self, messages: Messages, **options: Any) -> Any:
+    def has_markers(self) -> bool:
+        return bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", self.source()))
+
+    def render(self, messages: Messages, *, as_prompt: bool = False) -> str:
+        options = {**self.variables, "tokenize": False}
+        if as_prompt:
+            options["add_generation_prompt"] = True
+        with self._running(messages):
+            text: str = self.tokenizer.apply_chat_template(messages, **options)
+        return text.replace(HIDDEN_THOUGHT_END, THOUGHT_END)
+
+    def render_if_it_can(self, messages: Messages, *, as_prompt: bool = False) -> str:
+        """For probes. Empty if the template refuses them."""
         try:
-            options = {**self.variables, "tokenize": False, **options}
-            return self.tokenizer.apply_chat_template(messages, **options)
-        except Exception as error:  # A template is a program, and can raise anything.
+            return self.render(messages, as_prompt=as_prompt)
+        except TemplateError:
+            return ""
+
+    def marked_spans(self, messages: Messages) -> list[Span]:
+        """The characters between the template's {% generation %} markers."""
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        options = {**self.tokenizer.special_tokens_map, **self.variables}
+        options |= {"chat_template": self.source(), "return_assistant_tokens_mask": True}
+        conversations: Any = [messages]
+        with self._running(messages):
+            found: Any = render_jinja_template(conversations, **options)
+        return [(start, end) for start, end in found[1][0] if start < end]
+
+    @contextlib.contextmanager
+    def _running(self, messages: Messages) -> Iterator[None]:
+        seconds = _SECONDS + len(messages) // _MESSAGES_A_FURTHER_SECOND
+        remedy = "Correct the row, or give another template with --chat_template_path."
+        try:
+            with _time_limit(seconds), _on_date(self.date):
+                yield
+        except TimeoutError:
             raise InputError(
-                f"the chat template failed on this row: {str(error)!r}. "
-                "Correct the row, or give another template with --chat_template_path."
+                f"the chat template ran past its limit of {seconds} seconds on this row. {remedy}"
+            ) from None
+        except (LongtuneError, MemoryError):
+            raise
+        except Exception as error:  # A template is a program, and can raise anything.
+            cause = f"{str(error)[:500]!r}"
+            raise TemplateError(
+                f"the chat template failed on this row: {cause}. {remedy}"
             ) from error
 
-    def assistant_mask(self, messages: Messages, text: str) -> list[int]:
-        """For each token of `text`, the rendered messages: whether the assistant wrote it."""
-        if re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", self.source()):
-            options = {"tokenize": True, "return_dict": True, "return_assistant_tokens_mask": True}
-            return list(self.render(messages, **options)["assistant_masks"])
-        written = bytearray(len(text))
-        for start, end in self._assistant_spans(messages, text):
-            written[start:end] = b"\1" * (end - start)
-        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-        if "offset_mapping" not in encoded:
-            raise _uncertain("the tokenizer does not tell where its tokens stand in the text")
-        # A token of spaces can have its offsets trimmed to nothing, just after its text.
-        return [any(written[min(start, end - 1) : end]) for start, end in encoded["offset_mapping"]]
 
-    def _assistant_spans(self, messages: Messages, text: str) -> list[tuple[int, int]]:
-        pattern, marks = self._turn_pattern()
-        # Once the row's own strings hold no marks, any that remain are the template's.
-        template = Template(self.tokenizer, _defused(self.variables, marks))
-        messages = _defused(messages, marks)
-        defused_text = template.render(messages)
-        turns = list(pattern.finditer(defused_text))
-        answers = [message for message in messages if message["role"] == "assistant"]
-        if len(defused_text) != len(text) or len(turns) != len(answers):
-            raise _uncertain(f"{len(turns)} of them were found, and the row has {len(answers)}")
-        for turn, answer in zip(turns, answers, strict=True):
-            said = answer.get("content", "").rpartition("</think>")[2].strip()
-            if said not in turn["turn"] and not answer.get("tool_calls"):
-                raise _uncertain("it rewrites or moves an answer")
-        tagged = [m if m["role"] == "assistant" else {**m, "content": _PROBE} for m in messages]
-        if any(_PROBE in turn["turn"] for turn in pattern.finditer(template.render(tagged))):
-            raise _uncertain("one of them runs on into the next message")
-        return [turn.span("turn") for turn in turns]
-
-    def _turn_pattern(self) -> tuple[re.Pattern[str], list[str]]:
-        """A pattern whose group "turn" is an assistant's turn, and the marks that it looks for."""
-        opening, prompt = self._opening([_QUESTION])
-        pieces = self.render([_QUESTION, _ANSWER, _QUESTION, _ANSWER]).split(_PROBE)
-        after_answers = _common_start(pieces[2], pieces[4]) if len(pieces) == 5 else ""
-        end, *further = _added_token(self.tokenizer).findall(after_answers) or [""]
-        if (
-            not end
-            or opening.strip() in ("", end)
-            or any(token not in opening for token in further)
-        ):
-            raise _uncertain("it gives them no header, or no single end-of-turn token")
-        openings = [opening]
-        if not prompt:  # With no header of its own, a turn opens where a tool's result closes.
-            with suppress(InputError):
-                openings += filter(str.strip, self._opening([_QUESTION, _CALLING, _RESULT])[:1])
-        opens = "|".join(map(re.escape, openings))
-        # The model never writes what the generation prompt fills in, such as an empty thought.
-        start = f"{re.escape(prompt)}|{opens}" if prompt.startswith(opening) else opens
-        pattern = rf"(?:{start})(?P<turn>(?:(?!{opens}).)*?{re.escape(end)}\n?)"
-        return re.compile(pattern, re.DOTALL), [mark.strip() for mark in (*openings, end)]
-
-    def _opening(self, history: Messages) -> tuple[str, str]:
-        """What stands before every answer to `history`, and the generation prompt, if any."""
-        closed = self.render(history).rpartition(_PROBE)[2]
-        prompted = self.render(history, add_generation_prompt=True).rpartition(_PROBE)[2]
-        pieces = self.render([*history, _ANSWER, _QUESTION]).split(_PROBE)
-        answered = pieces[-3] if len(pieces) > 3 else ""
-        if prompted == closed:
-            return answered.rstrip(" "), ""
-        skipped = len(closed) if prompted.startswith(closed) else 0
-        return _common_start(prompted, answered)[skipped:].lstrip(), prompted[skipped:].lstrip()
+def template_for(row: Fields, tokenizer: Tokenizer, date: datetime.date) -> Template:
+    require_template(tokenizer)
+    tools = read.parsed("'tools'", row.get("tools") or [], "a list") or []
+    if not tools and "functions" in row:  # OpenAI's older form
+        tools = read.parsed("'functions'", row["functions"] or [], "a list")
+        tools = [*map(wrapped, tools)] if isinstance(tools, list) else tools
+    if not isinstance(tools, list):
+        raise read.wrong("'tools'", tools, "a list, or a list written as JSON")
+    name = "'chat_template_kwargs'"
+    variables = read.parsed(name, row.get("chat_template_kwargs") or {}, "an object")
+    if not isinstance(variables, Mapping):
+        raise read.wrong(name, variables, "an object")
+    own_names = list(tokenizer.chat_template) if isinstance(tokenizer.chat_template, dict) else []
+    if variables.get("chat_template") not in (None, *own_names):
+        raise InputError(
+            f"{name} has a 'chat_template', and a row cannot bring a template of its own. "
+            "Remove it, and give one for all rows with --chat_template_path."
+        )
+    # Llama 3 writes its tool preamble even for an empty list.
+    return Template(tokenizer, {"tools": tools or None, **variables}, date)
 
 
-@lru_cache(maxsize=1)
-def _added_token(tokenizer: Tokenizer) -> re.Pattern[str]:
-    tokens = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
-    return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+@contextlib.contextmanager
+def _time_limit(seconds: int) -> Iterator[None]:
+    """In processor time, so that a busy machine changes nothing."""
+
+    def expire(*_: object) -> None:
+        raise TimeoutError
+
+    handlers = Handlers()
+    handlers.set((signal.SIGVTALRM,), expire)
+    try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, seconds if handlers else 0)
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        handlers.restore()
 
 
-def _common_start(text: str, other: str) -> str:
-    while not other.startswith(text):
-        text = text[:-1]
-    return text
+@contextlib.contextmanager
+def _on_date(date: datetime.date) -> Iterator[None]:
+    """Transformers lets no function through to a template, so its own is given another clock."""
+    from transformers.utils import chat_template_utils
 
-
-def _defused(value: Any, marks: list[str]) -> Any:
-    """A copy in which each mark is overwritten by as many characters, so positions still hold."""
-    if isinstance(value, Mapping):
-        return {_defused(key, marks): _defused(item, marks) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_defused(item, marks) for item in value]
-    if isinstance(value, str):
-        for mark in marks:
-            value = value.replace(mark, re.sub("[A-Za-z]", "x", mark))
-    return value
-
-
-def _uncertain(reason: str) -> InputError:
-    return InputError(
-        "--assistant_only_loss cannot find the assistant's turns under this chat template: "
-        f"{reason}. Give a template with {{% generation %}} markers through --chat_template_path."
-    )
+    names = vars(chat_template_utils)
+    clock = names["datetime"]
+    midnight = datetime.datetime.combine(date, datetime.time())
+    names["datetime"] = types.SimpleNamespace(now=lambda: midnight)
+    try:
+        yield
+    finally:
+        names["datetime"] = clock

@@ -1,37 +1,48 @@
 """Turns the rows of an encoder's data into tokens, as llm2vec does."""
 
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Iterable
 from functools import cache
 
 from longtune import fields as read
+from longtune.columns import ColumnReader
 from longtune.errors import InputError
-from longtune.fields import Fields
+from longtune.fields import Fields, LackingError
+from longtune.labels import NO_LOSS, Encoded, labelled
+from longtune.notes import Notes
+from longtune.pieces import tokenize
 from longtune.rows import Row
-from longtune.tokenizer import Tokenizer, tokenize
-from longtune.tokens import NO_LOSS, Encoded, plain_ids, reading
+from longtune.tokenizer import Tokenizer
+from longtune.tokens import plain_ids, text_ids
 
 MARKER = "!@#$%^&*()"  # Before it stands an instruction, which is attended to and not pooled.
 
 
 class TextEncoder:
-    def __init__(self, get_tokenizer: Callable[[], Tokenizer], field: str, template: str) -> None:
+    def __init__(
+        self,
+        get_tokenizer: Callable[[], Tokenizer],
+        field: str,
+        template: str,
+        columns: Iterable[str],
+    ) -> None:
+        self.notes = Notes()
+        self.columns = ColumnReader(columns, self.notes)
         self._tokenizer = cache(get_tokenizer)
         self._field = field
         self._before, _, self._after = template.partition("{}")
 
     def encode_text(self, row: Row) -> list[Encoded]:
-        with reading(row) as fields:
+        with self.columns.opened(row) as fields:
             if "input_ids" in fields:
                 return [plain_ids(fields)]
             return [self._pooled(self._field, self._text_of(fields), _instruction_of(fields))]
 
     def encode_contrast(self, row: Row) -> list[Encoded]:
         """The query, its positive, and any negatives."""
-        with reading(row) as fields:
+        with self.columns.opened(row) as fields:
             if "query" not in fields and "positive" not in fields:
-                raise read.lacking(
-                    fields, "'query' with 'positive'; plain text is for --objective mntp"
-                )
+                raise LackingError("'query' with 'positive'; plain text is for --objective mntp")
             for key in fields:
                 if str(key).lower().startswith("neg") and key.lower() != "negative":
                     raise InputError(
@@ -49,20 +60,19 @@ class TextEncoder:
 
     def encode_to_mask(self, row: Row) -> list[Encoded]:
         """Special tokens get no label, and so are never masked."""
-        with reading(row) as fields:
+        with self.columns.opened(row) as fields:
             if "input_ids" in fields and "labels" in fields:
                 return [plain_ids(fields)]
             if "input_ids" in fields:
                 ids, _ = plain_ids(fields)
             else:
-                ids = tokenize(self._tokenizer(), self._text_of(fields), special_tokens=True)
+                ids = text_ids(self._tokenizer(), self._text_of(fields), self.notes)
             special = set(self._tokenizer().all_special_ids)
-            return [(ids, [NO_LOSS if token in special else token for token in ids])]
+            return [(ids, array("i", (NO_LOSS if token in special else token for token in ids)))]
 
     def _text_of(self, fields: Fields) -> str:
         if fields and self._field not in fields:
-            raise read.lacking(
-                fields,
+            raise LackingError(
                 f"{self._field!r} (or the key that --dataset_text_field names) or 'input_ids'",
             )
         return read.string(fields, self._field)
@@ -79,9 +89,9 @@ class TextEncoder:
             raise InputError(f"{name!r} is empty. Fill it in, or remove the row.")
         if self._before or self._after:
             instruction, text = self._before + instruction.lstrip(), text.rstrip() + self._after
-        ids = tokenize(self._tokenizer(), instruction + text, special_tokens=True)
-        skipped = max(len(ids) - len(tokenize(self._tokenizer(), text, special_tokens=False)), 0)
-        return ids, [NO_LOSS] * skipped + ids[skipped:]
+        ids = text_ids(self._tokenizer(), instruction + text, self.notes)
+        skipped = max(len(ids) - len(tokenize(self._tokenizer(), text)), 0)
+        return labelled(ids, start=skipped)
 
 
 def _instruction_of(fields: Fields) -> str:

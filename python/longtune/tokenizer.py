@@ -1,7 +1,9 @@
 """Loads, uses and saves a model's tokenizer."""
 
+import importlib
 import json
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +18,46 @@ _CHATML = (
 )
 
 
+class _Transformers:
+    """Imports the library. If it finds PyTorch, it loads that too: 500 MiB that no tokenizer needs.
+
+    So where a process runs none of the user's code, which might want models, PyTorch is hidden.
+    """
+
+    is_only_for_tokenizers = False
+
+    def imported(self) -> Any:
+        if self.is_only_for_tokenizers and not {"torch", "transformers"} & sys.modules.keys():
+            os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # that PyTorch is missing
+            sys.modules["torch"] = None  # type: ignore[assignment]
+            try:
+                importlib.import_module("transformers.models.auto.tokenization_auto")
+            finally:
+                del sys.modules["torch"]
+        return importlib.import_module("transformers")
+
+
+TRANSFORMERS = _Transformers()
+
+
 def has_tokenizer(folder: Path) -> bool:
     return any(folder.glob("tokenizer*")) or any(folder.glob("vocab.*"))
 
 
 def load_tokenizer(
-    folder: str, *, eos_token: str | None, chat_template_path: str | None, trust_remote_code: bool
+    folder: str,
+    *,
+    eos_token: str | None,
+    chat_template_path: str | None,
+    trust_remote_code: bool,
+    model_type: str | None = None,
 ) -> Tokenizer:
-    """The model's own tokenizer, with another EOS or chat template if asked. No token is added."""
-    tokenizer = from_pretrained(folder, trust_remote_code)
+    """The model's own tokenizer, with another EOS or chat template if asked. No token is added.
+
+    Transformers chooses its class by the `model_type`, which an adapter's folder does not give.
+    """
+    model_type = None if Path(folder, "config.json").exists() else model_type
+    tokenizer = from_pretrained(folder, trust_remote_code, model_type)
     if chat_template_path is not None:
         _replace_template(tokenizer, chat_template_path, trust_remote_code)
     if eos_token is not None:
@@ -37,14 +70,17 @@ def load_tokenizer(
     return tokenizer
 
 
-def from_pretrained(name: str, trust_remote_code: bool, **place: str) -> Tokenizer:
+def from_pretrained(
+    name: str, trust_remote_code: bool, model_type: str | None = None, **place: str
+) -> Tokenizer:
     """`place` may give the `revision` and the `subfolder` of a hub name."""
-    import transformers
-
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    transformers = TRANSFORMERS.imported()
+    transformers.logging.set_verbosity_error()
     try:
+        is_known = model_type is not None and model_type in transformers.CONFIG_MAPPING
+        config = {"config": transformers.AutoConfig.for_model(model_type)} if is_known else {}
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            name, trust_remote_code=trust_remote_code, **place
+            name, trust_remote_code=trust_remote_code, **config, **place
         )
         # Given only config.json, Transformers makes up a tokenizer that drops all text.
         if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
@@ -82,14 +118,6 @@ def _replace_template(tokenizer: Tokenizer, name: str, trust_remote_code: bool) 
             "lacks, and longtune adds no tokens. Choose a template made for this vocabulary."
         )
     tokenizer.chat_template, tokenizer.eos_token = source.chat_template, source.eos_token
-
-
-def tokenize(tokenizer: Tokenizer, text: str, *, special_tokens: bool) -> list[int]:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"{text[error.start]!r} is half a character. Remove it.") from None
-    return list(tokenizer(text, add_special_tokens=special_tokens)["input_ids"])
 
 
 def decode(tokenizer: Tokenizer, ids: list[int], after: list[int] | None = None) -> str:

@@ -1,39 +1,38 @@
 """Turns data rows into token ids and labels, as TRL's trainers do."""
 
 import contextlib
-from collections import Counter
-from collections.abc import Callable, Iterator
-from functools import cache
+import datetime
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, cached_property
 
-from longtune import exchanges, shapes
+from longtune import exchanges
 from longtune import fields as read
+from longtune.chats import Chats, Sample
+from longtune.columns import ColumnReader, Columns
 from longtune.errors import InputError
 from longtune.exchanges import Exchange, Speech
-from longtune.fields import Fields
+from longtune.fields import Fields, Ids, LackingError
+from longtune.labels import Encoded, labelled, runs, shared_length
+from longtune.notes import Notes
+from longtune.pieces import added_tokens, tokenize
 from longtune.rows import Row
-from longtune.templates import Messages, Template
-from longtune.tokenizer import Tokenizer, require_template, tokenize
+from longtune.shapes import ASSISTANT_ONLY, Shapes
+from longtune.tokenizer import Tokenizer
+from longtune.turns import LOSS_KEYS, read_messages
 
-NO_LOSS = -100
-
-Encoded = tuple[list[int], list[int]]
-
-_LOST_REASONING = (
-    "Assistant turns whose reasoning the chat template dropped: {:,}. "
-    "To train on it, give a template that keeps it with --chat_template_path."
+_MERGED = (
+    "Samples in which one token holds the end of the prompt and the start of the answer: {:,}. "
+    "That token is trained on. When you prompt the model later, leave out a prompt's last space."
 )
-_LOST_CALLS = (
-    "Tool calls that the chat template dropped: {:,}. "
-    "To train on them, give a template that writes them with --chat_template_path."
+_UNWANTED = (
+    "Rows that were dropped because their {key!r} says not to train on them: {{:,}}. If it means "
+    "something else, give --dataset_columns {key}= to ignore it."
 )
-_BLURRED_PROMPTS = (
-    "Rows whose prompt has other tokens once the completion follows it: {:,}. The start of their "
-    "completion may go untrained. Usually a prompt's last space belongs before the completion."
-)
+_KTO_KEYS = ("label", "kto_tag")
 
 
 class Encoder:
-    """Encodes rows one by one, and counts what the user should hear of afterwards."""
+    """Encodes rows one by one, and gathers what the user should hear of afterwards."""
 
     def __init__(
         self,
@@ -42,89 +41,135 @@ class Encoder:
         text_field: str,
         completion_only_loss: bool,
         assistant_only_loss: bool,
-        answers_only: bool = False,
+        reads_pairs: bool = False,
         append_eos: bool = True,
+        columns: Iterable[str] = (),
+        date: datetime.date | None = None,
     ) -> None:
-        """With `answers_only`, an answer of several messages counts only the assistant's."""
-        self._answers_only = answers_only
-        self._append_eos = append_eos
+        """With `reads_pairs`, an answer of several messages counts only the assistant's."""
+        self.notes = Notes()
+        self.columns = ColumnReader(columns, self.notes)
+        self.stop_tokens: set[int] = set()  # that the samples teach
         self._tokenizer = cache(get_tokenizer)
-        self._text_field = text_field
+        self._shapes = Shapes(
+            text_field, lambda: bool(self._tokenizer().chat_template), self.notes, reads_pairs
+        )
+        self._append_eos = append_eos
         self._completion_only = completion_only_loss
         self._assistant_only = assistant_only_loss
-        self._counts: Counter[str] = Counter()
+        self._date = date or datetime.date.today()
 
-    def encode(self, row: Row) -> Encoded:
-        """The row's token ids and unshifted labels, which are NO_LOSS where nothing is trained."""
-        with self._reading(row) as fields:
-            return self._encode_fields(fields)
+    def encode(self, row: Row) -> list[Encoded]:
+        """The row's one sample, or none if it says not to be trained on."""
+        with self.opened(row) as fields:
+            if self._is_unwanted(fields, is_one_answer=True):
+                return []
+            if "input_ids" in fields:
+                return [self._encode_ids(fields)]
+            return self._labelled([self._sample_of(fields)])
 
     def encode_pair(self, row: Row, *, may_be_silent: bool = False) -> list[Encoded]:
         """The same for a prompt with its chosen answer, and with its rejected one."""
-        with self._reading(row) as fields:
+        with self.opened(row) as fields:
+            if self._is_unwanted(fields, is_one_answer=False):
+                return []
             if "prompt_ids" in fields:
                 prompt = read.integers(fields, "prompt_ids")
                 answers = [read.integers(fields, key) for key in ("chosen_ids", "rejected_ids")]
-                return [(prompt + ids, [NO_LOSS] * len(prompt) + ids) for ids in answers]
+                return [labelled(prompt + ids, start=len(prompt)) for ids in answers]
             pair = exchanges.pair_of(fields)
             for key, exchange in pair.items():
                 if not (may_be_silent and key == "generated"):
                     self._require_answer(fields, exchange, repr(key))
-            return [self._encode_exchange(fields, exchange) for exchange in pair.values()]
+            return self._labelled([self._exchange(fields, each) for each in pair.values()])
 
-    def encode_prompt(self, row: Row, *, of_example: bool = False) -> list[int]:
-        """The ids up to where a model answers. An example must have an answer of its own."""
-        with self._reading(row) as fields:
-            if of_example:
-                example = exchanges.example_of(fields)
-                self._require_answer(fields, example, "the answer")
-                self._encode_exchange(fields, example)  # A fault must not wait until training.
-                return self._prompt_ids(fields, example.prompt)
+    def encode_prompt(self, row: Row) -> Ids:
+        """The ids up to where a model answers."""
+        with self.opened(row) as fields:
             if "input_ids" in fields:
-                return self._encode_ids(fields)[0]
-            return self._prompt_ids(fields, exchanges.prompt_of(fields, self._text_field))
+                return plain_ids(fields)[0]
+            return self._prompt_ids(fields, exchanges.prompt_of(fields, self._shapes.text_field))
 
-    def notes(self) -> list[str]:
-        """Lines for the user about the rows encoded so far."""
-        return [note.format(count) for note, count in self._counts.items() if count]
+    def encode_example(self, row: Row) -> Ids | None:
+        """The same for a row that must have an answer to learn from. None if it is unwanted."""
+        with self.opened(row) as fields:
+            if self._is_unwanted(fields, is_one_answer="rejected" not in fields):
+                return None
+            example = exchanges.example_of(fields)
+            self._require_answer(fields, example, "the answer")
+            self._exchange(fields, example)  # A fault must not wait until training.
+            return self._prompt_ids(fields, example.prompt)
 
     @contextlib.contextmanager
-    def _reading(self, row: Row) -> Iterator[Fields]:
-        with reading(row) as fields:
-            yield shapes.standard(
-                fields, self._text_field, lambda: bool(self._tokenizer().chat_template)
-            )
+    def opened(self, row: Row) -> Iterator[Columns]:
+        """The row in one of our own shapes."""
+        with self.columns.opened(row) as fields:
+            self._shapes.standardize(fields)
+            yield fields
 
-    def _encode_fields(self, fields: Fields) -> Encoded:
-        if "input_ids" in fields:
-            return self._encode_ids(fields)
+    @cached_property
+    def _chats(self) -> Chats:
+        return Chats(self._tokenizer(), self._date, self.notes)
+
+    def _is_unwanted(self, fields: Columns, *, is_one_answer: bool) -> bool:
+        marks = {key: read.switch(fields.peek(key)) for key in LOSS_KEYS if key in fields}
+        if is_one_answer and ("completion" in fields or "messages" in fields):
+            # A number under these keys is more often a class than KTO's verdict.
+            verdicts = [key for key in _KTO_KEYS if str(fields.peek(key)).isalpha()]
+            marks |= {key: read.switch(fields.peek(key)) for key in verdicts}
+        for key, is_wanted in marks.items():
+            if is_wanted is not None:
+                fields.take(key)
+            if is_wanted is False:
+                self.notes.count(_UNWANTED.format(key=key))
+                self.notes.was_mended = True
+                fields.use_all()
+                return True
+        return False
+
+    def _sample_of(self, fields: Fields) -> Sample:
+        text_field = self._shapes.text_field
         if "prompt" in fields and "completion" in fields:
-            return self._encode_exchange(fields, exchanges.example_of(fields))
+            return self._exchange(fields, exchanges.example_of(fields))
         if "messages" in fields:
-            return self._encode_chat(fields, [], read.messages(fields, "messages"))
-        if self._text_field in fields:
-            return self._encode_text(None, read.string(fields, self._text_field))
-        raise read.lacking(
-            fields,
-            f"{self._text_field!r} (or the key that --dataset_text_field names), 'prompt' with "
+            asked = self._assistant_only or ASSISTANT_ONLY in fields
+            messages = read_messages(fields, "messages")
+            return self._chats.sample(fields, [], messages, assistant_only=asked)
+        if text_field in fields:
+            return self._plain_sample("", read.string(fields, text_field))
+        raise LackingError(
+            f"{text_field!r} (or the key that --dataset_text_field names), 'prompt' with "
             "'completion', 'messages', 'conversations', 'instruction' with 'output', "
             "or 'input_ids'",
         )
 
     def _encode_ids(self, fields: Fields) -> Encoded:
-        ids, labels = plain_ids(fields)
         if "labels" in fields:
-            return ids, labels
-        if self._assistant_only and "assistant_masks" not in fields:
+            return plain_ids(fields)
+        if self._assistant_only and not fields.keys() & {"assistant_masks", "loss_mask"}:
             raise InputError("--assistant_only_loss needs 'labels' or 'assistant_masks' here.")
-        keys = ["assistant_masks"] + ["completion_mask"] * self._completion_only
-        return _labelled(ids, [read.integers(fields, key) for key in keys if key in fields])
+        keys = ["assistant_masks", "loss_mask"]
+        if self._completion_only:
+            keys.append("completion_mask")
+        if "loss_mask" in fields:
+            self.notes.adopted("loss_mask", "as the tokens to train on")
+        ids, _ = plain_ids(fields)
+        if not (masks := [read.integers(fields, key) for key in keys if key in fields]):
+            return ids, ids
+        stretches = runs(map(all, zip(*masks, strict=True)))
+        return labelled(ids, [span for is_trained, span in stretches if is_trained])
 
-    def _encode_exchange(self, fields: Fields, exchange: Exchange) -> Encoded:
+    def _exchange(self, fields: Fields, exchange: Exchange) -> Sample:
         prompt, answer = exchange
         if isinstance(prompt, str) or isinstance(answer, str):
-            return self._encode_text(str(prompt), str(answer))
-        return self._encode_chat(fields, prompt, answer)
+            sample = self._plain_sample(str(prompt), str(answer))
+            if self._completion_only:
+                sample.start = self._plain_start(str(prompt), sample.ids, "prompt" in fields)
+            return sample
+        asked = self._assistant_only or (self._shapes.reads_pairs and len(answer) > 1)
+        if not self._completion_only:
+            prompt, answer = [], [*prompt, *answer]
+        return self._chats.sample(fields, prompt, answer, assistant_only=asked)
 
     def _require_answer(self, fields: Fields, exchange: Exchange, name: str) -> None:
         if exchange.is_empty():
@@ -134,58 +179,56 @@ class Encoder:
                 "Fill it in, or remove the row."
             )
 
-    def _prompt_ids(self, fields: Fields, prompt: Speech) -> list[int]:
+    def _prompt_ids(self, fields: Fields, prompt: Speech) -> Ids:
         if isinstance(prompt, str):
-            return self._tokenize(prompt, special_tokens=True)
-        text = self._template(fields).render(prompt, add_generation_prompt=True)
-        return self._tokenize(text, special_tokens=False)
+            return text_ids(self._tokenizer(), prompt, self.notes)
+        return self._chats.prompt_ids(fields, prompt)
 
-    def _template(self, fields: Fields) -> Template:
-        require_template(self._tokenizer())
-        return Template(self._tokenizer(), read.template_variables(fields))
-
-    def _encode_text(self, prompt: str | None, text: str) -> Encoded:
+    def _plain_sample(self, prompt: str, text: str) -> Sample:
         if self._assistant_only:
             raise InputError("--assistant_only_loss needs messages, and this row is plain text.")
-        eos = self._tokenizer().eos_token if self._append_eos else ""
+        tokenizer = self._tokenizer()
+        eos = tokenizer.eos_token if self._append_eos else ""
         if eos is None:
             raise InputError("the tokenizer has no EOS to end the text. Name one with --eos_token.")
-        ids = self._tokenize((prompt or "") + text.removesuffix(eos) + eos, special_tokens=True)
-        if prompt is None or not self._completion_only:
-            return _labelled(ids, [])
-        return _labelled(ids, [self._after(self._tokenize(prompt, special_tokens=True), ids)])
+        has_eos = text.rstrip().endswith(eos)
+        self.notes.was_mended |= has_eos and not text.endswith(eos)
+        whole = "".join([prompt, text, "" if has_eos else eos])
+        ids = text_ids(tokenizer, whole, self.notes, may_end=not eos)
+        return Sample(ids, stop_token=tokenizer.eos_token_id if eos else None)
 
-    def _encode_chat(self, fields: Fields, prompt: Messages, rest: Messages) -> Encoded:
-        template = self._template(fields)
-        messages = [*prompt, *rest]
-        text = template.render(messages)
-        ids = self._tokenize(text, special_tokens=False)
-        self._count_dropped(template, messages, text)
-        masks = []
-        if prompt and self._completion_only:
-            masks.append(self._after(self._prompt_ids(fields, prompt), ids))
-        asked = self._assistant_only or (shapes.ASSISTANT_ONLY in fields and not prompt)
-        if asked or (self._answers_only and len(rest) > 1):
-            masks.append(template.assistant_mask(messages, text))
-            if not any(masks[-1]):
-                raise InputError("--assistant_only_loss finds no assistant turn here to train on.")
-        return _labelled(ids, masks)
+    def _plain_start(self, prompt: str, ids: Ids, is_explicit: bool) -> int:
+        prompt_ids = text_ids(self._tokenizer(), prompt, self.notes, may_end=False)
+        start = shared_length(prompt_ids, ids)
+        self.notes.count(_MERGED, is_explicit and start < len(prompt_ids))
+        self.notes.was_mended |= start < len(prompt_ids)
+        return start
 
-    def _tokenize(self, text: str, *, special_tokens: bool) -> list[int]:
-        return tokenize(self._tokenizer(), text, special_tokens=special_tokens)
+    def _labelled(self, samples: list[Sample]) -> list[Encoded]:
+        """The answers of a pair start at the same token, so that they follow one prompt."""
+        start = min(sample.start for sample in samples)
+        encoded = [labelled(sample.ids, sample.trained, start) for sample in samples]
+        for sample, (_, labels) in zip(samples, encoded, strict=True):
+            stop = sample.stop_token
+            if stop is not None and stop not in self.stop_tokens and stop in labels:
+                self.stop_tokens.add(stop)
+        return encoded
 
-    def _after(self, prompt_ids: list[int], ids: list[int]) -> list[int]:
-        self._counts[_BLURRED_PROMPTS] += ids[: len(prompt_ids)] != prompt_ids
-        return [position >= len(prompt_ids) for position in range(len(ids))]
 
-    def _count_dropped(self, template: Template, messages: Messages, text: str) -> None:
-        for message in messages:
-            if message["role"] == "assistant":
-                thought = message.get("content", "").rpartition("</think>")[0]
-                reasoning = message.get("reasoning_content", thought.rpartition("<think>")[2])
-                self._counts[_LOST_REASONING] += reasoning.strip() not in text
-            if message.get("tool_calls") and "tool_calls" not in template.source():
-                self._counts[_LOST_CALLS] += len(message["tool_calls"])
+def text_ids(tokenizer: Tokenizer, text: str, notes: Notes, *, may_end: bool = True) -> Ids:
+    """With the tokens that the tokenizer puts before and, if `may_end`, after a text.
+
+    A text that has them already gets no second ones.
+    """
+    before, after = added_tokens(tokenizer)
+    ids = tokenize(tokenizer, text)
+    has_start, has_end = ids[: len(before)] == before, ids[len(ids) - len(after) :] == after
+    notes.was_mended |= bool((before and has_start) or (after and (has_end or not may_end)))
+    if not has_start:
+        ids[:0] = before
+    if may_end and not has_end:
+        ids.extend(after)
+    return ids
 
 
 def plain_ids(fields: Fields) -> Encoded:
@@ -194,16 +237,3 @@ def plain_ids(fields: Fields) -> Encoded:
     if "attention_mask" in fields and 0 in read.integers(fields, "attention_mask"):
         raise InputError("'attention_mask' has zeros. Tokenize the rows without padding.")
     return ids, read.integers(fields, "labels") if "labels" in fields else ids
-
-
-@contextlib.contextmanager
-def reading(row: Row) -> Iterator[Fields]:
-    """The fields that are not null. An error gets the row's place."""
-    try:
-        yield read.present(row[1])
-    except InputError as error:
-        raise InputError(f"{row[0]}: {error}") from error
-
-
-def _labelled(ids: list[int], masks: list[list[int]]) -> Encoded:
-    return ids, [token if all(bits) else NO_LOSS for token, *bits in zip(ids, *masks, strict=True)]

@@ -1,6 +1,5 @@
 """Ids and labels equal TRL's, the assistant's turns are found, and bad rows are named."""
 
-import itertools
 import json
 import re
 from pathlib import Path
@@ -13,10 +12,12 @@ import transformers
 import trl
 
 import tiny
+from encoding import CALL, RESULT, TOOLS, assistant, encode, make_encoder, read, trained_text, user
 from longtune.errors import InputError
+from longtune.labels import NO_LOSS
 from longtune.rows import open_split
 from longtune.tokenizer import load_tokenizer
-from longtune.tokens import NO_LOSS, Encoder
+from real_tokenizers import shipped, write_sentencepiece
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "chat.jsonl"
 MARKS = "<|im_start|> <|im_end|> <|start_header_id|> <|end_header_id|> <|eot_id|> <|eom_id|>"
@@ -28,23 +29,8 @@ BRACKETS_WITH_TOOLS = (
 )
 
 
-def user(content: Any) -> dict[str, Any]:
-    return {"role": "user", "content": content}
-
-
-def assistant(content: str | None, **fields: Any) -> dict[str, Any]:
-    return {"role": "assistant", "content": content, **fields}
-
-
 CHAT = [user("Say yes"), assistant("yes"), user("Again, 你好"), assistant("yes é")]
-CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
-TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds."}}]
-RESULT = {"role": "tool", "content": "two"}
 TOOL_CHAT = [user("Add"), assistant("", tool_calls=[CALL]), RESULT, assistant("It is two")]
-
-
-def shipped(name: str) -> str:
-    return (Path(trl.__file__).parent / "chat_templates" / f"{name}.jinja").read_text("utf-8")
 
 
 def make_tokenizer(template: str | None = None) -> Any:
@@ -64,22 +50,12 @@ def make_tokenizer(template: str | None = None) -> Any:
     )
 
 
-def make_encoder(tokenizer: Any, **options: Any) -> Encoder:
-    defaults = {"text_field": "text", "completion_only_loss": True, "assistant_only_loss": False}
-    return Encoder(lambda: tokenizer or pytest.fail("no tokenizer is needed"), **defaults | options)
-
-
-def encode(tokenizer: Any, fields: Any, **options: Any) -> tuple[list[int], list[int]]:
-    return make_encoder(tokenizer, **options).encode(("a.jsonl, line 7", fields))
-
-
 def trained(template: str, messages: Any, **fields: Any) -> list[str]:
     """The stretches of text that assistant_only_loss trains on."""
     tokenizer = make_tokenizer(template)
     ids, labels = encode(tokenizer, {"messages": messages, **fields}, assistant_only_loss=True)
     assert ids == encode(tokenizer, {"messages": messages, **fields})[0]
-    runs = itertools.groupby(labels, lambda label: label != NO_LOSS)
-    return [tokenizer.decode(list(run)) for has_loss, run in runs if has_loss]
+    return trained_text(tokenizer, (ids, labels))
 
 
 ASSISTANT_ONLY = {"assistant_only_loss": True}
@@ -94,6 +70,9 @@ MASKED = {"input_ids": [5, 6, 7], "completion_mask": [0, 1, 1], "assistant_masks
         ("smollm2", {"text": "the sky"}, {}),
         ("smollm2", {"text": "the sky</s>"}, {}),
         ("smollm2", PAIR, {}),
+        ("smollm2", {"prompt": "the sky is ", "completion": "blue"}, {}),
+        ("smollm2", {"prompt": "the sky is bl", "completion": "ue"}, {}),
+        ("deepseek_r1_distill", CHAT_PAIR, {}),
         ("smollm2", PAIR, {"completion_only_loss": False}),
         ("smollm2", {"input_ids": [5, 6, 7], "labels": [NO_LOSS, 6, 9]}, {}),
         ("smollm2", MASKED, {"completion_only_loss": True}),
@@ -172,9 +151,8 @@ def test_qwen3_drops_earlier_reasoning_and_that_is_counted() -> None:
         "two<|im_end|>\n",
         "<think>\nlast thought\n</think>\n\nthree<|im_end|>\n",
     ]
-    encoder = make_encoder(make_tokenizer(shipped("qwen3")))
-    encoder.encode(("here", {"messages": messages}))
-    assert re.search("reasoning.*: 2.*--chat_template_path", *encoder.notes())
+    _, notes = read(make_tokenizer(shipped("qwen3")), {"messages": messages})
+    assert re.search("reasoning.*: 2.*--chat_template_path", notes)
 
 
 def test_what_the_generation_prompt_fills_in_is_not_trained() -> None:
@@ -207,19 +185,6 @@ def test_uncertain_turns_are_refused(template: str, fields: Any) -> None:
         trained(template, [user("Hi"), assistant("", tool_calls=[CALL]), *CHAT[:2]], **fields)
 
 
-@pytest.mark.parametrize(
-    ("row", "note"),
-    [
-        ({"messages": TOOL_CHAT}, "Tool calls .* dropped: 1"),
-        ({"prompt": "the sky is ", "completion": "blue"}, "prompt has other tokens .*: 1"),
-    ],
-)
-def test_what_goes_untrained_is_counted(row: Any, note: str) -> None:
-    encoder = make_encoder(make_tokenizer(shipped("smollm2")))
-    encoder.encode(("here", row))
-    assert re.search(note, *encoder.notes())
-
-
 def test_ids_need_no_tokenizer() -> None:
     assert encode(None, {"input_ids": [1, 2], "attention_mask": [1, 1]}) == ([1, 2], [1, 2])
     assert encode(None, MASKED) == ([5, 6, 7], [NO_LOSS, 6, NO_LOSS])
@@ -238,7 +203,16 @@ def test_ids_need_no_tokenizer() -> None:
         ({"messages": ["Hello"]}, "messages[0] is 'Hello'"),
         ({"messages": [{"role": "\x1b[2J", "content": "a"}]}, r"role is '\x1b[2J'"),
         ({"messages": [user(None)]}, "messages[0].content is missing"),
-        ({"messages": [user([{"type": "image"}])]}, "must be a string"),
+        ({"messages": [user([{"type": "image"}])]}, "content[0] is 'image', and must be 'text'"),
+        ({"messages": [user([{"type": "text"}])]}, "a string as its 'text'"),
+        (
+            {"messages": [user("a"), assistant("b", weight=0.5)]},
+            "weight is 0.5, and must be 0 or 1",
+        ),
+        ({"messages": [{"role": "function_call", "content": "add(1)"}]}, "valid JSON"),
+        ({"instruction": "a", "output": "b", "history": [["c"]]}, "pairs of strings"),
+        ({"messages": CHAT, "tools": "[" * 100_000}, "valid JSON"),
+        ({"messages": CHAT, "chat_template_kwargs": {"chat_template": "a"}}, "of its own"),
         ({"messages": [assistant("", tool_calls=[3])]}, "tool_calls is [3]"),
         ({"messages": CHAT, "tools": "[oops"}, "valid JSON"),
         ({"messages": CHAT, "chat_template_kwargs": 3}, "must be an object"),
@@ -268,7 +242,7 @@ def test_assistant_only_loss_needs_turns(row: Any, message: str) -> None:
 def test_the_example_is_clean() -> None:
     encoder = make_encoder(make_tokenizer(shipped("smollm2")), assistant_only_loss=True)
     assert len([encoder.encode(row) for row in open_split(str(EXAMPLE), "train") or []]) == 160
-    assert encoder.notes() == []
+    assert encoder.notes.lines() == []
 
 
 def load(folder: Path, eos_token: str | None = None, template: Path | None = None) -> Any:
@@ -297,6 +271,12 @@ def test_loading_changes_template_and_eos_but_adds_no_token(tmp_path: Path) -> N
     for name, message in (("foreign", "adds no"), ("base", "no chat"), ("x.jinja", "be read")):
         with pytest.raises(InputError, match=message):
             load(tmp_path / "base", template=tmp_path / name)
+
+
+def test_a_sentencepiece_model_is_enough(tmp_path):
+    theirs = write_sentencepiece(tiny.write_model(tmp_path))
+    ids, _ = encode(load(tmp_path), {"text": "the sky is positive"}, append_eos=False)
+    assert ids[-len(expected := theirs.encode("the sky is positive")) :] == expected
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
