@@ -5,6 +5,7 @@
 #include <numeric>
 #include <set>
 
+#include "core/checksum.h"
 #include "core/error.h"
 #include "core/random.h"
 #include "core/text.h"
@@ -206,7 +207,22 @@ const StoredTensor& StoredTensors::at(const std::string& name, const Shape& shap
   return tensor;
 }
 
-uint64_t StoredTensors::fingerprint() const {
+uint64_t StoredTensors::fingerprint(ReaderOfShare reader) const {
+  constexpr int64_t piece_bytes = 16 << 20;
+  uint64_t sum = 0;
+  int64_t pieces = 0;
+  for (const auto& [name, tensor] : tensors_) {
+    const uint64_t key = derive(derive(0, name), name_in(stored_dtype_names, tensor.dtype));
+    for (int64_t done = 0; done < bytes_of(tensor); done += piece_bytes) {
+      if (pieces++ % reader.count != reader.index) continue;
+      const int64_t bytes = std::min(piece_bytes, bytes_of(tensor) - done);
+      sum += derive(derive(key, done), checksum_of(*tensor.file, tensor.offset + done, bytes));
+    }
+  }
+  return sum;
+}
+
+uint64_t StoredTensors::first_bytes_fingerprint() const {
   uint64_t key = 0;
   for (const auto& item : tensors_) {
     std::string start(static_cast<size_t>(std::min<int64_t>(bytes_of(item.second), 1024)), '\0');

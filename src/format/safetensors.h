@@ -25,6 +25,12 @@ struct StoredTensor {
   void write(Tensor from, int64_t first_element) const;
 };
 
+// One of several processes that each read a share of the same files.
+struct ReaderOfShare {
+  int64_t index = 0;
+  int64_t count = 1;
+};
+
 // The tensors of one or more safetensors files. Only their headers have been read.
 class StoredTensors {
  public:
@@ -44,8 +50,11 @@ class StoredTensors {
   const StoredTensor& at(const std::string& name, const Shape& shape) const;
   // The narrowest type that holds every tensor exactly.
   DType common_dtype() const;
-  // Of the first values of every tensor, however the files are sharded.
-  uint64_t fingerprint() const;
+  // Of every tensor's name and all its bytes, however the files are sharded. Those of all the
+  // readers add up to that of one reader.
+  uint64_t fingerprint(ReaderOfShare reader = {}) const;
+  // Of each tensor's first KiB, which is all that the first release recorded.
+  uint64_t first_bytes_fingerprint() const;
 
  private:
   explicit StoredTensors(Path source) : source_(std::move(source)) {}

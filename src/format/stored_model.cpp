@@ -74,10 +74,19 @@ void StoredWeight::copy_to(const StoredTensor& to) const {
   }
 }
 
-uint64_t StoredModel::fingerprint() const {
-  uint64_t key = tensors.fingerprint();
+uint64_t StoredModel::fingerprint(ReaderOfShare reader) const {
+  uint64_t sum = tensors.fingerprint(reader);
+  if (reader.index > 0) return sum;
   for (const StoredAdapter& adapter : merged) {
-    key = derive(derive(key, adapter.tensors.fingerprint()),
+    sum += derive(adapter.tensors.fingerprint(), std::bit_cast<uint64_t>(adapter.lora.scale()));
+  }
+  return sum;
+}
+
+uint64_t StoredModel::first_bytes_fingerprint() const {
+  uint64_t key = tensors.first_bytes_fingerprint();
+  for (const StoredAdapter& adapter : merged) {
+    key = derive(derive(key, adapter.tensors.first_bytes_fingerprint()),
                  std::bit_cast<uint64_t>(adapter.lora.scale()));
   }
   return key;

@@ -42,7 +42,9 @@ struct StoredModel {
   StoredWeight at(const std::string& name, const Shape& shape) const {
     return StoredWeight{tensors.at(name, shape), merged};
   }
-  uint64_t fingerprint() const;
+  // As StoredTensors has them.
+  uint64_t fingerprint(ReaderOfShare reader = {}) const;
+  uint64_t first_bytes_fingerprint() const;
 };
 
 }  // namespace longtune
