@@ -1,5 +1,9 @@
-"""What the engine asks of Python: the methods of longtune::Front in include/longtune/run.h."""
+"""What the engine asks of Python.
 
+These are the methods of Front in include/longtune/run.h, and of Hub and Resumer in src/run.
+"""
+
+import datetime
 import functools
 import json
 import os
@@ -8,7 +12,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from longtune import group, launch, pickles, preview, pytorch, signals, texts
+from longtune import answer_settings, group, launch, pickles, preview, pytorch, signals, texts
 from longtune.answers import AnswerFile
 from longtune.conversation import Conversation
 from longtune.errors import InputError, LongtuneError
@@ -18,6 +22,10 @@ from longtune.rows import as_lists
 from longtune.samples import Split, chosen_encoder
 from longtune.terminal import Terminal
 from longtune.tokenizer import has_tokenizer, load_tokenizer, require_template, save_tokenizer
+
+
+def today() -> str:
+    return datetime.datetime.now().astimezone().date().isoformat()
 
 
 class Front:
@@ -43,6 +51,9 @@ class Front:
         self._conversation: Conversation | None = None
         self._keyed_split: tuple[Split, str] | None = None  # It is read next, if not cached.
         self._loggers: Loggers | None = None
+        self._template_date = today()
+        self._bypasses_cache = False
+        self._was_mended: dict[bool, bool] = {}  # For the splits that were read, by `evaluation`.
 
     def __enter__(self) -> Self:
         return self
@@ -50,7 +61,7 @@ class Front:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if self._as_program and self._group is not None:
             self._handlers.set((signal.SIGTERM,), self._request_stop)
-        for part in (self._terminal, self._answers, self._conversation, self._loggers):
+        for part in (self._answers, self._terminal, self._conversation, self._loggers):
             if part is not None:
                 part.close()
         if isinstance(error, LongtuneError):
@@ -64,6 +75,8 @@ class Front:
     def begin(self, options: str) -> None:
         self._options = json.loads(options)
         self._keyed_split = None
+        self._was_mended.clear()
+        self.set_template_date(self._date_of_earlier_answers() or self._template_date)
         if self._loggers is not None:
             self._loggers.close()
             self._loggers = None
@@ -101,9 +114,27 @@ class Front:
         self.say(f"The weights of {source} are pickles. A copy as safetensors is kept in {cache}.")
         return pickles.converted(source, cache)
 
+    def template_date(self) -> str:
+        return self._template_date
+
+    def set_template_date(self, date: str) -> None:
+        try:
+            self._template_date = datetime.date.fromisoformat(date).isoformat()
+        except ValueError:
+            raise InputError(
+                f"The run to resume is damaged: its template date is {date!r}, not YYYY-MM-DD."
+            ) from None
+        self._options["template_date"] = self._template_date
+
+    def bypass_token_cache(self, bypasses: bool) -> None:
+        self._bypasses_cache = bypasses
+
+    def was_mended(self, evaluation: bool) -> bool:
+        return self._was_mended.get(evaluation, self._was_mended.get(False, False))
+
     def rows_key(self, evaluation: bool, folder: Path) -> str:
         split = self._open_split(evaluation, folder)
-        self._keyed_split = split, split.key(folder)
+        self._keyed_split = split, "" if self._bypasses_cache else split.key(folder)
         return self._keyed_split[1]
 
     def read_rows(self, evaluation: bool, folder: Path, add: Callable[..., None]) -> str | None:
@@ -113,12 +144,13 @@ class Front:
             return None
         if self._answers is not None:
             self._answers.close()
-        self._answers = AnswerFile(self._options, lambda: self._tokenizer_if_any(folder))
+        self._answers = AnswerFile(self._options, lambda: self._tokenizer_if_any(folder), self.warn)
         with signals.stopping_at_once():
             for row in self._terminal.counting(split.tokenized(self._answers)):
                 add(*row)
         if key and split.key(folder) != key:
             raise InputError("The data or the tokenizer changed while it was read. Run again.")
+        self._was_mended[evaluation] = split.was_mended()
         return split.notes()
 
     def show_sample(self, ids: list[int], labels: list[int], folder: Path) -> None:
@@ -144,7 +176,13 @@ class Front:
         return None if tokenizer is None else tokenizer.eos_token_id
 
     def open_answers(self) -> int:
-        return 0 if self._answers is None else self._answers.open()
+        if self._answers is None:
+            return 0
+        return self._answers.open(was_mended=any(self._was_mended.values()))
+
+    def hold_answers_to(self, model: str) -> None:
+        if self._answers is not None:
+            self._answers.hold_to(json.loads(model))
 
     def take_answer(self, ids: list[int], ended: bool) -> None:
         if self._conversation is not None:
@@ -204,6 +242,13 @@ class Front:
     def _request_stop(self, *_: object) -> None:
         self._stop = True
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    def _date_of_earlier_answers(self) -> str | None:
+        path = self._options["output_file"]
+        goes_on = (
+            self._options["command"] == "generate" and not self._options["overwrite_output_file"]
+        )
+        return answer_settings.first_date(Path(path)) if goes_on and path else None
 
     def _open_split(self, evaluation: bool, folder: Path) -> Split:
         if self._changes_tokenizer():

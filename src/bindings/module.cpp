@@ -15,6 +15,7 @@
 #include "run/help.h"
 #include "run/model_files.h"
 #include "run/options.h"
+#include "run/resumer.h"
 
 namespace longtune {
 namespace {
@@ -28,7 +29,7 @@ nb::object as_text(std::string_view bytes) {
 
 // Hands each call to the method of the same name in longtune.front. The engine runs without the
 // interpreter's lock.
-class PythonFront final : public Front, public Hub {
+class PythonFront final : public Front, public Hub, public Resumer {
  public:
   explicit PythonFront(nb::handle front) : front_(front) {}
 
@@ -58,6 +59,18 @@ class PythonFront final : public Front, public Hub {
 
   std::string rows_key(Split split, const Path& tokenizer_folder) override {
     return call<std::string>("rows_key", split == Split::evaluation, tokenizer_folder);
+  }
+
+  std::string template_date() override { return call<std::string>("template_date"); }
+  void set_template_date(std::string_view date) override { call("set_template_date", date); }
+  void bypass_token_cache(bool bypasses) override { call("bypass_token_cache", bypasses); }
+
+  bool was_mended(Split split) override {
+    return call<bool>("was_mended", split == Split::evaluation);
+  }
+
+  void hold_answers_to(std::string_view model_json) override {
+    call("hold_answers_to", model_json);
   }
 
   void show_sample(const DataRow::Tokens& sample, const Path& tokenizer_folder) override {

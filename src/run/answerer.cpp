@@ -8,11 +8,13 @@
 namespace longtune {
 
 Answerer::Answerer(Station& station, const Options& options, ModelSource& source,
-                   const Demand& demand, const std::string& advice)
+                   const Demand& demand, const std::string& advice,
+                   const std::function<void(const StoredModel&)>& check)
     : station_(station), model_(source.model()) {
   AnswerRules rules = chosen_answer_rules(options, source, station.front(), station.team());
   const Planning planning{options, source, demand, station.hardware(options)};
   const PlannedModel planned_model = plan_and_open(planning, source, station.front(), advice);
+  if (check) check(planned_model.weights);
   plan_ = planned_model.plan;
   const Job job = planning.job();
   device_ = station.take_memory(options, plan_);

@@ -10,9 +10,11 @@ namespace longtune {
 // A model that is planned, loaded and ready to answer.
 class Answerer {
  public:
-  // `advice` is added to the message if the job does not fit.
+  // `advice` is added to the message if the job does not fit. `check` sees the weights' files
+  // before memory is taken.
   Answerer(Station& station, const Options& options, ModelSource& source, const Demand& demand,
-           const std::string& advice = "");
+           const std::string& advice = "",
+           const std::function<void(const StoredModel&)>& check = {});
 
   Batcher& batcher() { return *batcher_; }
   // The plan, and what was measured. All ranks call this together.

@@ -5,7 +5,9 @@
 #include "run/answerer.h"
 #include "run/commands.h"
 #include "run/meter.h"
+#include "run/model_identity.h"
 #include "run/output_folder.h"
+#include "run/resumer.h"
 
 namespace longtune {
 namespace {
@@ -89,18 +91,25 @@ Json answer_all(Station& station, const Options& options, Front::Split split) {
   const std::optional<Prompts> prompts = read_prompts(options, source, front, team, split);
   if (!prompts) return {};
   AnswerQueue queue{team.share(team.leads() ? front.open_answers() : 0).front()};
-  if (queue.handed_over() > 0) {
+  const auto check_author = [&](const std::optional<StoredModel>& weights) {
+    const Json identity = model_identity(source, weights, team);
+    team.lead([&] { resumer_of(front).hold_answers_to(json_text(identity)); });
+    if (queue.handed_over() == 0) return;
     front.say(fmt::format("{} has {} of {} already.", options.text("output_file"),
                           grouped(queue.handed_over()), counted(prompts->ids.size(), "answer")));
-  }
+  };
   Json result{{"output_file", options.text("output_file")},
               {"rows", prompts->ids.size()},
               {"new_tokens", 0},
               {"seconds", 0}};
-  if (queue.handed_over() == prompts->ids.size()) return result;
+  if (queue.handed_over() == prompts->ids.size()) {
+    check_author(weights_if_at_hand(source, team));
+    return result;
+  }
 
-  Answerer answerer{station, options, source, answer_demand(options, source, &*prompts),
-                    prompts->longest};
+  Answerer answerer{station,          options,
+                    source,           answer_demand(options, source, &*prompts),
+                    prompts->longest, check_author};
   const auto began = std::chrono::steady_clock::now();
   answer_from(queue, *prompts, answerer.batcher(), station, options);
   result.update({{"new_tokens", queue.tokens()}, {"seconds", seconds_since(began)}});

@@ -52,10 +52,20 @@ std::unique_ptr<Goal> next_token_goal(const RunParts& parts);
 std::unique_ptr<Goal> masked_goal(const RunParts& parts);
 std::unique_ptr<Goal> contrast_goal(const RunParts& parts);
 
-// `start` tells this run's data and starting model from others'.
-std::unique_ptr<Goal> preference_goal(const RunParts& parts, int64_t batch_size, uint64_t start);
+struct ReferenceStart {
+  // Each tells this run's data and starting model from others'.
+  uint64_t key = 0;
+  uint64_t first_release_key = 0;
+  std::vector<double> surprisals = {};  // if any, in place of the checkpoint's
+};
+std::unique_ptr<Goal> preference_goal(const RunParts& parts, int64_t batch_size,
+                                      ReferenceStart start);
+// The surprisals of all pairs, under the weights that the trainer has. It writes nothing.
+std::vector<double> reference_surprisals(const RunParts& parts, int64_t batch_size);
 
 // Its reference's surprisals: in every checkpoint, and in the output folder until the run ends.
 inline constexpr std::string_view reference_file = "reference.bin";
+// Beside the output folder's own, the template date of their tokens.
+inline constexpr std::string_view reference_date_file = ".reference-date";
 
 }  // namespace longtune

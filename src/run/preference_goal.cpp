@@ -5,6 +5,7 @@
 #include "objective/preference.h"
 #include "run/goal.h"
 #include "run/meter.h"
+#include "run/resumer.h"
 #include "train/reference.h"
 
 namespace longtune {
@@ -14,18 +15,26 @@ namespace {
 // those to train on and then those to evaluate on, so no second model is ever in memory.
 class PreferenceGoal final : public Goal {
  public:
-  PreferenceGoal(const RunParts& parts, int64_t batch_size, uint64_t start)
-      : parts_(parts), team_(parts.trainer.team()), batch_size_(batch_size), reference_{start} {}
+  PreferenceGoal(const RunParts& parts, int64_t batch_size, ReferenceStart start)
+      : parts_(parts),
+        team_(parts.trainer.team()),
+        batch_size_(batch_size),
+        first_release_start_(start.first_release_key),
+        reference_{start.key, std::move(start.surprisals)} {}
+
+  std::vector<double> score_all() && {
+    score_the_rest([](auto /*surprisals*/) {});
+    return std::move(reference_.surprisals);
+  }
 
   void prepare() override {
+    if (scored_pairs() == all_pairs()) return;
     const std::optional<Path>& checkpoint = parts_.output.checkpoint_to_resume();
     if (team_.leads()) checkpoint ? restore(*checkpoint / reference_file) : take_up_earlier_pass();
     team_.broadcast(reference_.surprisals);
-    Meter meter{parts_.front, "Scored with the reference model", scored_pairs(), all_pairs()};
-    for (int64_t tokens = 0; scored_pairs() < all_pairs();) {
-      tokens += score_next_batch();
-      meter.show(scored_pairs(), tokens);
-    }
+    score_the_rest([this](std::span<const double> surprisals) {
+      if (team_.leads()) append_to_reference(progress_path(), surprisals);
+    });
   }
 
   Scores measure(const StepBatch& batch, std::optional<int64_t> step) override {
@@ -71,7 +80,7 @@ class PreferenceGoal final : public Goal {
   // Only whole batches count, so that the rest are those of an unbroken pass.
   void take_up_earlier_pass() {
     const std::optional<Reference> earlier = read_reference(progress_path());
-    if (earlier && earlier->start == reference_.start) {
+    if (earlier && (earlier->start == reference_.start || earlier->start == first_release_start_)) {
       int64_t pairs = std::min(std::ssize(earlier->surprisals) / 2, all_pairs());
       const int64_t to_train_on = parts_.data.training.units();
       if (pairs < all_pairs())
@@ -81,7 +90,20 @@ class PreferenceGoal final : public Goal {
       parts_.front.say(
           fmt::format("The reference model had scored {} already.", counted(pairs, "pair")));
     }
+    write_text(parts_.output.path() / reference_date_file,
+               resumer_of(parts_.front).template_date());
     write_reference(progress_path(), reference_);
+  }
+
+  // `keep` gets each batch's surprisals.
+  void score_the_rest(const std::function<void(std::span<const double>)>& keep) {
+    Meter meter{parts_.front, "Scored with the reference model", scored_pairs(), all_pairs()};
+    for (int64_t tokens = 0; scored_pairs() < all_pairs();) {
+      const size_t before = reference_.surprisals.size();
+      tokens += score_next_batch();
+      keep(std::span{reference_.surprisals}.subspan(before));
+      meter.show(scored_pairs(), tokens);
+    }
   }
 
   // Returns its tokens.
@@ -103,20 +125,25 @@ class PreferenceGoal final : public Goal {
       fail(Failure::run, "The model's log-probabilities are not finite. Check its weights.");
     }
     reference_.surprisals.insert(reference_.surprisals.end(), found.begin(), found.end());
-    if (team_.leads()) append_to_reference(progress_path(), found);
     return all_tokens(samples);
   }
 
   RunParts parts_;
   Team team_;
   int64_t batch_size_;
+  uint64_t first_release_start_;
   Reference reference_;
 };
 
 }  // namespace
 
-std::unique_ptr<Goal> preference_goal(const RunParts& parts, int64_t batch_size, uint64_t start) {
-  return std::make_unique<PreferenceGoal>(parts, batch_size, start);
+std::unique_ptr<Goal> preference_goal(const RunParts& parts, int64_t batch_size,
+                                      ReferenceStart start) {
+  return std::make_unique<PreferenceGoal>(parts, batch_size, std::move(start));
+}
+
+std::vector<double> reference_surprisals(const RunParts& parts, int64_t batch_size) {
+  return PreferenceGoal{parts, batch_size, {}}.score_all();
 }
 
 }  // namespace longtune

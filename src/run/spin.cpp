@@ -7,15 +7,15 @@
 #include "run/answerer.h"
 #include "run/commands.h"
 #include "run/model_files.h"
+#include "run/model_identity.h"
 #include "run/output_folder.h"
+#include "run/resumer.h"
+#include "run/spin_record.h"
 #include "run/training.h"
 
 namespace longtune {
 namespace {
 
-// Marks a folder as one of self-play, and says what it started from.
-constexpr std::string_view spin_file = "spin.json";
-constexpr int64_t spin_format = 1;
 constexpr std::string_view iteration_prefix = "iteration-";
 
 bool is_an_iteration(const Path& entry) {
@@ -35,16 +35,23 @@ class SelfPlay {
 
   bool has_begun(int64_t iteration) const { return exists(folder_of(iteration)); }
 
+  // Those have all their pairs.
+  int64_t iterations_in_training() const {
+    int64_t count = 0;
+    while (exists(model_of(count))) ++count;
+    return station_.team().share(count).front();
+  }
+
   // Whatever an earlier run has finished is left as it is. The first pairs are held against the
-  // data even then.
-  void play(int64_t iteration) const {
+  // data even then, unless the iteration `keeps_pairs`.
+  void play(int64_t iteration, bool keeps_pairs) const {
     const bool finished = station_.team().any(exists(model_of(iteration) / run_file));
     if (finished && iteration > 0) return;
     station_.front().say(
         fmt::format("Iteration {}, of 0 to {}.", iteration, options_.integer("iterations") - 1));
-    generate_pairs(iteration, Front::Split::training, "train.jsonl");
+    if (!keeps_pairs) generate_pairs(iteration, Front::Split::training, "train.jsonl");
     if (finished) return;
-    if (evaluation_strategy(options_) != "no")
+    if (!keeps_pairs && evaluation_strategy(options_) != "no")
       generate_pairs(iteration, Front::Split::evaluation, "test.jsonl");
 
     Json sources;
@@ -104,9 +111,9 @@ class SelfPlay {
 
 // Both stages must fit, and the data be sound, before anything is written. Returns what a resumed
 // run must share with this one.
-Json checked_start(Station& station, const Options& options) {
+SpinRecord checked_start(Station& station, const Options& options) {
   Front& front = station.front();
-  const Options answers = generation_stage(options).with({{"output_file", "-"}});
+  const Options answers = generation_stage(options).with({{"output_file", "/dev/null"}});
   front.begin(json_text(answers.json()));
   const ModelSource answering_model{answers, front};
   const auto checked_prompts = [&](Front::Split split) {
@@ -125,28 +132,38 @@ Json checked_start(Station& station, const Options& options) {
   const Demand longest = step_demand(steps, nullptr, chosen_batch_size(steps));
   Planning{steps, source, longest, station.hardware(options)}.fitting_plan();
   const std::optional<StoredTensors> adapter = source.open_adapter();
-  Json start{{"format", spin_format},
-             {"prompts", prompts->ids.fingerprint()},
+  const StoredModel weights = source.open_model();
+  Json start{{"prompts", prompts->ids.fingerprint()},
              {"model config", derive(0, json_text(source.config()))},
-             {"model weights", source.open_model().fingerprint()},
-             {"adapter", adapter ? adapter->fingerprint() : 0},
+             {"model weights", weights.first_bytes_fingerprint()},
+             {"adapter", adapter ? adapter->first_bytes_fingerprint() : 0},
              {"method", source.method()}};
   for (const std::string name :
        {"seed", "max_length", "max_new_tokens", "temperature", "top_p", "top_k"}) {
     start["--" + name] = options.at(name);
   }
-  return start;
+  return {start, model_identity(answering_model, weights, station.team()),
+          resumer_of(front).template_date()};
 }
 
-void check_resumable(const Path& folder, const Json& start) {
-  if (!exists(folder / spin_file))
-    refuse("{} holds another kind of run. Name another --output_dir.", folder.string());
-  const Json earlier = read_json(folder / spin_file);
-  for (const auto& item : start.items()) {
-    if (earlier.is_object() && earlier.value(item.key(), Json{}) == item.value()) continue;
-    refuse("The self-play in {} cannot be resumed with a change of {}.", folder.string(),
-           item.key());
-  }
+// Refuses a change. Rows that are tokenized differently since the first release are none.
+void go_on_from(SpinRecord earlier, SpinRecord& record, const SelfPlay& self_play, Station& station,
+                const Path& folder) {
+  const Team team = station.team();
+  const auto was_mended = [&](Front::Split split) {
+    return earlier.token_rules != todays_token_rules &&
+           team.any(team.leads() && resumer_of(station.front()).was_mended(split));
+  };
+  const bool has_other_prompts = was_mended(Front::Split::training);
+  const bool is_mended = has_other_prompts || was_mended(Front::Split::evaluation);
+  if (has_other_prompts) earlier.start["prompts"] = record.start["prompts"];
+  if (const std::string change = first_change(earlier, record); !change.empty())
+    refuse("The self-play in {} cannot be resumed with a change of {}.", folder.string(), change);
+  record.kept_iterations = is_mended ? self_play.iterations_in_training() : earlier.kept_iterations;
+  if (!is_mended) return;
+  station.front().say(
+      "An earlier longtune began this self-play, and tokenized some of these rows differently. The "
+      "pairs that it made are kept, and new ones come from today's tokens.");
 }
 
 // A fresh start removes the folder's iterations.
@@ -174,11 +191,10 @@ void refuse_foreign_iterations(const Path& folder) {
   }
 }
 
-void start_afresh(const Path& folder, const Json& start) {
+void remove_iterations(const Path& folder) {
   for (const Path& entry : std::vector<Path>{std::filesystem::directory_iterator{folder}, {}}) {
     if (is_an_iteration(entry)) remove_all(entry);
   }
-  write_json(folder / spin_file, start);
 }
 
 // The last iteration's result, and all their logs. Returns those.
@@ -239,19 +255,27 @@ Json spin(const Options& options, Front& front, Network& network) {
   const std::vector<Path> inputs = ModelSource{generation_stage(options), front}.folders();
   OutputFolder output{options, inputs, station.team(), spin_file};
   keep_inputs_out(output.path(), inputs, options);
-  const Json start = checked_start(station, options);
+  const bool resumes = station.team().any(output.resumes_here());
+  const std::optional<SpinRecord> earlier =
+      resumes ? std::optional{read_spin_record(output.path())} : std::nullopt;
+  if (earlier && !earlier->template_date.empty())
+    resumer_of(front).set_template_date(earlier->template_date);
+  SpinRecord record = checked_start(station, options);
   const SelfPlay self_play{station, options, output.path()};
   const int64_t iterations = options.integer("iterations");
-  const bool resumes = station.team().any(output.resumes_here());
-  if (resumes) check_resumable(output.path(), start);
+  if (earlier) go_on_from(*earlier, record, self_play, station, output.path());
   if (!resumes && !options.flag("overwrite_output_dir")) refuse_foreign_iterations(output.path());
   if (resumes && self_play.has_begun(iterations)) {
     refuse("The self-play in {} has gone past {}. Raise --iterations.", output.path().string(),
            counted(iterations, "iteration"));
   }
   output.claim(resumes ? std::numeric_limits<int64_t>::max() : 0);
-  if (!resumes) station.team().lead([&] { start_afresh(output.path(), start); });
-  for (int64_t iteration = 0; iteration < iterations; ++iteration) self_play.play(iteration);
+  station.team().lead([&] {
+    if (!resumes) remove_iterations(output.path());
+    write_spin_record(output.path(), record);
+  });
+  for (int64_t iteration = 0; iteration < iterations; ++iteration)
+    self_play.play(iteration, iteration < record.kept_iterations);
   Json log;
   output.save_result([&](const Path& folder) {
     if (station.team().leads()) log = gather_result(folder, self_play, iterations);

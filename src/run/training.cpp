@@ -10,9 +10,13 @@
 #include "plan/report.h"
 #include "run/commands.h"
 #include "run/encoding.h"
+#include "run/model_identity.h"
 #include "run/planning.h"
+#include "run/resumer.h"
+#include "run/run_identity.h"
 #include "run/training_loop.h"
 #include "run/training_options.h"
+#include "train/reference.h"
 #include "train/weight_files.h"
 
 namespace longtune {
@@ -20,45 +24,36 @@ namespace {
 
 constexpr int run_format = 1;
 
-std::string fingerprint(uint64_t key) { return fmt::format("fingerprint {:016x}", key); }
-
-std::map<std::string, std::string> identity_of(const Options& options, const ModelSource& source,
-                                               const RunData& data) {
-  const auto described = [](const Dataset& rows) {
-    return fmt::format("{} rows, {}", rows.units(), fingerprint(rows.fingerprint()));
-  };
-  std::map<std::string, std::string> identity{
-      {"data", described(data.training)},
-      {"model config", fingerprint(derive(0, json_text(source.config())))},
-      {"method", source.method()},
-      {"seed", std::to_string(options.integer("seed"))},
-      {"order", options.flag("shuffle") ? "shuffled" : "the data's own"},
-      {"optimizer", std::string{name_in(rule_names, chosen_rule(options))}}};
-  // The model that they would need is gone once training has begun.
-  if (options.call().is_among(preferring)) {
-    identity["evaluation data"] = data.evaluation ? described(*data.evaluation) : "none";
+// Where the run stands, with the front made ready to tokenize the data as it was at first.
+RunState state_to_go_on_from(const OutputFolder& output, Resumer& resumer) {
+  RunState state;
+  if (output.checkpoint_to_resume()) {
+    state = read_run_state(*output.checkpoint_to_resume());
+  } else if (output.resumes_here() && exists(output.path() / reference_date_file)) {
+    state.template_date = read_text(output.path() / reference_date_file);
   }
-  if (source.encoding()) identity["encoder"] = source.encoding()->text();
-  identity["objective"] = masks(options) ? "mntp" : options.text("command");
-  return identity;
+  if (!state.template_date.empty()) resumer.set_template_date(state.template_date);
+  state.template_date = resumer.template_date();
+  resumer.bypass_token_cache(state.token_rules != todays_token_rules);
+  return state;
 }
 
-// Notes a part of a new run's identity, and holds a resumed run to its own.
-void insist_on(RunState& state, const std::string& what, const std::string& value) {
-  const std::string& before = state.identity.try_emplace(what, value).first->second;
-  if (before == value) return;
-  refuse("The checkpoint cannot be resumed with a change of {}: it had {}, and this run has {}.",
-         what, before, value);
-}
-
-RunState resumed_state(const Path& checkpoint, const RunState& fresh, Front& front) {
-  RunState state = read_run_state(checkpoint);
-  for (const auto& [what, value] : fresh.identity) insist_on(state, what, value);
-  front.say(fmt::format("Resuming from {}.", checkpoint.string()));
-  if (state.batch_size != fresh.batch_size) {
+void settle_batch_size(RunState& state, const Options& options, Front& front) {
+  const int64_t chosen = chosen_batch_size(options);
+  if (state.batch_size == 0) state.batch_size = chosen;
+  if (state.batch_size != chosen) {
     front.say(fmt::format("The batch size stays {}, as it was.", grouped(state.batch_size)));
   }
-  return state;
+}
+
+// Fewer rows make shorter epochs, which a checkpoint may have passed already.
+Options ending_no_earlier(const Options& options, const RunState& state, const Dataset& data,
+                          std::string& note) {
+  const Order order = chosen_order(options, data, state.batch_size);
+  const int64_t steps = chosen_schedule(options, order).steps;
+  if (options.integer("max_steps") > 0 || steps >= state.step) return options;
+  note += fmt::format(" The epochs now end at step {}, so the run ends at the checkpoint.", steps);
+  return options.with({{"max_steps", state.step}});
 }
 
 // A resumed run keeps its layout, and so its bits, if it can.
@@ -120,10 +115,6 @@ struct StartingPoint {
     moments = StoredTensors::of_file(*checkpoint / moments_file);
   }
 
-  uint64_t key() const {
-    return derive(model->fingerprint(), adapter ? adapter->fingerprint() : 0);
-  }
-
   void load(Trainer& trainer, uint64_t seed) const {
     load_model(trainer.device(), trainer.decoder(), *model);
     adapter ? load_adapter(trainer.device(), trainer.decoder(), *adapter)
@@ -133,21 +124,43 @@ struct StartingPoint {
   }
 };
 
-// A full checkpoint has all weights, and so can do without the model's own.
-std::optional<uint64_t> first_weights(const StartingPoint& start, ModelSource& source,
-                                      bool resumes) {
-  if (!resumes || source.model().lora) return start.model->fingerprint();
+// The reference model, for a checkpoint of the first release with this `identity`. Only its
+// reference file knows which adapter the run started from.
+StartingPoint first_start(ModelSource& source, const Path& checkpoint,
+                          const RunIdentity& identity) {
+  constexpr std::string_view need =
+      "The checkpoint's pairs are tokenized differently today, so the model that the run started "
+      "from must score them again.";
+  std::optional<StartingPoint> start;
   try {
-    return source.open_model().fingerprint();
-  } catch (const Error&) {
-    return {};
+    start.emplace(source, std::nullopt);
+  } catch (const Error& error) {
+    fail(error.failure(), "{} {}", need, error.what());
   }
+  const std::optional<Reference> stored = read_reference(checkpoint / reference_file);
+  if (!stored || stored->start != first_release_start_key(identity, *start->model, start->adapter))
+    refuse("{} Give the same model and --adapter as at first.", need);
+  return *start;
 }
 
-std::unique_ptr<Goal> chosen_goal(const RunParts& parts, const RunState& state, uint64_t start) {
+// The run does not have its folder yet, so a stop saves nothing.
+std::vector<double> scored_again(const RunParts& parts, int64_t batch_size) {
+  parts.trainer.let_stop([&] {
+    if (!parts.trainer.team().any(parts.front.stop_requested())) return;
+    fail(Failure::stopped, "Stopped while the pairs were scored again. The checkpoint is kept.");
+  });
+  return reference_surprisals(parts, batch_size);
+}
+
+std::unique_ptr<Goal> chosen_goal(const RunParts& parts, const RunState& state,
+                                  const StartingPoint& start, std::vector<double> surprisals) {
   const Options& options = parts.options;
-  if (options.call().is_among(preferring))
-    return preference_goal(parts, state.batch_size, derive(start, json_text(Json(state.identity))));
+  if (options.call().is_among(preferring)) {
+    return preference_goal(parts, state.batch_size,
+                           {start_key(state.identity, start.adapter),
+                            first_release_start_key(state.identity, *start.model, start.adapter),
+                            std::move(surprisals)});
+  }
   if (pools(options)) return contrast_goal(parts);
   return masks(options) && !parts.data.is_masked ? masked_goal(parts) : next_token_goal(parts);
 }
@@ -162,10 +175,15 @@ Json train_at(Station& station, const Options& options) {
   OutputFolder output{options, source.folders(), team, prefers ? reference_file : ""};
   output.verify_checkpoint(front);
   const std::optional<Path>& checkpoint = output.checkpoint_to_resume();
+  RunState state = state_to_go_on_from(output, resumer_of(front));
   const std::optional<RunData> data = read_data(options, source, front, team);
   if (!data) refuse("Name the data with --dataset_name.");
-  RunState state{0, chosen_batch_size(options), "", identity_of(options, source, *data)};
-  if (checkpoint) state = resumed_state(*checkpoint, state, front);
+  const RunIdentity stored = state.identity;
+  std::string mending = hold_to(state, identity_of(options, source, *data), front, team);
+  if (checkpoint) front.say(fmt::format("Resuming from {}.", checkpoint->string()));
+  settle_batch_size(state, options, front);
+  const Options steps =
+      mending.empty() ? options : ending_no_earlier(options, state, data->training, mending);
 
   const Planning planning{options, source, step_demand(options, &*data, state.batch_size),
                           station.hardware(options)};
@@ -179,18 +197,31 @@ Json train_at(Station& station, const Options& options) {
   }
   const StartingPoint start{source, checkpoint};
   if (source.stored_dtype() != claimed) plan = plan_to_run(planning, options, state);
-  if (const auto key = first_weights(start, source, checkpoint.has_value()))
-    insist_on(state, "model weights", fingerprint(*key));
+  // A full checkpoint has all weights, and so can do without the model's own.
+  const std::optional<StoredModel> first_weights =
+      checkpoint && !source.model().lora ? weights_if_at_hand(source, team) : start.model;
+  if (first_weights) insist_on_weights(state.identity, *first_weights, team);
+  std::optional<StartingPoint> reference;
+  if (prefers && !mending.empty()) reference = first_start(source, *checkpoint, stored);
+  if (!mending.empty()) front.say(mending);
   front.say(plan_text(plan, source.model()));
   state.layout = json_text(layout_json(plan.chosen.layout));
   check_same_start(team, state);
 
   const Job job = planning.job();
+  std::vector<double> surprisals;
+  if (reference) {  // A trainer keeps copies of the weights that it has used, so this has its own.
+    const std::unique_ptr<Device> device = station.take_memory(options, plan);
+    Trainer scorer{*device, job, plan.chosen.layout};
+    reference->load(scorer, job.seed);
+    surprisals = scored_again({options, front, source, *reference->model, *data, output, scorer},
+                              state.batch_size);
+  }
   const std::unique_ptr<Device> device = station.take_memory(options, plan);
   Trainer trainer{*device, job, plan.chosen.layout};
   start.load(trainer, job.seed);
-  const RunParts parts{options, front, source, *start.model, *data, output, trainer};
-  const std::unique_ptr<Goal> goal = chosen_goal(parts, state, start.key());
+  const RunParts parts{steps, front, source, *start.model, *data, output, trainer};
+  const std::unique_ptr<Goal> goal = chosen_goal(parts, state, start, std::move(surprisals));
   const Json log = TrainingLoop{parts, *goal, state}.run();
 
   Json result{{"format", run_format},
@@ -199,6 +230,7 @@ Json train_at(Station& station, const Options& options) {
   team.lead([&] {
     write_json(output.path() / run_file, result);
     if (prefers) remove(output.path() / reference_file);
+    remove(output.path() / reference_date_file);
     output.release();
   });
   front.say(fmt::format("Saved the {} in {}.", source.model().lora ? "adapter" : "model",

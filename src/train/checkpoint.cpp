@@ -40,7 +40,9 @@ RunState read_run_state(const Path& checkpoint) {
                  json_text(fields.at("layout")),
                  {},
                  {unlogged.integer("steps", 0, most), unlogged.integer("tokens", 0, most),
-                  unlogged.number("loss_sum"), unlogged.number("seconds")}};
+                  unlogged.number("loss_sum"), unlogged.number("seconds")},
+                 fields.text("template_date", ""),
+                 fields.integer("token_rules", 1, most, 1)};
   if (unlogged.has("metric_sums")) {
     const Fields sums = unlogged.object("metric_sums");
     for (const std::string& key : sums.keys()) state.unlogged.metric_sums[key] = sums.number(key);
@@ -57,6 +59,8 @@ void write_run_state(const Path& checkpoint, const RunState& state) {
               {"batch_size", state.batch_size},
               {"layout", Json::parse(state.layout)},
               {"identity", state.identity},
+              {"template_date", state.template_date},
+              {"token_rules", state.token_rules},
               {"unlogged",
                {{"steps", unlogged.steps},
                 {"tokens", unlogged.tokens},

@@ -21,14 +21,22 @@ struct Unlogged {
   std::map<std::string, double> metric_sums;
 };
 
+// The version of the rules by which rows become tokens. The first release's were 1, and its files
+// name none.
+inline constexpr int64_t todays_token_rules = 2;
+
+// What a resumed run must share with this one, each part under the name that a user knows it by.
+using RunIdentity = std::map<std::string, std::string>;
+
 // Where a run stands. With the weights and moments, it is all that a resume needs.
 struct RunState {
   int64_t step = 0;  // the last that is finished
   int64_t batch_size = 0;
   std::string layout;  // JSON
-  // What a resumed run must share with this one, each under the name that a user knows it by.
-  std::map<std::string, std::string> identity;
+  RunIdentity identity;
   Unlogged unlogged;
+  std::string template_date;  // of the run's first start, if that is known
+  int64_t token_rules = todays_token_rules;
 };
 
 RunState read_run_state(const Path& checkpoint);

@@ -1,0 +1,68 @@
+"""What the answers in a file were generated with. A hidden file beside it records that."""
+
+import contextlib
+import datetime
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+Settings = dict[str, Any]
+
+_OPTIONS = (
+    "rope_scaling eos_token seed max_length max_new_tokens temperature top_p top_k min_p "
+    "repetition_penalty dataset_text_field dataset_columns sample_by"
+)
+# Compared only where the contents of these files are not recorded, as by the first release.
+_PLACES = "model_name_or_path model_revision subfolder adapter chat_template_path"
+
+
+def path_of(answers: Path) -> Path:
+    return answers.parent / f".{answers.name}.settings"
+
+
+def of_run(options: Mapping[str, Any], contents: Mapping[str, str]) -> Settings:
+    """`contents` has a fingerprint of each part of the model, under its name in messages."""
+    names = [*_PLACES.split(), *_OPTIONS.split(), "template_date"]
+    return {name: options[name] for name in names} | {"contents": contents}
+
+
+def read(answers: Path) -> Settings:
+    """Empty if there are none, or they are damaged."""
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        settings = json.loads(path_of(answers).read_bytes())
+        if isinstance(settings, dict) and isinstance(settings.get("contents", {}), dict):
+            return settings
+    return {}
+
+
+def write(answers: Path, settings: Settings) -> None:
+    draft = answers.parent / f".partial-{answers.name}.settings"
+    with draft.open("w") as file:
+        json.dump(settings, file)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path_of(answers))
+
+
+def first_date(answers: Path) -> str | None:
+    """The template date of the answers that the file has, if any."""
+    with contextlib.suppress(OSError, TypeError, ValueError):
+        if answers.stat().st_size > 0:
+            return datetime.date.fromisoformat(read(answers).get("template_date", "")).isoformat()
+    return None
+
+
+def changed_option(earlier: Settings, options: Mapping[str, Any]) -> str | None:
+    """This and `changed_contents` give the words that follow "It was begun with"."""
+    for name in _PLACES.split() * ("contents" not in earlier) + _OPTIONS.split():
+        if earlier and earlier.get(name) != options[name]:
+            return f"--{name} {earlier.get(name)!r}, and this run has {options[name]!r}"
+    return None
+
+
+def changed_contents(earlier: Settings, contents: Mapping[str, str]) -> str | None:
+    before = earlier.get("contents", {})
+    parts = [part for part, now in contents.items() if before.get(part, now) != now]
+    return f"another model: there is a change of {' and '.join(parts)}" if parts else None
