@@ -14,6 +14,7 @@ from pathlib import Path
 from longtune.configs import read_mapping, stays_inside
 from longtune.errors import BY_EXIT_CODE, InputError, LongtuneError, MachineError
 from longtune.files import refuse_a_pointer
+from longtune.rows import digest
 
 _INDEX = "model.safetensors.index.json"
 
@@ -21,8 +22,7 @@ _INDEX = "model.safetensors.index.json"
 def converted(source: Path, cache: Path) -> Path:
     """`source` is a model's folder, or an adapter's file."""
     files = _files_in(source) if source.is_dir() else [source]
-    stamps = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
-    target = cache / "weights" / hashlib.sha256(repr(stamps).encode()).hexdigest()
+    target = cache / "weights" / _key_of(files)
     try:
         target.mkdir(parents=True, exist_ok=True)
         with (target / ".lock").open("a") as lock:
@@ -32,6 +32,9 @@ def converted(source: Path, cache: Path) -> Path:
                 return target
             words = [sys.executable, "-P", "-m", __name__, str(target), *map(str, files)]
             done = subprocess.run(words, capture_output=True, text=True, check=False)
+            if _key_of(files) != target.name:
+                (target / _INDEX).unlink(missing_ok=True)
+                raise InputError(f"{source} changed while it was read. Run again.")
     except OSError as error:
         raise MachineError(
             f"Cannot write {target}: {error.strerror}. Set XDG_CACHE_HOME."
@@ -40,6 +43,10 @@ def converted(source: Path, cache: Path) -> Path:
         return target
     cause = done.stdout or f"Converting the weights of {source} ended with {done.returncode}."
     raise BY_EXIT_CODE.get(done.returncode, LongtuneError)(cause.strip())
+
+
+def _key_of(files: list[Path]) -> str:
+    return hashlib.sha256("".join(map(digest, files)).encode()).hexdigest()
 
 
 def _files_in(folder: Path) -> list[Path]:

@@ -1,6 +1,7 @@
 """A run goes on only with what it began with, on any day, and its answers outlive their file."""
 
 import itertools
+import os
 import shutil
 import tempfile
 import tracemalloc
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import safetensors.torch
+import torch
 
 import longtune
 import ranks
@@ -312,3 +314,18 @@ def test_rows_wait_for_their_answers_on_the_disk(generate, path):
         tracemalloc.stop()
     assert peak < count * size / 4
     assert [int(row["notes"]) for row in runs.read_rows(path)] == list(range(count))
+
+
+@pytest.mark.slow
+def test_pickles_are_converted_again_when_only_their_contents_change(generate, own_model):
+    weights = {name: w.clone() for name, w in runs.read_weights(own_model).items()}
+    (own_model / "model.safetensors").unlink()
+    file = own_model / "pytorch_model.bin"
+    torch.save(weights, file)
+    before = file.stat()
+    generate()
+    weights["lm_head.weight"][-1] += 1
+    torch.save(weights, file)
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(longtune.InputError, match="change of model weights"):
+        generate()
