@@ -7,26 +7,17 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
-from longtune import answer_settings, exchanges, shapes
+from longtune import answer_settings
 from longtune.errors import InputError, LongtuneError, MachineError
 from longtune.fields import Fields
 from longtune.growing_file import GrowingFile
-from longtune.rows import Row
+from longtune.questions import Question, as_line
 from longtune.tokenizer import Tokenizer, decode
+from longtune.turns import as_answer
 
 _ANSWER_KEYS = ("completion", "completion_ids", "generated")
-_CONTEXT_TOKENS = 8
-
-
-class _Question(NamedTuple):
-    """What it takes to write a row's line, once its answer is there."""
-
-    fields: dict[str, Any]  # all of the line but its answer
-    context: list[int] | None  # the prompt's last tokens, if the answer continues their text
-    has_ids: bool = False
-    history: Any = None  # in self-play, the messages that come before the answer
 
 
 class AnswerFile:
@@ -50,13 +41,12 @@ class AnswerFile:
         self._has_begun = False
         self._is_unfinished = False  # with answers of this run, and no failure of the file's
 
-    def expect(self, row: Row, prompt: list[int]) -> None:
+    def expect(self, question: bytes) -> None:
         if self._path == Path(os.devnull):  # The prompts are only checked.
             return
-        line = _as_line(self._question(row[1], prompt[-_CONTEXT_TOKENS:])._asdict())
         with self._writing():
             self._questions = self._questions or _scratch_file_near(self._path)
-            self._questions.write(line)
+            self._questions.write(question)
         self._rows += 1
 
     def open(self, *, was_mended: bool) -> int:
@@ -91,7 +81,7 @@ class AnswerFile:
         assert self._output is not None
         self._is_unfinished = False
         with self._writing():
-            line = _as_line(self._answered(self._next_question(), ids, ended))
+            line = as_line(self._answered(self._next_question(), ids, ended))
             self._keep_in_place()
             if not self._has_begun:  # What is overwritten stays until there is something new.
                 self._output.keep(self._output.size)
@@ -116,32 +106,15 @@ class AnswerFile:
                 with contextlib.suppress(OSError):
                     file.close()
 
-    def _question(self, row: Fields, context: list[int]) -> _Question:
-        def has_template() -> bool:
-            return bool(getattr(self._tokenizer(), "chat_template", None))
-
-        text_field = self._options["dataset_text_field"]
-        present = shapes.standard(row, text_field, has_template)
-        if self._plays:
-            prompt, answer = exchanges.example_of(present)
-            extras = {key: row[key] for key in ("tools", "chat_template_kwargs") if key in row}
-            if isinstance(prompt, str):
-                return _Question({"prompt": prompt, "real": answer} | extras, context)
-            return _Question({"real": [*prompt, *answer]} | extras, None, history=prompt)
-        if "input_ids" in present:
-            return _Question(dict(row), context, has_ids=True)
-        is_plain = isinstance(exchanges.prompt_of(present, text_field), str)
-        return _Question(dict(row), context if is_plain else None)
-
-    def _next_question(self) -> _Question:
+    def _next_question(self) -> Question:
         assert self._questions is not None
-        return _Question(**json.loads(self._questions.readline()))
+        return Question(**json.loads(self._questions.readline()))
 
-    def _answered(self, question: _Question, ids: list[int], ended: bool) -> Fields:
+    def _answered(self, question: Question, ids: list[int], ended: bool) -> Fields:
         tokenizer, said = self._tokenizer(), ids[: len(ids) - ended]
         answer: Any = said if tokenizer is None else decode(tokenizer, said, question.context)
         if question.history is not None:
-            answer = [*question.history, *exchanges.as_answer(answer)]
+            answer = [*question.history, *as_answer(answer)]
         line = question.fields | {"generated" if self._plays else "completion": answer}
         return line | {"completion_ids": ids} if question.has_ids else line
 
@@ -172,7 +145,7 @@ class AnswerFile:
         """If not, that row stays the next."""
 
         def without_answer(row: Fields) -> bytes:
-            return _as_line({key: row[key] for key in row if key not in _ANSWER_KEYS})
+            return as_line({key: row[key] for key in row if key not in _ANSWER_KEYS})
 
         if self._questions is None or self._written == self._rows:
             return False
@@ -248,12 +221,3 @@ def _scratch_file_near(path: Path) -> IO[bytes]:
     """That disk must have room for the rows anyway, and the usual temporary files may be in RAM."""
     folder = next(filter(os.path.isdir, path.absolute().parents))
     return tempfile.TemporaryFile(dir=folder if os.access(folder, os.W_OK) else None)
-
-
-def _as_line(row: Fields) -> bytes:
-    def plain(value: Any) -> Any:
-        return value.tolist() if hasattr(value, "tolist") else str(value)
-
-    return (
-        json.dumps(row, ensure_ascii=False, default=plain).encode(errors="backslashreplace") + b"\n"
-    )

@@ -5,6 +5,7 @@ from the cache. And a library that aborts for lack of memory takes only the chil
 """
 
 import contextlib
+import gc
 import mmap
 import os
 import pickle
@@ -12,10 +13,11 @@ import signal
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import IO, Any, NoReturn, TypeVar
 
+from longtune import _engine
 from longtune.errors import DoesNotFitError, LongtuneError, MachineError
 from longtune.signals import STOP_SIGNALS
 
@@ -25,14 +27,29 @@ Work = Callable[[Callable[[str], None]], Iterator[_Item]]
 
 _POLL_SECONDS = 0.005
 _PLACE_BYTES = 4096
+_MARGIN_BYTES = 48 << 20  # for the libraries' code, and what the child takes between two polls
+_BYTES_TO_REACH_A_PLAN = 256 << 20
 
 
-def apart(work: Work[_Item], room_bytes: int) -> Iterator[_Item]:
+def room_to_read(budget_bytes: int | None, ranks: int) -> int:
+    """What reading may take beside the `ranks` on this host, which are the size of this one."""
+    free = _engine.free_memory_bytes()
+    if budget_bytes is None:
+        return free
+    left = budget_bytes - ranks * _pages("self")[1] * mmap.PAGESIZE - _MARGIN_BYTES
+    # The plan will refuse a budget that leaves nothing, and can then say which one would do.
+    return min(free, left if left > 0 else _BYTES_TO_REACH_A_PLAN)
+
+
+def apart(work: Work[_Item], room_bytes: int) -> Generator[_Item, None, None]:
     """The items of the work, which may take `room_bytes` beyond what this process holds."""
     place = mmap.mmap(-1, _PLACE_BYTES)
     reading, writing = os.pipe()
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # about threads
-        child = os.fork()
+    try:
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of threads
+            child = os.fork()
+    except OSError as error:
+        raise MachineError(f"Cannot start a process to read the data: {error.strerror}.") from None
     if child == 0:
         os.close(reading)
         _serve(work, open(writing, "wb"), place)  # noqa: SIM115  It never returns.
@@ -62,6 +79,7 @@ def _serve(work: Work[Any], pipe: IO[bytes], place: mmap.mmap) -> NoReturn:
         place[: len(text)] = text
 
     try:
+        gc.freeze()  # The collector would write to the parent's objects, and so copy them.
         for number in STOP_SIGNALS:  # The parent answers them, and ends this process.
             signal.signal(number, signal.SIG_IGN)
         for item in work(tell):
@@ -127,10 +145,6 @@ class _Guard:
                     self._has_outgrown = True
                     os.kill(self._child, signal.SIGKILL)
                     return
-
-
-def resident_bytes() -> int:
-    return _pages("self")[1] * mmap.PAGESIZE
 
 
 def _own_bytes(process: int | str) -> int:

@@ -6,11 +6,11 @@ import sys
 from typing import Any
 
 from longtune.errors import InputError
-from longtune.exchanges import as_answer
 from longtune.signals import Handlers
 from longtune.terminal import Terminal
 from longtune.tokenizer import Tokenizer, decode
 from longtune.tokens import Encoder
+from longtune.turns import as_answer
 
 _HELP = (
     "Ctrl-C stops an answer, /reset starts afresh, and /exit or Ctrl-D leaves. "
@@ -83,7 +83,7 @@ class Conversation:
             self._terminal.warn(str(error))
             return []
         self.messages = messages
-        return ids
+        return list(ids)
 
     def _read_message(self) -> str | None:
         lines: list[str] = []

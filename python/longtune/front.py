@@ -3,6 +3,7 @@
 These are the methods of Front in include/longtune/run.h, and of Hub and Resumer in src/run.
 """
 
+import contextlib
 import datetime
 import functools
 import json
@@ -14,14 +15,21 @@ from typing import Any, Self
 
 from longtune import answer_settings, group, launch, pickles, preview, pytorch, signals, texts
 from longtune.answers import AnswerFile
+from longtune.apart import apart, room_to_read
 from longtune.conversation import Conversation
 from longtune.errors import InputError, LongtuneError
 from longtune.hub import Hub
 from longtune.loggers import Loggers
 from longtune.rows import as_lists
-from longtune.samples import Split, chosen_encoder
+from longtune.samples import DataRow, Split, Summary, Tokenized, answers_prompts, chosen_encoder
 from longtune.terminal import Terminal
-from longtune.tokenizer import has_tokenizer, load_tokenizer, require_template, save_tokenizer
+from longtune.tokenizer import (
+    TRANSFORMERS,
+    has_tokenizer,
+    load_tokenizer,
+    require_template,
+    save_tokenizer,
+)
 
 
 def today() -> str:
@@ -52,6 +60,7 @@ class Front:
         self._keyed_split: tuple[Split, str] | None = None  # It is read next, if not cached.
         self._loggers: Loggers | None = None
         self._template_date = today()
+        self._model_type: str | None = None
         self._bypasses_cache = False
         self._was_mended: dict[bool, bool] = {}  # For the splits that were read, by `evaluation`.
 
@@ -80,6 +89,10 @@ class Front:
         if self._loggers is not None:
             self._loggers.close()
             self._loggers = None
+        runs_others_code = (
+            self._options["trust_remote_code"] or self._options["custom_dataset.file"]
+        )
+        TRANSFORMERS.is_only_for_tokenizers = self._as_program and not runs_others_code
         if self._options["iterations"]:  # Every iteration reads them.
             self._rows = as_lists(self._rows)
         self._options |= {name: rows for name, rows in self._rows.items() if self._options[name]}
@@ -134,7 +147,10 @@ class Front:
 
     def rows_key(self, evaluation: bool, folder: Path) -> str:
         split = self._open_split(evaluation, folder)
-        self._keyed_split = split, "" if self._bypasses_cache else split.key(folder)
+        self._keyed_split = (
+            split,
+            "" if self._bypasses_cache else split.key(folder, self._model_type),
+        )
         return self._keyed_split[1]
 
     def read_rows(self, evaluation: bool, folder: Path, add: Callable[..., None]) -> str | None:
@@ -146,15 +162,15 @@ class Front:
             self._answers.close()
         self._answers = AnswerFile(self._options, lambda: self._tokenizer_if_any(folder), self.warn)
         with signals.stopping_at_once():
-            for row in self._terminal.counting(split.tokenized(self._answers)):
-                add(*row)
-        if key and split.key(folder) != key:
+            summary = self._hand_over(self._tokenized(split, is_stored=bool(key)), add)
+        if key and split.key(folder, self._model_type) != key:
             raise InputError("The data or the tokenizer changed while it was read. Run again.")
-        self._was_mended[evaluation] = split.was_mended()
-        return split.notes()
+        self._was_mended[evaluation] = summary.was_mended
+        return summary.as_text()
 
-    def show_sample(self, ids: list[int], labels: list[int], folder: Path) -> None:
-        self.say(preview.marked(self._tokenizer_if_any(folder), ids, labels))
+    def show_sample(self, ids: bytes, labels: bytes, folder: Path) -> None:
+        tokens = (memoryview(some).cast("i") for some in (ids, labels))
+        self.say(preview.marked(self._tokenizer_if_any(folder), *tokens))
 
     def report(self, line: str) -> None:
         if self._loggers is not None:
@@ -251,13 +267,43 @@ class Front:
         return answer_settings.first_date(Path(path)) if goes_on and path else None
 
     def _open_split(self, evaluation: bool, folder: Path) -> Split:
+        options = self._options
         if self._changes_tokenizer():
             self._tokenizer(folder)  # Saving needs it, and a fault must not wait until then.
-        if self._loggers is None and not self._options["preview"]:
-            self._loggers = Loggers(self._options, self.warn)
-        return Split(
-            self._options, self.say, lambda: self._tokenizer(folder), evaluation=evaluation
-        )
+        elif options["preview"] or options["objective"] == "mntp" or answers_prompts(options):
+            self._tokenizer_if_any(folder)  # It is used later, so the plan must count it.
+        if self._loggers is None and not options["preview"]:
+            self._loggers = Loggers(options, self.warn)
+        return Split(options, self.say, lambda: self._tokenizer(folder), evaluation=evaluation)
+
+    def _tokenized(self, split: Split, *, is_stored: bool) -> Tokenized:
+        """The user's own objects and code stay in the user's process."""
+        options = self._options
+        if not is_stored and (self._rows or options["custom_dataset.file"]):
+            return split.tokenized(lambda _: None)
+
+        def work(tell: Callable[[str], None]) -> Tokenized:
+            TRANSFORMERS.is_only_for_tokenizers = not options["trust_remote_code"]
+            return split.tokenized(tell)
+
+        budget = None if options["hardware"] else options["host_memory"]
+        return apart(work, room_to_read(budget, self._rank.local_ranks))
+
+    def _hand_over(self, items: Tokenized, add: Callable[..., None]) -> Summary:
+        summaries = []
+
+        def take(item: DataRow | Summary) -> None:
+            if isinstance(item, Summary):
+                summaries.append(item)
+                return
+            add(item.samples, item.place, item.group, item.is_masked)
+            if item.question is not None and self._answers is not None:
+                self._answers.expect(item.question)
+
+        with contextlib.closing(items):
+            for _ in self._terminal.counting(map(take, items)):
+                pass
+        return summaries[0]
 
     def _tokenizer_if_any(self, folder: Path) -> Any:
         """Rows of ids need none."""
@@ -272,5 +318,7 @@ class Front:
         if folder not in self._tokenizers:
             names = ("eos_token", "chat_template_path", "trust_remote_code")
             settings = {name: self._options[name] for name in names}
-            self._tokenizers[folder] = load_tokenizer(str(folder), **settings)
+            self._tokenizers[folder] = load_tokenizer(
+                str(folder), model_type=self._model_type, **settings
+            )
         return self._tokenizers[folder]

@@ -1,6 +1,5 @@
 """Rewrites the rows of other tools in the shapes that the rest of longtune reads."""
 
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -8,6 +7,7 @@ from longtune import fields as read
 from longtune.columns import Columns
 from longtune.exchanges import Speech, is_whole_conversation
 from longtune.fields import Fields
+from longtune.labels import shared_length
 from longtune.notes import Notes
 from longtune.turns import Messages, as_answer, as_question, read_messages, wrapped
 
@@ -68,10 +68,10 @@ class Shapes:
                 self.notes.adopted("system", "as the system message")
 
     def _read_alpaca(self, row: Columns) -> None:
-        for question, answer in _EXAMPLE_NAMES:
-            if question in row and answer in row and "output" not in row:
-                row.rename(question, "instruction")
-                row.rename(answer, "output")
+        for instruction, output in _EXAMPLE_NAMES:
+            if instruction in row and output in row and "output" not in row:
+                row.rename(instruction, "instruction")
+                row.rename(output, "output")
         if "instruction" not in row:
             return
         answer = read.string(row, "output") if "output" in row else None
@@ -156,7 +156,7 @@ def _answers_hold(row: Columns, question: object) -> bool:
     """Whether both begin with the prompt, which a column then only repeats."""
     answers = [row.peek("chosen"), row.peek("rejected")]
     are_texts = all(isinstance(text, str) for text in (question, *answers))
-    return are_texts and str(question).strip() in os.path.commonprefix(answers)
+    return are_texts and str(question).strip() in answers[0][: shared_length(*answers)]
 
 
 def _system_of(row: Columns) -> Messages:

@@ -61,7 +61,7 @@ class Encoder:
 
     def encode(self, row: Row) -> list[Encoded]:
         """The row's one sample, or none if it says not to be trained on."""
-        with self.opened(row) as fields:
+        with self._opened(row) as fields:
             if self._is_unwanted(fields, is_one_answer=True):
                 return []
             if "input_ids" in fields:
@@ -70,7 +70,7 @@ class Encoder:
 
     def encode_pair(self, row: Row, *, may_be_silent: bool = False) -> list[Encoded]:
         """The same for a prompt with its chosen answer, and with its rejected one."""
-        with self.opened(row) as fields:
+        with self._opened(row) as fields:
             if self._is_unwanted(fields, is_one_answer=False):
                 return []
             if "prompt_ids" in fields:
@@ -85,14 +85,14 @@ class Encoder:
 
     def encode_prompt(self, row: Row) -> Ids:
         """The ids up to where a model answers."""
-        with self.opened(row) as fields:
+        with self._opened(row) as fields:
             if "input_ids" in fields:
                 return plain_ids(fields)[0]
             return self._prompt_ids(fields, exchanges.prompt_of(fields, self._shapes.text_field))
 
     def encode_example(self, row: Row) -> Ids | None:
         """The same for a row that must have an answer to learn from. None if it is unwanted."""
-        with self.opened(row) as fields:
+        with self._opened(row) as fields:
             if self._is_unwanted(fields, is_one_answer="rejected" not in fields):
                 return None
             example = exchanges.example_of(fields)
@@ -100,9 +100,14 @@ class Encoder:
             self._exchange(fields, example)  # A fault must not wait until training.
             return self._prompt_ids(fields, example.prompt)
 
+    def standardized(self, row: Fields) -> Fields:
+        """A row that has been encoded, in one of our own shapes."""
+        fields = Columns(row, self.columns.mapped)
+        self._shapes.standardize(fields)
+        return fields
+
     @contextlib.contextmanager
-    def opened(self, row: Row) -> Iterator[Columns]:
-        """The row in one of our own shapes."""
+    def _opened(self, row: Row) -> Iterator[Columns]:
         with self.columns.opened(row) as fields:
             self._shapes.standardize(fields)
             yield fields

@@ -11,6 +11,7 @@
 
 #include "core/text.h"
 #include "longtune/run.h"
+#include "plan/machine.h"
 #include "run/command_line.h"
 #include "run/help.h"
 #include "run/model_files.h"
@@ -25,6 +26,19 @@ namespace nb = nanobind;
 // Messages quote users' files, which need not be UTF-8.
 nb::object as_text(std::string_view bytes) {
   return nb::steal(PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "replace"));
+}
+
+// From any buffer that holds int32s.
+std::vector<int32_t> tokens_in(nb::handle buffer) {
+  const nb::object view = nb::steal(PyMemoryView_FromObject(buffer.ptr()));
+  if (!view.is_valid()) throw nb::python_error();
+  const Py_buffer& bytes = *PyMemoryView_GET_BUFFER(view.ptr());
+  const auto* first = static_cast<const int32_t*>(bytes.buf);
+  return {first, first + bytes.len / sizeof(int32_t)};
+}
+
+nb::bytes as_bytes(std::span<const int32_t> tokens) {
+  return nb::bytes{tokens.data(), tokens.size_bytes()};
 }
 
 // Hands each call to the method of the same name in longtune.front. The engine runs without the
@@ -46,11 +60,12 @@ class PythonFront final : public Front, public Hub, public Resumer {
 
   std::optional<std::string> read_rows(Split split, const Path& tokenizer_folder,
                                        const RowSink& sink) override {
-    using Samples = std::vector<std::pair<std::vector<int32_t>, std::vector<int32_t>>>;
+    using Samples = std::vector<std::pair<nb::object, nb::object>>;
     const std::function add = [&](const Samples& samples, std::string place,
                                   std::optional<int32_t> group, bool is_masked) {
       DataRow row{{}, std::move(place), group, is_masked};
-      for (const auto& [ids, labels] : samples) row.samples.push_back({ids, labels});
+      for (const auto& [ids, labels] : samples)
+        row.samples.push_back({tokens_in(ids), tokens_in(labels.is_none() ? ids : labels)});
       sink(row);
     };
     return call<std::optional<std::string>>("read_rows", split == Split::evaluation,
@@ -74,7 +89,8 @@ class PythonFront final : public Front, public Hub, public Resumer {
   }
 
   void show_sample(const DataRow::Tokens& sample, const Path& tokenizer_folder) override {
-    call("show_sample", sample.ids, sample.labels, tokenizer_folder);
+    const nb::gil_scoped_acquire lock;
+    call("show_sample", as_bytes(sample.ids), as_bytes(sample.labels), tokenizer_folder);
   }
 
   Path convert_weights(const Path& folder) override {
@@ -188,5 +204,6 @@ NB_MODULE(_engine, module) {
     const longtune::Options checked{longtune::find_call(command),
                                     longtune::parse_json(options, "The options")};
   });
+  module.def("free_memory_bytes", [] { return longtune::free_memory_bytes(); });
   module.def("options_page", longtune::options_page);
 }

@@ -2,6 +2,9 @@
 
 #include <sys/mman.h>
 
+#include <iterator>
+#include <sstream>
+
 #include "core/checksum.h"
 #include "core/error.h"
 
@@ -52,8 +55,18 @@ Sample TokenFile::joined() const {
   return {header_.tokens, words_at(sizeof(Header)), words_at(sizeof(Header)) + header_.tokens};
 }
 
-std::string_view TokenFile::notes() const {
+std::string_view TokenFile::stored_notes() const {
   return {bytes_.get() + header_.notes_start(), static_cast<size_t>(header_.note_bytes)};
+}
+
+std::string_view TokenFile::notes() const {
+  return stored_notes().substr(0, stored_notes().find('\0'));
+}
+
+std::vector<int32_t> TokenFile::stop_tokens() const {
+  const std::string_view text = stored_notes();
+  std::istringstream numbers{std::string{text.substr(std::min(notes().size() + 1, text.size()))}};
+  return {std::istream_iterator<int32_t>{numbers}, {}};
 }
 
 void TokenFile::each_row(const std::function<void(const RowView&)>& visit) const {
@@ -70,11 +83,11 @@ void TokenFile::each_row(const std::function<void(const RowView&)>& visit) const
       insist(length >= 0 && length <= header_.tokens - first);
       samples.push_back(joined().slice({first, first + length}));
       first += length;
-      note_read(length);
     }
     const int32_t group = words[group_or_none];
     visit({samples, "A cached row", group < 0 ? std::nullopt : std::optional{group},
            words[masked] != 0});
+    note_read(all_tokens(samples));
   }
 }
 
@@ -94,8 +107,9 @@ TokenFileWriter::TokenFileWriter(const Path& folder)
 
 void TokenFileWriter::Stream::add(std::span<const int32_t> words) {
   constexpr size_t most_waiting = 1 << 16;
+  if (waiting.size() + words.size() > most_waiting) flush();
+  if (words.size() > most_waiting) return file.append(bytes_in(words));
   waiting.insert(waiting.end(), words.begin(), words.end());
-  if (waiting.size() >= most_waiting) flush();
 }
 
 void TokenFileWriter::Stream::flush() {

@@ -33,6 +33,8 @@ class TokenFile {
   Sample joined() const;
   // What the tokenizer had to say of the rows.
   std::string_view notes() const;
+  // The tokens that end the rows' answers. They follow the notes' text: a NUL, and their numbers.
+  std::vector<int32_t> stop_tokens() const;
 
   void each_row(const std::function<void(const RowView&)>& visit) const;
   // For a pass over all tokens: now and then, lets the system have the pages that were read.
@@ -56,6 +58,7 @@ class TokenFile {
   };
 
   TokenFile(std::unique_ptr<const File> file, Header header);
+  std::string_view stored_notes() const;
   const int32_t* words_at(int64_t offset) const {
     return reinterpret_cast<const int32_t*>(bytes_.get() + offset);
   }

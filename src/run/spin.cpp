@@ -66,7 +66,7 @@ class SelfPlay {
                         {"overwrite_output_dir", true},
                         {"resume_from_checkpoint", "auto"}});
     for (const char* name : {"dataset_name", "dataset_config", "dataset_test_split",
-                             "dataset_splits", "eval_dataset_name"}) {
+                             "dataset_splits", "eval_dataset_name", "dataset_columns"}) {
       stage.settle(name, nullptr);
     }
     station_.front().begin(json_text(stage.json()));

@@ -12,10 +12,19 @@ import trl
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 KINDS = ("bytes", "digit-groups", "one-word", "unigram")
-WORDS = (
-    "the sky is blue yes no positive negative Sentiment: Answer: think final one two user "
-    "assistant system 123 4567 <b> été 你好 🙂 aaaaaaaa"
-).split()
+_SENTENCE = "the sky is blue yes no positive negative Sentiment: Answer: think final one two user"
+WORDS = [
+    *_SENTENCE.split(),
+    "assistant",
+    "system",
+    "123",
+    "4567",
+    "<b>",
+    "été",
+    "你好",
+    "🙂",
+    "a" * 8,
+]
 _CORPUS = [" ".join(WORDS), "\n\n".join(WORDS), "    ".join(WORDS)] * 3
 _DIGIT_GROUPS = (
     r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
