@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,11 @@ Options = Mapping[str, Any]
 def read_mapping(path: Path, what: str) -> dict[Any, Any]:
     import yaml
 
+    from longtune import bounded_yaml
+
     try:
         text = path.read_bytes()
-        contents = json.loads(text) if path.suffix == ".json" else yaml.safe_load(text)
+        contents = json.loads(text) if path.suffix == ".json" else bounded_yaml.load(text)
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise InputError(f"Cannot read {what} {path}: {one_line(error)}") from None
     if not isinstance(contents, dict):
@@ -25,13 +27,31 @@ def read_mapping(path: Path, what: str) -> dict[Any, Any]:
     return contents
 
 
-def read_config(command: str, path: Path) -> dict[str, Any]:
-    options = read_mapping(path, "the config")
+def read_configs(command: str, paths: Iterable[Path], keywords: Options) -> list[dict[str, Any]]:
+    """Each file's options. One message names all that is refused, in them and in the keywords."""
+    configs: list[dict[str, Any]] = []
+    refusals = []
+    for path in paths:
+        try:
+            options = read_mapping(path, "the config")
+        except InputError as error:
+            refusals.append(str(error))
+            continue
+        refusals += [f"{path}: {line}" for line in _refusals(command, options)]
+        configs.append(
+            {str(name).replace("-", "_"): _with_home(value) for name, value in options.items()}
+        )
+    if refusals:
+        raise InputError("\n".join(refusals + _refusals(command, keywords)))
+    return configs
+
+
+def _refusals(command: str, options: Options) -> list[str]:
     try:
         _engine.check_options(command, as_json(options))
     except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    return {str(name).replace("-", "_"): _with_home(value) for name, value in options.items()}
+        return str(error).splitlines()
+    return []
 
 
 def _with_home(value: Any) -> Any:

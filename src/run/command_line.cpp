@@ -15,9 +15,11 @@ using Words = std::span<const std::string>;
 
 bool is_option(const std::string& word) { return word.starts_with("--"); }
 
-bool names_a_config(const std::string& word) {
-  return word.ends_with(".yaml") || word.ends_with(".yml") || word.ends_with(".json");
+bool names_yaml(const std::string& word) {
+  return word.ends_with(".yaml") || word.ends_with(".yml");
 }
+
+bool names_a_config(const std::string& word) { return names_yaml(word) || word.ends_with(".json"); }
 
 // Another tool's option may be a bare flag, which a config file follows.
 bool is_value_of(const Spelling& spelling, const std::string& word) {
@@ -33,6 +35,14 @@ std::string take_word(Words& words) { return std::exchange(words, words.subspan(
 std::string take_value(std::string_view name, Words& words) {
   if (words.empty() || is_option(words.front())) refuse("--{} needs a value.", name);
   return take_word(words);
+}
+
+// Any number of words may belong to an option that we do not know.
+std::string take_unknown_values(Words& words) {
+  std::vector<std::string> values;
+  while (!words.empty() && !is_option(words.front()) && !names_yaml(words.front()))
+    values.push_back(take_word(words));
+  return fmt::format("{}", fmt::join(values, ","));
 }
 
 Json take_values(const Meaning& meaning, Words& words) {
@@ -95,11 +105,12 @@ Json parse_command_line(Words words) {
       parsed["config_files"].push_back(attached ? word.substr(equals + 1) : take_value(key, words));
       continue;
     }
-    const Meaning meaning = meaning_of(call, key);
-    const std::string known{meaning.name()};
+    const std::optional<Meaning> meaning = find_meaning(call, key);
+    const std::string known = meaning ? std::string{meaning->name()} : key;
     parsed["options"].erase(known);  // The last one counts, under whichever name.
-    parsed["options"][known] =
-        attached ? Json(word.substr(equals + 1)) : take_values(meaning, words);
+    parsed["options"][known] = attached  ? Json(word.substr(equals + 1))
+                               : meaning ? take_values(*meaning, words)
+                                         : Json(take_unknown_values(words));
   }
   return parsed;
 }

@@ -86,14 +86,18 @@ Defaults of_deepspeed(const Options& options) {
   const auto at = [&](const char* place) {
     return settings.contains(place) ? settings[place] : Json{};
   };
+  std::vector<std::string> lacking;
   const auto insist = [&](const char* place, std::initializer_list<Json> allowed) {
-    if (at(place).is_null() || std::ranges::count(allowed, at(place)) > 0) return;
-    refuse("DeepSpeed's config has {} {}, which longtune does not support. Remove it there.", place,
-           shown(at(place)));
+    if (!at(place).is_null() && std::ranges::count(allowed, at(place)) == 0)
+      lacking.push_back(fmt::format("{} {}", place, shown(at(place))));
   };
   insist("/fp16/enabled", {false, "auto"});
   insist("/optimizer/type", {"Adam", "AdamW"});
   insist("/scheduler/type", {"WarmupLR", "WarmupDecayLR"});
+  if (!lacking.empty()) {
+    refuse("DeepSpeed's config has {}, which longtune does not support. Remove that there.",
+           fmt::join(lacking, " and "));
+  }
   Defaults defaults;
   if (at("/scheduler/type") == "WarmupLR")
     defaults.emplace_back("lr_scheduler_type", "constant_with_warmup");

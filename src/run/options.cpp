@@ -8,6 +8,18 @@
 #include "run/spellings.h"
 
 namespace longtune {
+namespace {
+
+// Adds the message to the others, if the work is refused.
+template <typename Work>
+void note_refusal(std::vector<std::string>& refusals, Work work) try {
+  work();
+} catch (const Error& error) {
+  if (error.failure() != Failure::input) throw;
+  refusals.emplace_back(error.what());
+}
+
+}  // namespace
 
 Options::Options(Call call, const Json& given) : call_(call), values_(std::make_shared<Json>()) {
   const auto set_default = [&](const Option& option) {
@@ -22,8 +34,9 @@ Options::Options(Call call, const Json& given) : call_(call), values_(std::make_
   }
   (*values_)["command"] = name_in(command_names, call.command);
   (*values_)["card"] = 0;
-  read_given({given, "The options"});
-  take_other_defaults();
+  std::vector<std::string> refusals = read_given({given, "The options"});
+  note_refusal(refusals, [&] { take_other_defaults(); });
+  if (!refusals.empty()) refuse("{}", fmt::join(refusals, "\n"));
 }
 
 void Options::give(const Option& option, const Json& value) {
@@ -31,20 +44,29 @@ void Options::give(const Option& option, const Json& value) {
   given_[std::string{option.name}] = as_typed(value);
 }
 
-void Options::read_given(const Fields& given) {
+std::vector<std::string> Options::read_given(const Fields& given) {
+  constexpr size_t most_refusals = 200;  // A file with more is no config.
+  std::vector<std::string> refusals;
   std::map<Spelling::Kind, std::vector<std::string_view>> unused;
   for (const std::string& name : given.keys()) {
-    const Meaning meaning = meaning_of(call_, name);
-    if (!given.has(name) || given.at(name) == "None") continue;
-    const Json value = meaning.translate(given.at(name));
-    spelled_[std::string{meaning.name()}] = json_text(given.at(name));
-    meaning.option != nullptr ? give(*meaning.option, value)
-                              : unused[meaning.spelling->kind].push_back(meaning.name());
+    if (refusals.size() == most_refusals) {
+      refusals.push_back(fmt::format("The names after these {} were not checked.", most_refusals));
+      break;
+    }
+    note_refusal(refusals, [&] {
+      const Meaning meaning = meaning_of(call_, name);
+      if (!given.has(name) || given.at(name) == "None") return;
+      const Json value = meaning.translate(given.at(name));
+      meaning.option != nullptr ? give(*meaning.option, value)
+                                : unused[meaning.spelling->kind].push_back(meaning.name());
+      spelled_[std::string{meaning.name()}] = json_text(given.at(name));
+    });
   }
   if (const auto& names = unused[Spelling::Kind::replaced]; !names.empty())
     notes_.push_back(fmt::format("The planner takes the place of {}.", fmt::join(names, ", ")));
   if (const auto& names = unused[Spelling::Kind::harmless]; !names.empty())
     notes_.push_back(fmt::format("No effect here: {}.", fmt::join(names, ", ")));
+  return refusals;
 }
 
 void Options::take_other_defaults() {

@@ -13,6 +13,7 @@ namespace longtune {
 // as it would be typed.
 class Options {
  public:
+  // Refuses all that are unknown or wrong in one message, with a line for each.
   Options(Call call, const Json& given);
 
   // A copy with these values settled, and counted as given unless they are null.
@@ -46,7 +47,7 @@ class Options {
 
  private:
   void give(const Option& option, const Json& value);
-  void read_given(const Fields& given);
+  std::vector<std::string> read_given(const Fields& given);  // returns what it refuses
   void take_other_defaults();
 
   Call call_;

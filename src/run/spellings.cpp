@@ -29,19 +29,38 @@ bool applies_to(Call call, const Spelling& spelling) {
          (spelling.kind != Spelling::Kind::renamed || own_option(call, spelling.ours) != nullptr);
 }
 
-[[noreturn]] void refuse_name(Call call, std::string_view name) {
-  std::string suggestion;
-  size_t nearest = name.size() / 3 + 1;
-  const auto consider = [&](std::string_view known) {
-    const size_t distance = edit_distance(name, known);
-    if (distance < nearest) suggestion = fmt::format(" Did you mean --{}?", known);
-    nearest = std::min(nearest, distance);
-  };
-  for (const Option* option : options_of(call)) consider(option->name);
+// Only a name that sets an option is offered. A slip for a name that sets none gets no offer, since
+// the next nearest means something else.
+std::string_view name_like(Call call, std::string_view name) {
+  constexpr size_t slip = 2;
+  constexpr size_t shortest_stem = 4;
+  std::vector<std::string_view> names;
+  for (const Option* option : options_of(call)) names.push_back(option->name);
+  std::vector<std::string_view> idle;
   for (const Spelling& spelling : spelling_table()) {
-    if (applies_to(call, spelling)) consider(spelling.name);
+    if (applies_to(call, spelling))
+      (spelling.kind == Spelling::Kind::renamed ? names : idle).push_back(spelling.name);
   }
-  refuse("longtune {} has no option --{}.{} See --help.", call.name(), name, suggestion);
+  const auto distance = [&](std::string_view known) { return edit_distance(name, known); };
+  const std::string_view nearest = std::ranges::min(names, {}, distance);
+  const size_t gap = distance(nearest);
+  const bool is_near =
+      gap <= name.size() / 3 &&
+      std::ranges::none_of(idle, [&](std::string_view known) { return distance(known) < gap; });
+  if (is_near && gap <= slip) return nearest;
+  // One name may spell out the other, as lora_rank does lora_r.
+  std::erase_if(names, [&](std::string_view known) {
+    return std::min(known.size(), name.size()) < shortest_stem ||
+           !(name.starts_with(known) || known.starts_with(name));
+  });
+  if (!names.empty()) return std::ranges::min(names, {}, distance);
+  return is_near ? nearest : "";
+}
+
+std::string with_underscores(std::string_view name) {
+  std::string spelled{name};
+  std::ranges::replace(spelled, '-', '_');
+  return spelled;
 }
 
 }  // namespace
@@ -67,16 +86,25 @@ Json Meaning::translate(const Json& value) const {
          fmt::join(known, ", "));
 }
 
-Meaning meaning_of(Call call, std::string_view name) {
-  std::string spelled{name};
-  std::ranges::replace(spelled, '-', '_');
-  if (const Option* option = own_option(call, spelled)) return {option};
+std::optional<Meaning> find_meaning(Call call, std::string_view name) {
+  const std::string spelled = with_underscores(name);
+  if (const Option* option = own_option(call, spelled)) return Meaning{option};
   for (const Spelling& spelling : spelling_table()) {
     if (spelling.name != spelled || !applies_to(call, spelling)) continue;
-    return {spelling.kind == Spelling::Kind::renamed ? own_option(call, spelling.ours) : nullptr,
-            &spelling};
+    return Meaning{
+        spelling.kind == Spelling::Kind::renamed ? own_option(call, spelling.ours) : nullptr,
+        &spelling};
   }
-  refuse_name(call, name);
+  return {};
+}
+
+Meaning meaning_of(Call call, std::string_view name) {
+  constexpr size_t longest_name = 100;
+  if (const auto meaning = find_meaning(call, name)) return *meaning;
+  if (name.size() > longest_name) refuse("{} is too long for an option's name.", shown(name));
+  const std::string_view like = name_like(call, with_underscores(name));
+  refuse("longtune {} has no option --{}. {}", call.name(), name,
+         like.empty() ? "See --help." : fmt::format("Did you mean --{}?", like));
 }
 
 }  // namespace longtune

@@ -37,7 +37,9 @@ struct Meaning {
   Json translate(const Json& value) const;
 };
 
-// Takes `-` for `_`. Refuses a name that means nothing, with the nearest that does.
+// Takes `-` for `_`.
+std::optional<Meaning> find_meaning(Call call, std::string_view name);
+// The same, but refuses a name that means nothing, and offers a like one that has an effect.
 Meaning meaning_of(Call call, std::string_view name);
 
 }  // namespace longtune
