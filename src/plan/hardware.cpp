@@ -107,6 +107,8 @@ Hardware this_gpu(const Card& card, Traits traits, Crew crew) {
   gpu.name = card.name;
   gpu.traits = traits;
   gpu.device_bytes = std::min(card.free_bytes + context_bytes + library_bytes, card.total_bytes);
+  gpu.device_available_bytes = gpu.device_bytes;
+  gpu.host_available_bytes = gpu.host_bytes;
   return gpu;
 }
 
@@ -125,12 +127,14 @@ Hardware named_hardware(std::string_view name) {
     refuse("--hardware {} must have from 1 to {} devices.", name, grouped(most_devices));
   }
   const CardModel& model = card_named(rest);
+  const auto card_bytes = static_cast<int64_t>(model.gibibytes * gibibyte);
   const Hardware one{.name = std::string{model.name},
                      .traits = cuda_traits,
-                     .device_bytes = static_cast<int64_t>(model.gibibytes * gibibyte),
+                     .device_bytes = card_bytes,
                      .host_bytes = 64 * gibibyte,
                      .disk_bytes = int64_t{1} << 60,
                      .host_reserve_bytes = 4 * gibibyte,
+                     .device_available_bytes = card_bytes,
                      .host_is_assumed = true};
   return with_card(one, model, library_bytes).with({counts[0] * counts[1], counts[1]});
 }
@@ -142,6 +146,8 @@ Hardware common_to(const Team& team, Hardware own) {
   least(own.host_bytes);
   if (own.shared_bytes) least(*own.shared_bytes);
   least(own.disk_bytes);
+  least(own.device_available_bytes);
+  least(own.host_available_bytes);
   most(own.crew.devices_a_host);
   most(own.device_reserve_bytes);
   most(own.host_reserve_bytes);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <limits>
 #include <optional>
 #include <string>
 #include <vector>
@@ -46,6 +47,10 @@ struct Hardware {
   int64_t host_reserve_bytes = 0;  // a rank's interpreter and its libraries
   // Where the devices' memory is the host's: what all its arenas may take together.
   std::optional<int64_t> shared_bytes;
+
+  // What the machine can give whatever the budgets say, where that is known.
+  int64_t device_available_bytes = std::numeric_limits<int64_t>::max();
+  int64_t host_available_bytes = std::numeric_limits<int64_t>::max();
 
   // For `with`: what NCCL is allowed on a GPU, and whether the host grows with its devices.
   int64_t communicator_bytes = 0;

@@ -75,6 +75,20 @@ std::vector<std::string> reasons_for(const Candidate& chosen, const Search& sear
   return reasons;
 }
 
+// What the model sets against these axes, as the end of a sentence.
+std::string models_limits(Mesh chosen, const Architecture& model) {
+  const ModelConfig& config = model.config;
+  const int64_t most = model.most_shares();
+  const char* narrowest = most == config.key_heads      ? "key-value heads allow"
+                          : most == config.intermediate ? "MLP width allows"
+                                                        : "vocabulary allows";
+  std::string text =
+      fmt::format(", and this model's {} a tensor axis of at most {}", narrowest, most);
+  if (chosen.pipeline > config.layers())
+    text += fmt::format(", and its layers a pipeline of at most {}", config.layers());
+  return text;
+}
+
 // Refuses axes that no mesh has, with the nearest that one does.
 void check_mesh(Mesh chosen, int64_t devices, const Job& job) {
   if (!meshes_for(chosen, devices, job).empty()) return;
@@ -99,11 +113,9 @@ void check_mesh(Mesh chosen, int64_t devices, const Job& job) {
       nearest.push_back(text);
     }
   }
-  refuse(
-      "No mesh of {} has {}: its axes multiply to the devices, and this model's key-value "
-      "heads allow a tensor axis of at most {}. The nearest is {}.",
-      counted(devices, "device"), describe(chosen), job.model.most_shares(),
-      fmt::join(nearest, ", or "));
+  refuse("No mesh of {} has {}: its axes multiply to the devices{}. The nearest is {}.",
+         counted(devices, "device"), describe(chosen), models_limits(chosen, job.model),
+         fmt::join(nearest, ", or "));
 }
 
 void check_choice(const Request& request) {
@@ -125,6 +137,12 @@ void check_choice(const Request& request) {
 
 }  // namespace
 
+std::vector<std::string> Plan::all_advice() const {
+  std::vector<std::string> lines = advice;
+  lines.insert(lines.end(), larger_machine.begin(), larger_machine.end());
+  return lines;
+}
+
 Plan make_plan(const Request& request) {
   check_choice(request);
   const Search search{request};
@@ -135,8 +153,10 @@ Plan make_plan(const Request& request) {
             .longest_length = search.longest_length(),
             .hardware = request.hardware};
   if (!plan.fits) {
-    plan.chosen = closest_to_fitting(search);
-    plan.advice = remedies(request, plan.chosen.needs, plan.longest_length);
+    Remedies found = remedies(request, plan.longest_length);
+    plan.chosen = found.closest;
+    plan.advice = std::move(found.advice);
+    plan.larger_machine = std::move(found.larger_machine);
     return plan;
   }
   const Candidate best = *fastest(fitting, [](const Layout& /*any*/) { return true; });

@@ -14,9 +14,13 @@ struct Plan {
   int64_t longest_length = 0;
   Candidate chosen;  // the fastest that fits; if none does, the one that comes closest, untimed
   Hardware hardware;
-  std::vector<std::string> reasons;  // why no other layout
-  std::vector<std::string> advice;   // when nothing fits, what is short and what would help
-  std::string command;               // that trains so, where the caller knows one
+  std::vector<std::string> reasons;         // why no other layout
+  std::vector<std::string> advice;          // when nothing fits, what is short and what would help
+  std::string command;                      // that trains so, where the caller knows one
+  std::vector<std::string> larger_machine;  // the remedies that this one cannot follow
+
+  // For the user, who gets those last.
+  std::vector<std::string> all_advice() const;
 };
 
 // Refuses a choice that no layout of this job could have.

@@ -14,42 +14,93 @@ Request without_data_axis(Request request) {
   return request;
 }
 
-// The least size above `now` with which the job fits, to a percent, as an option would give it.
-// `resize(hardware, bytes)` puts a size in place.
+// One limit, raised just so far that the job fits.
+struct Raised {
+  Candidate candidate;  // which then fits, with its needs against the limits as they are
+  Limit limit;
+  int64_t bytes = 0;  // that the limit must have
+};
+
+// To a percent. `resize(hardware, bytes)` puts a size in place.
 template <typename Resize>
-std::optional<std::string> least_size(const Request& asked, int64_t now, Resize resize) {
+std::optional<Raised> raised(const Request& asked, Limit Needs::*limit, int64_t now,
+                             Resize resize) {
   Request request = without_data_axis(asked);
-  const auto fits = [&](int64_t mebibytes) {
-    resize(request.hardware, mebibytes << 20);
-    return Search{request}.any_fits();
+  const auto fitting = [&](int64_t bytes) {
+    resize(request.hardware, bytes);
+    return Search{request}.first_fitting();
   };
-  int64_t too_few = std::max<int64_t>(now >> 20, 0);
-  int64_t enough = int64_t{1} << 32;
-  if (too_few >= enough || !fits(enough)) return {};
+  int64_t too_few = std::max<int64_t>(now, 1);
+  int64_t enough = int64_t{1} << 52;
+  const std::optional<Layout> roomy = too_few < enough ? fitting(enough) : std::nullopt;
+  if (!roomy) return {};
+  Layout layout = *roomy;
   while (enough - too_few > std::max<int64_t>(enough / 100, 1)) {
     const int64_t middle =
         std::max<int64_t>(std::llround(std::sqrt(too_few) * std::sqrt(enough)), too_few + 1);
-    (fits(middle) ? enough : too_few) = middle;
+    const std::optional<Layout> found = fitting(middle);
+    (found ? enough : too_few) = middle;
+    layout = found.value_or(layout);
   }
-  if (enough < 16 << 10) return fmt::format("{}MiB", enough);
-  return fmt::format("{}GiB", divide_up(enough, 1 << 10));
+  const Needs needs = Search{asked}.needs_of(layout);
+  const Limit passed = needs.*limit;
+  return Raised{{layout, needs}, passed, fitting(passed.needed) ? passed.needed : enough};
 }
 
-std::optional<std::string> larger_budget(const Request& request, int64_t Hardware::*budget) {
-  return least_size(request, request.hardware.*budget,
-                    [&](Hardware& hardware, int64_t bytes) { hardware.*budget = bytes; });
+std::optional<Raised> larger_budget(const Request& request, Limit Needs::*limit,
+                                    int64_t Hardware::*budget) {
+  return raised(request, limit, request.hardware.*budget,
+                [&](Hardware& hardware, int64_t bytes) { hardware.*budget = bytes; });
 }
 
-// For a CPU whose budgets are all that is free.
-std::optional<std::string> more_free_memory(const Request& request) {
+// For a CPU. Only a budget that is all that is free grows with that.
+std::optional<Raised> more_free_memory(const Request& request) {
   const Hardware& now = request.hardware;
+  if (!now.shared_bytes) return {};
+  const int64_t free = *now.shared_bytes;
   const int64_t ranks = now.crew.devices_a_host;
-  if (!now.is_cpu() || now.device_bytes < *now.shared_bytes / ranks) return {};
-  return least_size(request, 0, [&](Hardware& hardware, int64_t more) {
-    hardware.shared_bytes = *now.shared_bytes + more;
-    hardware.device_bytes = now.device_bytes + more / ranks;
-    hardware.host_bytes = now.host_bytes + more;
+  return raised(request, &Needs::shared, free, [&](Hardware& hardware, int64_t bytes) {
+    hardware.shared_bytes = bytes;
+    if (now.device_bytes >= free / ranks) hardware.device_bytes = bytes / ranks;
+    if (now.host_bytes >= free) hardware.host_bytes = now.host_bytes + bytes - free;
   });
+}
+
+// As an option would give it, rounded up.
+std::string option_size(int64_t bytes) {
+  return bytes < 16 * gibibyte ? fmt::format("{}MiB", divide_up(bytes, mebibyte))
+                               : fmt::format("{}GiB", divide_up(bytes, gibibyte));
+}
+
+struct MoreMemory {
+  Raised raised;
+  std::string text;
+  bool is_available = false;
+};
+
+// Each may have another layout: what the device has no room for, the host must hold.
+std::vector<MoreMemory> more_memory(const Request& request) {
+  const Hardware& hardware = request.hardware;
+  std::vector<MoreMemory> all;
+  if (const auto one = more_free_memory(request))
+    all.push_back({*one, option_size(one->bytes - one->limit.allowed) + " more of free memory"});
+  if (const auto one = larger_budget(request, &Needs::disk, &Hardware::disk_bytes))
+    all.push_back({*one, option_size(one->bytes) + " free in --offload_dir"});
+  const auto add_budget = [&](const std::optional<Raised>& one, std::string_view option,
+                              std::string_view holder, int64_t available) {
+    if (!one) return;
+    all.push_back(
+        {*one, fmt::format("--{} {}", option, option_size(one->bytes)), one->bytes <= available});
+    if (!all.back().is_available) {
+      all.back().text +=
+          fmt::format(", but the {} has only {} available", holder, size_text(available));
+    }
+  };
+  add_budget(larger_budget(request, &Needs::host, &Hardware::host_bytes), "host_memory", "host",
+             hardware.host_available_bytes);
+  add_budget(larger_budget(request, &Needs::device, &Hardware::device_bytes), "device_memory",
+             "card", hardware.device_available_bytes);
+  return all;
 }
 
 std::optional<Crew> larger_crew(const Request& request) {
@@ -82,8 +133,8 @@ std::optional<std::string> farther_home(Request request) {
     std::string option = fmt::format("--offload {}", name_in(home_names, farthest));
     if (Search{request}.any_fits()) return option;
     if (farthest != Home::disk) continue;
-    if (const auto size = larger_budget(request, &Hardware::disk_bytes)) {
-      return fmt::format("{} and {} free in --offload_dir", option, *size);
+    if (const auto disk = larger_budget(request, &Needs::disk, &Hardware::disk_bytes)) {
+      return fmt::format("{} and {} free in --offload_dir", option, option_size(disk->bytes));
     }
   }
   return {};
@@ -97,9 +148,9 @@ std::vector<Limit> limits_passed(const Needs& needs) {
   return passed;
 }
 
-std::string what_is_short(const Needs& needs, int64_t length) {
+std::string what_is_short(const std::vector<Limit>& passed, int64_t length) {
   std::vector<std::string> parts;
-  for (const Limit& limit : limits_passed(needs)) {
+  for (const Limit& limit : passed) {
     parts.push_back(fmt::format("{} {}, which is {} more than the {} that may be used",
                                 size_text(limit.needed), limit.where, size_text(limit.excess()),
                                 size_text(limit.allowed)));
@@ -108,8 +159,7 @@ std::string what_is_short(const Needs& needs, int64_t length) {
                      fmt::join(parts, ", and "));
 }
 
-}  // namespace
-
+// Where no one limit is all that stands in the way.
 Candidate closest_to_fitting(const Search& search) {
   std::vector<Candidate> all;
   for (const Layout& layout : search.leanest_layouts()) {
@@ -122,29 +172,44 @@ Candidate closest_to_fitting(const Search& search) {
   return {closest, search.needs_of(closest)};
 }
 
-std::vector<std::string> remedies(const Request& request, const Needs& closest,
-                                  int64_t longest_length) {
-  std::vector<std::string> advice{what_is_short(closest, request.workload.length)};
-  const auto offer = [&](std::string_view before, const std::optional<std::string>& value,
-                         std::string_view after = "") {
-    if (value) advice.push_back(fmt::format("It fits with {}{}{}.", before, *value, after));
+// The shortfall is that of a remedy, so that the two figures agree.
+Remedies shortfall_of(const Request& request, const std::vector<MoreMemory>& memory) {
+  const int64_t length = request.workload.length;
+  if (memory.empty()) {
+    const Candidate closest = closest_to_fitting(Search{request});
+    return {closest, {what_is_short(limits_passed(closest.needs), length)}};
+  }
+  const Raised& least = std::ranges::min_element(memory, {}, [](const MoreMemory& one) {
+                          return std::pair{!one.is_available, one.raised.limit.excess()};
+                        })->raised;
+  return {least.candidate, {what_is_short({least.limit}, length)}};
+}
+
+}  // namespace
+
+Remedies remedies(const Request& request, int64_t longest_length) {
+  const std::vector<MoreMemory> memory = more_memory(request);
+  Remedies found = shortfall_of(request, memory);
+  const auto offer = [&](const std::string& change, bool is_available = true) {
+    (is_available ? found.advice : found.larger_machine)
+        .push_back(fmt::format("It fits with {}.", change));
   };
-  if (longest_length >= 2) offer("--max_length ", std::to_string(longest_length));
-  offer("--device_memory ", larger_budget(request, &Hardware::device_bytes));
-  offer("--host_memory ", larger_budget(request, &Hardware::host_bytes));
-  offer("", more_free_memory(request), " more of free memory");
-  offer("", larger_budget(request, &Hardware::disk_bytes), " free in --offload_dir");
-  if (const auto crew = larger_crew(request)) offer("", crew_text(*crew, request));
-  offer("", farther_home(request));
+  if (longest_length >= 2) offer(fmt::format("--max_length {}", longest_length));
+  if (const auto crew = larger_crew(request))
+    offer(crew_text(*crew, request), request.hardware.is_cpu());
+  for (const MoreMemory& one : memory) offer(one.text, one.is_available);
+  if (const auto home = farther_home(request)) offer(*home);
 
   const LayoutChoice open{.farthest = request.choice.farthest};
   if (Search{{request.job, request.workload, request.hardware, open}}.any_fits()) {
-    advice.emplace_back(request.choice.mesh == open.mesh
-                            ? "It fits without --layout."
-                            : "It fits without --layout, and with no axis of the mesh fixed.");
+    found.advice.emplace_back(
+        request.choice.mesh == open.mesh
+            ? "It fits without --layout."
+            : "It fits without --layout, and with no axis of the mesh fixed.");
   }
-  if (advice.size() == 1) advice.emplace_back("Even the shortest samples need more than that.");
-  return advice;
+  if (found.advice.size() == 1 && found.larger_machine.empty())
+    found.advice.emplace_back("Even the shortest samples do not fit.");
+  return found;
 }
 
 }  // namespace longtune

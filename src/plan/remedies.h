@@ -6,13 +6,14 @@
 
 namespace longtune {
 
-// For a job that does not fit.
+// For a job that does not fit: the smallest change of each kind with which it does. Each has been
+// rehearsed.
+struct Remedies {
+  Candidate closest;                        // to fitting
+  std::vector<std::string> advice;          // what that lacks, and then the options that help
+  std::vector<std::string> larger_machine;  // what takes more than this machine has
+};
 
-Candidate closest_to_fitting(const Search& search);
-
-// What is short and by how much, and then the smallest change of each kind with which the job fits.
-// Each has been rehearsed.
-std::vector<std::string> remedies(const Request& request, const Needs& closest,
-                                  int64_t longest_length);
+Remedies remedies(const Request& request, int64_t longest_length);
 
 }  // namespace longtune

@@ -100,6 +100,13 @@ std::string memory_text(const Plan& plan) {
                       plan.hardware.host_is_assumed ? " (assumed; see --host_memory)" : "",
                       size_text(needs.host.needed - memory.host.bytes()));
   if (plan.chosen.layout.homes != Homes{}) text += chart(memory.host, largest);
+  if (plan.hardware.is_cpu()) {
+    const int64_t ram = needs.host.needed + crew.devices_a_host * needs.device.needed;
+    text += fmt::format(
+        "  RAM in all: {}. On a CPU, --host_memory does not cover the device's part: "
+        "--device_memory does.\n",
+        size_text(ram));
+  }
   if (needs.disk.needed == 0) return text;
   return text + fmt::format("  Disk: {}, which must be free\n", size_text(needs.disk.needed)) +
          chart(memory.disk, largest);
@@ -123,7 +130,7 @@ Json plan_json(const Plan& plan, const Architecture& model) {
           {"disk", {{"bytes", needs.disk.needed}, {"parts", parts_json(memory.disk)}}},
           {"step_seconds", plan.chosen.seconds},
           {"reasons", plan.reasons},
-          {"advice", plan.advice},
+          {"advice", plan.all_advice()},
           {"command", plan.command}};
 }
 

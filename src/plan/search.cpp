@@ -135,9 +135,11 @@ std::vector<Candidate> Search::fitting() const {
   return found;
 }
 
-bool Search::any_fits() const {
-  return std::ranges::any_of(
-      kinds(), [&](const Layout& kind) { return made_to_fit(leanest(kind)).has_value(); });
+std::optional<Layout> Search::first_fitting() const {
+  for (const Layout& kind : kinds()) {
+    if (auto layout = made_to_fit(leanest(kind))) return layout;
+  }
+  return {};
 }
 
 // Each kind's memory only grows with length.

@@ -44,7 +44,8 @@ class Search {
 
   // Those worth comparing of the layouts that fit.
   std::vector<Candidate> fitting() const;
-  bool any_fits() const;
+  std::optional<Layout> first_fitting() const;
+  bool any_fits() const { return first_fitting().has_value(); }
   int64_t longest_length() const;
 
   // For each mesh, each choice of what is kept and each set of homes, the smallest layout.

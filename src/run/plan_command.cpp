@@ -33,6 +33,8 @@ Hardware with_budgets(Hardware hardware, const Options& options) {
   }
   hardware.device_bytes = device;
   hardware.host_bytes = host;
+  hardware.device_available_bytes = std::max(hardware.device_available_bytes, device);
+  hardware.host_available_bytes = std::max(hardware.host_available_bytes, host);
   hardware.host_is_assumed = hardware.host_is_assumed && !options.has("host_memory");
   return hardware;
 }
@@ -76,7 +78,7 @@ Json with_generation(Plan& steps, const Options& options, Front& front) {
   const Plan answers =
       Planning{stage, source, answer_demand(stage, source, nullptr), steps.hardware}.plan();
   front.say(plan_text(answers, source.model()));
-  if (steps.fits && !answers.fits) steps.advice = answers.advice;
+  if (steps.fits && !answers.fits) steps.advice = answers.all_advice();
   steps.fits = steps.fits && answers.fits;
   return plan_json(answers, source.model());
 }

@@ -1,6 +1,7 @@
 """Plans for machines that are not here, and what they say when nothing fits."""
 
 import json
+import math
 import re
 import shlex
 import subprocess
@@ -147,10 +148,64 @@ def test_more_devices_are_offered_with_what_else_they_need(plan):
     assert "It fits with 3 such devices, and no axis of the mesh fixed." in advice
 
 
-def test_the_shortfall_is_that_of_the_remedy(plan):
-    advice = "\n".join(plan("Llama-3.1-8B", "RTX4090", 4096)["advice"])
-    needed = float(re.search(r"need ([\d.]+) GiB on the host", advice)[1])
-    assert int(re.search(r"--host_memory (\d+)GiB", advice)[1]) == pytest.approx(needed, rel=0.1)
+@pytest.mark.parametrize(
+    ("name", "hardware", "length", "options", "place"),
+    [
+        ("Llama-3.1-8B", "RTX4090", 4096, {}, "host"),
+        ("Llama-2-7B", "2xA40", 2048, host(32), "host"),
+        ("Qwen1.5-14B", "2xA40", 8192, {}, "host"),
+        ("Llama-2-7B", "2xA40", 2048, host(16) | {"device_memory": "40GiB"}, "host"),
+        ("Llama-2-7B", "H200", 2048, NONE | {"device_memory": "80GiB"}, "device"),
+        ("Llama-3.1-8B", "A40", 200_000, LORA | NONE, "device"),
+    ],
+)
+def test_the_shortfall_is_that_of_a_remedy(plan, name, hardware, length, options, place):
+    made = plan(name, hardware, length, **options)
+    needed = made[place]["arena_bytes"] + made[place]["reserve_bytes"]
+    said = re.search(rf"need ([\d.]+) GiB on \w+ {place}", made["advice"][0])[1]
+    assert float(said) == pytest.approx(needed / 2**30, abs=0.5)
+    size = f"{math.ceil(needed / 2**30)}GiB"
+    assert f"--{place}_memory {size}" in " ".join(made["advice"])
+    assert plan(name, hardware, length, **options | {f"{place}_memory": size})["fits"]
+
+
+def test_what_takes_a_larger_machine_comes_last(plan):
+    advice = plan("Llama-2-7B", "2xA40", 2048, **host(32))["advice"]
+    assert advice[-3:-1] == ["It fits with --use_peft.", "It fits with 3 such devices."]
+    assert re.search(r"--device_memory \d+GiB, but the card has only 44.35 GiB", advice[-1])
+
+
+def test_a_budget_that_the_card_has_is_an_ordinary_remedy(plan):
+    advice = plan("Llama-3.1-8B", "A40", **LORA | NONE, device_memory="10GiB")["advice"]
+    assert re.fullmatch(r"It fits with --device_memory \d+GiB\.", advice[1])
+
+
+@pytest.mark.parametrize(
+    ("narrow", "limit"),
+    [
+        ({"num_key_value_heads": 1}, "key-value heads allow"),
+        ({"intermediate_size": 1}, "MLP width allows"),
+    ],
+)
+def test_the_true_limit_of_the_tensor_axis_is_named(tmp_path, narrow, limit):
+    (config := tmp_path / "config.json").write_text(
+        json.dumps(shapes.SHAPES["Llama-2-7B"] | narrow)
+    )
+    with pytest.raises(longtune.InputError, match=f"{limit} a tensor axis of at most 1"):
+        longtune.plan(model_name_or_path=config, max_length=8, hardware="2xA40", tensor_parallel=2)
+
+
+def test_too_long_a_pipeline_is_blamed_on_the_layers(plan):
+    with pytest.raises(longtune.InputError, match="layers a pipeline of at most 16"):
+        plan("Llama-3.2-1B", "4x8xA40", command="chat", pipeline_parallel=32)
+
+
+def test_a_cpus_plan_says_what_the_hosts_budget_leaves_out(command, tmp_path):
+    config = shapes.write_config(tmp_path, "SmolLM2-135M")
+    words = ["plan", "sft", "--model_name_or_path", config, "--max_length=99"]
+    line = "--host_memory does not cover the device's part"
+    assert line in command(*words).out
+    assert line not in command(*words, "--hardware=A40").out
 
 
 def test_the_estimate_grows_with_the_batch(plan):
