@@ -67,7 +67,9 @@ Reading read_activation(const Case& failure, Activation tensor, std::optional<Si
       found = solve_for_any_model(tensor, *memory.request, stated);
     }
   }
-  Reading reading{at_its_site ? likely : strength::none};
+  // CUDA reports its own errors late, so their tracebacks may end anywhere.
+  const int by_site = failure.event.symptom == Symptom::allocator_full ? likely : possible;
+  Reading reading{at_its_site ? by_site : strength::none};
   if (found) {
     reading = {strength_of(failure, tensor, found->match, at_its_site), {found->arithmetic + "."}};
     if (stated.batch) reading.length = found->length;

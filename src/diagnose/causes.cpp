@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 #include <variant>
 
 namespace longtune::logs {
@@ -110,6 +111,13 @@ std::vector<Rule> machine_rules() {
       "Look for an exclusive mode and for who holds the card: nvidia-smi -q -d COMPUTE,PIDS"}},
     {"nccl_p2p", "NCCL tried peer-to-peer between cards that lack it", read_nccl_p2p, "No. One card alone would avoid it.",
      {"Run with NCCL_P2P_DISABLE=1 NCCL_IB_DISABLE=1.", "If it still fails, NCCL_DEBUG=INFO shows which link."}},
+    {"shared_memory", "/dev/shm, through which processes exchange data, is too small", read_shared_memory,
+     "No. Each further rank takes more of it.",
+     {"Start the container with --shm-size 16g or --ipc host. On Kubernetes, mount an emptyDir with medium: Memory at /dev/shm.",
+      "Failing that, run with --dataloader_num_workers 0 and NCCL_SHM_DISABLE=1, which is slower. To confirm the cause: df -h /dev/shm"}},
+    {"rank_timeout", "a rank did not arrive in time, and the others gave up waiting", read_rank_timeout, "No.",
+     {"If it was preparing the data, do that once in a single process so that it is cached, or raise --ddp_timeout.",
+      "Otherwise read that rank's own log: it may have failed, hung, or not reached the first host's address."}},
     {"host_ram", "the host ran out of memory, and not the card", read_host_ram,
      "Not on this host, where each rank takes more of it, unless they let you stop offloading.",
      {spare_the_host, "Give the job or its container more memory. To confirm the cause: dmesg -T | grep -i 'killed process'"}},
@@ -145,7 +153,7 @@ std::vector<Explanation> explanations_of(const Case& failure) {
 
 Explanation unexplained(std::string evidence, std::string fix) {
   return {"unknown",
-          "the log does not show why the run failed",
+          "longtune cannot tell why the run failed",
           {strength::none, {std::move(evidence)}},
           "There is no telling.",
           {std::move(fix)}};
@@ -156,10 +164,6 @@ Explanation unexplained(const Case& failure) {
   const std::string says = fmt::format("The log says \"{}\"", event.phrase);
   if (event.symptom == Symptom::cancelled)
     return unexplained(says + ": the scheduler ended the job.", "Ask for more time, and resume.");
-  if (event.symptom == Symptom::collective_hung) {
-    return unexplained(says + ": this rank waited for another, which had failed or fallen behind.",
-                       "Explain the log of the rank that stopped first.");
-  }
   const std::string fix =
       failure.shape
           ? "Give the whole log with its traceback, and --per_device_train_batch_size and "
@@ -180,26 +184,45 @@ Diagnosis diagnosis_of(const Case& failure) {
   const bool is_known = !all.empty() && all.front().reading.strength >= strength::possible;
   if (!is_known) all.insert(all.begin(), unexplained(failure));
   Diagnosis diagnosis{all.front(), {}, failure.event.memory};
+  if (failure.event.memory.had_room()) {
+    Reading& reading = diagnosis.first.reading;
+    reading.strength = std::min(reading.strength, strength::possible);
+    reading.evidence.emplace_back(
+        "More was free than was asked for: look for another limit, such as "
+        "set_per_process_memory_fraction, a virtual GPU or WSL.");
+  }
   // A size that was merely solved is no rival to a cause that is known.
   if (all.size() > 1 && (!is_known || all[1].reading.strength >= strength::lead + 10))
     diagnosis.second = all[1];
   return diagnosis;
 }
 
-// When one rank fails, the others hang, lose their links and are killed. The lower is the earlier.
-int place_in_the_chain(Symptom symptom) {
-  switch (symptom) {
-    case Symptom::cancelled:
-      return 1;
-    case Symptom::killed:
-      return 2;
-    case Symptom::peer_transport:
-    case Symptom::first_collective_hung:
-    case Symptom::collective_hung:
-      return 3;
-    default:
-      return 0;
+Explanation unexplained(const OtherError& other) {
+  if (other.kind > OtherError::Kind::last_line) {
+    return unexplained(
+        fmt::format("The log has an error that longtune does not know: \"{}\"", other.quote),
+        "Start from that error and the lines before it. With several ranks, read the log of the "
+        "one that failed first.");
   }
+  return unexplained(
+      other.quote.empty()
+          ? "The log is empty."
+          : fmt::format("longtune recognizes no error in it. It ends with \"{}\"", other.quote),
+      "Give the whole log, with standard error (2>&1). longtune doctor checks the machine.");
+}
+
+// An exception that comes after all known errors casts doubt on them. Hangs and kills may well be
+// its effects.
+void weigh_against(Diagnosis& diagnosis, const OtherError& other, bool may_be_an_effect) {
+  Reading& reading = diagnosis.first.reading;
+  reading.strength = std::min(reading.strength, strength::likely - 1);
+  if (other.may_be_the_cause() && may_be_an_effect) {
+    const Explanation known = std::exchange(diagnosis.first, unexplained(other));
+    if (known.reading.strength > strength::none) diagnosis.second = known;
+    return;
+  }
+  reading.evidence.push_back(
+      fmt::format("The log also has an error that longtune does not know: \"{}\"", other.quote));
 }
 
 }  // namespace
@@ -212,9 +235,7 @@ std::string_view Explanation::confidence() const {
 }
 
 Diagnosis diagnose(const Log& log, const std::optional<ModelShape>& shape) {
-  Diagnosis best{unexplained(
-      "It has no error about memory, a card or NCCL, and no sign of a kill.",
-      "Give the whole log, with standard error (2>&1). longtune doctor checks the machine.")};
+  Diagnosis best{unexplained(log.other)};
   std::optional<std::tuple<int, int, bool>> best_merit;
   for (const Event& event : log.events) {
     Diagnosis diagnosis = diagnosis_of({event, log.settings, shape});
@@ -224,6 +245,9 @@ Diagnosis diagnose(const Log& log, const std::optional<ModelShape>& shape) {
     best_merit = merit;
     best = std::move(diagnosis);
   }
+  if (best_merit && log.other.kind == OtherError::Kind::exception)
+    weigh_against(best, log.other,
+                  -std::get<0>(*best_merit) > place_in_the_chain(Symptom::cancelled));
   return best;
 }
 

@@ -10,8 +10,6 @@
 namespace longtune::logs {
 namespace {
 
-constexpr size_t nowhere = std::string_view::npos;
-
 struct Phrase {
   Symptom symptom;
   std::string_view words;
@@ -31,13 +29,37 @@ constexpr std::array phrase_table{
     Phrase{Symptom::no_such_device, "Invalid device id"},
     Phrase{Symptom::no_such_device, "device >= 0 && device < num_gpus"},
     Phrase{Symptom::shared_device, "Duplicate GPU detected"},
-    Phrase{Symptom::busy_device, "busy or unavailable"},
+    Phrase{Symptom::busy_device, "are busy or unavailable"},
     Phrase{Symptom::no_peer_access, "peer access is not supported"},
     Phrase{Symptom::no_peer_access, "support faster communication broadband via P2P"},
     Phrase{Symptom::no_peer_access, "peer mapping resources exhausted"},
     Phrase{Symptom::peer_transport, "transport/p2p.cc"},
     Phrase{Symptom::first_collective_hung, "timeout: WorkNCCL(SeqNum=1,"},
     Phrase{Symptom::collective_hung, "collective operation timeout"},
+    Phrase{Symptom::collective_hung, "Timeout at NCCL work"},
+    Phrase{Symptom::collective_hung, "milliseconds before timing out"},
+    Phrase{Symptom::collective_hung, "ms for recv operation to complete"},
+    Phrase{Symptom::collective_hung, "ms for send operation to complete"},
+    Phrase{Symptom::collective_hung, "failed to pass monitoredBarrier"},
+    Phrase{Symptom::collective_hung, "The client socket has timed out"},
+    Phrase{Symptom::rank_missing, "error: Socket Timeout"},
+    Phrase{Symptom::rank_missing, "error: wait timeout after"},
+    Phrase{Symptom::rank_missing, "Timed out initializing process group"},
+    Phrase{Symptom::rank_missing, "seconds waiting for clients"},
+    Phrase{Symptom::rank_missing, "seconds waiting for workers"},
+    Phrase{Symptom::rank_missing, "RendezvousTimeoutError"},
+    Phrase{Symptom::shared_memory_full, "Error while creating shared memory segment"},
+    Phrase{Symptom::shared_memory_full, "NCCL WARN Call to posix_fallocate failed"},
+    Phrase{Symptom::shared_memory_full, "failed to extend /dev/shm"},
+    Phrase{Symptom::shared_memory_full, "insufficient shared memory (shm)"},
+    Phrase{Symptom::shared_memory_full, "workers are out of shared memory"},
+    Phrase{Symptom::shared_memory_full, "unable to write to file </torch_"},
+    Phrase{Symptom::shared_memory_full, "unable to allocate shared memory"},
+    Phrase{Symptom::bus_error, "killed by signal: Bus error"},
+    Phrase{Symptom::bus_error, "Bus error (core dumped)"},
+    Phrase{Symptom::bus_error, "Signal 7 (SIGBUS)"},
+    Phrase{Symptom::bus_error, "exitcode: -7"},
+    Phrase{Symptom::bus_error, "return code = -7"},
     Phrase{Symptom::host_full, "DefaultCPUAllocator: can't allocate memory"},
     Phrase{Symptom::host_full, "DefaultCPUAllocator: not enough memory"},
     Phrase{Symptom::host_full, "Cannot allocate memory (12)"},
@@ -62,15 +84,11 @@ constexpr std::array phrase_table{
     Phrase{Symptom::cancelled, "DUE TO PREEMPTION"},
 };
 
-// The parts of a long log that name the job are worth keeping too.
-constexpr std::array<std::string_view, 4> setting_phrases{"model_name", "nproc_per_node",
-                                                          "train_batch_size", "max_seq_len"};
+constexpr std::string_view traceback_heading = "Traceback (most recent call last)";
 
-std::string_view take_line(std::string_view& text) {
-  const std::string_view line = text.substr(0, text.find('\n'));
-  text.remove_prefix(std::min(line.size() + 1, text.size()));
-  return line;
-}
+// The parts of a long log that name the job, or an error that is not above, are worth keeping too.
+constexpr std::array<std::string_view, 5> other_phrases{
+    "model_name", "nproc_per_node", "train_batch_size", "max_seq_len", traceback_heading};
 
 // Takes `[rank3]:`, `[default3]:` or Slurm's `3: ` off the start of a line.
 std::optional<uint16_t> take_rank(std::string_view& line) {
@@ -119,7 +137,7 @@ Event event_at(const Phrase& phrase, std::string_view letters, size_t at) {
   constexpr size_t longest_message = 1500;
   const size_t reach = std::min(at, longest_traceback);
   const std::string_view before = letters.substr(at - reach, reach);
-  const size_t heading = before.rfind("mostrecentcalllast");
+  const size_t heading = before.rfind(squeezed(traceback_heading));
   const size_t start = heading != nowhere ? heading : reach - std::min(reach, without_heading);
   Event event{phrase.symptom, phrase.words, read_traceback(before.substr(start))};
   if (phrase.symptom != Symptom::allocator_full) return event;
@@ -155,9 +173,25 @@ bool shell_says_killed(std::string_view text) {
 struct Failures {
   std::vector<Event> events;
   int64_t ranks_seen = 1;
+  OtherError other;
+
+  bool is_empty() const { return events.empty() && other.kind < OtherError::Kind::exception; }
 };
 
-Failures failures_of(std::string_view run) {
+// A kill that follows a timeout is the launcher's clearing up.
+void drop_late_kills(std::vector<Event>& events, std::string_view run) {
+  const std::string letters = squeezed(run);
+  size_t timeout = nowhere;
+  for (const Event& event : events) {
+    if (event.symptom == Symptom::collective_hung || event.symptom == Symptom::rank_missing)
+      timeout = std::min(timeout, letters.find(squeezed(event.phrase)));
+  }
+  std::erase_if(events, [&](const Event& event) {
+    return event.symptom == Symptom::killed && letters.find(squeezed(event.phrase)) > timeout;
+  });
+}
+
+Failures known_failures_of(std::string_view run) {
   constexpr int most_of_a_phrase = 8;
   constexpr size_t most_events = 64;
   Failures found;
@@ -180,6 +214,25 @@ Failures failures_of(std::string_view run) {
   if (has_line(run, "MemoryError")) found.events.push_back({Symptom::host_full, "MemoryError"});
   for (const Event& event : found.events)
     found.ranks_seen = std::max<int64_t>(found.ranks_seen, event.memory.gpu.value_or(0) + 1);
+  drop_late_kills(found.events, run);
+  return found;
+}
+
+Failures failures_of(std::string_view run) {
+  OtherError other = find_other_error(run, [](std::string_view letters) {
+    return std::ranges::any_of(phrase_table, [&](const Phrase& phrase) {
+      return contains(letters, squeezed(phrase.words));
+    });
+  });
+  const auto is_a_root = [](const Event& event) { return place_in_the_chain(event.symptom) == 0; };
+  // It may only wrap a known error, or be the first of its lines.
+  if (other.kind == OtherError::Kind::exception &&
+      std::ranges::any_of(known_failures_of(run.substr(other.at)).events, is_a_root)) {
+    other.kind = OtherError::Kind::fault;
+  }
+  // What training outlived did not end the run.
+  Failures found = known_failures_of(other.may_be_the_cause() ? run.substr(other.last_step) : run);
+  found.other = std::move(other);
   return found;
 }
 
@@ -211,8 +264,25 @@ std::vector<std::string_view> runs_of(std::string_view text) {
 
 }  // namespace
 
+int place_in_the_chain(Symptom symptom) {
+  switch (symptom) {
+    case Symptom::cancelled:
+      return 1;
+    case Symptom::bus_error:
+    case Symptom::killed:
+      return 2;
+    case Symptom::peer_transport:
+    case Symptom::first_collective_hung:
+    case Symptom::collective_hung:
+    case Symptom::rank_missing:
+      return 3;
+    default:
+      return 0;
+  }
+}
+
 Log read_log(const Source& source) {
-  std::vector<std::string_view> phrases{setting_phrases.begin(), setting_phrases.end()};
+  std::vector<std::string_view> phrases{other_phrases.begin(), other_phrases.end()};
   for (const Phrase& phrase : phrase_table) phrases.push_back(phrase.words);
   const std::string text = excerpt_of(source, phrases);
 
@@ -221,17 +291,18 @@ Log read_log(const Source& source) {
   std::string_view settings = text;
   for (const std::string_view run : runs_of(text)) {
     Failures found = failures_of(run);
-    if (found.events.empty()) continue;
-    if (!last.events.empty()) {
+    if (found.is_empty()) continue;
+    if (!last.is_empty()) {
       settings = {run.end(), settings.end()};
       break;
     }
     last = std::move(found);
     settings = {settings.begin(), run.end()};
   }
-  Log log{read_settings(settings), std::move(last.events)};
-  log.settings.devices_are_a_minimum = !log.settings.devices;
-  if (!log.settings.devices) log.settings.devices = last.ranks_seen;
+  if (last.is_empty()) last = failures_of(text);
+  Log log{read_settings(settings), std::move(last.events), std::move(last.other)};
+  if (log.settings.devices_are_a_minimum)
+    log.settings.devices = std::max(log.settings.devices.value_or(1), last.ranks_seen);
   return log;
 }
 

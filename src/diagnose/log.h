@@ -3,6 +3,7 @@
 #include "diagnose/log_excerpt.h"
 #include "diagnose/log_settings.h"
 #include "diagnose/memory_message.h"
+#include "diagnose/other_error.h"
 #include "diagnose/traceback.h"
 
 namespace longtune::logs {
@@ -18,10 +19,17 @@ enum class Symptom {
   peer_transport,
   first_collective_hung,
   collective_hung,
+  rank_missing,  // when the ranks first meet
+  shared_memory_full,
+  bus_error,
   host_full,
   killed,
   cancelled
 };
+
+// When one rank fails, the others hang, lose their links and are killed. The lower is the earlier,
+// and 0 follows from no other error.
+int place_in_the_chain(Symptom symptom);
 
 struct Event {
   Symptom symptom;
@@ -34,6 +42,7 @@ struct Event {
 struct Log {
   Settings settings;
   std::vector<Event> events;  // the last few of each symptom, rank by rank
+  OtherError other;
 };
 
 // Takes any bytes, and any number of them.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <span>
 #include <string>
@@ -20,8 +21,20 @@ std::string excerpt_of(const Source& source, const std::vector<std::string_view>
 // word, so this is the form in which text is searched.
 std::string squeezed(std::string_view text);
 
+inline constexpr size_t nowhere = std::string_view::npos;
+
+inline std::string_view take_line(std::string_view& text) {
+  const std::string_view line = text.substr(0, text.find('\n'));
+  text.remove_prefix(std::min(line.size() + 1, text.size()));
+  return line;
+}
+
 inline bool contains(std::string_view text, std::string_view part) {
   return text.find(part) != std::string_view::npos;
+}
+
+inline bool contains_any(std::string_view text, std::initializer_list<std::string_view> parts) {
+  return std::ranges::any_of(parts, [&](std::string_view part) { return contains(text, part); });
 }
 
 inline bool is_digit(char letter) { return letter >= '0' && letter <= '9'; }

@@ -30,7 +30,13 @@ std::string_view value_in(std::string_view text) {
   const bool is_quoted =
       mark != std::string_view::npos && mark > 0 && contains("'\"", text.substr(mark, 1));
   const std::string ends = is_quoted ? std::string{text[mark], '\n'} : " \n,'\")]}";
-  return text.substr(start, text.find_first_of(ends, start) - start);
+  size_t end = text.find_first_of(ends, start);
+  // A list of numbers is one value.
+  while (end < text.size() - 1 && text[end] == ',' && is_digit(text[end - 1]) &&
+         is_digit(text[end + 1])) {
+    end = text.find_first_of(ends, end + 1);
+  }
+  return text.substr(start, end - start);
 }
 
 // Every `--name value`, `name=value` and `name: value` of a text. The last of a name counts.
@@ -42,6 +48,7 @@ class Assignments {
           static_cast<size_t>(std::ranges::find_if_not(text, is_of_a_name) - text.begin());
       std::string name{text.substr(0, size)};
       text.remove_prefix(std::max<size_t>(size, 1));
+      if (name == "-np") name = "--np";  // mpirun's
       const bool is_option = name.starts_with("--");
       const std::string_view next = text.substr(0, 2);
       if (name.size() < 3 || !(is_option || contains(next, "=") || contains(next, ":"))) continue;
@@ -112,17 +119,40 @@ std::string mentioned_model(std::string_view text) {
   return "";
 }
 
+// From ids such as `0,1,3` or `localhost:0,1,3`.
+std::optional<int64_t> cards_listed(std::string_view ids) {
+  if (ids.empty() || !is_digit(ids.back())) return {};
+  return std::ranges::count(ids, ',') + std::ranges::count(ids, '@') + 1;
+}
+
 std::optional<int64_t> devices_of(const Assignments& given) {
   constexpr int64_t most = most_devices;
-  if (const auto a_host = given.count({"--nproc_per_node", "--num_gpus", "NPROC_PER_NODE"}, most))
-    return std::min(*a_host * given.count({"--nnodes", "--num_nodes"}, most).value_or(1), most);
-  return given.count({"num_processes", "dist_world_size", "world_size", "WORLD_SIZE"}, most);
+  const int64_t hosts = given.count({"--nnodes", "--num_nodes", "--nodes"}, most).value_or(1);
+  if (const auto a_host =
+          given.count({"--nproc_per_node", "--num_gpus", "--devices", "--num_devices",
+                       "--gpus_per_node", "--nproc", "NPROC_PER_NODE"},
+                      most)) {
+    return std::min(*a_host * hosts, most);
+  }
+  if (const auto all = given.count({"num_processes", "dist_world_size", "world_size", "WORLD_SIZE",
+                                    "--np", "--gpus", "--n_gpus", "--ngpus"},
+                                   most)) {
+    return all;
+  }
+  return cards_listed(given.text({"--include", "--gpu_ids", "--devices", "--gpus"}));
+}
+
+// A data set's bar is the last and unfinished, or ranks wait for the first to prepare it.
+bool prepares_data(std::string_view letters) {
+  constexpr size_t longest_bar = 200;
+  if (contains(letters, "main_process_first")) return true;
+  const size_t bar = letters.rfind("%|");
+  if (bar == std::string_view::npos || letters.substr(0, bar).ends_with("100")) return false;
+  return contains_any(letters.substr(bar, longest_bar), {"examples/s", "ba/s", "s/ba", "ex/s"});
 }
 
 void read_method(Settings& settings, const Assignments& given, std::string_view letters) {
-  const auto mentions = [&](Names words) {
-    return std::ranges::any_of(words, [&](std::string_view one) { return contains(letters, one); });
-  };
+  const auto mentions = [&](Names words) { return contains_any(letters, words); };
   settings.quantized = given.is_on({"load_in_4bit", "load_in_8bit", "--quantization",
                                     "quantization_bit", "--use_qlora", "--q_lora"}) ||
                        mentions({"bitsandbytes/nn/", "bitsandbytes/autograd/", "lora/bnb.py"});
@@ -168,7 +198,11 @@ Settings read_settings(std::string_view text) {
                                  "--max_length", "--seq_length", "--seq_len", "--max_len"},
                                 longest, &settings.length_option);
   settings.devices = devices_of(given);
-  read_method(settings, given, squeezed(text));
+  settings.devices_are_a_minimum = !settings.devices;
+  if (!settings.devices) settings.devices = cards_listed(given.text({"CUDA_VISIBLE_DEVICES"}));
+  const std::string letters = squeezed(text);
+  settings.prepares_data = prepares_data(letters);
+  read_method(settings, given, letters);
   return settings;
 }
 

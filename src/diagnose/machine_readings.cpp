@@ -36,7 +36,7 @@ Reading read_other_process(const Case& failure) {
              "The error is CUDA's own and names no size, as when a context finds no room."}};
   }
   const double others = memory.held_by_others().value_or(0);
-  if (!memory.request || others < gib) return {};
+  if (!memory.request || others < gib || memory.had_room()) return {};
   const double share = others / *memory.capacity;
   const bool would_have_fitted = *memory.free + others >= memory.request->bytes;
   int weight = share >= 0.3 ? certain + 6 : share >= 0.2 ? likely + 16 : possible + 10;
@@ -81,6 +81,28 @@ Reading read_nccl_p2p(const Case& failure) {
               "NCCL failed while it connected two cards directly"),
        quoted(failure, Symptom::first_collective_hung, possible + 5,
               "the very first exchange never ended, as when peer-to-peer is offered but broken")});
+}
+
+Reading read_shared_memory(const Case& failure) {
+  return strongest(
+      {quoted(failure, Symptom::shared_memory_full, likely + 15,
+              "a process got no room in /dev/shm, which has 64 MB in Docker by default"),
+       quoted(failure, Symptom::bus_error, possible + 10,
+              "that is SIGBUS, which a write to a full /dev/shm brings, but so does "
+              "a mapped file that was cut short")});
+}
+
+Reading read_rank_timeout(const Case& failure) {
+  constexpr std::string_view waited = "this rank waited for another, which was slow or had failed";
+  Reading reading = strongest({quoted(failure, Symptom::rank_missing, likely,
+                                      "the ranks were to meet, and one did not come"),
+                               quoted(failure, Symptom::collective_hung, possible, waited),
+                               quoted(failure, Symptom::first_collective_hung, possible, waited)});
+  if (reading.strength > strength::none && failure.settings.prepares_data) {
+    reading.strength = likely + 15;
+    reading.evidence.emplace_back("A rank was still preparing the data.");
+  }
+  return reading;
 }
 
 Reading read_host_ram(const Case& failure) {

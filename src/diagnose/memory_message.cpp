@@ -75,18 +75,20 @@ bool Printed::exceeds(double tensor_bytes) const {
 std::optional<double> MemoryMessage::held_by_others() const {
   constexpr double context_bytes = 1.25 * gib;  // with the libraries' and NCCL's own buffers
   if (!capacity || !free) return {};
-  std::optional<double> own = own_process;
-  if (!own && reserved) {
+  // A process holds at least what PyTorch has taken, whatever the driver says of it.
+  const double least = std::max(reserved.value_or(allocated.value_or(0)) * 0.99, mib);
+  double own = own_process.value_or(0);
+  if (own < least && reserved) {
     // Ours is the listed process that is little more than what PyTorch reserved.
-    for (const double listed : processes) {
-      if (listed < *reserved * 0.99 || listed > *reserved + 4 * context_bytes) continue;
-      own = std::min(own.value_or(listed), listed);
-    }
-    if (!own) own = *reserved + context_bytes;
+    std::vector<double> likely_ours = processes;
+    std::erase_if(likely_ours, [&](double listed) {
+      return listed < least || listed > *reserved + 4 * context_bytes;
+    });
+    own = likely_ours.empty() ? *reserved + context_bytes : std::ranges::min(likely_ours);
   }
-  if (!own && !processes.empty()) own = std::ranges::max(processes);
-  if (!own) return {};
-  return std::max(*capacity - *free - *own, 0.);
+  if (own < least && !processes.empty()) own = std::ranges::max(processes);
+  if (own < least) return {};
+  return std::max(*capacity - *free - own, 0.);
 }
 
 MemoryMessage read_memory_message(std::string_view text) {

@@ -34,6 +34,8 @@ struct MemoryMessage {
   std::optional<double> own_process;  // with what is reserved
   std::vector<double> processes;      // those listed by id, which in a container include our own
 
+  // Far more was free than was asked for, so another limit refused the request.
+  bool had_room() const { return request && free > request->bytes + gib; }
   // What other processes hold, where the figures tell.
   std::optional<double> held_by_others() const;
 };

@@ -58,6 +58,8 @@ Reading read_fragmentation(const Case& failure);
 Reading read_bad_ordinal(const Case& failure);
 Reading read_device_busy(const Case& failure);
 Reading read_nccl_p2p(const Case& failure);
+Reading read_shared_memory(const Case& failure);
+Reading read_rank_timeout(const Case& failure);
 Reading read_host_ram(const Case& failure);
 
 // A request so small that the card must have been full before it.

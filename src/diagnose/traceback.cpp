@@ -40,7 +40,7 @@ const std::vector<Clues>& clue_table() {
     {Site::layer, {"decoder_layer(", "self.model(", "self.transformer(", "self_attn(", "self.attn(",
                    "attention_interface(", "layernorm(", "self.norm(", "q_proj(", "k_proj(", "v_proj(",
                    "o_proj(", "embed_tokens(", "rotary", "repeat_kv", "flash_attn", "in layer_norm", "conv2d"}},
-    {Site::mask, {"_update_causal_mask", "_make_causal_mask", "create_causal_mask", "causal_mask =",
+    {Site::mask, {"_causal_mask", "causal_mask =", "window_mask", "torch.tril(", "torch.triu(",
                   "_prepare_4d", "_expand_mask", "expanded_attn_mask", "_prepare_decoder_attention_mask",
                   "masking_utils.py", "modeling_attn_mask_utils.py"}},
     {Site::scores, {"attn_weights", "attention_scores", "attn_scores", "attention_probs", "matmul(query",

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 import shlex
 import subprocess
 import sys
@@ -74,6 +75,15 @@ def logits(tokens=12000):
 
 def ranked(text, rank):
     return "".join(f"[rank{rank}]: {line}\n" for line in text.splitlines())
+
+
+def tokenizing(percent):
+    return f"Map: {percent:3}%|###   | {percent}00/10000 [30:00<09:00, 3.39 examples/s]\n"
+
+
+WATCHDOG = "Watchdog caught collective operation timeout: WorkNCCL(SeqNum={}, OpType=ALLREDUCE)\n"
+LAUNCHER = traceback("    raise ChildFailedError(\nerrors.ChildFailedError:\n  error_file: <N/A>")
+STEP = "{'loss': 1.25, 'epoch': 0.1}\n"
 
 
 @pytest.fixture(autouse=True)
@@ -158,7 +168,24 @@ def test_a_small_request_blames_states_that_cannot_fit(explain):
         ("device_busy", "CUDA error: all CUDA-capable devices are busy or unavailable"),
         ("nccl_p2p", "NCCL WARN Cuda failure 'peer access is not supported between these two'"),
         ("nccl_p2p", "Watchdog caught collective operation timeout: WorkNCCL(SeqNum=1, OpType="),
-        ("unknown", "Watchdog caught collective operation timeout: WorkNCCL(SeqNum=150, OpType="),
+        ("rank_timeout", WATCHDOG.format(150)),
+        ("rank_timeout", tokenizing(61) + WATCHDOG.format(1)),
+        ("nccl_p2p", tokenizing(100) + WATCHDOG.format(1)),
+        ("rank_timeout", tokenizing(61) + traceback("RuntimeError: Socket Timeout")),
+        ("rank_timeout", "store->get('0') got error: wait timeout after 600000ms, keys: /0"),
+        ("rank_timeout", "DistStoreError: Timed out after 901 seconds waiting for clients. 3/4"),
+        ("rank_timeout", "RuntimeError: Timed out waiting 60000ms for recv operation to complete"),
+        ("rank_timeout", WATCHDOG.format(9) + "failed (exitcode: -9)"),
+        ("host_ram", "failed (exitcode: -9)\n" + WATCHDOG.format(9)),
+        ("shared_memory", "NCCL WARN Error: failed to extend /dev/shm/nccl-ab12 to 4096 bytes"),
+        ("shared_memory", "NCCL WARN Error while creating shared memory segment nccl-shm-1"),
+        ("shared_memory", "RuntimeError: unable to write to file </torch_7_1>: No space left"),
+        (
+            "shared_memory",
+            traceback("RuntimeError: DataLoader worker (pid 7) is killed by signal: Bus error.")
+            + traceback("RuntimeError: DataLoader worker (pid(s) 7) exited unexpectedly"),
+        ),
+        ("shared_memory", "failed (exitcode: -7) local_rank: 0\n" + LAUNCHER),
         ("host_ram", "failed (exitcode: -9) local_rank: 0"),
         ("host_ram", "Loading shards\nKilled\n"),
         ("host_ram", "run.sh: line 3:  4100 Killed                  python train.py"),
@@ -179,6 +206,109 @@ def test_the_first_failure_explains_those_that_follow(explain):
     later = "collective operation timeout: WorkNCCL(SeqNum=1,\nfailed (exitcode: -9)\n"
     assert explain(traceback(out_of_memory(logits()), LOSS) + later)["cause"] == "logits"
     assert explain(traceback(out_of_memory(logits())) + later)["cause"] == "unknown"
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "KeyError: 'text'",
+        "AssertionError",
+        "OSError: [Errno 28] No space left on device",
+        "RuntimeError: CUDA error: device-side assert triggered",
+        "triton.OutOfResources: out of resource: shared memory, Required: 131072",
+        "torch.distributed.DistBackendError: NCCL error in: Utils.hpp:1, unhandled system error",
+        "Segmentation fault (core dumped)",
+        "train.py: error: unrecognized arguments: --fast",
+    ],
+)
+@pytest.mark.parametrize("after", ["", LAUNCHER], ids=["alone", "launched"])
+def test_an_error_that_is_not_known_is_quoted(explain, error, after):
+    report = explain(STEP + ranked(traceback(error, LOSS), 1) + after)
+    assert report["cause"] == "unknown"
+    assert error in report["evidence"]
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("", WATCHDOG.format(1)),
+        ("", "failed (exitcode: -9)"),
+        ("", traceback("RuntimeError: Connection closed by peer")),
+        ("", "Exception ignored in: <function __del__>\n" + traceback("AttributeError: no step")),
+        ("", "x" * MIB),
+        (traceback(out_of_memory(logits()), LOSS) + STEP, ""),
+        (launch() + traceback(out_of_memory(logits()), LOSS) + launch(), ""),
+    ],
+    ids=["hang", "kill", "lost link", "clearing up", "long", "outlived", "earlier attempt"],
+)
+def test_an_exception_that_ended_the_run_is_not_put_down_to_another(explain, before, after):
+    report = explain("step\n" * 100_000 + before + traceback("KeyError: 'text'") + after)
+    assert report["cause"] == "unknown"
+    assert "KeyError: 'text'" in report["evidence"]
+
+
+@pytest.mark.parametrize(
+    ("cause", "log"),
+    [
+        ("logits", launch() + traceback(out_of_memory(logits()), LOSS) + "KeyError: 'text'"),
+        ("host_ram", traceback("KeyError: 'text'") + STEP + "Killed"),
+    ],
+    ids=["after", "outlived"],
+)
+def test_a_second_error_is_quoted_and_lowers_the_confidence(explain, cause, log):
+    report = explain(log)
+    assert (report["cause"], report["confidence"]) == (cause, "possible")
+    assert "KeyError: 'text'" in report["evidence"]
+
+
+@pytest.mark.parametrize("own", ["0 bytes", "300.00 MiB"])
+def test_a_process_holds_at_least_what_pytorch_reserved(explain, own):
+    message = re.sub(r"process has \S+ GiB", f"process has {own}", out_of_memory(300 * MIB))
+    assert explain(message)["cause"] == "unknown"
+    message = re.sub(
+        r"process has \S+ GiB", f"process has {own}", out_of_memory(300 * MIB, others=30 * GIB)
+    )
+    assert explain(message)["cause"] == "other_process"
+
+
+def test_others_are_not_blamed_where_the_request_had_room(explain):
+    message = out_of_memory(300 * MIB, others=30 * GIB).replace("150.00 MiB is", "9.00 GiB is")
+    assert explain(message)["cause"] == "unknown"
+    report = explain(traceback(message, LOSS).replace("300.00 MiB", "5.00 GiB"))
+    assert (report["cause"], report["confidence"]) == ("logits", "possible")
+    assert "another limit" in report["evidence"]
+
+
+def test_torchscripts_traceback_goes_on_from_pythons(explain):
+    outer = traceback(
+        "RuntimeError: The following operation failed in the TorchScript interpreter.",
+        ("m.py", "_expand_mask"),
+    )
+    inner = traceback(out_of_memory(2 * 65536**2), ("m.py", "fill"))
+    report = explain(outer + inner.replace("Traceback", "Traceback of TorchScript"))
+    assert (report["cause"], report["confidence"]) == ("attention_mask", "likely")
+
+
+@pytest.mark.parametrize(
+    ("line", "devices"),
+    [
+        ("litgpt finetune --devices 6", 6),
+        ("python a.py --devices=3 --num_nodes 2", 6),
+        ("python a.py --devices 1,2,3", 3),
+        ("torchrun --nproc-per-node 4 --nnodes=2 a.py", 8),
+        ("accelerate launch --num_processes 5 --num_machines 5 a.py", 5),
+        ("accelerate launch --gpu_ids 2,5 a.py", 2),
+        ("deepspeed --num_gpus=7 a.py", 7),
+        ("deepspeed --include localhost:0,1,4 a.py", 3),
+        ("mpirun -np 12 python a.py", 12),
+        ("srun --gpus-per-node=4 --nodes=3 python a.py", 12),
+        ("CUDA_VISIBLE_DEVICES=4,5,6 deepspeed a.py", 3),
+        ("CUDA_VISIBLE_DEVICES=4,5,6 torchrun --nproc_per_node 2 a.py", 2),
+        ("docker run --gpus all image python a.py", 1),
+    ],
+)
+def test_the_devices_are_read_from_a_command(explain, line, devices):
+    assert explain(f"$ {line}\nKilled")["job"]["devices"] == devices
 
 
 def test_the_last_failed_attempt_counts(explain):
