@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from longtune import _engine
-from longtune.configs import as_json, read_config
+from longtune.configs import as_json, read_configs
 from longtune.errors import InputError
 from longtune.front import Front
 from longtune.group import own_rank
@@ -102,7 +102,7 @@ def run(command: str, keywords: Mapping[str, Any], *, as_program: bool = False) 
             rows[f"{key}_name"], options[f"{key}_name"] = source, key
     merged: dict[str, Any] = {}
     paths = files if isinstance(files, list | tuple) else [files]
-    for later in [*(read_config(command, Path(str(path))) for path in paths), options]:
+    for later in [*read_configs(command, (Path(str(path)) for path in paths), options), options]:
         # An option may have several names, and then the last one wins.
         merged = {name: value for name, value in merged.items() if name not in later} | later
     if options.get("dataset_name") is not None and "dataset_mixer" not in options:

@@ -205,7 +205,7 @@ OptionGroup machine_options() {
     choice("backend", "auto", "torch runs PyTorch's operators in place of longtune's own kernels.", {"auto", "torch"}).of(planned | for_doctor),
     Option{"threads", Type::integer, "", "A rank's CPU threads: an equal share of those that it may use if left out.", 1, 1024}.of(planned),
     {"device_memory", Type::size, "", "What one device may use, such as 24GiB: what is free if left out."},
-    {"host_memory", Type::size, "", "The same for a host, with all its ranks and their interpreters."},
+    {"host_memory", Type::size, "", "The RAM that all ranks of a host may use for Python, for reading the data and for what is offloaded. On a CPU, --device_memory comes on top of it."},
     choice("offload", "auto", "The farthest home that the planner may use. auto is the host, and the disk too with --offload_dir.", {"auto", "none", "host", "disk"}),
     Option{"offload_dir", Type::text, "", "A folder on the disk to offload to: that of --output_dir, or the working directory, if left out."}.of(planned | for_doctor),
     {"layout", Type::object, "", "Fixes any fields of the layout, as a plan prints them."},

@@ -137,7 +137,7 @@ Plan Planning::fitting_plan(const std::string& advice) const {
   Plan found = plan();
   if (found.fits) return found;
   if (!advice.empty()) found.advice.push_back(advice);
-  fail(Failure::does_not_fit, "{}", fmt::join(found.advice, "\n"));
+  fail(Failure::does_not_fit, "{}", fmt::join(found.all_advice(), "\n"));
 }
 
 std::optional<Plan> Planning::plan_with(const std::string& layout) const {
