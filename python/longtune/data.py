@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from longtune import readers
 from longtune.configs import Options
 from longtune.errors import InputError
 from longtune.files import Reading
@@ -21,6 +22,11 @@ def training_rows(options: Options, reading: Reading) -> Rows | None:
         for (name, source, share), split in itertools.product(_sources(options), splits)
         if (rows := _open(source, [split], options["dataset_config"], name, reading))
     ]
+    kinds = (readers.kind_of(path) for rows in parts for path in rows.paths)
+    if reading.sample_by and not any(kind in readers.PLAIN_TEXT for kind in kinds):
+        reading.notes.append(
+            "--sample_by has no effect on this data: it divides only .txt and .md files."
+        )
     return joined(parts) if parts else None
 
 
@@ -46,6 +52,8 @@ def custom_rows(options: Options, split: str, get_tokenizer: Callable[[], Any]) 
     """Runs the user's own function, as llama-recipes does."""
     if _sources(options):
         raise InputError("Give --custom_dataset.file or --dataset_name, not both.")
+    if options["sample_by"]:
+        raise InputError("--sample_by divides only .txt and .md files, not a function's rows.")
     named = options["custom_dataset.file"]
     file, _, function = named.partition(":")
     spec = importlib.util.spec_from_file_location("longtune_custom_dataset", file)
@@ -66,7 +74,7 @@ def custom_rows(options: Options, split: str, get_tokenizer: Callable[[], Any]) 
         rows = getattr(module, function or "get_custom_dataset")(config, tokenizer, split)
     except Exception as error:
         raise InputError(f"{named} failed for the split {split!r}: {error!r}.") from error
-    found = open_memory({split: rows}, split, file)
+    found = open_memory({split: rows}, split, file, Reading())
     return found and Rows(found.read, lambda: None)
 
 

@@ -9,14 +9,18 @@ from typing import Any
 from longtune.configs import read_mapping
 from longtune.errors import InputError
 from longtune.files import Reading
-from longtune.rows import Row, Rows, open_file
+from longtune.rows import Row, Rows, open_files
 from longtune.texts import MARKER
 
 NAME = "E5"
 
 
-def read_files(options: Mapping[str, Any], say: Callable[[str], None]) -> list[Rows]:
+def read_files(
+    options: Mapping[str, Any], say: Callable[[str], None], reading: Reading | None = None
+) -> list[Rows]:
     """The rows of each file."""
+    if options["sample_by"]:
+        raise InputError(f"--sample_by divides only .txt and .md files, and {NAME} has none.")
     folder, named = options["dataset_file_path"], options["instructions"]
     if not (files := folder and sorted(Path(folder).glob("[!.]*.jsonl"))):
         raise InputError(
@@ -33,15 +37,19 @@ def read_files(options: Mapping[str, Any], say: Callable[[str], None]) -> list[R
         )
     if unknown:
         say(f"Left out, as by llm2vec, which has no instruction for them: {', '.join(unknown)}.")
-    return [_rows_of(file, instructions[file.stem]) for file in files if file.name not in unknown]
+    return [
+        _rows_of(file, instructions[file.stem], reading or Reading())
+        for file in files
+        if file.name not in unknown
+    ]
 
 
-def _rows_of(file: Path, instruction: Any) -> Rows:
+def _rows_of(file: Path, instruction: Any, reading: Reading) -> Rows:
     """Several instructions take turns."""
     turns = instruction if isinstance(instruction, list) else [instruction]
     if not turns or not all(isinstance(turn, str) for turn in turns):
         raise InputError(f"The instruction for {file.name} must be a string, or a list of them.")
-    rows = open_file(file, Reading())
+    rows = open_files([file], reading)
 
     def read() -> Iterator[Row]:
         for index, (place, fields) in enumerate(rows):

@@ -5,23 +5,19 @@ import itertools
 import os
 import re
 import reprlib
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from longtune import files
+from longtune import files, folders, readers
 from longtune.errors import InputError
 from longtune.files import Reading, Records
+from longtune.readers import arrow_rows
 
 # Where the row stands, such as "chat.jsonl, line 7", and its fields.
 Row = tuple[str, Mapping[str, Any]]
-
-_SPLIT_WORDS = {
-    "train": "train|training",
-    "validation": "validation|valid|val|dev",
-    "test": "test|testing|eval|evaluation",
-}
 
 
 @dataclass
@@ -47,7 +43,13 @@ def joined(parts: list[Rows]) -> Rows:
 
 def as_lists(rows: Mapping[str, Any]) -> dict[str, Any]:
     """Data sets that can be read more than once."""
-    return {key: list(some) if isinstance(some, Iterator) else some for key, some in rows.items()}
+
+    def repeatable(some: Any) -> Any:
+        if type(some) is dict:  # of splits
+            return as_lists(some)
+        return list(some) if isinstance(some, Iterator) else some
+
+    return {key: repeatable(some) for key, some in rows.items()}
 
 
 def digest(path: Path) -> str:
@@ -67,45 +69,88 @@ def open_split(
     """The rows of one split, or None if the source lacks it. A lone file or list is "train"."""
     reading = reading or Reading()
     if not isinstance(source, str | os.PathLike):
-        return open_memory(source, split, "the data set")
+        return open_memory(source, split, "the data set", reading)
     name = os.fspath(source)
     path = Path(os.path.expanduser(name))
     if name and os.path.isdir(path):
-        return _open_folder(path / (config or ""), split, reading)
+        return _open_folder(path, config, split, reading)
     if os.path.isfile(path):
-        return open_file(path, reading) if split == "train" else None
+        return open_files([path], reading) if split == "train" else None
     could_be_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
     in_local_folder = "/" in name and os.path.isdir(path.parent)
-    if not could_be_hub_name or in_local_folder or files.kind_of(path):
+    if not could_be_hub_name or in_local_folder or readers.kind_by_name(path):
         raise InputError(f"There is no file or folder {name!r} (seen from {Path.cwd()}).")
     splits = _call_datasets("load_dataset", name, config)
     if "[" in split and split.partition("[")[0] in splits:
         splits = {split: _call_datasets("load_dataset", name, config, split=split)}
-    return open_memory(splits, split, name)
+    return open_memory(splits, split, name, reading)
 
 
-def open_file(path: Path, reading: Reading) -> Rows:
+def open_files(paths: list[Path], reading: Reading, note: str = "") -> Rows:
+    """The rows of one file after the other. `note` is given with them."""
+
     def read() -> Iterator[Row]:
-        return _checked(str(path), files.read_file(path, reading), reading.without_gaps)
+        reading.notes += filter(None, [note])
+        counts = {}
+        for path in paths:
+            checker = _Checker(str(path), without_gaps=reading.without_gaps)
+            yield from checker.rows(readers.read_file(path, reading))
+            counts[path] = checker.count
+        empty = [path for path in paths if not counts[path]]
+        if empty == paths or (empty and reading.without_gaps):
+            raise _empty(folders.listed(empty))
+        if empty:
+            reading.notes.append(f"Files without a row: {folders.listed(empty)}.")
+        if not reading.sample_by:
+            _note_lines(
+                reading, [counts[path] for path in paths if readers.kind_of(path) == ".txt"]
+            )
 
-    return Rows(read, lambda: [files.kind_of(path), digest(path)], (path,))
+    def key() -> Any:
+        # Notes are cached with the tokens.
+        return [[[readers.kind_of(path), digest(path)] for path in paths], reading.key(), note]
+
+    return Rows(read, key, tuple(paths))
 
 
-def open_memory(source: Any, split: str, name: str) -> Rows | None:
+def open_memory(source: Any, split: str, name: str, reading: Reading) -> Rows | None:
     rows = (source if isinstance(source, Mapping) else {"train": source}).get(split)
     if rows is None:
         return None
     if not isinstance(rows, Iterable) and not hasattr(rows, "__getitem__"):
         raise InputError(f"{name} is {reprlib.repr(rows)}. Give a path, a hub name or rows.")
-    is_arrow = hasattr(rows, "features")
+    is_table = _is_plain_dataset(rows)
 
     def read() -> Iterator[Row]:
-        records = files.numbered(map(files.without_nulls, rows) if is_arrow else rows)
-        return _checked(f"{name} ({split})", records)
+        if is_table:
+            records = arrow_rows.read_dataset(rows, reading)
+        elif hasattr(rows, "features"):
+            records = arrow_rows.numbered(map(arrow_rows.without_nulls, rows))
+        else:
+            records = arrow_rows.numbered(rows)
+        checker = _Checker(f"{name} ({split})")
+        yield from checker.rows(records)
+        if not checker.count:
+            raise _empty(f"{name} ({split})")
 
-    # A transform that is applied in reading leaves no trace in the fingerprint's data.
-    is_plain = is_arrow and getattr(rows, "format", {}).get("type") is None
-    return Rows(read, lambda: getattr(rows, "_fingerprint", None) if is_plain else None)
+    return Rows(read, lambda: arrow_rows.dataset_digest(rows) if is_table else None)
+
+
+def _is_plain_dataset(rows: Any) -> bool:
+    """Whether its rows are what its Arrow table holds. A format or a subclass may change them."""
+    dataset = getattr(sys.modules.get("datasets"), "Dataset", None)
+    return type(rows) is dataset and rows.format["type"] is None
+
+
+def _note_lines(reading: Reading, counts: list[int]) -> None:
+    def counted(count: int, noun: str) -> str:
+        return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+    if counts:
+        reading.notes.append(
+            f"{counted(len(counts), 'text file')} became {counted(sum(counts), 'row')}, one for "
+            "each line. For longer rows, add --sample_by document or --sample_by paragraph."
+        )
 
 
 def _call_datasets(function: str, name: str, *arguments: Any, **keywords: Any) -> Any:
@@ -124,49 +169,60 @@ def _call_datasets(function: str, name: str, *arguments: Any, **keywords: Any) -
         ) from error
 
 
-def _open_folder(folder: Path, split: str, reading: Reading) -> Rows | None:
-    if (folder / "dataset_dict.json").exists() or (folder / "state.json").exists():
-        return open_memory(_call_datasets("load_from_disk", str(folder)), split, str(folder))
-    names = [
-        name
-        for name in sorted(path.relative_to(folder) for path in folder.rglob("*"))
-        if files.kind_of(name) and not any(part[0] == "." for part in name.parts)
-    ]
-    if not names:
-        raise InputError(f"{folder} holds no data file. longtune reads {files.known_kinds()}.")
-    chosen = [name for name in names if _is_named_for(name, split)]
-    for name in chosen:
-        if (
-            len(kinds := [kind for kind in _SPLIT_WORDS if _is_named_for(name, kind)]) > 1
-            and "train" in kinds
-        ):
-            raise InputError(f"{folder / name} is named for {' and '.join(kinds)} data. Rename it.")
-    if split == "train" and not chosen:
-        chosen = [name for name in names if not any(_is_named_for(name, s) for s in _SPLIT_WORDS)]
-    return joined([open_file(folder / name, reading) for name in chosen]) if chosen else None
+def _open_folder(
+    folder: Path, config_name: str | None, split: str, reading: Reading
+) -> Rows | None:
+    config = folders.find_config(folder, config_name)
+    saved = {path.name for path in config.root.glob("*.json")}
+    if "dataset_dict.json" in saved or {"state.json", "dataset_info.json"} <= saved:
+        return _open_saved(config.root, split, reading)
+    if config.has_loader_settings:
+        reading.was_mended = True
+        splits = _call_datasets("load_dataset", str(folder), config.name, streaming=True)
+        return open_memory(splits, split, str(folder), reading)
+    paths, note = folders.choose_files(config, split, reading)
+    if paths and paths != folders.first_release_files(folder / (config_name or ""), split):
+        reading.was_mended = True
+    return open_files(paths, reading, note) if paths else None
 
 
-def _is_named_for(name: Path, split: str) -> bool:
-    words = _SPLIT_WORDS.get(split, re.escape(split))
-    return bool(re.search(f"(?<![a-z])({words})(?![a-z])", str(name), re.IGNORECASE))
+def _open_saved(folder: Path, split: str, reading: Reading) -> Rows | None:
+    """What `save_to_disk` wrote. Read as files, its rows do not stay in memory."""
+    saved = _call_datasets("load_from_disk", str(folder))
+    rows: Any = (saved if isinstance(saved, Mapping) else {"train": saved}).get(split)
+    if _is_plain_dataset(rows) and rows.cache_files and rows.format["columns"] == rows.column_names:
+        return open_files([Path(file["filename"]) for file in rows.cache_files], reading)
+    return open_memory(saved, split, str(folder), reading)
 
 
-def _checked(name: str, records: Records, without_gaps: bool = False) -> Iterator[Row]:
-    gap, is_empty = None, True
-    for place, fields in records:
+def _empty(name: str) -> InputError:
+    return InputError(f"{name} is empty. It needs at least one row.")
+
+
+class _Checker:
+    """Makes rows of one source's records, and counts them."""
+
+    def __init__(self, name: str, *, without_gaps: bool = False) -> None:
+        self._name = name
+        self._without_gaps = without_gaps
+        self._gap: str | None = None
+        self.count = 0
+
+    def rows(self, records: Records) -> Iterator[Row]:
+        return filter(None, itertools.starmap(self._row, records))
+
+    def _row(self, place: str, fields: Any) -> Row | None:
         if fields is files.BLANK:
-            gap = gap or place
-            continue
-        if gap and without_gaps:
+            self._gap = self._gap or place
+            return None
+        if self._gap and self._without_gaps:
             raise InputError(
-                f"{name}, {gap} is empty. Fill it in or remove it, or rows would shift."
+                f"{self._name}, {self._gap} is empty. Fill it in or remove it, or rows would shift."
             )
         if not isinstance(fields, Mapping):
             raise InputError(
-                f"{name}, {place}: the row is {reprlib.repr(fields)}. "
+                f"{self._name}, {place}: the row is {reprlib.repr(fields)}. "
                 'Write an object with named fields, such as {"text": "..."}.'
             )
-        is_empty = False
-        yield f"{name}, {place}", fields
-    if is_empty:
-        raise InputError(f"{name} is empty. It needs at least one row.")
+        self.count += 1
+        return f"{self._name}, {place}", fields
