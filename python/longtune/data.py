@@ -24,9 +24,7 @@ def training_rows(options: Options, reading: Reading) -> Rows | None:
     ]
     kinds = (readers.kind_of(path) for rows in parts for path in rows.paths)
     if reading.sample_by and not any(kind in readers.PLAIN_TEXT for kind in kinds):
-        reading.notes.append(
-            "--sample_by has no effect on this data: it divides only .txt and .md files."
-        )
+        reading.note("--sample_by has no effect on this data: it divides only .txt and .md files.")
     return joined(parts) if parts else None
 
 

@@ -46,6 +46,10 @@ class Reading:
             sorted(self.columns),
         ]
 
+    def note(self, text: str) -> None:
+        """A file's name may have bytes that are no text."""
+        self.notes.append(text.encode(errors="replace").decode())
+
     def check_size(self, path: Path, place: str, row_bytes: int) -> None:
         if row_bytes > self.most_row_bytes:
             raise InputError(

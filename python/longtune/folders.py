@@ -33,7 +33,7 @@ _PLAIN_SETTINGS = (
 )
 _README = Path("README.md")
 _ABOUT_THE_DATA = r"(?i)(readme|licen[cs]e|requirements)\.(txt|md)"
-_MOST_CONFIG_PARTS = 1_000_000
+_MOST_CONFIG_PARTS = 300_000
 _MOST_LISTED = 5
 
 
@@ -75,13 +75,9 @@ def choose_files(config: Config, split: str, reading: Reading) -> Choice:
     """No paths, if the folder lacks the split. Until the end, they are relative to the root."""
     root = Path(os.path.abspath(config.root))
     is_declared = config.data_files is not None
-    with _naming_faults(config.root):
+    with naming_faults(config.root):
         data = [] if is_declared else _without_strays(_resolve(root, ["**"]), reading)
-        splits = (
-            _declared_splits(root, config.data_files)
-            if is_declared
-            else _splits_by_name(root, data)
-        )
+        splits = _declared_splits(root, config.data_files) if is_declared else _splits_by_name(data)
     if not data and not any(splits.values()):
         named = " that its README.md names" if is_declared else ""
         raise InputError(
@@ -92,13 +88,20 @@ def choose_files(config: Config, split: str, reading: Reading) -> Choice:
     if not is_declared:
         _refuse_shared_files(config.root, split, chosen, splits)
 
-    left_out = set(found)
-    if _meant_for("train", [split]):  # The files that no split has are named once.
-        held_out = _named_for("validation", data) + _named_for("test", data)
-        left_out |= set(_visible_files(root)).difference([_README], held_out, *splits.values())
-    names = listed(sorted(left_out.difference(chosen)))
-    note = names and f"Files of {config.root} that are not read: {names}."
-    return Choice([config.root / name for name in chosen], note)
+    unread, held_out = set(found), set()
+    if _meant_for("train", [split]):  # The rest of the folder is named with the training data.
+        held_out = set(_named_for("validation", data) + _named_for("test", data))
+        held_out = held_out.union(*splits.values()) - unread
+        unread |= set(_visible_files(root)) - held_out - {_README}
+    notes = [
+        f"Files of {config.root} that {reason}: {listed(sorted(names))}."
+        for reason, names in (
+            ("are not read", unread - set(chosen)),
+            ("are for other splits", held_out),
+        )
+        if names
+    ]
+    return Choice([config.root / name for name in chosen], "\n".join(notes))
 
 
 def first_release_files(folder: Path, split: str) -> list[Path]:
@@ -117,7 +120,7 @@ def listed(paths: list[Path]) -> str:
 
 
 @contextlib.contextmanager
-def _naming_faults(place: Path) -> Iterator[None]:
+def naming_faults(place: Path) -> Iterator[None]:
     try:
         yield
     except ImportError:
@@ -136,7 +139,7 @@ def _naming_faults(place: Path) -> Iterator[None]:
 def _readme_configs(folder: Path) -> tuple[dict[Any, dict[str, Any]], str | None]:
     """By name, and the name of the default."""
     readme = folder / _README
-    with _naming_faults(folder):
+    with naming_faults(folder):
         if not readme.is_file() or not re.search(rb"(?m)^\W?configs\W?:", readme.read_bytes()):
             return {}, None
         from datasets.utils.metadata import MetadataConfigs  # type: ignore[import-untyped, unused-ignore]
@@ -178,18 +181,29 @@ def _declared_splits(root: Path, data_files: Any) -> Splits:
     return {name: _resolve(root, some) for name, some in sanitize_patterns(data_files).items()}
 
 
-def _splits_by_name(root: Path, data: list[Path]) -> Splits:
-    """Empty if `datasets` sees no split's name in any path."""
-    from datasets.data_files import DEFAULT_PATTERNS_ALL, get_data_patterns
+def _splits_by_name(data: list[Path]) -> Splits:
+    """By the patterns of `datasets`. Its own search lists the whole folder again for each one."""
+    from datasets import data_files
+    from fsspec.utils import glob_translate  # type: ignore[import-untyped, unused-ignore]
 
-    if not data or (patterns := get_data_patterns(glob.escape(str(root)))) == DEFAULT_PATTERNS_ALL:
-        return {}
-    allowed = set(data)
-    splits = {
-        str(split): [name for name in _resolve(root, some) if name in allowed]
-        for split, some in patterns.items()
-    }
-    return {split: names for split, names in splits.items() if names}
+    def matching(patterns: list[str]) -> list[Path]:
+        tests = (re.compile(glob_translate(pattern)).match for pattern in patterns)
+        return list(dict.fromkeys(name for test in tests for name in data if test(str(name))))
+
+    shard = data_files.SPLIT_PATTERN_SHARDED
+    sharded = (
+        re.split(r"-\d{5}-of-", name.name)[0] for name in matching([shard.format(split="*")])
+    )
+    for patterns in (
+        {split: [shard.format(split=glob.escape(split))] for split in sharded},
+        data_files.DEFAULT_PATTERNS_SPLIT_IN_DIR_NAME,
+        data_files.DEFAULT_PATTERNS_SPLIT_IN_FILENAME,
+    ):
+        if splits := {
+            str(split): names for split in patterns if (names := matching(patterns[split]))
+        }:
+            return splits
+    return {}
 
 
 def _without_strays(names: list[Path], reading: Reading) -> list[Path]:

@@ -90,7 +90,8 @@ def open_files(paths: list[Path], reading: Reading, note: str = "") -> Rows:
     """The rows of one file after the other. `note` is given with them."""
 
     def read() -> Iterator[Row]:
-        reading.notes += filter(None, [note])
+        if note:
+            reading.note(note)
         counts = {}
         for path in paths:
             checker = _Checker(str(path), without_gaps=reading.without_gaps)
@@ -100,7 +101,7 @@ def open_files(paths: list[Path], reading: Reading, note: str = "") -> Rows:
         if empty == paths or (empty and reading.without_gaps):
             raise _empty(folders.listed(empty))
         if empty:
-            reading.notes.append(f"Files without a row: {folders.listed(empty)}.")
+            reading.note(f"Files without a row: {folders.listed(empty)}.")
         if not reading.sample_by:
             _note_lines(
                 reading, [counts[path] for path in paths if readers.kind_of(path) == ".txt"]
@@ -147,7 +148,7 @@ def _note_lines(reading: Reading, counts: list[int]) -> None:
         return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
     if counts:
-        reading.notes.append(
+        reading.note(
             f"{counted(len(counts), 'text file')} became {counted(sum(counts), 'row')}, one for "
             "each line. For longer rows, add --sample_by document or --sample_by paragraph."
         )
@@ -178,12 +179,23 @@ def _open_folder(
         return _open_saved(config.root, split, reading)
     if config.has_loader_settings:
         reading.was_mended = True
-        splits = _call_datasets("load_dataset", str(folder), config.name, streaming=True)
-        return open_memory(splits, split, str(folder), reading)
+        return _open_streamed(folder, config.name, split, reading)
     paths, note = folders.choose_files(config, split, reading)
     if paths and paths != folders.first_release_files(folder / (config_name or ""), split):
         reading.was_mended = True
     return open_files(paths, reading, note) if paths else None
+
+
+def _open_streamed(folder: Path, config: str | None, split: str, reading: Reading) -> Rows | None:
+    """Streaming goes past the cache of `datasets`, which does not follow a file's contents."""
+
+    def read() -> Iterator[Row]:
+        with folders.naming_faults(folder):
+            yield from rows or []
+
+    splits = _call_datasets("load_dataset", str(folder), config, streaming=True)
+    rows = open_memory(splits, split, str(folder), reading)
+    return rows and Rows(read, rows.key)
 
 
 def _open_saved(folder: Path, split: str, reading: Reading) -> Rows | None:

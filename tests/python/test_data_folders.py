@@ -78,6 +78,17 @@ def test_a_readme_may_have_settings_for_the_loader(tmp_path):
     (tmp_path / "README.md").write_text(card)
     (tmp_path / "a.json").write_text(json.dumps({"data": [{"text": "one"}, {"text": "two"}]}))
     assert read(tmp_path) == "one two"
+    rows = open_split(tmp_path, "train")
+    (tmp_path / "a.json").write_text("{}")
+    with pytest.raises(InputError, match="no data set that `datasets` reads"):
+        list(rows)
+
+
+def test_a_name_that_is_no_text_can_be_shown(tmp_path):
+    (fill(tmp_path, "a.jsonl") / "caf\udce9.pdf").touch()
+    reading = Reading()
+    read(tmp_path, reading=reading)
+    assert reading.notes[0].endswith("caf?.pdf.")
 
 
 @pytest.mark.parametrize(
@@ -113,7 +124,13 @@ def test_a_split_that_datasets_misses_is_found_by_its_word(tmp_path, names, spli
 def test_files_that_are_left_out_are_named(tmp_path, names, sample_by, chosen, left_out):
     reading = Reading(sample_by=sample_by)
     assert read(fill(tmp_path, names), reading=reading) == chosen
-    assert reading.notes[0] == f"Files of {tmp_path} that are not read: {left_out}."
+    assert f"Files of {tmp_path} that are not read: {left_out}." in reading.notes[0].split("\n")
+
+
+def test_documents_that_are_held_out_by_their_names_are_named(tmp_path):
+    reading = Reading()
+    assert read(fill(tmp_path, "intro.md unit-test.md"), reading=reading) == "intro.md"
+    assert reading.notes == [f"Files of {tmp_path} that are for other splits: unit-test.md."]
 
 
 @pytest.mark.parametrize(

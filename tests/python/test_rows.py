@@ -250,6 +250,8 @@ def test_sample_by_without_plain_text_is_pointed_out(tmp_path, name, is_idle):
         ("Question\nid,text\n1,a\n", [{"id": "1", "text": "a"}]),
         ("Quiz\nQuestion;Answer\na, b, c;d\n", [{"Question": "a, b, c", "Answer": "d"}]),
         ("May\ninstruction|response\na|b\n", [{"instruction": "a", "response": "b"}]),
+        ('id, text\n1, " a, b"\n', [{"id": "1", "text": " a, b"}]),
+        ("id,text,\n1, a,\n", [{"id": "1", "text": " a"}]),
         ("Mai\nFrage;Antwort\nä;ß\n", [{"Frage": "ä", "Antwort": "ß"}]),
     ],
 )
@@ -309,7 +311,7 @@ LONG_ROWS = [
     ("a.jsonl", '{"text": "a"}\n{"text": "', "word ", '"}\n{"text": "b"}\n'),
     ("a.json", '[{"text": "a"},\n{"text": "', "word\\n", '"}, {"text": "b"}]'),
     ("a.csv", "text\n", "word ", "\na\nb\n"),
-    ("b.csv", 'text\n"', "a line of words\n", '"\na\nb\n'),
+    ("b.csv", 'text\n"', "a line of words " * 9 + "\n", '"\na\nb\n'),
     ("a.txt", "a\n", "wörd ", "\nb\n"),
 ]
 
@@ -332,7 +334,7 @@ def test_a_long_row_is_held_by_its_user_alone(tmp_path, name, start, middle, end
 def test_an_endless_row_meets_the_limit(tmp_path, name, start, middle, end):
     path = tmp_path / f"{name}.gz"
     # Reading to the end would find the damage, and give another message.
-    endless = gzip.compress(middle.encode() * 100_000) * 100 + b"damage"
+    endless = gzip.compress(middle.encode() * 10_000) * 100 + b"damage"
     path.write_bytes(gzip.compress(start.encode()) + endless)
     with pytest.raises(InputError, match=rf"{name}.gz, line 2: .* larger than 0.25 MiB"):
         read(path, reading=Reading(most_row_bytes=1 << 18))

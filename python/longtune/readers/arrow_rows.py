@@ -25,6 +25,7 @@ def read_parquet(path: Path, reading: Reading) -> Records:
     with _naming_faults(path, "Parquet"), files.open_bytes(path) as file:
         table = pyarrow.parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
         _check_sizes(path, file, table.metadata, reading)
+        reading.was_mended |= _has_json_or_map(table.schema_arrow)  # They were strings and pairs.
         release = pyarrow.default_memory_pool().release_unused
         yield from _records(path, _parquet_rows(table), table.schema_arrow, reading, release)
 
@@ -52,16 +53,7 @@ def read_arrow(path: Path, reading: Reading) -> Records:
 
 
 def read_dataset(dataset: Any, reading: Reading) -> Records:
-    convert = _row_converter(dataset.data.schema)
-
-    def fields(row: Batch) -> Any:
-        found = convert(row)
-        if has_json and not reading.was_mended:
-            reading.was_mended = found != without_nulls(found)
-        return found
-
-    has_json = _has_json_or_map(dataset.data.schema)
-    return numbered(map(fields, _rows(_batches(dataset))))
+    return numbered(map(_row_converter(dataset.data.schema, reading), _rows(_batches(dataset))))
 
 
 def dataset_digest(dataset: Any) -> str:
@@ -171,8 +163,7 @@ def _validated(batch: Batch) -> Batch:
 def _records(
     path: Path, rows: Iterable[Batch], schema: Any, reading: Reading, release: Callable[[], None]
 ) -> Records:
-    convert = _row_converter(schema)
-    reading.was_mended |= _has_json_or_map(schema)
+    convert = _row_converter(schema, reading)
     spent = 0
 
     def fields(number: int, row: Batch) -> Any:
@@ -192,11 +183,18 @@ def _records(
     return numbered(map(released, map(fields, itertools.count(1), rows)))
 
 
-def _row_converter(schema: Any) -> Callable[[Batch], Any]:
+def _row_converter(schema: Any, reading: Reading) -> Callable[[Batch], Any]:
     import pyarrow
 
-    convert = _converter(pyarrow.struct(schema))
-    return lambda row: convert(row.to_pylist()[0])
+    convert, may_keep_nulls = _converter(pyarrow.struct(schema)), _has_json_or_map(schema)
+
+    def fields(row: Batch) -> Any:
+        found = convert(row.to_pylist()[0])
+        if may_keep_nulls and not reading.was_mended:
+            reading.was_mended = found != without_nulls(found)
+        return found
+
+    return fields
 
 
 def _converter(kind: Any) -> Callable[[Any], Any]:

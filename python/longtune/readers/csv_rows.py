@@ -22,6 +22,7 @@ _NO_DELIMITER = "\0"  # No text file has it.
 class _Header(NamedTuple):
     lines_above: int
     delimiter: str
+    is_spaced: bool = False  # whether a space follows each delimiter, as people type it
 
 
 def read(path: Path, reading: Reading, delimiters: str) -> Records:
@@ -31,11 +32,14 @@ def read(path: Path, reading: Reading, delimiters: str) -> Records:
     if titles := sum(
         bool(line.strip(f" {header.delimiter}")) for line in top[: header.lines_above]
     ):
-        reading.notes.append(f"Lines above the header that are taken for a title: {titles}.")
+        reading.note(f"Lines above the header that are taken for a title: {titles}.")
+    if header.is_spaced:
+        reading.note("Spaces before a cell are left out, as they are in the header.")
+        reading.was_mended = True
     table = _Table(path, reading, header)
     yield from iter(table.next_record, None)
     if table.undivided:
-        reading.notes.append(
+        reading.note(
             f"{path} has one column, so commas are text. Rows with one: {table.undivided:,}."
         )
 
@@ -60,7 +64,8 @@ def _find_header(lines: list[str], reading: Reading, delimiters: str) -> _Header
         if known.isdisjoint(cells) or max(above, default=0) >= max(len(cells), 2):
             continue
         if len(cells) > 1:
-            return _Header(index, delimiter)
+            is_spaced = line.count(f"{delimiter} ") == len(cells) - 1
+            return _Header(index, delimiter, is_spaced)
         if not is_wider_header(next(filter(str.strip, lines[index + 1 :]), "")):
             # Where the delimiter is a semicolon, a spreadsheet puts no quotes around commas.
             return _Header(index, _NO_DELIMITER if "," in delimiters else delimiter)
@@ -72,6 +77,7 @@ class _Table:
         self._path = path
         self._reading = reading
         self._delimiter = header.delimiter
+        self._is_spaced = header.is_spaced
         lines = files.parts(path, b"\n", reading, keeps_separator=True)
         self._lines = itertools.starmap(
             self._counted, itertools.islice(lines, header.lines_above, None)
@@ -101,7 +107,15 @@ class _Table:
     def _next_cells(self) -> list[str] | None:
         """Each row gets a new reader, which keeps four bytes a character of its longest cell."""
         self._row_bytes = 0
-        cells = next(csv.reader(self._lines, delimiter=self._delimiter, strict=True), None)
+        cells = next(
+            csv.reader(
+                self._lines,
+                delimiter=self._delimiter,
+                skipinitialspace=self._is_spaced,
+                strict=True,
+            ),
+            None,
+        )
         return cells and [cell.encode("latin-1").decode() for cell in cells]
 
     def _counted(self, number: int, line: bytearray) -> str:
@@ -122,4 +136,4 @@ class _Table:
     def _fields(self, cells: list[str]) -> dict[str, str]:
         if len(cells) != len(self._names):
             raise csv.Error(f"{len(cells)} cells under the header {reprlib.repr(self._names)}")
-        return dict(zip(self._names, cells, strict=True))
+        return {name: cell for name, cell in zip(self._names, cells, strict=True) if name or cell}

@@ -25,7 +25,7 @@ def read(path: Path, reading: Reading) -> Records:
         while stream.peek():
             yield f"line {stream.line}", stream.take()
     if stream.first_repeat:
-        reading.notes.append(stream.first_repeat)
+        reading.note(stream.first_repeat)
 
 
 class _JsonStream:
