@@ -2,8 +2,6 @@
 
 import contextlib
 import glob
-import itertools
-import json
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -33,7 +31,6 @@ _PLAIN_SETTINGS = (
 )
 _README = Path("README.md")
 _ABOUT_THE_DATA = r"(?i)(readme|licen[cs]e|requirements)\.(txt|md)"
-_MOST_CONFIG_PARTS = 300_000
 _MOST_LISTED = 5
 
 
@@ -138,18 +135,16 @@ def naming_faults(place: Path) -> Iterator[None]:
 
 def _readme_configs(folder: Path) -> tuple[dict[Any, dict[str, Any]], str | None]:
     """By name, and the name of the default."""
-    readme = folder / _README
     with naming_faults(folder):
-        if not readme.is_file() or not re.search(rb"(?m)^\W?configs\W?:", readme.read_bytes()):
+        text = (folder / _README).read_bytes() if (folder / _README).is_file() else b""
+        header = re.match(rb"(?s)(?:\xef\xbb\xbf)?\s*---\r?\n(.*?)\n---", text)
+        if not header or b"configs" not in header[1]:
             return {}, None
         from datasets.utils.metadata import MetadataConfigs  # type: ignore[import-untyped, unused-ignore]
-        from huggingface_hub import metadata_load
 
-        header = metadata_load(readme) or {}
-        written = json.JSONEncoder(default=str, skipkeys=True).iterencode(header.get("configs"))
-        if next(itertools.islice(written, _MOST_CONFIG_PARTS, None), None):
-            raise InputError(f"{readme}: its configs expand to over {_MOST_CONFIG_PARTS:,} parts.")
-        configs = MetadataConfigs.from_dataset_card_data(header)
+        from longtune import bounded_yaml
+
+        configs = MetadataConfigs.from_dataset_card_data(bounded_yaml.load(header[1]))
         return configs, configs.get_default_config_name()
 
 

@@ -185,7 +185,7 @@ def card_of(*lines):
                 "configs: [{config_name: a, data_files: *a40}]",
             ),
             None,
-            "expand to over",
+            "once its aliases are expanded",
         ),
     ],
 )
