@@ -1,13 +1,12 @@
 """The command line: one message and an exit code for every failure."""
 
-import contextlib
 import json
 import os
 import sys
 import time
 from typing import NoReturn
 
-from longtune import _engine, commands, group, signals
+from longtune import _engine, commands, group, signals, streams
 from longtune.errors import DoesNotFitError, InputError, LongtuneError, MachineError
 from longtune.terminal import printable
 
@@ -15,11 +14,9 @@ _SECONDS_FOR_THE_FIRST_RANK = 10
 
 
 def main() -> int:
+    streams.forgive()
     try:
         _run(sys.argv[1:])
-        sys.stdout.flush()
-    except BrokenPipeError:  # The reader has seen enough. Python would flush again on its way out.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         print("longtune: Interrupted.", file=sys.stderr)
         return signals.INTERRUPTED
@@ -50,8 +47,7 @@ def report(error: LongtuneError) -> int:
 
 def leave(exit_code: int) -> NoReturn:
     """Ends a rank at once, since clearing up a broken process group can hang."""
-    with contextlib.suppress(OSError):
-        sys.stdout.flush()
+    sys.stdout.flush()
     os._exit(exit_code)
 
 
@@ -61,7 +57,7 @@ def _run(words: list[str]) -> None:
             raise InputError(f"The argument {word!r} is not UTF-8 text.")
     parsed = json.loads(_engine.parse_command_line(words))
     if "text" in parsed:
-        print(parsed["text"])
+        streams.print_result(parsed["text"])
         return
     options = {"config": parsed["config_files"]} | parsed["options"]
     result = commands.run(parsed["command"], options, as_program=True)
@@ -69,3 +65,6 @@ def _run(words: list[str]) -> None:
         raise DoesNotFitError("\n".join(result["advice"]))
     if result.get("ok") is False:
         raise MachineError(result["error"])
+    is_saved = "output_dir" in result or "output_file" in result
+    if not is_saved and group.own_rank().number == 0:  # What it has printed is its result.
+        streams.check_output()

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from longtune import _engine
+from longtune import _engine, streams
 from longtune.configs import as_json, read_config
 from longtune.errors import InputError
 from longtune.front import Front
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     import numpy
 
 Result = dict[str, Any]
+_PROGRAM_KEY = "from the command line"  # as in src/run/run.cpp
 
 
 def sft(**options: Any) -> Result:
@@ -89,6 +90,7 @@ def explain(log: str | os.PathLike[str], **options: Any) -> Result:
     return run("explain", {"json": True, "log": log, **options})
 
 
+@streams.forgiving()
 def run(command: str, keywords: Mapping[str, Any], *, as_program: bool = False) -> Result:
     options = dict(keywords)
     files = options.pop("config", None) or []
@@ -107,20 +109,21 @@ def run(command: str, keywords: Mapping[str, Any], *, as_program: bool = False) 
         merged = {name: value for name, value in merged.items() if name not in later} | later
     if options.get("dataset_name") is not None and "dataset_mixer" not in options:
         merged.pop("dataset_mixer", None)
-    text, wants_json = run_engine(command, as_json(merged), rows, as_program=as_program)
-    result: Result = json.loads(text)
+    if as_program:
+        merged[_PROGRAM_KEY] = True
+    result, wants_json = run_engine(command, as_json(merged), rows, as_program=as_program)
     if as_program and wants_json:
-        print(json.dumps(result, indent=2))
+        streams.print_result(json.dumps(result, indent=2))
     return result
 
 
 def run_engine(
     command: str, options: str, rows: Mapping[str, Any], *, as_program: bool
-) -> tuple[str, bool]:
-    """The result as JSON, and whether this process was asked to print it so."""
+) -> tuple[Result, bool]:
+    """The result, and whether this process was asked to print it as JSON."""
     with Front(rows, as_program=as_program) as front:
         result = json.loads(_engine.run(command, options, front)) | front.additions()
-        return json.dumps(result), front.wants_json
+        return result, front.wants_json
 
 
 def _is_a_kind_of_data(value: Any) -> bool:

@@ -5,6 +5,7 @@ import signal
 import sys
 from typing import Any
 
+from longtune import streams
 from longtune.errors import InputError
 from longtune.exchanges import as_answer
 from longtune.signals import Handlers
@@ -41,7 +42,9 @@ class Conversation:
             terminal.say(_HELP)
 
     def next_prompt(self) -> list[int]:
-        """Empty when the user leaves."""
+        """Empty when the user leaves, or the reader of the answers has."""
+        if not streams.check_output():
+            return []
         if self.messages and self.messages[-1]["role"] == "user":  # It was too long to answer.
             self.messages.pop()
         while (text := self._read_message()) not in (None, "/exit", "/quit"):
@@ -71,6 +74,8 @@ class Conversation:
 
     def _show(self, text: str) -> None:
         self._terminal.stream(text[self._shown :])
+        if not streams.check_output():
+            self.interrupted = True
         self._shown = max(self._shown, len(text))
 
     def _with_message(self, text: str) -> list[int]:
@@ -86,6 +91,8 @@ class Conversation:
         return ids
 
     def _read_message(self) -> str | None:
+        if sys.stdin is None:  # It was closed from the start.
+            return None
         lines: list[str] = []
         try:
             self._reading = True
@@ -99,6 +106,8 @@ class Conversation:
                 return None
         except UnicodeDecodeError:
             raise InputError(f"The input is not {sys.stdin.encoding} text.") from None
+        except OSError as error:
+            raise InputError(f"Cannot read standard input: {error.strerror}.") from None
         except KeyboardInterrupt:
             if not self._interactive:
                 raise

@@ -16,7 +16,7 @@ from typing import Any
 from longtune import group
 from longtune.errors import BY_EXIT_CODE, InputError, LongtuneError, StoppedError
 from longtune.rows import as_lists
-from longtune.signals import INTERRUPTED, STOP_SIGNALS, Handlers
+from longtune.signals import INTERRUPTED, STOP_SIGNALS, Handlers, ignores_hang_ups
 
 JOB, ROWS, RESULT, FAULT = "job", "rows", "result", "fault"  # The files of a launch's folder.
 _SECONDS_TO_LEAVE = 6
@@ -27,7 +27,7 @@ def launch(command: str, options: str, rows: Mapping[str, Any], ranks: int) -> s
     """Returns the first rank's result, or raises the run's error."""
     with tempfile.TemporaryDirectory(prefix="longtune-") as name:
         folder = Path(name)
-        (folder / JOB).write_bytes(pickle.dumps((command, options)))
+        (folder / JOB).write_bytes(pickle.dumps((command, options, ignores_hang_ups())))
         (folder / ROWS).write_bytes(_pickled(rows))
         store = loopback_store()
         board = group.store_of_run(store, 0)
@@ -83,7 +83,7 @@ class _Ranks:
 
         logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel("CRITICAL")
         self._handlers = Handlers()  # PyTorch's launcher sets its own.
-        self._handlers.remember([*STOP_SIGNALS, signal.SIGHUP, signal.SIGQUIT])
+        self._handlers.remember([*STOP_SIGNALS, signal.SIGQUIT])
         context: Any = start_processes(
             "longtune",
             sys.executable,

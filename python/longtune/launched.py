@@ -1,6 +1,7 @@
 """The program of a rank that launch.py has started."""
 
 import ctypes
+import json
 import os
 import pickle
 import shutil
@@ -9,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from longtune import cli, commands, group, launch, signals
+from longtune import cli, commands, group, launch, signals, streams
 
 _SECONDS_TO_DIE = 3
 
@@ -27,24 +28,33 @@ def _has_died(launcher: int) -> bool:
     return os.getppid() != launcher
 
 
+def _hand_back(path: Path, text: str) -> None:
+    """A long run may outlast a cleaning of the temporary folder."""
+    path.parent.mkdir(mode=0o700, exist_ok=True)
+    path.write_text(text)
+
+
 def main(folder: Path, launcher: int) -> None:
     # Once training has begun this only asks for a stop, and the engine's watch ends the rank.
     _end_with_the_launcher(signal.SIGTERM)
     if os.getppid() != launcher:
         return
+    streams.forgive()
     leads = group.own_rank().number == 0
     try:
-        command, options = pickle.loads((folder / launch.JOB).read_bytes())
+        command, options, ignores_hang_ups = pickle.loads((folder / launch.JOB).read_bytes())
+        if ignores_hang_ups:  # PyTorch's launcher does not pass that on.
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
         rows = pickle.loads((folder / launch.ROWS).read_bytes()) if leads else {}
         result = commands.run_engine(command, options, rows, as_program=True)[0]
         if leads:
-            (folder / launch.RESULT).write_text(result)
+            _hand_back(folder / launch.RESULT, json.dumps(result))
     except KeyboardInterrupt:
         cli.leave(signals.INTERRUPTED)
     except Exception as fault:
         error = cli.as_own(fault)
         if not error.shown:
-            (folder / launch.FAULT).write_text(f"{error.exit_code} {error}")
+            _hand_back(folder / launch.FAULT, f"{error.exit_code} {error}")
             if _has_died(launcher):
                 cli.report(error)
                 shutil.rmtree(folder, ignore_errors=True)

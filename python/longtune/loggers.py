@@ -71,7 +71,8 @@ class Loggers:
 
     def close(self) -> None:
         for name, logger in self._open.items():
-            with self._guarding(name):
+            has_warned = name not in self._libraries
+            with contextlib.suppress(Exception) if has_warned else self._guarding(name):
                 logger.close()
 
     @contextlib.contextmanager

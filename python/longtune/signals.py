@@ -8,8 +8,13 @@ from typing import Any
 
 from longtune.errors import StoppedError
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 INTERRUPTED = 128 + signal.SIGINT
+
+
+def ignores_hang_ups() -> bool:
+    """As under nohup."""
+    return signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
 
 
 class Handlers:
@@ -28,7 +33,8 @@ class Handlers:
     def set(self, numbers: tuple[int, ...], handler: Callable[..., object]) -> None:
         self.remember(numbers)
         for number in self._before.keys() & numbers:
-            signal.signal(number, handler)
+            if number != signal.SIGHUP or not ignores_hang_ups():
+                signal.signal(number, handler)
 
     def restore(self) -> None:
         for number, handler in self._before.items():
@@ -43,7 +49,7 @@ def stopping_at_once() -> Iterator[None]:
         raise StoppedError("Stopped while the data was read.")
 
     handlers = Handlers()
-    handlers.set((signal.SIGTERM, signal.SIGUSR1), stop)
+    handlers.set((signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP), stop)
     try:
         yield
     finally:

@@ -1,6 +1,5 @@
 """What a run shows: lines on standard output, and a progress bar where there is a terminal."""
 
-import contextlib
 import math
 import re
 import sys
@@ -32,10 +31,8 @@ class Terminal:
     def say(self, text: str) -> None:
         if "utf" not in _encoding().lower():
             text = text.translate({ord("█"): "#", ord("▏"): "|", ord("⟦"): "[[", ord("⟧"): "]]"})
-        # A reader that has gone away must not end the run.
-        with contextlib.suppress(OSError):
-            tqdm.write(_encodable(printable(text)))
-            sys.stdout.flush()
+        tqdm.write(_encodable(printable(text)))
+        sys.stdout.flush()
 
     def stream(self, text: str) -> None:
         """Part of a line. A model's text keeps its tabs."""

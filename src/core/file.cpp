@@ -27,18 +27,27 @@ int open_scratch(const Path& folder) {
 }
 
 int open_as(const Path& path, File::Mode mode) {
-  if (mode == File::Mode::scratch) return open_scratch(path);
+  if (mode == File::Mode::scratch || mode == File::Mode::movable_scratch) return open_scratch(path);
   // Without O_NONBLOCK, opening a pipe that stands in for a file would wait for ever.
   if (mode == File::Mode::read) return open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC);
   const int flags = O_RDWR | O_CREAT | O_CLOEXEC | (mode == File::Mode::create ? O_TRUNC : 0);
   return open(path.c_str(), flags, 0666);
 }
 
+Error no_room_in_either(const Path& cache, std::string_view cause) {
+  return {Failure::machine,
+          fmt::format("Neither {} nor the temporary folder can take the run's working files. {} "
+                      "Make room, or name another place with XDG_CACHE_HOME or TMPDIR.",
+                      cache.string(), cause)};
+}
+
 }  // namespace
 
 File::File(Path path, Mode mode)
     : path_(std::move(path)), mode_(mode), descriptor_(open_as(path_, mode)) {
-  if (descriptor_ < 0) fail_with_errno();
+  if (descriptor_ >= 0) return;
+  if (mode_ != Mode::movable_scratch) fail_with_errno();
+  move_to_temporary_folder();
 }
 
 File::~File() { close(descriptor_); }
@@ -63,7 +72,10 @@ void File::write(int64_t offset, const void* data, int64_t bytes) const {
   for (int64_t done = 0; done < bytes;) {
     const ssize_t count = pwrite(descriptor_, static_cast<const char*>(data) + done,
                                  static_cast<size_t>(bytes - done), offset + done);
-    if (count < 0 && errno != EINTR) fail_with_errno();
+    if (count < 0 && errno != EINTR) {
+      if (mode_ != Mode::movable_scratch || has_moved_) fail_with_errno();
+      move_to_temporary_folder();
+    }
     done += std::max<ssize_t>(count, 0);
   }
 }
@@ -105,9 +117,30 @@ bool File::try_lock() const {
   return flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
 }
 
+bool File::has_its_name() const {
+  struct stat own {};
+  struct stat named {};
+  return fstat(descriptor_, &own) == 0 && stat(path_.c_str(), &named) == 0 &&
+         own.st_dev == named.st_dev && own.st_ino == named.st_ino;
+}
+
+void File::move_to_temporary_folder() const {
+  has_moved_ = true;
+  try {
+    const File moved{temporary_folder(), Mode::scratch};
+    if (descriptor_ >= 0) moved.append(*this);
+    std::swap(descriptor_, moved.descriptor_);
+  } catch (const Error& error) {
+    throw no_room_in_either(path_, error.what());
+  }
+}
+
 void File::fail_with_errno() const {
   const std::string cause = std::generic_category().message(errno);
   if (mode_ == Mode::read) refuse("Cannot read {}: {}.", path_.string(), cause);
+  if (has_moved_) {
+    throw no_room_in_either(path_, fmt::format("{}: {}.", temporary_folder().string(), cause));
+  }
   fail(Failure::machine, "Cannot {} {}: {}.", mode_ == Mode::scratch ? "keep a file in" : "write",
        path_.string(), cause);
 }
@@ -125,6 +158,8 @@ Path folder_named_by(const char* variable, const Path& otherwise) {
 Path cache_folder() {
   return folder_named_by("XDG_CACHE_HOME", folder_named_by("HOME", ".") / ".cache") / "longtune";
 }
+
+Path temporary_folder() { return folder_named_by("TMPDIR", "/tmp"); }
 
 Path nearest_existing(const Path& path) {
   Path nearest = absolute(path);

@@ -16,7 +16,9 @@ using Path = std::filesystem::path;
 class File {
  public:
   // For `scratch` the path is a folder. The file has no name, so it goes however the process ends.
-  enum class Mode { read, create, append, scratch };
+  // A `movable_scratch` file begins in the cache, and moves to the temporary folder if the cache is
+  // full or cannot be written.
+  enum class Mode { read, create, append, scratch, movable_scratch };
 
   File(Path path, Mode mode);
   File(const File&) = delete;
@@ -37,13 +39,17 @@ class File {
   void sync() const;
   // False if another process has the lock. It ends with this object, or with the process.
   bool try_lock() const;
+  // False once it was removed, moved or replaced.
+  bool has_its_name() const;
 
  private:
+  void move_to_temporary_folder() const;
   [[noreturn]] void fail_with_errno() const;
 
   Path path_;
   Mode mode_;
-  int descriptor_;
+  mutable int descriptor_;
+  mutable bool has_moved_ = false;
 };
 
 Error as_error(const std::filesystem::filesystem_error& error);
@@ -52,6 +58,8 @@ Path folder_named_by(const char* variable, const Path& otherwise);
 
 // $XDG_CACHE_HOME/longtune, or ~/.cache/longtune.
 Path cache_folder();
+// $TMPDIR, or /tmp.
+Path temporary_folder();
 
 // The path itself if it exists, or else the nearest folder above it that does.
 Path nearest_existing(const Path& path);

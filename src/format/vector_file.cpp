@@ -31,13 +31,20 @@ void VectorFile::check_place(const Path& path) {
   refuse("--output_file {} is there already, and is no NumPy file. Name another.", path.string());
 }
 
-VectorFile::VectorFile(Path path, int64_t rows, int64_t width, uint64_t key)
-    : path_(std::move(path)),
+VectorFile::VectorFile(const Path& path, int64_t rows, int64_t width, uint64_t key)
+    : path_(absolute(path)),
       width_(width),
       header_(numpy_header(rows, width)),
       draft_(draft_of(fmt::format("{}-{:016x}", path_.string(), key)), File::Mode::append) {
-  if (!draft_.try_lock()) refuse("Another run is writing {}. Name another file.", path_.string());
+  if (!draft_.try_lock()) refuse("Another run is writing {}. Name another file.", path.string());
   draft_.write(0, header_.data(), std::ssize(header_));
+}
+
+VectorFile::~VectorFile() {
+  try {
+    if (!is_finished_) put_back_draft();
+  } catch (const std::exception&) {  // The failure that ends the run is the one to report.
+  }
 }
 
 int64_t VectorFile::offset_of_row(int64_t row) const {
@@ -55,6 +62,18 @@ void VectorFile::write(int64_t first_row, std::span<const double> values) const 
   draft_.sync();
 }
 
-void VectorFile::finish() const { std::filesystem::rename(draft_.path(), path_); }
+void VectorFile::finish() {
+  put_back_draft();
+  std::filesystem::rename(draft_.path(), path_);
+  is_finished_ = true;
+}
+
+// An open file can be read even when it has no name any more.
+void VectorFile::put_back_draft() const {
+  if (draft_.has_its_name()) return;
+  create_directories(path_.parent_path());
+  File{draft_of(draft_.path()), File::Mode::create}.append(draft_);
+  publish(draft_.path());
+}
 
 }  // namespace longtune

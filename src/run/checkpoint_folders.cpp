@@ -9,6 +9,7 @@ namespace longtune {
 namespace {
 
 constexpr std::string_view checkpoint_prefix = "checkpoint-";
+constexpr std::string_view timed_mark = ".timed";
 
 }  // namespace
 
@@ -41,6 +42,25 @@ void discard(const Path& checkpoint) {
   std::filesystem::remove_all(doomed);
   std::filesystem::rename(checkpoint, doomed);
   std::filesystem::remove_all(doomed);
+}
+
+void mark_as_timed(const Path& checkpoint) {
+  const File mark{checkpoint / timed_mark, File::Mode::create};
+}
+
+bool is_timed(const Path& checkpoint) { return exists(checkpoint / timed_mark); }
+
+void discard_old_checkpoints(const Path& folder, std::optional<int64_t> limit) {
+  const auto all = checkpoints_in(folder);
+  std::vector<Path> timed;
+  std::vector<Path> asked;
+  for (const auto& [step, path] : all) (is_timed(path) ? timed : asked).push_back(path);
+  const auto keep_newest = [](const std::vector<Path>& paths, int64_t count) {
+    std::for_each(paths.begin(), paths.end() - std::min(count, std::ssize(paths)), discard);
+  };
+  const bool is_full = limit && std::ssize(asked) >= *limit;
+  keep_newest(timed, is_full && asked.back() == all.back().second ? 0 : 1);
+  if (limit) keep_newest(asked, *limit);
 }
 
 }  // namespace longtune

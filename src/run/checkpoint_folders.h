@@ -15,4 +15,13 @@ std::vector<std::pair<int64_t, Path>> checkpoints_in(const Path& folder);
 // A kill in the middle leaves no half of a checkpoint under its name.
 void discard(const Path& checkpoint);
 
+// A timed checkpoint is one that only --save_minutes asked for. The mark is an empty file outside
+// the checksums, so a user may remove it to keep the checkpoint.
+void mark_as_timed(const Path& checkpoint);
+bool is_timed(const Path& checkpoint);
+
+// Keeps the newest timed checkpoint, and the newest `limit` of the others. The timed one never
+// pushes one of those out, and it goes too if they are as many as the limit and one is newer.
+void discard_old_checkpoints(const Path& folder, std::optional<int64_t> limit);
+
 }  // namespace longtune

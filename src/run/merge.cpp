@@ -22,7 +22,7 @@ Json merge(const Options& options, Front& front) {
     entries.push_back({table.stored_name(stage, weight), dtype, weight.shape});
   });
   output.claim(0);
-  output.save_result([&](const Path& folder) {
+  output.save_result(front, [&](const Path& folder) {
     const StoredTensors merged =
         create_model_file(draft_of(folder / model_file), source.model().config, entries);
     for (const auto& [name, tensor] : merged.all()) model.at(name, tensor.shape).copy_to(tensor);

@@ -1,6 +1,5 @@
 #include "run/output_folder.h"
 
-#include <fstream>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
@@ -10,6 +9,7 @@
 #include "format/tokenizer_files.h"
 #include "run/checkpoint_folders.h"
 #include "run/option_value.h"
+#include "run/training_options.h"
 #include "train/checkpoint.h"
 
 namespace longtune {
@@ -17,13 +17,21 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Locked while a run has the folder, and left behind by one that did not finish.
-constexpr std::string_view lock_file = ".longtune-lock";
+constexpr std::string_view result_name = "result";
 
 bool holds_weights(const Path& path) {
   const std::string name = path.filename().string();
   return name == model_file || name == adapter_file ||
          (name.starts_with("model-") && name.ends_with(".safetensors"));
+}
+
+std::vector<Path> entries_of(const Path& folder) {
+  if (!exists(folder)) return {};
+  return {fs::directory_iterator{folder}, {}};
+}
+
+bool has_weights(const Path& folder) {
+  return std::ranges::any_of(entries_of(folder), holds_weights);
 }
 
 bool same_place(const Path& a, const Path& b) {
@@ -42,16 +50,6 @@ bool appears(const Path& path) {
 
 }  // namespace
 
-Json read_log(const Path& folder) {
-  Json log = Json::array();
-  std::ifstream metrics{folder / metrics_file};
-  for (std::string text; std::getline(metrics, text);) {
-    Json line = Json::parse(text, nullptr, false);
-    if (line.is_object() && line.contains("step")) log.push_back(std::move(line));
-  }
-  return log;
-}
-
 // Left beside a new result, any of these would make loaders read the old one.
 bool belongs_to_a_result(const Path& path) {
   const std::array names{
@@ -68,7 +66,8 @@ OutputFolder::OutputFolder(const Options& options, const std::vector<Path>& inpu
       progress_file_(progress_file),
       overwrites_(options.flag("overwrite_output_dir")),
       is_automatic_(options.text("resume_from_checkpoint") == "auto"),
-      may_start_again_(is_automatic_ && exists(path_ / lock_file)),
+      was_abandoned_(exists(path_ / lock_file)),
+      saves_by_the_clock_(saves_by_the_clock(options)),
       checkpoint_limit_(options.optional_integer("save_total_limit")) {
   if (const Path nearest = nearest_existing(path_); !is_directory(nearest)) {
     refuse("--output_dir {}: {} is a file. Name a folder.", path_.string(), nearest.string());
@@ -85,6 +84,7 @@ OutputFolder::OutputFolder(const Options& options, const std::vector<Path>& inpu
     }
   }
   refuse_if_taken();
+  was_half_filled_ = was_abandoned_ && exists(draft_of(path_ / result_name));
 }
 
 void OutputFolder::verify_checkpoint(Front& front) {
@@ -119,8 +119,9 @@ bool OutputFolder::resumes_here() const {
 
 int64_t OutputFolder::bytes_to_be_freed() const {
   int64_t bytes = 0;
-  if (resumes_here() && !checkpoint_limit_) return bytes;
   for (const auto& checkpoint : checkpoints_in(path_)) {
+    const bool is_replaced = saves_by_the_clock_ && is_timed(checkpoint.second);
+    if (resumes_here() && !checkpoint_limit_ && !is_replaced) continue;
     for (const auto& file : fs::directory_iterator{checkpoint.second}) {
       if (file.is_regular_file()) bytes += static_cast<int64_t>(file.file_size());
     }
@@ -128,13 +129,21 @@ int64_t OutputFolder::bytes_to_be_freed() const {
   return bytes;
 }
 
+// By a run that was killed as it saved. A result's weights come last, so without them its other
+// files are of no use.
+bool OutputFolder::is_left_over(const Path& entry) const {
+  const bool describes_a_model = belongs_to_a_result(entry) || entry.extension() == ".py";
+  return was_abandoned_ && (is_draft(entry) || (describes_a_model && !has_weights(path_)));
+}
+
 void OutputFolder::refuse_if_taken() const {
   if (overwrites_ || resumes_here()) return;
-  for (const Path& entry : entries()) {
+  for (const Path& entry : entries_of(path_)) {
+    if (entry.filename() == lock_file || is_left_over(entry)) continue;
     // With auto, other files do no harm, such as the log of a job that is tried again.
     const bool would_be_replaced = belongs_to_a_result(entry) || entry.filename() == metrics_file;
-    const bool is_finished_work = step_of(entry) || (would_be_replaced && !may_start_again_);
-    if (entry.filename() == lock_file || (is_automatic_ && !is_finished_work)) continue;
+    const bool is_finished_work = step_of(entry) || (would_be_replaced && !was_abandoned_);
+    if (is_automatic_ && !is_finished_work) continue;
     refuse("--output_dir {} is not empty. Name another folder, or add --overwrite_output_dir{}.",
            path_.string(),
            checkpoints_in(path_).empty() && !has_progress() ? ""
@@ -159,15 +168,9 @@ std::optional<Path> OutputFolder::find_resumed(const std::string& asked) const {
          path_.string());
 }
 
-std::vector<Path> OutputFolder::entries() const {
-  if (!exists(path_)) return {};
-  return {fs::directory_iterator{path_}, {}};
-}
-
 void OutputFolder::claim(int64_t step) {
   team_.lead([&] {
-    fs::create_directories(path_);
-    if (!lock_.emplace(path_ / lock_file, File::Mode::append).try_lock()) {
+    if (!lock_.take(path_)) {
       refuse("Another run is using --output_dir {}. Name another folder.", path_.string());
     }
     if (checkpoints_in(path_) != checkpoints_at_first_)
@@ -181,6 +184,7 @@ void OutputFolder::claim(int64_t step) {
     refuse("Rank {} does not see rank 0's --output_dir {}. Name a folder that all hosts share.",
            team_.rank().index, path_.string());
   }
+  real_path_ = canonical(path_);
 }
 
 std::string OutputFolder::what_is_kept() const {
@@ -189,34 +193,8 @@ std::string OutputFolder::what_is_kept() const {
                      : fmt::format(" {} is kept. {}", all.back().second.string(), how_to_go_on);
 }
 
-void OutputFolder::fill_draft(const Path& draft,
-                              const std::function<void(const Path&)>& write) const {
-  // The first failure is the one to report. Other ranks may still be writing, so theirs is left
-  // for the next run to remove.
-  const auto give_up = [&](const Error& error) {
-    std::error_code ignored;
-    if (team_.rank().count == 1) fs::remove_all(draft, ignored);
-    return Error{error.failure(),
-                 error.what() + (error.failure() == Failure::machine ? what_is_kept() : "")};
-  };
-  try {
-    team_.lead([&] {
-      fs::remove_all(draft);
-      fs::create_directories(draft);
-    });
-    appears(draft);
-    write(draft);
-  } catch (const BrokenLink&) {
-    throw;
-  } catch (const Error& error) {
-    throw give_up(error);
-  } catch (const fs::filesystem_error& error) {
-    throw give_up(as_error(error));
-  }
-}
-
-void OutputFolder::keep_history_until(int64_t step) const {
-  for (const Path& entry : entries()) {
+void OutputFolder::keep_history_until(int64_t step) {
+  for (const Path& entry : entries_of(path_)) {
     if (is_draft(entry)) fs::remove_all(entry);
   }
   for (const auto& [saved_step, checkpoint] : checkpoints_in(path_)) {
@@ -230,23 +208,25 @@ void OutputFolder::keep_history_until(int64_t step) const {
     while (exists(aside)) aside.replace_filename("superseded-" + aside.filename().string());
     fs::rename(checkpoint, aside);
   }
-  std::string kept;
-  for (const Json& line : read_log(path_)) {
-    if (line["step"] <= step) kept += json_text(line) + "\n";
-  }
-  if (kept.empty()) {
-    fs::remove(path_ / metrics_file);
-  } else {
-    write_text(path_ / metrics_file, kept);
-  }
+  log_.take_over(path_, step);
 }
 
 void OutputFolder::log(const Json& metrics, Front& front) {
+  log_.add(metrics);
   if (!team_.leads()) return;
   front.report(json_text(metrics));
+  write_log(front);
+}
+
+// It does not make the folder again, which would get in the way of a removal that is going on.
+void OutputFolder::write_log(Front& front) {
   try {
-    const File file{path_ / metrics_file, File::Mode::append};
-    file.append((log_has_failed_ ? "\n" : "") + json_text(metrics) + "\n");
+    if (!lock_.is_ours(path_)) {
+      fail(Failure::machine,
+           "--output_dir {} was removed or moved, so the log waits for the next save.",
+           path_.string());
+    }
+    log_.write_to(path_);
     log_has_failed_ = false;
   } catch (const Error& error) {
     if (!std::exchange(log_has_failed_, true))
@@ -255,38 +235,113 @@ void OutputFolder::log(const Json& metrics, Front& front) {
 }
 
 bool OutputFolder::has_logged(int64_t step, const std::string& key) const {
-  const auto is_it = [&](const Json& line) { return line["step"] == step && line.contains(key); };
-  return team_.any(team_.leads() && std::ranges::any_of(read_log(path_), is_it));
+  bool found = false;
+  const auto look = [&](const Json& line) { found |= line["step"] == step && line.contains(key); };
+  if (team_.leads()) each_logged(path_, look);
+  return team_.any(found);
 }
 
-void OutputFolder::save_checkpoint(int64_t step,
-                                   const std::function<void(const Path&)>& write) const {
-  const Path checkpoint = checkpoint_of(path_, step);
-  fill_draft(draft_of(checkpoint), write);
+// Where to save, the best first. The real path serves where the given one leads through a link or
+// a working directory that has gone.
+Path OutputFolder::place(int64_t number) const {
+  if (number < 2) return number == 0 ? path_ : real_path_;
+  return fmt::format("{}-rescued-{}", real_path_.string(), number - 1);
+}
+
+// Returns its number.
+int64_t OutputFolder::take_a_place() {
+  for (int64_t number = 0;; ++number) {
+    const Path folder = place(number);
+    try {
+      const bool is_free = !exists(folder / lock_file) && !has_weights(folder);
+      if ((is_free || lock_.is_ours(folder)) && lock_.take(folder)) return number;
+    } catch (const std::runtime_error&) {
+      if (number > 1) throw;
+    }
+  }
+}
+
+void OutputFolder::make_sure_of_the_folder(Front& front) {
+  int64_t number = 0;
   team_.lead([&] {
+    if (!lock_.is_in_place()) number = take_a_place();
+  });
+  number = team_.share(number).front();
+  if (number > 1 && team_.leads()) {
+    front.warn(fmt::format("Something else has taken the place of {}, so this run saves in {}.",
+                           path_.string(), place(number).string()));
+  }
+  path_ = place(number);
+  if (team_.leads()) write_log(front);
+}
+
+// The folder may be removed in the very middle of a save, so a failure of files is not yet final.
+void OutputFolder::save(const Path& name, Front& front, const Write& write,
+                        const Write& put_in_place) {
+  const auto draft = [&] { return draft_of(path_ / name); };
+  const auto try_once = [&] {
+    make_sure_of_the_folder(front);
+    team_.lead([&] {
+      fs::remove_all(draft());
+      fs::create_directories(draft());
+    });
+    appears(draft());
+    write(draft());
+    team_.lead([&] {
+      if (!lock_.is_ours(path_) || !has_weights(draft()))
+        fail(Failure::machine, "{} was emptied while the run saved there.", path_.string());
+      put_in_place(draft());
+    });
+  };
+  const auto give_up = [&](const Error& error) {
+    std::error_code ignored;
+    fs::remove_all(draft(), ignored);
+    return Error{error.failure(),
+                 error.what() + (error.failure() == Failure::machine ? what_is_kept() : "")};
+  };
+  for (int attempts_left = 2;; --attempts_left) {
+    const auto is_final = [&](bool here) { return attempts_left == 0 || team_.any(here); };
+    try {
+      return try_once();
+    } catch (const FailedElsewhere&) {
+      if (is_final(false)) throw;
+    } catch (const BrokenLink&) {
+      throw;
+    } catch (const Error& error) {
+      if (is_final(error.failure() == Failure::run)) throw give_up(error);
+    } catch (const fs::filesystem_error& error) {
+      if (is_final(false)) throw give_up(as_error(error));
+    }
+  }
+}
+
+void OutputFolder::save_checkpoint(int64_t step, Front& front, const Write& write) {
+  save(checkpoint_of({}, step), front, write, [&](const Path& /*draft*/) {
+    const Path checkpoint = checkpoint_of(path_, step);
     if (exists(checkpoint)) discard(checkpoint);
     publish(checkpoint);
-    const auto all = checkpoints_in(path_);
-    const int64_t excess = std::ssize(all) - checkpoint_limit_.value_or(std::ssize(all));
-    for (int64_t index = 0; index < excess; ++index)
-      discard(all[static_cast<size_t>(index)].second);
+    discard_old_checkpoints(path_, checkpoint_limit_);
   });
 }
 
-void OutputFolder::save_result(const std::function<void(const Path&)>& write) const {
-  const Path draft = draft_of(path_ / "result");
-  fill_draft(draft, write);
-  team_.lead([&] { replace_result_by(draft); });
+bool OutputFolder::has_checkpoint(int64_t step) const {
+  return team_.any(team_.leads() && lock_.is_ours(path_) &&
+                   exists(checkpoint_of(path_, step) / checkpoint_file));
+}
+
+void OutputFolder::save_result(Front& front, const Write& write) {
+  save(result_name, front, write, [&](const Path& draft) { replace_result_by(draft); });
 }
 
 void OutputFolder::replace_result_by(const Path& draft) const {
-  const std::vector<Path> old = entries();
-  if (std::any_of(old.begin(), old.end(), holds_weights)) {
-    for (const Path& entry : old) {
+  if (has_weights(path_) || was_half_filled_) {
+    for (const Path& entry : entries_of(path_)) {
       if (belongs_to_a_result(entry) && !exists(draft / entry.filename())) fs::remove_all(entry);
     }
   }
-  for (const Path& file : std::vector<Path>{fs::directory_iterator{draft}, {}}) {
+  std::vector<Path> files = entries_of(draft);
+  std::ranges::partition(files, std::not_fn(holds_weights));
+  for (const Path& file : files) {
     if (is_directory(file)) fs::remove_all(path_ / file.filename());
     fs::rename(file, path_ / file.filename());
   }

@@ -7,6 +7,8 @@
 #include "format/json.h"
 #include "longtune/run.h"
 #include "parallel/team.h"
+#include "run/folder_lock.h"
+#include "run/metrics_log.h"
 #include "run/options.h"
 
 namespace longtune {
@@ -15,6 +17,10 @@ namespace longtune {
 // calls, and only `write` runs on any but the leader.
 class OutputFolder {
  public:
+  // Fills a folder. What only some ranks do in it goes through `Team::lead` or `host_by_host`, so
+  // that all ranks hear of a failure and can try again.
+  using Write = std::function<void(const Path&)>;
+
   // Changes nothing. Refuses a folder that is among the `inputs`, or that holds anything and was
   // neither to be overwritten nor resumed. A run may also be resumed from its `progress_file`,
   // which holds work other than steps.
@@ -34,47 +40,56 @@ class OutputFolder {
   // Makes the folder and keeps other runs out of it. Of its history, there stays only what led to
   // `step`: that of the resumed checkpoint, or 0.
   void claim(int64_t step);
-  // A log that cannot be written gets one warning.
+  // A log that cannot be written gets one warning, and its missing lines when it can be again.
   void log(const Json& metrics, Front& front);
   bool has_logged(int64_t step, const std::string& key) const;
+  // By this run.
+  Json logged_lines() const { return log_.added(); }
 
-  // `write` fills a new folder, which becomes checkpoint-STEP only once it is whole.
-  void save_checkpoint(int64_t step, const std::function<void(const Path&)>& write) const;
+  // `write` fills a new folder, which becomes checkpoint-STEP only once it is whole. If the output
+  // folder was removed or moved, it is made again. If another run has taken its name meanwhile,
+  // `path()` becomes a new folder beside it.
+  void save_checkpoint(int64_t step, Front& front, const Write& write);
+  bool has_checkpoint(int64_t step) const;
   // The same, but the files then replace the model or adapter in this folder.
-  void save_result(const std::function<void(const Path&)>& write) const;
+  void save_result(Front& front, const Write& write);
   // Once all is written. A folder that was never released is that of a dead run.
   void release() const;
 
  private:
   std::optional<Path> find_resumed(const std::string& asked) const;
-  std::vector<Path> entries() const;
   std::string what_is_kept() const;
-  void fill_draft(const Path& draft, const std::function<void(const Path&)>& write) const;
+  void write_log(Front& front);
+  Path place(int64_t number) const;
+  int64_t take_a_place();
+  void make_sure_of_the_folder(Front& front);
+  void save(const Path& name, Front& front, const Write& write, const Write& put_in_place);
   void replace_result_by(const Path& draft) const;
+  bool is_left_over(const Path& entry) const;
   void refuse_if_taken() const;
-  void keep_history_until(int64_t step) const;
+  void keep_history_until(int64_t step);
 
   Team team_;
   Path path_;
+  Path real_path_;  // absolute and without links, as it was when the folder was claimed
   std::string_view progress_file_;
   bool resumes_progress_ = false;
   bool overwrites_;
   bool is_automatic_;
   bool log_has_failed_ = false;
-  bool may_start_again_;
-  std::optional<File> lock_;
+  bool was_abandoned_;            // by a run that did not finish
+  bool was_half_filled_ = false;  // with that run's result
+  bool saves_by_the_clock_;
+  FolderLock lock_;
+  MetricsLog log_;
   std::optional<int64_t> checkpoint_limit_;
   std::optional<Path> resumed_;
   std::vector<std::pair<int64_t, Path>> checkpoints_at_first_;
 };
 
 inline constexpr std::string_view run_file = "run.json";
-inline constexpr std::string_view metrics_file = "metrics.jsonl";
 inline constexpr std::string_view how_to_go_on =
     "To go on, run the same command with --resume_from_checkpoint true.";
-
-// The whole lines of a folder's metrics.jsonl.
-Json read_log(const Path& folder);
 
 // Whether the file is part of a saved model or adapter.
 bool belongs_to_a_result(const Path& path);

@@ -10,6 +10,9 @@
 namespace longtune {
 namespace {
 
+// python/longtune/commands.py puts it among the options of the command line.
+constexpr const char* program_key = "from the command line";
+
 RankCommand& work_of(Command command) {
   switch (command) {
     case Command::spin:
@@ -43,7 +46,11 @@ Json run_here(const Options& options, const Checkup& checkup, Front& front) {
 }  // namespace
 
 std::string run(std::string_view command, std::string_view options_json, Front& front) try {
-  Options options{find_call(command), parse_json(options_json, "The options")};
+  Json given = parse_json(options_json, "The options");
+  const bool is_a_program = given.is_object() && given.erase(program_key) > 0;
+  Options options{find_call(command), given};
+  // A long run's lines take much memory, and the command line has no use for them.
+  options.settle("returns_metrics", !is_a_program);
   if (options.command() == Command::explain) {  // It is about another machine, and opens no device.
     front.begin(json_text(options.json()));
     return json_text(explain(options, front));

@@ -18,12 +18,16 @@ Tokens find_cached(std::string_view key) {
   return TokenFile::open(std::make_unique<File>(cached_path(key), File::Mode::read));
 }
 
-// The cache's, unless that cannot be written.
+// It may be full, or impossible to make: the files that begin there are movable.
 Path working_folder() {
-  const Path folder = cached_path("");
-  std::error_code failure;
-  create_directories(folder, failure);
-  return access(folder.c_str(), W_OK) == 0 ? folder : std::filesystem::temp_directory_path();
+  Path folder = cached_path("").parent_path();
+  std::error_code ignored;
+  create_directories(folder, ignored);
+  return folder;
+}
+
+std::unique_ptr<File> working_file() {
+  return std::make_unique<File>(working_folder(), File::Mode::movable_scratch);
 }
 
 // Several runs may tokenize the same data at once. A cache that is full only costs time.
@@ -50,7 +54,7 @@ Tokens read_from_front(const TokenSource& source, std::string_view key) {
         writer.add(view);
       });
   if (!notes) return nullptr;
-  auto file = std::make_unique<File>(working_folder(), File::Mode::scratch);
+  auto file = working_file();
   writer.finish(*file, *notes);
   if (!key.empty()) keep_in_cache(*file, key, source.front);
   const Tokens cached = find_cached(key);
@@ -74,8 +78,7 @@ Tokens leaders_tokens(const TokenSource& source, std::string_view key) {
 // Returns the leader's tokens to a rank that has none.
 Tokens hand_round(const Tokens& own, const Team& team) {
   constexpr int64_t piece_bytes = 1 << 22;
-  std::unique_ptr<File> copy =
-      own ? nullptr : std::make_unique<File>(working_folder(), File::Mode::scratch);
+  std::unique_ptr<File> copy = own ? nullptr : working_file();
   const int64_t bytes = team.share(own ? own->file().size() : 0).front();
   for (int64_t done = 0; done < bytes; done += piece_bytes) {
     std::vector<char> piece(static_cast<size_t>(std::min(piece_bytes, bytes - done)));

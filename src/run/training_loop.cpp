@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "run/checkpoint_folders.h"
 #include "run/meter.h"
 #include "run/training_options.h"
 #include "train/weight_files.h"
@@ -44,14 +45,13 @@ TrainingLoop::TrainingLoop(RunParts parts, Goal& goal, RunState state)
       order_(chosen_order(parts.options, parts.data.training, state_.batch_size)),
       schedule_(chosen_schedule(parts.options, order_)),
       first_step_(state_.step),
-      last_step_(last_step_of(parts.options, schedule_)),
-      saved_step_(parts.output.resumes_here() ? state_.step : 0) {
+      last_step_(last_step_of(parts.options, schedule_)) {
   parts_.trainer.let_stop([this] {
     if (parts_.trainer.team().any(parts_.front.stop_requested())) throw Error{Failure::stopped, ""};
   });
 }
 
-Json TrainingLoop::run() {
+void TrainingLoop::run() {
   const Options& options = parts_.options;
   if (state_.step > last_step_) {
     refuse("The checkpoint is at step {}, and this run ends at step {}. Raise {}.", state_.step,
@@ -66,11 +66,7 @@ Json TrainingLoop::run() {
                                      ? "a last batch of one could have no negative"
                                      : "the files' partial batches"));
   }
-  Json log = Json::array();
-  const auto record = [&](const Json& line) {
-    parts_.output.log(line, parts_.front);
-    log.push_back(line);
-  };
+  const auto record = [&](const Json& line) { parts_.output.log(line, parts_.front); };
   try {
     goal_.prepare();
     // A stop may have cut the resumed step's evaluation short.
@@ -91,15 +87,14 @@ Json TrainingLoop::run() {
             duration_text(progress_.seconds_left)));
       }
       if (evaluation_is_due()) record(evaluate());
-      if (checkpoint_is_due()) save_checkpoint();
+      save_checkpoint_if_due();
     }
   } catch (const Error& error) {
     if (error.failure() == Failure::stopped) stop();
     throw;
   }
   parts_.output.save_result(
-      [&](const Path& folder) { save_weights(folder, chosen_dtype(options)); });
-  return log;
+      parts_.front, [&](const Path& folder) { save_weights(folder, chosen_dtype(options)); });
 }
 
 // Returns the line that the log would get now.
@@ -179,23 +174,27 @@ bool TrainingLoop::evaluation_is_due() const {
                 options.has("eval_steps") ? "eval_steps" : "logging_steps");
 }
 
-bool TrainingLoop::checkpoint_is_due() const {
-  const std::string strategy = parts_.options.text("save_strategy");
-  const double minutes = parts_.options.number("save_minutes");
-  const bool by_the_clock =
-      strategy != "no" && minutes > 0 && seconds_since(saved_) >= 60 * minutes;
-  return parts_.trainer.team().any(by_the_clock) || is_due(strategy, "save_steps");
+void TrainingLoop::save_checkpoint_if_due() {
+  const Options& options = parts_.options;
+  const bool is_time =
+      saves_by_the_clock(options) && seconds_since(saved_) >= 60 * options.number("save_minutes");
+  if (is_due(options.text("save_strategy"), "save_steps")) {
+    save_checkpoint(Reason::asked);
+  } else if (parts_.trainer.team().any(is_time)) {
+    save_checkpoint(Reason::timed);
+  }
 }
 
-void TrainingLoop::save_checkpoint() {
-  parts_.output.save_checkpoint(state_.step, [&](const Path& folder) {
+void TrainingLoop::save_checkpoint(Reason reason) {
+  parts_.output.save_checkpoint(state_.step, parts_.front, [&](const Path& folder) {
     save_weights(folder, DType::float32);
     save_moments(parts_.trainer, folder / moments_file);
-    if (!parts_.trainer.team().leads()) return;
-    goal_.save(folder);
-    write_run_state(folder, state_);
+    parts_.trainer.team().lead([&] {
+      goal_.save(folder);
+      write_run_state(folder, state_);
+      if (reason == Reason::timed) mark_as_timed(folder);
+    });
   });
-  saved_step_ = state_.step;
   saved_ = Clock::now();
 }
 
@@ -204,15 +203,16 @@ void TrainingLoop::save_weights(const Path& folder, DType model_dtype) const {
   const bool adapts = source.model().lora.has_value();
   save_trained(parts_.trainer, folder / (adapts ? adapter_file : model_file),
                adapts ? DType::float32 : model_dtype, parts_.started);
-  if (!parts_.trainer.team().leads()) return;
-  adapts ? source.describe_adapter(folder) : source.describe_model(folder, model_dtype);
+  parts_.trainer.team().lead([&] {
+    adapts ? source.describe_adapter(folder) : source.describe_model(folder, model_dtype);
+  });
 }
 
 void TrainingLoop::stop() {
   if (state_.step == 0 && !parts_.output.has_progress()) {
     fail(Failure::stopped, "Stopped before the first step was finished.");
   }
-  if (state_.step != saved_step_) save_checkpoint();
+  if (state_.step > 0 && !parts_.output.has_checkpoint(state_.step)) save_checkpoint(Reason::asked);
   fail(Failure::stopped, "Stopped, with {} saved. {}",
        state_.step == 0 ? "the work before the first step" : fmt::format("step {}", state_.step),
        how_to_go_on);

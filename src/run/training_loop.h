@@ -13,18 +13,19 @@ class TrainingLoop {
  public:
   TrainingLoop(RunParts parts, Goal& goal, RunState state);
 
-  // Saves the result, and returns every line that it logged.
-  Json run();
+  // Saves the result too.
+  void run();
 
  private:
   using Clock = std::chrono::steady_clock;
+  enum class Reason { asked, timed };
 
   Json take_step();
   Json evaluate();
   bool is_due(const std::string& strategy, std::string_view steps_option) const;
   bool evaluation_is_due() const;
-  bool checkpoint_is_due() const;
-  void save_checkpoint();
+  void save_checkpoint_if_due();
+  void save_checkpoint(Reason reason);
   void save_weights(const Path& folder, DType model_dtype) const;
   [[noreturn]] void stop();
 
@@ -36,7 +37,6 @@ class TrainingLoop {
   Front::Progress progress_;
   int64_t first_step_;
   int64_t last_step_;
-  int64_t saved_step_;
   Clock::time_point started_ = Clock::now();
   Clock::time_point saved_ = started_;
 };

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <condition_variable>
+#include <cstdio>
 #include <mutex>
 #include <optional>
 
@@ -142,7 +143,8 @@ void Watch::State::judge_until_the_end() {
     // The speaker leaves first, since a launcher ends all ranks once one has left.
     const int64_t seconds = seconds_after_verdict + (verdict->ours_to_show ? 0 : 1);
     if (++ticks_since_verdict < seconds * ticks_a_second) continue;
-    if (verdict->ours_to_show) fmt::print(stderr, "longtune: {}\n", verdict->error.what());
+    // Unlike fmt::print, this does not throw if standard error is closed or full.
+    if (verdict->ours_to_show) std::fprintf(stderr, "longtune: %s\n", verdict->error.what());
     _exit(static_cast<int>(verdict->error.failure()));
   }
 }

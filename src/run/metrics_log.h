@@ -1,0 +1,40 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "format/json.h"
+
+namespace longtune {
+
+inline constexpr std::string_view metrics_file = "metrics.jsonl";
+
+// Visits the whole lines of a folder's metrics.jsonl.
+void each_logged(const Path& folder, const std::function<void(Json&)>& visit);
+
+// A run's own copy of metrics.jsonl, from which the file gets whatever it has missed or lost. The
+// copy lies in a temporary file, so the process does not grow with it.
+class MetricsLog {
+ public:
+  // Begins with the folder's lines up to `step`, and removes the later ones there.
+  void take_over(const Path& folder, int64_t step);
+  void add(const Json& line);
+  // Brings the folder's file up to date.
+  void write_to(const Path& folder);
+  // The lines that came through `add`.
+  Json added() const;
+
+ private:
+  int64_t size() const { return stored_bytes_ + std::ssize(unstored_); }
+  std::string piece_at(int64_t offset) const;
+  void write_from(int64_t offset, const File& to) const;
+
+  std::optional<File> stored_;
+  int64_t stored_bytes_ = 0;
+  std::string unstored_;  // follows them
+  int64_t bytes_taken_over_ = 0;
+  int64_t bytes_written_ = 0;  // to the folder's file
+};
+
+}  // namespace longtune
