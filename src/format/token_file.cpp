@@ -88,9 +88,9 @@ void TokenFile::note_read(int64_t tokens) const {
 }
 
 TokenFileWriter::TokenFileWriter(const Path& folder)
-    : ids_{{folder, File::Mode::scratch}},
-      labels_{{folder, File::Mode::scratch}},
-      rows_{{folder, File::Mode::scratch}} {}
+    : ids_{{folder, File::Mode::movable_scratch}},
+      labels_{{folder, File::Mode::movable_scratch}},
+      rows_{{folder, File::Mode::movable_scratch}} {}
 
 void TokenFileWriter::Stream::add(std::span<const int32_t> words) {
   constexpr size_t most_waiting = 1 << 16;

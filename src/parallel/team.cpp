@@ -1,6 +1,7 @@
 #include "parallel/team.h"
 
 #include <algorithm>
+#include <exception>
 #include <set>
 
 namespace longtune {
@@ -45,18 +46,28 @@ void Team::sum(std::span<double> values) const {
 
 bool Team::any(bool own) const { return std::ranges::max(share(own ? 1 : 0)) == 1; }
 
+void Team::act_if(bool acts, const std::function<void()>& action) const {
+  std::exception_ptr failure;
+  try {
+    if (acts) action();
+  } catch (const std::runtime_error&) {
+    failure = std::current_exception();
+  }
+  if (!any(failure != nullptr)) return;
+  if (failure) std::rethrow_exception(failure);
+  throw FailedElsewhere{};
+}
+
 void Team::lead(const std::function<void()>& action) const {
   meet();
-  if (leads()) action();
-  meet();
+  act_if(leads(), action);
 }
 
 void Team::host_by_host(const std::function<void()>& action) const {
   const int64_t own_host = rank().index - rank().local_index;
   const std::vector<int64_t> hosts = share(own_host);
   for (const int64_t host : std::set<int64_t>{hosts.begin(), hosts.end()}) {
-    if (host == own_host) action();
-    meet();
+    act_if(host == own_host, action);
   }
 }
 

@@ -9,6 +9,12 @@
 
 namespace longtune {
 
+// Another rank's action has failed, and that rank throws the cause. The ranks are still in step.
+class FailedElsewhere : public BrokenLink {
+ public:
+  FailedElsewhere() : BrokenLink("Another rank has failed.") {}
+};
+
 // What the ranks' hosts say to each other. All ranks make the same calls, and each call blocks.
 class Team {
  public:
@@ -47,9 +53,9 @@ class Team {
 
   bool any(bool own) const;
   void meet() const { any(false); }
-  // The leader acts once all ranks have come, and the others wait for it.
+  // The leader acts once all ranks have come, and the others wait for it. If it fails, all throw.
   void lead(const std::function<void()>& action) const;
-  // All ranks act, but those of one host at a time.
+  // All ranks act, but those of one host at a time. If one fails, all throw.
   void host_by_host(const std::function<void()>& action) const;
 
  private:
@@ -60,6 +66,7 @@ class Team {
     return Tensor::on_host(values.data(), DType::byte, std::ssize(values), sizeof(Value));
   }
 
+  void act_if(bool acts, const std::function<void()>& action) const;
   void share_rows(Tensor all) const;
   void broadcast_bytes(Tensor bytes) const;
 

@@ -185,7 +185,7 @@ OptionGroup output_options() {
     {"do_eval", Type::flag, "false", "Evaluates after the last step, even where the strategy is no."},
     choice("save_strategy", "steps", "When to save checkpoints. Unless it is no, the last step is saved too.", {"no", "steps", "epoch"}),
     {"save_steps", Type::number, "500", "Steps between checkpoints.", 1e-9, most_steps},
-    {"save_minutes", Type::number, "30", "Also saves this often, unless --save_strategy is no. 0 turns it off."},
+    {"save_minutes", Type::number, "30", "Also saves this often, unless --save_strategy is no, and keeps only the newest of those. 0 turns it off."},
     {"save_total_limit", Type::integer, "", "Keeps only so many of the newest checkpoints.", 1, most_steps},
     {"resume_from_checkpoint", Type::text, "", "A checkpoint's folder; true for the newest; auto to start afresh if there is none."},
     {"report_to", Type::list, "none", "Where the metrics go beside metrics.jsonl. all is those that are installed.", 0, 0, {"none", "all", "tensorboard", "wandb"}},

@@ -22,6 +22,7 @@ Options::Options(Call call, const Json& given) : call_(call), values_(std::make_
   }
   (*values_)["command"] = name_in(command_names, call.command);
   (*values_)["card"] = 0;
+  (*values_)["returns_metrics"] = true;
   read_given({given, "The options"});
   take_other_defaults();
 }

@@ -103,7 +103,8 @@ class PreferenceGoal final : public Goal {
       fail(Failure::run, "The model's log-probabilities are not finite. Check its weights.");
     }
     reference_.surprisals.insert(reference_.surprisals.end(), found.begin(), found.end());
-    if (team_.leads()) append_to_reference(progress_path(), found);
+    // The output folder may have been removed, and checkpoints have their own copy.
+    if (team_.leads() && exists(progress_path())) append_to_reference(progress_path(), found);
     return all_tokens(samples);
   }
 

@@ -49,7 +49,12 @@ class SelfPlay {
 
     Json sources;
     for (int64_t recent = std::max<int64_t>(iteration - 1, 0); recent <= iteration; ++recent) {
-      sources[absolute(data_of(recent)).string()] = 1;
+      if (recent == iteration || station_.team().any(exists(data_of(recent)))) {
+        sources[absolute(data_of(recent)).string()] = 1;
+      } else if (station_.team().leads()) {
+        station_.front().warn(fmt::format("{} has gone, so iteration {} has only its own pairs.",
+                                          data_of(recent).string(), iteration));
+      }
     }
     Options stage = starting_at(iteration, training_stage(options_, iteration));
     stage = stage.with({{"eval_strategy", evaluation_strategy(options_)},
@@ -181,23 +186,20 @@ void start_afresh(const Path& folder, const Json& start) {
   write_json(folder / spin_file, start);
 }
 
-// The last iteration's result, and all their logs. Returns those.
-Json gather_result(const Path& folder, const SelfPlay& self_play, int64_t iterations) {
+// The last iteration's result, and all their logs.
+void gather_result(const Path& folder, const SelfPlay& self_play, int64_t iterations) {
   for (const Path& file : std::filesystem::directory_iterator{self_play.model_of(iterations - 1)}) {
     if (belongs_to_a_result(file) || file.extension() == ".py")
       std::filesystem::copy(file, folder / file.filename());
   }
-  Json log = Json::array();
-  std::string text;
+  const File log{folder / metrics_file, File::Mode::create};
   for (int64_t iteration = 0; iteration < iterations; ++iteration) {
-    for (const Json& line : read_log(self_play.model_of(iteration))) {
-      log.push_back(line);
-      log.back()["iteration"] = iteration;
-      text += json_text(log.back()) + "\n";
-    }
+    each_logged(self_play.model_of(iteration), [&](Json& line) {
+      line["iteration"] = iteration;
+      log.append(json_text(line) + "\n");
+    });
   }
-  write_text(folder / metrics_file, text);
-  return log;
+  log.sync();
 }
 
 }  // namespace
@@ -252,15 +254,16 @@ Json spin(const Options& options, Front& front, Network& network) {
   output.claim(resumes ? std::numeric_limits<int64_t>::max() : 0);
   if (!resumes) station.team().lead([&] { start_afresh(output.path(), start); });
   for (int64_t iteration = 0; iteration < iterations; ++iteration) self_play.play(iteration);
-  Json log;
-  output.save_result([&](const Path& folder) {
-    if (station.team().leads()) log = gather_result(folder, self_play, iterations);
+  output.save_result(front, [&](const Path& folder) {
+    station.team().lead([&] { gather_result(folder, self_play, iterations); });
   });
   output.release();
   front.say(fmt::format("Saved the last iteration's result in {}.", output.path().string()));
   Json result = read_json(self_play.model_of(iterations - 1) / run_file);
   result["output_dir"] = output.path().string();
-  result["metrics"] = log;
+  if (!options.flag("returns_metrics")) return result;
+  Json& metrics = result["metrics"] = Json::array();
+  each_logged(output.path(), [&](Json& line) { metrics.push_back(std::move(line)); });
   return result;
 }
 

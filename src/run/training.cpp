@@ -85,7 +85,8 @@ void check_room_to_save(const Options& options, const Architecture& model, const
                                        counted(checkpoints, "checkpoint"), size_text(checkpoint));
   const auto problem = disk_problem(
       output.path(), result + offloaded + checkpoints * checkpoint - output.bytes_to_be_freed(),
-      what, checkpoints > 2 ? "give --save_total_limit 1" : "give another --output_dir");
+      what,
+      checkpoints > 2 ? "give --save_total_limit 1 --save_minutes 0" : "give another --output_dir");
   if (problem) fail(Failure::machine, "{}", problem->text());
 }
 
@@ -191,7 +192,7 @@ Json train_at(Station& station, const Options& options) {
   start.load(trainer, job.seed);
   const RunParts parts{options, front, source, *start.model, *data, output, trainer};
   const std::unique_ptr<Goal> goal = chosen_goal(parts, state, start.key());
-  const Json log = TrainingLoop{parts, *goal, state}.run();
+  TrainingLoop{parts, *goal, state}.run();
 
   Json result{{"format", run_format},
               {"plan", plan_json(plan, source.model())},
@@ -204,7 +205,7 @@ Json train_at(Station& station, const Options& options) {
   front.say(fmt::format("Saved the {} in {}.", source.model().lora ? "adapter" : "model",
                         output.path().string()));
   result["output_dir"] = output.path().string();
-  result["metrics"] = log;
+  if (options.flag("returns_metrics")) result["metrics"] = output.logged_lines();
   return result;
 }
 

@@ -58,16 +58,23 @@ Rule chosen_rule(const Options& options) {
   return named<Rule>(rule_names, options.text("optim")).value_or(Rule::adamw);
 }
 
+bool saves_by_the_clock(const Options& options) {
+  return options.text("save_strategy") != "no" && options.number("save_minutes") > 0;
+}
+
 int64_t checkpoints_at_once(const Options& options, const Order& order, int64_t first_step) {
   const std::string strategy = options.text("save_strategy");
   if (strategy == "no") return 0;
   const Schedule schedule = chosen_schedule(options, order);
   const int64_t interval = steps_between(options, schedule, strategy, "save_steps");
-  const int64_t saves =
-      divide_up(last_step_of(options, schedule), interval) - first_step / interval;
-  return std::clamp<int64_t>(
-      saves, 0,
-      options.optional_integer("save_total_limit").value_or(std::max<int64_t>(saves, 0)) + 1);
+  const int64_t last_step = last_step_of(options, schedule);
+  const int64_t saves = divide_up(last_step, interval) - first_step / interval;
+  if (saves <= 0) return 0;
+  // An old checkpoint goes only once the new one is whole.
+  const int64_t asked =
+      std::min(saves, options.optional_integer("save_total_limit").value_or(saves) + 1);
+  const bool has_steps_between = std::min(interval, last_step) > 1;
+  return asked + (saves_by_the_clock(options) && has_steps_between ? 1 : 0);
 }
 
 int64_t steps_between(const Options& options, const Schedule& schedule, std::string_view strategy,

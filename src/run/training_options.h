@@ -16,7 +16,8 @@ int64_t steps_between(const Options& options, const Schedule& schedule, std::str
                       std::string_view steps_option);
 Update chosen_update(const Options& options, int64_t step, double rate, double gradient_norm);
 Rule chosen_rule(const Options& options);
-// The most that the run has on the disk at once, but for those that the clock or a stop adds.
+bool saves_by_the_clock(const Options& options);
+// The most that the run has on the disk at once, but for one that a stop adds.
 int64_t checkpoints_at_once(const Options& options, const Order& order, int64_t first_step);
 
 }  // namespace longtune

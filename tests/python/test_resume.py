@@ -104,7 +104,7 @@ def test_another_job_cannot_resume(train, out, change, named):
         ({"save_total_limit": 2}, [8, 9]),
         ({"save_strategy": "epoch"}, [3, 6, 9]),
         ({"save_strategy": "no"}, []),
-        ({"save_minutes": 1e-12}, list(range(1, 10))),
+        ({"save_minutes": 1e-12}, [4, 7, 8, 9]),
     ],
     ids=str,
 )
