@@ -33,7 +33,9 @@ class PreferenceGoal final : public Goal {
     if (team_.leads()) checkpoint ? restore(*checkpoint / reference_file) : take_up_earlier_pass();
     team_.broadcast(reference_.surprisals);
     score_the_rest([this](std::span<const double> surprisals) {
-      if (team_.leads()) append_to_reference(progress_path(), surprisals);
+      // The output folder may have been removed, and checkpoints have their own copy.
+      if (team_.leads() && exists(progress_path()))
+        append_to_reference(progress_path(), surprisals);
     });
   }
 
