@@ -21,7 +21,8 @@ _INDEX = "model.safetensors.index.json"
 def converted(source: Path, cache: Path) -> Path:
     """`source` is a model's folder, or an adapter's file."""
     files = _files_in(source) if source.is_dir() else [source]
-    stamps = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
+    # A copy can keep a file's modification time, but not the time of its last change.
+    stamps = [(str(f.resolve()), f.stat().st_size, f.stat().st_ctime_ns) for f in files]
     target = cache / "weights" / hashlib.sha256(repr(stamps).encode()).hexdigest()
     try:
         target.mkdir(parents=True, exist_ok=True)

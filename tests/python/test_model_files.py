@@ -1,6 +1,7 @@
 """Models as they are published: the first Qwen, pickles, and files that cannot be trained."""
 
 import json
+import os
 
 import pytest
 import safetensors.torch
@@ -101,6 +102,19 @@ def test_pickled_shards_train_as_safetensors_do(train, tmp_path):
     (model / "model.safetensors").rename(tmp_path / "aside")
     for _ in range(2):
         tolerance.assert_same_bits(train(model_name_or_path=model).weights, expected)
+
+
+@pytest.mark.slow
+def test_a_pickle_is_converted_again_when_replaced_with_its_size_and_date(own_model, train):
+    path, weights = own_model / "pytorch_model.bin", runs.read_weights(own_model)
+    (own_model / "model.safetensors").unlink()
+    for factor in (1, 2):
+        scaled = {name: factor * weight for name, weight in weights.items()}
+        torch.save(scaled, path)
+        os.utime(path, (0, 0))
+        tolerance.assert_same_bits(
+            train(model_name_or_path=own_model, learning_rate=0).weights, scaled
+        )
 
 
 def test_a_pickle_with_code_is_not_run(command, job, own_model, tmp_path):
