@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -16,22 +17,47 @@ inline constexpr std::string_view adapter_config_file = "adapter_config.json";
 inline constexpr std::array<std::string_view, 7> projection_names{
     "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"};
 
+// Of all names but the head's. A model that was saved without its head lacks it.
+inline constexpr std::string_view decoder_prefix = "model.";
+
+// "x.q_proj.weight" gives "x.q_proj", and so does "x.q_proj.lora_A.weight".
+std::string_view module_of(std::string_view weight);
+// "x.q_proj" gives "q_proj".
+std::string_view projection_of(std::string_view module);
+
 // The name of a weight's LoRA matrix A or B: "x.weight" gives "x.lora_A.weight".
 std::string lora_name(std::string_view weight, char matrix);
 
-// The name in an adapter's file, from that in the model. See `Lora::on_bare_model`.
+// The names in an adapter's config and in its file, from that in the model. See
+// `Lora::on_bare_model`.
+std::string_view name_in_peft(std::string_view name, bool on_bare_model);
 std::string name_in_adapter(std::string_view name, bool on_bare_model);
 
 struct Lora {
+  struct Size {
+    int64_t rank = 0;  // 0 for a module that is not adapted
+    double alpha = 0;
+
+    bool operator==(const Size&) const = default;
+  };
+
   int64_t rank = 0;
   double alpha = 0;
   double dropout = 0;
   bool rank_stabilized = false;
-  std::set<std::string, std::less<>> targets;  // of projection_names, in every layer
+  std::set<std::string, std::less<>> targets;  // of projection_names, in at least one layer
   // PEFT wrapped the decoder without its head, as llm2vec does, so the names lack its "model.".
   bool on_bare_model = false;
+  // Empty if each target has `rank` and `alpha` in every layer. Otherwise every adapted module,
+  // under its name in the model.
+  std::map<std::string, Size, std::less<>> modules = {};
 
-  double scale() const;
+  Size size_in(std::string_view module) const;
+  int64_t largest_rank(std::string_view projection) const;
+  double scale(Size size) const;
+  double scale() const { return scale({rank, alpha}); }
+  // For people. It differs between any two that use the same tensors differently.
+  std::string text() const;
 };
 
 // What a PEFT adapter folder says beside its weights.
@@ -41,8 +67,6 @@ struct AdapterConfig {
   std::string base_revision;
 };
 
-// Refuses, by name, everything but plain LoRA on the projections of all layers.
-AdapterConfig read_adapter_config(const Path& folder, const StoredTensors& tensors);
 void write_adapter_config(const Path& folder, const AdapterConfig& adapter);
 
 }  // namespace longtune

@@ -29,6 +29,7 @@ class Fields {
   Fields(const Json& object, std::string source);
 
   const std::string& source() const { return source_; }
+  const Json& json() const { return *object_; }
   std::vector<std::string> keys() const;
   bool contains(const std::string& key) const;  // even as null
   bool has(const std::string& key) const;

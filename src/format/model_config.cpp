@@ -23,6 +23,7 @@ enum class Biases { none, query_key_value, attention_if_asked, all_if_asked };
 // How a family differs from Llama, and what Transformers assumes where its config is silent.
 struct Family {
   std::string_view model_type;
+  std::string_view class_prefix;
   Biases biases;
   Windows windows;
   bool head_norms;
@@ -32,26 +33,29 @@ struct Family {
 };
 
 constexpr std::array<Family, 4> families{{
-    {"llama", Biases::all_if_asked, Windows::none, false, 2048, {}, {}},
-    {"mistral", Biases::none, Windows::every_layer, false, 131072, 8, {}},
-    {"qwen2", Biases::query_key_value, Windows::later_layers_if_switched_on, false, 32768, 32, {}},
-    {"qwen3", Biases::attention_if_asked, Windows::later_layers_if_switched_on, true, 32768, 32,
-     128},
+    {"llama", "Llama", Biases::all_if_asked, Windows::none, false, 2048, {}, {}},
+    {"mistral", "Mistral", Biases::none, Windows::every_layer, false, 131072, 8, {}},
+    {"qwen2",
+     "Qwen2",
+     Biases::query_key_value,
+     Windows::later_layers_if_switched_on,
+     false,
+     32768,
+     32,
+     {}},
+    {"qwen3", "Qwen3", Biases::attention_if_asked, Windows::later_layers_if_switched_on, true,
+     32768, 32, 128},
 }};
 
-// Fields that change the arithmetic when they are set, and what they ask for.
-constexpr std::array<std::pair<const char*, const char*>, 10> unsupported_fields{{
-    {"attention_dropout", "dropout inside attention"},
-    {"rope_interleaved", "interleaved rotary pairs"},
-    {"use_mrope", "multimodal rotary positions"},
-    {"attn_logit_softcapping", "soft caps"},
-    {"final_logit_softcapping", "soft caps"},
-    {"num_local_experts", "mixtures of experts"},
-    {"num_experts", "mixtures of experts"},
-    {"dual_chunk_attention_config", "dual chunk attention"},
-    {"per_layer_config", "layers of different shapes"},
-    {"use_bidirectional_attention", "bidirectional attention"},
-}};
+// Other families, or other programs, compute something else with these. Transformers does not.
+constexpr std::array fields_without_effect{"rope_interleaved",
+                                           "use_mrope",
+                                           "attn_logit_softcapping",
+                                           "final_logit_softcapping",
+                                           "num_local_experts",
+                                           "num_experts",
+                                           "dual_chunk_attention_config",
+                                           "use_bidirectional_attention"};
 
 const Family& family_of(const Fields& config) {
   const std::string type = config.text("model_type");
@@ -63,24 +67,33 @@ const Family& family_of(const Fields& config) {
   config.reject("model_type", fmt::format("the families supported are {}", fmt::join(names, ", ")));
 }
 
-void refuse_unsupported(const Fields& config) {
-  for (const auto& [key, feature] : unsupported_fields) {
-    if (config.is_set(key))
-      config.reject(key, fmt::format("longtune does not support {}", feature));
+void refuse_unsupported(const Fields& config, ModelUse use) {
+  if (config.is_set("per_layer_config"))
+    config.reject("per_layer_config", "longtune does not support layers of different shapes");
+  if (use.trains && config.is_set("attention_dropout")) {
+    config.reject(
+        "attention_dropout",
+        "longtune does not support dropout inside attention. Set it to 0 to train without");
   }
   const std::string activation = config.text("hidden_act", "silu");
   if (activation != "silu" && activation != "swish") {
     config.reject("hidden_act", "only silu is supported");
   }
-  if (!config.flag("is_causal", true))
-    config.reject("is_causal", "only causal models are supported");
-  if (config.is_set("architectures") &&
-      !config.texts("architectures").front().ends_with("ForCausalLM")) {
-    config.reject("architectures", "only causal language models are supported");
+  if (use.needs_causal && !config.flag("is_causal", true))
+    config.reject("is_causal", "only encode, embed and merge take a model that is not causal");
+}
+
+// Without trust_remote_code, Transformers uses its own class for the model_type.
+void read_own_code(ModelConfig& model, const Fields& config, ModelUse use) {
+  if (!config.has("auto_map")) return;
+  const Fields classes = config.object("auto_map");
+  if (use.trusts_code && classes.has("AutoModelForCausalLM")) {
+    config.reject("auto_map",
+                  "longtune never runs a model's own code. Leave out --trust_remote_code to use "
+                  "it as a plain model of its model_type");
   }
-  if (config.has("auto_map") && config.object("auto_map").has("AutoModelForCausalLM")) {
-    config.reject("auto_map", "a model that is defined by its own code is not supported");
-  }
+  if (classes.has("AutoModelForCausalLM") || classes.has("AutoModel"))
+    model.ignored.emplace_back("auto_map (the model's own code)");
 }
 
 void read_heads(ModelConfig& model, const Fields& config, const Family& family) {
@@ -103,8 +116,8 @@ void read_heads(ModelConfig& model, const Fields& config, const Family& family) 
 void read_biases(ModelConfig& model, const Fields& config, const Family& family) {
   const auto asked = [&](const char* key, bool possible) {
     const bool value = config.flag(key, false);
-    if (value && !possible) config.reject(key, fmt::format("{} has none", family.model_type));
-    return value;
+    if (value && !possible) model.ignored.emplace_back(key);
+    return value && possible;
   };
   const bool always = family.biases == Biases::query_key_value;
   model.bias.output = asked("attention_bias", family.biases != Biases::none) && !always;
@@ -115,12 +128,7 @@ void read_biases(ModelConfig& model, const Fields& config, const Family& family)
 Window read_window(const Fields& config, const Family& family) {
   constexpr int64_t default_window = 4096;
   const bool is_null = config.contains("sliding_window") && !config.has("sliding_window");
-  if (family.windows == Windows::none) {
-    if (config.has("sliding_window")) {
-      config.reject("sliding_window", fmt::format("{} has no window", family.model_type));
-    }
-    return {};
-  }
+  if (family.windows == Windows::none) return {};
   const bool is_on =
       family.windows == Windows::every_layer || config.flag("use_sliding_window", false);
   if (is_null || !is_on) return {};
@@ -137,7 +145,8 @@ std::vector<Window> read_windows(const Fields& config, const Family& family) {
     for (size_t layer = 0; layer < layers; ++layer) {
       if (types[layer] == "full_attention") {
         windows[layer].reset();
-      } else if (types[layer] != "sliding_attention" || !window) {
+      } else if (types[layer] != "sliding_attention" ||
+                 (!window && family.windows != Windows::none)) {
         refuse(
             "{}: layer_types asks for {}, but only full_attention is supported, and "
             "sliding_attention where the model has a window.",
@@ -145,7 +154,7 @@ std::vector<Window> read_windows(const Fields& config, const Family& family) {
       }
     }
   } else if (family.windows == Windows::later_layers_if_switched_on) {
-    const auto full = static_cast<size_t>(config.integer("max_window_layers", 0, most_layers, 28));
+    const auto full = static_cast<size_t>(config.integer("max_window_layers", 0, most_tokens, 28));
     std::fill_n(windows.begin(), std::min(full, layers), std::nullopt);
   }
   return windows;
@@ -161,7 +170,7 @@ DType read_stored_dtype(const Fields& config) {
 
 }  // namespace
 
-ModelConfig read_model_config(const Fields& config) {
+ModelConfig read_model_config(const Fields& config, ModelUse use) {
   if (config.is_set("quantization_config")) {
     refuse(
         "{} has a quantization_config, and quantized weights cannot be trained here. Name the "
@@ -174,8 +183,15 @@ ModelConfig read_model_config(const Fields& config) {
     return model;
   }
   const Family& family = family_of(config);
-  refuse_unsupported(config);
+  refuse_unsupported(config, use);
   ModelConfig model;
+  model.class_prefix = family.class_prefix;
+  for (const char* key : fields_without_effect) {
+    if (config.is_set(key)) model.ignored.emplace_back(key);
+  }
+  if (family.windows == Windows::none && config.is_set("sliding_window"))
+    model.ignored.emplace_back("sliding_window");
+  read_own_code(model, config, use);
   model.vocabulary = config.integer("vocab_size", 1, most_words);
   model.hidden = config.integer("hidden_size", 1, widest);
   model.intermediate = config.integer("intermediate_size", 1, widest);
@@ -185,7 +201,7 @@ ModelConfig read_model_config(const Fields& config) {
   model.norm_epsilon = config.positive("rms_norm_eps", 1e-6);
   model.trained_positions =
       config.integer("max_position_embeddings", 1, most_tokens, family.default_positions);
-  model.rotary = read_rotary(config, model.head_dim, model.trained_positions);
+  model.rotary = read_rotary(config, model.head_dim, model.trained_positions, model.ignored);
   model.tied_embeddings = config.flag("tie_word_embeddings", false);
   if (config.has("pad_token_id")) {  // A negative one counts from the end.
     const int64_t id = config.integer("pad_token_id", -model.vocabulary, model.vocabulary - 1);
@@ -204,6 +220,14 @@ StoredTensors create_model_file(const Path& path, const ModelConfig& model,
 void set_stored_dtype(Json& config, DType dtype) {
   if (config.contains("torch_dtype")) config["torch_dtype"] = name_of(dtype);
   config["dtype"] = name_of(dtype);
+}
+
+void set_saved_class(Json& config, const ModelConfig& model) {
+  const Json classes = config.value("architectures", Json{});
+  if (model.is_first_qwen || classes.empty() || json_text(classes).ends_with("ForCausalLM\"]"))
+    return;
+  config["architectures"] = Json::array(
+      {fmt::format("{}{}", model.class_prefix, model.pooling ? "Model" : "ForCausalLM")});
 }
 
 }  // namespace longtune

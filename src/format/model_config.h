@@ -50,14 +50,23 @@ struct ModelConfig {
   int32_t padding_token = -1;
   DType stored_dtype = DType::float32;  // as the config claims
   bool is_first_qwen = false;
+  std::string_view class_prefix;     // of its family's classes in Transformers
+  std::vector<std::string> ignored;  // fields that ask for something, to no effect in Transformers
 
   int64_t layers() const { return std::ssize(windows); }
   int64_t query_width() const { return heads * head_dim; }
   int64_t key_width() const { return key_heads * head_dim; }
 };
 
-// Refuses, by name, whatever the config asks for that the engine does not compute.
-ModelConfig read_model_config(const Fields& config);
+// What a command does with a model.
+struct ModelUse {
+  bool trains = true;
+  bool needs_causal = true;
+  bool trusts_code = false;  // Transformers would then run the model's own
+};
+
+// Refuses, by name, whatever Transformers would compute in such a use and the engine does not.
+ModelConfig read_model_config(const Fields& config, ModelUse use = {});
 
 // Writes the header of a new file of such a model's weights, as StoredTensors::create does.
 StoredTensors create_model_file(const Path& path, const ModelConfig& model,
@@ -65,5 +74,7 @@ StoredTensors create_model_file(const Path& path, const ModelConfig& model,
 
 // Makes a config.json say that its weights are stored in `dtype`.
 void set_stored_dtype(Json& config, DType dtype);
+// Where a config.json names another class than a causal model, makes it name what is saved.
+void set_saved_class(Json& config, const ModelConfig& model);
 
 }  // namespace longtune

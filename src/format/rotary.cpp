@@ -6,6 +6,9 @@
 #include <numbers>
 
 #include "core/error.h"
+#include "core/layout.h"
+#include "core/text.h"
+#include "format/first_qwen.h"
 
 namespace longtune {
 namespace {
@@ -13,6 +16,7 @@ namespace {
 constexpr double turn = 2 * std::numbers::pi;
 constexpr double default_theta = 10000;
 constexpr const char* original_key = "original_max_position_embeddings";
+constexpr const char* partial_key = "partial_rotary_factor";
 
 struct Unscaled {
   double theta;
@@ -51,6 +55,7 @@ void scale_llama3(Rotary& rotary, const Fields& scaling, Unscaled unscaled) {
 
 void scale_yarn(Rotary& rotary, const Fields& scaling, Unscaled unscaled) {
   const double factor = factor_of(scaling);
+  if (unscaled.theta == 1) refuse("{}: yarn cannot scale a rope_theta of 1.", scaling.source());
   const auto pairs = static_cast<double>(rotary.frequencies.size());
   const auto pair_that_makes = [&](double turns) {
     return pairs * std::log(unscaled.original_positions / (turns * turn)) /
@@ -70,10 +75,14 @@ void scale_yarn(Rotary& rotary, const Fields& scaling, Unscaled unscaled) {
 
   const auto temperature = [&](double strength) { return 1 + 0.1 * strength * std::log(factor); };
   const bool has_ratio = scaling.is_set("mscale") && scaling.is_set("mscale_all_dim");
-  rotary.scale = scaling.positive("attention_factor",
-                                  has_ratio ? temperature(scaling.number("mscale")) /
-                                                  temperature(scaling.number("mscale_all_dim"))
-                                            : temperature(1));
+  rotary.scale = scaling.number("attention_factor",
+                                has_ratio ? temperature(scaling.number("mscale")) /
+                                                temperature(scaling.number("mscale_all_dim"))
+                                          : temperature(1));
+  constexpr double largest_scale = 1e4;  // Attention's scores grow with its square.
+  if (rotary.scale > 0 && rotary.scale <= largest_scale) return;
+  scaling.reject(scaling.has("attention_factor") ? "attention_factor" : "mscale",
+                 fmt::format("attention's factor must be above 0 and at most {}", largest_scale));
 }
 
 struct Scaling {
@@ -81,6 +90,14 @@ struct Scaling {
   void (*apply)(Rotary&, const Fields&, Unscaled);
   std::vector<std::string_view> keys;
 };
+
+std::string type_key(const Fields& parameters) {
+  return parameters.has("rope_type") ? "rope_type" : "type";
+}
+
+std::string type_of(const Fields& parameters) {
+  return parameters.text(type_key(parameters), "default");
+}
 
 const Scaling& scaling_of(const Fields& parameters) {
   static const std::array<Scaling, 4> scalings{{
@@ -92,33 +109,32 @@ const Scaling& scaling_of(const Fields& parameters) {
        {"factor", "beta_fast", "beta_slow", "truncate", "attention_factor", "mscale",
         "mscale_all_dim", "finetuned"}},
   }};
-  const std::string key = parameters.has("rope_type") ? "rope_type" : "type";
-  const std::string name = parameters.text(key, "default");
   for (const Scaling& scaling : scalings) {
-    if (scaling.name == name) return scaling;
+    if (scaling.name == type_of(parameters)) return scaling;
   }
-  parameters.reject(key, "the rotary scalings supported are default, linear, llama3 and yarn");
+  parameters.reject(type_key(parameters),
+                    "the rotary scalings supported are default, linear, llama3 and yarn");
 }
+
+// Those that are set, and that the parameters' type has no use for.
+std::vector<std::string> foreign_keys(const Fields& parameters) {
+  std::vector<std::string_view> known = scaling_of(parameters).keys;
+  known.insert(known.end(), {"rope_type", "type", "rope_theta", original_key, partial_key});
+  std::vector<std::string> keys = parameters.keys();
+  std::erase_if(keys, [&](const std::string& key) {
+    return !parameters.has(key) || std::ranges::count(known, key) > 0;
+  });
+  return keys;
+}
+
+bool is_partial(const Fields& fields) { return fields.number(partial_key, 1) != 1; }
 
 void refuse_partial_rotation(const Fields& fields) {
-  if (fields.number("partial_rotary_factor", 1) != 1) {
-    fields.reject("partial_rotary_factor", "only rotating whole heads is supported");
-  }
+  if (is_partial(fields)) fields.reject(partial_key, "only rotating whole heads is supported");
 }
 
-Rotary read_parameters(const Fields& parameters, Unscaled defaults, int64_t head_dim) {
+Rotary read_parameters(const Fields& parameters, Unscaled unscaled, int64_t head_dim) {
   const Scaling& scaling = scaling_of(parameters);
-  std::vector<std::string_view> known = scaling.keys;
-  known.insert(known.end(),
-               {"rope_type", "type", "rope_theta", original_key, "partial_rotary_factor"});
-  for (const std::string& key : parameters.keys()) {
-    if (parameters.has(key) && std::find(known.begin(), known.end(), key) == known.end()) {
-      parameters.reject(key, fmt::format("the rope_type {} has no such field", scaling.name));
-    }
-  }
-  refuse_partial_rotation(parameters);
-  const Unscaled unscaled{parameters.positive("rope_theta", defaults.theta),
-                          parameters.positive(original_key, defaults.original_positions)};
   Rotary rotary;
   for (int64_t column = 0; column < head_dim; column += 2) {
     const double depth = static_cast<double>(column) / static_cast<double>(head_dim);
@@ -135,41 +151,82 @@ std::string parameters_key(const Fields& config) {
   return newer ? "rope_parameters" : "rope_scaling";
 }
 
-}  // namespace
-
-Rotary read_rotary(const Fields& config, int64_t head_dim, int64_t trained_positions) {
-  refuse_partial_rotation(config);
-  const Unscaled defaults{config.positive("rope_theta", default_theta),
-                          config.positive(original_key, static_cast<double>(trained_positions))};
+Fields parameters_of(const Fields& config) {
+  static const Json none = Json::object();
   const std::string key = parameters_key(config);
-  const Json none = Json::object();
-  return read_parameters(config.is_set(key) ? config.object(key) : Fields{none, config.source()},
-                         defaults, head_dim);
+  return config.is_set(key) ? config.object(key) : Fields{none, config.source()};
 }
 
-void override_rotary_scaling(Json& config, const Json& scaling) {
-  const Fields asked{scaling, "--rope_scaling"};
-  read_parameters(asked, {default_theta, 1}, 2);  // So that a fault in it is named as the option's.
+// A typing error in an option is not ignored, as a config's extra field is.
+void check_asked(const Fields& asked) {
+  for (const std::string& key : foreign_keys(asked))
+    asked.reject(key, fmt::format("the rope_type {} has no such field", type_of(asked)));
+  refuse_partial_rotation(asked);
+  read_parameters(
+      asked, {asked.positive("rope_theta", default_theta), asked.positive(original_key, 1)}, 2);
+}
 
-  const std::string key = parameters_key({config, "config.json"});
-  const Json before = config.value(key, Json{});
-  Json parameters = scaling;
-  parameters["rope_type"] = scaling_of(asked).name;
-  const auto inherit = [&](const char* field) {
-    if (!asked.has(field) && before.contains(field)) parameters[field] = before[field];
+int64_t yarn_reach(const Fields& asked, double original_positions) {
+  const double reach = std::round(asked.number("factor") * original_positions);
+  if (reach >= 1 && reach <= most_tokens) return std::llround(reach);
+  refuse("{}: a factor of {} on {} positions gives {}, but a model has from 1 to {}.",
+         asked.source(), asked.number("factor"), original_positions, reach, grouped(most_tokens));
+}
+
+}  // namespace
+
+Rotary read_rotary(const Fields& config, int64_t head_dim, int64_t trained_positions,
+                   std::vector<std::string>& ignored) {
+  const Fields parameters = parameters_of(config);
+  for (const std::string& key : foreign_keys(parameters)) {
+    if (key.ends_with("_attention"))
+      parameters.reject(key, "longtune does not support a rotation for each type of layer");
+    ignored.push_back(fmt::format("{} in {}", shown(key), parameters_key(config)));
+  }
+  // In these families, Transformers reads it only for a scaling, and then fails.
+  const Fields& rotation = parameters.has(partial_key) ? parameters : config;
+  if (has_rotary_scaling(config)) refuse_partial_rotation(rotation);
+  if (is_partial(rotation)) ignored.emplace_back(partial_key);
+  // Transformers prefers the inner theta, and the outer positions.
+  const auto positions = static_cast<double>(trained_positions);
+  return read_parameters(
+      parameters,
+      {parameters.positive("rope_theta", config.positive("rope_theta", default_theta)),
+       config.positive(original_key, parameters.positive(original_key, positions))},
+      head_dim);
+}
+
+bool has_rotary_scaling(const Fields& config) {
+  return type_of(parameters_of(config)) != "default";
+}
+
+Json with_rotary_scaling(const Fields& config, const Fields& asked) {
+  check_asked(asked);
+  if (config.text("model_type") == first_qwen_type)
+    refuse("{} is not supported for the first generation of Qwen.", asked.source());
+  const Fields before = parameters_of(config);
+  Json changed = config.json();
+  Json parameters = asked.json();
+  parameters["rope_type"] = type_of(asked);
+  const auto inherit = [&](const Fields& from, const char* field) {
+    if (asked.has(field) || !from.contains(field)) return;
+    from.positive(field, 1);
+    parameters[field] = from.json()[field];
   };
-  inherit("rope_theta");
-  if (before.is_object() && scaling_of({before, key}).name == scaling_of(asked).name) {
-    inherit(original_key);
-  }
+  inherit(before, "rope_theta");
+  if (type_of(before) == type_of(asked))
+    inherit(config.has(original_key) ? config : before, original_key);
   // Other programs read the model's reach from max_position_embeddings.
-  const Json positions = config.value("max_position_embeddings", Json{});
-  if (parameters["rope_type"] == "yarn" && positions.is_number_integer()) {
-    if (parameters[original_key].is_null()) parameters[original_key] = positions;
-    config["max_position_embeddings"] =
-        std::llround(asked.number("factor") * parameters[original_key].get<double>());
+  const char* const reach_key = "max_position_embeddings";
+  if (type_of(asked) == "yarn" && config.has(reach_key)) {
+    if (parameters[original_key].is_null())
+      parameters[original_key] = config.integer(reach_key, 1, most_tokens);
+    changed[reach_key] = yarn_reach(asked, parameters[original_key].get<double>());
   }
-  config[key] = parameters;
+  if (config.has(original_key) && !parameters.value(original_key, Json{}).is_null())
+    changed[original_key] = parameters[original_key];
+  changed[parameters_key(config)] = parameters;
+  return changed;
 }
 
 }  // namespace longtune

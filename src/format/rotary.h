@@ -15,9 +15,13 @@ struct Rotary {
 };
 
 // From either spelling of a config.json: `rope_theta` with `rope_scaling`, or `rope_parameters`.
-Rotary read_rotary(const Fields& config, int64_t head_dim, int64_t trained_positions);
+// Adds to `ignored` the fields that have no effect in Transformers.
+Rotary read_rotary(const Fields& config, int64_t head_dim, int64_t trained_positions,
+                   std::vector<std::string>& ignored);
 
-// Puts `scaling` in place of the config's own, in the config's spelling.
-void override_rotary_scaling(Json& config, const Json& scaling);
+// The config, with `asked` in place of its own scaling and in its spelling. A fault in `asked` is
+// named as that one's.
+Json with_rotary_scaling(const Fields& config, const Fields& asked);
+bool has_rotary_scaling(const Fields& config);
 
 }  // namespace longtune

@@ -19,7 +19,7 @@ ModelConfig with_only(Span layers, ModelConfig model) {
 
 std::vector<std::string> vocabulary_stages(bool tied, bool embeds, bool predicts) {
   std::vector<std::string> stages;
-  if (embeds || (predicts && tied)) stages.emplace_back("model.embed_tokens");
+  if (embeds || (predicts && tied)) stages.emplace_back(embedding_name);
   if (predicts && !tied) stages.emplace_back(head_name);
   return stages;
 }
@@ -41,7 +41,7 @@ Architecture::Architecture(const ModelConfig& model, std::optional<Lora> adapter
       vocabulary_table(vocabulary_stages(config.tied_embeddings, embeds(), predicts()),
                        !lora && !part.frozen, part.tensor),
       layer_table(layer_stages(own_layers(model, part.pipeline)), !lora && !part.frozen,
-                  part.tensor, lora && lora->on_bare_model),
+                  part.tensor, lora),
       final_norm_table({"model.norm"}, !lora && !part.frozen, part.tensor),
       embedding(
           vocabulary_table.declare("weight", {config.vocabulary, config.hidden},
@@ -61,8 +61,8 @@ int64_t Architecture::model_parameters() const {
 
 int64_t Architecture::trained_parameters() const {
   int64_t count = 0;
-  each_weight([&](const WeightTable& /*table*/, int64_t /*stage*/, const Weight& weight) {
-    if (weight.trained) count += weight.whole_size();
+  each_weight([&](const WeightTable& table, int64_t stage, const Weight& weight) {
+    if (weight.trained) count += values_in(table.stored_shape(stage, weight));
   });
   return count;
 }

@@ -60,6 +60,7 @@ struct Architecture {
   Linear head;
 };
 
+inline constexpr std::string_view embedding_name = "model.embed_tokens";
 inline constexpr std::string_view head_name = "lm_head";
 
 }  // namespace longtune

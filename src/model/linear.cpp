@@ -12,12 +12,15 @@ Linear::Linear(WeightTable& table, const Spec& spec, const std::optional<Lora>& 
     bias_ = table.declare(spec.name + ".bias", {spec.outputs},
                           by_rows ? Split{Split::columns, spec.split.granule} : Split{});
   }
-  if (!lora || !lora->targets.contains(spec.name.substr(spec.name.rfind('.') + 1))) return;
-  adapter_ = Adapter{table.declare(lora_name(matrix_.name, 'A'), {lora->rank, spec.inputs},
+  const int64_t rank = lora ? lora->largest_rank(projection_of(spec.name)) : 0;
+  if (rank == 0) return;
+  adapter_ = Adapter{table.declare(lora_name(matrix_.name, 'A'), {rank, spec.inputs},
                                    by_rows ? Split{} : spec.split, Origin::lora_down),
-                     table.declare(lora_name(matrix_.name, 'B'), {spec.outputs, lora->rank},
+                     table.declare(lora_name(matrix_.name, 'B'), {spec.outputs, rank},
                                    by_rows ? spec.split : Split{}, Origin::lora_up),
-                     lora->scale(), lora->dropout};
+                     lora->dropout};
+  for (int64_t stage = 0; stage < table.stages(); ++stage)
+    adapter_->scales.push_back(lora->scale(table.lora_size(stage, matrix_)));
 }
 
 // The small terms come first, so that y is rounded only once at its full size.
@@ -26,7 +29,7 @@ void Linear::forward(const Work& work, Tensor y, Tensor x) const {
   if (adapter_) {
     Scratch scratch = work.scratch();
     kernels.gemm(y, project_down(work, scratch, x).value,
-                 transposed(work.weights.value(adapter_->up)), Write::assign, adapter_->scale);
+                 transposed(work.weights.value(adapter_->up)), Write::assign, scale(work));
   }
   if (adds_bias_) {
     if (!adapter_) kernels.fill(y, 0);
@@ -45,6 +48,10 @@ void Linear::backward(const Work& work, Tensor d_x, Tensor d_y, Tensor x, Write 
     if (adds_bias_) kernels.add_column_sums(work.weights.gradient(*bias_), d_y);
   }
   if (adapter_) adapter_backward(work, d_x, d_y, x);
+}
+
+double Linear::scale(const Work& work) const {
+  return adapter_->scales[static_cast<size_t>(work.weights.stage)];
 }
 
 std::optional<Dropout> Linear::dropout(const Work& work) const {
@@ -73,8 +80,8 @@ void Linear::adapter_backward(const Work& work, Tensor d_x, Tensor d_y, Tensor x
   Scratch scratch = work.scratch();
   const LowRank low = project_down(work, scratch, x);
   const Tensor d_low = scratch.take("lora.d_low_rank", low.value.columns());
-  kernels.gemm(weights.gradient(adapter.up), transposed(d_y), low.value, Write::add, adapter.scale);
-  kernels.gemm(d_low, d_y, weights.value(adapter.up), Write::assign, adapter.scale);
+  kernels.gemm(weights.gradient(adapter.up), transposed(d_y), low.value, Write::add, scale(work));
+  kernels.gemm(d_low, d_y, weights.value(adapter.up), Write::assign, scale(work));
   kernels.gemm(weights.gradient(adapter.down), transposed(d_low), low.input, Write::add, 1);
 
   if (const auto mask = dropout(work)) {

@@ -39,14 +39,15 @@ class Linear {
   struct Adapter {
     Weight down;  // A
     Weight up;    // B
-    double scale;
     double dropout;
+    std::vector<double> scales = {};  // for each stage
   };
   struct LowRank {
     Tensor input;  // x after dropout
     Tensor value;  // input A^T
   };
 
+  double scale(const Work& work) const;
   std::optional<Dropout> dropout(const Work& work) const;
   LowRank project_down(const Work& work, Scratch& scratch, Tensor x) const;
   void adapter_backward(const Work& work, Tensor d_x, Tensor d_y, Tensor x) const;

@@ -27,13 +27,18 @@ bool hold_equal_values(const StoredTensor& a, const StoredTensor& b) {
 void check(const Architecture& model, const StoredTensors& files, bool of_model,
            std::set<std::string> expected) {
   model.each_weight([&](const WeightTable& table, int64_t stage, const Weight& weight) {
-    if ((weight.origin == Origin::model) != of_model) return;
-    expected.insert(files.at(table.stored_name(stage, weight), weight.shape).name);
+    const Shape shape = table.stored_shape(stage, weight);
+    if ((weight.origin == Origin::model) != of_model || values_in(shape) == 0) return;
+    expected.insert(files.at(table.stored_name(stage, weight), shape).name);
   });
   for (const auto& [name, tensor] : files.all()) {
     if (expected.contains(name)) continue;
     refuse("{} holds {}, for which its config has no place.", tensor.file->path().string(), name);
   }
+}
+
+std::string embedding_weight(const Architecture& model) {
+  return fmt::format("{}.{}", embedding_name, model.embedding.name);
 }
 
 }  // namespace
@@ -42,13 +47,45 @@ std::string head_weight(const Architecture& model) {
   return fmt::format("{}.{}", head_name, model.embedding.name);
 }
 
+StoredTensors as_causal_model(const Architecture& model, const StoredTensors& files,
+                              std::vector<std::string>& left_out) {
+  const std::string head = head_weight(model);
+  const std::string embedding = embedding_weight(model);
+  const bool is_bare = files.all().contains(std::string{name_in_peft(embedding, true)});
+  const bool has_only_a_head =
+      model.config.tied_embeddings && !is_bare && !files.all().contains(embedding);
+  const bool has_decoder = is_bare || files.all().contains(embedding) || files.all().contains(head);
+  return files.changed([&](StoredTensor& tensor) {
+    std::string& name = tensor.name;
+    if (is_bare && (name.starts_with("layers.") || name.starts_with("embed_tokens.") ||
+                    name.starts_with("norm."))) {
+      name.insert(0, decoder_prefix);
+    }
+    if (has_only_a_head && name == head) name = embedding;
+    const bool stays = !has_decoder || name == head || name.starts_with(decoder_prefix);
+    if (!stays) left_out.push_back(name);
+    return stays;
+  });
+}
+
+bool lacks_head(const Architecture& model, const StoredTensors& files) {
+  return !model.config.tied_embeddings && !files.all().contains(head_weight(model)) &&
+         files.all().contains(embedding_weight(model));
+}
+
 void check_model(const Architecture& model, const StoredTensors& files) {
   const std::string head = head_weight(model);
+  if (model.predicts() && lacks_head(model, files)) {
+    refuse(
+        "{} has no tensor {}, and its config does not tie that to the embedding. The model was "
+        "saved without the head that predicts tokens, as AutoModel or a classifier is. Name one "
+        "that has it. Only encode, merge and embed without mntp need no head.",
+        files.source().string(), head);
+  }
   check(model, files, true, {head});
   if (!model.config.tied_embeddings || !files.all().contains(head)) return;
   const Shape& shape = model.embedding.shape;
-  const std::string embedding =
-      model.vocabulary_table.stored_name(Architecture::embedding_stage, model.embedding);
+  const std::string embedding = embedding_weight(model);
   if (!hold_equal_values(files.at(head, shape), files.at(embedding, shape))) {
     refuse("{}: {} differs from {}, but the config ties them. Set tie_word_embeddings to false.",
            files.at(head, shape).file->path().string(), head, embedding);

@@ -3,13 +3,12 @@
 #include <fmt/format.h>
 
 #include "core/arena.h"
-#include "format/adapter.h"
 
 namespace longtune {
 
 Weight WeightTable::declare(std::string name, Shape shape, Split split, Origin origin) {
   const auto own = [&](Split::Axis axis, int64_t index) {
-    const Span all{0, axis == Split::columns ? shape.back() : shape.size() == 2 ? shape[0] : 1};
+    const Span all{0, axis == Split::columns ? shape.back() : rows_in(shape)};
     return axis == split.axis ? all.share(index, share_.count, split.granule) : all;
   };
   const bool trained = trains_model_ || origin != Origin::model;
@@ -27,9 +26,24 @@ int64_t WeightTable::granule_for(int64_t width) const {
   return width >= 4 * granule * share_.count ? granule : 1;
 }
 
+std::string WeightTable::name_in_model(int64_t stage, const Weight& weight) const {
+  return fmt::format("{}.{}", stages_[static_cast<size_t>(stage)], weight.name);
+}
+
 std::string WeightTable::stored_name(int64_t stage, const Weight& weight) const {
-  const std::string name = fmt::format("{}.{}", stages_[static_cast<size_t>(stage)], weight.name);
-  return weight.origin == Origin::model ? name : name_in_adapter(name, bare_adapter_);
+  const std::string name = name_in_model(stage, weight);
+  return weight.origin == Origin::model ? name : name_in_adapter(name, lora_->on_bare_model);
+}
+
+Shape WeightTable::stored_shape(int64_t stage, const Weight& weight) const {
+  Shape shape = weight.shape;
+  if (weight.origin != Origin::model)
+    shape[weight.origin == Origin::lora_down ? 0 : 1] = lora_size(stage, weight).rank;
+  return shape;
+}
+
+Lora::Size WeightTable::lora_size(int64_t stage, const Weight& weight) const {
+  return lora_->size_in(module_of(name_in_model(stage, weight)));
 }
 
 }  // namespace longtune

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "format/safetensors.h"
+#include "format/adapter.h"
 
 namespace longtune {
 
@@ -24,6 +24,10 @@ struct Split {
   int64_t granule = 1;  // what stays together, such as a head
 };
 
+// Of a matrix or a vector.
+inline int64_t rows_in(const Shape& shape) { return shape.size() == 2 ? shape.front() : 1; }
+inline int64_t values_in(const Shape& shape) { return rows_in(shape) * shape.back(); }
+
 struct Weight {
   std::string name;  // within its stage
   Shape shape;       // of the whole; a matrix is [outputs, inputs]
@@ -39,7 +43,7 @@ struct Weight {
   int64_t rows() const { return own_rows.size(); }
   int64_t columns() const { return own_columns.size(); }
   Span values() const { return room.part(0, rows() * columns()); }
-  int64_t whole_size() const { return shape.back() * (shape.size() == 2 ? shape.front() : 1); }
+  int64_t whole_size() const { return values_in(shape); }
   // Biases and norms do not.
   bool decays() const { return shape.size() == 2; }
 };
@@ -50,11 +54,11 @@ class WeightTable {
  public:
   // `stages` are the prefixes of the stages' names in a model file.
   WeightTable(std::vector<std::string> stages, bool trains_model, Share share,
-              bool bare_adapter = false)
+              std::optional<Lora> lora = {})
       : stages_(std::move(stages)),
         trains_model_(trains_model),
         share_(share),
-        bare_adapter_(bare_adapter) {}
+        lora_(std::move(lora)) {}
 
   Weight declare(std::string name, Shape shape, Split split = {}, Origin origin = Origin::model);
 
@@ -69,12 +73,19 @@ class WeightTable {
   int64_t frozen_values() const { return frozen_values_; }
   // As a model or an adapter file has it.
   std::string stored_name(int64_t stage, const Weight& weight) const;
+  // All stages have room for the largest rank of a LoRA matrix. A file has only a stage's own, and
+  // no tensor where that is 0. The rest is zero in both A and B, so its gradients are zero too.
+  Shape stored_shape(int64_t stage, const Weight& weight) const;
+  // Of the module that the weight belongs to. The table has LoRA.
+  Lora::Size lora_size(int64_t stage, const Weight& weight) const;
 
  private:
+  std::string name_in_model(int64_t stage, const Weight& weight) const;
+
   std::vector<std::string> stages_;
   bool trains_model_;
   Share share_;
-  bool bare_adapter_;
+  std::optional<Lora> lora_;
   std::vector<Weight> weights_;
   int64_t trained_values_ = 0;
   int64_t frozen_values_ = 0;

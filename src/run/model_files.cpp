@@ -130,7 +130,7 @@ StoredTensors open_safetensors(const Path& folder, const Json& config) {
 }
 
 StoredTensors open_model_weights(Front& front, const Path& folder, const Json& config) {
-  if (!config.contains(named_weights_key) && !has_safetensors(folder)) {
+  if (config.value(named_weights_key, Json{}).is_null() && !has_safetensors(folder)) {
     if (has_pickles(folder)) return StoredTensors::of_model(front.convert_weights(folder));
     refuse_llama_cpp(folder);
   }

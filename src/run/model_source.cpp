@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/text.h"
 #include "format/tokenizer_files.h"
 #include "model/weight_check.h"
 #include "run/encoding.h"
@@ -11,22 +12,33 @@
 namespace longtune {
 namespace {
 
-// A file, or a folder's files. The copies are writable, and no links, unlike the hub's.
-void copy_texts(const Path& source, const Path& folder) {
-  const Path copy = folder / source.filename();
-  if (is_regular_file(source)) write_text(copy, read_text(source));
-  if (!is_directory(source)) return;
-  create_directory(copy);
-  for (const Path& file : std::filesystem::directory_iterator{source}) {
-    if (is_regular_file(file)) write_text(copy / file.filename(), read_text(file));
-  }
+ModelUse use_in(const Options& options) {
+  const Call call = options.call();
+  return {call.is_among(training), !call.is_among(embedding | set_of(Command::merge)),
+          options.flag("trust_remote_code")};
+}
+
+// The first few.
+std::string some_of(const std::vector<std::string>& names) {
+  constexpr int64_t most = 12;
+  const int64_t count = std::min<int64_t>(std::ssize(names), most);
+  const int64_t others = std::ssize(names) - count;
+  return fmt::format("{}{}", fmt::join(names.begin(), names.begin() + count, ", "),
+                     others > 0 ? fmt::format(" and {} more", grouped(others)) : "");
 }
 
 }  // namespace
 
-ModelSource::ModelSource(const Options& options, Front& front) : front_(front) {
+ModelSource::AdapterFiles::AdapterFiles(Front& front, const Path& path)
+    : folder(path), config(path), tensors(open_adapter_weights(front, path)) {}
+
+ModelSource::ModelSource(const Options& options, Front& front)
+    : front_(front),
+      merges_(options.command() == Command::merge),
+      named_model_(options.text("model_name_or_path")),
+      named_adapter_(options.text("adapter")) {
   if (const std::optional<Path> folder = adapter_named_as_model(options, front)) {
-    read_adapter(*folder, options);
+    read_adapter(*folder);
     front.say(fmt::format("{} is an adapter, and is taken as --adapter. Its model is {}.",
                           options.text("model_name_or_path"), shown(adapter_.base_model)));
     find_merged_adapter(options);
@@ -39,23 +51,22 @@ ModelSource::ModelSource(const Options& options, Front& front) : front_(front) {
     if (options.has("subfolder")) extras_.subfolder = options.text("subfolder");
   }
   const Path path = find_model(options);
-  find_tokenizer();
+  tokenizer_folder_ = folder_;
+  for (const Path& folder : folders()) take_tokenizer_from(folder);  // An adapter's own win.
 
-  config_ = std::make_shared<Json>(read_json(path));
-  if (options.has("rope_scaling")) extras_.rope_scaling = json_text(options.at("rope_scaling"));
-  if (!extras_.rope_scaling.empty()) {
-    if (read_model_config({*config_, path.string()}).rotary.scaled) {
-      front.say("--rope_scaling replaces the rotary scaling that the model was trained with.");
-    }
-    override_rotary_scaling(*config_, Json::parse(extras_.rope_scaling));
-  }
-  ModelConfig config = read_model_config({*config_, path.string()});
+  ModelConfig config = read_config(path, options);
+  fit_adapters(config, options);
+  keep_files_to_save(options);
   longest_text_ = options.optional_integer("max_length").value_or(config.trained_positions);
-  if (options.command() == Command::merge && extras_.encoding)
+  if (merges_ && extras_.encoding)
     longest_text_ = extras_.encoding->recorded_length.value_or(longest_text_);
   choose_encoding(options);
   config.bidirectional = extras_.encoding && extras_.encoding->bidirectional;
   if (pools(options)) config.pooling = extras_.encoding->pooling;
+  build_model(config);
+}
+
+void ModelSource::build_model(const ModelConfig& config) {
   const bool has_lora = !adapter_.lora.targets.empty();
   model_.emplace(config, has_lora ? std::optional{adapter_.lora} : std::nullopt);
 }
@@ -68,7 +79,7 @@ ModelSource::ModelSource(const Options& options, Front& front, const Json& confi
 
 void ModelSource::find_adapter(const Options& options) {
   if (options.has("adapter")) {
-    read_adapter(locate(front_, {options.text("adapter")}, Wanted::adapter), options);
+    read_adapter(locate(front_, {options.text("adapter")}, Wanted::adapter));
   } else if (options.flag("use_peft")) {
     adapter_.lora = chosen_lora(options);
   } else if (!options.given("use_peft") &&
@@ -77,12 +88,10 @@ void ModelSource::find_adapter(const Options& options) {
   }
 }
 
-void ModelSource::read_adapter(const Path& folder, const Options& options) {
-  adapter_folder_ = folder;
-  adapter_weights_ = open_adapter_weights(front_, folder);
-  adapter_ = read_adapter_config(folder, *adapter_weights_);
+void ModelSource::read_adapter(const Path& folder) {
+  const PeftConfig& config = adapter_files_.emplace(front_, folder).config;
   extras_ = read_extras(folder);
-  reconcile(adapter_.lora, options);
+  set_base_model({config.base_model(), config.base_revision(), extras_.subfolder});
 }
 
 void ModelSource::find_merged_adapter(const Options& options) {
@@ -93,20 +102,18 @@ void ModelSource::find_merged_adapter(const Options& options) {
     refuse(
         "{} was trained over the adapter {}, which is not there. Name its place with "
         "--peft_model_name_or_path.",
-        adapter_folder_->string(), name);
+        adapter_files_->folder.string(), name);
   }
-  merged_folder_ = locate(front_, {name}, Wanted::adapter);
-  if (merged_folder_ == name) name = canonical(*merged_folder_).string();
-  const StoredTensors tensors = open_adapter_weights(front_, *merged_folder_);
-  const AdapterConfig merged = read_adapter_config(*merged_folder_, tensors);
-  merged_ = {merged.lora, tensors};
-  const Extras recorded = read_extras(*merged_folder_);
+  const Path folder = locate(front_, {name}, Wanted::adapter);
+  if (folder == name) name = canonical(folder).string();
+  const PeftConfig& merged = merged_files_.emplace(front_, folder).config;
+  const Extras recorded = read_extras(folder);
   if (!recorded.merged_adapter.empty()) {
     refuse("{} lies over a merged adapter itself. Make a model of it with longtune merge first.",
            name);
   }
   if (adapter_.base_model.empty())
-    set_base_model({merged.base_model, merged.base_revision, recorded.subfolder});
+    set_base_model({merged.base_model(), merged.base_revision(), recorded.subfolder});
   if (extras_.rope_scaling.empty()) extras_.rope_scaling = recorded.rope_scaling;
   if (!extras_.encoding) extras_.encoding = recorded.encoding;
 }
@@ -131,13 +138,64 @@ Path ModelSource::find_model(const Options& options) {
   // An adapter must find a local model again from any working directory.
   if (base_model().is_local())
     set_base_model({canonical(folder_).string(), adapter_.base_revision});
-  if (!is_a_lone_config_ && !adapter_folder_ && exists(folder_ / adapter_config_file)) {
+  const auto lies_here = [&](const std::optional<AdapterFiles>& files) {
+    return files && equivalent(files->folder, folder_);
+  };
+  if (!is_a_lone_config_ && exists(folder_ / adapter_config_file) && !lies_here(adapter_files_) &&
+      !lies_here(merged_files_)) {
     front_.say(
-        "The model's own weights are used. The adapter beside them is not, "
-        "unless you also give it as --adapter.");
+        "The model's own weights are used. The adapter beside them, which Transformers would "
+        "apply, is ignored unless you give that folder as --adapter.");
   }
   if (!extras_.encoding && !is_a_lone_config_) extras_.encoding = read_extras(folder_).encoding;
   return path;
+}
+
+ModelConfig ModelSource::read_config(const Path& path, const Options& options) {
+  config_ = std::make_shared<Json>(read_json(path));
+  const Fields fields{*config_, path.string()};
+  if (options.has("rope_scaling")) extras_.rope_scaling = json_text(options.at("rope_scaling"));
+  if (!extras_.rope_scaling.empty()) {
+    const bool replaces = has_rotary_scaling(fields);
+    const std::string source =
+        options.has("rope_scaling")
+            ? "--rope_scaling"
+            : fmt::format("The rope_scaling in the adapter's {}", extras_file);
+    *config_ = with_rotary_scaling(fields, {Json::parse(extras_.rope_scaling), source});
+    if (replaces)
+      front_.say("--rope_scaling replaces the rotary scaling that the model was trained with.");
+  }
+  ModelConfig model = read_model_config(fields, use_in(options));
+  if (!model.ignored.empty()) {
+    warn(fmt::format("{}: longtune ignores {}, as Transformers does for this model_type.",
+                     path.string(), some_of(model.ignored)));
+  }
+  return model;
+}
+
+void ModelSource::fit_adapters(const ModelConfig& model, const Options& options) {
+  std::vector<std::string> warnings;
+  if (adapter_files_) {
+    adapter_.lora = adapter_files_->config.lora_on(model, adapter_files_->tensors, warnings);
+    reconcile(adapter_.lora, options);
+  }
+  if (merged_files_)
+    merged_lora_ = merged_files_->config.lora_on(model, merged_files_->tensors, warnings);
+  for (const std::string& warning : warnings) warn(warning);
+}
+
+void ModelSource::keep_files_to_save(const Options& options) {
+  const bool saves = merges_ || (options.call().is_among(training) && !options.call().plans &&
+                                 !options.flag("preview"));
+  if (!saves || front_.rank().index > 0) return;
+  tokenizer_files_.keep(tokenizer_folder_, is_tokenizer_file);
+  // The code that its config names is copied, and never run.
+  if (config_->contains("auto_map"))
+    code_files_.keep(folder_, [](const Path& file) { return file.extension() == ".py"; });
+}
+
+void ModelSource::warn(const std::string& text) const {
+  if (front_.rank().index == 0) front_.warn(text);
 }
 
 void ModelSource::choose_encoding(const Options& options) {
@@ -148,23 +206,18 @@ void ModelSource::choose_encoding(const Options& options) {
     encoding = chosen_encoding(options, encoding.value_or(Encoding{}), names);
     front_.begin(json_text(options.with({{"text_template", encoding->text_template}}).json()));
     if (pools(options)) front_.say(fmt::format("The encoder has {}.", encoding->text()));
-  } else if (encoding && options.command() != Command::merge) {
-    if (encoding->bidirectional && front_.rank().index == 0)
-      front_.warn(
-          "The model was trained as an encoder, with bidirectional attention. Here it is causal.");
+  } else if (encoding && !merges_) {
+    if (encoding->bidirectional)
+      warn("The model was trained as an encoder, with bidirectional attention. Here it is causal.");
     encoding.reset();
   }
 }
 
-// An adapter's own come first.
-void ModelSource::find_tokenizer() {
-  tokenizer_folder_ = folder_;
-  for (const Path& folder : folders()) {
-    if (exists(folder / "tokenizer_config.json")) tokenizer_folder_ = folder;
-    if (const Path path = folder / generation_config_file; exists(path)) {
-      generation_config_ = read_text(path);
-      Fields{parse_json(generation_config_, path.string()), path.string()}.keys();
-    }
+void ModelSource::take_tokenizer_from(const Path& folder) {
+  if (exists(folder / "tokenizer_config.json")) tokenizer_folder_ = folder;
+  if (const Path path = folder / generation_config_file; exists(path)) {
+    generation_config_ = read_text(path);
+    Fields{parse_json(generation_config_, path.string()), path.string()}.keys();
   }
 }
 
@@ -174,13 +227,15 @@ Json ModelSource::generation_config() const {
 
 std::string ModelSource::method() const {
   const std::optional<Lora>& lora = model().lora;
-  if (!lora) return "full fine-tuning";
-  return fmt::format("LoRA of rank {} and scale {} on {}", lora->rank, lora->scale(),
-                     fmt::join(lora->targets, ", "));
+  return lora ? lora->text() : "full fine-tuning";
 }
 
 std::vector<Path> ModelSource::folders() const {
-  return {folder_, merged_folder_.value_or(folder_), adapter_folder_.value_or(folder_)};
+  std::vector<Path> paths{folder_};
+  if (merged_files_) paths.push_back(merged_files_->folder);
+  if (adapter_files_) paths.push_back(adapter_files_->folder);
+  std::erase_if(paths, [](const Path& path) { return !exists(path); });
+  return paths;
 }
 
 DType ModelSource::stored_dtype() const {
@@ -194,32 +249,72 @@ DType ModelSource::stored_dtype() const {
   }
 }
 
+void ModelSource::hold_model() {
+  held_ = open_model();
+  held_fingerprint_ = held_->fingerprint();
+}
+
+ModelSource ModelSource::for_stage(const Options& options) const {
+  const bool has_new_adapter = options.text("adapter") != named_adapter_;
+  if (!has_new_adapter && options.text("model_name_or_path") != named_model_)
+    return {options, front_};
+  ModelSource stage = *this;
+  if (has_new_adapter) {
+    const Path folder = options.text("adapter");
+    stage.adapter_files_.emplace(front_, folder);
+    stage.fit_adapters(model().config, options);
+    stage.take_tokenizer_from(folder);
+  } else if (!adapter_files_ && !options.flag("use_peft")) {
+    stage.adapter_.lora = {};
+  }
+  stage.build_model(model().config);
+  return stage;
+}
+
 StoredModel ModelSource::open_model() {
+  if (held_) {
+    if (held_->fingerprint() == held_fingerprint_) return *held_;
+    refuse(
+        "The weights in {} were overwritten during the run. What it has finished is kept. Restore "
+        "them, and go on with --resume_from_checkpoint auto.",
+        folder_.string());
+  }
   folder_ = locate(front_, base_model(), Wanted::model);
-  StoredModel files{open_model_weights(front_, folder_, *config_)};
+  std::vector<std::string> left_out;
+  StoredModel files{
+      as_causal_model(model(), open_model_weights(front_, folder_, *config_), left_out)};
+  if (merges_ && lacks_head(model(), files.tensors)) {  // Then the result has none either.
+    ModelConfig headless = model().config;
+    headless.pooling = Pooling::mean;
+    build_model(headless);
+  }
   check_model(model(), files.tensors);
+  if (!left_out.empty()) {
+    warn(
+        fmt::format("{} also holds {}, outside the language model. That is neither used nor saved.",
+                    folder_.string(), some_of(left_out)));
+  }
   opened_dtype_ = files.tensors.common_dtype();
-  if (merged_) {
-    check_adapter({model().config, merged_->lora}, merged_->tensors);
-    files.merged.push_back(*merged_);
+  if (merged_files_) {
+    check_adapter({model().config, merged_lora_}, merged_files_->tensors);
+    files.merged.push_back({merged_lora_, merged_files_->tensors});
   }
   return files;
 }
 
 std::optional<StoredTensors> ModelSource::open_adapter() const {
-  if (adapter_weights_) check_adapter(model(), *adapter_weights_);
-  return adapter_weights_;
+  if (!adapter_files_) return {};
+  check_adapter(model(), adapter_files_->tensors);
+  return adapter_files_->tensors;
 }
 
 void ModelSource::describe_model(const Path& folder, DType dtype) const {
   Json config = *config_;
   set_stored_dtype(config, dtype);
+  set_saved_class(config, model().config);
   config.erase(named_weights_key);
   write_json(folder / config_file, config);
-  for (const Path& file : std::filesystem::directory_iterator{folder_}) {
-    // The code that its config names is copied, and never run.
-    if (config.contains("auto_map") && file.extension() == ".py") copy_texts(file, folder);
-  }
+  code_files_.write(folder);
   write_extras(folder, {.encoding = extras_.encoding}, longest_text_);
   save_tokenizer(folder);
 }
@@ -233,11 +328,7 @@ void ModelSource::describe_adapter(const Path& folder) const {
 // The generation config goes with the tokenizer, since it says which tokens end an answer.
 void ModelSource::save_tokenizer(const Path& folder) const {
   if (!generation_config_.empty()) write_text(folder / generation_config_file, generation_config_);
-  if (front_.save_changed_tokenizer(tokenizer_folder_, folder)) return;
-  for (const Path& file :
-       std::vector<Path>{std::filesystem::directory_iterator{tokenizer_folder_}, {}}) {
-    if (is_tokenizer_file(file)) copy_texts(file, folder);
-  }
+  if (!front_.save_changed_tokenizer(tokenizer_folder_, folder)) tokenizer_files_.write(folder);
 }
 
 DType chosen_dtype(const Options& options) {

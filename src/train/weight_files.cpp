@@ -13,17 +13,25 @@ namespace {
 // What a rank stores of one weight of one stage, or of one of its moments.
 struct Place {
   std::string name;  // in a file
+  Shape shape;       // in a file, which may have less than the weight has room for
   const Weight* weight;
-  int64_t first;              // among the values of the rank's share
-  std::vector<Tensor> homes;  // of every copy, the most exact first
+  int64_t first;                   // among the values of the rank's share
+  std::vector<Tensor> homes = {};  // of every copy, the most exact first
+
+  bool is_stored() const { return values_in(shape) > 0; }
+  bool is_padded() const { return shape != weight->shape; }
 };
 
-// Calls `visit(name, weight, what the rank holds of it)` for each weight of each stage.
+// Calls `visit(place without homes, its rows in a store)` for each weight of each stage.
 template <typename Visit>
 void each_held(const WeightBank& bank, Visit visit) {
-  for (int64_t stage = 0; stage < bank.table().stages(); ++stage) {
-    for (const Weight& weight : bank.table().weights()) {
-      visit(bank.table().stored_name(stage, weight), weight, bank.held(stage, weight));
+  const WeightTable& table = bank.table();
+  for (int64_t stage = 0; stage < table.stages(); ++stage) {
+    for (const Weight& weight : table.weights()) {
+      const WeightBank::Held held = bank.held(stage, weight);
+      visit(Place{table.stored_name(stage, weight), table.stored_shape(stage, weight), &weight,
+                  held.first},
+            held.rows);
     }
   }
 }
@@ -31,11 +39,11 @@ void each_held(const WeightBank& bank, Visit visit) {
 std::vector<Place> weight_places(Decoder& decoder) {
   std::vector<Place> places;
   for (WeightBank* bank : decoder.banks()) {
-    each_held(*bank, [&](const std::string& name, const Weight& weight, WeightBank::Held held) {
-      Store& exact = weight.trained ? bank->masters() : bank->frozen();
-      places.push_back({name, &weight, held.first, {exact.at_home(held.rows)}});
-      if (!weight.trained || !bank->has_masters()) return;
-      places.back().homes.push_back(bank->trained().at_home(held.rows));
+    each_held(*bank, [&](Place place, Span rows) {
+      const bool trained = place.weight->trained;
+      place.homes.push_back((trained ? bank->masters() : bank->frozen()).at_home(rows));
+      if (trained && bank->has_masters()) place.homes.push_back(bank->trained().at_home(rows));
+      places.push_back(std::move(place));
     });
   }
   return places;
@@ -44,12 +52,12 @@ std::vector<Place> weight_places(Decoder& decoder) {
 std::vector<Place> moment_places(Trainer& trainer) {
   std::vector<Place> places;
   for (Optimizer& optimizer : trainer.optimizers()) {
-    each_held(optimizer.bank(), [&](const std::string& name, const Weight& weight,
-                                    WeightBank::Held held) {
+    each_held(optimizer.bank(), [&](const Place& place, Span rows) {
       for (const auto& [moment, store] : optimizer.moments()) {
-        if (!weight.trained || store->empty()) continue;
-        places.push_back(
-            {fmt::format("{}.{}", name, moment), &weight, held.first, {store->at_home(held.rows)}});
+        if (!place.weight->trained || store->empty()) continue;
+        places.push_back(place);
+        places.back().name = fmt::format("{}.{}", place.name, moment);
+        places.back().homes = {store->at_home(rows)};
       }
     });
   }
@@ -67,35 +75,41 @@ void through_buffer(Device& device, Tensor tensor, DType dtype, Body body) {
   }
 }
 
-// `buffer` stands for a share's values from `first` on. Calls `body(run, its first element in the
-// whole weight)` for each run of it that is unbroken there.
+// `buffer` stands for a place's values from `offset` on. Calls `body(run, its first element in the
+// file's tensor)` for each run of it that is unbroken there.
 template <typename Body>
-void each_unbroken_run(const Weight& weight, Tensor buffer, int64_t first, Body body) {
-  const int64_t whole_columns = weight.shape.back();
+void each_unbroken_run(const Place& place, Tensor buffer, int64_t offset, Body body) {
+  const Weight& weight = *place.weight;
+  const int64_t stored_columns = place.shape.back();
+  const bool breaks = weight.columns() < stored_columns || place.is_padded();
   for (int64_t done = 0; done < buffer.size();) {
-    const int64_t row = (first + done) / weight.columns();
-    const int64_t column = (first + done) % weight.columns();
+    const int64_t at = place.first + offset + done;
+    const int64_t row = weight.own_rows.begin + at / weight.columns();
+    const int64_t column = weight.own_columns.begin + at % weight.columns();
     int64_t count = buffer.size() - done;
-    if (weight.columns() < whole_columns) count = std::min(count, weight.columns() - column);
-    body(buffer.slice_columns({done, done + count}),
-         (weight.own_rows.begin + row) * whole_columns + weight.own_columns.begin + column);
+    if (breaks) count = std::min(count, weight.own_columns.end - column);
+    const int64_t stored = breaks ? std::min(count, stored_columns - column) : count;
+    if (stored > 0 && row < rows_in(place.shape))
+      body(buffer.slice_columns({done, done + stored}), row * stored_columns + column);
     done += count;
   }
 }
 
-// `source(run, first)` fills a host tensor with the whole weight's elements from `first` on.
+// `source(run, first)` fills a host tensor with the file's elements from `first` on.
 template <typename Source>
 void fill_place(Device& device, const Place& place, DType dtype, Source source) {
   for (const Tensor& home : place.homes) {
     through_buffer(device, home, dtype, [&](Tensor buffer, Tensor piece, int64_t offset) {
-      each_unbroken_run(*place.weight, buffer, place.first + offset, source);
+      if (place.is_padded()) std::memset(buffer.data(), 0, static_cast<size_t>(buffer.bytes()));
+      each_unbroken_run(place, buffer, offset, source);
       device.upload(piece, buffer);
     });
   }
 }
 
 void read_place(Device& device, const Place& place, const StoredModel& files) {
-  const StoredWeight stored = files.at(place.name, place.weight->shape);
+  if (!place.is_stored()) return fill_place(device, place, DType::float32, [](Tensor, int64_t) {});
+  const StoredWeight stored = files.at(place.name, place.shape);
   fill_place(device, place, stored.dtype(),
              [&](Tensor run, int64_t first) { stored.read(run, first); });
 }
@@ -116,13 +130,13 @@ void insist_on_finite(Tensor values, const std::string& name) {
 }
 
 void write_place(Device& device, const Place& place, const StoredTensors& file) {
-  const StoredTensor& stored = file.at(place.name, place.weight->shape);
+  const StoredTensor& stored = file.at(place.name, place.shape);
   const auto write = [&](Tensor run, int64_t first) { stored.write(run, first); };
   through_buffer(device, place.homes[0], stored.dtype,
                  [&](Tensor buffer, Tensor piece, int64_t at) {
                    device.download(buffer, piece);
                    insist_on_finite(buffer, place.name);
-                   each_unbroken_run(*place.weight, buffer, place.first + at, write);
+                   each_unbroken_run(place, buffer, at, write);
                  });
 }
 
@@ -130,10 +144,11 @@ void write_place(Device& device, const Place& place, const StoredTensors& file) 
 // need not merge what two of them write to one page.
 void save(Trainer& trainer, std::vector<Place> places, const Path& path, DType dtype,
           const StoredTensor* copied = nullptr) {
-  std::erase_if(places, [](const Place& place) { return !place.weight->trained; });
+  std::erase_if(places,
+                [](const Place& place) { return !place.weight->trained || !place.is_stored(); });
   std::vector<StoredTensor> entries;
   entries.reserve(places.size());
-  for (const Place& place : places) entries.push_back({place.name, dtype, place.weight->shape});
+  for (const Place& place : places) entries.push_back({place.name, dtype, place.shape});
   if (copied != nullptr) entries.push_back({copied->name, dtype, copied->shape});
   trainer.team().host_by_host([&] {
     const StoredTensors file =
@@ -155,6 +170,14 @@ void load(Device& device, Decoder& decoder, const StoredModel& files, bool of_mo
   for (const Place& place : weight_places(decoder)) {
     if ((place.weight->origin == Origin::model) == of_model) read_place(device, place, files);
   }
+}
+
+// An encoder has no use for its model's head, and saves it as it was.
+const StoredTensor* unused_head(Trainer& trainer, const StoredModel& files) {
+  const Architecture& model = trainer.decoder().model();
+  if (model.predicts() || model.lora || model.config.tied_embeddings) return nullptr;
+  const auto head = files.tensors.all().find(head_weight(model));
+  return head == files.tensors.all().end() ? nullptr : &head->second;
 }
 
 }  // namespace
@@ -188,12 +211,21 @@ void load_moments(Trainer& trainer, const StoredTensors& file) {
   for (const Place& place : moment_places(trainer)) read_place(trainer.device(), place, moments);
 }
 
+StoredModel set_head_aside(Trainer& trainer, const StoredModel& files, const Path& folder) {
+  const StoredTensor* head = unused_head(trainer, files);
+  if (head == nullptr || !trainer.team().leads()) return files;
+  StoredTensor copy = *head;
+  copy.file = std::make_shared<const File>(nearest_existing(folder), File::Mode::scratch);
+  copy.offset = 0;
+  StoredWeight{*head}.copy_to(copy);
+  return {files.tensors.changed([&](StoredTensor& tensor) {
+    if (tensor.name == copy.name) tensor = copy;
+    return true;
+  })};
+}
+
 void save_trained(Trainer& trainer, const Path& path, DType dtype, const StoredModel& started) {
-  const Architecture& model = trainer.decoder().model();
-  const auto head = started.tensors.all().find(head_weight(model));
-  const bool copies = !model.predicts() && !model.lora && !model.config.tied_embeddings &&
-                      head != started.tensors.all().end();
-  save(trainer, weight_places(trainer.decoder()), path, dtype, copies ? &head->second : nullptr);
+  save(trainer, weight_places(trainer.decoder()), path, dtype, unused_head(trainer, started));
 }
 
 void save_moments(Trainer& trainer, const Path& path) {

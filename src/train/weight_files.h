@@ -14,6 +14,9 @@ void load_adapter(Device& device, Decoder& decoder, const StoredTensors& file);
 void start_adapter(Trainer& trainer, uint64_t seed);
 void load_moments(Trainer& trainer, const StoredTensors& file);
 
+// The files, with a head that `save_trained` must copy moved to a nameless file in `folder`. The
+// model's own may be overwritten during the run.
+StoredModel set_head_aside(Trainer& trainer, const StoredModel& files, const Path& folder);
 // The model or the adapter, whichever is trained, from its masters. An encoder has no use for its
 // model's head, which is copied from the files that it `started` from.
 void save_trained(Trainer& trainer, const Path& path, DType dtype, const StoredModel& started);

@@ -1,0 +1,194 @@
+#include "format/peft_config.h"
+
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "format/peft_modules.h"
+
+namespace longtune {
+namespace {
+
+constexpr int64_t highest_rank = 1 << 16;
+constexpr int64_t default_rank_and_alpha = 8;
+
+// Fields that are read here, or that leave the arithmetic of a loaded adapter alone.
+constexpr std::array<std::string_view, 30> understood_fields{"alpha_pattern",
+                                                             "astra_config",
+                                                             "auto_mapping",
+                                                             "base_model_name_or_path",
+                                                             "bias",
+                                                             "corda_config",
+                                                             "ensure_weight_tying",
+                                                             "eva_config",
+                                                             "exclude_modules",
+                                                             "fan_in_fan_out",
+                                                             "inference_mode",
+                                                             "init_lora_weights",
+                                                             "layers_pattern",
+                                                             "layers_to_transform",
+                                                             "loftq_config",
+                                                             "lora_alpha",
+                                                             "lora_dropout",
+                                                             "lora_ga_config",
+                                                             "megatron_core",
+                                                             "peft_type",
+                                                             "peft_version",
+                                                             "qalora_group_size",
+                                                             "r",
+                                                             "rank_pattern",
+                                                             "revision",
+                                                             "runtime_config",
+                                                             "target_modules",
+                                                             "task_type",
+                                                             "use_qalora",
+                                                             "use_rslora"};
+
+// LoraConfig's other fields, and what they ask for when they are set.
+constexpr std::array<std::pair<const char*, const char*>, 13> other_methods{{
+    {"use_dora", "DoRA"},
+    {"modules_to_save", "whole modules in an adapter"},
+    {"trainable_token_indices", "trained embeddings in an adapter"},
+    {"lora_bias", "a bias on LoRA's matrices"},
+    {"target_parameters", "LoRA on parameters in place of modules"},
+    {"layer_replication", "repeated layers"},
+    {"alora_invocation_tokens", "activated LoRA"},
+    {"megatron_config", "Megatron's layers"},
+    {"use_bdlora", "block-diagonal LoRA"},
+    {"arrow_config", "routing between adapters"},
+    {"velora_config", "VeLoRA"},
+    {"monteclora_config", "MonteCLoRA"},
+    {"kasa_config", "KaSA"},
+}};
+
+// PiSSA, OLoRA, LoftQ and their like also change the model's own weights, and MiCA freezes B.
+constexpr std::array<std::string_view, 4> plain_starts{"gaussian", "eva", "orthogonal", "nora"};
+
+constexpr std::string_view merge_in_peft =
+    "If PEFT can merge the adapter (merge_and_unload), name the merged model instead";
+
+[[noreturn]] void reject_method(const Fields& config, const std::string& key,
+                                std::string_view method) {
+  config.reject(key, fmt::format("longtune does not support {}. {}", method, merge_in_peft));
+}
+
+void refuse_other_methods(const Fields& config) {
+  if (config.text("peft_type", "LORA") != "LORA")
+    reject_method(config, "peft_type", "other methods than LORA");
+  for (const auto& [key, method] : other_methods) {
+    if (config.is_set(key)) reject_method(config, key, method);
+  }
+  const std::string start = "init_lora_weights";
+  if (config.has(start) && config.at(start).is_string() &&
+      !named<int>(plain_starts, config.text(start))) {
+    reject_method(config, start, "starts that change the model's weights or freeze a matrix");
+  }
+}
+
+std::vector<std::string> unknown_fields(const Fields& config) {
+  std::vector<std::string> unknown;
+  for (const std::string& key : config.keys()) {
+    if (config.is_set(key) && !named<int>(understood_fields, key)) unknown.push_back(shown(key));
+  }
+  return unknown;
+}
+
+void read_targets(Lora& lora, const StoredTensors& tensors) {
+  const Path& path = tensors.source();
+  for (const auto& item : tensors.all()) {
+    const std::string_view projection = projection_of(module_of(item.first));
+    if (!named<int>(projection_names, projection)) {
+      refuse("{} holds {}, but LoRA is supported only on {}. {}.", path.string(), item.first,
+             fmt::join(projection_names, ", "), merge_in_peft);
+    }
+    lora.targets.emplace(projection);
+    lora.on_bare_model = !item.first.starts_with(name_in_adapter(decoder_prefix, false));
+  }
+  if (lora.targets.empty()) refuse("{} holds no tensors.", path.string());
+}
+
+// The targets in every layer, under their names in the model.
+std::vector<std::string> candidates(const Lora& lora, int64_t layers) {
+  std::vector<std::string> names;
+  for (int64_t layer = 0; layer < layers; ++layer) {
+    for (const std::string& target : lora.targets) {
+      const bool attends = target.find('_') == 1;  // q, k, v and o
+      names.push_back(fmt::format("{}layers.{}.{}.{}", decoder_prefix, layer,
+                                  attends ? "self_attn" : "mlp", target));
+    }
+  }
+  return names;
+}
+
+Lora::Size configured_size(const PeftModule& module, const Fields& config, const Lora& lora) {
+  Lora::Size size{lora.rank, lora.alpha};
+  if (!module.rank_key.empty())
+    size.rank = config.object("rank_pattern").integer(module.rank_key, 1, highest_rank);
+  if (!module.alpha_key.empty())
+    size.alpha = config.object("alpha_pattern").positive(module.alpha_key);
+  return size;
+}
+
+// Returns the fields that could not be followed. The tensors then say what is adapted.
+std::vector<std::string> read_modules(Lora& lora, const Fields& config, int64_t layers,
+                                      const StoredTensors& tensors) {
+  const std::vector<std::string> names = candidates(lora, layers);
+  std::vector<PeftModule> modules;
+  modules.reserve(names.size());
+  for (const std::string& name : names)
+    modules.push_back({std::string{name_in_peft(name, lora.on_bare_model)}});
+  std::vector<std::string> unreadable = match_modules(modules, config);
+
+  size_t usual = 0;
+  for (size_t index = 0; index < names.size(); ++index) {
+    const PeftModule& module = modules[index];
+    const std::string weight = name_in_adapter(names[index] + ".weight", lora.on_bare_model);
+    const bool is_stored = tensors.all().contains(lora_name(weight, 'A'));
+    if (is_stored && !module.left_out_by.empty()) {
+      config.reject(module.left_out_by,
+                    fmt::format("the adapter has weights for {} too, which PEFT would leave out. "
+                                "Restore the config that it was saved with",
+                                module.name));
+    }
+    if (!module.left_out_by.empty() || (!is_stored && !unreadable.empty())) continue;
+    const Lora::Size size = lora.modules[names[index]] = configured_size(module, config, lora);
+    if (size == Lora::Size{lora.rank, lora.alpha}) ++usual;
+  }
+  if (usual == names.size()) lora.modules.clear();
+  return unreadable;
+}
+
+}  // namespace
+
+PeftConfig::PeftConfig(const Path& folder)
+    : path_(folder / adapter_config_file), json_(std::make_shared<Json>(read_json(path_))) {
+  refuse_other_methods(fields());
+}
+
+Lora PeftConfig::lora_on(const ModelConfig& model, const StoredTensors& tensors,
+                         std::vector<std::string>& warnings) const {
+  const Fields config = fields();
+  if (config.text("bias", "none") != "none" && (model.bias.query_key_value || model.bias.mlp))
+    reject_method(config, "bias", "a model's biases in an adapter");
+  Lora lora{config.integer("r", 1, highest_rank, default_rank_and_alpha),
+            config.positive("lora_alpha", default_rank_and_alpha),
+            config.number("lora_dropout", 0),
+            config.flag("use_rslora", false),
+            {}};
+  if (lora.dropout < 0 || lora.dropout >= 1)
+    config.reject("lora_dropout", "must be at least 0 and below 1");
+  read_targets(lora, tensors);
+  for (const std::string& field : read_modules(lora, config, model.layers(), tensors)) {
+    warnings.push_back(
+        fmt::format("{}: longtune cannot read the pattern in {}, and applies every tensor of the "
+                    "adapter. So does PEFT, unless the config was edited.",
+                    path_.string(), field));
+  }
+  if (const auto unknown = unknown_fields(config); !unknown.empty()) {
+    warnings.push_back(fmt::format("{}: longtune ignores {}, which PEFT 0.22 does not know either.",
+                                   path_.string(), fmt::join(unknown, ", ")));
+  }
+  return lora;
+}
+
+}  // namespace longtune

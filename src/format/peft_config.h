@@ -1,0 +1,30 @@
+#pragma once
+
+#include <memory>
+
+#include "format/adapter.h"
+#include "format/model_config.h"
+
+namespace longtune {
+
+// An adapter_config.json that has been read. Whatever it asks for beyond plain LoRA on the layers'
+// projections is refused by name.
+class PeftConfig {
+ public:
+  explicit PeftConfig(const Path& folder);
+
+  std::string base_model() const { return fields().text("base_model_name_or_path", ""); }
+  std::string base_revision() const { return fields().text("revision", ""); }
+
+  // Refuses tensors that PEFT would leave out, and adds what the user should know to `warnings`.
+  Lora lora_on(const ModelConfig& model, const StoredTensors& tensors,
+               std::vector<std::string>& warnings) const;
+
+ private:
+  Fields fields() const { return {*json_, path_.string()}; }
+
+  Path path_;
+  std::shared_ptr<const Json> json_;
+};
+
+}  // namespace longtune
