@@ -193,6 +193,14 @@ StoredTensors StoredTensors::create(const Path& path, std::vector<StoredTensor> 
   return stored;
 }
 
+StoredTensors StoredTensors::changed(const std::function<bool(StoredTensor&)>& change) const {
+  StoredTensors stored{source_};
+  for (const auto& item : tensors_) {
+    if (StoredTensor tensor = item.second; change(tensor)) stored.add(tensor);
+  }
+  return stored;
+}
+
 const StoredTensor& StoredTensors::at(const std::string& name, const Shape& shape) const {
   const auto found = tensors_.find(name);
   if (found == tensors_.end()) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -42,6 +43,8 @@ class StoredTensors {
   const std::map<std::string, StoredTensor>& all() const { return tensors_; }
   // Refuses a tensor that is missing or has another shape.
   const StoredTensor& at(const std::string& name, const Shape& shape) const;
+  // Those for which `change`, which may rename or replace its argument, returns true.
+  StoredTensors changed(const std::function<bool(StoredTensor&)>& change) const;
   // The narrowest type that holds every tensor exactly.
   DType common_dtype() const;
   // Of the first values of every tensor, however the files are sharded.

@@ -31,10 +31,11 @@ StoredWeight::StoredWeight(StoredTensor base, std::span<const StoredAdapter> ada
   for (const auto& [lora, tensors] : adapters) {
     const std::string name = name_in_adapter(base_.name, lora.on_bare_model);
     if (base_.shape.size() != 2 || !tensors.all().contains(lora_name(name, 'A'))) continue;
+    const Lora::Size size = lora.size_in(module_of(base_.name));
     updates_.push_back(
-        {all_as_floats(tensors.at(lora_name(name, 'A'), {lora.rank, base_.shape[1]})),
-         all_as_floats(tensors.at(lora_name(name, 'B'), {base_.shape[0], lora.rank})), lora.rank,
-         static_cast<float>(lora.scale())});
+        {all_as_floats(tensors.at(lora_name(name, 'A'), {size.rank, base_.shape[1]})),
+         all_as_floats(tensors.at(lora_name(name, 'B'), {base_.shape[0], size.rank})), size.rank,
+         static_cast<float>(lora.scale(size))});
   }
 }
 
@@ -79,6 +80,7 @@ uint64_t StoredModel::fingerprint() const {
   for (const StoredAdapter& adapter : merged) {
     key = derive(derive(key, adapter.tensors.fingerprint()),
                  std::bit_cast<uint64_t>(adapter.lora.scale()));
+    if (!adapter.lora.modules.empty()) key = derive(key, adapter.lora.text());
   }
   return key;
 }

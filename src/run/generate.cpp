@@ -85,7 +85,7 @@ void answer_from(AnswerQueue& queue, const Prompts& prompts, Batcher& batcher, S
 Json answer_all(Station& station, const Options& options, Front::Split split) {
   Front& front = station.front();
   const Team team = station.team();
-  ModelSource source{options, front};
+  ModelSource source = station.source_for(options);
   const std::optional<Prompts> prompts = read_prompts(options, source, front, team, split);
   if (!prompts) return {};
   AnswerQueue queue{team.share(team.leads() ? front.open_answers() : 0).front()};

@@ -29,7 +29,11 @@ bool is_an_iteration(const Path& entry) {
 class SelfPlay {
  public:
   SelfPlay(Station& station, const Options& options, Path folder)
-      : station_(station), options_(options), folder_(std::move(folder)) {}
+      : station_(station),
+        options_(options),
+        folder_(std::move(folder)),
+        names_the_model_(options.has("model_name_or_path") &&
+                         !adapter_named_as_model(options, station.front())) {}
 
   Path model_of(int64_t iteration) const { return folder_of(iteration) / "model"; }
 
@@ -81,9 +85,7 @@ class SelfPlay {
     if (!exists(Path{last} / adapter_config_file))
       return no_model.with({{"model_name_or_path", last}});
     // Unless the options name the model itself, the last adapter says where it is.
-    const bool names_the_model =
-        stage.has("model_name_or_path") && !adapter_named_as_model(stage, station_.front());
-    return (names_the_model ? same_model : no_model).with({{"adapter", last}});
+    return (names_the_model_ ? same_model : no_model).with({{"adapter", last}});
   }
 
   void generate_pairs(int64_t iteration, Front::Split split, std::string_view name) const {
@@ -100,15 +102,16 @@ class SelfPlay {
   Station& station_;
   const Options& options_;
   Path folder_;
+  bool names_the_model_;
 };
 
 // Both stages must fit, and the data be sound, before anything is written. Returns what a resumed
 // run must share with this one.
-Json checked_start(Station& station, const Options& options) {
+Json checked_start(Station& station, const Options& options, ModelSource& source) {
   Front& front = station.front();
   const Options answers = generation_stage(options).with({{"output_file", "-"}});
   front.begin(json_text(answers.json()));
-  const ModelSource answering_model{answers, front};
+  const ModelSource answering_model = source.for_stage(answers);
   const auto checked_prompts = [&](Front::Split split) {
     auto prompts = read_prompts(answers, answering_model, front, station.team(), split);
     if (!prompts) return prompts;
@@ -121,9 +124,9 @@ Json checked_start(Station& station, const Options& options) {
   if (evaluation_strategy(options) != "no") checked_prompts(Front::Split::evaluation);
 
   const Options steps = training_stage(options, 0);
-  ModelSource source{steps, front};
   const Demand longest = step_demand(steps, nullptr, chosen_batch_size(steps));
   Planning{steps, source, longest, station.hardware(options)}.fitting_plan();
+  station.hold(source);
   const std::optional<StoredTensors> adapter = source.open_adapter();
   Json start{{"format", spin_format},
              {"prompts", prompts->ids.fingerprint()},
@@ -236,10 +239,11 @@ Json spin(const Options& options, Front& front, Network& network) {
         "With --iterations, --resume_from_checkpoint takes true or auto, and goes on where the run "
         "stood.");
   }
-  const std::vector<Path> inputs = ModelSource{generation_stage(options), front}.folders();
+  ModelSource source{training_stage(options, 0), front};
+  const std::vector<Path> inputs = source.folders();
   OutputFolder output{options, inputs, station.team(), spin_file};
   keep_inputs_out(output.path(), inputs, options);
-  const Json start = checked_start(station, options);
+  const Json start = checked_start(station, options, source);
   const SelfPlay self_play{station, options, output.path()};
   const int64_t iterations = options.integer("iterations");
   const bool resumes = station.team().any(output.resumes_here());

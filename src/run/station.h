@@ -2,6 +2,7 @@
 
 #include "plan/planner.h"
 #include "run/backends.h"
+#include "run/model_source.h"
 
 namespace longtune {
 
@@ -17,6 +18,15 @@ class Station {
   // Within the budgets, and the same on all ranks, which call this together.
   const Hardware& hardware(const Options& options);
 
+  // Later stages take their model from this one, even if its folder is gone by then.
+  void hold(ModelSource& source) {
+    source.hold_model();
+    held_.emplace(source);
+  }
+  ModelSource source_for(const Options& options) const {
+    return held_ ? held_->for_stage(options) : ModelSource{options, front_};
+  }
+
   // Takes the memory of a plan for that hardware. One such device lives at a time.
   std::unique_ptr<Device> take_memory(const Options& options, const Plan& plan);
 
@@ -28,6 +38,7 @@ class Station {
   Network& network_;
   std::unique_ptr<Backend> backend_;
   Hardware hardware_;
+  std::optional<ModelSource> held_;
 };
 
 }  // namespace longtune

@@ -158,7 +158,7 @@ Json train_at(Station& station, const Options& options) {
   Front& front = station.front();
   const Team team = station.team();
   const bool prefers = options.call().is_among(preferring);
-  ModelSource source{options, front};
+  ModelSource source = station.source_for(options);
   OutputFolder output{options, source.folders(), team, prefers ? reference_file : ""};
   output.verify_checkpoint(front);
   const std::optional<Path>& checkpoint = output.checkpoint_to_resume();
@@ -189,7 +189,8 @@ Json train_at(Station& station, const Options& options) {
   const std::unique_ptr<Device> device = station.take_memory(options, plan);
   Trainer trainer{*device, job, plan.chosen.layout};
   start.load(trainer, job.seed);
-  const RunParts parts{options, front, source, *start.model, *data, output, trainer};
+  const StoredModel started = set_head_aside(trainer, *start.model, output.path());
+  const RunParts parts{options, front, source, started, *data, output, trainer};
   const std::unique_ptr<Goal> goal = chosen_goal(parts, state, start.key());
   const Json log = TrainingLoop{parts, *goal, state}.run();
 
