@@ -19,7 +19,7 @@ from typing import IO, Any, NoReturn, TypeVar
 
 from longtune import _engine
 from longtune.errors import DoesNotFitError, LongtuneError, MachineError
-from longtune.signals import STOP_SIGNALS
+from longtune.signals import STOP_SIGNALS, on_parents_death
 
 _Item = TypeVar("_Item")
 # Makes the items. It is given a function through which it says what it is working on.
@@ -80,6 +80,7 @@ def _serve(work: Work[Any], pipe: IO[bytes], place: mmap.mmap) -> NoReturn:
 
     try:
         gc.freeze()  # The collector would write to the parent's objects, and so copy them.
+        on_parents_death(signal.SIGKILL)
         for number in STOP_SIGNALS:  # The parent answers them, and ends this process.
             signal.signal(number, signal.SIG_IGN)
         for item in work(tell):

@@ -16,7 +16,7 @@ NAME = "E5"
 
 
 def read_files(
-    options: Mapping[str, Any], say: Callable[[str], None], reading: Reading | None = None
+    options: Mapping[str, Any], say: Callable[[str], None], reading: Reading
 ) -> list[Rows]:
     """The rows of each file."""
     if options["sample_by"]:
@@ -38,7 +38,7 @@ def read_files(
     if unknown:
         say(f"Left out, as by llm2vec, which has no instruction for them: {', '.join(unknown)}.")
     return [
-        _rows_of(file, instructions[file.stem], reading or Reading())
+        _rows_of(file, instructions[file.stem], reading)
         for file in files
         if file.name not in unknown
     ]

@@ -25,6 +25,7 @@ from longtune.samples import DataRow, Split, Summary, Tokenized, answers_prompts
 from longtune.terminal import Terminal
 from longtune.tokenizer import (
     TRANSFORMERS,
+    has_another_class_now,
     has_tokenizer,
     load_tokenizer,
     require_template,
@@ -114,6 +115,9 @@ class Front:
     def has_model_weights(self, name: str, revision: str, subfolder: str) -> bool:
         return self._hub.has_model_weights(name, revision, subfolder)
 
+    def set_model_type(self, name: str) -> None:
+        self._model_type = name
+
     @functools.cached_property
     def _hub(self) -> Hub:
         trusts = self._options["trust_remote_code"]
@@ -165,7 +169,9 @@ class Front:
             summary = self._hand_over(self._tokenized(split, is_stored=bool(key)), add)
         if key and split.key(folder, self._model_type) != key:
             raise InputError("The data or the tokenizer changed while it was read. Run again.")
-        self._was_mended[evaluation] = summary.was_mended
+        self._was_mended[evaluation] = summary.was_mended or (
+            self._bypasses_cache and has_another_class_now(folder, self._model_type)
+        )
         return summary.as_text()
 
     def show_sample(self, ids: bytes, labels: bytes, folder: Path) -> None:
@@ -287,7 +293,8 @@ class Front:
             return split.tokenized(tell)
 
         budget = None if options["hardware"] else options["host_memory"]
-        return apart(work, room_to_read(budget, self._rank.local_ranks))
+        split.keep_within(room := room_to_read(budget, self._rank.local_ranks))
+        return apart(work, room)
 
     def _hand_over(self, items: Tokenized, add: Callable[..., None]) -> Summary:
         summaries = []

@@ -1,6 +1,5 @@
 """The program of a rank that launch.py has started."""
 
-import ctypes
 import json
 import os
 import pickle
@@ -13,11 +12,6 @@ from pathlib import Path
 from longtune import cli, commands, group, launch, signals, streams
 
 _SECONDS_TO_DIE = 3
-
-
-def _end_with_the_launcher(number: int) -> None:
-    pr_set_pdeathsig = 1
-    ctypes.CDLL(None).prctl(pr_set_pdeathsig, number)
 
 
 def _has_died(launcher: int) -> bool:
@@ -36,7 +30,7 @@ def _hand_back(path: Path, text: str) -> None:
 
 def main(folder: Path, launcher: int) -> None:
     # Once training has begun this only asks for a stop, and the engine's watch ends the rank.
-    _end_with_the_launcher(signal.SIGTERM)
+    signals.on_parents_death(signal.SIGTERM)
     if os.getppid() != launcher:
         return
     streams.forgive()

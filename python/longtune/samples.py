@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from longtune import data, e5
+from longtune import data, e5, folders
 from longtune.columns import mapped_columns
 from longtune.configs import Options
 from longtune.errors import InputError
@@ -114,7 +114,7 @@ class Split:
         self._groups = self._open(say, evaluation)
         source = options["dataset_name"]
         if not evaluation and isinstance(source, str) and os.path.isdir(source) and self._groups:
-            paths = ", ".join(map(str, self._groups[0].paths)) or "all"
+            paths = folders.listed([*self._groups[0].paths]) or "all"
             say(f"Of the folder's files, these are training data: {paths}.")
 
     def exists(self) -> bool:
@@ -136,6 +136,11 @@ class Split:
         parts += [options["iterations"] is None, model_type, _RULES_VERSION]
         parts += map(importlib.metadata.version, ("transformers", "tokenizers"))
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+    def keep_within(self, room_bytes: int) -> None:
+        """Has a file that cannot be read in so much memory refused for what it is."""
+        reading = self._reading
+        reading.most_page_bytes = min(reading.most_page_bytes, room_bytes // 2)
 
     def tokenized(self, tell: Callable[[str], None]) -> Tokenized:
         """The rows, and last their summary. `tell` gets each row's place before it is tokenized."""
@@ -164,7 +169,7 @@ class Split:
             )
         has_own = evaluation and options["eval_dataset_name"] is not None
         if self._is_e5 and not has_own:
-            return [] if evaluation else e5.read_files(options, say)
+            return [] if evaluation else e5.read_files(options, say, self._reading)
         if options["custom_dataset.file"] and not has_own:
             rows = data.custom_rows(
                 options, "validation" if evaluation else "train", self._tokenizer

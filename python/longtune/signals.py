@@ -1,6 +1,7 @@
 """Handles signals for a time, and then puts back what was there."""
 
 import contextlib
+import ctypes
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -15,6 +16,12 @@ INTERRUPTED = 128 + signal.SIGINT
 def ignores_hang_ups() -> bool:
     """As under nohup."""
     return signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+
+
+def on_parents_death(number: int) -> None:
+    """Has the system send this signal then."""
+    pr_set_pdeathsig = 1
+    ctypes.CDLL(None).prctl(pr_set_pdeathsig, number)
 
 
 class Handlers:

@@ -70,6 +70,17 @@ def load_tokenizer(
     return tokenizer
 
 
+def has_another_class_now(folder: Path, model_type: str | None) -> bool:
+    """Whether the first release, which gave no `model_type`, loaded it as another tokenizer."""
+    if (folder / "config.json").exists() or not has_tokenizer(folder):
+        return False
+    try:
+        then, now = (from_pretrained(str(folder), False, each) for each in (None, model_type))
+    except InputError:  # It has code of its own, which names its class.
+        return False
+    return type(then) is not type(now)
+
+
 def from_pretrained(
     name: str, trust_remote_code: bool, model_type: str | None = None, **place: str
 ) -> Tokenizer:

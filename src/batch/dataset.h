@@ -18,6 +18,7 @@ class Dataset {
   int64_t tokens() const;
   // Differs, all but surely, between data sets that hold anything different.
   uint64_t fingerprint() const;
+  std::vector<int32_t> stop_tokens() const { return file_->stop_tokens(); }
 
   std::span<const Sample> samples() const { return samples_; }
   std::vector<Sample> samples_of(std::span<const int64_t> units) const;

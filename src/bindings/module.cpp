@@ -58,6 +58,8 @@ class PythonFront final : public Front, public Hub, public Resumer {
     return call<bool>("has_model_weights", address.name, address.revision, address.subfolder);
   }
 
+  void set_model_type(std::string_view name) override { tell("set_model_type", name); }
+
   std::optional<std::string> read_rows(Split split, const Path& tokenizer_folder,
                                        const RowSink& sink) override {
     using Samples = std::vector<std::pair<nb::object, nb::object>>;

@@ -80,6 +80,7 @@ uint64_t StoredModel::fingerprint(ReaderOfShare reader) const {
   if (reader.index > 0) return sum;
   for (const StoredAdapter& adapter : merged) {
     sum += derive(adapter.tensors.fingerprint(), std::bit_cast<uint64_t>(adapter.lora.scale()));
+    if (!adapter.lora.modules.empty()) sum += derive(0, adapter.lora.text());
   }
   return sum;
 }

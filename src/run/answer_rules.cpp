@@ -42,19 +42,6 @@ Sampling chosen_sampling(const Options& options, const Fields& config) {
           setting("min_p", 0, 1)};
 }
 
-std::vector<int32_t> stop_tokens_in(const Fields& config) {
-  const std::string key = "eos_token_id";
-  if (!config.has(key)) return {};
-  std::vector<int32_t> tokens;
-  for (const Json& id :
-       config.at(key).is_array() ? config.at(key) : Json::array({config.at(key)})) {
-    if (!id.is_number_unsigned() || id > most_tokens)
-      config.reject(key, "must be a token id, or a list of them");
-    tokens.push_back(id.get<int32_t>());
-  }
-  return tokens;
-}
-
 }  // namespace
 
 AnswerRules chosen_answer_rules(const Options& options, const ModelSource& source, Front& front,
@@ -67,8 +54,7 @@ AnswerRules chosen_answer_rules(const Options& options, const ModelSource& sourc
                              config.source(), name));
     }
   }
-  std::vector<int32_t> stops = stop_tokens_in(config);
-  if (stops.empty()) stops = stop_tokens_in({source.config(), std::string{config_file}});
+  std::vector<int32_t> stops = source.stop_tokens();
   if (team.leads() &&
       (stops.empty() || options.has("eos_token") || options.has("chat_template_path"))) {
     if (const auto token = front.end_token(source.tokenizer_folder())) stops.push_back(*token);

@@ -29,6 +29,8 @@ class Hub {
   virtual Path fetch(const ModelAddress& address, Wanted wanted) = 0;
   // Downloads none of them. The description has been fetched.
   virtual bool has_model_weights(const ModelAddress& address) = 0;
+  // Transformers chooses a tokenizer's class by it, and an adapter's folder does not give it.
+  virtual void set_model_type(std::string_view name) = 0;
 };
 
 ModelAddress named_model(const Options& options);

@@ -3,31 +3,10 @@
 #include <nlohmann/json.hpp>
 #include <numeric>
 
-#include "core/checksum.h"
 #include "core/error.h"
 #include "core/random.h"
-#include "format/tokenizer_files.h"
 
 namespace longtune {
-namespace {
-
-uint64_t tokenizer_fingerprint(const Path& folder) {
-  uint64_t sum = 0;  // A folder lists its files in any order.
-  const auto add = [&](const Path& path) {
-    if (!is_regular_file(path)) return;
-    const File file{path, File::Mode::read};
-    sum += derive(checksum_of(file, 0, file.size()), path.filename().string());
-  };
-  for (const Path& entry : std::filesystem::directory_iterator{folder}) {
-    if (!is_tokenizer_file(entry)) continue;
-    add(entry);
-    if (!is_directory(entry)) continue;
-    for (const Path& file : std::filesystem::directory_iterator{entry}) add(file);
-  }
-  return sum;
-}
-
-}  // namespace
 
 std::string fingerprint_text(uint64_t key) { return fmt::format("fingerprint {:016x}", key); }
 
@@ -58,7 +37,7 @@ std::map<std::string, std::string> model_identity(const ModelSource& source,
        adapter ? fingerprint_text(derive(adapter->fingerprint(), source.method())) : "none"},
       {"model config", fingerprint_text(derive(0, json_text(source.config())))},
       {"generation config", fingerprint_text(derive(0, json_text(source.generation_config())))},
-      {"tokenizer", fingerprint_text(tokenizer_fingerprint(source.tokenizer_folder()))}};
+      {"tokenizer", fingerprint_text(source.tokenizer_fingerprint())}};
   if (weights) identity["model weights"] = fingerprint_text(shared_fingerprint(*weights, team));
   return identity;
 }

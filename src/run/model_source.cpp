@@ -2,7 +2,9 @@
 
 #include <nlohmann/json.hpp>
 
+#include "core/checksum.h"
 #include "core/error.h"
+#include "core/random.h"
 #include "core/text.h"
 #include "format/tokenizer_files.h"
 #include "model/weight_check.h"
@@ -12,10 +14,41 @@
 namespace longtune {
 namespace {
 
+constexpr const char* stop_tokens_key = "eos_token_id";
+
+std::vector<int32_t> stop_tokens_in(const Fields& config) {
+  const std::string key = stop_tokens_key;
+  if (!config.has(key)) return {};
+  std::vector<int32_t> tokens;
+  for (const Json& id :
+       config.at(key).is_array() ? config.at(key) : Json::array({config.at(key)})) {
+    if (!id.is_number_unsigned() || id > most_tokens)
+      config.reject(key, "must be a token id, or a list of them");
+    tokens.push_back(id.get<int32_t>());
+  }
+  return tokens;
+}
+
 ModelUse use_in(const Options& options) {
   const Call call = options.call();
   return {call.is_among(training), !call.is_among(embedding | set_of(Command::merge)),
           options.flag("trust_remote_code")};
+}
+
+uint64_t fingerprint_of_tokenizer(const Path& folder) {
+  uint64_t sum = 0;  // A folder lists its files in any order.
+  const auto add = [&](const Path& path) {
+    if (!is_regular_file(path)) return;
+    const File file{path, File::Mode::read};
+    sum += derive(checksum_of(file, 0, file.size()), path.filename().string());
+  };
+  for (const Path& entry : std::filesystem::directory_iterator{folder}) {
+    if (!is_tokenizer_file(entry)) continue;
+    add(entry);
+    if (!is_directory(entry)) continue;
+    for (const Path& file : std::filesystem::directory_iterator{entry}) add(file);
+  }
+  return sum;
 }
 
 // The first few.
@@ -55,6 +88,9 @@ ModelSource::ModelSource(const Options& options, Front& front)
   for (const Path& folder : folders()) take_tokenizer_from(folder);  // An adapter's own win.
 
   ModelConfig config = read_config(path, options);
+  if (auto* hub = dynamic_cast<Hub*>(&front))
+    hub->set_model_type(Fields{*config_, path.string()}.text("model_type", ""));
+  if (!options.call().plans) tokenizer_fingerprint_ = fingerprint_of_tokenizer(tokenizer_folder_);
   fit_adapters(config, options);
   keep_files_to_save(options);
   longest_text_ = options.optional_integer("max_length").value_or(config.trained_positions);
@@ -225,6 +261,32 @@ Json ModelSource::generation_config() const {
   return generation_config_.empty() ? Json::object() : Json::parse(generation_config_);
 }
 
+std::vector<int32_t> ModelSource::stop_tokens() const {
+  const std::vector<int32_t> own =
+      stop_tokens_in({generation_config(), std::string{generation_config_file}});
+  return own.empty() ? stop_tokens_in({*config_, std::string{config_file}}) : own;
+}
+
+void ModelSource::learn_to_stop_at(std::span<const int32_t> tokens) {
+  std::vector<int32_t> stops;
+  try {
+    stops = stop_tokens();
+  } catch (const Error&) {  // Such as an id of -1, which stops nothing.
+    stops.clear();
+  }
+  for (const int32_t token : tokens) {
+    if (std::ranges::count(stops, token) > 0) continue;
+    stops.push_back(token);
+    Json config = generation_config();
+    config[stop_tokens_key] = stops;
+    generation_config_ = config.dump(2) + "\n";
+    front_.say(
+        fmt::format("Answers end with token {}, at which the model does not stop yet. The saved {} "
+                    "adds it to {}.",
+                    token, generation_config_file, stop_tokens_key));
+  }
+}
+
 std::string ModelSource::method() const {
   const std::optional<Lora>& lora = model().lora;
   return lora ? lora->text() : "full fine-tuning";
@@ -264,6 +326,8 @@ ModelSource ModelSource::for_stage(const Options& options) const {
     stage.adapter_files_.emplace(front_, folder);
     stage.fit_adapters(model().config, options);
     stage.take_tokenizer_from(folder);
+    if (stage.tokenizer_folder_ == folder)
+      stage.tokenizer_fingerprint_ = fingerprint_of_tokenizer(folder);
   } else if (!adapter_files_ && !options.flag("use_peft")) {
     stage.adapter_.lora = {};
   }

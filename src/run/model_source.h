@@ -24,6 +24,13 @@ class ModelSource {
   const Json& config() const { return *config_; }  // with --rope_scaling in place
   Json generation_config() const;                  // empty without one
   const Path& tokenizer_folder() const { return tokenizer_folder_; }
+  uint64_t tokenizer_fingerprint() const {
+    return tokenizer_fingerprint_;
+  }  // of its files at first
+  // The generation config's, or else the config's.
+  std::vector<int32_t> stop_tokens() const;
+  // The result is to stop at these too, since its data ends answers with them.
+  void learn_to_stop_at(std::span<const int32_t> tokens);
   bool is_a_lone_config() const { return is_a_lone_config_; }
   const std::optional<Encoding>& encoding() const { return extras_.encoding; }
   // What is trained, in words.
@@ -87,6 +94,7 @@ class ModelSource {
   uint64_t held_fingerprint_ = 0;
   bool is_a_lone_config_ = false;
   Path tokenizer_folder_;
+  uint64_t tokenizer_fingerprint_ = 0;
   KeptFiles tokenizer_files_;
   KeptFiles code_files_;
   std::string generation_config_;

@@ -34,7 +34,7 @@ Options::Options(Call call, const Json& given) : call_(call), values_(std::make_
   }
   (*values_)["command"] = name_in(command_names, call.command);
   (*values_)["card"] = 0;
-  (*values_)["returns_metrics"] = true;
+  (*values_)["returns_details"] = true;
   std::vector<std::string> refusals = read_given({given, "The options"});
   note_refusal(refusals, [&] { take_other_defaults(); });
   if (!refusals.empty()) refuse("{}", fmt::join(refusals, "\n"));

@@ -14,9 +14,10 @@ Json preview(const Options& options, Front& front) {
   if (!data) refuse("Name the data with --dataset_name.");
   const Dataset& dataset = data->training;
   Json samples = Json::array();
-  for (int64_t unit = 0; unit < dataset.units() && std::ssize(samples) < most_shown; ++unit) {
+  int64_t count = 0;
+  for (int64_t unit = 0; unit < dataset.units() && count < most_shown; ++unit) {
     for (const Sample& sample : dataset.samples_of({&unit, 1})) {
-      if (std::ssize(samples) >= 2 * most_shown) break;
+      if (count++ >= 2 * most_shown) break;
       DataRow::Tokens tokens{{sample.ids, sample.ids + sample.length},
                              {sample.labels, sample.labels + sample.length}};
       if (!pools(options)) tokens.labels[0] = no_label;  // Nothing comes before it.
@@ -27,7 +28,8 @@ Json preview(const Options& options, Front& front) {
       front.say(fmt::format("\nA sample of {}, of which the {} in ⟦ ⟧ are {}:",
                             counted(sample.length, "token"), grouped(counting), use));
       front.show_sample(tokens, source.tokenizer_folder());
-      samples.push_back({{"input_ids", tokens.ids}, {"labels", tokens.labels}});
+      if (options.flag("returns_details"))
+        samples.push_back({{"input_ids", tokens.ids}, {"labels", tokens.labels}});
     }
   }
   return {{"samples", samples}};

@@ -49,8 +49,8 @@ std::string run(std::string_view command, std::string_view options_json, Front& 
   Json given = parse_json(options_json, "The options");
   const bool is_a_program = given.is_object() && given.erase(program_key) > 0;
   Options options{find_call(command), given};
-  // A long run's lines take much memory, and the command line has no use for them.
-  options.settle("returns_metrics", !is_a_program);
+  // A run's metrics and a preview's tokens take much memory, and only Python's functions use them.
+  options.settle("returns_details", !is_a_program);
   if (options.command() == Command::explain) {  // It is about another machine, and opens no device.
     front.begin(json_text(options.json()));
     return json_text(explain(options, front));

@@ -289,7 +289,7 @@ Json spin(const Options& options, Front& front, Network& network) {
   front.say(fmt::format("Saved the last iteration's result in {}.", output.path().string()));
   Json result = read_json(self_play.model_of(iterations - 1) / run_file);
   result["output_dir"] = output.path().string();
-  if (!options.flag("returns_metrics")) return result;
+  if (!options.flag("returns_details")) return result;
   Json& metrics = result["metrics"] = Json::array();
   each_logged(output.path(), [&](Json& line) { metrics.push_back(std::move(line)); });
   return result;

@@ -179,6 +179,7 @@ Json train_at(Station& station, const Options& options) {
   RunState state = state_to_go_on_from(output, resumer_of(front));
   const std::optional<RunData> data = read_data(options, source, front, team);
   if (!data) refuse("Name the data with --dataset_name.");
+  source.learn_to_stop_at(data->training.stop_tokens());
   const RunIdentity stored = state.identity;
   std::string mending = hold_to(state, identity_of(options, source, *data), front, team);
   if (checkpoint) front.say(fmt::format("Resuming from {}.", checkpoint->string()));
@@ -238,7 +239,7 @@ Json train_at(Station& station, const Options& options) {
   front.say(fmt::format("Saved the {} in {}.", source.model().lora ? "adapter" : "model",
                         output.path().string()));
   result["output_dir"] = output.path().string();
-  if (options.flag("returns_metrics")) result["metrics"] = output.logged_lines();
+  if (options.flag("returns_details")) result["metrics"] = output.logged_lines();
   return result;
 }
 
