@@ -15,7 +15,7 @@ import ranks
 import runs
 import tiny
 import tolerance
-from longtune.samples import Split
+from longtune.samples import Summary
 
 STORED = Path(__file__).parents[1] / "formats" / "1"
 JOBS = json.loads((STORED / "stopped" / "jobs.json").read_text())
@@ -39,7 +39,7 @@ def mend(monkeypatch):
 
     def arrange(name, rows):
         tiny.write_rows(Path(name), rows)
-        monkeypatch.setattr(Split, "was_mended", lambda _: True)
+        monkeypatch.setattr(Summary, "was_mended", True)
 
     return arrange
 
@@ -71,6 +71,20 @@ def test_training_goes_on_as_an_unbroken_run_does(name, capfd):
     assert resumed.logged("loss") == pytest.approx(
         unbroken.logged("loss"), abs=tolerance.LATER_LOSS
     )
+
+
+def test_a_run_whose_prompts_were_split_wrongly_goes_on_with_the_right_tokens(capfd):
+    rows = runs.read_rows(Path("split-words.jsonl"))
+    tiny.write_rows(Path("other.jsonl"), EXAMPLES)
+    with pytest.raises(longtune.InputError, match="change of data"):
+        go_on("sft", dataset_name="other.jsonl")
+    assert go_on("sft").logged("step") == [1, 2, 3, 4]
+    said = capfd.readouterr().out
+    assert said.count(NOTE) == 1
+    assert f"(read {len(rows) - 1} rows)" in said
+    tiny.write_rows(Path("split-words.jsonl"), rows[1:])
+    with pytest.raises(longtune.InputError, match="change of data"):
+        go_on("sft", num_train_epochs=2)
 
 
 def test_answers_go_on_and_from_then_on_their_model_is_known(capfd):
@@ -199,7 +213,7 @@ def test_ranks_learn_from_the_leader_that_rows_were_mended(mend, tmp_path):
     script.write_text(
         "import sys, longtune.samples\n"
         "from longtune.commands import run\n"
-        "longtune.samples.Split.was_mended = lambda _: True\n"
+        "longtune.samples.Summary.was_mended = True\n"
         f"job = {jobs!r}[int(sys.argv[1])]\n"
         "run(job.pop('command'), job)\n"
     )
