@@ -3,7 +3,6 @@
 These are the methods of Front in include/longtune/run.h, and of Hub and Resumer in src/run.
 """
 
-import contextlib
 import datetime
 import functools
 import json
@@ -13,15 +12,24 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from longtune import answer_settings, group, launch, pickles, preview, pytorch, signals, texts
+from longtune import (
+    answer_settings,
+    feeding,
+    group,
+    launch,
+    pickles,
+    preview,
+    pytorch,
+    signals,
+    texts,
+)
 from longtune.answers import AnswerFile
-from longtune.apart import apart, room_to_read
 from longtune.conversation import Conversation
 from longtune.errors import InputError, LongtuneError
 from longtune.hub import Hub
 from longtune.loggers import Loggers
 from longtune.rows import as_lists
-from longtune.samples import DataRow, Split, Summary, Tokenized, answers_prompts, chosen_encoder
+from longtune.samples import Split, answers_prompts, chosen_encoder
 from longtune.terminal import Terminal
 from longtune.tokenizer import (
     TRANSFORMERS,
@@ -166,7 +174,10 @@ class Front:
             self._answers.close()
         self._answers = AnswerFile(self._options, lambda: self._tokenizer_if_any(folder), self.warn)
         with signals.stopping_at_once():
-            summary = self._hand_over(self._tokenized(split, is_stored=bool(key)), add)
+            # The user's own objects and code stay in the user's process, unless they are stored.
+            is_users = not key and bool(self._rows or self._options["custom_dataset.file"])
+            items = split.tokenized() if is_users else feeding.read_apart(split, self._options)
+            summary = feeding.hand_over(items, add, self._answers, self._terminal)
         if key and split.key(folder, self._model_type) != key:
             raise InputError("The data or the tokenizer changed while it was read. Run again.")
         self._was_mended[evaluation] = summary.was_mended or (
@@ -281,36 +292,6 @@ class Front:
         if self._loggers is None and not options["preview"]:
             self._loggers = Loggers(options, self.warn)
         return Split(options, self.say, lambda: self._tokenizer(folder), evaluation=evaluation)
-
-    def _tokenized(self, split: Split, *, is_stored: bool) -> Tokenized:
-        """The user's own objects and code stay in the user's process."""
-        options = self._options
-        if not is_stored and (self._rows or options["custom_dataset.file"]):
-            return split.tokenized(lambda _: None)
-
-        def work(tell: Callable[[str], None]) -> Tokenized:
-            TRANSFORMERS.is_only_for_tokenizers = not options["trust_remote_code"]
-            return split.tokenized(tell)
-
-        budget = None if options["hardware"] else options["host_memory"]
-        split.keep_within(room := room_to_read(budget, self._rank.local_ranks))
-        return apart(work, room)
-
-    def _hand_over(self, items: Tokenized, add: Callable[..., None]) -> Summary:
-        summaries = []
-
-        def take(item: DataRow | Summary) -> None:
-            if isinstance(item, Summary):
-                summaries.append(item)
-                return
-            add(item.samples, item.place, item.group, item.is_masked)
-            if item.question is not None and self._answers is not None:
-                self._answers.expect(item.question)
-
-        with contextlib.closing(items):
-            for _ in self._terminal.counting(map(take, items)):
-                pass
-        return summaries[0]
 
     def _tokenizer_if_any(self, folder: Path) -> Any:
         """Rows of ids need none."""

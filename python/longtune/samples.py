@@ -142,7 +142,7 @@ class Split:
         reading = self._reading
         reading.most_page_bytes = min(reading.most_page_bytes, room_bytes // 2)
 
-    def tokenized(self, tell: Callable[[str], None]) -> Tokenized:
+    def tokenized(self, tell: Callable[[str], None] = lambda _: None) -> Tokenized:
         """The rows, and last their summary. `tell` gets each row's place before it is tokenized."""
         options = self._options
         encoder: Encoder | TextEncoder = chosen_encoder(options, self._tokenizer)

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/file.h"
+#include "format/json.h"
 
 namespace longtune {
 
@@ -15,5 +16,12 @@ inline bool is_tokenizer_file(const Path& path) {
   }
   return name == "merges.txt" || name == "additional_chat_templates" || name.ends_with(".tiktoken");
 }
+
+// Of the names and contents of those files in a folder.
+uint64_t fingerprint_of_tokenizer(const Path& folder);
+
+// In a config and in a generation config, one id or a list of them.
+inline constexpr const char* stop_tokens_key = "eos_token_id";
+std::vector<int32_t> stop_tokens_in(const Fields& config);
 
 }  // namespace longtune

@@ -230,6 +230,6 @@ def test_mended_samples_are_trained_from_the_checkpoints_step(mend, capfd):
     mend("rows.jsonl", tiny.rows((30, 5, 9, 12, 7, 8), tokens=range(16)))
     job = {"model_name_or_path": "model", "dataset_name": "rows.jsonl", "shuffle": True}
     checkpoint = STORED / "checkpoint-2"
-    run = runs.sft(output_dir="sft", resume_from_checkpoint=checkpoint, max_steps=4, **job)
+    run = runs.sft(output_dir="out", resume_from_checkpoint=checkpoint, max_steps=4, **job)
     assert capfd.readouterr().out.count(NOTE) == 1
     assert run.logged("step") == [3, 4]

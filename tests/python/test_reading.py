@@ -138,7 +138,7 @@ def test_an_adapters_folder_gives_the_tokens_that_it_was_trained_on(train, tmp_p
     core.add_special_tokens(words[:3])
     core.save(str(model / "tokenizer.json"))
     (model / "tokenizer_config.json").write_text(
-        json.dumps({"tokenizer_class": "LlamaTokenizer", "legacy": False})
+        json.dumps({"tokenizer_class": "LlamaTokenizer", "legacy": False, "eos_token": "</s>"})
     )
     rows = [{"text": "<s>x</s>x"}]
     adapter = train(model_name_or_path=model, dataset=rows, use_peft=True, max_steps=1).folder
