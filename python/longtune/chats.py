@@ -12,9 +12,10 @@ from longtune.pieces import Span, tokenize, tokenize_with_spans
 from longtune.template_habits import Habits, count_dropped
 from longtune.templates import DATE_FUNCTION, Template, template_for
 from longtune.tokenizer import Tokenizer
-from longtune.turns import Messages, is_excluded
+from longtune.turns import Messages, has_another_weight, is_excluded
 
 _EXCLUDED = "Assistant turns that are marked not to be trained on, and are left out: {:,}."
+_WEIGHTED = "Messages with a weight other than 0 or 1, which are trained as if it were 1: {:,}."
 _NEVER_STOPS = (
     "Warning: the chat template's {{% generation %}} markers leave out the end-of-turn token, so "
     "the model will not learn to stop. Move that token inside them. Rows affected: {:,}."
@@ -71,6 +72,7 @@ class Chats:
     def _with_trained_turns(
         self, template: Template, prompt: Messages, rest: Messages, text: str, assistant_only: bool
     ) -> Sample:
+        self._notes.count(_WEIGHTED, sum(map(has_another_weight, rest)))
         marked = [message["role"] for message in rest if is_excluded(message)]
         # Other messages cannot be left out one by one, so a mark on one leaves all of them out.
         assistant_only |= any(role != "assistant" for role in marked)

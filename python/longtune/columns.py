@@ -22,7 +22,7 @@ _KINDS = (
 _OTHER_KEYS = (
     "labels completion_mask assistant_masks input history system tools chat_template_kwargs label "
     "kto_tag chosen rejected real generated prompt_ids chosen_ids rejected_ids query positive "
-    "negative"
+    "negative question problem context"
 )
 
 
@@ -30,7 +30,7 @@ class Columns(Mapping[str, Any]):
     """The fields that are not null. Taking a value counts as using it; `in` does not."""
 
     def __init__(self, row: Fields, mapped: Mapping[str, str]) -> None:
-        self._row = row
+        self._row, self._mapped = row, mapped
         own = present({key: None if value is None else key for key, value in row.items()})
         self._columns = {key: name for key, name in own.items() if key not in mapped.values()}
         others = [kind for kind in _KINDS if not any(map(mapped.get, kind))]
@@ -63,6 +63,10 @@ class Columns(Mapping[str, Any]):
         """The value or None, without counting as a use."""
         own = self._row[self._columns[key]] if key in self._columns else None
         return self._derived.get(key, own)
+
+    def is_mapped(self, key: str) -> bool:
+        """Whether the user has named its column."""
+        return key in self._mapped
 
     def hide(self, *keys: str) -> None:
         for key in keys:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from longtune import fields
 from longtune.errors import InputError
 from longtune.fields import Fields, LackingError
-from longtune.turns import Messages, as_answer, as_question, read_messages
+from longtune.turns import Messages, as_answer, as_question, is_excluded, read_messages
 
 # Plain text, or messages for the chat template.
 Speech = str | Messages
@@ -18,6 +18,12 @@ class Exchange(NamedTuple):
 
     prompt: Speech
     answer: Speech
+
+    def is_excluded(self) -> bool:
+        """Whether all of the answer is marked not to be trained on."""
+        turns = [] if isinstance(self.answer, str) else self.answer
+        said = [message for message in turns if message["role"] == "assistant"]
+        return bool(said) and all(map(is_excluded, said))
 
     def is_empty(self) -> bool:
         if isinstance(self.answer, str):

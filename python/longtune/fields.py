@@ -62,13 +62,20 @@ def switch(value: Any) -> bool | None:
     return bool(value) if isinstance(value, int | float) and value in (0, 1) else None
 
 
+def is_truth_value(value: Any) -> bool:
+    """True or false themselves, and not a number."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return isinstance(value, bool) or (isinstance(value, str) and value.strip().isalpha())
+
+
 def integers(fields: Fields, key: str) -> Ids:
     values = fields[key].tolist() if hasattr(fields.get(key), "tolist") else fields.get(key)
     if not isinstance(values, list | tuple):
         raise wrong(repr(key), values, "a list of integers")
-    types = (int, bool) if "mask" in key else (int,)
+    if "mask" in key:
+        values = [int(value) if value in (0, 1) else value for value in values]
     for index, value in enumerate(values):
-        if type(value) not in types or not -(2**31) <= value < 2**31:
+        if type(value) is not int or not -(2**31) <= value < 2**31:
             raise wrong(f"{key}[{index}]", value, "an integer of 32 bits")
     if "input_ids" in fields and len(values) != (length := len(fields["input_ids"])):
         raise wrong(f"the length of {key!r}", len(values), f"that of 'input_ids', {length}")

@@ -26,8 +26,6 @@ _PLAIN_SETTINGS = (
     "default",
     "version",
     "description",
-    "sep",
-    "delimiter",
 )
 _README = Path("README.md")
 _ABOUT_THE_DATA = r"(?i)(readme|licen[cs]e|requirements)\.(txt|md)"

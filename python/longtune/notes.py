@@ -5,11 +5,13 @@ from collections import Counter
 from collections.abc import Iterable
 
 _MOST_KEYS = 20
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = 50
 
 
 def listed(keys: Iterable[object]) -> str:
     """Keys of a user's row, for a message of bounded length."""
-    names = [*map(reprlib.repr, keys)]
+    names = [*map(_SHORT.repr, keys)]
     more = " and others" if len(names) > _MOST_KEYS else ""
     return ", ".join(names[:_MOST_KEYS]) + more
 

@@ -1,25 +1,23 @@
 """Rewrites the rows of other tools in the shapes that the rest of longtune reads."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
 from longtune import fields as read
+from longtune import pair_shapes
 from longtune.columns import Columns
 from longtune.exchanges import Speech, is_whole_conversation
-from longtune.fields import Fields
-from longtune.labels import shared_length
 from longtune.notes import Notes
+from longtune.pair_shapes import QuestionColumn
 from longtune.turns import Messages, as_answer, as_question, read_messages, wrapped
 
 ASSISTANT_ONLY = "\0assistant only"  # The key by which a row asks for that.
 
 _OWN_SHAPES = ("input_ids", "messages", "chosen", "real")
-_PAIR_NAMES = (
-    ("preferred_output", "non_preferred_output"),  # OpenAI
-    ("chosen_messages", "rejected_messages"),  # LLaMA-Factory
-    ("response", "rejected_response"),  # ms-swift
-)
-_QUESTION_NAMES = ("instruction", "question", "query", "problem")
+_SPEECH_KEYS = ("prompt", "completion", "chosen", "rejected")
 _EXAMPLE_NAMES = (("instruction", "response"), ("question", "answer"))
 
 
@@ -29,14 +27,13 @@ class Shapes:
     has_template: Callable[[], bool]
     notes: Notes
     reads_pairs: bool = False
+    question_column: QuestionColumn = field(default_factory=QuestionColumn)
 
     def standardize(self, row: Columns) -> None:
         if self.text_field != "text" and self.text_field in row:  # The user has named it.
             row.hide(*(key for key in row if key != self.text_field))
             return
-        for key in ("messages", "conversations"):
-            if isinstance(row.peek(key), str):
-                row[key] = read.parsed(repr(key), row[key], "a list of messages")
+        self._parse_cells(row)
         if self.reads_pairs:
             self._read_other_pairs(row)
         is_other = "conversations" in row or ("instruction" in row and "output" in row)
@@ -72,6 +69,8 @@ class Shapes:
             if instruction in row and output in row and "output" not in row:
                 row.rename(instruction, "instruction")
                 row.rename(output, "output")
+        if "instruction" not in row and "output" not in row:
+            row.rename("question", "instruction")  # for a model to answer
         if "instruction" not in row:
             return
         answer = read.string(row, "output") if "output" in row else None
@@ -103,60 +102,52 @@ class Shapes:
 
     def _read_other_pairs(self, row: Columns) -> None:
         if "chosen" not in row and "real" not in row:
-            _find_answers(row)
-        if "chosen" not in row or "prompt" in row or is_whole_conversation(row, "chosen"):
+            pair_shapes.find_answers(row)
+        if "chosen" not in row:
             return
-        if (prompt := self._prompt_beside_answers(row)) is not None:
+        if is_whole_conversation(row, "chosen"):
+            pair_shapes.drop_a_repeated_prompt(row)
+        elif "prompt" not in row and (prompt := self._prompt_beside_answers(row)) is not None:
             row["prompt"] = prompt
             self.notes.was_mended = True
 
     def _prompt_beside_answers(self, row: Columns) -> Speech | None:
-        if isinstance(request := row.peek("input"), Mapping):  # OpenAI
-            for key in row.take("input").keys() & {"messages", "tools"}:
-                row[key] = request[key]
+        pair_shapes.unpack_request(row)
         if "conversations" in row:
-            return self._from_sharegpt(row)
+            return pair_shapes.without_the_chosen_answer(row, self._from_sharegpt(row))
         if "messages" in row:
             messages = _with_system(row, read_messages(row, "messages"))
             row.take("messages")
-            return messages[:-1] if _is_the_chosen_answer(row, messages[-1]) else messages
-        key = next((key for key in (*_QUESTION_NAMES, "input") if row.peek(key)), None)
-        if key is None or _answers_hold(row, row.peek(key)):
+            return pair_shapes.without_the_chosen_answer(row, messages)
+        if (key := self.question_column.key_in(row)) is None:
             return None
+        if not row.is_mapped(key):
+            self.notes.adopted(key, "as the prompt")
         row.rename(key, "instruction")
         return self._alpaca_prompt(row)
 
-
-def _find_answers(row: Columns) -> None:
-    """Puts them under 'chosen' and 'rejected'."""
-    for preferred, other in _PAIR_NAMES:
-        if preferred in row and other in row:
-            row.rename(preferred, "chosen")
-            row.rename(other, "rejected")
-            return
-    if "messages" not in row:
-        return
-    if "rejected_messages" in row:  # ms-swift, where 'messages' ends in the chosen answer
-        row["chosen"] = row.take("messages")
-        row.rename("rejected_messages", "rejected")
-    elif "rejected_response" in row:
-        last = read_messages(row, "messages")[-1]
-        if last["role"] != "assistant":
-            raise read.wrong("the last role in 'messages'", last["role"], "assistant")
-        other = row["rejected_response"]
-        row["chosen"], row["rejected"] = [last], as_answer(other) if type(other) is str else other
+    def _parse_cells(self, row: Columns) -> None:
+        """A table holds messages as JSON. An answer alone may be meant as such text, though."""
+        for key in ("messages", "conversations"):
+            if isinstance(row.peek(key), str):
+                row[key] = read.parsed(repr(key), row[key], "a list of messages")
+        found = {key: _messages_in(row.peek(key)) for key in _SPEECH_KEYS}
+        if found["prompt"] or (self.reads_pairs and found["chosen"] and found["rejected"]):
+            for key in filter(found.get, found):
+                row.take(key)
+                row[key] = found[key]
+                self.notes.adopted(key, "as messages in JSON")
 
 
-def _is_the_chosen_answer(row: Columns, message: Fields) -> bool:
-    chosen = row["chosen"]
-    return [message] == (as_answer(chosen) if type(chosen) is str else read_messages(row, "chosen"))
-
-
-def _answers_hold(row: Columns, question: object) -> bool:
-    """Whether both begin with the prompt, which a column then only repeats."""
-    answers = [row.peek("chosen"), row.peek("rejected")]
-    are_texts = all(isinstance(text, str) for text in (question, *answers))
-    return are_texts and str(question).strip() in answers[0][: shared_length(*answers)]
+def _messages_in(cell: object) -> list[Any] | None:
+    if not isinstance(cell, str) or not re.match(r'\s*\[\s*\{\s*"(role|content|from)"', cell):
+        return None
+    try:
+        messages: list[Any] = json.loads(cell)
+        read_messages({"cell": messages}, "cell")
+    except (ValueError, RecursionError):
+        return None
+    return messages
 
 
 def _system_of(row: Columns) -> Messages:

@@ -29,7 +29,7 @@ _DROPPED = {
         "beside": "Texts beside a tool call",
         "system": "System messages",
         "user": "User messages",
-        "assistant": "Assistant messages",
+        "assistant": "Texts of the assistant",
         "result": "Results of tools",
     }.items()
 }
@@ -37,7 +37,20 @@ _KEPT_REASONING = (
     "Answers whose reasoning the chat template would drop, and in which it is kept: {:,}."
 )
 _UNPARSED = "Tool calls whose arguments are a string that holds no JSON object, and stay so: {:,}."
-_READ_KEYS = {"role", "content", "from", "value", "tool_calls", *REASONING_KEYS, *LOSS_KEYS}
+_READ_KEYS = {
+    "role",
+    "content",
+    "from",
+    "value",
+    "tool_calls",
+    "masked",
+    *REASONING_KEYS,
+    *LOSS_KEYS,
+}
+_CALL_KEYS = {"id", "index", "type", "function", "name", "arguments"}
+_LLAMAS_NAMES = {"parameters": "arguments"}
+# Transformers reads these itself.
+_RENDERING_KEYS = {"tools", "chat_template", "add_generation_prompt", "continue_final_message"}
 _LINKING_KEYS = {"tool_call_id", "name"}  # of a tool's result. They only repeat its call's.
 
 
@@ -78,9 +91,9 @@ class Habits:
 
     def _fitted_answer(self, given: Fields, notes: Notes, is_trained: bool) -> Fields:
         message = dict(given)
-        if "tool_calls" in message:
-            message["tool_calls"] = [self._fitted_call(call, notes) for call in given["tool_calls"]]
-            notes.was_mended = True
+        if calls := message.pop("tool_calls", None):  # Some templates fail on an empty list.
+            message["tool_calls"] = [self._fitted_call(call, notes) for call in calls]
+            notes.was_mended = True  # The first release read only some forms of calls.
         content = message.get("content", "")
         if self.end_of_turn and content.rstrip().endswith(self.end_of_turn):
             content = message["content"] = content.rstrip().removesuffix(self.end_of_turn)
@@ -91,6 +104,9 @@ class Habits:
         return message
 
     def _fitted_call(self, call: Fields, notes: Notes) -> Fields:
+        if "arguments" not in (function := function_of(call)) and "parameters" in function:
+            renamed = {_LLAMAS_NAMES.get(key, key): value for key, value in function.items()}
+            call = {**call, "function": renamed} if call.get("function") else renamed
         arguments = function_of(call).get("arguments")
         if self.wants_arguments_as_text:
             if not isinstance(arguments, Mapping):
@@ -138,14 +154,19 @@ def _tagged(message: Fields, tag: Callable[[str], str]) -> Fields:
         tagged["tool_calls"] = [with_function(call, name=tag("call")) for call in calls]
     if thoughts := [key for key in REASONING_KEYS if _has_text(message.get(key))]:
         tagged |= dict.fromkeys(thoughts, tag("reasoning"))
-    content, opening = message.get("content", ""), ""
-    if role == "assistant" and THOUGHT_END in content:
-        thought, _, content = content.rpartition(THOUGHT_END)
-        is_empty = not _has_text(thought.rpartition("<think>")[2])
-        opening = f"<think>\n{'' if is_empty else tag('reasoning')}\n{THOUGHT_END}\n\n"
-    if _has_text(content):
-        content = tag("beside" if calls else "result" if role == "tool" else role)
-    return tagged | {"content": opening + content} if "content" in message else tagged
+    if "content" in message:
+        kind = "beside" if calls else "result" if role == "tool" else role
+        tagged["content"] = "".join(_tagged_text(message["content"], kind, tag))
+    return tagged
+
+
+def _tagged_text(content: str, kind: str, tag: Callable[[str], str]) -> Iterator[str]:
+    """An answer keeps its <think> tags, since templates cut it there."""
+    can_think = kind in ("assistant", "beside") and THOUGHT_END in content
+    parts = re.split("(</?think>)", content) if can_think else [content]
+    for part, following in zip(parts[::2], [*parts[1::2], ""], strict=True):
+        yield tag("reasoning" if following == THOUGHT_END else kind) if _has_text(part) else part
+        yield following
 
 
 def _has_text(value: object) -> bool:
@@ -155,14 +176,18 @@ def _has_text(value: object) -> bool:
 def _unread_keys(template: Template, messages: Messages) -> Iterator[str]:
     """Further keys of the messages, and the row's variables, that the template never reads."""
     source = template.source()
-    for key in template.variables.keys() - {"tools", "chat_template"}:
+    for key in template.variables.keys() - _RENDERING_KEYS:
         if str(key) not in source:
             yield f"chat_template_kwargs.{key}"
     for message in messages:
+        for call in message.get("tool_calls", []):
+            others = {*call, *function_of(call)} - _CALL_KEYS
+            yield from (f"tool_calls.{key}" for key in sorted(others, key=str))
         linking = _LINKING_KEYS if message["role"] == "tool" else set()
         for key in sorted(message.keys() - _READ_KEYS - linking, key=str):
             name = re.escape(str(key))
             reads = rf"""\b(m|msg|message)(\.(get\()?|\[)['"]?{name}\b"""
             is_doubled = str(key).lower() != key and str(key).lower() in _READ_KEYS
-            if not (is_doubled or is_blank(message[key]) or re.search(reads, source)):
+            is_mark = key == "label" and isinstance(message[key], bool)
+            if not (is_doubled or is_mark or is_blank(message[key]) or re.search(reads, source)):
                 yield f"messages.{key}"

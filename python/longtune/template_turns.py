@@ -26,7 +26,7 @@ from longtune.templates import (
     calling,
 )
 from longtune.tokenizer import Tokenizer
-from longtune.turns import REASONING_KEYS, Messages, is_excluded
+from longtune.turns import REASONING_KEYS, ROLES, Messages, is_excluded
 
 _RESULT = {"role": "tool", "name": PROBE, "tool_call_id": PROBE, "content": PROBE}
 
@@ -174,7 +174,9 @@ def _common_start(text: str, other: str) -> str:
 def _defused(value: Any, marks: list[str]) -> Any:
     """A copy in which each mark is overwritten by as many characters, so positions still hold."""
     if isinstance(value, Mapping):
-        return {_defused(key, marks): _defused(item, marks) for key, item in value.items()}
+        defused = {_defused(key, marks): _defused(item, marks) for key, item in value.items()}
+        is_message = "role" in value and value["role"] in ROLES  # A role may be a mark itself.
+        return defused | {"role": value["role"]} if is_message else defused
     if isinstance(value, list | tuple):
         return [_defused(item, marks) for item in value]
     if isinstance(value, str):

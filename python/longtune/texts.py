@@ -14,6 +14,7 @@ from longtune.pieces import tokenize
 from longtune.rows import Row
 from longtune.tokenizer import Tokenizer
 from longtune.tokens import plain_ids, text_ids
+from longtune.unwanted import is_unwanted
 
 MARKER = "!@#$%^&*()"  # Before it stands an instruction, which is attended to and not pooled.
 
@@ -41,6 +42,8 @@ class TextEncoder:
     def encode_contrast(self, row: Row) -> list[Encoded]:
         """The query, its positive, and any negatives."""
         with self.columns.opened(row) as fields:
+            if is_unwanted(fields, self.notes):
+                return []
             if "query" not in fields and "positive" not in fields:
                 raise LackingError("'query' with 'positive'; plain text is for --objective mntp")
             for key in fields:
@@ -61,6 +64,8 @@ class TextEncoder:
     def encode_to_mask(self, row: Row) -> list[Encoded]:
         """Special tokens get no label, and so are never masked."""
         with self.columns.opened(row) as fields:
+            if is_unwanted(fields, self.notes):
+                return []
             if "input_ids" in fields and "labels" in fields:
                 return [plain_ids(fields)]
             if "input_ids" in fields:

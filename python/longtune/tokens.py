@@ -18,17 +18,14 @@ from longtune.pieces import added_tokens, tokenize
 from longtune.rows import Row
 from longtune.shapes import ASSISTANT_ONLY, Shapes
 from longtune.tokenizer import Tokenizer
-from longtune.turns import LOSS_KEYS, read_messages
+from longtune.turns import read_messages
+from longtune.unwanted import is_unwanted
 
 _MERGED = (
     "Samples in which one token holds the end of the prompt and the start of the answer: {:,}. "
     "That token is trained on. When you prompt the model later, leave out a prompt's last space."
 )
-_UNWANTED = (
-    "Rows that were dropped because their {key!r} says not to train on them: {{:,}}. If it means "
-    "something else, give --dataset_columns {key}= to ignore it."
-)
-_KTO_KEYS = ("label", "kto_tag")
+_EXCLUDED_ANSWERS = "Rows that were dropped because an answer is marked not to be trained on: {:,}."
 
 
 class Encoder:
@@ -62,7 +59,7 @@ class Encoder:
     def encode(self, row: Row) -> list[Encoded]:
         """The row's one sample, or none if it says not to be trained on."""
         with self._opened(row) as fields:
-            if self._is_unwanted(fields, is_one_answer=True):
+            if is_unwanted(fields, self.notes, has_one_answer=True):
                 return []
             if "input_ids" in fields:
                 return [self._encode_ids(fields)]
@@ -71,13 +68,17 @@ class Encoder:
     def encode_pair(self, row: Row, *, may_be_silent: bool = False) -> list[Encoded]:
         """The same for a prompt with its chosen answer, and with its rejected one."""
         with self._opened(row) as fields:
-            if self._is_unwanted(fields, is_one_answer=False):
+            if is_unwanted(fields, self.notes):
                 return []
             if "prompt_ids" in fields:
                 prompt = read.integers(fields, "prompt_ids")
                 answers = [read.integers(fields, key) for key in ("chosen_ids", "rejected_ids")]
                 return [labelled(prompt + ids, start=len(prompt)) for ids in answers]
             pair = exchanges.pair_of(fields)
+            if any(exchange.is_excluded() for exchange in pair.values()):
+                self.notes.count(_EXCLUDED_ANSWERS)
+                self.notes.was_mended = True
+                return []
             for key, exchange in pair.items():
                 if not (may_be_silent and key == "generated"):
                     self._require_answer(fields, exchange, repr(key))
@@ -93,9 +94,13 @@ class Encoder:
     def encode_example(self, row: Row) -> Ids | None:
         """The same for a row that must have an answer to learn from. None if it is unwanted."""
         with self._opened(row) as fields:
-            if self._is_unwanted(fields, is_one_answer="rejected" not in fields):
+            if is_unwanted(fields, self.notes, has_one_answer="rejected" not in fields):
                 return None
             example = exchanges.example_of(fields)
+            if example.is_excluded():
+                self.notes.count(_EXCLUDED_ANSWERS)
+                self.notes.was_mended = True
+                return None
             self._require_answer(fields, example, "the answer")
             self._exchange(fields, example)  # A fault must not wait until training.
             return self._prompt_ids(fields, example.prompt)
@@ -115,22 +120,6 @@ class Encoder:
     @cached_property
     def _chats(self) -> Chats:
         return Chats(self._tokenizer(), self._date, self.notes)
-
-    def _is_unwanted(self, fields: Columns, *, is_one_answer: bool) -> bool:
-        marks = {key: read.switch(fields.peek(key)) for key in LOSS_KEYS if key in fields}
-        if is_one_answer and ("completion" in fields or "messages" in fields):
-            # A number under these keys is more often a class than KTO's verdict.
-            verdicts = [key for key in _KTO_KEYS if str(fields.peek(key)).isalpha()]
-            marks |= {key: read.switch(fields.peek(key)) for key in verdicts}
-        for key, is_wanted in marks.items():
-            if is_wanted is not None:
-                fields.take(key)
-            if is_wanted is False:
-                self.notes.count(_UNWANTED.format(key=key))
-                self.notes.was_mended = True
-                fields.use_all()
-                return True
-        return False
 
     def _sample_of(self, fields: Fields) -> Sample:
         text_field = self._shapes.text_field

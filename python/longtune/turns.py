@@ -19,6 +19,7 @@ _ROLE_NAMES = {
     "assistant": ("gpt", "bot", "model", *_CALLING_ROLES),
     "tool": ("ipython", "observation", "function", "function_response", "tool_response"),
 }
+ROLES = tuple(_ROLE_NAMES)
 _ROLES = {name: role for role, names in _ROLE_NAMES.items() for name in (role, *names)}
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
@@ -47,7 +48,13 @@ def as_answer(text: str) -> Messages:
 
 def is_excluded(message: Fields) -> bool:
     """Whether it says not to be trained on."""
-    return any(read.switch(message.get(key)) is False for key in LOSS_KEYS)
+    is_masked = message.get("masked") is True or message.get("label") is False
+    return is_masked or any(read.switch(message.get(key)) is False for key in LOSS_KEYS)
+
+
+def has_another_weight(message: Fields) -> bool:
+    """Than 0 or 1."""
+    return any(key in message and read.switch(message[key]) is None for key in LOSS_KEYS)
 
 
 def function_of(call: Fields) -> Fields:
@@ -76,13 +83,16 @@ def _message(entry: Any, name: str) -> tuple[Fields, bool]:
         message = {names.get(key, key): value for key, value in message.items()}
     role = message.get("role")
     if not isinstance(role, str) or role.lower() not in _ROLES:
-        raise read.wrong(f"{name}.role", role, f"one of {', '.join(_ROLE_NAMES)}")
+        raise read.wrong(f"{name}.role", role, f"one of {', '.join(ROLES)}")
     message["role"] = _ROLES[role.lower()]
     if isinstance(message.get("content"), list | tuple):
         _unpack_parts(message, name)
     if only_calls := role.lower() in _CALLING_ROLES:
-        _add_calls(message, message.get("content"), f"{name}.content")
-        message["content"] = ""
+        call, message["content"] = message.get("content"), ""
+        if isinstance(call, str) and call.lstrip().startswith("<think>"):
+            thought, end, call = call.partition("</think>")
+            message["content"] = thought + end
+        _add_calls(message, call, f"{name}.content")
     if not read.is_blank(call := message.pop("function_call", None)):  # OpenAI's older form
         _add_calls(message, call, f"{name}.function_call")
     _check(message, name)
@@ -121,7 +131,12 @@ def _joined(turn: Fields, calling: Fields, name: str) -> Fields:
     """Calls that follow an assistant's message are part of its turn."""
     if is_excluded(turn) != is_excluded(calling):
         raise InputError(f"{name} is one turn with the message before it. Give both one weight.")
-    return {**turn, "tool_calls": [*turn.get("tool_calls", []), *calling["tool_calls"]]}
+    content = turn.get("content", "") + calling["content"]
+    return {
+        **turn,
+        "content": content,
+        "tool_calls": [*turn.get("tool_calls", []), *calling["tool_calls"]],
+    }
 
 
 def _check(message: Fields, name: str) -> None:
@@ -133,10 +148,6 @@ def _check(message: Fields, name: str) -> None:
     for key, default in (("content", "" if calls else None), ("reasoning_content", "")):
         if not isinstance(value := message.get(key, default), str):
             raise read.wrong(f"{name}.{key}", value, "a string")
-    for key in LOSS_KEYS:
-        if key in message and read.switch(message[key]) is None:
-            wanted = "0 or 1: a turn is trained on or not"
-            raise read.wrong(f"{name}.{key}", message[key], wanted)
 
 
 def _is_call(call: Any) -> bool:

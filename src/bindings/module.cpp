@@ -33,8 +33,8 @@ std::vector<int32_t> tokens_in(nb::handle buffer) {
   const nb::object view = nb::steal(PyMemoryView_FromObject(buffer.ptr()));
   if (!view.is_valid()) throw nb::python_error();
   const Py_buffer& bytes = *PyMemoryView_GET_BUFFER(view.ptr());
-  const auto* first = static_cast<const int32_t*>(bytes.buf);
-  return {first, first + bytes.len / sizeof(int32_t)};
+  const std::span tokens{static_cast<const int32_t*>(bytes.buf), bytes.len / sizeof(int32_t)};
+  return {tokens.begin(), tokens.end()};
 }
 
 nb::bytes as_bytes(std::span<const int32_t> tokens) {

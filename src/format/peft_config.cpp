@@ -97,6 +97,10 @@ void read_targets(Lora& lora, const StoredTensors& tensors) {
   const Path& path = tensors.source();
   for (const auto& item : tensors.all()) {
     const std::string_view projection = projection_of(module_of(item.first));
+    if (item.first.find("lora_") == std::string::npos) {
+      refuse("{} holds {}, which is a whole weight, and longtune reads only LoRA's matrices. {}.",
+             path.string(), item.first, merge_in_peft);
+    }
     if (!named<int>(projection_names, projection)) {
       refuse("{} holds {}, but LoRA is supported only on {}. {}.", path.string(), item.first,
              fmt::join(projection_names, ", "), merge_in_peft);
@@ -112,7 +116,7 @@ std::vector<std::string> candidates(const Lora& lora, int64_t layers) {
   std::vector<std::string> names;
   for (int64_t layer = 0; layer < layers; ++layer) {
     for (const std::string& target : lora.targets) {
-      const bool attends = target.find('_') == 1;  // q, k, v and o
+      const bool attends = target != "gate_proj" && target != "up_proj" && target != "down_proj";
       names.push_back(fmt::format("{}layers.{}.{}.{}", decoder_prefix, layer,
                                   attends ? "self_attn" : "mlp", target));
     }

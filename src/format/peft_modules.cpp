@@ -38,11 +38,12 @@ class ModuleMatcher {
 
   // The field is a list of names' endings, or a pattern for whole names.
   void leave_out(const std::string& field, bool those_named) {
-    if (!config_.is_set(field) || config_.at(field) == "" || config_.at(field) == "all-linear")
-      return;
+    if (!config_.is_set(field)) return;
     if (!config_.at(field).is_string()) {
       const auto endings = config_.texts(field);
       leave_out_if(field, [&](const auto& name) { return is_among(endings, name) == those_named; });
+    } else if (config_.text(field).empty() || config_.text(field) == "all-linear") {
+      return;
     } else if (const auto pattern = compiled(config_.text(field))) {
       leave_out_if(
           field, [&](const auto& name) { return std::regex_match(name, *pattern) == those_named; });

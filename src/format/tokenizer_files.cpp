@@ -25,7 +25,7 @@ uint64_t fingerprint_of_tokenizer(const Path& folder) {
 }
 
 std::vector<int32_t> stop_tokens_in(const Fields& config) {
-  const std::string key = stop_tokens_key;
+  const std::string key{stop_tokens_key};
   if (!config.has(key)) return {};
   std::vector<int32_t> tokens;
   for (const Json& id :

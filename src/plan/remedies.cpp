@@ -150,6 +150,7 @@ std::vector<Limit> limits_passed(const Needs& needs) {
 
 std::string what_is_short(const std::vector<Limit>& passed, int64_t length) {
   std::vector<std::string> parts;
+  parts.reserve(passed.size());
   for (const Limit& limit : passed) {
     parts.push_back(fmt::format("{} {}, which is {} more than the {} that may be used",
                                 size_text(limit.needed), limit.where, size_text(limit.excess()),

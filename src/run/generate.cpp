@@ -103,7 +103,11 @@ Json answer_all(Station& station, const Options& options, Front::Split split) {
               {"new_tokens", 0},
               {"seconds", 0}};
   if (queue.handed_over() == prompts->ids.size()) {
-    check_author(weights_if_at_hand(source, team));
+    const std::optional<StoredModel> weights = weights_if_at_hand(source, team);
+    check_author(weights);
+    if (!weights && team.leads())
+      front.warn(
+          "The model's weights cannot be read, so nothing shows that they gave these answers.");
     return result;
   }
 

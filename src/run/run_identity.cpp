@@ -47,7 +47,8 @@ std::string accept_mended_data(RunState& state, const RunIdentity& fresh, Front&
   if (state.identity == before) return {};
   std::string note =
       "The checkpoint is from an earlier longtune, which tokenized some of these rows differently. "
-      "Training goes on with today's tokens, so the loss may jump.";
+      "So it cannot be checked that the data is the same: make sure of that. Training goes on with "
+      "today's tokens, and the loss may jump.";
   if (before.contains(data_part) && rows_in(before.at(data_part)) != rows_in(fresh.at(data_part))) {
     note += fmt::format(" The data had {} and now has {}, so this epoch may skip or repeat some.",
                         rows_in(before.at(data_part)), rows_in(fresh.at(data_part)));

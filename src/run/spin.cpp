@@ -17,6 +17,7 @@ namespace longtune {
 namespace {
 
 constexpr std::string_view iteration_prefix = "iteration-";
+constexpr std::string_view training_file = "train.jsonl";
 
 bool is_an_iteration(const Path& entry) {
   const std::string name = entry.filename().string();
@@ -39,6 +40,10 @@ class SelfPlay {
 
   bool has_begun(int64_t iteration) const { return exists(folder_of(iteration)); }
 
+  bool has_model_for(int64_t iteration) const {
+    return iteration == 0 || is_finished(iteration - 1);
+  }
+
   // Those have all their pairs.
   int64_t iterations_in_training() const {
     int64_t count = 0;
@@ -47,17 +52,30 @@ class SelfPlay {
   }
 
   // Whatever an earlier run has finished is left as it is. The first pairs are held against the
-  // data even then, unless the iteration `keeps_pairs`.
-  void play(int64_t iteration, bool keeps_pairs) const {
-    const bool finished = station_.team().any(exists(model_of(iteration) / run_file));
-    if (finished && iteration > 0) return;
+  // data even then, unless the iteration `keeps_pairs`. False if files that it needs have gone.
+  bool play(int64_t iteration, bool keeps_pairs) const {
+    const bool finished = is_finished(iteration);
+    if (finished && iteration > 0) return true;
     station_.front().say(
         fmt::format("Iteration {}, of 0 to {}.", iteration, options_.integer("iterations") - 1));
-    if (!keeps_pairs) generate_pairs(iteration, Front::Split::training, "train.jsonl");
-    if (finished) return;
-    if (!keeps_pairs && evaluation_strategy(options_) != "no")
+    if (!keeps_pairs && has_model_for(iteration))
+      generate_pairs(iteration, Front::Split::training, training_file);
+    if (finished) return true;
+    if (!keeps_pairs && evaluation_strategy(options_) != "no" && has_model_for(iteration))
       generate_pairs(iteration, Front::Split::evaluation, "test.jsonl");
+    if (!has_model_for(iteration) ||
+        !station_.team().any(exists(data_of(iteration) / training_file)))
+      return false;
+    train(iteration);
+    return true;
+  }
 
+ private:
+  bool is_finished(int64_t iteration) const {
+    return station_.team().any(exists(model_of(iteration) / run_file));
+  }
+
+  void train(int64_t iteration) const {
     Json sources;
     for (int64_t recent = std::max<int64_t>(iteration - 1, 0); recent <= iteration; ++recent) {
       if (recent == iteration || station_.team().any(exists(data_of(recent)))) {
@@ -82,7 +100,6 @@ class SelfPlay {
     train_at(station_, stage);
   }
 
- private:
   Path folder_of(int64_t iteration) const {
     return folder_ / fmt::format("{}{}", iteration_prefix, iteration);
   }
@@ -172,6 +189,43 @@ void go_on_from(SpinRecord earlier, SpinRecord& record, const SelfPlay& self_pla
   station.front().say(
       "An earlier longtune began this self-play, and tokenized some of these rows differently. The "
       "pairs that it made are kept, and new ones come from today's tokens.");
+}
+
+// The folder may be removed or moved meanwhile. A stage then makes its own part again, and the rest
+// is made again here.
+void play_all(const SelfPlay& self_play, int64_t iterations, SpinRecord& record, Station& station,
+              const Path& folder) {
+  const auto restore_record = [&] {
+    if (station.team().leads() && exists(folder) && !exists(folder / spin_file))
+      write_spin_record(folder, record);
+  };
+  // A stage that is just starting fails. Several ranks cannot go on together after that.
+  const auto play_or_lose = [&](int64_t iteration) {
+    try {
+      return self_play.play(iteration, iteration < record.kept_iterations);
+    } catch (const Error& error) {
+      const bool is_alone = station.team().rank().count == 1;
+      if (error.failure() == Failure::input && is_alone && !self_play.has_model_for(iteration))
+        return false;
+      throw;
+    }
+  };
+  try {
+    for (int64_t iteration = 0; iteration < iterations; restore_record()) {
+      if (play_or_lose(iteration)) {
+        ++iteration;
+        continue;
+      }
+      if (station.team().leads()) {
+        station.front().warn(
+            fmt::format("Earlier work has gone from {}, and is done again.", folder.string()));
+      }
+      iteration = record.kept_iterations = 0;
+    }
+  } catch (const Error&) {
+    restore_record();  // Without it, the run could not be resumed.
+    throw;
+  }
 }
 
 // A fresh start removes the folder's iterations.
@@ -280,8 +334,7 @@ Json spin(const Options& options, Front& front, Network& network) {
     if (!resumes) remove_iterations(output.path());
     write_spin_record(output.path(), record);
   });
-  for (int64_t iteration = 0; iteration < iterations; ++iteration)
-    self_play.play(iteration, iteration < record.kept_iterations);
+  play_all(self_play, iterations, record, station, output.path());
   output.save_result(front, [&](const Path& folder) {
     station.team().lead([&] { gather_result(folder, self_play, iterations); });
   });

@@ -145,12 +145,32 @@ StartingPoint first_start(ModelSource& source, const Path& checkpoint,
 }
 
 // The run does not have its folder yet, so a stop saves nothing.
-std::vector<double> scored_again(const RunParts& parts, int64_t batch_size) {
+std::vector<double> scored_again(const StartingPoint& reference, const RunParts& parts,
+                                 int64_t batch_size) {
+  reference.load(parts.trainer, parts.options.integer("seed"));
   parts.trainer.let_stop([&] {
     if (!parts.trainer.team().any(parts.front.stop_requested())) return;
     fail(Failure::stopped, "Stopped while the pairs were scored again. The checkpoint is kept.");
   });
   return reference_surprisals(parts, batch_size);
+}
+
+// Writes run.json, which marks the run as finished, and returns the command's result.
+Json finish(const RunParts& parts, const Plan& plan, const Json& measured) {
+  const Path& folder = parts.output.path();
+  const Architecture& model = parts.source.model();
+  Json result{{"format", run_format}, {"plan", plan_json(plan, model)}, {"measured", measured}};
+  parts.trainer.team().lead([&] {
+    write_json(folder / run_file, result);
+    if (parts.options.call().is_among(preferring)) remove(folder / reference_file);
+    remove(folder / reference_date_file);
+    parts.output.release();
+  });
+  parts.front.say(
+      fmt::format("Saved the {} in {}.", model.lora ? "adapter" : "model", folder.string()));
+  result["output_dir"] = folder.string();
+  if (parts.options.flag("returns_details")) result["metrics"] = parts.output.logged_lines();
+  return result;
 }
 
 std::unique_ptr<Goal> chosen_goal(const RunParts& parts, const RunState& state,
@@ -184,8 +204,9 @@ Json train_at(Station& station, const Options& options) {
   std::string mending = hold_to(state, identity_of(options, source, *data), front, team);
   if (checkpoint) front.say(fmt::format("Resuming from {}.", checkpoint->string()));
   settle_batch_size(state, options, front);
+  const bool is_mended = !mending.empty();
   const Options steps =
-      mending.empty() ? options : ending_no_earlier(options, state, data->training, mending);
+      is_mended ? ending_no_earlier(options, state, data->training, mending) : options;
 
   const Planning planning{options, source, step_demand(options, &*data, state.batch_size),
                           station.hardware(options)};
@@ -204,8 +225,8 @@ Json train_at(Station& station, const Options& options) {
       checkpoint && !source.model().lora ? weights_if_at_hand(source, team) : start.model;
   if (first_weights) insist_on_weights(state.identity, *first_weights, team);
   std::optional<StartingPoint> reference;
-  if (prefers && !mending.empty()) reference = first_start(source, *checkpoint, stored);
-  if (!mending.empty()) front.say(mending);
+  if (prefers && is_mended) reference = first_start(source, *checkpoint, stored);
+  if (is_mended) front.say(mending);
   front.say(plan_text(plan, source.model()));
   state.layout = json_text(layout_json(plan.chosen.layout));
   check_same_start(team, state);
@@ -215,9 +236,8 @@ Json train_at(Station& station, const Options& options) {
   if (reference) {  // A trainer keeps copies of the weights that it has used, so this has its own.
     const std::unique_ptr<Device> device = station.take_memory(options, plan);
     Trainer scorer{*device, job, plan.chosen.layout};
-    reference->load(scorer, job.seed);
-    surprisals = scored_again({options, front, source, *reference->model, *data, output, scorer},
-                              state.batch_size);
+    const RunParts parts{options, front, source, *reference->model, *data, output, scorer};
+    surprisals = scored_again(*reference, parts, state.batch_size);
   }
   const std::unique_ptr<Device> device = station.take_memory(options, plan);
   Trainer trainer{*device, job, plan.chosen.layout};
@@ -226,21 +246,7 @@ Json train_at(Station& station, const Options& options) {
   const RunParts parts{steps, front, source, started, *data, output, trainer};
   const std::unique_ptr<Goal> goal = chosen_goal(parts, state, start, std::move(surprisals));
   TrainingLoop{parts, *goal, state}.run();
-
-  Json result{{"format", run_format},
-              {"plan", plan_json(plan, source.model())},
-              {"measured", station.measured(*device)}};
-  team.lead([&] {
-    write_json(output.path() / run_file, result);
-    if (prefers) remove(output.path() / reference_file);
-    remove(output.path() / reference_date_file);
-    output.release();
-  });
-  front.say(fmt::format("Saved the {} in {}.", source.model().lora ? "adapter" : "model",
-                        output.path().string()));
-  result["output_dir"] = output.path().string();
-  if (options.flag("returns_details")) result["metrics"] = output.logged_lines();
-  return result;
+  return finish(parts, plan, station.measured(*device));
 }
 
 Json train(const Options& options, Front& front, Network& network) {

@@ -5,8 +5,20 @@ import json
 import re
 
 import pytest
+import torch
 
-from encoding import CALL, RESULT, SYSTEM, TOOLS, assistant, encode, read, trained_text, user
+from encoding import (
+    CALL,
+    RESULT,
+    SYSTEM,
+    TOOLS,
+    assistant,
+    encode,
+    make_encoder,
+    read,
+    trained_text,
+    user,
+)
 from longtune import templates
 from longtune.errors import InputError
 from longtune.labels import NO_LOSS
@@ -36,6 +48,15 @@ def qwen():
         ([user([{"type": "text", "text": "A"}, {"type": "text", "value": "dd"}]), YES], [ASK, YES]),
         ([{"role": "developer", "content": "Be brief."}, ASK, YES], [SYSTEM, ASK, YES]),
         ([ASK, CALLING, {"role": "ipython", "content": "two"}], [ASK, CALLING, RESULT]),
+        ([ASK, assistant("yes", tool_calls=[])], [ASK, YES]),
+        (
+            [ASK, assistant("", tool_calls=[{"name": "add", "parameters": {"a": 1}}])],
+            [ASK, CALLING],
+        ),
+        (
+            [ASK, {"role": "function_call", "content": f"<think>\nhm\n</think>\n{CALL_TEXT}"}],
+            [ASK, CALLING | {"reasoning_content": "hm"}],
+        ),
         ([ASK, assistant(None, function_call=TEXT_CALL)], [ASK, CALLING]),
         ([ASK, assistant("", tool_calls=[{"function": TEXT_CALL}])], [ASK, CALLING]),
         ([ASK, assistant([{"type": "tool_call", "value": CALL_TEXT}])], [ASK, CALLING]),
@@ -102,13 +123,54 @@ def test_other_examples(qwen, theirs, ours):
         {"query": "Add", "response": "yes", "rejected_response": "no"},
         {"messages": [ASK], "chosen": "yes", "rejected": "no"},
         {"messages": [ASK, YES], "chosen": "yes", "rejected": "no"},
+        {"conversations": [ASK, assistant("yes ")], "chosen": YES, "rejected": NO},
+        {"prompt": "Add", "chosen": json.dumps([ASK, YES]), "rejected": json.dumps([ASK, NO])},
         {"question": "Add", "system": "", "chosen": "yes", "rejected": "no"},
         {"instruction": "Add", "input": "", "chosen": "yes", "rejected": "no"},
         {"input": "Add", "chosen": "yes", "rejected": "no"},
     ],
 )
 def test_other_pairs(qwen, row):
-    assert read(qwen, row, reads_pairs=True) == read(qwen, PAIR, reads_pairs=True)
+    samples, notes = read(qwen, row, reads_pairs=True)
+    assert samples == read(qwen, PAIR, reads_pairs=True)[0]
+    assert "not used" not in notes
+
+
+def test_a_prompt_that_ends_in_another_answer_is_refused(qwen):
+    with pytest.raises(InputError, match="not the chosen answer"):
+        read(qwen, {"messages": [ASK, NO], "chosen": "yes", "rejected": "no"}, reads_pairs=True)
+
+
+def test_the_first_pair_decides_whether_the_question_is_the_prompt(qwen):
+    repeats = {"question": "Add  it", "chosen": "Add it: yes", "rejected": "Add it: no"}
+    differs = {"question": "s", "chosen": "so yes", "rejected": "so no"}
+    encoder = make_encoder(qwen, reads_pairs=True)
+    for row in (differs, repeats):
+        assert "user\n" in qwen.decode(list(encoder.encode_pair(("here", row))[0][0]))
+    encoder = make_encoder(qwen, reads_pairs=True)
+    assert "user\n" not in qwen.decode(list(encoder.encode_pair(("here", repeats))[0][0]))
+    with pytest.raises(InputError, match="--dataset_columns instruction=question"):
+        encoder.encode_pair(("here", differs))
+    (forced, _), _ = read(qwen, repeats, reads_pairs=True, columns=["instruction=question"])
+    assert "user\n" in qwen.decode(forced[0])
+
+
+def test_a_pair_with_a_marked_answer_is_dropped_and_counted(qwen):
+    samples, notes = read(qwen, PAIR | {"chosen": [assistant("a", weight=0)]}, reads_pairs=True)
+    assert (samples, notes[-3:]) == ([], " 1.")
+
+
+def test_other_weights_count_as_one_and_that_is_said(qwen):
+    (sample,), notes = read(qwen, {"messages": [ASK, assistant("yes", weight=0.1)]})
+    assert sample == encode(qwen, {"messages": [ASK, YES]})
+    assert "as if it were 1: 1." in notes
+
+
+def test_a_turn_is_found_where_its_role_is_its_whole_header():
+    turns = "{% for m in messages %}{{ m.role }} {{ m.content }}</s>{% endfor %}"
+    tokenizer = tokenizer_of("bytes", turns + "{{ 'assistant ' if add_generation_prompt }}")
+    sample = encode(tokenizer, {"messages": [ASK, YES]}, **ASSISTANT_ONLY)
+    assert trained_text(tokenizer, sample) == [" yes</s>"]
 
 
 def test_a_question_that_the_answers_repeat_is_not_asked_twice(qwen):
@@ -165,7 +227,7 @@ def test_a_refusal_lists_the_rows_own_keys_and_stays_short(qwen):
 
 
 @pytest.mark.parametrize("template", ["qwen2_5", "qwen2_5_training"])
-@pytest.mark.parametrize("mark", [{"weight": 0}, {"loss": False}, {"loss_weight": 0.0}])
+@pytest.mark.parametrize("mark", [{"weight": 0}, {"loss": False}, {"masked": True}])
 def test_a_turn_that_says_so_is_not_trained_on(template, mark):
     tokenizer = tokenizer_of("bytes", shipped(template))
     turns = [ASK, assistant("negative", **mark), ASK, assistant("yes", weight=1)]
@@ -183,7 +245,8 @@ def test_a_turn_that_says_so_is_not_trained_on(template, mark):
     [
         {"messages": [ASK, NO], "label": False},
         {"prompt": "a", "completion": "b", "label": "False"},
-        {"instruction": "a", "output": "b", "kto_tag": False},
+        {"instruction": "a", "output": "b", "kto_tag": 0},
+        {"prompt": "a", "completion": "b", "label": torch.tensor(False)},
         {"text": "a", "weight": 0},
     ],
 )
@@ -212,7 +275,7 @@ def test_unused_keys_are_named(qwen, row, unused):
 
 
 def test_a_loss_mask_is_honoured():
-    samples, notes = read(None, {"input_ids": [5, 6, 7], "loss_mask": [0, 0, 1]})
+    samples, notes = read(None, {"input_ids": [5, 6, 7], "loss_mask": [0, 0.0, 1.0]})
     assert samples == [([5, 6, 7], [NO_LOSS, NO_LOSS, 7])]
     assert "'loss_mask'" in notes
 
@@ -229,6 +292,7 @@ def test_a_loss_mask_is_honoured():
             {"messages": [SYSTEM, ASK, YES]},
             "System messages",
         ),
+        (shipped("qwen3"), {"messages": [ASK, assistant("a<think>b</think>c")]}, "Texts of the"),
         (shipped("phi3"), {"messages": [ASK, YES, RESULT]}, "Results of tools"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",

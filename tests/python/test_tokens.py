@@ -205,10 +205,6 @@ def test_ids_need_no_tokenizer() -> None:
         ({"messages": [user(None)]}, "messages[0].content is missing"),
         ({"messages": [user([{"type": "image"}])]}, "content[0] is 'image', and must be 'text'"),
         ({"messages": [user([{"type": "text"}])]}, "a string as its 'text'"),
-        (
-            {"messages": [user("a"), assistant("b", weight=0.5)]},
-            "weight is 0.5, and must be 0 or 1",
-        ),
         ({"messages": [{"role": "function_call", "content": "add(1)"}]}, "valid JSON"),
         ({"instruction": "a", "output": "b", "history": [["c"]]}, "pairs of strings"),
         ({"messages": CHAT, "tools": "[" * 100_000}, "valid JSON"),

@@ -144,6 +144,31 @@ def test_self_play_outlasts_a_removal_while_it_trains(model, out, monkeypatch, c
     assert "only its own pairs" in capfd.readouterr().err
 
 
+@pytest.mark.parametrize("moment", ["Iteration 1,", "Saved the model"])
+def test_self_play_plays_again_what_was_moved_away(model, out, tmp_path, monkeypatch, moment):
+    rows = [{"messages": tiny.conversation("Count.", text)} for text in ("1", "2")]
+    job = {"model_name_or_path": model, "dataset": rows, "iterations": 2, "max_new_tokens": 3}
+    unbroken = runs.train("spin", output_dir=tmp_path / "unbroken", max_steps=1, **job)
+    moves = [lambda: out.rename(tmp_path / "moved")]
+    monkeypatch.setattr(Front, "say", lambda _, text: moment in text and moves and moves.pop()())
+    run = runs.train("spin", output_dir=out, max_steps=1, **job)
+    assert not moves
+    assert run.logged("loss") == unbroken.logged("loss")
+
+
+def test_self_play_can_be_resumed_after_a_removal(model, out, monkeypatch):
+    rows = [{"messages": tiny.conversation("Count.", text)} for text in ("1", "2")]
+    job = {"model_name_or_path": model, "dataset": rows, "iterations": 1, "max_new_tokens": 3}
+    job |= {"output_dir": out, "max_steps": 3, "resume_from_checkpoint": "auto"}
+    with monkeypatch.context() as patch:
+        removals = [lambda: shutil.rmtree(out)]
+        patch.setattr(Front, "report", lambda *_: removals and removals.pop()())
+        patch.setattr(Front, "stop_requested", lambda _: not removals)
+        with pytest.raises(longtune.StoppedError, match="step 1 saved"):
+            runs.train("spin", **job)
+    assert runs.train("spin", **job).logged("step") == [1, 2, 3]
+
+
 @pytest.mark.parametrize("stops", [False, True])
 def test_vectors_outlast_their_folder(model, out, once, monkeypatch, capfd, stops):
     encode = functools.partial(longtune.encode, TEXTS, model_name_or_path=model, batch_size=2)
