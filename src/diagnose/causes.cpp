@@ -164,12 +164,12 @@ Explanation unexplained(const Case& failure) {
   const std::string says = fmt::format("The log says \"{}\"", event.phrase);
   if (event.symptom == Symptom::cancelled)
     return unexplained(says + ": the scheduler ended the job.", "Ask for more time, and resume.");
-  const std::string fix =
-      failure.shape
-          ? "Give the whole log with its traceback, and --per_device_train_batch_size and "
-            "--max_length."
-          : "Give --model_name_or_path, --per_device_train_batch_size and --max_length, and the "
-            "whole log with its traceback.";
+  if (!event.refusal.empty())
+    return unexplained(fmt::format("{}: {}.", says, event.refusal), "Start from that error.");
+  const std::string fix = fmt::format(
+      "Give {}--per_device_train_batch_size and --max_length, and the whole log with its "
+      "traceback.",
+      failure.shape ? "" : "--model_name_or_path, ");
   if (!event.memory.request) return unexplained(says + ", with no size.", fix);
   return unexplained(
       fmt::format("{}, for a request of {}. {}", says, bytes_text(event.memory.request->bytes),
@@ -211,18 +211,21 @@ Explanation unexplained(const OtherError& other) {
       "Give the whole log, with standard error (2>&1). longtune doctor checks the machine.");
 }
 
-// An exception that comes after all known errors casts doubt on them. Hangs and kills may well be
-// its effects.
-void weigh_against(Diagnosis& diagnosis, const OtherError& other, bool may_be_an_effect) {
+// Hangs and kills may well be the effects of an exception. Other causes it only casts doubt on.
+void weigh_against(Diagnosis& diagnosis, const Log& log, bool may_be_an_effect) {
+  const OtherError& other = log.other;
   Reading& reading = diagnosis.first.reading;
-  reading.strength = std::min(reading.strength, strength::likely - 1);
-  if (other.may_be_the_cause() && may_be_an_effect) {
+  const auto doubtful = may_be_an_effect ? OtherError::Kind::effect : OtherError::Kind::exception;
+  if (log.was_outlived || other.kind >= doubtful)
+    reading.strength = std::min(reading.strength, strength::likely - 1);
+  if (log.was_outlived)
+    reading.evidence.emplace_back("A loss follows an error, so the run may have survived it.");
+  if (other.may_be_the_cause && may_be_an_effect) {
     const Explanation known = std::exchange(diagnosis.first, unexplained(other));
     if (known.reading.strength > strength::none) diagnosis.second = known;
-    return;
+  } else if (other.kind >= OtherError::Kind::effect) {
+    reading.evidence.push_back(fmt::format("The log also has this error: \"{}\"", other.quote));
   }
-  reading.evidence.push_back(
-      fmt::format("The log also has an error that longtune does not know: \"{}\"", other.quote));
 }
 
 }  // namespace
@@ -245,9 +248,8 @@ Diagnosis diagnose(const Log& log, const std::optional<ModelShape>& shape) {
     best_merit = merit;
     best = std::move(diagnosis);
   }
-  if (best_merit && log.other.kind == OtherError::Kind::exception)
-    weigh_against(best, log.other,
-                  -std::get<0>(*best_merit) > place_in_the_chain(Symptom::cancelled));
+  if (best_merit)
+    weigh_against(best, log, -std::get<0>(*best_merit) > place_in_the_chain(Symptom::cancelled));
   return best;
 }
 

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <cerrno>
 #include <charconv>
 #include <map>
+#include <system_error>
 
 #include "plan/hardware.h"
 
@@ -84,6 +86,7 @@ constexpr std::array phrase_table{
     Phrase{Symptom::cancelled, "DUE TO PREEMPTION"},
 };
 
+constexpr size_t two_lines = 160;
 constexpr std::string_view traceback_heading = "Traceback (most recent call last)";
 
 // The parts of a long log that name the job, or an error that is not above, are worth keeping too.
@@ -131,6 +134,15 @@ std::map<int64_t, std::string> split_by_rank(std::string_view text) {
   return ranks;
 }
 
+// EAGAIN is no reason, since PyTorch may print it for a full /dev/shm.
+std::string refusal_in(std::string_view letters) {
+  for (int code = EPERM; code <= EOPNOTSUPP && !contains(letters, "nospaceleft"); ++code) {
+    std::string reason = std::generic_category().message(code);
+    if (code != EAGAIN && contains(letters, ':' + squeezed(reason))) return reason;
+  }
+  return "";
+}
+
 Event event_at(const Phrase& phrase, std::string_view letters, size_t at) {
   constexpr size_t longest_traceback = 32 << 10;
   constexpr size_t without_heading = 2 << 10;
@@ -140,18 +152,13 @@ Event event_at(const Phrase& phrase, std::string_view letters, size_t at) {
   const size_t heading = before.rfind(squeezed(traceback_heading));
   const size_t start = heading != nowhere ? heading : reach - std::min(reach, without_heading);
   Event event{phrase.symptom, phrase.words, read_traceback(before.substr(start))};
+  if (phrase.symptom == Symptom::shared_memory_full)
+    event.refusal = refusal_in(letters.substr(at - std::min(at, two_lines), 2 * two_lines));
   if (phrase.symptom != Symptom::allocator_full) return event;
   // A message that was cut short must not borrow the next one's figures.
   const std::string_view message = letters.substr(at, longest_message);
   event.memory = read_memory_message(message.substr(0, message.find(squeezed(phrase.words), 1)));
   return event;
-}
-
-bool has_line(std::string_view text, std::string_view wanted) {
-  while (!text.empty()) {
-    if (take_line(text) == wanted) return true;
-  }
-  return false;
 }
 
 // A shell says no more than `Killed`, or `line 3: 4100 Killed   python train.py`.
@@ -170,14 +177,6 @@ bool shell_says_killed(std::string_view text) {
   return false;
 }
 
-struct Failures {
-  std::vector<Event> events;
-  int64_t ranks_seen = 1;
-  OtherError other;
-
-  bool is_empty() const { return events.empty() && other.kind < OtherError::Kind::exception; }
-};
-
 // A kill that follows a timeout is the launcher's clearing up.
 void drop_late_kills(std::vector<Event>& events, std::string_view run) {
   const std::string letters = squeezed(run);
@@ -191,10 +190,10 @@ void drop_late_kills(std::vector<Event>& events, std::string_view run) {
   });
 }
 
-Failures known_failures_of(std::string_view run) {
+Log known_failures_of(std::string_view run) {
   constexpr int most_of_a_phrase = 8;
   constexpr size_t most_events = 64;
-  Failures found;
+  Log found;
   const std::map<int64_t, std::string> ranks = split_by_rank(run);
   if (!ranks.empty()) found.ranks_seen = ranks.rbegin()->first + 1;
   for (const Phrase& phrase : phrase_table) {
@@ -211,27 +210,42 @@ Failures known_failures_of(std::string_view run) {
     }
   }
   if (shell_says_killed(run)) found.events.push_back({Symptom::killed, "Killed"});
-  if (has_line(run, "MemoryError")) found.events.push_back({Symptom::host_full, "MemoryError"});
+  if (contains('\n' + std::string{run} + '\n', "\nMemoryError\n"))
+    found.events.push_back({Symptom::host_full, "MemoryError"});
   for (const Event& event : found.events)
     found.ranks_seen = std::max<int64_t>(found.ranks_seen, event.memory.gpu.value_or(0) + 1);
   drop_late_kills(found.events, run);
   return found;
 }
 
-Failures failures_of(std::string_view run) {
+Log failures_of(std::string_view run) {
   OtherError other = find_other_error(run, [](std::string_view letters) {
     return std::ranges::any_of(phrase_table, [&](const Phrase& phrase) {
       return contains(letters, squeezed(phrase.words));
     });
   });
-  const auto is_a_root = [](const Event& event) { return place_in_the_chain(event.symptom) == 0; };
+  const auto shows = [](std::string_view text, Symptom or_earlier) {
+    return std::ranges::any_of(known_failures_of(text).events, [&](const Event& event) {
+      return place_in_the_chain(event.symptom) <= place_in_the_chain(or_earlier);
+    });
+  };
   // It may only wrap a known error, or be the first of its lines.
-  if (other.kind == OtherError::Kind::exception &&
-      std::ranges::any_of(known_failures_of(run.substr(other.at)).events, is_a_root)) {
-    other.kind = OtherError::Kind::fault;
+  const std::string_view rest = run.substr(other.at);
+  if (other.kind >= OtherError::Kind::effect && shows(rest, Symptom::allocator_full)) {
+    const bool is_known = shows(rest.substr(0, two_lines / 2), Symptom::allocator_full);
+    other.kind = is_known ? OtherError::Kind::fault : OtherError::Kind::effect;
   }
-  // What training outlived did not end the run.
-  Failures found = known_failures_of(other.may_be_the_cause() ? run.substr(other.last_step) : run);
+  // What training outlived did not end the run. But losses may be printed late, from a buffer or by
+  // another rank, so a traceback before them may still be behind a hang or a kill.
+  const size_t step = last_step_in(run);
+  Log found = known_failures_of(run.substr(step));
+  const size_t late = found.events.size();
+  other.may_be_the_cause = other.kind == OtherError::Kind::exception && other.at >= step;
+  if (!other.may_be_the_cause && !shows(run.substr(step), Symptom::cancelled) &&
+      (late == 0 || contains(run.substr(0, step), traceback_heading))) {
+    found = known_failures_of(run);
+  }
+  found.was_outlived = found.events.size() > late;
   found.other = std::move(other);
   return found;
 }
@@ -287,22 +301,22 @@ Log read_log(const Source& source) {
   const std::string text = excerpt_of(source, phrases);
 
   // A launcher prints a command of its own, so settings reach back to the failure before.
-  Failures last;
+  std::optional<Log> last;
   std::string_view settings = text;
   for (const std::string_view run : runs_of(text)) {
-    Failures found = failures_of(run);
-    if (found.is_empty()) continue;
-    if (!last.is_empty()) {
+    Log found = failures_of(run);
+    if (found.events.empty() && found.other.kind < OtherError::Kind::effect) continue;
+    if (last) {
       settings = {run.end(), settings.end()};
       break;
     }
     last = std::move(found);
     settings = {settings.begin(), run.end()};
   }
-  if (last.is_empty()) last = failures_of(text);
-  Log log{read_settings(settings), std::move(last.events), std::move(last.other)};
+  Log log = last ? std::move(*last) : failures_of(text);
+  log.settings = read_settings(settings);
   if (log.settings.devices_are_a_minimum)
-    log.settings.devices = std::max(log.settings.devices.value_or(1), last.ranks_seen);
+    log.settings.devices = std::max(log.settings.devices.value_or(1), log.ranks_seen);
   return log;
 }
 

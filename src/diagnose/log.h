@@ -36,6 +36,7 @@ struct Event {
   std::string_view phrase;  // the table's words, never the log's
   Traceback traceback;
   MemoryMessage memory;
+  std::string refusal;  // the system's reason for giving no shared memory, unless that is room
 };
 
 // The last run of a log that failed.
@@ -43,6 +44,8 @@ struct Log {
   Settings settings;
   std::vector<Event> events;  // the last few of each symptom, rank by rank
   OtherError other;
+  int64_t ranks_seen = 1;
+  bool was_outlived = false;  // A loss was printed after some of the events.
 };
 
 // Takes any bytes, and any number of them.

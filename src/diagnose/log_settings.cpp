@@ -7,6 +7,7 @@
 
 #include "diagnose/log_excerpt.h"
 #include "diagnose/model_shape.h"
+#include "diagnose/other_error.h"
 #include "plan/hardware.h"
 
 namespace longtune::logs {
@@ -16,12 +17,8 @@ constexpr size_t longest_value = 256;
 
 using Names = std::initializer_list<std::string_view>;
 
-bool is_of_a_name(char letter) {
-  return std::isalnum(static_cast<unsigned char>(letter)) != 0 || letter == '_' || letter == '-';
-}
-
 // Of `text`, which follows a name: ` 4`, `=4`, `', '4'` or `": 4`. Empty for a bare flag.
-std::string_view value_in(std::string_view text) {
+std::string_view value_in(std::string_view text, bool lists_cards) {
   text = text.substr(0, longest_value);
   const size_t start = text.find_first_not_of(" =:,'\"");
   if (start == std::string_view::npos || text[start] == '-') return {};
@@ -31,9 +28,9 @@ std::string_view value_in(std::string_view text) {
       mark != std::string_view::npos && mark > 0 && contains("'\"", text.substr(mark, 1));
   const std::string ends = is_quoted ? std::string{text[mark], '\n'} : " \n,'\")]}";
   size_t end = text.find_first_of(ends, start);
-  // A list of numbers is one value.
+  // A list of numbers is one value, and Lightning's `3,` is a list of one card.
   while (end < text.size() - 1 && text[end] == ',' && is_digit(text[end - 1]) &&
-         is_digit(text[end + 1])) {
+         (lists_cards || is_digit(text[end + 1]))) {
     end = text.find_first_of(ends, end + 1);
   }
   return text.substr(start, end - start);
@@ -44,16 +41,23 @@ class Assignments {
  public:
   explicit Assignments(std::string_view text) {
     while (!text.empty()) {
+      const bool is_option = text.starts_with("--");
+      const auto is_of_a_name = [&](unsigned char one) {
+        return std::isalnum(one) != 0 || one == '_' || one == '-' || (is_option && one == '.');
+      };
       const auto size =
           static_cast<size_t>(std::ranges::find_if_not(text, is_of_a_name) - text.begin());
       std::string name{text.substr(0, size)};
       text.remove_prefix(std::max<size_t>(size, 1));
       if (name == "-np") name = "--np";  // mpirun's
-      const bool is_option = name.starts_with("--");
-      const std::string_view next = text.substr(0, 2);
-      if (name.size() < 3 || !(is_option || contains(next, "=") || contains(next, ":"))) continue;
+      if (name.size() < 3 ||
+          !(name.starts_with("--") || contains_any(text.substr(0, 2), {"=", ":"})))
+        continue;
       std::replace(name.begin() + 2, name.end(), '-', '_');
-      values_[name] = value_in(text);
+      std::string_view& value = values_[name];
+      value = value_in(text, name.ends_with("devices") || name == "--gpus");
+      if (name.starts_with("--gpus") || (name == "--gres" && value.starts_with("gpu:")))
+        value.remove_prefix(value.rfind(':') + 1);  // Slurm's a100:4
     }
   }
 
@@ -119,27 +123,28 @@ std::string mentioned_model(std::string_view text) {
   return "";
 }
 
-// From ids such as `0,1,3` or `localhost:0,1,3`.
+// From ids such as `0,1,3`, `3,` or `localhost:0,1,3`.
 std::optional<int64_t> cards_listed(std::string_view ids) {
+  ids = ids.substr(0, ids.find_last_not_of(",]") + 1);
   if (ids.empty() || !is_digit(ids.back())) return {};
   return std::ranges::count(ids, ',') + std::ranges::count(ids, '@') + 1;
 }
 
+// What the job takes counts before what the scheduler gives it.
 std::optional<int64_t> devices_of(const Assignments& given) {
-  constexpr int64_t most = most_devices;
-  const int64_t hosts = given.count({"--nnodes", "--num_nodes", "--nodes"}, most).value_or(1);
-  if (const auto a_host =
-          given.count({"--nproc_per_node", "--num_gpus", "--devices", "--num_devices",
-                       "--gpus_per_node", "--nproc", "NPROC_PER_NODE"},
-                      most)) {
-    return std::min(*a_host * hosts, most);
-  }
-  if (const auto all = given.count({"num_processes", "dist_world_size", "world_size", "WORLD_SIZE",
-                                    "--np", "--gpus", "--n_gpus", "--ngpus"},
-                                   most)) {
-    return all;
-  }
-  return cards_listed(given.text({"--include", "--gpu_ids", "--devices", "--gpus"}));
+  const auto count = [&](Names names) { return given.count(names, most_devices); };
+  auto a_host = count({"--nproc_per_node", "--num_gpus", "--devices", "--trainer.devices",
+                       "--num_devices", "--nproc", "NPROC_PER_NODE"});
+  const auto all = count({"num_processes", "dist_world_size", "world_size", "WORLD_SIZE", "--np",
+                          "--gpus", "--n_gpus", "--ngpus"});
+  if (!a_host && all) return all;
+  if (!a_host)
+    a_host = cards_listed(
+        given.text({"--include", "--gpu_ids", "--devices", "--trainer.devices", "--gpus"}));
+  if (!a_host) a_host = count({"--gpus_per_node", "--gres"});
+  if (!a_host) return {};
+  const auto hosts = count({"--nnodes", "--num_nodes", "--trainer.num_nodes", "--nodes"});
+  return std::min(*a_host * hosts.value_or(1), int64_t{most_devices});
 }
 
 // A data set's bar is the last and unfinished, or ranks wait for the first to prepare it.
@@ -200,9 +205,8 @@ Settings read_settings(std::string_view text) {
   settings.devices = devices_of(given);
   settings.devices_are_a_minimum = !settings.devices;
   if (!settings.devices) settings.devices = cards_listed(given.text({"CUDA_VISIBLE_DEVICES"}));
-  const std::string letters = squeezed(text);
-  settings.prepares_data = prepares_data(letters);
-  read_method(settings, given, letters);
+  settings.prepares_data = prepares_data(squeezed(text.substr(last_step_in(text))));
+  read_method(settings, given, squeezed(text));
   return settings;
 }
 

@@ -84,6 +84,7 @@ Reading read_nccl_p2p(const Case& failure) {
 }
 
 Reading read_shared_memory(const Case& failure) {
+  if (!failure.event.refusal.empty()) return {};
   return strongest(
       {quoted(failure, Symptom::shared_memory_full, likely + 15,
               "a process got no room in /dev/shm, which has 64 MB in Docker by default"),

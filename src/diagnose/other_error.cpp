@@ -31,15 +31,20 @@ size_t exception_in(std::string_view line, bool in_a_traceback) {
   return nowhere;
 }
 
-Kind kind_of(std::string_view letters, bool is_an_exception) {
+Kind kind_of_exception(std::string_view line, size_t at) {
+  const std::string letters = squeezed(line.substr(at));
+  if (contains_any(letters, {"childfailed", "calledprocess", "processexited"})) return Kind::report;
+  if (contains(squeezed(line.substr(0, at)), "warn")) return Kind::fault;
+  const bool may_follow = contains_any(
+      letters, {"bypeer", "failedtorecv", "ncclerror", "ncclcommunicator", "brokenpipe", "eoferror",
+                "exitedunexpectedly", "abruptly", "gotsignal", "keyboardinterrupt"});
+  return may_follow ? Kind::effect : Kind::exception;
+}
+
+Kind kind_of(std::string_view letters) {
   if (contains_any(letters, {"error_file", "errors.html"})) return Kind::last_line;  // torchrun's
-  if (contains_any(letters, {"childfailed", "calledprocess", "processexited", "(exitcode"}))
-    return Kind::report;
-  const bool may_follow =
-      contains_any(letters, {"warn", "nccl", "gloo", "distributed.", "connection", "brokenpipe",
-                             "eoferror", "dataloaderworker", "abruptly", "keyboardinterrupt"});
-  if (is_an_exception || contains_any(letters, {"segmentationfault", "sigsegv", "cudaerror:"}))
-    return may_follow ? Kind::fault : Kind::exception;
+  if (contains(letters, "(exitcode")) return Kind::report;
+  if (contains_any(letters, {"segmentationfault", "sigsegv", "cudaerror:"})) return Kind::exception;
   if (contains(letters, "warning")) return Kind::last_line;
   if (contains_any(letters, {"error:", "fatal", "what():", "coredumped", "bypid", "ncclwarn"}))
     return Kind::fault;
@@ -57,18 +62,27 @@ std::string quote_of(std::string_view line) {
   return std::string{line.substr(start, longest)} + (start + longest < line.size() ? "..." : "");
 }
 
-bool prints_a_loss(std::string_view letters) {
-  const size_t at = letters.find("loss");
-  const size_t value = at == nowhere ? at : letters.find_first_not_of("'\":=", at + 4);
-  return value != nowhere && is_digit(letters[value]);
-}
-
 }  // namespace
+
+size_t last_step_in(std::string_view text) {
+  size_t last = 0;
+  size_t last_bar = 0;  // It does not count, since a bar is drawn once more as its process dies.
+  bool is_code = false;
+  for (std::string_view rest = text; !rest.empty();) {
+    const size_t at = text.size() - rest.size();
+    const std::string letters = squeezed(take_line(rest));
+    const size_t word = letters.find("loss");
+    const size_t value = word == nowhere ? word : letters.find_first_not_of("'\":=", word + 4);
+    if (!is_code && value != nowhere && is_digit(letters[value]))
+      last = std::max(last, contains(letters, "%|") ? std::exchange(last_bar, at) : at);
+    is_code = contains(letters, "\",line");
+  }
+  return last;
+}
 
 OtherError find_other_error(std::string_view text,
                             const std::function<bool(std::string_view)>& is_known) {
   OtherError found;
-  size_t last_step = 0;
   bool in_a_traceback = false;
   bool is_ignored = false;  // Python prints the errors of threads and destructors, and goes on.
   for (std::string_view rest = text; !rest.empty();) {
@@ -80,14 +94,11 @@ OtherError find_other_error(std::string_view text,
     const size_t exception = exception_in(line, in_a_traceback);
     in_a_traceback =
         exception == nowhere && (in_a_traceback || contains(letters, "recentcalllast"));
-    Kind kind = kind_of(letters, exception != nowhere);
-    if (exception != nowhere && std::exchange(is_ignored, false)) kind = Kind::report;
-    if (exception == nowhere && prints_a_loss(letters)) {
-      last_step = at;
-      found.was_outlived = true;
-    }
+    Kind kind = exception == nowhere ? kind_of(letters) : kind_of_exception(line, exception);
+    if (exception != nowhere && std::exchange(is_ignored, false))
+      kind = std::min(kind, Kind::effect);
     if (kind < found.kind || (kind > Kind::last_line && is_known(letters))) continue;
-    found = {kind, quote_of(line.substr(exception == nowhere ? 0 : exception)), at, last_step};
+    found = {kind, quote_of(line.substr(exception == nowhere ? 0 : exception)), at};
   }
   return found;
 }

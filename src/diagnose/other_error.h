@@ -11,18 +11,19 @@ struct OtherError {
   enum class Kind {
     last_line,  // Nothing looks like an error.
     report,     // that something failed, as a launcher gives it
-    fault,      // which may follow from another rank's, or be harmless
+    fault,      // which may be harmless
+    effect,     // an exception that may follow from another error
     exception   // or a crash, of the job itself
   };
 
   Kind kind = Kind::last_line;
   std::string quote;
-  size_t at = 0;              // where its line starts
-  size_t last_step = 0;       // where the last loss before it was printed
-  bool was_outlived = false;  // A loss was printed after it.
-
-  bool may_be_the_cause() const { return kind == Kind::exception && !was_outlived; }
+  size_t at = 0;                  // where its line starts
+  bool may_be_the_cause = false;  // It is of the last kind, and no loss was printed after it.
 };
+
+// Where the last line that prints a loss starts, or 0. Training went on until there.
+size_t last_step_in(std::string_view text);
 
 // `is_known` takes a squeezed line.
 OtherError find_other_error(std::string_view text,

@@ -170,6 +170,9 @@ def test_a_small_request_blames_states_that_cannot_fit(explain):
         ("nccl_p2p", "Watchdog caught collective operation timeout: WorkNCCL(SeqNum=1, OpType="),
         ("rank_timeout", WATCHDOG.format(150)),
         ("rank_timeout", tokenizing(61) + WATCHDOG.format(1)),
+        ("rank_timeout", STEP + tokenizing(61) + WATCHDOG.format(1)),
+        ("nccl_p2p", tokenizing(61) + STEP + WATCHDOG.format(1)),
+        ("host_ram", "MemoryError"),
         ("nccl_p2p", tokenizing(100) + WATCHDOG.format(1)),
         ("rank_timeout", tokenizing(61) + traceback("RuntimeError: Socket Timeout")),
         ("rank_timeout", "store->get('0') got error: wait timeout after 600000ms, keys: /0"),
@@ -261,6 +264,76 @@ def test_a_second_error_is_quoted_and_lowers_the_confidence(explain, cause, log)
     assert "KeyError: 'text'" in report["evidence"]
 
 
+CROWDED = out_of_memory(300 * MIB, others=30 * GIB)
+CAUGHT = f"WARNING: skipped a batch: {CROWDED}\n"
+ABSENT = "DistStoreError: Timed out after 901 seconds waiting for clients. 3/4\n"
+BAR = "Epoch 0:  3%|#  | 3/100 [00:01<00:30, loss=2.31]\n"
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "requests.exceptions.ConnectionError: Max retries exceeded",
+        "torch.distributed.DistNetworkError: The server socket has failed to listen: EADDRINUSE",
+        "FileNotFoundError: No such file: 'warnings/nccl/gloo/error_file.jsonl'",
+    ],
+)
+@pytest.mark.parametrize(("before", "after"), [(CAUGHT + STEP, ""), ("", ABSENT)])
+def test_no_word_in_an_exception_hides_it(explain, error, before, after):
+    report = explain(before + traceback(error) + after)
+    assert report["cause"] == "unknown"
+    assert error in report["evidence"]
+
+
+@pytest.mark.parametrize(
+    ("error", "after", "verdict"),
+    [
+        ("RuntimeError: Connection reset by peer", ABSENT, ("rank_timeout", "possible")),
+        ("KeyError: 'text'", traceback(CROWDED, LOSS), ("other_process", "certain")),
+    ],
+    ids=["lost link", "before a known error"],
+)
+def test_an_exception_that_is_not_blamed_is_still_quoted(explain, error, after, verdict):
+    report = explain(traceback(error) + after)
+    assert (report["cause"], report["confidence"]) == verdict
+    assert error in report["evidence"]
+
+
+@pytest.mark.parametrize(
+    ("log", "cause", "confidence"),
+    [
+        (CAUGHT + STEP + "{'train_runtime': 9, 'train_loss': 1.1}", "other_process", "possible"),
+        (CAUGHT + BAR + BAR, "other_process", "possible"),
+        (CAUGHT + STEP + "Killed", "host_ram", "likely"),
+        (CAUGHT + STEP + "CUDA error: invalid device ordinal", "bad_ordinal", "certain"),
+        (traceback(CROWDED) + STEP + "JOB 5 CANCELLED DUE TO TIME LIMIT", "unknown", "none"),
+        (traceback(CROWDED) + STEP + "Killed", "other_process", "possible"),
+        (traceback(CROWDED) + BAR, "other_process", "certain"),
+        (traceback(CROWDED) + traceback("    loss = 2 * a", LOSS), "other_process", "certain"),
+    ],
+    ids=["finished", "bars", "kill", "error", "time limit", "late loss", "last bar", "code"],
+)
+def test_an_error_that_training_outlived_is_not_trusted(explain, log, cause, confidence):
+    report = explain(log)
+    assert (report["cause"], report["confidence"]) == (cause, confidence)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "Error while creating shared memory segment /dev/shm/nccl-a1 (size 4096), error: {} (1)",
+        "Call to open failed : {}\nNCCL WARN Error while creating shared memory segment nccl-a1",
+        "RuntimeError: unable to write to file </torch_7_1>: {} (1)",
+    ],
+)
+def test_shared_memory_is_too_small_only_for_want_of_room(explain, form):
+    assert explain(form.format("No space left on device"))["cause"] == "shared_memory"
+    for reason in ["Permission denied", "Too many open files", "Read-only file system"]:
+        report = explain(form.format(reason))
+        assert (report["cause"], report["second_reading"]) == ("unknown", None)
+        assert reason in report["evidence"]
+
+
 @pytest.mark.parametrize("own", ["0 bytes", "300.00 MiB"])
 def test_a_process_holds_at_least_what_pytorch_reserved(explain, own):
     message = re.sub(r"process has \S+ GiB", f"process has {own}", out_of_memory(300 * MIB))
@@ -295,6 +368,17 @@ def test_torchscripts_traceback_goes_on_from_pythons(explain):
         ("litgpt finetune --devices 6", 6),
         ("python a.py --devices=3 --num_nodes 2", 6),
         ("python a.py --devices 1,2,3", 3),
+        ("python a.py --devices 3,", 1),
+        ("python a.py --devices=3, --num_nodes 2", 2),
+        ("python a.py --devices '[2, 5]'", 2),
+        ("python ['a.py', '--devices', '3', '--fast']", 3),
+        ("python a.py fit --trainer.devices 4 --trainer.num_nodes=2", 8),
+        ("srun --gres=gpu:4 python a.py", 4),
+        ("srun --gres=gpu:a100:4 --nodes 2 python a.py", 8),
+        ("srun --gres=gpu:4 python a.py --trainer.devices 2,3,", 2),
+        ("srun --gres=tmp:100 python a.py", 1),
+        ("srun --gpus-per-node=a100:4 python a.py", 4),
+        ("srun --gpus=a100:6 python a.py", 6),
         ("torchrun --nproc-per-node 4 --nnodes=2 a.py", 8),
         ("accelerate launch --num_processes 5 --num_machines 5 a.py", 5),
         ("accelerate launch --gpu_ids 2,5 a.py", 2),
@@ -361,7 +445,7 @@ def test_a_log_from_windows_reads_the_same(explain, encoding):
     assert explain(log.replace("\n", "\r\n").encode(encoding)) == explain(log)
 
 
-@pytest.mark.parametrize("filler", ["step 12, loss 1.5\n", "x"])
+@pytest.mark.parametrize("filler", ["step 12, rate 1.5\n", "x"])
 @pytest.mark.parametrize("shift", [-300, -190, -150, 0])
 def test_a_failure_is_found_anywhere_in_a_long_log(explain, filler, shift):
     failure = traceback(out_of_memory(logits()), LOSS)
