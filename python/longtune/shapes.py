@@ -69,8 +69,6 @@ class Shapes:
             if instruction in row and output in row and "output" not in row:
                 row.rename(instruction, "instruction")
                 row.rename(output, "output")
-        if "instruction" not in row and "output" not in row:
-            row.rename("question", "instruction")  # for a model to answer
         if "instruction" not in row:
             return
         answer = read.string(row, "output") if "output" in row else None
