@@ -38,6 +38,7 @@ std::optional<Prompts> tokenize_prompts(const Options& options, const ModelSourc
   };
   const std::optional<std::string> notes = front.read_rows(split, source.tokenizer_folder(), add);
   if (!notes) return {};
+  if (prompts.ids.size() == 0) refuse("The data has no rows. {}", *notes);
   if (!notes->empty()) front.say(*notes);
   if (cut > 0)
     front.say(fmt::format("Only the last {} of {} are read.", counted(*kept, "token"),

@@ -80,12 +80,12 @@ class SplitReader {
     const auto check = [&](const RowView& row) { DatasetBuilder{rules_for(row)}.add(row); };
     const auto file = TokenSource{front_, team_, split, source_.tokenizer_folder(), check}.open();
     if (!file) return {};
-    if (!file->notes().empty()) front_.say(file->notes());
     std::optional<DatasetBuilder> builder;
     file->each_row([&](const RowView& row) {
       (builder ? *builder : builder.emplace(rules_for(row), file)).add(row);
     });
-    if (!builder) refuse("{} has no rows.", name);
+    if (!builder) refuse("{} has no rows. {}", name, file->notes());
+    if (!file->notes().empty()) front_.say(file->notes());
     Dataset dataset = builder->finish(name);
     front_.say(builder->summary(name, dataset));
     return dataset;

@@ -174,3 +174,10 @@ def test_dataset_columns_serve_every_command(model, tmp_path):
     longtune.spin(**job, **play, dataset_columns="prompt=q,completion=a")
     pair = runs.read_rows(tmp_path / "spin" / "iteration-0" / "data" / "train.jsonl")[0]
     assert (pair["prompt"], pair["real"]) == ("ab", "cd")
+
+
+@pytest.mark.parametrize("options", [{"command": "sft"}, {"command": "spin", "iterations": 1}])
+def test_data_of_which_every_row_is_dropped_is_refused_for_that(model, out, options):
+    rows = [CHAT | {"label": False}]
+    with pytest.raises(longtune.InputError, match=r"no rows\. .*'label' says not to train"):
+        runs.train(model_name_or_path=model, dataset=rows, output_dir=out, **options)
