@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import workload
-from longtune import hub
+from longtune.hub import downloads
 from workload import KIB, MIB, Model
 
 LARGE = {
@@ -56,7 +56,7 @@ def model() -> None:
 
 def length() -> None:
     download = functools.partial(
-        hub.Hub().download, "HuggingFaceTB/SmolLM2-135M-Instruct", "", "", "model"
+        downloads.Hub().download, "HuggingFaceTB/SmolLM2-135M-Instruct", "", "", "model"
     )
     folder: Path = workload.in_fresh_process(download)
     real = Model(folder, workload.SMOLLM2_135M, "cpu", "float32")

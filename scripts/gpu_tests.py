@@ -78,7 +78,8 @@ class Tally:
 def files_with_gpu_tests() -> list[Path]:
     """test_gpu*.py first. The files without such tests may import what the machine lacks."""
     takes_the_fixture = re.compile(r"^def \w+\([^)]*\bgpu\b", re.MULTILINE)
-    files = [file for file in TESTS.glob("test_*.py") if takes_the_fixture.search(file.read_text())]
+    tests = TESTS.rglob("test_*.py")
+    files = [file for file in tests if takes_the_fixture.search(file.read_text())]
     return sorted(files, key=lambda file: (not file.name.startswith("test_gpu"), file.name))
 
 

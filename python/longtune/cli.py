@@ -6,9 +6,11 @@ import sys
 import time
 from typing import NoReturn
 
-from longtune import _engine, commands, group, signals, streams
+from longtune import _engine, commands
+from longtune.distributed import process_group
 from longtune.errors import DoesNotFitError, InputError, LongtuneError, MachineError
-from longtune.terminal import printable
+from longtune.output.terminal import printable
+from longtune.process import signals, streams
 
 _SECONDS_FOR_THE_FIRST_RANK = 10
 
@@ -22,7 +24,7 @@ def main() -> int:
         return signals.INTERRUPTED
     except Exception as fault:
         error = as_own(fault)
-        if group.has_met():
+        if process_group.has_met():
             leave(report(error))
         # Ranks that have not met all find the same fault, and the launcher ends them together.
         if os.environ.get("LOCAL_RANK", "0") != "0":
@@ -66,5 +68,5 @@ def _run(words: list[str]) -> None:
     if result.get("ok") is False:
         raise MachineError(result["error"])
     is_saved = "output_dir" in result or "output_file" in result
-    if not is_saved and group.own_rank().number == 0:  # What it has printed is its result.
+    if not is_saved and process_group.own_rank().number == 0:  # What it has printed is its result.
         streams.check_output()

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from longtune import _engine, streams
-from longtune.configs import as_json, read_configs
+from longtune import _engine
+from longtune.distributed.process_group import own_rank
 from longtune.errors import InputError
 from longtune.front import Front
-from longtune.group import own_rank
+from longtune.options.config_files import as_json, read_configs
+from longtune.process import streams
 
 if TYPE_CHECKING:
     import numpy

@@ -12,26 +12,21 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from longtune import (
-    answer_settings,
-    feeding,
-    group,
-    launch,
-    pickles,
-    preview,
-    pytorch,
-    signals,
-    texts,
-)
-from longtune.answers import AnswerFile
-from longtune.conversation import Conversation
+from longtune import data_source, pytorch
+from longtune.data.sources import as_lists
+from longtune.distributed import launcher, process_group
 from longtune.errors import InputError, LongtuneError
-from longtune.hub import Hub
-from longtune.loggers import Loggers
-from longtune.rows import as_lists
-from longtune.samples import Split, answers_prompts, chosen_encoder
-from longtune.terminal import Terminal
-from longtune.tokenizer import (
+from longtune.hub import pickle_weights
+from longtune.hub.downloads import Hub
+from longtune.output import answer_settings, preview
+from longtune.output.answer_file import AnswerFile
+from longtune.output.conversation import Conversation
+from longtune.output.loggers import Loggers
+from longtune.output.terminal import Terminal
+from longtune.process import signals
+from longtune.tokenization import embedding_encoder
+from longtune.tokenization.tokenized_split import Split, answers_prompts, chosen_encoder
+from longtune.tokenization.tokenizer import (
     TRANSFORMERS,
     has_another_class_now,
     has_tokenizer,
@@ -60,9 +55,9 @@ class Front:
         self._handlers = signals.Handlers()
         self._stop = False
         self._parent = os.getppid()
-        self._rank = group.own_rank()
+        self._rank = process_group.own_rank()
         self._leads = self._rank.number == 0
-        self._group: group.Group | None = None
+        self._group: process_group.Group | None = None
         self._error_is_shown = False
         self._answers: AnswerFile | None = None
         self._conversation: Conversation | None = None
@@ -137,7 +132,7 @@ class Front:
 
     def convert_weights(self, source: Path, cache: Path) -> Path:
         self.say(f"The weights of {source} are pickles. A copy as safetensors is kept in {cache}.")
-        return pickles.converted(source, cache)
+        return pickle_weights.converted(source, cache)
 
     def template_date(self) -> str:
         return self._template_date
@@ -176,8 +171,8 @@ class Front:
         with signals.stopping_at_once():
             # The user's own objects and code stay in the user's process, unless they are stored.
             is_users = not key and bool(self._rows or self._options["custom_dataset.file"])
-            items = split.tokenized() if is_users else feeding.read_apart(split, self._options)
-            summary = feeding.hand_over(items, add, self._answers, self._terminal)
+            items = split.tokenized() if is_users else data_source.read_apart(split, self._options)
+            summary = data_source.hand_over(items, add, self._answers, self._terminal)
         if key and split.key(folder, self._model_type) != key:
             raise InputError("The data or the tokenizer changed while it was read. Run again.")
         self._was_mended[evaluation] = summary.was_mended or (
@@ -194,7 +189,9 @@ class Front:
             self._loggers.log(json.loads(line))
 
     def mask_words(self, folder: Path) -> tuple[int, int]:
-        return texts.mask_words(self._tokenizer(folder), self._options["mask_token_type"])
+        return embedding_encoder.mask_words(
+            self._tokenizer(folder), self._options["mask_token_type"]
+        )
 
     def save_changed_tokenizer(self, source: Path, folder: Path) -> bool:
         if not self._changes_tokenizer():
@@ -256,13 +253,13 @@ class Front:
         return pytorch.cuda_release()
 
     def launch(self, command: str, options: str, ranks: int) -> str:
-        return launch.launch(command, options, self._rows, ranks)
+        return launcher.launch(command, options, self._rows, ranks)
 
     def rank(self) -> list[int]:
         return list(self._rank)
 
     def open_group(self) -> str:
-        self._group = group.Group(self._rank)
+        self._group = process_group.Group(self._rank)
         return self._group.name
 
     def connect_group(self) -> None:

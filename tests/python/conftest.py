@@ -15,8 +15,9 @@ pytest.register_assert_rewrite("probes", "runs", "tolerance")
 
 import runs  # noqa: E402
 import tiny  # noqa: E402
-from longtune import cli, signals  # noqa: E402
+from longtune import cli  # noqa: E402
 from longtune.front import Front  # noqa: E402
+from longtune.process import signals  # noqa: E402
 from stand_in import StandIn  # noqa: E402
 
 

@@ -1,0 +1,147 @@
+"""Shows a data row under longtune's keys, and remembers which of its columns were read."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from longtune.data.fields import Fields, LackingError, is_blank, present
+from longtune.data.notes import Notes, listed
+from longtune.data.sources import Row
+from longtune.data.turns import LOSS_KEYS
+from longtune.errors import InputError
+
+# The keys that decide what kind of row it is. Once the user has mapped one, the others are ignored.
+_KINDS = (
+    {"input_ids"},
+    {"text"},
+    {"messages"},
+    {"conversations"},
+    {"prompt", "completion"},
+    {"instruction", "output"},
+)
+_OTHER_KEYS = (
+    "labels completion_mask assistant_masks input history system tools chat_template_kwargs label "
+    "kto_tag chosen rejected real generated prompt_ids chosen_ids rejected_ids query positive "
+    "negative question problem context"
+)
+
+
+class Columns(Mapping[str, Any]):
+    """The fields that are not null. Taking a value counts as using it; `in` does not."""
+
+    def __init__(self, row: Fields, mapped: Mapping[str, str]) -> None:
+        self._row, self._mapped = row, mapped
+        own = present({key: None if value is None else key for key, value in row.items()})
+        self._columns = {key: name for key, name in own.items() if key not in mapped.values()}
+        others = [kind for kind in _KINDS if not any(map(mapped.get, kind))]
+        if len(others) < len(_KINDS):
+            self.hide(*set().union(*others))
+        self.hide(*mapped)
+        self._columns |= {key: own[name] for key, name in mapped.items() if name in own}
+        self._derived: dict[str, Any] = {}
+        self._used: set[str] = set()
+
+    def __getitem__(self, key: str) -> Any:
+        if key in self._derived:
+            return self._derived[key]
+        self._used.add(self._columns[key])
+        return self._row[self._columns[key]]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._derived or key in self._columns
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._columns | self._derived)
+
+    def __len__(self) -> int:
+        return len(self._columns | self._derived)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._derived[key] = value
+
+    def peek(self, key: str) -> Any:
+        """The value or None, without counting as a use."""
+        own = self._row[self._columns[key]] if key in self._columns else None
+        return self._derived.get(key, own)
+
+    def is_mapped(self, key: str) -> bool:
+        """Whether the user has named its column."""
+        return key in self._mapped
+
+    def hide(self, *keys: str) -> None:
+        for key in keys:
+            self._columns.pop(key, None)
+
+    def take(self, key: str) -> Any:
+        """The value, which the row then no longer has."""
+        value = self[key]
+        self._derived.pop(key, None)
+        self.hide(key)
+        return value
+
+    def rename(self, key: str, to: str) -> None:
+        if key in self._columns:
+            self._columns[to] = self._columns.pop(key)
+
+    def use_all(self) -> None:
+        self._used |= self._row.keys()
+
+    def unused(self) -> list[str]:
+        row = self._row
+        return [key for key in row if key not in self._used and not is_blank(row[key])]
+
+
+class ColumnReader:
+    """Opens rows one by one. A fault gets the row's place, and unused keys become a note."""
+
+    def __init__(self, option: Iterable[str], notes: Notes) -> None:
+        """`option` is the list that --dataset_columns gives."""
+        self.mapped = mapped_columns(option)
+        self._notes = notes
+        self._unseen = set(self.mapped.values()) - {""}
+
+    @contextlib.contextmanager
+    def opened(self, row: Row) -> Iterator[Columns]:
+        place, fields = row
+        self._unseen = {name for name in self._unseen if not _has_column(fields, name)}
+        try:
+            columns = Columns(fields, self.mapped)
+            yield columns
+            self._notes.unused(columns.unused())
+        except LackingError as error:
+            remedy = "--dataset_columns KEY=COLUMN reads one of these from another column."
+            raise InputError(
+                f"{place}: the row has the keys [{listed(fields)}]. Here longtune takes {error}. "
+                f"{self._misnamed() or remedy}"
+            ) from None
+        except InputError as error:
+            raise InputError(f"{place}: {error} {self._misnamed()}".rstrip()) from error
+
+    def finish(self) -> None:
+        if misnamed := self._misnamed():
+            raise InputError(misnamed)
+
+    def _misnamed(self) -> str:
+        if not self._unseen:
+            return ""
+        return f"--dataset_columns names {listed(sorted(self._unseen))}, which the data lacks."
+
+
+def mapped_columns(option: Iterable[str]) -> dict[str, str]:
+    """Each of our keys with its column, which is empty if the key is to be ignored."""
+    known = [*sorted(set().union(*_KINDS)), *_OTHER_KEYS.split(), *LOSS_KEYS]
+    mapped: dict[str, str] = {}
+    for entry in option:
+        key, equals, column = map(str.strip, entry.partition("="))
+        if not equals or key not in known:
+            raise InputError(
+                f"--dataset_columns has {entry!r}. Write KEY=COLUMN, as in prompt=question, where "
+                f"the key is one of {', '.join(known)}."
+            )
+        if mapped.setdefault(key, column) != column:
+            raise InputError(f"--dataset_columns gives {key!r} two columns. Keep one.")
+    return mapped
+
+
+def _has_column(row: Fields, name: str) -> bool:
+    return name in row or name in present(row)

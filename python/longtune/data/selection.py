@@ -1,0 +1,121 @@
+"""Chooses the rows that a command's options name."""
+
+import importlib.util
+import itertools
+import sys
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from longtune.data import readers
+from longtune.data.readers.files import Reading
+from longtune.data.sources import Rows, joined, open_memory, open_split
+from longtune.errors import InputError
+from longtune.options.config_files import Options
+
+
+def training_rows(options: Options, reading: Reading) -> Rows | None:
+    splits = _listed_splits(options, "train") or [options["dataset_train_split"]]
+    parts = [
+        _top_of(rows, share)
+        for (name, source, share), split in itertools.product(_sources(options), splits)
+        if (rows := _open(source, [split], options["dataset_config"], name, reading))
+    ]
+    kinds = (readers.kind_of(path) for rows in parts for path in rows.paths)
+    if reading.sample_by and not any(kind in readers.PLAIN_TEXT for kind in kinds):
+        reading.note("--sample_by has no effect on this data: it divides only .txt and .md files.")
+    return joined(parts) if parts else None
+
+
+def evaluation_rows(options: Options, reading: Reading) -> Rows | None:
+    listed, named = _listed_splits(options, "test"), options["dataset_test_split"]
+    asked = listed or [named] * bool(named)
+    # Each is a split, or several of which the first that exists is taken.
+    wanted = [[split] for split in asked] or [["test", "validation"]]
+    if (source := options["eval_dataset_name"]) is not None:
+        name = "--eval_dataset_name"
+        found = [rows for splits in wanted if (rows := _open(source, splits, None, "", reading))]
+        return joined(found) if found else _open(source, [*wanted[0], "train"], None, name, reading)
+    required = asked not in ([], ["test"])
+    parts = [
+        rows
+        for (name, source, _), splits in itertools.product(_sources(options), wanted)
+        if (rows := _open(source, splits, options["dataset_config"], name * required, reading))
+    ]
+    return joined(parts) if parts else None
+
+
+def custom_rows(options: Options, split: str, get_tokenizer: Callable[[], Any]) -> Rows | None:
+    """Runs the user's own function, as llama-recipes does."""
+    if _sources(options):
+        raise InputError("Give --custom_dataset.file or --dataset_name, not both.")
+    if options["sample_by"]:
+        raise InputError("--sample_by divides only .txt and .md files, not a function's rows.")
+    named = options["custom_dataset.file"]
+    file, _, function = named.partition(":")
+    spec = importlib.util.spec_from_file_location("longtune_custom_dataset", file)
+    if spec is None or spec.loader is None or not Path(file).is_file():
+        raise InputError(f"--custom_dataset.file {named} names no Python file.")
+    config = types.SimpleNamespace(
+        dataset="custom_dataset",
+        file=named,
+        train_split="train",
+        test_split="validation",
+        data_path=options["custom_dataset.data_path"] or "",
+    )
+    tokenizer = get_tokenizer()
+    try:
+        sys.path.append(str(Path(file).resolve().parent))
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        rows = getattr(module, function or "get_custom_dataset")(config, tokenizer, split)
+    except Exception as error:
+        raise InputError(f"{named} failed for the split {split!r}: {error!r}.") from error
+    found = open_memory({split: rows}, split, file, Reading())
+    return found and Rows(found.read, lambda: None)
+
+
+def _top_of(rows: Rows, share: float) -> Rows:
+    if share == 1:
+        return rows
+    return Rows(
+        lambda: itertools.islice(rows, int(share * sum(1 for _ in rows))),
+        lambda: (key := rows.key()) and [key, share],
+        rows.paths,
+    )
+
+
+def _sources(options: Options) -> list[tuple[str, Any, float]]:
+    """Each with its name in messages, and the share of its training rows to take."""
+    mixer = options["dataset_mixer"] or {}
+    if options["dataset_name"] is not None:
+        if mixer:
+            raise InputError("Give --dataset_name or --dataset_mixer, not both.")
+        return [("--dataset_name", options["dataset_name"], 1)]
+    for name, share in mixer.items():
+        if type(share) not in (int, float) or not 0 <= share <= 1:
+            raise InputError(
+                f"--dataset_mixer takes {share!r} of {name}. Give a share from 0 to 1."
+            )
+    return [(f"--dataset_mixer's {name}", name, share) for name, share in mixer.items()]
+
+
+def _listed_splits(options: Options, word: str) -> list[str]:
+    splits = options["dataset_splits"] or []
+    for split in splits:
+        if "train" not in split and "test" not in split:
+            raise InputError(f"--dataset_splits has {split!r}, which says neither train nor test.")
+    return [split for split in splits if ("train" in split) == (word == "train")]
+
+
+def _open(
+    source: Any, splits: list[str], config: str | None, required_of: str, reading: Reading
+) -> Rows | None:
+    """The first of the splits that the source has."""
+    for split in splits:
+        if (rows := open_split(source, split, config, reading)) is not None:
+            return rows
+    if required_of:
+        raise InputError(f"{required_of} has no split named {' or '.join(map(repr, splits))}.")
+    return None

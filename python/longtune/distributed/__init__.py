@@ -1,0 +1,1 @@
+"""Launches the ranks of a run on several devices, and connects them."""

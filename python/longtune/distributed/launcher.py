@@ -1,0 +1,153 @@
+"""Starts the ranks of a run on this host, through PyTorch's launcher, and sees them end."""
+
+import contextlib
+import logging
+import os
+import pickle
+import signal
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from longtune.data.sources import as_lists
+from longtune.distributed import process_group
+from longtune.errors import BY_EXIT_CODE, InputError, LongtuneError, StoppedError
+from longtune.process.signals import INTERRUPTED, STOP_SIGNALS, Handlers, ignores_hang_ups
+
+JOB, ROWS, RESULT, FAULT = "job", "rows", "result", "fault"  # The files of a launch's folder.
+_SECONDS_TO_LEAVE = 6
+_POLL_SECONDS = 0.05
+
+
+def launch(command: str, options: str, rows: Mapping[str, Any], ranks: int) -> str:
+    """Returns the first rank's result, or raises the run's error."""
+    with tempfile.TemporaryDirectory(prefix="longtune-") as name:
+        folder = Path(name)
+        (folder / JOB).write_bytes(pickle.dumps((command, options, ignores_hang_ups())))
+        (folder / ROWS).write_bytes(_pickled(rows))
+        store = loopback_store()
+        board = process_group.store_of_run(store, 0)
+        board.set("speaker", "the launcher")  # The keys are those of src/run/watch.cpp.
+        with _Ranks(folder, ranks, store.port, chats=command == "chat") as running:
+            running.wait(lambda: bool(board.compare_set("failure", "", "")))
+        posted = board.compare_set("failure", "", "")
+        if not posted and (folder / FAULT).exists():
+            posted = (folder / FAULT).read_bytes()
+        if posted:
+            code, _, message = posted.decode(errors="replace").partition(" ")
+            raise BY_EXIT_CODE[int(code)](message)
+        running.raise_for_a_death()
+        return (folder / RESULT).read_text()
+
+
+def _pickled(rows: Mapping[str, Any]) -> bytes:
+    try:
+        return pickle.dumps(as_lists(rows))
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise InputError(f"The rows cannot be handed to the ranks: {error}. Give a list.") from None
+
+
+def loopback_store() -> Any:
+    """Left to itself, the store would listen on every interface."""
+    listener = socket.create_server((process_group.LOOPBACK, 0))
+    return process_group.distributed().TCPStore(
+        process_group.LOOPBACK,
+        listener.getsockname()[1],
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+
+
+def variables_of_ranks(count: int, port: int) -> dict[int, dict[str, str]]:
+    """Each rank's environment, as torchrun would set it. `port` is the store's."""
+    shared = {
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": str(count),
+        "MASTER_ADDR": process_group.LOOPBACK,
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+    }
+    return {n: shared | {"RANK": str(n), "LOCAL_RANK": str(n)} for n in range(count)}
+
+
+class _Ranks:
+    """The processes. They have sessions of their own, so signals reach them only through here."""
+
+    def __init__(self, folder: Path, count: int, port: int, *, chats: bool) -> None:
+        from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
+
+        logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel("CRITICAL")
+        self._handlers = Handlers()  # PyTorch's launcher sets its own.
+        self._handlers.remember([*STOP_SIGNALS, signal.SIGQUIT])
+        context: Any = start_processes(
+            "longtune",
+            sys.executable,
+            dict.fromkeys(range(count), ("-P", "-m", "longtune.rank_main", folder, os.getpid())),
+            variables_of_ranks(count, port),
+            DefaultLogsSpecs(str(folder)),
+        )
+        self._context = context
+        self._processes = [rank.proc for rank in self._context.subprocess_handlers.values()]
+        self._deaths: list[tuple[int, int]] = []
+        self._asked_to_stop = False
+        self._handlers.restore()
+        self._handlers.set((signal.SIGTSTP,), self._suspend)
+        if chats:  # The first rank has the conversation, and what Ctrl-C means is up to it.
+            self._handlers.set(
+                (signal.SIGINT,), lambda number, _: self._processes[0].send_signal(number)
+            )
+        else:
+            self._handlers.set(STOP_SIGNALS, self._pass_on_a_stop)
+
+    def __enter__(self) -> "_Ranks":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._context.close(signal.SIGKILL)
+        self._handlers.restore()
+
+    def wait(self, has_failed: Callable[[], bool]) -> None:
+        """Until all have left, one has died, or they have had their time after a failure."""
+        deadline = float("inf")
+        while time.monotonic() < deadline:
+            codes = [process.poll() for process in self._processes]
+            self._deaths = [(rank, code) for rank, code in enumerate(codes) if code]
+            failed = has_failed()
+            if None not in codes or (self._deaths and not failed):
+                return
+            if failed:
+                deadline = min(deadline, time.monotonic() + _SECONDS_TO_LEAVE)
+            time.sleep(_POLL_SECONDS)
+
+    def raise_for_a_death(self) -> None:
+        for rank, code in self._deaths:
+            if code == INTERRUPTED:
+                raise KeyboardInterrupt
+            if self._asked_to_stop and code == -signal.SIGTERM:
+                raise StoppedError("Stopped before the first step was finished.")
+            how = f"by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"with {code}"
+            raise LongtuneError(
+                f"Rank {rank} was ended {how}. To go on from a training run's last checkpoint, run "
+                "the same command with --resume_from_checkpoint auto."
+            )
+
+    def _send(self, number: int) -> None:
+        for process in self._processes:
+            with contextlib.suppress(ProcessLookupError):
+                process.send_signal(number)
+
+    def _pass_on_a_stop(self, number: int, _: object) -> None:
+        if self._asked_to_stop and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self._asked_to_stop = True
+        self._send(signal.SIGTERM)
+
+    def _suspend(self, *_: object) -> None:
+        self._send(signal.SIGSTOP)
+        signal.raise_signal(signal.SIGSTOP)
+        self._send(signal.SIGCONT)

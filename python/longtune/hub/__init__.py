@@ -1,0 +1,1 @@
+"""Downloads models and adapters, and converts their pickled weights."""

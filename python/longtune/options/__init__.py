@@ -1,0 +1,1 @@
+"""Config files, and the options that the engine has parsed."""

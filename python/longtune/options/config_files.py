@@ -1,0 +1,81 @@
+"""Reads the YAML and JSON files in which users keep settings."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from longtune import _engine
+from longtune.errors import InputError, one_line
+
+Options = Mapping[str, Any]
+
+
+def read_mapping(path: Path, what: str) -> dict[Any, Any]:
+    import yaml
+
+    from longtune.options import bounded_yaml
+
+    try:
+        text = path.read_bytes()
+        contents = json.loads(text) if path.suffix == ".json" else bounded_yaml.load(text)
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        raise InputError(f"Cannot read {what} {path}: {one_line(error)}") from None
+    if not isinstance(contents, dict):
+        raise InputError(f"{what.capitalize()} {path} must hold names with their values.")
+    return contents
+
+
+def read_configs(command: str, paths: Iterable[Path], keywords: Options) -> list[dict[str, Any]]:
+    """Each file's options. One message names all that is refused, in them and in the keywords."""
+    configs: list[dict[str, Any]] = []
+    refusals = []
+    for path in paths:
+        try:
+            options = read_mapping(path, "the config")
+        except InputError as error:
+            refusals.append(str(error))
+            continue
+        refusals += [f"{path}: {line}" for line in _refusals(command, options)]
+        configs.append(
+            {str(name).replace("-", "_"): _with_home(value) for name, value in options.items()}
+        )
+    if refusals:
+        raise InputError("\n".join(refusals + _refusals(command, keywords)))
+    return configs
+
+
+def _refusals(command: str, options: Options) -> list[str]:
+    try:
+        _engine.check_options(command, as_json(options))
+    except InputError as error:
+        return str(error).splitlines()
+    return []
+
+
+def _with_home(value: Any) -> Any:
+    """No shell has seen a config's paths."""
+    return os.path.expanduser(value) if isinstance(value, str) and value[:2] == "~/" else value
+
+
+def as_json(options: Mapping[str, Any]) -> str:
+    def plain(value: Any) -> Any:
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if isinstance(value, set | frozenset):
+            return sorted(value)
+        return value.tolist() if hasattr(value, "tolist") else str(value).removeprefix("torch.")
+
+    texts = []
+    for name, value in options.items():
+        try:
+            texts.append(json.dumps({name: value}, default=plain, allow_nan=False)[1:-1])
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InputError(f"--{name} has a value that is not allowed: {error}.") from None
+    return "{" + ",".join(texts) + "}"
+
+
+def stays_inside(path: object) -> bool:
+    """Whether a path that a config gives leads to a file within the config's folder."""
+    return isinstance(path, str) and not {"", ".", ".."} & set(path.split("/"))

@@ -1,0 +1,156 @@
+"""Renders conversations with a chat template, within a time limit and on a fixed date."""
+
+import contextlib
+import datetime
+import re
+import signal
+import types
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from longtune.data import fields as read
+from longtune.data.fields import Fields
+from longtune.data.turns import Messages, wrapped
+from longtune.errors import InputError, LongtuneError
+from longtune.process.signals import Handlers
+from longtune.tokenization.long_text import Span
+from longtune.tokenization.tokenizer import Tokenizer, require_template
+
+DATE_FUNCTION = "strftime_now"
+# Text that no template changes, for finding out where it puts things. Mistral demands nine letters
+# and digits of a call's id.
+PROBE = "Zq7probe9"
+QUESTION = {"role": "user", "content": PROBE}
+ANSWER = {"role": "assistant", "content": PROBE}
+THOUGHT_END = "</think>"
+# A template that cuts reasoning out does not know this one. Rendering turns it back.
+HIDDEN_THOUGHT_END = "</\x02hink>"
+
+_SECONDS = 5
+_MESSAGES_A_FURTHER_SECOND = 100
+
+
+def calling(arguments: Any) -> Fields:
+    function = {"name": PROBE, "arguments": arguments}
+    call = {"id": PROBE, "type": "function", "function": function}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+class TemplateError(InputError):
+    """The template has raised an error, as many do for an order of turns that they dislike."""
+
+
+@dataclass(frozen=True)
+class Template:
+    """A tokenizer's chat template, with one row's tools and other template variables."""
+
+    tokenizer: Tokenizer
+    variables: Fields
+    date: datetime.date
+
+    def source(self) -> str:
+        chosen, tools = self.variables.get("chat_template"), self.variables.get("tools")
+        return str(self.tokenizer.get_chat_template(chosen, tools))
+
+    def has_markers(self) -> bool:
+        return bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", self.source()))
+
+    def render(self, messages: Messages, *, as_prompt: bool = False) -> str:
+        options = {**self.variables, "tokenize": False}
+        if as_prompt:
+            options["add_generation_prompt"] = True
+        with self._running(messages):
+            text: str = self.tokenizer.apply_chat_template(messages, **options)
+        return text.replace(HIDDEN_THOUGHT_END, THOUGHT_END)
+
+    def render_if_it_can(self, messages: Messages, *, as_prompt: bool = False) -> str:
+        """For probes. Empty if the template refuses them."""
+        try:
+            return self.render(messages, as_prompt=as_prompt)
+        except TemplateError:
+            return ""
+
+    def marked_spans(self, messages: Messages) -> list[Span]:
+        """The characters between the template's {% generation %} markers."""
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        options = {**self.tokenizer.special_tokens_map, **self.variables}
+        options |= {"chat_template": self.source(), "return_assistant_tokens_mask": True}
+        conversations: Any = [messages]
+        with self._running(messages):
+            found: Any = render_jinja_template(conversations, **options)
+        return [(start, end) for start, end in found[1][0] if start < end]
+
+    @contextlib.contextmanager
+    def _running(self, messages: Messages) -> Iterator[None]:
+        seconds = _SECONDS + len(messages) // _MESSAGES_A_FURTHER_SECOND
+        remedy = "Correct the row, or give another template with --chat_template_path."
+        try:
+            with _time_limit(seconds), _on_date(self.date):
+                yield
+        except TimeoutError:
+            raise InputError(
+                f"the chat template ran past its limit of {seconds} seconds on this row. {remedy}"
+            ) from None
+        except (LongtuneError, MemoryError):
+            raise
+        except Exception as error:  # A template is a program, and can raise anything.
+            cause = f"{str(error)[:500]!r}"
+            raise TemplateError(
+                f"the chat template failed on this row: {cause}. {remedy}"
+            ) from error
+
+
+def template_for(row: Fields, tokenizer: Tokenizer, date: datetime.date) -> Template:
+    require_template(tokenizer)
+    tools = read.parsed("'tools'", row.get("tools") or [], "a list") or []
+    if not tools and "functions" in row:  # OpenAI's older form
+        tools = read.parsed("'functions'", row["functions"] or [], "a list")
+        tools = [*map(wrapped, tools)] if isinstance(tools, list) else tools
+    if not isinstance(tools, list):
+        raise read.wrong("'tools'", tools, "a list, or a list written as JSON")
+    name = "'chat_template_kwargs'"
+    variables = read.parsed(name, row.get("chat_template_kwargs") or {}, "an object")
+    if not isinstance(variables, Mapping):
+        raise read.wrong(name, variables, "an object")
+    own_names = list(tokenizer.chat_template) if isinstance(tokenizer.chat_template, dict) else []
+    if variables.get("chat_template") not in (None, *own_names):
+        raise InputError(
+            f"{name} has a 'chat_template', and a row cannot bring a template of its own. "
+            "Remove it, and give one for all rows with --chat_template_path."
+        )
+    # Llama 3 writes its tool preamble even for an empty list.
+    return Template(tokenizer, {"tools": tools or None, **variables}, date)
+
+
+@contextlib.contextmanager
+def _time_limit(seconds: int) -> Iterator[None]:
+    """In processor time, so that a busy machine changes nothing."""
+
+    def expire(*_: object) -> None:
+        raise TimeoutError
+
+    handlers = Handlers()
+    handlers.set((signal.SIGVTALRM,), expire)
+    try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, seconds if handlers else 0)
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        handlers.restore()
+
+
+@contextlib.contextmanager
+def _on_date(date: datetime.date) -> Iterator[None]:
+    """Transformers lets no function through to a template, so its own is given another clock."""
+    from transformers.utils import chat_template_utils
+
+    names = vars(chat_template_utils)
+    clock = names["datetime"]
+    midnight = datetime.datetime.combine(date, datetime.time())
+    names["datetime"] = types.SimpleNamespace(now=lambda: midnight)
+    try:
+        yield
+    finally:
+        names["datetime"] = clock

@@ -1,0 +1,233 @@
+"""Turns data rows into token ids and labels, as TRL's trainers do."""
+
+import contextlib
+import datetime
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, cached_property
+
+from longtune.data import exchanges
+from longtune.data import fields as read
+from longtune.data.columns import ColumnReader, Columns
+from longtune.data.exchanges import Exchange, Speech
+from longtune.data.excluded_rows import is_unwanted
+from longtune.data.fields import Fields, Ids, LackingError, shared_length
+from longtune.data.notes import Notes
+from longtune.data.row_formats import ASSISTANT_ONLY, Shapes
+from longtune.data.sources import Row
+from longtune.data.turns import read_messages
+from longtune.errors import InputError
+from longtune.tokenization.chat_encoder import Chats, Sample
+from longtune.tokenization.labels import Encoded, labelled, runs
+from longtune.tokenization.long_text import added_tokens, tokenize
+from longtune.tokenization.tokenizer import Tokenizer
+
+_MERGED = (
+    "Samples in which one token holds the end of the prompt and the start of the answer: {:,}. "
+    "That token is trained on. When you prompt the model later, leave out a prompt's last space."
+)
+_EXCLUDED_ANSWERS = "Rows that were dropped because an answer is marked not to be trained on: {:,}."
+
+
+class Encoder:
+    """Encodes rows one by one, and gathers what the user should hear of afterwards."""
+
+    def __init__(
+        self,
+        get_tokenizer: Callable[[], Tokenizer],
+        *,
+        text_field: str,
+        completion_only_loss: bool,
+        assistant_only_loss: bool,
+        reads_pairs: bool = False,
+        append_eos: bool = True,
+        columns: Iterable[str] = (),
+        date: datetime.date | None = None,
+    ) -> None:
+        """With `reads_pairs`, an answer of several messages counts only the assistant's."""
+        self.notes = Notes()
+        self.columns = ColumnReader(columns, self.notes)
+        self.stop_tokens: set[int] = set()  # that the samples teach
+        self._tokenizer = cache(get_tokenizer)
+        self._shapes = Shapes(
+            text_field, lambda: bool(self._tokenizer().chat_template), self.notes, reads_pairs
+        )
+        self._append_eos = append_eos
+        self._completion_only = completion_only_loss
+        self._assistant_only = assistant_only_loss
+        self._date = date or datetime.date.today()
+
+    def encode(self, row: Row) -> list[Encoded]:
+        """The row's one sample, or none if it says not to be trained on."""
+        with self._opened(row) as fields:
+            if is_unwanted(fields, self.notes, has_one_answer=True):
+                return []
+            if "input_ids" in fields:
+                return [self._encode_ids(fields)]
+            return self._labelled([self._sample_of(fields)])
+
+    def encode_pair(self, row: Row, *, may_be_silent: bool = False) -> list[Encoded]:
+        """The same for a prompt with its chosen answer, and with its rejected one."""
+        with self._opened(row) as fields:
+            if is_unwanted(fields, self.notes):
+                return []
+            if "prompt_ids" in fields:
+                prompt = read.integers(fields, "prompt_ids")
+                answers = [read.integers(fields, key) for key in ("chosen_ids", "rejected_ids")]
+                return [labelled(prompt + ids, start=len(prompt)) for ids in answers]
+            pair = exchanges.pair_of(fields)
+            if any(exchange.is_excluded() for exchange in pair.values()):
+                self.notes.count(_EXCLUDED_ANSWERS)
+                self.notes.was_mended = True
+                return []
+            for key, exchange in pair.items():
+                if not (may_be_silent and key == "generated"):
+                    self._require_answer(fields, exchange, repr(key))
+            return self._labelled([self._exchange(fields, each) for each in pair.values()])
+
+    def encode_prompt(self, row: Row) -> Ids:
+        """The ids up to where a model answers."""
+        with self._opened(row) as fields:
+            if "input_ids" in fields:
+                return plain_ids(fields)[0]
+            return self._prompt_ids(fields, exchanges.prompt_of(fields, self._shapes.text_field))
+
+    def encode_example(self, row: Row) -> Ids | None:
+        """The same for a row that must have an answer to learn from. None if it is unwanted."""
+        with self._opened(row) as fields:
+            if is_unwanted(fields, self.notes, has_one_answer="rejected" not in fields):
+                return None
+            example = exchanges.example_of(fields)
+            if example.is_excluded():
+                self.notes.count(_EXCLUDED_ANSWERS)
+                self.notes.was_mended = True
+                return None
+            self._require_answer(fields, example, "the answer")
+            self._exchange(fields, example)  # A fault must not wait until training.
+            return self._prompt_ids(fields, example.prompt)
+
+    def standardized(self, row: Fields) -> Fields:
+        """A row that has been encoded, in one of our own shapes."""
+        fields = Columns(row, self.columns.mapped)
+        self._shapes.standardize(fields)
+        return fields
+
+    @contextlib.contextmanager
+    def _opened(self, row: Row) -> Iterator[Columns]:
+        with self.columns.opened(row) as fields:
+            self._shapes.standardize(fields)
+            yield fields
+
+    @cached_property
+    def _chats(self) -> Chats:
+        return Chats(self._tokenizer(), self._date, self.notes)
+
+    def _sample_of(self, fields: Fields) -> Sample:
+        text_field = self._shapes.text_field
+        if "prompt" in fields and "completion" in fields:
+            return self._exchange(fields, exchanges.example_of(fields))
+        if "messages" in fields:
+            asked = self._assistant_only or ASSISTANT_ONLY in fields
+            messages = read_messages(fields, "messages")
+            return self._chats.sample(fields, [], messages, assistant_only=asked)
+        if text_field in fields:
+            return self._plain_sample("", read.string(fields, text_field))
+        raise LackingError(
+            f"{text_field!r} (or the key that --dataset_text_field names), 'prompt' with "
+            "'completion', 'messages', 'conversations', 'instruction' with 'output', "
+            "or 'input_ids'",
+        )
+
+    def _encode_ids(self, fields: Fields) -> Encoded:
+        if "labels" in fields:
+            return plain_ids(fields)
+        if self._assistant_only and not fields.keys() & {"assistant_masks", "loss_mask"}:
+            raise InputError("--assistant_only_loss needs 'labels' or 'assistant_masks' here.")
+        keys = ["assistant_masks", "loss_mask"]
+        if self._completion_only:
+            keys.append("completion_mask")
+        if "loss_mask" in fields:
+            self.notes.adopted("loss_mask", "as the tokens to train on")
+        ids, _ = plain_ids(fields)
+        if not (masks := [read.integers(fields, key) for key in keys if key in fields]):
+            return ids, ids
+        stretches = runs(map(all, zip(*masks, strict=True)))
+        return labelled(ids, [span for is_trained, span in stretches if is_trained])
+
+    def _exchange(self, fields: Fields, exchange: Exchange) -> Sample:
+        prompt, answer = exchange
+        if isinstance(prompt, str) or isinstance(answer, str):
+            sample = self._plain_sample(str(prompt), str(answer))
+            if self._completion_only:
+                sample.start = self._plain_start(str(prompt), sample.ids, "prompt" in fields)
+            return sample
+        asked = self._assistant_only or (self._shapes.reads_pairs and len(answer) > 1)
+        if not self._completion_only:
+            prompt, answer = [], [*prompt, *answer]
+        return self._chats.sample(fields, prompt, answer, assistant_only=asked)
+
+    def _require_answer(self, fields: Fields, exchange: Exchange, name: str) -> None:
+        if exchange.is_empty():
+            count = len(self._prompt_ids(fields, exchange.prompt))
+            raise InputError(
+                f"{name} is empty: it has 0 tokens after the prompt's {count:,}. "
+                "Fill it in, or remove the row."
+            )
+
+    def _prompt_ids(self, fields: Fields, prompt: Speech) -> Ids:
+        if isinstance(prompt, str):
+            return text_ids(self._tokenizer(), prompt, self.notes)
+        return self._chats.prompt_ids(fields, prompt)
+
+    def _plain_sample(self, prompt: str, text: str) -> Sample:
+        if self._assistant_only:
+            raise InputError("--assistant_only_loss needs messages, and this row is plain text.")
+        tokenizer = self._tokenizer()
+        eos = tokenizer.eos_token if self._append_eos else ""
+        if eos is None:
+            raise InputError("the tokenizer has no EOS to end the text. Name one with --eos_token.")
+        has_eos = text.rstrip().endswith(eos)
+        self.notes.was_mended |= has_eos and not text.endswith(eos)
+        whole = "".join([prompt, text, "" if has_eos else eos])
+        ids = text_ids(tokenizer, whole, self.notes, may_end=not eos)
+        return Sample(ids, stop_token=tokenizer.eos_token_id if eos else None)
+
+    def _plain_start(self, prompt: str, ids: Ids, is_explicit: bool) -> int:
+        prompt_ids = text_ids(self._tokenizer(), prompt, self.notes, may_end=False)
+        start = shared_length(prompt_ids, ids)
+        self.notes.count(_MERGED, is_explicit and start < len(prompt_ids))
+        self.notes.was_mended |= start < len(prompt_ids)
+        return start
+
+    def _labelled(self, samples: list[Sample]) -> list[Encoded]:
+        """The answers of a pair start at the same token, so that they follow one prompt."""
+        start = min(sample.start for sample in samples)
+        encoded = [labelled(sample.ids, sample.trained, start) for sample in samples]
+        for sample, (_, labels) in zip(samples, encoded, strict=True):
+            stop = sample.stop_token
+            if stop is not None and stop not in self.stop_tokens and stop in labels:
+                self.stop_tokens.add(stop)
+        return encoded
+
+
+def text_ids(tokenizer: Tokenizer, text: str, notes: Notes, *, may_end: bool = True) -> Ids:
+    """With the tokens that the tokenizer puts before and, if `may_end`, after a text.
+
+    A text that has them already gets no second ones.
+    """
+    before, after = added_tokens(tokenizer)
+    ids = tokenize(tokenizer, text)
+    has_start, has_end = ids[: len(before)] == before, ids[len(ids) - len(after) :] == after
+    notes.was_mended |= bool((before and has_start) or (after and (has_end or not may_end)))
+    if not has_start:
+        ids[:0] = before
+    if may_end and not has_end:
+        ids.extend(after)
+    return ids
+
+
+def plain_ids(fields: Fields) -> Encoded:
+    """A row's `input_ids`, with its `labels` or else themselves."""
+    ids = read.integers(fields, "input_ids")
+    if "attention_mask" in fields and 0 in read.integers(fields, "attention_mask"):
+        raise InputError("'attention_mask' has zeros. Tokenize the rows without padding.")
+    return ids, read.integers(fields, "labels") if "labels" in fields else ids

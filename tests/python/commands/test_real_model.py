@@ -1,0 +1,128 @@
+"""SmolLM2-135M-Instruct, from the hub, trains as under TRL and answers as in Transformers."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import statistics
+import subprocess
+from pathlib import Path
+
+import datasets
+import peft
+import pytest
+import torch
+import transformers
+import trl
+
+import longtune
+import ranks
+import reference
+import runs
+import tolerance
+
+pytestmark = pytest.mark.slow
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EXAMPLE = Path(__file__).parents[3] / "examples" / "chat.jsonl"
+SHARED_OPTIONS = {
+    "max_steps": 20,
+    "per_device_train_batch_size": 2,
+    "learning_rate": 1e-3,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "bf16": False,
+}
+
+
+def train_with_trl(model, output_dir):
+    trainer = trl.SFTTrainer(
+        model,
+        trl.SFTConfig(
+            output_dir=str(output_dir),
+            use_cpu=True,
+            activation_checkpointing=False,
+            train_sampling_strategy="sequential",
+            report_to="none",
+            disable_tqdm=True,
+            **SHARED_OPTIONS,
+        ),
+        train_dataset=datasets.Dataset.from_list(
+            [json.loads(line) for line in EXAMPLE.read_text("utf-8").splitlines()]
+        ),
+    )
+    trainer.train()
+    return [line["loss"] for line in trainer.state.log_history if "loss" in line]
+
+
+def test_twenty_steps_follow_trl(tmp_path, out):
+    torch.manual_seed(0)
+    model = peft.get_peft_model(
+        transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32),
+        peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, lora_dropout=0),
+    )
+    model.save_pretrained(tmp_path / "start")
+    losses = runs.sft(
+        model_name_or_path=MODEL,
+        adapter=tmp_path / "start",
+        dataset_name=EXAMPLE,
+        output_dir=out,
+        shuffle=False,
+        threads=None,
+        **SHARED_OPTIONS,
+    ).logged("loss")
+
+    assert losses == pytest.approx(train_with_trl(model, tmp_path / "trl"), abs=tolerance.TRL_LOSS)
+    assert statistics.mean(losses[-3:]) < 0.75 * statistics.mean(losses[:3])
+
+
+def test_the_readmes_first_commands_train_from_an_empty_cache_and_change_the_answer(tmp_path):
+    def run(words):
+        variables = os.environ | {"HF_HOME": str(tmp_path / "huggingface")}
+        how = {
+            "cwd": tmp_path,
+            "env": variables,
+            "text": True,
+            "input": "How do I delete a folder?",
+        }
+        return subprocess.check_output([*runs.PROGRAM, *words], **how)
+
+    shutil.copytree(EXAMPLE.parent, tmp_path / "examples")
+    readme = (runs.DOCS.parent / "README.md").read_text()
+    train, chat = map(shlex.split, re.findall(r"^    scripts/longtune (.*)", readme, re.MULTILINE))
+    run(train)
+    first, *_, last = runs.logged(tmp_path / "out", "loss")
+    assert last < 0.7 * first
+    assert "Command: `" in run(chat)
+    assert "Command: `" not in run(["chat", f"--model_name_or_path={MODEL}", "--max_new_tokens=40"])
+
+
+def test_greedy_answers_are_those_of_transformers_on_one_two_and_three_ranks(tmp_path):
+    rows = [{"messages": row["messages"][:1]} for row in runs.read_rows(EXAMPLE)[:3]]
+    rows.append({"messages": [{"role": "user", "content": "What is the capital of France?"}]})
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    prompts = [
+        tokenizer.apply_chat_template(row["messages"], add_generation_prompt=True)["input_ids"]
+        for row in rows
+    ]
+    expected = reference.answers(MODEL, prompts, max_new_tokens=20)
+    assert expected[-1][-1] == tokenizer.eos_token_id
+
+    def job(name, **options):
+        files = {"model_name_or_path": MODEL, "output_file": tmp_path / f"{name}.jsonl"}
+        return (
+            files
+            | {"dataset": [{"input_ids": ids} for ids in prompts], "max_new_tokens": 20}
+            | options
+        )
+
+    longtune.generate(**job("alone", batch_size=1))
+    ranks.run_all(2, tmp_path, [job("layers", command="generate", pipeline_parallel=2)])
+    ranks.run_all(3, tmp_path, [job("tensors", command="generate", tensor_parallel=3)])
+    for name in ("alone", "layers", "tensors"):
+        assert runs.completions(tmp_path / f"{name}.jsonl") == expected
+    longtune.generate(**job("texts", dataset=rows))
+    assert runs.completions(tmp_path / "texts.jsonl") == tokenizer.batch_decode(
+        expected, skip_special_tokens=True
+    )

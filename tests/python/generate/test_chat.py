@@ -1,0 +1,149 @@
+"""A chat, through a pipe and in a terminal."""
+
+import contextlib
+import io
+import os
+import pty
+import select
+import signal
+import sys
+
+import pytest
+import tokenizers
+import transformers
+
+import longtune
+import ranks
+import reference
+import runs
+import sums
+import tiny
+from longtune.output.conversation import Conversation
+from longtune.output.terminal import Terminal
+
+
+@pytest.fixture
+def chat(model, monkeypatch):
+    def run(*lines, **options):
+        monkeypatch.setattr(sys, "stdin", io.StringIO("".join(f"{line}\n" for line in lines)))
+        return longtune.chat(
+            **{"model_name_or_path": model, "max_new_tokens": 8, "threads": 1} | options
+        )
+
+    return run
+
+
+def test_each_answer_is_that_of_transformers_to_the_whole_history(chat, model):
+    result = chat("Hi", "", "Two \\", "lines", system_prompt="Be brief.")
+    messages = result["messages"]
+    assert [m["content"] for m in messages if m["role"] != "assistant"] == [
+        "Be brief.",
+        "Hi",
+        "Two \nlines",
+    ]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    for turn in (2, 4):
+        prompt = tokenizer.apply_chat_template(messages[:turn], add_generation_prompt=True)[
+            "input_ids"
+        ]
+        [answer] = reference.answers(model, [prompt], max_new_tokens=8)
+        assert messages[turn]["content"] == tokenizer.decode(answer, skip_special_tokens=True)
+
+    first, second = result["turns"]
+    assert (
+        second["computed_tokens"]
+        < second["prompt_tokens"] + second["new_tokens"] - first["prompt_tokens"]
+    )
+
+
+def test_reset_forgets_and_exit_leaves(chat):
+    assert chat("One", "/reset", "Two", "/exit", "Three")["messages"] == chat("Two")["messages"]
+
+
+def test_a_message_that_does_not_fit_is_turned_away_and_the_chat_goes_on(chat, capfd):
+    result = chat("x" * 100, "Hi", max_length=64)
+    assert "118 tokens, and the cache has room for 64" in capfd.readouterr().err
+    assert result["messages"] == chat("Hi")["messages"]
+
+
+def test_a_model_without_a_template_is_refused_before_its_weights_are_read(command, own_model):
+    (own_model / "chat_template.jinja").unlink()
+    (own_model / "model.safetensors").unlink()
+    command("chat", f"--model_name_or_path={own_model}").assert_refused("--chat_template_path")
+
+
+def test_only_whole_and_harmless_characters_are_shown(capfd):
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    core = tokenizers.Tokenizer(
+        tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, merges=[])
+    )
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core)
+    pieces = []
+    with contextlib.closing(Conversation(tokenizer, None, Terminal(), None)) as conversation:
+        for token in tokenizer("a\N{SNOWMAN}\t\x1b\N{ROCKET}")["input_ids"][:-1]:
+            conversation.show_token(token)
+            pieces.append(capfd.readouterr().out)
+        conversation.end_answer(ended=False)
+    assert pieces == ["a", "", "", "\N{SNOWMAN}", "\t", "\\x1b", "", "", ""]
+    assert capfd.readouterr().out == "\n"
+
+
+class InTerminal:
+    def __init__(self, words):
+        self.process, self._keyboard = pty.fork()
+        if self.process == 0:
+            os.execve(words[0], words, os.environ | {"TERM": "xterm"})
+        self._unread = b""
+
+    def type(self, keys):
+        os.write(self._keyboard, keys.encode())
+
+    def read_until(self, text):
+        def has_come():
+            while (
+                text.encode() not in self._unread and select.select([self._keyboard], [], [], 0)[0]
+            ):
+                self._unread += os.read(self._keyboard, 4096)
+            return text.encode() in self._unread
+
+        ranks.wait_until(has_come, 120)
+        before, _, self._unread = self._unread.partition(text.encode())
+        return before.decode()
+
+    def exit_code(self):
+        with contextlib.suppress(OSError):
+            while os.read(self._keyboard, 4096):
+                pass
+        return os.waitstatus_to_exitcode(os.waitpid(self.process, 0)[1])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("devices", [1, sums.slow(2)])
+def test_lines_are_edited_and_ctrl_c_stops_only_the_answer(own_model, devices):
+    with tiny.editing(own_model / "generation_config.json") as config:
+        config["eos_token_id"] = tiny.VOCABULARY  # It never comes.
+    words = runs.words(
+        model_name_or_path=own_model,
+        max_length=200_000,
+        pipeline_parallel=devices,
+        devices=devices,
+        temperature=1,
+    )
+    terminal = InTerminal([*runs.PROGRAM, "chat", *words])
+    try:
+        terminal.read_until(">>> ")
+        terminal.type("Tell me\r")
+        terminal.read_until("\n")
+        terminal.read_until("z")
+        terminal.type("\x03")
+        terminal.read_until(">>> ")
+        terminal.type("reset\x01/\r")  # Ctrl-A goes to the start of the line.
+        terminal.read_until("starts afresh")
+        terminal.read_until(">>> ")
+        terminal.type("\x04")
+        assert terminal.exit_code() == 0
+    finally:
+        if ranks.is_running(terminal.process):
+            os.kill(terminal.process, signal.SIGKILL)
