@@ -10,13 +10,13 @@
 #include <nlohmann/json.hpp>
 
 #include "core/text.h"
+#include "inputs/model_files.h"
+#include "inputs/resumer.h"
 #include "longtune/run.h"
+#include "options/command_line.h"
+#include "options/help.h"
+#include "options/options.h"
 #include "plan/machine.h"
-#include "run/command_line.h"
-#include "run/help.h"
-#include "run/model_files.h"
-#include "run/options.h"
-#include "run/resumer.h"
 
 namespace longtune {
 namespace {

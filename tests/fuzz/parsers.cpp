@@ -7,7 +7,7 @@
 
 #include "batch/dataset_builder.h"
 #include "core/checksum.h"
-#include "diagnose/causes.h"
+#include "explain/causes.h"
 #include "format/model_config.h"
 #include "plan/layout_choice.h"
 #include "train/checkpoint.h"

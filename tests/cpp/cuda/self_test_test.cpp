@@ -1,4 +1,4 @@
-#include "diagnose/self_test.h"
+#include "backend/trial/self_test.h"
 
 #include <fmt/format.h>
 
@@ -7,8 +7,8 @@
 
 #include "backend/cuda/device/arguments.h"
 #include "backend/torch/torch_backend.h"
+#include "backend/trial/self_test_cases.h"
 #include "cuda/on_stand_in.h"
-#include "diagnose/self_test_cases.h"
 #include "longtune/error.h"
 
 namespace longtune {

@@ -1,4 +1,4 @@
-#include "diagnose/host.h"
+#include "doctor/host.h"
 
 #include <gtest/gtest.h>
 

@@ -1,0 +1,79 @@
+#include <nlohmann/json.hpp>
+
+#include "commands/commands.h"
+#include "core/text.h"
+#include "inputs/answer_rules.h"
+#include "session/answerer.h"
+
+namespace longtune {
+namespace {
+
+// The conversation so far, once it leaves room for an answer. Empty when the user has left.
+std::vector<int32_t> next_fitting_prompt(Front& front, const ModelSource& source, int64_t room) {
+  for (;;) {
+    std::vector<int32_t> prompt = front.next_prompt(source.tokenizer_folder());
+    checked_sample({std::ssize(prompt), prompt.data(), prompt.data()}, "The conversation",
+                   source.model().config.vocabulary);
+    if (std::ssize(prompt) < room) return prompt;
+    front.warn(fmt::format(
+        "With that message the conversation has {}, and the cache has room for {} with the answer. "
+        "Write less, start afresh with /reset, or run again with a larger --max_length.",
+        counted(std::ssize(prompt), "token"), grouped(room)));
+  }
+}
+
+// Until it ends, or the user has had enough. Returns whether the model ended it.
+bool stream_answer(std::vector<int32_t>& answer, Batcher& batcher, Station& station) {
+  for (;;) {
+    const Batcher::Step step = batcher.step(station.front().stop_requested());
+    for (const Batcher::Token& token : step.tokens) {
+      answer.push_back(token.id);
+      if (station.team().leads() && !token.is_stop) station.front().take_token(token.id);
+      if (token.is_last) return token.is_stop;
+    }
+    if (!step.stopped) continue;
+    batcher.abandon_all();
+    return false;
+  }
+}
+
+}  // namespace
+
+Json chat(const Options& options, Front& front, Network& network) {
+  Station station{front, network};
+  const Team team = station.team();
+  ModelSource source{options, front};
+  if (team.leads()) front.end_token(source.tokenizer_folder());  // A faulty tokenizer shows now.
+  const int64_t room = *chosen_room(options, source);
+  const int64_t new_tokens = chosen_new_tokens(options, source).value_or(room);
+  Answerer answerer{station, options, source, answer_demand(options, source, nullptr)};
+  Batcher& batcher = answerer.batcher();
+
+  Json turns = Json::array();
+  for (;;) {
+    std::vector<int32_t> prompt;
+    if (team.leads()) prompt = next_fitting_prompt(front, source, room);
+    team.broadcast(prompt);
+    if (prompt.empty()) break;
+    const int64_t fed_before = batcher.fed_tokens();
+    const int64_t length = std::ssize(prompt);
+    ensure(batcher.admit(std::ssize(turns), prompt, std::min(length + new_tokens, room)),
+           "an idle cache has room");
+    std::vector<int32_t> answer;
+    const bool ended = stream_answer(answer, batcher, station);
+    if (team.leads()) front.take_answer(answer, ended);
+    if (team.leads() && !ended && length + std::ssize(answer) == room) {
+      front.warn(fmt::format(
+          "The answer was cut, since the cache is full at {}. Start afresh with /reset.",
+          counted(room, "token")));
+    }
+    turns.push_back({{"prompt_tokens", length},
+                     {"new_tokens", answer.size()},
+                     {"computed_tokens", batcher.fed_tokens() - fed_before}});
+  }
+  Json result = answerer.report();
+  result["turns"] = turns;
+  return result;
+}
+
+}  // namespace longtune

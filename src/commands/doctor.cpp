@@ -1,0 +1,226 @@
+#include <nlohmann/json.hpp>
+
+#include "commands/commands.h"
+#include "core/error.h"
+#include "core/text.h"
+#include "doctor/gpu_faults.h"
+#include "doctor/link_test.h"
+#include "plan/machine.h"
+#include "session/backends.h"
+#include "session/ranks.h"
+
+namespace longtune {
+namespace {
+
+constexpr int doctor_format = 1;
+
+Json links_between_ranks(const Options& options, Front& front, Network& network) {
+  const LinkSpeeds speeds = test_links(*open_untested(options, front), network);
+  return {{"ranks", network.rank().count},
+          {"ring_bytes_a_second", speeds.ring},
+          {"all_reduce_bytes_a_second", speeds.all_reduce}};
+}
+
+class Doctor {
+ public:
+  Doctor(const Options& options, const Checkup& checkup, Front& front)
+      : options_(options), checkup_(checkup), front_(front), problems_(checkup.problems) {}
+
+  // Empty on all ranks but the first. Ranks that this process starts give their first one's.
+  Json examine() {
+    const bool tries_links = options_.flag("self_test") &&
+                             (options_.given("devices") || front_.rank().count > 1) &&
+                             options_.integer("devices") > 1 && !any_blocks(problems_);
+    if (tries_links) {
+      try {
+        if (front_.rank().count == 1) return launch();
+        try_links();
+      } catch (const Error& error) {
+        if (front_.rank().count > 1 || error.failure() == Failure::input ||
+            error.failure() == Failure::stopped)
+          throw;
+        problems_.push_back(link_problem(error.what()));
+      }
+    }
+    if (front_.rank().index > 0) return Json::object();
+    describe_gpus();
+    if (!any_blocks(problems_)) try_device();
+    describe_host();
+    return conclude();
+  }
+
+ private:
+  bool on_gpus() const { return options_.text("device") == "cuda"; }
+
+  Json launch() const {
+    Json given;
+    for (const Option* option : options_of(options_.call()))
+      given[std::string{option->name}] = options_.at(option->name);
+    return Json::parse(front_.launch("doctor", json_text(given), options_.integer("devices")));
+  }
+
+  void try_links() {
+    checkup_.set_variables();
+    const double seconds = options_.number("time_limit");
+    const Error hang{
+        Failure::machine,
+        fmt::format("A ring exchange and an all-reduce between {} ranks did not finish in {}.",
+                    options_.integer("devices"), duration_text(seconds))};
+    const Json& links = report_["links"] =
+        run_on_this_rank(links_between_ranks, options_, front_, TimeLimit{seconds, hang});
+    const auto speed = [&](const char* key) { return size_text(links[key].get<int64_t>()); };
+    front_.say(
+        fmt::format("Between {} ranks, the ring carries {} a second, and the all-reduce {}. All "
+                    "values were right.",
+                    options_.integer("devices"), speed("ring_bytes_a_second"),
+                    speed("all_reduce_bytes_a_second")));
+  }
+
+  Problem link_problem(const std::string& message) const {
+    if (!on_gpus())
+      return {"link", message, "Look for a stopped process or a firewall, or raise --time_limit."};
+    if (checkup_.choice.lacks_peer_to_peer || std::getenv("NCCL_P2P_DISABLE") != nullptr)
+      return {"link", message, "export NCCL_DEBUG=INFO  # and try again, to see where NCCL stops"};
+    return {"nccl_p2p", message,
+            "export NCCL_P2P_DISABLE=1  # If that helps, turn off PCIe's ACS or the IOMMU, which "
+            "block peer-to-peer."};
+  }
+
+  void describe_gpus() {
+    const Survey& survey = checkup_.survey;
+    if (!survey.release.empty()) {
+      report_["driver"] = survey.release;
+      front_.say(fmt::format("NVIDIA driver {}.", survey.release));
+    }
+    for (const Gpu& gpu : survey.gpus) {
+      if (!gpu.uuid.empty() || !gpu.failure.empty()) describe(gpu);
+    }
+  }
+
+  void describe(const Gpu& gpu) {
+    const std::vector<Gpu>& visible = checkup_.visibility.gpus;
+    const int64_t ordinal = std::ranges::find(visible, gpu.uuid, &Gpu::uuid) - visible.begin();
+    const bool is_visible = ordinal < std::ssize(visible);
+    const bool is_taken = std::ranges::count(checkup_.choice.ordinals, ordinal) > 0;
+    Json processes = Json::array();
+    for (const Gpu::Holder& holder : gpu.holders)
+      processes.push_back({{"id", holder.process}, {"name", holder.name}, {"bytes", holder.bytes}});
+    report_["devices"].push_back({{"kind", "cuda"},
+                                  {"name", gpu.name},
+                                  {"index", gpu.index},
+                                  {"uuid", gpu.uuid},
+                                  {"ordinal", is_visible ? Json(ordinal) : Json{}},
+                                  {"taken", is_taken},
+                                  {"total_bytes", gpu.total_bytes},
+                                  {"free_bytes", gpu.free_bytes},
+                                  {"capacity_bytes", is_taken ? gpu.free_bytes : 0},
+                                  {"processes", processes}});
+    const std::string holders = holders_text(gpu);
+    front_.say(fmt::format(
+        "{}: {}; {}{}.{}{}", gpu.label(),
+        gpu.total_bytes > 0
+            ? fmt::format("{} of {} free", size_text(gpu.free_bytes), size_text(gpu.total_bytes))
+            : "memory unknown",
+        is_visible ? fmt::format("cuda:{}", ordinal) : "not shown by CUDA",
+        is_visible && !is_taken ? ", not taken" : "", holders.empty() ? "" : " ", holders));
+  }
+
+  // Opening a GPU takes seconds and memory, so that is left out where NVML has described it.
+  void try_device() {
+    const bool is_described = on_gpus() && !report_["devices"].empty();
+    try {
+      std::unique_ptr<Backend> backend;
+      if (options_.flag("self_test")) backend = test_kernels();
+      if (is_described) return;
+      if (!backend) backend = open_backend(options_, front_);
+      const Hardware hardware = this_hardware(options_, *backend);
+      report_["devices"].push_back({{"kind", options_.text("device")},
+                                    {"name", hardware.name},
+                                    {"capacity_bytes", hardware.device_bytes}});
+      front_.say(
+          fmt::format("{}: {} may be used.", hardware.name, size_text(hardware.device_bytes)));
+    } catch (const Error& error) {
+      if (error.failure() != Failure::machine) throw;
+      const std::string message = error.what();  // It ends with what to do.
+      const size_t end = message.rfind(". ");
+      problems_.push_back(end == std::string::npos ? Problem{"device", message, "nvidia-smi"}
+                                                   : Problem{"device", message.substr(0, end + 1),
+                                                             message.substr(end + 2)});
+    }
+  }
+
+  std::unique_ptr<Backend> test_kernels() {
+    auto [backend, findings] = open_and_test(options_, front_);
+    for (const Finding& finding : findings) {
+      problems_.push_back(
+          {"fused_kernel",
+           fmt::format("The fused kernel {} failed: {}.", finding.kernel, finding.fault),
+           "None is needed: its plain form passed and is used, which is slower.", false});
+    }
+    if (findings.empty() && options_.text("backend") == "auto" &&
+        backend->traits().plain_row_kernels) {
+      problems_.push_back({"nvrtc",
+                           "The fused kernels could not be compiled. The plain ones passed.",
+                           "Install PyTorch again, which brings NVRTC.", false});
+    } else if (findings.empty()) {
+      front_.say("The self-test passed.");
+    }
+    return std::move(backend);
+  }
+
+  void describe_host() {
+    constexpr int64_t least_disk_bytes = 64 << 20;
+    const HostRoom& host = checkup_.host;
+    Json& json = report_["host"] = {{"free_bytes", host.free_bytes},
+                                    {"limit_bytes", or_null(host.limit_bytes)},
+                                    {"shared_memory_bytes", host.shared_memory_bytes},
+                                    {"lockable_bytes", or_null(host.lockable_bytes)}};
+    front_.say(fmt::format(
+        "Host: {} free{}; {} in /dev/shm; {} may be locked.", size_text(host.free_bytes),
+        host.limit_bytes ? " of its container's " + size_text(*host.limit_bytes) : "",
+        size_text(host.shared_memory_bytes),
+        host.lockable_bytes ? size_text(*host.lockable_bytes) : "all"));
+    for (const std::string option : {"output_dir", "offload_dir"}) {
+      if (!options_.has(option)) continue;
+      const Path folder = options_.text(option);
+      json[option + "_bytes"] = free_disk_bytes(folder);
+      front_.say(fmt::format("Disk: {} free for --{} {}.", size_text(free_disk_bytes(folder)),
+                             option, folder.string()));
+      if (const auto problem = disk_problem(folder, least_disk_bytes, "even a small run takes",
+                                            "give another --" + option))
+        problems_.push_back(*problem);
+    }
+  }
+
+  // What blocks is the command's error message.
+  Json conclude() {
+    report_["ok"] = !any_blocks(problems_);
+    for (const Problem& problem : problems_) {
+      report_["problems"].push_back({{"cause", problem.cause},
+                                     {"message", problem.message},
+                                     {"fix", problem.fix},
+                                     {"blocks", problem.blocks}});
+      if (!problem.blocks) front_.say(problem.text());
+    }
+    if (any_blocks(problems_)) report_["error"] = blocking_text(problems_);
+    if (!any_blocks(problems_)) front_.say("This machine can train.");
+    return report_;
+  }
+
+  const Options& options_;
+  const Checkup& checkup_;
+  Front& front_;
+  Problems problems_;
+  Json report_{{"format", doctor_format},
+               {"ok", true},
+               {"devices", Json::array()},
+               {"problems", Json::array()}};
+};
+
+}  // namespace
+
+Json doctor(const Options& options, const Checkup& checkup, Front& front) {
+  return Doctor{options, checkup, front}.examine();
+}
+
+}  // namespace longtune

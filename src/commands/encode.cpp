@@ -1,0 +1,89 @@
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "commands/commands.h"
+#include "core/random.h"
+#include "core/text.h"
+#include "format/vector_file.h"
+#include "outputs/meter.h"
+#include "plan/report.h"
+#include "session/planning.h"
+#include "session/station.h"
+
+namespace longtune {
+namespace {
+
+// Of all that the vectors depend on.
+uint64_t key_of(const Dataset& texts, const ModelSource& source, const PlannedModel& files,
+                const Options& options) {
+  uint64_t key = derive(texts.fingerprint(), files.weights.fingerprint());
+  if (files.adapter) key = derive(derive(key, files.adapter->fingerprint()), source.method());
+  return derive(key,
+                json_text(source.config()) + source.encoding()->text() + options.text("dtype"));
+}
+
+// Only the leader has the file.
+void encode_all(const Dataset& texts, int64_t batch_size, Trainer& model,
+                const std::optional<VectorFile>& file, Front& front) {
+  const Team team = model.team();
+  int64_t done = team.share(file ? file->rows_written() : 0).front() / batch_size * batch_size;
+  if (done > 0) front.say(fmt::format("An earlier run had encoded {}.", counted(done, "row")));
+  model.let_stop([&] {
+    if (!team.any(front.stop_requested())) return;
+    fail(Failure::stopped, "Stopped, with {} of {} kept. To go on, run the same command again.",
+         grouped(done), counted(texts.units(), "vector"));
+  });
+  Order order{{{0, texts.units()}}, batch_size, std::nullopt};
+  Meter meter{front, "Encoded", done, texts.units()};
+  for (int64_t tokens = 0; done < texts.units();) {
+    const std::vector<Sample> samples = texts.samples_of(order.units_of(done / batch_size + 1));
+    model.evaluate(samples, [&](auto /*gradients*/, std::span<const double> vectors) {
+      if (!std::ranges::all_of(vectors, [](double value) { return std::isfinite(value); }))
+        fail(Failure::run, "The model's vectors are not finite. Check its weights.");
+      if (file) file->write(done, vectors);
+      return 0.0;
+    });
+    done += std::ssize(samples);
+    tokens += all_tokens(samples);
+    meter.show(done, tokens);
+  }
+  model.let_stop({});
+}
+
+}  // namespace
+
+Json encode(const Options& options, Front& front, Network& network) {
+  if (!options.has("output_file")) refuse("Name a file for the vectors with --output_file.");
+  Station station{front, network};
+  const Team team = station.team();
+  const Path path = options.text("output_file");
+  if (team.leads()) VectorFile::check_place(path);
+  ModelSource source{options, front};
+  const std::optional<RunData> data = read_data(options, source, front, team);
+  if (!data) refuse("Name the texts with --dataset_name.");
+  const Dataset& texts = data->training;
+  const int64_t batch_size = chosen_batch_size(options);
+  const int64_t width = source.model().config.hidden;
+
+  const Planning planning{options, source, step_demand(options, &*data, batch_size),
+                          station.hardware(options)};
+  const PlannedModel planned_model = plan_and_open(planning, source, front);
+  std::optional<VectorFile> file;
+  if (team.leads()) {
+    create_directories(absolute(path).parent_path());
+    file.emplace(path, texts.units(), width, key_of(texts, source, planned_model, options));
+  }
+  const std::unique_ptr<Device> device = station.take_memory(options, planned_model.plan);
+  Trainer model{*device, planning.job(), planned_model.plan.chosen.layout};
+  planned_model.load(*device, model.decoder());
+  encode_all(texts, batch_size, model, file, front);
+  if (file) file->finish();
+  front.say(fmt::format("Saved {} of {} values in {}.", counted(texts.units(), "vector"),
+                        grouped(width), path.string()));
+  return {{"output_file", path.string()},
+          {"rows", texts.units()},
+          {"plan", plan_json(planned_model.plan, source.model())},
+          {"measured", station.measured(*device)}};
+}
+
+}  // namespace longtune

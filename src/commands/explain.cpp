@@ -1,0 +1,136 @@
+#include <cerrno>
+#include <cstdio>
+#include <nlohmann/json.hpp>
+
+#include "commands/commands.h"
+#include "commands/explain_plan.h"
+#include "core/error.h"
+#include "core/text.h"
+#include "explain/causes.h"
+#include "plan/cards.h"
+#include "plan/hardware.h"
+
+namespace longtune::logs {
+namespace {
+
+constexpr int explain_format = 1;
+
+// A pipe will do as well as a file.
+Log log_at(const std::string& path) {
+  const bool is_piped = path == "-";
+  const std::unique_ptr<FILE, int (*)(FILE*)> opened{
+      is_piped ? nullptr : std::fopen(path.c_str(), "rbe"), std::fclose};
+  FILE* file = is_piped ? stdin : opened.get();
+  const auto refuse_log = [&] {
+    refuse("Cannot read the log {}: {}.", path, std::generic_category().message(errno));
+  };
+  if (file == nullptr) refuse_log();
+  std::clearerr(file);
+  return read_log([&](std::span<char> chunk) -> size_t {
+    if (std::ferror(file) != 0 || std::feof(file) != 0) return 0;
+    const size_t count = std::fread(chunk.data(), 1, chunk.size(), file);
+    if (std::ferror(file) != 0 && errno != EINTR)
+      refuse_log();  // A signal is the front's to handle.
+    return count;
+  });
+}
+
+void apply_options(Settings& settings, const Options& options) {
+  if (options.has("model_name_or_path")) settings.model = options.text("model_name_or_path");
+  if (options.has("per_device_train_batch_size"))
+    settings.batch = options.integer("per_device_train_batch_size");
+  if (options.has("max_length")) settings.length = options.integer("max_length");
+  if (options.has("use_peft")) settings.lora = options.flag("use_peft");
+  std::optional<int64_t> devices = options.optional_integer("devices");
+  if (const std::string cards = options.text("hardware"); !cards.empty()) {
+    const int64_t count = named_hardware(cards).crew.devices;
+    if (!devices && (count > 1 || squeezed(cards).starts_with("1x"))) devices = count;
+  }
+  if (devices) settings.devices = devices;
+  settings.devices_are_a_minimum = settings.devices_are_a_minimum && !devices;
+}
+
+std::string job_line(const Settings& settings, const std::optional<FoundModel>& model) {
+  std::vector<std::string> parts;
+  if (!settings.model.empty()) parts.push_back(shell_word(settings.model));
+  if (model && !model->taken_for.empty() && model->taken_for != settings.model)
+    parts.back() += fmt::format(" (with the shape of {})", model->taken_for);
+  if (settings.batch) parts.push_back(fmt::format("batch {}", *settings.batch));
+  if (settings.length) parts.push_back("up to " + counted(*settings.length, "token"));
+  if (settings.lora) parts.emplace_back("LoRA");
+  parts.push_back((settings.devices_are_a_minimum ? "at least " : "") +
+                  counted(*settings.devices, "device"));
+  return fmt::format("{}", fmt::join(parts, ", "));
+}
+
+std::string diagnosis_text(const Diagnosis& diagnosis) {
+  const auto reading = [](std::string_view heading, const Explanation& one) {
+    const bool is_unknown = one.reading.strength == strength::none;
+    return fmt::format("{}: {}{}: {}.\n  {}\n", heading, one.cause,
+                       is_unknown ? "" : fmt::format(" ({})", one.confidence()), one.summary,
+                       fmt::join(one.reading.evidence, "\n  "));
+  };
+  std::string text = reading("Cause", diagnosis.first);
+  if (diagnosis.second) text += reading("Second reading", *diagnosis.second);
+  if (diagnosis.first.reading.strength == strength::none)
+    return text + fmt::format("Next:\n  {}", diagnosis.first.fix.front());
+  return text + fmt::format("Would more GPUs help?\n  {}\nFix in your trainer:\n  {}",
+                            diagnosis.first.more_gpus, fmt::join(diagnosis.first.fix, "\n  "));
+}
+
+Json explanation_json(const Explanation& one) {
+  return {{"cause", one.cause},
+          {"evidence", fmt::format("{}", fmt::join(one.reading.evidence, " "))},
+          {"fix", fmt::format("{}", fmt::join(one.fix, " "))},
+          {"summary", one.summary},
+          {"confidence", one.confidence()},
+          {"more_gpus", one.more_gpus}};
+}
+
+Json job_json(const Settings& settings) {
+  return {{"model_name_or_path", settings.model.empty() ? Json{} : Json(settings.model)},
+          {"per_device_train_batch_size", or_null(settings.batch)},
+          {"max_length", or_null(settings.length)},
+          {"devices", or_null(settings.devices)},
+          {"use_peft", settings.lora}};
+}
+
+Json explain_log(const Options& options, Front& front) {
+  if (!options.has("log")) refuse("Name the log: longtune explain LOG, or - for standard input.");
+  Log log = log_at(options.text("log"));
+  apply_options(log.settings, options);
+  const Settings& settings = log.settings;
+  const std::optional<FoundModel> model = options.has("model_name_or_path")
+                                              ? model_from_option(settings.model, front)
+                                              : model_from_log(settings.model);
+  const Diagnosis diagnosis = diagnose(log, model ? std::optional{model->shape} : std::nullopt);
+
+  Json report{{"format", explain_format}};
+  report.update(explanation_json(diagnosis.first));
+  report["second_reading"] = diagnosis.second ? explanation_json(*diagnosis.second) : Json{};
+  report["job"] = job_json(settings);
+  report["plan"] = report["no_plan"] = nullptr;
+  std::string outlook;
+  try {
+    report["plan"] = plan_for(options, settings, diagnosis, model, front);
+    outlook = plan_lines(report["plan"]);
+  } catch (const Error& error) {
+    if (error.failure() != Failure::input) throw;
+    report["no_plan"] = error.what();
+    outlook = fmt::format("  No plan. {}", error.what());
+  }
+  front.say(diagnosis_text(diagnosis));
+  if (!log.events.empty())
+    front.say(fmt::format("The job, as read:\n  {}\nWith longtune:\n{}", job_line(settings, model),
+                          outlook));
+  return report;
+}
+
+}  // namespace
+}  // namespace longtune::logs
+
+namespace longtune {
+
+Json explain(const Options& options, Front& front) { return logs::explain_log(options, front); }
+
+}  // namespace longtune

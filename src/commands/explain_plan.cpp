@@ -1,0 +1,107 @@
+#include "commands/explain_plan.h"
+
+#include "core/error.h"
+#include "core/text.h"
+#include "options/command_text.h"
+#include "plan/cards.h"
+#include "session/planning.h"
+
+namespace longtune::logs {
+namespace {
+
+// The search alone: choosing the fastest layout can take seconds, and is left to `plan`.
+Search search_for(const Options& job, const ModelSource& source, const Hardware& hardware) {
+  const Options settled = job.with({{"dtype", "bfloat16"}, {"threads", 1}});
+  const Demand demand = step_demand(settled, nullptr, chosen_batch_size(settled));
+  return Search{Planning{settled, source, demand, hardware}.request()};
+}
+
+Json plan_on(const Hardware& hardware, const Options& job, const Json& config, Front& front) {
+  const ModelSource source{job, front, config};
+  const Search search = search_for(job, source, hardware);
+  const bool fits = search.any_fits();
+  Json plan{{"fits", fits},
+            {"card", hardware.name},
+            {"capacity_bytes", hardware.device_bytes},
+            {"host_bytes", hardware.host_bytes},
+            {"devices", hardware.crew.devices},
+            {"length", job.integer("max_length")},
+            {"use_peft", job.flag("use_peft")},
+            {"longest_length", search.longest_length()},
+            {"fits_with", nullptr},
+            {"command", fits ? command_to_run(job, hardware.crew, true) : command_to_plan(job)}};
+  if (fits) return plan;
+  const std::array<std::pair<const char*, Json>, 2> changes{
+      {{"--offload disk", {{"offload", "disk"}}}, {"--use_peft", {{"use_peft", true}}}}};
+  for (const auto& [words, change] : changes) {
+    const Options changed = job.with(change);
+    const ModelSource changed_source{changed, front, config};
+    if (!search_for(changed, changed_source, hardware).any_fits()) continue;
+    plan["fits_with"] = words;
+    plan["command"] = command_to_run(changed, hardware.crew, true);
+    break;
+  }
+  return plan;
+}
+
+Hardware hardware_of(const Options& options, const MemoryMessage& memory, int64_t devices) {
+  const auto capacity = static_cast<int64_t>(memory.capacity.value_or(0));
+  std::string name = options.text("hardware");
+  if (name.empty()) {
+    if (capacity == 0) refuse("The log does not show the card. Name it with --hardware.");
+    const CardModel* card = card_holding(capacity);
+    if (card == nullptr) {
+      refuse("None of the cards that longtune knows has {}. Name one with --hardware.",
+             size_text(capacity));
+    }
+    name = card->name;
+  }
+  Hardware hardware = named_hardware(name);
+  if (hardware.crew.devices != devices)
+    hardware = hardware.with(
+        {devices, devices % usual_devices_a_host == 0 ? usual_devices_a_host : devices});
+  if (!options.has("hardware")) hardware.device_bytes = capacity;
+  return hardware;
+}
+
+}  // namespace
+
+Json plan_for(const Options& options, const Settings& settings, const Diagnosis& diagnosis,
+              const std::optional<FoundModel>& model, Front& front) {
+  constexpr int64_t usual_length = 2048;
+  if (!model) refuse("The model's shape is not known. Give --model_name_or_path.");
+  const Hardware hardware = hardware_of(options, diagnosis.memory, *settings.devices);
+  // A ? stands for letters that were not kept.
+  const bool is_nameless = model->is_a_lone_config || contains(settings.model, "?");
+  const std::optional<int64_t> length =
+      settings.length ? settings.length : diagnosis.first.reading.length;
+  Json job{{"model_name_or_path", is_nameless ? "MODEL" : settings.model},
+           {"max_length", std::max<int64_t>(length.value_or(usual_length), 2)},
+           {"per_device_train_batch_size", settings.batch.value_or(1)},
+           {"devices", *settings.devices},
+           {"hardware", hardware.option_text()}};
+  if (settings.lora) job["use_peft"] = true;
+  Json plan = plan_on(hardware, Options{{Command::sft, true}, job}, model->config, front);
+  plan["length_is_assumed"] = !length;
+  return plan;
+}
+
+std::string plan_lines(const Json& plan) {
+  const auto number = [&](const char* key) { return plan.at(key).get<int64_t>(); };
+  std::string text = fmt::format(
+      "  {} at {}{} {} on {} like the {} ({}), with an assumed {} on the host.",
+      plan.at("use_peft") == true ? "LoRA" : "A full fine-tune",
+      plan.at("length_is_assumed") == true ? "an assumed " : "", counted(number("length"), "token"),
+      plan.at("fits") == true ? "fits" : "does not fit", counted(number("devices"), "card"),
+      plan.at("card").get<std::string>(), size_text(number("capacity_bytes")),
+      size_text(number("host_bytes")));
+  if (number("longest_length") > 0)
+    text += fmt::format("\n  The longest sample that fits has {}.",
+                        counted(number("longest_length"), "token"));
+  if (!plan.at("fits_with").is_null())
+    text += fmt::format("\n  It fits with {}.", plan.at("fits_with").get<std::string>());
+
+  return text + "\n    " + plan.at("command").get<std::string>();
+}
+
+}  // namespace longtune::logs

@@ -1,0 +1,37 @@
+#include <nlohmann/json.hpp>
+
+#include "commands/commands.h"
+#include "core/error.h"
+#include "inputs/model_source.h"
+#include "outputs/output_folder.h"
+
+namespace longtune {
+
+Json merge(const Options& options, Front& front) {
+  if (!options.has("adapter") && !adapter_named_as_model(options, front))
+    refuse("Name the adapter to merge with --adapter.");
+  ModelSource source{options, front};
+  OutputFolder output{options, source.folders(), Team{no_network()}};
+  StoredModel model = source.open_model();
+  model.merged.push_back({*source.model().lora, *source.open_adapter()});
+  const DType dtype = chosen_dtype(options);
+
+  std::vector<StoredTensor> entries;
+  source.model().each_weight([&](const WeightTable& table, int64_t stage, const Weight& weight) {
+    if (weight.origin != Origin::model) return;
+    entries.push_back({table.stored_name(stage, weight), dtype, weight.shape});
+  });
+  output.claim(0);
+  output.save_result(front, [&](const Path& folder) {
+    const StoredTensors merged =
+        create_model_file(draft_of(folder / model_file), source.model().config, entries);
+    for (const auto& [name, tensor] : merged.all()) model.at(name, tensor.shape).copy_to(tensor);
+    publish(folder / model_file);
+    source.describe_model(folder, dtype);
+  });
+  output.release();
+  front.say(fmt::format("Saved the merged model in {}.", output.path().string()));
+  return {{"output_dir", output.path().string()}};
+}
+
+}  // namespace longtune

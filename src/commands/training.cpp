@@ -1,0 +1,257 @@
+#include "commands/training.h"
+
+#include <nlohmann/json.hpp>
+
+#include "commands/commands.h"
+#include "core/error.h"
+#include "core/random.h"
+#include "core/text.h"
+#include "doctor/host.h"
+#include "inputs/encoding.h"
+#include "inputs/model_identity.h"
+#include "inputs/resumer.h"
+#include "inputs/run_identity.h"
+#include "inputs/training_options.h"
+#include "model/weight_check.h"
+#include "plan/report.h"
+#include "session/planning.h"
+#include "session/training_loop.h"
+#include "train/reference.h"
+#include "train/weight_files.h"
+
+namespace longtune {
+namespace {
+
+constexpr int run_format = 1;
+
+// Where the run stands, with the front made ready to tokenize the data as it was at first.
+RunState state_to_go_on_from(const OutputFolder& output, Resumer& resumer) {
+  RunState state;
+  if (output.checkpoint_to_resume()) {
+    state = read_run_state(*output.checkpoint_to_resume());
+  } else if (output.resumes_here() && exists(output.path() / reference_date_file)) {
+    state.template_date = read_text(output.path() / reference_date_file);
+  }
+  if (!state.template_date.empty()) resumer.set_template_date(state.template_date);
+  state.template_date = resumer.template_date();
+  resumer.bypass_token_cache(state.token_rules != todays_token_rules);
+  return state;
+}
+
+void settle_batch_size(RunState& state, const Options& options, Front& front) {
+  const int64_t chosen = chosen_batch_size(options);
+  if (state.batch_size == 0) state.batch_size = chosen;
+  if (state.batch_size != chosen) {
+    front.say(fmt::format("The batch size stays {}, as it was.", grouped(state.batch_size)));
+  }
+}
+
+// Fewer rows make shorter epochs, which a checkpoint may have passed already.
+Options ending_no_earlier(const Options& options, const RunState& state, const Dataset& data,
+                          std::string& note) {
+  const Order order = chosen_order(options, data, state.batch_size);
+  const int64_t steps = chosen_schedule(options, order).steps;
+  if (options.integer("max_steps") > 0 || steps >= state.step) return options;
+  note += fmt::format(" The epochs now end at step {}, so the run ends at the checkpoint.", steps);
+  return options.with({{"max_steps", state.step}});
+}
+
+// A resumed run keeps its layout, and so its bits, if it can.
+Plan plan_to_run(const Planning& planning, const Options& options, const RunState& state) {
+  const bool has_layout = !state.layout.empty() && !options.has("layout");
+  if (has_layout) {
+    if (std::optional<Plan> same = planning.plan_with(state.layout)) return *same;
+  }
+  Plan plan = planning.fitting_plan();
+  if (has_layout) plan.advice.emplace_back("The checkpoint's layout no longer fits; this is new.");
+  return plan;
+}
+
+void check_room_to_save(const Options& options, const Architecture& model, const Plan& plan,
+                        const OutputFolder& output, int64_t checkpoints) {
+  constexpr int64_t other_files = 1 << 20;
+  const int64_t values = model.trained_parameters();
+  const int64_t checkpoint =
+      other_files + values * size_of(DType::float32) * (1 + moments_kept_by(chosen_rule(options)));
+  const int64_t result =
+      other_files + values * size_of(model.lora ? DType::float32 : chosen_dtype(options));
+  const int64_t offloaded = options.has("offload_dir") ? 0 : plan.chosen.needs.disk.needed;
+  const std::string what = fmt::format("with {} of {} the run takes a further",
+                                       counted(checkpoints, "checkpoint"), size_text(checkpoint));
+  const auto problem = disk_problem(
+      output.path(), result + offloaded + checkpoints * checkpoint - output.bytes_to_be_freed(),
+      what,
+      checkpoints > 2 ? "give --save_total_limit 1 --save_minutes 0" : "give another --output_dir");
+  if (problem) fail(Failure::machine, "{}", problem->text());
+}
+
+// Each host reads the model and the checkpoint by itself.
+void check_same_start(const Team& team, const RunState& state) {
+  const uint64_t own = derive(state.step, json_text(Json(state.identity)) + state.layout);
+  if (team.share(own).front() == own) return;
+  refuse("Rank {} has another model or checkpoint than rank 0. Give all hosts the same files.",
+         team.rank().index);
+}
+
+// The files that the weights and moments start from, opened and checked before memory is taken.
+struct StartingPoint {
+  std::optional<StoredModel> model;
+  std::optional<StoredTensors> adapter;
+  std::optional<StoredTensors> moments;
+
+  StartingPoint(ModelSource& source, const std::optional<Path>& checkpoint) {
+    const Architecture& architecture = source.model();
+    if (!checkpoint || architecture.lora) model = source.open_model();
+    if (!checkpoint) {
+      adapter = source.open_adapter();
+      return;
+    }
+    if (architecture.lora) {
+      check_adapter(architecture,
+                    adapter.emplace(StoredTensors::of_file(*checkpoint / adapter_file)));
+    } else {
+      model = {StoredTensors::of_model(*checkpoint)};
+      check_model(architecture, model->tensors);
+    }
+    moments = StoredTensors::of_file(*checkpoint / moments_file);
+  }
+
+  void load(Trainer& trainer, uint64_t seed) const {
+    load_model(trainer.device(), trainer.decoder(), *model);
+    adapter ? load_adapter(trainer.device(), trainer.decoder(), *adapter)
+            : start_adapter(trainer, seed);
+    if (moments) return load_moments(trainer, *moments);
+    for (Optimizer& optimizer : trainer.optimizers()) optimizer.clear_moments();
+  }
+};
+
+// The reference model, for a checkpoint of the first release with this `identity`. Only its
+// reference file knows which adapter the run started from.
+StartingPoint first_start(ModelSource& source, const Path& checkpoint,
+                          const RunIdentity& identity) {
+  constexpr std::string_view need =
+      "The checkpoint's pairs are tokenized differently today, so the model that the run started "
+      "from must score them again.";
+  std::optional<StartingPoint> start;
+  try {
+    start.emplace(source, std::nullopt);
+  } catch (const Error& error) {
+    fail(error.failure(), "{} {}", need, error.what());
+  }
+  const std::optional<Reference> stored = read_reference(checkpoint / reference_file);
+  if (!stored || stored->start != first_release_start_key(identity, *start->model, start->adapter))
+    refuse("{} Give the same model and --adapter as at first.", need);
+  return *start;
+}
+
+// The run does not have its folder yet, so a stop saves nothing.
+std::vector<double> scored_again(const StartingPoint& reference, const RunParts& parts,
+                                 int64_t batch_size) {
+  reference.load(parts.trainer, parts.options.integer("seed"));
+  parts.trainer.let_stop([&] {
+    if (!parts.trainer.team().any(parts.front.stop_requested())) return;
+    fail(Failure::stopped, "Stopped while the pairs were scored again. The checkpoint is kept.");
+  });
+  return reference_surprisals(parts, batch_size);
+}
+
+// Writes run.json, which marks the run as finished, and returns the command's result.
+Json finish(const RunParts& parts, const Plan& plan, const Json& measured) {
+  const Path& folder = parts.output.path();
+  const Architecture& model = parts.source.model();
+  Json result{{"format", run_format}, {"plan", plan_json(plan, model)}, {"measured", measured}};
+  parts.trainer.team().lead([&] {
+    write_json(folder / run_file, result);
+    if (parts.options.call().is_among(preferring)) remove(folder / reference_file);
+    remove(folder / reference_date_file);
+    parts.output.release();
+  });
+  parts.front.say(
+      fmt::format("Saved the {} in {}.", model.lora ? "adapter" : "model", folder.string()));
+  result["output_dir"] = folder.string();
+  if (parts.options.flag("returns_details")) result["metrics"] = parts.output.logged_lines();
+  return result;
+}
+
+std::unique_ptr<Goal> chosen_goal(const RunParts& parts, const RunState& state,
+                                  const StartingPoint& start, std::vector<double> surprisals) {
+  const Options& options = parts.options;
+  if (options.call().is_among(preferring)) {
+    return preference_goal(parts, state.batch_size,
+                           {start_key(state.identity, start.adapter),
+                            first_release_start_key(state.identity, *start.model, start.adapter),
+                            std::move(surprisals)});
+  }
+  if (pools(options)) return contrast_goal(parts);
+  return masks(options) && !parts.data.is_masked ? masked_goal(parts) : next_token_goal(parts);
+}
+
+}  // namespace
+
+Json train_at(Station& station, const Options& options) {
+  Front& front = station.front();
+  const Team team = station.team();
+  const bool prefers = options.call().is_among(preferring);
+  ModelSource source = station.source_for(options);
+  OutputFolder output{options, source.folders(), team, prefers ? reference_file : ""};
+  output.verify_checkpoint(front);
+  const std::optional<Path>& checkpoint = output.checkpoint_to_resume();
+  RunState state = state_to_go_on_from(output, resumer_of(front));
+  const std::optional<RunData> data = read_data(options, source, front, team);
+  if (!data) refuse("Name the data with --dataset_name.");
+  source.learn_to_stop_at(data->training.stop_tokens());
+  const RunIdentity stored = state.identity;
+  std::string mending = hold_to(state, identity_of(options, source, *data), front, team);
+  if (checkpoint) front.say(fmt::format("Resuming from {}.", checkpoint->string()));
+  settle_batch_size(state, options, front);
+  const bool is_mended = !mending.empty();
+  const Options steps =
+      is_mended ? ending_no_earlier(options, state, data->training, mending) : options;
+
+  const Planning planning{options, source, step_demand(options, &*data, state.batch_size),
+                          station.hardware(options)};
+  // As `plan_and_open`, but for a checkpoint's layout and files.
+  const DType claimed = source.stored_dtype();
+  Plan plan = plan_to_run(planning, options, state);
+  if (team.leads()) {
+    const Order order = chosen_order(options, data->training, state.batch_size);
+    check_room_to_save(options, source.model(), plan, output,
+                       checkpoints_at_once(options, order, state.step));
+  }
+  const StartingPoint start{source, checkpoint};
+  if (source.stored_dtype() != claimed) plan = plan_to_run(planning, options, state);
+  // A full checkpoint has all weights, and so can do without the model's own.
+  const std::optional<StoredModel> first_weights =
+      checkpoint && !source.model().lora ? weights_if_at_hand(source, team) : start.model;
+  if (first_weights) insist_on_weights(state.identity, *first_weights, team);
+  std::optional<StartingPoint> reference;
+  if (prefers && is_mended) reference = first_start(source, *checkpoint, stored);
+  if (is_mended) front.say(mending);
+  front.say(plan_text(plan, source.model()));
+  state.layout = json_text(layout_json(plan.chosen.layout));
+  check_same_start(team, state);
+
+  const Job job = planning.job();
+  std::vector<double> surprisals;
+  if (reference) {  // A trainer keeps copies of the weights that it has used, so this has its own.
+    const std::unique_ptr<Device> device = station.take_memory(options, plan);
+    Trainer scorer{*device, job, plan.chosen.layout};
+    const RunParts parts{options, front, source, *reference->model, *data, output, scorer};
+    surprisals = scored_again(*reference, parts, state.batch_size);
+  }
+  const std::unique_ptr<Device> device = station.take_memory(options, plan);
+  Trainer trainer{*device, job, plan.chosen.layout};
+  start.load(trainer, job.seed);
+  const StoredModel started = set_head_aside(trainer, *start.model, output.path());
+  const RunParts parts{steps, front, source, started, *data, output, trainer};
+  const std::unique_ptr<Goal> goal = chosen_goal(parts, state, start, std::move(surprisals));
+  TrainingLoop{parts, *goal, state}.run();
+  return finish(parts, plan, station.measured(*device));
+}
+
+Json train(const Options& options, Front& front, Network& network) {
+  Station station{front, network};
+  return train_at(station, options);
+}
+
+}  // namespace longtune

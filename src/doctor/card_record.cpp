@@ -1,0 +1,47 @@
+#include "doctor/card_record.h"
+
+#include <fstream>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/random.h"
+#include "format/json.h"
+
+namespace longtune {
+namespace {
+
+Path record_path(const Card& card, bool fused) {
+  std::string driver_release;  // The driver itself tells only its version of CUDA.
+  std::ifstream{"/sys/module/nvidia/version"} >> driver_release;
+  const uint64_t key =
+      derive(0, fmt::format("{} {} {} {} {} " LONGTUNE_VERSION, card.name, card.capability,
+                            card.software, driver_release, fused));
+  return cache_folder() / fmt::format("self-test-{:016x}.json", key);
+}
+
+}  // namespace
+
+CardRecord CardRecord::read(const Card& card, bool fused) {
+  try {
+    const Json json = read_json(record_path(card, fused));
+    const Fields fields{json, "record"};
+    const auto failed = fields.texts("failed_fused");
+    return {fields.flag("passed", false), {failed.begin(), failed.end()}};
+  } catch (const Error&) {
+    return {};
+  }
+}
+
+void CardRecord::write(const Card& card, bool fused) const {
+  try {
+    std::filesystem::create_directories(cache_folder());
+    write_json(record_path(card, fused), {{"format", 1},
+                                          {"card", card.name},
+                                          {"software", card.software},
+                                          {"passed", passed},
+                                          {"failed_fused", failed_fused}});
+  } catch (const std::runtime_error&) {
+  }
+}
+
+}  // namespace longtune

@@ -1,0 +1,84 @@
+#include "doctor/host.h"
+
+#include <sys/resource.h>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "plan/machine.h"
+
+namespace longtune {
+namespace {
+
+// These are allowances. What a job itself takes of the host's memory is the plan's matter.
+constexpr int64_t lockable_for_infiniband = 256 * mebibyte;
+
+int64_t memory_to_start(const HostWish& wish) {
+  const int64_t a_rank = wish.on_gpus ? 1024 : wish.ranks > 1 ? 256 : 32;
+  return wish.ranks * a_rank * mebibyte;
+}
+
+// Without peer-to-peer, NCCL has buffers there for each direction of each pair.
+int64_t shared_memory_for_nccl(const HostWish& wish) {
+  const int64_t links = wish.ranks * (wish.ranks - 1);
+  return (wish.lacks_peer_to_peer ? std::max<int64_t>(16 * links, 128) : 8 * wish.ranks) * mebibyte;
+}
+
+}  // namespace
+
+HostRoom HostRoom::here() {
+  HostRoom room{free_memory_bytes(), memory_limit_bytes()};
+  std::error_code missing;
+  if (std::filesystem::exists("/dev/shm", missing))
+    room.shared_memory_bytes = free_disk_bytes("/dev/shm");
+  rlimit locked{};
+  if (getrlimit(RLIMIT_MEMLOCK, &locked) == 0 && locked.rlim_cur != RLIM_INFINITY)
+    room.lockable_bytes = locked.rlim_cur;
+  room.has_infiniband = std::filesystem::exists("/dev/infiniband", missing);
+  return room;
+}
+
+Problems host_problems(const HostRoom& room, const HostWish& wish) {
+  Problems problems;
+  if (const int64_t needed = memory_to_start(wish); room.free_bytes < needed) {
+    problems.push_back(
+        {"host_ram",
+         fmt::format(
+             "The host has {} free{}, and it takes about {} to start {}.",
+             size_text(room.free_bytes),
+             room.limit_bytes ? " within its container's " + size_text(*room.limit_bytes) : "",
+             size_text(needed), counted(wish.ranks, "rank")),
+         room.limit_bytes ? "Raise the limit: docker run --memory, or sbatch --mem."
+                          : "ps -eo pid,user,rss,comm --sort=-rss | head"});
+  }
+  if (!wish.on_gpus || wish.ranks == 1) return problems;
+  if (const int64_t needed = shared_memory_for_nccl(wish);
+      room.shared_memory_bytes < needed && !wish.avoids_shared_memory) {
+    problems.push_back(
+        {"shared_memory",
+         fmt::format("/dev/shm has {} free, and NCCL takes about {} there for {} cards.",
+                     size_text(room.shared_memory_bytes), size_text(needed), wish.ranks),
+         "export NCCL_SHM_DISABLE=1  # which is slow. Better: docker run --shm-size 16g"});
+  }
+  if (room.has_infiniband && !wish.avoids_infiniband &&
+      room.lockable_bytes.value_or(lockable_for_infiniband) < lockable_for_infiniband) {
+    problems.push_back(
+        {"locked_memory",
+         fmt::format("A process may lock {} of memory, and NCCL locks about {} for InfiniBand.",
+                     size_text(*room.lockable_bytes), size_text(lockable_for_infiniband)),
+         "ulimit -l unlimited  # or docker run --ulimit memlock=-1; or export NCCL_IB_DISABLE=1"});
+  }
+  return problems;
+}
+
+std::optional<Problem> disk_problem(const Path& folder, int64_t needed_bytes, std::string_view what,
+                                    std::string_view remedy) {
+  const int64_t free = free_disk_bytes(folder);
+  if (free >= needed_bytes) return {};
+  return Problem{"disk_full",
+                 fmt::format("The disk of {} has {} free, and {} {}.", folder.string(),
+                             size_text(free), what, size_text(needed_bytes)),
+                 fmt::format("df -h {}  # Make room there, or {}.",
+                             shell_word(nearest_existing(folder).string()), remedy)};
+}
+
+}  // namespace longtune

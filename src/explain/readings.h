@@ -1,0 +1,68 @@
+#pragma once
+
+#include "explain/log.h"
+#include "explain/model_shape.h"
+
+namespace longtune::logs {
+
+// One error, with all that is known of its job.
+struct Case {
+  const Event& event;
+  const Settings& settings;
+  const std::optional<ModelShape>& shape;
+};
+
+inline Site site_of(const Case& failure) { return failure.event.traceback.site; }
+
+inline bool failed_at(const Case& failure, Site site) {
+  const Symptom symptom = failure.event.symptom;
+  return (symptom == Symptom::allocator_full || symptom == Symptom::driver_full) &&
+         site_of(failure) == site;
+}
+
+// The traceback rules no tensor out.
+inline bool site_is_open(const Case& failure) {
+  return site_of(failure) == Site::unknown || site_of(failure) == Site::backward;
+}
+
+// A sentence on where the traceback ends.
+std::string where(const Case& failure, std::string_view doing);
+
+// How strongly the evidence speaks for a cause, from 0 to 100. These are ranks and not chances.
+inline namespace strength {
+inline constexpr int none = 0;
+inline constexpr int lead = 20;  // too weak to be named as the cause
+inline constexpr int possible = 40;
+inline constexpr int likely = 70;
+inline constexpr int certain = 90;
+}  // namespace strength
+
+struct Reading {
+  int strength = strength::none;
+  std::vector<std::string> evidence;  // sentences
+  std::optional<int64_t> length;      // of a sample, if the size gave it away
+};
+
+// What a case says for each cause.
+Reading read_logits(const Case& failure);
+Reading read_eval_logits(const Case& failure);
+Reading read_attention_scores(const Case& failure);
+Reading read_attention_workspace(const Case& failure);
+Reading read_attention_mask(const Case& failure);
+Reading read_mlp_activation(const Case& failure);
+Reading read_model_states(const Case& failure);
+Reading read_optimizer_step(const Case& failure);
+Reading read_ddp_replica(const Case& failure);
+Reading read_other_process(const Case& failure);
+Reading read_fragmentation(const Case& failure);
+Reading read_bad_ordinal(const Case& failure);
+Reading read_device_busy(const Case& failure);
+Reading read_nccl_p2p(const Case& failure);
+Reading read_shared_memory(const Case& failure);
+Reading read_rank_timeout(const Case& failure);
+Reading read_host_ram(const Case& failure);
+
+// A request so small that the card must have been full before it.
+bool is_last_straw(const MemoryMessage& memory);
+
+}  // namespace longtune::logs

@@ -1,0 +1,146 @@
+#include "inputs/model_files.h"
+
+#include <fstream>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "format/adapter.h"
+#include "format/model_config.h"
+
+namespace longtune {
+namespace {
+
+constexpr std::string_view adapter_pickle = "adapter_model.bin";
+
+bool has_safetensors(const Path& folder) {
+  return exists(folder / model_file) || exists(folder / model_index_file);
+}
+
+bool has_pickles(const Path& folder) {
+  return exists(folder / "pytorch_model.bin") || exists(folder / "pytorch_model.bin.index.json");
+}
+
+bool is_for_llama_cpp(const Path& path) {
+  const std::string name = path.filename().string();
+  if (name.ends_with(".gguf") || name.ends_with(".ggml") ||
+      (name.starts_with("ggml") && name.ends_with(".bin")))
+    return true;
+  std::string magic(4, '\0');
+  std::error_code unreachable;
+  if (is_regular_file(path, unreachable)) std::ifstream{path}.read(magic.data(), 4);
+  return magic == "GGUF" || magic == "lmgg" || magic == "fmgg" || magic == "tjgg";
+}
+
+// `model` is the file, or a folder that has no weights of another kind.
+void refuse_llama_cpp(const Path& model) {
+  std::error_code unreachable;
+  std::vector<Path> files{std::filesystem::directory_iterator{model, unreachable}, {}};
+  files.push_back(model);
+  const auto found = std::ranges::find_if(files, is_for_llama_cpp);
+  if (found == files.end()) return;
+  refuse(
+      "{} is a ggml or GGUF file, which is made for inference with llama.cpp and is usually "
+      "quantized. Name the Hugging Face model that it was converted from.",
+      found->string());
+}
+
+// As the hub spells it: no dots, and no slash at either end.
+std::string plain_subfolder(const std::string& subfolder) {
+  Path plain;
+  for (const Path& part : Path{subfolder}) {
+    if (part == "/" || part == "..")
+      refuse("--subfolder {} must lie inside the model's repository.", shown(subfolder));
+    if (!part.empty() && part != ".") plain /= part;
+  }
+  return plain.string();
+}
+
+Path within(const Path& folder, const std::string& subfolder) {
+  if (subfolder.empty()) return folder;
+  if (!is_directory(folder / subfolder))
+    refuse("{} has no --subfolder {}.", folder.string(), shown(subfolder));
+  return folder / subfolder;
+}
+
+bool holds_a_model(Front& front, const ModelAddress& address, const Path& folder) {
+  if (!exists(folder / config_file)) return false;
+  auto* hub = dynamic_cast<Hub*>(&front);
+  if (hub != nullptr && !address.is_local()) return hub->has_model_weights(address);
+  const Path whole = locate(front, address, Wanted::model);
+  return has_safetensors(whole) || has_pickles(whole);
+}
+
+}  // namespace
+
+bool ModelAddress::is_local() const {
+  std::error_code unreachable;
+  return std::filesystem::exists(name, unreachable);
+}
+
+ModelAddress named_model(const Options& options) {
+  return {options.text("model_name_or_path"), options.text("model_revision"),
+          plain_subfolder(options.text("subfolder"))};
+}
+
+Path locate(Front& front, ModelAddress address, Wanted wanted) {
+  if (is_for_llama_cpp(address.name)) refuse_llama_cpp(address.name);
+  address.subfolder = plain_subfolder(address.subfolder);
+  if (address.is_local()) return within(address.name, address.subfolder);
+  if (auto* hub = dynamic_cast<Hub*>(&front)) return hub->fetch(address, wanted);
+  const auto files = wanted == Wanted::description ? Front::Files::description : Front::Files::all;
+  return within(front.download(address.name, address.revision, files), address.subfolder);
+}
+
+std::optional<Path> adapter_named_as_model(const Options& options, Front& front) {
+  if (options.has("adapter") || !options.has("model_name_or_path")) return {};
+  const ModelAddress address = named_model(options);
+  const Path folder = locate(front, address, Wanted::description);
+  if (!exists(folder / adapter_config_file) || holds_a_model(front, address, folder)) return {};
+  return locate(front, address, Wanted::adapter);
+}
+
+Path config_path(const Path& model, Call call) {
+  if (is_directory(model)) {
+    if (!exists(model / config_file) && exists(model / adapter_config_file)) {
+      refuse(
+          "{} is an adapter, and cannot be the model of another. Make a model of it with "
+          "longtune merge --adapter, or name its own base model.",
+          model.string());
+    }
+    if (!exists(model / config_file)) refuse_llama_cpp(model);
+    return model / config_file;
+  }
+  if (model.extension() != ".json" || !call.plans) {
+    refuse(
+        "--model_name_or_path {} is a file. Name a folder with config.json and its "
+        "weights, or a model on the hub.",
+        model.string());
+  }
+  return model;
+}
+
+StoredTensors open_safetensors(const Path& folder, const Json& config) {
+  const Fields fields{config, (folder / config_file).string()};
+  if (!fields.has(named_weights_key)) return StoredTensors::of_model(folder);
+  const std::string name = fields.text(named_weights_key);
+  if (!stays_inside(name))
+    fields.reject(named_weights_key, "it must lie inside the model's folder");
+  return name.ends_with(".index.json") ? StoredTensors::of_index(folder / name, folder)
+                                       : StoredTensors::of_file(folder / name);
+}
+
+StoredTensors open_model_weights(Front& front, const Path& folder, const Json& config) {
+  if (config.value(named_weights_key, Json{}).is_null() && !has_safetensors(folder)) {
+    if (has_pickles(folder)) return StoredTensors::of_model(front.convert_weights(folder));
+    refuse_llama_cpp(folder);
+  }
+  return open_safetensors(folder, config);
+}
+
+StoredTensors open_adapter_weights(Front& front, const Path& folder) {
+  if (!exists(folder / adapter_file) && exists(folder / adapter_pickle))
+    return StoredTensors::of_model(front.convert_weights(folder / adapter_pickle));
+  return StoredTensors::of_file(folder / adapter_file);
+}
+
+}  // namespace longtune

@@ -1,0 +1,107 @@
+#pragma once
+
+#include <memory>
+
+#include "format/extras.h"
+#include "format/peft_config.h"
+#include "format/stored_model.h"
+#include "inputs/kept_files.h"
+#include "inputs/model_files.h"
+#include "longtune/run.h"
+#include "model/architecture.h"
+
+namespace longtune {
+
+// The model that a command starts from, with the adapter that it has or gets, and all that is saved
+// beside their weights.
+class ModelSource {
+ public:
+  ModelSource(const Options& options, Front& front);
+  // With no files at all, which is enough for a plan.
+  ModelSource(const Options& options, Front& front, const Json& config);
+
+  const Architecture& model() const { return *model_; }
+  const Json& config() const { return *config_; }  // with --rope_scaling in place
+  Json generation_config() const;                  // empty without one
+  const Path& tokenizer_folder() const { return tokenizer_folder_; }
+  uint64_t tokenizer_fingerprint() const {
+    return tokenizer_fingerprint_;
+  }  // of its files at first
+  // The generation config's, or else the config's.
+  std::vector<int32_t> stop_tokens() const;
+  // The result is to stop at these too, since its data ends answers with them.
+  void learn_to_stop_at(std::span<const int32_t> tokens);
+  bool is_a_lone_config() const { return is_a_lone_config_; }
+  const std::optional<Encoding>& encoding() const { return extras_.encoding; }
+  // What is trained, in words.
+  std::string method() const;
+  // The folders that are read, and so must not be written. Those that are gone are left out.
+  std::vector<Path> folders() const;
+
+  // The type of the weight files if they are at hand, and else what the config claims.
+  DType stored_dtype() const;
+  // Downloads the weights if need be, and checks their names and shapes.
+  StoredModel open_model();
+  std::optional<StoredTensors> open_adapter() const;
+
+  // For self-play, whose stages read the model again. The weights' files stay open from now on.
+  void hold_model();
+  // The source for a stage's options. It takes from this one all that they share.
+  ModelSource for_stage(const Options& options) const;
+
+  // Write all files of a model or an adapter folder, but for the weights. They read no file, so
+  // the folders that the run began with may be gone.
+  void describe_model(const Path& folder, DType dtype) const;
+  void describe_adapter(const Path& folder) const;
+
+ private:
+  struct AdapterFiles {
+    Path folder;
+    PeftConfig config;
+    StoredTensors tensors;
+
+    AdapterFiles(Front& front, const Path& path);
+  };
+
+  void find_adapter(const Options& options);
+  void read_adapter(const Path& folder);
+  void find_merged_adapter(const Options& options);
+  ModelAddress base_model() const;
+  void set_base_model(ModelAddress address);
+  Path find_model(const Options& options);
+  void take_tokenizer_from(const Path& folder);
+  ModelConfig read_config(const Path& path, const Options& options);
+  void fit_adapters(const ModelConfig& model, const Options& options);
+  void choose_encoding(const Options& options);
+  void keep_files_to_save(const Options& options);
+  void build_model(const ModelConfig& config);
+  void save_tokenizer(const Path& folder) const;
+  void warn(const std::string& text) const;
+
+  Front& front_;
+  bool merges_ = false;
+  std::string named_model_;  // as the options have them
+  std::string named_adapter_;
+  std::optional<AdapterFiles> adapter_files_;
+  AdapterConfig adapter_;
+  std::optional<AdapterFiles> merged_files_;
+  Lora merged_lora_;
+  Extras extras_;
+  int64_t longest_text_ = 0;
+  Path folder_;
+  std::optional<DType> opened_dtype_;
+  std::optional<StoredModel> held_;
+  uint64_t held_fingerprint_ = 0;
+  bool is_a_lone_config_ = false;
+  Path tokenizer_folder_;
+  uint64_t tokenizer_fingerprint_ = 0;
+  KeptFiles tokenizer_files_;
+  KeptFiles code_files_;
+  std::string generation_config_;
+  std::shared_ptr<Json> config_;
+  std::optional<Architecture> model_;
+};
+
+DType chosen_dtype(const Options& options);
+
+}  // namespace longtune

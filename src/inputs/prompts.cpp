@@ -1,0 +1,62 @@
+#include "inputs/prompts.h"
+
+#include "core/text.h"
+#include "inputs/answer_rules.h"
+
+namespace longtune {
+namespace {
+
+std::optional<Prompts> tokenize_prompts(const Options& options, const ModelSource& source,
+                                        Front& front, Front::Split split) {
+  const int64_t new_tokens = *chosen_new_tokens(options, source);
+  const std::optional<int64_t> room = chosen_room(options, source);
+  const std::optional<int64_t> kept = chosen_prompt_length(options);
+  Prompts prompts;
+  int64_t longest = 0;
+  int64_t cut = 0;
+  const auto add = [&](const DataRow& row) {
+    const std::string& place = row.place;
+    Sample prompt = checked_sample(samples_in(row).at(0), place, source.model().config.vocabulary);
+    if (prompt.length == 0)
+      refuse("{}: the prompt has no tokens. Fill it in, or remove the row.", place);
+    if (kept && prompt.length > std::max(*kept, *room - new_tokens)) {
+      prompt = prompt.slice({prompt.length - *kept, prompt.length});
+      ++cut;
+    }
+    if (room && prompt.length >= *room) {
+      refuse(
+          "{}: the prompt has {}, and the cache has room for {} with the answer. Shorten it, or "
+          "raise --max_length to {}.",
+          place, counted(prompt.length, "token"), grouped(*room), prompt.length + new_tokens);
+    }
+    prompts.ids.add(prompt);
+    prompts.lengths.push_back(std::min(prompt.length + new_tokens, room.value_or(most_tokens)));
+    if (prompt.length <= longest) return;
+    longest = prompt.length;
+    prompts.longest =
+        fmt::format("The longest prompt, of {}, is {}.", counted(longest, "token"), place);
+  };
+  const std::optional<std::string> notes = front.read_rows(split, source.tokenizer_folder(), add);
+  if (!notes) return {};
+  if (prompts.ids.size() == 0) refuse("The data has no rows. {}", *notes);
+  if (!notes->empty()) front.say(*notes);
+  if (cut > 0)
+    front.say(fmt::format("Only the last {} of {} are read.", counted(*kept, "token"),
+                          counted(cut, "long prompt")));
+  return prompts;
+}
+
+}  // namespace
+
+std::optional<Prompts> read_prompts(const Options& options, const ModelSource& source, Front& front,
+                                    const Team& team, Front::Split split) {
+  std::optional<Prompts> prompts =
+      team.leads() ? tokenize_prompts(options, source, front, split) : Prompts{};
+  if (team.any(!prompts)) return {};
+  prompts->ids.each_array([&](auto& array) { team.broadcast(array); });
+  team.broadcast(prompts->lengths);
+  team.broadcast(prompts->longest);
+  return prompts;
+}
+
+}  // namespace longtune

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "format/token_store.h"
+#include "inputs/model_source.h"
+#include "parallel/team.h"
+
+namespace longtune {
+
+// The prompts of one split, as every rank has them.
+struct Prompts {
+  TokenStore ids;
+  std::vector<int64_t> lengths;  // the most of each with its answer
+  std::string longest;           // a sentence on where that one stands
+};
+
+// None if there is no such data. Refuses a prompt that leaves no room for an answer.
+std::optional<Prompts> read_prompts(const Options& options, const ModelSource& source, Front& front,
+                                    const Team& team, Front::Split split);
+
+}  // namespace longtune

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "batch/dataset_builder.h"
+#include "batch/order.h"
+#include "inputs/model_source.h"
+#include "parallel/team.h"
+
+namespace longtune {
+
+struct RunData {
+  Dataset training;
+  std::optional<Dataset> evaluation;
+  bool is_masked = false;  // as the rows say
+};
+
+// Has the front tokenize what the cache lacks, and says what was cut or dropped. None if it has no
+// data. Only the leader's front is asked.
+std::optional<RunData> read_data(const Options& options, const ModelSource& source, Front& front,
+                                 const Team& team);
+
+// Refuses batches that nothing could be learnt from.
+Order chosen_order(const Options& options, const Dataset& data, int64_t batch_size);
+// For retrieval, it is how many rows' texts a query is ranked among.
+int64_t evaluation_batch_size(const Options& options, const Dataset& data, int64_t batch_size);
+
+// These two have their defaults worked out. The strategy may also be "end".
+std::string evaluation_strategy(const Options& options);
+std::optional<int64_t> chosen_prompt_length(const Options& options);
+
+}  // namespace longtune

@@ -1,0 +1,101 @@
+#include "inputs/run_identity.h"
+
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/random.h"
+#include "inputs/encoding.h"
+#include "inputs/model_identity.h"
+#include "inputs/resumer.h"
+#include "inputs/training_options.h"
+
+namespace longtune {
+namespace {
+
+constexpr const char* data_part = "data";
+constexpr const char* evaluation_part = "evaluation data";
+constexpr const char* whole_weights_part = "model weights (all values)";
+
+std::string data_description(const Dataset& rows) {
+  return fmt::format("{} rows, {}", rows.units(), fingerprint_text(rows.fingerprint()));
+}
+
+std::string rows_in(const std::string& description) {
+  return description.substr(0, description.find(','));
+}
+
+// A part that an earlier version did not record is recorded now.
+void insist_on(RunIdentity& identity, const std::string& what, const std::string& value) {
+  const std::string& before = identity.try_emplace(what, value).first->second;
+  if (before == value) return;
+  refuse("The checkpoint cannot be resumed with a change of {}: it had {}, and this run has {}.",
+         what, before, value);
+}
+
+std::string accept_mended_data(RunState& state, const RunIdentity& fresh, Front& front,
+                               const Team& team) {
+  if (state.token_rules == todays_token_rules) return {};
+  const RunIdentity before = state.identity;
+  for (const auto& [part, split] : {std::pair{data_part, Front::Split::training},
+                                    {evaluation_part, Front::Split::evaluation}}) {
+    const auto has_rows = [what = part](const RunIdentity& identity) {
+      return identity.contains(what) && identity.at(what) != "none";
+    };
+    const bool was_mended = team.any(team.leads() && resumer_of(front).was_mended(split));
+    if (was_mended && has_rows(before) && has_rows(fresh)) state.identity[part] = fresh.at(part);
+  }
+  if (state.identity == before) return {};
+  std::string note =
+      "The checkpoint is from an earlier longtune, which tokenized some of these rows differently. "
+      "So it cannot be checked that the data is the same: make sure of that. Training goes on with "
+      "today's tokens, and the loss may jump.";
+  if (before.contains(data_part) && rows_in(before.at(data_part)) != rows_in(fresh.at(data_part))) {
+    note += fmt::format(" The data had {} and now has {}, so this epoch may skip or repeat some.",
+                        rows_in(before.at(data_part)), rows_in(fresh.at(data_part)));
+  }
+  return note;
+}
+
+}  // namespace
+
+RunIdentity identity_of(const Options& options, const ModelSource& source, const RunData& data) {
+  RunIdentity identity{{data_part, data_description(data.training)},
+                       {"model config", fingerprint_text(derive(0, json_text(source.config())))},
+                       {"method", source.method()},
+                       {"seed", std::to_string(options.integer("seed"))},
+                       {"order", options.flag("shuffle") ? "shuffled" : "the data's own"},
+                       {"optimizer", std::string{name_in(rule_names, chosen_rule(options))}}};
+  // The model that they would need is gone once training has begun.
+  if (options.call().is_among(preferring)) {
+    identity[evaluation_part] = data.evaluation ? data_description(*data.evaluation) : "none";
+  }
+  if (source.encoding()) identity["encoder"] = source.encoding()->text();
+  identity["objective"] = masks(options) ? "mntp" : options.text("command");
+  return identity;
+}
+
+std::string hold_to(RunState& state, const RunIdentity& fresh, Front& front, const Team& team) {
+  std::string note = accept_mended_data(state, fresh, front, team);
+  for (const auto& [what, value] : fresh) insist_on(state.identity, what, value);
+  state.token_rules = todays_token_rules;
+  return note;
+}
+
+void insist_on_weights(RunIdentity& identity, const StoredModel& weights, const Team& team) {
+  insist_on(identity, "model weights", fingerprint_text(weights.first_bytes_fingerprint()));
+  insist_on(identity, whole_weights_part, fingerprint_text(shared_fingerprint(weights, team)));
+}
+
+uint64_t start_key(const RunIdentity& identity, const std::optional<StoredTensors>& adapter) {
+  return derive(adapter ? adapter->fingerprint() : 0, json_text(Json(identity)));
+}
+
+uint64_t first_release_start_key(RunIdentity identity, const StoredModel& model,
+                                 const std::optional<StoredTensors>& adapter) {
+  identity.erase(whole_weights_part);
+  const uint64_t weights =
+      derive(model.first_bytes_fingerprint(), adapter ? adapter->first_bytes_fingerprint() : 0);
+  return derive(weights, json_text(Json(identity)));
+}
+
+}  // namespace longtune

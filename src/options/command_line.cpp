@@ -1,0 +1,118 @@
+#include "options/command_line.h"
+
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "options/help.h"
+#include "options/option_value.h"
+#include "options/spellings.h"
+
+namespace longtune {
+namespace {
+
+using Words = std::span<const std::string>;
+
+bool is_option(const std::string& word) { return word.starts_with("--"); }
+
+bool names_yaml(const std::string& word) {
+  return word.ends_with(".yaml") || word.ends_with(".yml");
+}
+
+bool names_a_config(const std::string& word) { return names_yaml(word) || word.ends_with(".json"); }
+
+// Another tool's option may be a bare flag, which a config file follows.
+bool is_value_of(const Spelling& spelling, const std::string& word) {
+  const bool needs_a_value = spelling.kind == Spelling::Kind::lacking && spelling.ours != "true";
+  const bool takes_a_file =
+      std::ranges::any_of(std::array{"config", "deepspeed", "path"},
+                          [&](const char* end) { return spelling.name.ends_with(end); });
+  return !is_option(word) && (needs_a_value || takes_a_file || !names_a_config(word));
+}
+
+std::string take_word(Words& words) { return std::exchange(words, words.subspan(1)).front(); }
+
+std::string take_value(std::string_view name, Words& words) {
+  if (words.empty() || is_option(words.front())) refuse("--{} needs a value.", name);
+  return take_word(words);
+}
+
+// Any number of words may belong to an option that we do not know.
+std::string take_unknown_values(Words& words) {
+  std::vector<std::string> values;
+  while (!words.empty() && !is_option(words.front()) && !names_yaml(words.front()))
+    values.push_back(take_word(words));
+  return fmt::format("{}", fmt::join(values, ","));
+}
+
+Json take_values(const Meaning& meaning, Words& words) {
+  if (meaning.option == nullptr ||
+      (meaning.spelling != nullptr && !meaning.spelling->values.empty())) {
+    return !words.empty() && is_value_of(*meaning.spelling, words.front()) ? take_word(words)
+                                                                           : "true";
+  }
+  const Option& option = *meaning.option;
+  if (option.type == Type::flag) {
+    return !words.empty() && as_flag(words.front()) ? take_word(words) : "true";
+  }
+  // DeepSpeed-Chat's is a flag.
+  if (option.name == "offload" && (words.empty() || is_option(words.front()))) return "auto";
+  std::string value = take_value(option.name, words);
+  while ((option.type == Type::list || option.type == Type::numbers) && !words.empty() &&
+         !is_option(words.front())) {
+    value += "," + take_word(words);
+  }
+  return value;
+}
+
+}  // namespace
+
+Json parse_command_line(Words words) {
+  const bool wants_help = std::any_of(words.begin(), words.end(), [](const std::string& word) {
+    return word == "--help" || word == "-h";
+  });
+  if (!words.empty() && words.front() == "--version")
+    return {{"text", "longtune " LONGTUNE_VERSION}};
+  if (words.empty()) refuse("Name a command. {}", overview);
+
+  std::string name = take_word(words);
+  if (name == "plan" && !words.empty() && !words.front().starts_with('-')) {
+    name += " " + take_word(words);
+  }
+  if (wants_help && (name == "plan" || name.starts_with('-'))) return {{"text", overview}};
+  const Call call = find_call(name);
+  if (wants_help) return {{"text", help(call)}};
+
+  Json parsed{{"command", name}, {"config_files", Json::array()}, {"options", Json::object()}};
+  while (!words.empty()) {
+    const std::string word = take_word(words);
+    if (!is_option(word) && call.command == Command::explain) {
+      if (parsed["options"].contains("log")) refuse("{} is a second log. Give one.", shown(word));
+      parsed["options"]["log"] = word;
+      continue;
+    }
+    if (!is_option(word)) {
+      if (!names_a_config(word)) {
+        refuse("{} is no option, no value of one, and no YAML or JSON file.", shown(word));
+      }
+      parsed["config_files"].push_back(word);
+      continue;
+    }
+    const size_t equals = word.find('=');
+    const std::string key = word.substr(2, equals - 2);
+    const bool attached = equals != std::string::npos;
+    if (key == "config") {
+      parsed["config_files"].push_back(attached ? word.substr(equals + 1) : take_value(key, words));
+      continue;
+    }
+    const std::optional<Meaning> meaning = find_meaning(call, key);
+    const std::string known = meaning ? std::string{meaning->name()} : key;
+    parsed["options"].erase(known);  // The last one counts, under whichever name.
+    parsed["options"][known] = attached  ? Json(word.substr(equals + 1))
+                               : meaning ? take_values(*meaning, words)
+                                         : Json(take_unknown_values(words));
+  }
+  return parsed;
+}
+
+}  // namespace longtune

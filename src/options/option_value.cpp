@@ -1,0 +1,166 @@
+#include "options/option_value.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+
+namespace longtune {
+namespace {
+
+std::string lower_case(std::string_view text) {
+  std::string lower{text};
+  for (char& letter : lower) {
+    if (letter >= 'A' && letter <= 'Z') letter += 'a' - 'A';
+  }
+  return lower;
+}
+
+// Reads one option's value.
+class Reader {
+ public:
+  Reader(const Option& option, const Json& value)
+      : option_(option), value_(value), text_(as_typed(value)) {}
+
+  Json read() const {
+    switch (option_.type) {
+      case Type::flag:
+        return flag();
+      case Type::integer:
+        return std::llround(number());
+      case Type::number:
+        return number();
+      case Type::numbers:
+        return numbers();
+      case Type::size:
+        return size();
+      case Type::choice:
+        return choice();
+      case Type::list:
+        return list();
+      case Type::object:
+        return object();
+      case Type::text:
+        break;
+    }
+    if (value_.is_structured() || text_.empty()) reject("a word or a path");
+    return text_;
+  }
+
+ private:
+  [[noreturn]] void reject(std::string_view wanted) const {
+    refuse("--{} is {}, but must be {}.", option_.name, shown(value_), wanted);
+  }
+
+  // The number that the text starts with, or NaN, and the rest of the text.
+  std::pair<double, std::string_view> leading_number() const {
+    double number = NAN;
+    const char* end = text_.data() + text_.size();
+    const char* rest = std::from_chars(text_.data(), end, number).ptr;
+    return {number, {rest, end}};
+  }
+
+  bool flag() const {
+    const auto value = as_flag(text_);
+    if (!value) reject("true or false");
+    return *value;
+  }
+
+  double number() const {
+    const auto [value, rest] = leading_number();
+    const bool whole = option_.type == Type::integer;
+    if (rest.empty() && value >= option_.least && value <= option_.most &&
+        (!whole || value == std::floor(value))) {
+      return value;
+    }
+    const bool bounded = option_.most < std::numeric_limits<double>::max();
+    reject(fmt::format("a {} from {}{}", whole ? "whole number" : "number", option_.least,
+                       bounded ? fmt::format(" to {}", option_.most) : " up"));
+  }
+
+  std::vector<double> numbers() const {
+    Json texts = Json::array();
+    for (const Json& item : value_.is_array() ? value_ : Json::array({value_})) {
+      texts.push_back(as_typed(item));
+    }
+    std::vector<double> all;
+    for (const std::string& word : Reader{option_, texts}.list())
+      all.push_back(Reader{option_, Json(word)}.number());
+    return all;
+  }
+
+  int64_t size() const {
+    const auto [value, rest] = leading_number();
+    std::string unit = lower_case(rest);
+    std::erase(unit, ' ');
+    double bytes = unit.empty() || unit == "b" ? value : NAN;
+    double power = 0;
+    for (const std::string prefix : {"k", "m", "g", "t"}) {
+      ++power;
+      if (unit == prefix || unit == prefix + "ib") bytes = value * std::pow(1024, power);
+      if (unit == prefix + "b") bytes = value * std::pow(1000, power);
+    }
+    if (std::isnan(bytes) || bytes < 1 || bytes > 0x1p60) reject("a size such as 24GiB or 512MiB");
+    return static_cast<int64_t>(bytes);
+  }
+
+  std::string choice() const {
+    const std::string word = value_ == false ? "no" : text_;  // YAML reads a bare `no` as false.
+    return checked_choice(value_.is_array() && value_.size() == 1 ? list().front() : word);
+  }
+
+  std::string checked_choice(const std::string& word) const {
+    if (std::count(option_.choices.begin(), option_.choices.end(), word) > 0) return word;
+    reject(fmt::format("one of: {}", fmt::join(option_.choices, ", ")));
+  }
+
+  std::vector<std::string> list() const {
+    std::vector<std::string> words{""};
+    for (const Json& item : value_.is_array() ? value_ : Json::array({value_})) {
+      if (!item.is_string()) reject("a list of names");
+      for (const char letter : item.get<std::string>() + ",") {
+        if (letter == ',' || letter == ' ') {
+          words.emplace_back();
+        } else {
+          words.back() += letter;
+        }
+      }
+    }
+    std::erase(words, "");
+    if (option_.type == Type::list && !option_.choices.empty()) {
+      std::ranges::for_each(words, [&](const std::string& word) { checked_choice(word); });
+    } else if (words.empty()) {
+      reject("a list of names");
+    }
+    return words;
+  }
+
+  Json object() const {
+    Json json = parse_json(text_, fmt::format("--{}", option_.name));
+    if (!json.is_object()) reject("a JSON object");
+    return json;
+  }
+
+  const Option& option_;
+  const Json& value_;
+  std::string text_;
+};
+
+}  // namespace
+
+Json read_value(const Option& option, const Json& value) { return Reader{option, value}.read(); }
+
+std::string as_typed(const Json& value) {
+  return value.is_string() ? value.get<std::string>() : json_text(value);
+}
+
+std::optional<bool> as_flag(std::string_view word) {
+  const std::string lower = lower_case(word);
+  if (lower == "true" || lower == "yes" || lower == "1") return true;
+  if (lower == "false" || lower == "no" || lower == "0") return false;
+  return {};
+}
+
+}  // namespace longtune

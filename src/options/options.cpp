@@ -1,0 +1,150 @@
+#include "options/options.h"
+
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "options/dialects.h"
+#include "options/option_value.h"
+#include "options/spellings.h"
+
+namespace longtune {
+namespace {
+
+// Adds the message to the others, if the work is refused.
+template <typename Work>
+void note_refusal(std::vector<std::string>& refusals, Work work) try {
+  work();
+} catch (const Error& error) {
+  if (error.failure() != Failure::input) throw;
+  refusals.emplace_back(error.what());
+}
+
+}  // namespace
+
+Options::Options(Call call, const Json& given) : call_(call), values_(std::make_shared<Json>()) {
+  const auto set_default = [&](const Option& option) {
+    (*values_)[std::string{option.name}] =
+        option.fallback.empty() ? Json{} : read_value(option, option.fallback);
+  };
+  // An option that the call lacks is as it is for the first command that has it.
+  for (const OptionGroup& group : option_table()) {
+    for (const Option& option : group.options) {
+      if (call.is_among(option.commands) || !values_->contains(option.name)) set_default(option);
+    }
+  }
+  (*values_)["command"] = name_in(command_names, call.command);
+  (*values_)["card"] = 0;
+  (*values_)["returns_details"] = true;
+  std::vector<std::string> refusals = read_given({given, "The options"});
+  note_refusal(refusals, [&] { take_other_defaults(); });
+  if (!refusals.empty()) refuse("{}", fmt::join(refusals, "\n"));
+}
+
+void Options::give(const Option& option, const Json& value) {
+  settle(option.name, read_value(option, value));
+  given_[std::string{option.name}] = as_typed(value);
+}
+
+std::vector<std::string> Options::read_given(const Fields& given) {
+  constexpr size_t most_refusals = 200;  // A file with more is no config.
+  std::vector<std::string> refusals;
+  std::map<Spelling::Kind, std::vector<std::string_view>> unused;
+  for (const std::string& name : given.keys()) {
+    if (refusals.size() == most_refusals) {
+      refusals.push_back(fmt::format("The names after these {} were not checked.", most_refusals));
+      break;
+    }
+    note_refusal(refusals, [&] {
+      const Meaning meaning = meaning_of(call_, name);
+      if (!given.has(name) || given.at(name) == "None") return;
+      const Json value = meaning.translate(given.at(name));
+      meaning.option != nullptr ? give(*meaning.option, value)
+                                : unused[meaning.spelling->kind].push_back(meaning.name());
+      spelled_[std::string{meaning.name()}] = json_text(given.at(name));
+    });
+  }
+  if (const auto& names = unused[Spelling::Kind::replaced]; !names.empty())
+    notes_.push_back(fmt::format("The planner takes the place of {}.", fmt::join(names, ", ")));
+  if (const auto& names = unused[Spelling::Kind::harmless]; !names.empty())
+    notes_.push_back(fmt::format("No effect here: {}.", fmt::join(names, ", ")));
+  return refusals;
+}
+
+void Options::take_other_defaults() {
+  for (const Dialect& dialect : dialects_of(*this)) {
+    std::vector<std::string> taken;
+    for (const auto& [name, value] : dialect.defaults) {
+      const Option* option = own_option(call_, name);
+      if (given(name) || option == nullptr) continue;
+      give(*option, value);
+      taken.push_back(fmt::format("--{} {}", name, value));
+    }
+    if (!taken.empty())
+      notes_.push_back(fmt::format("As in {}: {}.", dialect.tool, fmt::join(taken, " ")));
+  }
+}
+
+Json Options::as_spelled(std::string_view name) const {
+  return spelled(name) ? Json::parse(spelled_.find(name)->second) : Json{};
+}
+
+Options Options::with(const Json& changes) const {
+  Options changed = *this;
+  changed.values_ = std::make_shared<Json>(*values_);
+  for (const auto& change : changes.items()) {
+    changed.settle(change.key(), change.value());
+    changed.given_[change.key()] = as_typed(change.value());
+    if (change.value().is_null()) changed.given_.erase(change.key());
+  }
+  return changed;
+}
+
+std::vector<std::string> Options::words_for(Call call) const {
+  std::vector<std::string> words;
+  for (const Option* option : options_of(call)) {
+    const std::string_view name = option->name;
+    if (!given(name)) continue;
+    const std::string& typed = given_.find(name)->second;
+    words.push_back(fmt::format("--{}", name));
+    if (option->type == Type::list) {
+      words.push_back(fmt::format("{}", fmt::join(list(name), ",")));
+    } else if (option->type == Type::numbers) {
+      words.push_back(fmt::format("{}", fmt::join(at(name).get<std::vector<double>>(), ",")));
+    } else if (option->type == Type::choice) {
+      words.push_back(text(name));
+    } else if (typed.starts_with("--")) {
+      words.back() += "=" + typed;
+    } else if (option->type != Type::flag || !flag(name)) {
+      words.push_back(typed);
+    }
+  }
+  return words;
+}
+
+void Options::settle(std::string_view name, const Json& value) {
+  values_->at(std::string{name}) = value;
+}
+
+const Json& Options::at(std::string_view name) const { return values_->at(std::string{name}); }
+
+bool Options::has(std::string_view name) const { return !at(name).is_null(); }
+
+bool Options::flag(std::string_view name) const { return at(name).get<bool>(); }
+
+int64_t Options::integer(std::string_view name) const { return at(name).get<int64_t>(); }
+
+std::optional<int64_t> Options::optional_integer(std::string_view name) const {
+  return has(name) ? std::optional{integer(name)} : std::nullopt;
+}
+
+double Options::number(std::string_view name) const { return at(name).get<double>(); }
+
+std::string Options::text(std::string_view name) const {
+  return has(name) ? at(name).get<std::string>() : "";
+}
+
+std::vector<std::string> Options::list(std::string_view name) const {
+  return at(name).get<std::vector<std::string>>();
+}
+
+}  // namespace longtune

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+
+#include "format/json.h"
+#include "options/option_table.h"
+
+namespace longtune {
+
+// A command's options, checked against the table. A value may come as its own JSON type, or as text
+// as it would be typed.
+class Options {
+ public:
+  // Refuses all that are unknown or wrong in one message, with a line for each.
+  Options(Call call, const Json& given);
+
+  // A copy with these values settled, and counted as given unless they are null.
+  Options with(const Json& changes) const;
+
+  Call call() const { return call_; }
+  Command command() const { return call_.command; }
+  // Lines about other tools' options: those that have no effect here, and the defaults they bring.
+  const std::vector<std::string>& notes() const { return notes_; }
+  const Json& json() const { return *values_; }
+  // Whether the user set it, and whether it has any value.
+  bool given(std::string_view name) const { return given_.contains(name); }
+  bool has(std::string_view name) const;
+  // Whether the user wrote this name, which may be another tool's.
+  bool spelled(std::string_view name) const { return spelled_.contains(name); }
+  Json as_spelled(std::string_view name) const;  // its value there, or null
+
+  // The options that were given and that the command takes, as they could be typed.
+  std::vector<std::string> words_for(Call call) const;
+
+  // Puts what a default or `auto` has come to in its place.
+  void settle(std::string_view name, const Json& value);
+
+  const Json& at(std::string_view name) const;
+  bool flag(std::string_view name) const;
+  int64_t integer(std::string_view name) const;
+  std::optional<int64_t> optional_integer(std::string_view name) const;
+  double number(std::string_view name) const;
+  std::string text(std::string_view name) const;  // empty without a value
+  std::vector<std::string> list(std::string_view name) const;
+
+ private:
+  void give(const Option& option, const Json& value);
+  std::vector<std::string> read_given(const Fields& given);  // returns what it refuses
+  void take_other_defaults();
+
+  Call call_;
+  std::shared_ptr<Json> values_;
+  std::map<std::string, std::string, std::less<>> given_;    // as text
+  std::map<std::string, std::string, std::less<>> spelled_;  // as JSON
+  std::vector<std::string> notes_;
+};
+
+}  // namespace longtune

@@ -1,0 +1,135 @@
+#include "options/spellings.h"
+
+namespace longtune {
+namespace {
+
+using Names = std::initializer_list<std::string_view>;
+using Values = std::vector<std::pair<std::string_view, std::string_view>>;
+
+class SpellingRows {
+ public:
+  std::vector<Spelling> rows;
+
+  void renamed(std::string_view ours, Names names, const Values& values = {}) {
+    add({Spelling::Kind::renamed, "", ours, values}, names);
+  }
+  void replaced(Names names) { add({Spelling::Kind::replaced}, names); }
+  void harmless(Names names) { add({Spelling::Kind::harmless}, names); }
+  void lacking(std::string_view feature, Names names, std::string_view ours = "") {
+    add({Spelling::Kind::lacking, "", ours, {}, feature}, names);
+  }
+  // The dialects read it.
+  void telling(Names names) { add({Spelling::Kind::telling}, names); }
+
+ private:
+  void add(const Spelling& row, Names names) {
+    for (const std::string_view name : names) rows.emplace_back(row).name = name;
+  }
+};
+
+// clang-format off
+void add_renamed(SpellingRows& table) {
+  table.renamed("model_name_or_path", {"model_name"});
+  table.renamed("dtype", {"torch_dtype"}, {{"auto", "auto"}, {"float32", "float32"}, {"fp32", "float32"}, {"bfloat16", "bfloat16"}, {"bf16", "bfloat16"}});
+  table.renamed("bf16", {"mixed_precision", "pure_bf16"}, {{"bf16", "true"}, {"true", "true"}, {"false", "false"}});
+  table.renamed("dataset_name", {"train_file", "data_path", "sft_only_data_path"});
+  table.renamed("eval_dataset_name", {"validation_file", "eval_data_file"});
+  table.renamed("dataset_config", {"dataset_config_name"});
+  table.renamed("max_length", {"max_seq_length", "max_seq_len", "context_length", "block_size"});
+  table.renamed("packing", {"batching_strategy"}, {{"packing", "true"}, {"padding", "false"}});
+  table.renamed("per_device_train_batch_size", {"batch_size_training"});
+  table.renamed("num_train_epochs", {"num_epochs"});
+  table.renamed("max_steps", {"max_train_step", "max_train_steps"});
+  table.renamed("learning_rate", {"lr"});
+  table.renamed("lr_gamma", {"gamma"});
+  table.renamed("warmup_steps", {"num_warmup_steps"});
+  table.renamed("adapter", {"from_peft_checkpoint"});
+  table.renamed("lora_r", {"peft_lora_r", "lora_config.r"});
+  table.renamed("lora_alpha", {"peft_lora_alpha", "lora_config.lora_alpha"});
+  table.renamed("lora_dropout", {"lora_config.lora_dropout"});
+  table.renamed("lora_target_modules", {"lora_config.target_modules"});
+  table.renamed("eval_strategy", {"evaluation_strategy"});
+  table.renamed("eval_strategy", {"run_validation"}, {{"true", "epoch"}, {"false", "no"}});
+  table.renamed("report_to", {"use_wandb"}, {{"true", "wandb"}, {"false", "none"}});
+  table.renamed("report_to", {"enable_tensorboard"}, {{"true", "tensorboard"}, {"false", "none"}});
+  table.renamed("logging_dir", {"tensorboard_path"});
+  table.renamed("devices", {"num_processes"});
+  table.renamed("device", {"use_cpu", "no_cuda"}, {{"true", "cpu"}, {"false", "auto"}});
+  table.telling({"gradient_clipping", "gradient_clipping_threshold"});
+}
+
+void add_without_effect(SpellingRows& table) {
+  table.replaced({
+      "activation_checkpointing", "activation_offloading", "attn_implementation", "auto_find_batch_size",
+      "deepspeed", "deepspeed_config", "distributed_type", "dynamo_config", "enable_fsdp", "eval_accumulation_steps",
+      "fsdp", "fsdp_config", "fsdp_config.fsdp_activation_checkpointing", "fsdp_config.fsdp_cpu_offload",
+      "fsdp_config.pure_bf16", "fsdp_config.sharding_strategy", "fsdp_transformer_layer_cls_to_wrap",
+      "gradient_checkpointing", "gradient_checkpointing_kwargs", "low_cpu_fsdp", "low_cpu_mem_usage",
+      "pad_to_multiple_of", "padding_free", "parallelism_config", "per_device_eval_batch_size",
+      "precompute_ref_batch_size", "precompute_ref_log_probs", "torch_compile", "torch_empty_cache_steps",
+      "use_fast_kernels", "use_flash_attention_2", "use_liger", "use_liger_kernel", "val_batch_size", "zero_stage"});
+  table.harmless({
+      "average_tokens_across_devices", "bf16_full_eval", "cache_dir", "compute_environment", "data_output_path",
+      "dataloader_num_workers", "dataloader_persistent_workers", "dataloader_pin_memory", "dataloader_prefetch_factor",
+      "dataset_num_proc", "ddp_backend", "ddp_find_unused_parameters", "ddp_timeout", "debug", "disable_tqdm",
+      "dist_checkpoint_folder", "dist_checkpoint_root_folder", "downcast_bf16", "enable_cpu_affinity", "eval_on_start",
+      "hub_model_id", "hub_private_repo", "hub_strategy", "include_num_input_tokens_seen", "local_rank", "log_level",
+      "log_on_each_node", "logging_first_step", "logging_strategy", "machine_rank", "main_process_ip", "main_process_port",
+      "main_training_function", "num_machines", "num_workers_dataloader", "overwrite_cache", "pad_token",
+      "preprocessing_num_workers", "print_loss", "rdzv_backend", "remove_unused_columns", "same_network",
+      "save_metrics", "save_on_each_node", "save_only_model", "save_optimizer", "save_safetensors", "tf32", "tpu_env",
+      "tpu_use_sudo", "use_cache", "use_fast_tokenizer", "dataset_batch_size", "fsdp_config.checkpoint_type",
+      "greater_is_better", "hub_token", "label_names", "metric_for_best_model", "one_gpu"});
+}
+
+void add_lacking(SpellingRows& table) {
+  table.lacking("float16", {"fp16", "use_fp16", "fp16_full_eval"});
+  table.lacking("quantized weights", {"load_in_4bit", "load_in_8bit", "quantization", "use_bnb_nested_quant"});
+  table.lacking("quantized weights", {"bnb_4bit_quant_type"}, "nf4");
+  table.lacking("DoRA", {"use_dora"});
+  table.lacking("training more than the adapter", {"lora_modules_to_save", "lora_target_parameters", "lora_config.bias"});
+  table.lacking("adapters other than LoRA", {"peft_method"}, "lora");
+  table.lacking("other tasks", {"lora_task_type", "lora_config.task_type"}, "CAUSAL_LM");
+  table.lacking("DeepSpeed-Chat's own LoRA; see --use_peft", {"lora_dim", "only_optimize_lora"});
+  table.lacking("freezing some layers", {"freeze_layers"});
+  table.lacking("NEFTune", {"neftune_noise_alpha"});
+  table.lacking("label smoothing", {"label_smoothing_factor", "label_smoothing"});
+  table.lacking("other losses", {"loss_type"}, "nll");
+  table.lacking("this variant of DPO", {"rpo_alpha", "ld_alpha", "use_weighting", "sync_ref_model", "reference_free"});
+  table.lacking("dropout in DPO", {"disable_dropout"}, "true");
+  table.lacking("SimCSE, which needs dropout inside attention", {"simcse_dropout"});
+  table.lacking("settings of the schedule or the optimizer", {"lr_scheduler_kwargs", "optim_args"});
+  table.lacking("another order of the rows", {"group_by_length", "dataloader_drop_last", "data_seed", "shuffle_dataset"});
+  table.lacking("another order of the rows", {"train_sampling_strategy"}, "random");
+  table.lacking("limits on the rows; see --dataset_mixer", {"max_train_samples", "max_eval_samples", "max_eval_step"});
+  table.lacking("another hold-out", {"validation_split_percentage"}, "5");
+  table.lacking("streaming", {"streaming", "dataset_streaming"});
+  table.lacking("this way to name or prepare data", {"datasets", "dataset_kwargs", "eval_packing"});
+  table.lacking("llama-recipes' own data sets", {"dataset"}, "custom_dataset");
+  table.lacking("another tokenizer or config than the model's", {"tokenizer_name", "config_name", "config_overrides"});
+  table.lacking("choosing the best checkpoint", {"load_best_model_at_end"});
+  table.lacking("runs that do not train", {"do_train"}, "true");
+  table.lacking("runs that save nothing", {"save_model"}, "true");
+  table.lacking("dropping line breaks where no EOS is added", {"keep_linebreaks"}, "true");
+  table.lacking("secrets among the options; set HF_TOKEN", {"token", "use_auth_token"});
+  table.lacking("wandb's settings here; set WANDB_PROJECT and its like", {"wandb_config.project", "wandb_config.entity"});
+  table.lacking("uploads", {"push_to_hub"});
+  table.lacking("choosing cards here; see CUDA_VISIBLE_DEVICES", {"gpu_ids"}, "all");
+  table.lacking("TPUs", {"tpu_use_cluster"});
+}
+// clang-format on
+
+}  // namespace
+
+std::span<const Spelling> spelling_table() {
+  static const std::vector<Spelling> all = [] {
+    SpellingRows table;
+    add_renamed(table);
+    add_without_effect(table);
+    add_lacking(table);
+    return table.rows;
+  }();
+  return all;
+}
+
+}  // namespace longtune

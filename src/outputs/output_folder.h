@@ -1,0 +1,97 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "format/json.h"
+#include "longtune/run.h"
+#include "options/options.h"
+#include "outputs/folder_lock.h"
+#include "outputs/metrics_log.h"
+#include "parallel/team.h"
+
+namespace longtune {
+
+// --output_dir: which files a run may replace there, and how they appear. All ranks make the same
+// calls, and only `write` runs on any but the leader.
+class OutputFolder {
+ public:
+  // Fills a folder. What only some ranks do in it goes through `Team::lead` or `host_by_host`, so
+  // that all ranks hear of a failure and can try again.
+  using Write = std::function<void(const Path&)>;
+
+  // Changes nothing. Refuses a folder that is among the `inputs`, or that holds anything and was
+  // neither to be overwritten nor resumed. A run may also be resumed from its `progress_file`,
+  // which holds work other than steps.
+  OutputFolder(const Options& options, const std::vector<Path>& inputs, Team team,
+               std::string_view progress_file = "");
+
+  const Path& path() const { return path_; }
+  const std::optional<Path>& checkpoint_to_resume() const { return resumed_; }
+  // Refuses it if it is damaged, and names the one before. With `auto`, that one takes its place.
+  void verify_checkpoint(Front& front);
+
+  bool has_progress() const { return !progress_file_.empty() && exists(path_ / progress_file_); }
+  bool resumes_here() const;
+  // Of the checkpoints that are here now, and that this run will remove.
+  int64_t bytes_to_be_freed() const;
+
+  // Makes the folder and keeps other runs out of it. Of its history, there stays only what led to
+  // `step`: that of the resumed checkpoint, or 0.
+  void claim(int64_t step);
+  // A log that cannot be written gets one warning, and its missing lines when it can be again.
+  void log(const Json& metrics, Front& front);
+  bool has_logged(int64_t step, const std::string& key) const;
+  // By this run.
+  Json logged_lines() const { return log_.added(); }
+
+  // `write` fills a new folder, which becomes checkpoint-STEP only once it is whole. If the output
+  // folder was removed or moved, it is made again. If another run has taken its name meanwhile,
+  // `path()` becomes a new folder beside it.
+  void save_checkpoint(int64_t step, Front& front, const Write& write);
+  bool has_checkpoint(int64_t step) const;
+  // The same, but the files then replace the model or adapter in this folder.
+  void save_result(Front& front, const Write& write);
+  // Once all is written. A folder that was never released is that of a dead run.
+  void release() const;
+
+ private:
+  std::optional<Path> find_resumed(const std::string& asked) const;
+  std::string what_is_kept() const;
+  void write_log(Front& front);
+  Path place(int64_t number) const;
+  int64_t take_a_place();
+  void make_sure_of_the_folder(Front& front);
+  void save(const Path& name, Front& front, const Write& write, const Write& put_in_place);
+  void replace_result_by(const Path& draft) const;
+  bool is_left_over(const Path& entry) const;
+  void refuse_if_taken() const;
+  void keep_history_until(int64_t step);
+
+  Team team_;
+  Path path_;
+  Path real_path_;  // absolute and without links, as it was when the folder was claimed
+  std::string_view progress_file_;
+  bool resumes_progress_ = false;
+  bool overwrites_;
+  bool is_automatic_;
+  bool log_has_failed_ = false;
+  bool was_abandoned_;            // by a run that did not finish
+  bool was_half_filled_ = false;  // with that run's result
+  bool saves_by_the_clock_;
+  FolderLock lock_;
+  MetricsLog log_;
+  std::optional<int64_t> checkpoint_limit_;
+  std::optional<Path> resumed_;
+  std::vector<std::pair<int64_t, Path>> checkpoints_at_first_;
+};
+
+inline constexpr std::string_view run_file = "run.json";
+inline constexpr std::string_view how_to_go_on =
+    "To go on, run the same command with --resume_from_checkpoint true.";
+
+// Whether the file is part of a saved model or adapter.
+bool belongs_to_a_result(const Path& path);
+
+}  // namespace longtune

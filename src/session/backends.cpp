@@ -1,0 +1,140 @@
+#include "session/backends.h"
+
+#include <nlohmann/json.hpp>
+
+#include "backend/cpu/cpu_backend.h"
+#include "backend/cuda/cuda_backend.h"
+#include "backend/shared_library.h"
+#include "core/error.h"
+#include "doctor/card_record.h"
+#include "plan/machine.h"
+
+namespace longtune {
+namespace {
+
+using BackendPointer = std::unique_ptr<Backend>;
+
+bool on_gpu(const Options& options) { return options.text("device") == "cuda"; }
+bool own_kernels(const Options& options) { return options.text("backend") != "torch"; }
+
+int chosen_threads(const Options& options) { return static_cast<int>(options.integer("threads")); }
+
+// NCCL takes its memory when two ranks first talk, so all do before what is free is read.
+void warm_up_links(Backend& backend, Network& network) {
+  constexpr int64_t bytes_a_peer = 1 << 20;
+  const Rank rank = network.rank();
+  const Memory memory = backend.allocate(Space::device, rank.count * bytes_a_peer);
+  const Tensor rows{Space::device, memory.address, DType::byte, rank.count, bytes_a_peer};
+  Exchange exchange;
+  for (int64_t peer = 0; peer < rank.count; ++peer) {
+    if (peer == rank.index) continue;
+    exchange.send(peer, rows.slice({rank.index, rank.index + 1}));
+    exchange.receive(peer, rows.slice({peer, peer + 1}));
+  }
+  try {
+    network.run(exchange);
+  } catch (const BrokenLink& error) {
+    fail(Failure::machine, "{}. Check that /dev/shm has room; NCCL_DEBUG=INFO says more.",
+         error.what());
+  }
+  backend.finish();
+}
+
+BackendPointer open_torch_backend(const Options& options, Front& front) {
+  const SharedLibrary library{front.torch_library()};
+  return BackendPointer{
+      library.function<Backend*(int)>("longtune_make_torch_backend")(chosen_threads(options))};
+}
+
+// `record` lists the fused kernels that are not in use.
+std::vector<Finding> test(Backend& backend, CardRecord record, const Options& options,
+                          Front& front) {
+  const std::optional<Card> card = backend.card();
+  std::vector<Finding> findings = self_test(backend, *open_torch_backend(options, front));
+  record.passed = findings.empty() || findings.back().cured;
+  for (const Finding& finding : findings) {
+    if (finding.was_fused) record.failed_fused.insert(finding.kernel);
+  }
+  if (card) record.write(*card, own_kernels(options));
+  if (record.passed) return findings;
+
+  const Finding& last = findings.back();
+  fail(Failure::machine, "The self-test of {} failed on the {}: {}. {}", last.kernel,
+       card ? card->name + " (" + card->software + ")" : "CPU", last.fault,
+       last.was_fused
+           ? "Run again, and its plain form is used from the start."
+           : "Training here would be wrong. Try another device, driver or PyTorch build.");
+}
+
+void warn_of_plain_form(Front& front, std::string_view kernel) {
+  front.warn(
+      fmt::format("The fused kernel {} failed the self-test here, so its plain form is used, "
+                  "which is slower. longtune doctor --self_test tries it again.",
+                  kernel));
+}
+
+}  // namespace
+
+BackendPointer open_untested(const Options& options, Front& front) {
+  if (!on_gpu(options)) {
+    return own_kernels(options) ? make_cpu_backend(chosen_threads(options))
+                                : open_torch_backend(options, front);
+  }
+  const CudaRequest request{static_cast<int>(options.integer("card")), own_kernels(options),
+                            cache_folder(), [&front](std::string_view text) { front.warn(text); }};
+  const SharedLibrary library{front.torch_library()};
+  return BackendPointer{
+      library.function<Backend*(const CudaRequest&)>("longtune_make_cuda_backend")(request)};
+}
+
+BackendPointer open_backend(const Options& options, Front& front) {
+  BackendPointer backend = open_untested(options, front);
+  const std::optional<Card> card = backend->card();
+  if (!card) return backend;
+  const CardRecord record = CardRecord::read(*card, own_kernels(options));
+  for (const std::string& kernel : record.failed_fused) {
+    if (backend->stop_fusing(kernel)) warn_of_plain_form(front, kernel);
+  }
+  if (record.passed) {
+    warm_up(*backend);
+    return backend;
+  }
+  front.say(
+      fmt::format("Testing the kernels on the {}, once for this card and driver.", card->name));
+  for (const Finding& finding : test(*backend, record, options, front)) {
+    warn_of_plain_form(front, finding.kernel);
+  }
+  return backend;
+}
+
+std::pair<BackendPointer, std::vector<Finding>> open_and_test(const Options& options,
+                                                              Front& front) {
+  BackendPointer backend = open_untested(options, front);
+  std::vector<Finding> findings = test(*backend, {}, options, front);
+  return {std::move(backend), std::move(findings)};
+}
+
+Hardware this_hardware(const Options& options, Backend& backend, Network& network) {
+  const Team team{network};
+  const Crew crew{team.rank().count, team.rank().local_count};
+  if (on_gpu(options) && crew.devices > 1) warm_up_links(backend, network);
+  team.meet();
+  const std::optional<Card> card = backend.card();
+  Hardware hardware = card ? this_gpu(*card, backend.traits(), crew)
+                           : this_cpu(chosen_threads(options), backend.traits(), crew);
+  hardware.disk_bytes = free_disk_bytes(offload_folder(options));
+  return hardware;
+}
+
+Path offload_folder(const Options& options) {
+  if (!options.has("offload_dir"))
+    return nearest_existing(options.call().is_among(training) ? options.text("output_dir") : ".");
+  Path folder = options.text("offload_dir");
+  if (!is_directory(nearest_existing(folder))) {
+    refuse("--offload_dir {}: {} is a file. Name a folder.", folder.string(),
+           nearest_existing(folder).string());
+  }
+  return folder;
+}
+
+}  // namespace longtune

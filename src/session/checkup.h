@@ -1,0 +1,26 @@
+#pragma once
+
+#include "doctor/gpu_choice.h"
+#include "doctor/host.h"
+#include "longtune/run.h"
+#include "options/options.h"
+
+namespace longtune {
+
+// What is found of the machine before anything is read or opened.
+struct Checkup {
+  Survey survey;
+  Visibility visibility;
+  GpuChoice choice;
+  HostRoom host;
+  Problems problems;
+
+  // Those that the cards need, in this process.
+  void set_variables() const;
+};
+
+// Works out --device, --devices, --threads, --dtype, and as "card" this rank's CUDA ordinal. It
+// changes nothing on the machine.
+Checkup settle_devices(Options& options, Front& front);
+
+}  // namespace longtune

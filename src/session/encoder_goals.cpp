@@ -1,0 +1,90 @@
+#include "core/error.h"
+#include "core/random.h"
+#include "core/text.h"
+#include "objective/contrast.h"
+#include "objective/masking.h"
+#include "session/goal.h"
+
+namespace longtune {
+namespace {
+
+class ContrastGoal final : public Goal {
+ public:
+  explicit ContrastGoal(const RunParts& parts) : parts_(parts) {}
+
+  Scores measure(const StepBatch& batch, std::optional<int64_t> step) override {
+    const Dataset& data = step ? parts_.data.training : *parts_.data.evaluation;
+    std::vector<int64_t> queries;
+    int64_t first = 0;
+    for (const int64_t unit : batch.units)
+      queries.push_back(std::exchange(first, first + data.samples_in(unit)));
+    const Contrast contrast{batch.samples,
+                            queries,
+                            parts_.options.number("loss_scale"),
+                            parts_.trainer.team(),
+                            static_cast<int>(parts_.options.integer("threads")),
+                            step.has_value()};
+    Scores scores{.weight = static_cast<double>(queries.size())};
+    scores.result = run_batch(parts_.trainer, batch, step, [&](auto gradients, auto vectors) {
+      return contrast.loss(gradients, vectors, scores.metrics);
+    });
+    return scores;
+  }
+
+ private:
+  RunParts parts_;
+};
+
+Masking chosen_masking(const RunParts& parts) {
+  const Team team = parts.trainer.team();
+  const Front::MaskWords words =
+      team.share(team.leads() ? parts.front.mask_words(parts.source.tokenizer_folder())
+                              : Front::MaskWords{})
+          .front();
+  const int64_t vocabulary = parts.source.model().config.vocabulary;
+  if (words.mask < 0 || words.mask >= vocabulary || words.count < 1) {
+    refuse("The mask token {} is outside the model's vocabulary of {}.", words.mask,
+           grouped(vocabulary));
+  }
+  return {parts.options.number("mlm_probability"),
+          parts.options.text("data_collator_type") == "all_mask", words.mask,
+          static_cast<int32_t>(std::min<int64_t>(words.count, vocabulary))};
+}
+
+// Each step masks anew, and every evaluation alike.
+class MaskedGoal final : public Goal {
+ public:
+  explicit MaskedGoal(const RunParts& parts)
+      : next_token_(next_token_goal(parts)),
+        masking_(chosen_masking(parts)),
+        seed_(derive(parts.options.integer("seed"), "mask")) {}
+
+  Scores measure(const StepBatch& batch, std::optional<int64_t> step) override {
+    TokenStore masked;
+    for (size_t index = 0; index < batch.samples.size(); ++index) {
+      masking_.add_masked(masked, batch.samples[index],
+                          derive(derive(seed_, step.value_or(0)), batch.units[index]));
+    }
+    StepBatch changed{batch.split, batch.units, {}};
+    for (int64_t index = 0; index < masked.size(); ++index)
+      changed.samples.push_back(masked[index]);
+    return next_token_->measure(changed, step);
+  }
+
+ private:
+  std::unique_ptr<Goal> next_token_;
+  Masking masking_;
+  uint64_t seed_;
+};
+
+}  // namespace
+
+std::unique_ptr<Goal> contrast_goal(const RunParts& parts) {
+  return std::make_unique<ContrastGoal>(parts);
+}
+
+std::unique_ptr<Goal> masked_goal(const RunParts& parts) {
+  return std::make_unique<MaskedGoal>(parts);
+}
+
+}  // namespace longtune

@@ -1,0 +1,221 @@
+#include "session/training_loop.h"
+
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "inputs/training_options.h"
+#include "outputs/checkpoint_folders.h"
+#include "outputs/meter.h"
+#include "train/weight_files.h"
+
+namespace longtune {
+namespace {
+
+std::string rows_text(const std::vector<int64_t>& rows) {
+  constexpr size_t most_named = 32;
+  std::set<int64_t> numbers;
+  for (const int64_t row : rows) numbers.insert(row + 1);
+  const size_t rest = numbers.size() - std::min(numbers.size(), most_named);
+  return fmt::format(
+      "row{} {}{}", numbers.size() > 1 ? "s" : "",
+      fmt::join(numbers.begin(), std::prev(numbers.end(), static_cast<int64_t>(rest)), ", "),
+      rest > 0 ? fmt::format(" and {} more", rest) : "");
+}
+
+// The metrics that a step's line on the terminal shows.
+std::string headline(const Json& line, const std::string& prefix) {
+  std::string text;
+  for (const auto& [key, name] :
+       {std::pair{"rewards/margins", "margin"}, {"accuracy", "accuracy"}, {"mrr", "MRR"}}) {
+    if (line.contains(prefix + key))
+      text += fmt::format(", {} {:.4f}", name, line[prefix + key].get<double>());
+  }
+  return text;
+}
+
+}  // namespace
+
+TrainingLoop::TrainingLoop(RunParts parts, Goal& goal, RunState state)
+    : parts_(parts),
+      goal_(goal),
+      state_(std::move(state)),
+      order_(chosen_order(parts.options, parts.data.training, state_.batch_size)),
+      schedule_(chosen_schedule(parts.options, order_)),
+      first_step_(state_.step),
+      last_step_(last_step_of(parts.options, schedule_)) {
+  parts_.trainer.let_stop([this] {
+    if (parts_.trainer.team().any(parts_.front.stop_requested())) throw Error{Failure::stopped, ""};
+  });
+}
+
+void TrainingLoop::run() {
+  const Options& options = parts_.options;
+  if (state_.step > last_step_) {
+    refuse("The checkpoint is at step {}, and this run ends at step {}. Raise {}.", state_.step,
+           last_step_,
+           last_step_ < schedule_.steps ? "--stop_after_n_steps"
+                                        : "--max_steps or --num_train_epochs");
+  }
+  parts_.output.claim(state_.step);
+  if (const int64_t rows = order_.units_left_out(); rows > 0) {
+    parts_.front.say(fmt::format("Each epoch leaves out {}: {}.", counted(rows, "row"),
+                                 parts_.data.training.groups().empty()
+                                     ? "a last batch of one could have no negative"
+                                     : "the files' partial batches"));
+  }
+  const auto record = [&](const Json& line) { parts_.output.log(line, parts_.front); };
+  try {
+    goal_.prepare();
+    // A stop may have cut the resumed step's evaluation short.
+    if (state_.step > 0 && parts_.output.resumes_here() && evaluation_is_due() &&
+        !parts_.output.has_logged(state_.step, "eval_loss")) {
+      record(evaluate());
+    }
+    started_ = saved_ = Clock::now();
+    while (state_.step < last_step_) {
+      const Json line = take_step();
+      if (is_due("steps", "logging_steps")) {
+        record(line);
+        state_.unlogged = {};
+        parts_.front.say(fmt::format(
+            "Step {} of {}: loss {:.4f}{}, {} tokens a second, {} left.", grouped(state_.step),
+            grouped(last_step_), line["loss"].get<double>(), headline(line, ""),
+            grouped(std::llround(line["tokens"].get<double>() / line["seconds"].get<double>())),
+            duration_text(progress_.seconds_left)));
+      }
+      if (evaluation_is_due()) record(evaluate());
+      save_checkpoint_if_due();
+    }
+  } catch (const Error& error) {
+    if (error.failure() == Failure::stopped) stop();
+    throw;
+  }
+  parts_.output.save_result(
+      parts_.front, [&](const Path& folder) { save_weights(folder, chosen_dtype(options)); });
+}
+
+// Returns the line that the log would get now.
+Json TrainingLoop::take_step() {
+  const auto began = Clock::now();
+  const int64_t step = state_.step + 1;
+  const std::span<const int64_t> units = order_.units_of(step);
+  const StepBatch batch{Front::Split::training, units, parts_.data.training.samples_of(units)};
+  const Scores scores = goal_.measure(batch, step);
+  const StepResult& result = scores.result;
+  if (!std::isfinite(result.loss) || !std::isfinite(result.gradient_norm)) {
+    fail(Failure::run,
+         "Step {} has the loss {} and the gradient norm {}, and was not applied. Its samples are "
+         "from {} of the training data. {}",
+         step, result.loss, result.gradient_norm, rows_text(parts_.data.training.rows_of(units)),
+         step == 1 ? "Check the model's weights." : "Lower --learning_rate.");
+  }
+  const double rate = schedule_.rate_at(step);
+  parts_.trainer.apply(chosen_update(parts_.options, step, rate, result.gradient_norm));
+  state_.step = step;
+
+  const int64_t tokens = all_tokens(batch.samples);
+  const double seconds = seconds_since(began);
+  Unlogged& since = state_.unlogged;
+  since = {since.steps + 1, since.tokens + tokens, since.loss_sum + result.loss,
+           since.seconds + seconds, since.metric_sums};
+  const double seconds_a_step = seconds_since(started_) / static_cast<double>(step - first_step_);
+  progress_ = {step, last_step_, result.loss, static_cast<double>(tokens) / seconds,
+               seconds_a_step * static_cast<double>(last_step_ - step)};
+  parts_.front.progress(progress_);
+  Json line{{"step", step},
+            {"epoch", static_cast<double>(step) / static_cast<double>(order_.steps_per_epoch())},
+            {"loss", since.loss_sum / static_cast<double>(since.steps)},
+            {"grad_norm", result.gradient_norm},
+            {"learning_rate", rate},
+            {"tokens", since.tokens},
+            {"seconds", since.seconds}};
+  for (const auto& [name, value] : scores.metrics) {
+    line[name] = (since.metric_sums[name] += value) / static_cast<double>(since.steps);
+  }
+  return line;
+}
+
+// Batches count by their weight, so that the means do not depend on the batch size.
+Json TrainingLoop::evaluate() {
+  const Dataset& data = *parts_.data.evaluation;
+  Order order{{{0, data.units()}},
+              evaluation_batch_size(parts_.options, data, state_.batch_size),
+              std::nullopt};
+  Metrics sums;
+  double weight = 0;
+  for (int64_t batch = 1; batch <= order.steps_per_epoch(); ++batch) {
+    const std::span<const int64_t> units = order.units_of(batch);
+    Scores scores = goal_.measure({Front::Split::evaluation, units, data.samples_of(units)}, {});
+    scores.metrics["loss"] = scores.result.loss;
+    for (const auto& [name, value] : scores.metrics) sums[name] += scores.weight * value;
+    weight += scores.weight;
+  }
+  weight = std::max(weight, 1.0);  // Masking may have chosen no token.
+  Json line{{"step", state_.step}};
+  for (const auto& [name, sum] : sums) line["eval_" + name] = sum / weight;
+  parts_.front.say(fmt::format("Step {}: evaluation loss {:.4f}{}.", grouped(state_.step),
+                               sums["loss"] / weight, headline(line, "eval_")));
+  return line;
+}
+
+// Whatever happens at intervals also happens after the last step.
+bool TrainingLoop::is_due(const std::string& strategy, std::string_view steps_option) const {
+  if (strategy == "no" || strategy == "end") return strategy == "end" && state_.step == last_step_;
+  const int64_t interval = steps_between(parts_.options, schedule_, strategy, steps_option);
+  return state_.step % interval == 0 || state_.step == last_step_;
+}
+
+bool TrainingLoop::evaluation_is_due() const {
+  const Options& options = parts_.options;
+  return is_due(evaluation_strategy(options),
+                options.has("eval_steps") ? "eval_steps" : "logging_steps");
+}
+
+void TrainingLoop::save_checkpoint_if_due() {
+  const Options& options = parts_.options;
+  const bool is_time =
+      saves_by_the_clock(options) && seconds_since(saved_) >= 60 * options.number("save_minutes");
+  if (is_due(options.text("save_strategy"), "save_steps")) {
+    save_checkpoint(Reason::asked);
+  } else if (parts_.trainer.team().any(is_time)) {
+    save_checkpoint(Reason::timed);
+  }
+}
+
+void TrainingLoop::save_checkpoint(Reason reason) {
+  parts_.output.save_checkpoint(state_.step, parts_.front, [&](const Path& folder) {
+    save_weights(folder, DType::float32);
+    save_moments(parts_.trainer, folder / moments_file);
+    parts_.trainer.team().lead([&] {
+      goal_.save(folder);
+      write_run_state(folder, state_);
+      if (reason == Reason::timed) mark_as_timed(folder);
+    });
+  });
+  saved_ = Clock::now();
+}
+
+void TrainingLoop::save_weights(const Path& folder, DType model_dtype) const {
+  const ModelSource& source = parts_.source;
+  const bool adapts = source.model().lora.has_value();
+  save_trained(parts_.trainer, folder / (adapts ? adapter_file : model_file),
+               adapts ? DType::float32 : model_dtype, parts_.started);
+  parts_.trainer.team().lead([&] {
+    adapts ? source.describe_adapter(folder) : source.describe_model(folder, model_dtype);
+  });
+}
+
+void TrainingLoop::stop() {
+  if (state_.step == 0 && !parts_.output.has_progress()) {
+    fail(Failure::stopped, "Stopped before the first step was finished.");
+  }
+  if (state_.step > 0 && !parts_.output.has_checkpoint(state_.step)) save_checkpoint(Reason::asked);
+  fail(Failure::stopped, "Stopped, with {} saved. {}",
+       state_.step == 0 ? "the work before the first step" : fmt::format("step {}", state_.step),
+       how_to_go_on);
+}
+
+}  // namespace longtune
