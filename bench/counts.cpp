@@ -23,10 +23,11 @@ ModelConfig llama() {
 void count(std::string_view title, const std::optional<Lora>& lora, std::string_view machine) {
   const Architecture model{llama(), lora};
   const Hardware hardware = named_hardware(machine);
-  const std::vector<int64_t> lengths(static_cast<size_t>(hardware.crew.devices), sample_tokens);
+  const std::vector<int64_t> lengths(static_cast<size_t>(hardware.device_count.devices),
+                                     sample_tokens);
   const Job job{model,
                 {DType::bfloat16, DType::bfloat16},
-                Rule::adamw,
+                OptimizerKind::adamw,
                 0,
                 sample_tokens * std::ssize(lengths)};
   const Workload workload{sample_tokens, 1, lengths};

@@ -62,12 +62,12 @@ struct AttentionGradients {
   Tensor values;
 };
 
-enum class Rule { adamw, rmsprop, sgd };
+enum class OptimizerKind { adamw, rmsprop, sgd };
 
 // One optimizer step, as torch.optim defines it. RMSprop and SGD have no momentum and add their
 // decay to the gradient. RMSprop's alpha is `beta2`.
-struct Update {
-  Rule rule = Rule::adamw;
+struct OptimizerStep {
+  OptimizerKind kind = OptimizerKind::adamw;
   int64_t step = 1;           // from 1, for AdamW's bias correction
   double gradient_scale = 1;  // from clipping; applied first
   double rate = 0;
@@ -177,7 +177,8 @@ class Kernels {
   virtual void decode_attention(Tensor out, AttentionInputs cache, std::span<const Span> seen) = 0;
 
   // All wide, contiguous and of one shape.
-  virtual void optimize(Tensor weights, Moments moments, Tensor gradients, Update update) = 0;
+  virtual void optimize(Tensor weights, Moments moments, Tensor gradients,
+                        OptimizerStep update) = 0;
 
   // The rest are sequences of the above, which a back end may fuse into one pass over memory.
 

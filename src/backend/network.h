@@ -75,9 +75,9 @@ class Network {
 Network& no_network();
 
 // Counters and texts that all ranks see, apart from the network. A call may throw, or never return.
-class Board {
+class SharedStore {
  public:
-  virtual ~Board() = default;
+  virtual ~SharedStore() = default;
 
   // Returns the new count.
   virtual int64_t add(const std::string& key, int64_t amount) = 0;

@@ -176,7 +176,8 @@ void Rehearsal::decode_attention(Tensor out, AttentionInputs cache, std::span<co
   }
 }
 
-void Rehearsal::optimize(Tensor weights, Moments moments, Tensor gradients, Update /*update*/) {
+void Rehearsal::optimize(Tensor weights, Moments moments, Tensor gradients,
+                         OptimizerStep /*update*/) {
   launch({weights, weights, moments.mean, moments.mean, moments.square, moments.square, gradients});
 }
 

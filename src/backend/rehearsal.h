@@ -99,7 +99,7 @@ class Rehearsal final : public Backend, public Network, private Kernels {
   void attention_backward(AttentionGradients gradients, Tensor d_values, AttentionOutputs merged,
                           AttentionInputs block) override;
   void decode_attention(Tensor out, AttentionInputs cache, std::span<const Span> seen) override;
-  void optimize(Tensor weights, Moments moments, Tensor gradients, Update update) override;
+  void optimize(Tensor weights, Moments moments, Tensor gradients, OptimizerStep update) override;
 
   Traits traits_;
   Loops loops_;

@@ -16,7 +16,7 @@ float weight_in_pool(Pooling pooling, Span pooled, int64_t position) {
 
 }  // namespace
 
-int64_t TokenWriter::write(Tensor table, const Row& row, Span tile) const {
+int64_t TokenWriter::write(Tensor table, const PackedSequence& row, Span tile) const {
   const auto first_id = static_cast<int32_t>(vocabulary.begin);
   const auto boundaries = row.boundaries();
   auto start = std::upper_bound(boundaries.begin(), boundaries.end(), tile.begin) - 1;

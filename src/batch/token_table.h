@@ -1,6 +1,6 @@
 #pragma once
 
-#include "batch/row.h"
+#include "batch/packed_sequence.h"
 #include "core/tensor.h"
 #include "format/model_config.h"
 
@@ -67,7 +67,7 @@ struct TokenWriter {
   std::optional<Pooling> pooling;
 
   // Fills the host tensor `table` for these tokens of the row. Returns how many it lists.
-  int64_t write(Tensor table, const Row& row, Span tile) const;
+  int64_t write(Tensor table, const PackedSequence& row, Span tile) const;
   // One row of it, but for the list of trained tokens.
   void write_token(Tensor table, int32_t at, int32_t id, int64_t position, int64_t sample) const;
 };

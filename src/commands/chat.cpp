@@ -3,7 +3,7 @@
 #include "commands/commands.h"
 #include "core/text.h"
 #include "inputs/answer_rules.h"
-#include "session/answerer.h"
+#include "session/generation_session.h"
 
 namespace longtune {
 namespace {
@@ -23,12 +23,13 @@ std::vector<int32_t> next_fitting_prompt(Front& front, const ModelSource& source
 }
 
 // Until it ends, or the user has had enough. Returns whether the model ended it.
-bool stream_answer(std::vector<int32_t>& answer, Batcher& batcher, Station& station) {
+bool stream_answer(std::vector<int32_t>& answer, Batcher& batcher, RankContext& rank_context) {
   for (;;) {
-    const Batcher::Step step = batcher.step(station.front().stop_requested());
+    const Batcher::Step step = batcher.step(rank_context.front().stop_requested());
     for (const Batcher::Token& token : step.tokens) {
       answer.push_back(token.id);
-      if (station.team().leads() && !token.is_stop) station.front().take_token(token.id);
+      if (rank_context.collectives().leads() && !token.is_stop)
+        rank_context.front().take_token(token.id);
       if (token.is_last) return token.is_stop;
     }
     if (!step.stopped) continue;
@@ -40,29 +41,30 @@ bool stream_answer(std::vector<int32_t>& answer, Batcher& batcher, Station& stat
 }  // namespace
 
 Json chat(const Options& options, Front& front, Network& network) {
-  Station station{front, network};
-  const Team team = station.team();
+  RankContext rank_context{front, network};
+  const HostCollectives collectives = rank_context.collectives();
   ModelSource source{options, front};
-  if (team.leads()) front.end_token(source.tokenizer_folder());  // A faulty tokenizer shows now.
+  if (collectives.leads())
+    front.end_token(source.tokenizer_folder());  // A faulty tokenizer shows now.
   const int64_t room = *chosen_room(options, source);
   const int64_t new_tokens = chosen_new_tokens(options, source).value_or(room);
-  Answerer answerer{station, options, source, answer_demand(options, source, nullptr)};
-  Batcher& batcher = answerer.batcher();
+  GenerationSession session{rank_context, options, source, answer_demand(options, source, nullptr)};
+  Batcher& batcher = session.batcher();
 
   Json turns = Json::array();
   for (;;) {
     std::vector<int32_t> prompt;
-    if (team.leads()) prompt = next_fitting_prompt(front, source, room);
-    team.broadcast(prompt);
+    if (collectives.leads()) prompt = next_fitting_prompt(front, source, room);
+    collectives.broadcast(prompt);
     if (prompt.empty()) break;
     const int64_t fed_before = batcher.fed_tokens();
     const int64_t length = std::ssize(prompt);
     ensure(batcher.admit(std::ssize(turns), prompt, std::min(length + new_tokens, room)),
            "an idle cache has room");
     std::vector<int32_t> answer;
-    const bool ended = stream_answer(answer, batcher, station);
-    if (team.leads()) front.take_answer(answer, ended);
-    if (team.leads() && !ended && length + std::ssize(answer) == room) {
+    const bool ended = stream_answer(answer, batcher, rank_context);
+    if (collectives.leads()) front.take_answer(answer, ended);
+    if (collectives.leads() && !ended && length + std::ssize(answer) == room) {
       front.warn(fmt::format(
           "The answer was cut, since the cache is full at {}. Start afresh with /reset.",
           counted(room, "token")));
@@ -71,7 +73,7 @@ Json chat(const Options& options, Front& front, Network& network) {
                      {"new_tokens", answer.size()},
                      {"computed_tokens", batcher.fed_tokens() - fed_before}});
   }
-  Json result = answerer.report();
+  Json result = session.report();
   result["turns"] = turns;
   return result;
 }

@@ -8,7 +8,7 @@
 #include "outputs/meter.h"
 #include "plan/report.h"
 #include "session/planning.h"
-#include "session/station.h"
+#include "session/rank_context.h"
 
 namespace longtune {
 namespace {
@@ -25,11 +25,12 @@ uint64_t key_of(const Dataset& texts, const ModelSource& source, const PlannedMo
 // Only the leader has the file.
 void encode_all(const Dataset& texts, int64_t batch_size, Trainer& model,
                 const std::optional<VectorFile>& file, Front& front) {
-  const Team team = model.team();
-  int64_t done = team.share(file ? file->rows_written() : 0).front() / batch_size * batch_size;
+  const HostCollectives collectives = model.collectives();
+  int64_t done =
+      collectives.share(file ? file->rows_written() : 0).front() / batch_size * batch_size;
   if (done > 0) front.say(fmt::format("An earlier run had encoded {}.", counted(done, "row")));
   model.let_stop([&] {
-    if (!team.any(front.stop_requested())) return;
+    if (!collectives.any(front.stop_requested())) return;
     fail(Failure::stopped, "Stopped, with {} of {} kept. To go on, run the same command again.",
          grouped(done), counted(texts.units(), "vector"));
   });
@@ -54,26 +55,26 @@ void encode_all(const Dataset& texts, int64_t batch_size, Trainer& model,
 
 Json encode(const Options& options, Front& front, Network& network) {
   if (!options.has("output_file")) refuse("Name a file for the vectors with --output_file.");
-  Station station{front, network};
-  const Team team = station.team();
+  RankContext rank_context{front, network};
+  const HostCollectives collectives = rank_context.collectives();
   const Path path = options.text("output_file");
-  if (team.leads()) VectorFile::check_place(path);
+  if (collectives.leads()) VectorFile::check_place(path);
   ModelSource source{options, front};
-  const std::optional<RunData> data = read_data(options, source, front, team);
+  const std::optional<RunData> data = read_data(options, source, front, collectives);
   if (!data) refuse("Name the texts with --dataset_name.");
   const Dataset& texts = data->training;
   const int64_t batch_size = chosen_batch_size(options);
   const int64_t width = source.model().config.hidden;
 
   const Planning planning{options, source, step_demand(options, &*data, batch_size),
-                          station.hardware(options)};
+                          rank_context.hardware(options)};
   const PlannedModel planned_model = plan_and_open(planning, source, front);
   std::optional<VectorFile> file;
-  if (team.leads()) {
+  if (collectives.leads()) {
     create_directories(absolute(path).parent_path());
     file.emplace(path, texts.units(), width, key_of(texts, source, planned_model, options));
   }
-  const std::unique_ptr<Device> device = station.take_memory(options, planned_model.plan);
+  const std::unique_ptr<Device> device = rank_context.take_memory(options, planned_model.plan);
   Trainer model{*device, planning.job(), planned_model.plan.chosen.layout};
   planned_model.load(*device, model.decoder());
   encode_all(texts, batch_size, model, file, front);
@@ -83,7 +84,7 @@ Json encode(const Options& options, Front& front, Network& network) {
   return {{"output_file", path.string()},
           {"rows", texts.units()},
           {"plan", plan_json(planned_model.plan, source.model())},
-          {"measured", station.measured(*device)}};
+          {"measured", rank_context.measured(*device)}};
 }
 
 }  // namespace longtune

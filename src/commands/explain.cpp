@@ -43,7 +43,7 @@ void apply_options(Settings& settings, const Options& options) {
   if (options.has("use_peft")) settings.lora = options.flag("use_peft");
   std::optional<int64_t> devices = options.optional_integer("devices");
   if (const std::string cards = options.text("hardware"); !cards.empty()) {
-    const int64_t count = named_hardware(cards).crew.devices;
+    const int64_t count = named_hardware(cards).device_count.devices;
     if (!devices && (count > 1 || squeezed(cards).starts_with("1x"))) devices = count;
   }
   if (devices) settings.devices = devices;

@@ -20,16 +20,17 @@ Json plan_on(const Hardware& hardware, const Options& job, const Json& config, F
   const ModelSource source{job, front, config};
   const Search search = search_for(job, source, hardware);
   const bool fits = search.any_fits();
-  Json plan{{"fits", fits},
-            {"card", hardware.name},
-            {"capacity_bytes", hardware.device_bytes},
-            {"host_bytes", hardware.host_bytes},
-            {"devices", hardware.crew.devices},
-            {"length", job.integer("max_length")},
-            {"use_peft", job.flag("use_peft")},
-            {"longest_length", search.longest_length()},
-            {"fits_with", nullptr},
-            {"command", fits ? command_to_run(job, hardware.crew, true) : command_to_plan(job)}};
+  Json plan{
+      {"fits", fits},
+      {"card", hardware.name},
+      {"capacity_bytes", hardware.device_bytes},
+      {"host_bytes", hardware.host_bytes},
+      {"devices", hardware.device_count.devices},
+      {"length", job.integer("max_length")},
+      {"use_peft", job.flag("use_peft")},
+      {"longest_length", search.longest_length()},
+      {"fits_with", nullptr},
+      {"command", fits ? command_to_run(job, hardware.device_count, true) : command_to_plan(job)}};
   if (fits) return plan;
   const std::array<std::pair<const char*, Json>, 2> changes{
       {{"--offload disk", {{"offload", "disk"}}}, {"--use_peft", {{"use_peft", true}}}}};
@@ -38,7 +39,7 @@ Json plan_on(const Hardware& hardware, const Options& job, const Json& config, F
     const ModelSource changed_source{changed, front, config};
     if (!search_for(changed, changed_source, hardware).any_fits()) continue;
     plan["fits_with"] = words;
-    plan["command"] = command_to_run(changed, hardware.crew, true);
+    plan["command"] = command_to_run(changed, hardware.device_count, true);
     break;
   }
   return plan;
@@ -57,7 +58,7 @@ Hardware hardware_of(const Options& options, const MemoryMessage& memory, int64_
     name = card->name;
   }
   Hardware hardware = named_hardware(name);
-  if (hardware.crew.devices != devices)
+  if (hardware.device_count.devices != devices)
     hardware = hardware.with(
         {devices, devices % usual_devices_a_host == 0 ? usual_devices_a_host : devices});
   if (!options.has("hardware")) hardware.device_bytes = capacity;

@@ -7,7 +7,7 @@
 #include "inputs/resumer.h"
 #include "outputs/meter.h"
 #include "outputs/output_folder.h"
-#include "session/answerer.h"
+#include "session/generation_session.h"
 
 namespace longtune {
 namespace {
@@ -57,9 +57,9 @@ std::string_view how_to_answer_the_rest(const Options& options, const AnswerQueu
              : "To go on, run the same command again.";
 }
 
-void answer_from(AnswerQueue& queue, const Prompts& prompts, Batcher& batcher, Station& station,
-                 const Options& options) {
-  Front& front = station.front();
+void answer_from(AnswerQueue& queue, const Prompts& prompts, Batcher& batcher,
+                 RankContext& rank_context, const Options& options) {
+  Front& front = rank_context.front();
   const int64_t all = prompts.ids.size();
   Meter meter{front, "Answered", queue.handed_over(), all};
   const auto admit = [&](int64_t number) {
@@ -72,7 +72,7 @@ void answer_from(AnswerQueue& queue, const Prompts& prompts, Batcher& batcher, S
     const Batcher::Step step = batcher.step(front.stop_requested());
     for (const Batcher::Token& token : step.tokens) queue.add(token);
     queue.hand_over([&](std::span<const int32_t> ids, bool ended) {
-      if (station.team().leads()) front.take_answer(ids, ended);
+      if (rank_context.collectives().leads()) front.take_answer(ids, ended);
     });
     meter.show(queue.handed_over(), queue.tokens());
     if (!step.stopped) continue;
@@ -84,16 +84,16 @@ void answer_from(AnswerQueue& queue, const Prompts& prompts, Batcher& batcher, S
 
 }  // namespace
 
-Json answer_all(Station& station, const Options& options, Front::Split split) {
-  Front& front = station.front();
-  const Team team = station.team();
-  ModelSource source = station.source_for(options);
-  const std::optional<Prompts> prompts = read_prompts(options, source, front, team, split);
+Json answer_all(RankContext& rank_context, const Options& options, Front::Split split) {
+  Front& front = rank_context.front();
+  const HostCollectives collectives = rank_context.collectives();
+  ModelSource source = rank_context.source_for(options);
+  const std::optional<Prompts> prompts = read_prompts(options, source, front, collectives, split);
   if (!prompts) return {};
-  AnswerQueue queue{team.share(team.leads() ? front.open_answers() : 0).front()};
+  AnswerQueue queue{collectives.share(collectives.leads() ? front.open_answers() : 0).front()};
   const auto check_author = [&](const std::optional<StoredModel>& weights) {
-    const Json identity = model_identity(source, weights, team);
-    team.lead([&] { resumer_of(front).hold_answers_to(json_text(identity)); });
+    const Json identity = model_identity(source, weights, collectives);
+    collectives.lead([&] { resumer_of(front).hold_answers_to(json_text(identity)); });
     if (queue.handed_over() == 0) return;
     front.say(fmt::format("{} has {} of {} already.", options.text("output_file"),
                           grouped(queue.handed_over()), counted(prompts->ids.size(), "answer")));
@@ -103,33 +103,33 @@ Json answer_all(Station& station, const Options& options, Front::Split split) {
               {"new_tokens", 0},
               {"seconds", 0}};
   if (queue.handed_over() == prompts->ids.size()) {
-    const std::optional<StoredModel> weights = weights_if_at_hand(source, team);
+    const std::optional<StoredModel> weights = weights_if_at_hand(source, collectives);
     check_author(weights);
-    if (!weights && team.leads())
+    if (!weights && collectives.leads())
       front.warn(
           "The model's weights cannot be read, so nothing shows that they gave these answers.");
     return result;
   }
 
-  Answerer answerer{station,          options,
-                    source,           answer_demand(options, source, &*prompts),
-                    prompts->longest, check_author};
+  GenerationSession session{rank_context,     options,
+                            source,           answer_demand(options, source, &*prompts),
+                            prompts->longest, check_author};
   const auto began = std::chrono::steady_clock::now();
-  answer_from(queue, *prompts, answerer.batcher(), station, options);
+  answer_from(queue, *prompts, session.batcher(), rank_context, options);
   result.update({{"new_tokens", queue.tokens()}, {"seconds", seconds_since(began)}});
   if (queue.unfinished() > 0) {
     front.say(fmt::format("--max_new_tokens or --max_length cut {} short.",
                           counted(queue.unfinished(), "answer")));
   }
-  result.update(answerer.report());
+  result.update(session.report());
   return result;
 }
 
 Json generate(const Options& options, Front& front, Network& network) {
   if (!options.has("dataset_name")) refuse("Name the prompts with --dataset_name.");
   if (!options.has("output_file")) refuse("Name a file for the answers with --output_file.");
-  Station station{front, network};
-  return answer_all(station, options, Front::Split::training);
+  RankContext rank_context{front, network};
+  return answer_all(rank_context, options, Front::Split::training);
 }
 
 }  // namespace longtune

@@ -11,7 +11,7 @@ Json merge(const Options& options, Front& front) {
   if (!options.has("adapter") && !adapter_named_as_model(options, front))
     refuse("Name the adapter to merge with --adapter.");
   ModelSource source{options, front};
-  OutputFolder output{options, source.folders(), Team{no_network()}};
+  OutputFolder output{options, source.folders(), HostCollectives{no_network()}};
   StoredModel model = source.open_model();
   model.merged.push_back({*source.model().lora, *source.open_adapter()});
   const DType dtype = chosen_dtype(options);

@@ -6,8 +6,8 @@
 #include "options/command_text.h"
 #include "plan/chart.h"
 #include "plan/report.h"
-#include "session/answerer.h"
 #include "session/backends.h"
+#include "session/generation_session.h"
 
 namespace longtune {
 namespace {
@@ -29,7 +29,8 @@ Hardware with_budgets(Hardware hardware, const Options& options) {
   const int64_t host = options.optional_integer("host_memory").value_or(hardware.host_bytes);
   if (hardware.is_cpu() && (device > hardware.device_bytes || host > hardware.host_bytes)) {
     hardware.shared_bytes =
-        std::min(device, (int64_t{1} << 60) / most_devices) * hardware.crew.devices_a_host + host;
+        std::min(device, (int64_t{1} << 60) / most_devices) * hardware.device_count.devices_a_host +
+        host;
   }
   hardware.device_bytes = device;
   hardware.host_bytes = host;
@@ -56,7 +57,7 @@ void draw_chart(const Options& options, const ModelSource& source, const Request
 }
 
 Demand demand_of(const Options& options, const ModelSource& source, Front& front) {
-  const Team alone{no_network()};
+  const HostCollectives alone{no_network()};
   if (options.call().is_among(answering)) {
     std::optional<Prompts> prompts;
     if (options.has("dataset_name"))
@@ -101,7 +102,8 @@ Json plan_alone(const Options& options, Front& front) {
                                       size_text(actual.device_bytes),
                                       size_text(actual.host_bytes)));
   }
-  if (plan.fits) plan.command = command_to_run(options, imagined.crew, !source.is_a_lone_config());
+  if (plan.fits)
+    plan.command = command_to_run(options, imagined.device_count, !source.is_a_lone_config());
   front.say(plan_text(plan, source.model()));
   if (options.has("chart")) draw_chart(options, source, planning.request());
   Json result = plan_json(plan, source.model());

@@ -10,7 +10,8 @@ namespace longtune {
 Json preview(const Options& options, Front& front) {
   constexpr int64_t most_shown = 4;
   const ModelSource source{options, front};
-  const std::optional<RunData> data = read_data(options, source, front, Team{no_network()});
+  const std::optional<RunData> data =
+      read_data(options, source, front, HostCollectives{no_network()});
   if (!data) refuse("Name the data with --dataset_name.");
   const Dataset& dataset = data->training;
   Json samples = Json::array();

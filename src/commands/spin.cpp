@@ -1,4 +1,5 @@
 #include "commands/spin.h"
+#include "options/option_value.h"
 
 #include <nlohmann/json.hpp>
 
@@ -11,7 +12,7 @@
 #include "inputs/model_identity.h"
 #include "inputs/resumer.h"
 #include "outputs/output_folder.h"
-#include "session/answerer.h"
+#include "session/generation_session.h"
 
 namespace longtune {
 namespace {
@@ -29,12 +30,12 @@ bool is_an_iteration(const Path& entry) {
 // iteration-t/model.
 class SelfPlay {
  public:
-  SelfPlay(Station& station, const Options& options, Path folder)
-      : station_(station),
+  SelfPlay(RankContext& rank_context, const Options& options, Path folder)
+      : rank_context_(rank_context),
         options_(options),
         folder_(std::move(folder)),
         names_the_model_(options.has("model_name_or_path") &&
-                         !adapter_named_as_model(options, station.front())) {}
+                         !adapter_named_as_model(options, rank_context.front())) {}
 
   Path model_of(int64_t iteration) const { return folder_of(iteration) / "model"; }
 
@@ -48,7 +49,7 @@ class SelfPlay {
   int64_t iterations_in_training() const {
     int64_t count = 0;
     while (exists(model_of(count))) ++count;
-    return station_.team().share(count).front();
+    return rank_context_.collectives().share(count).front();
   }
 
   // Whatever an earlier run has finished is left as it is. The first pairs are held against the
@@ -56,7 +57,7 @@ class SelfPlay {
   bool play(int64_t iteration, bool keeps_pairs) const {
     const bool finished = is_finished(iteration);
     if (finished && iteration > 0) return true;
-    station_.front().say(
+    rank_context_.front().say(
         fmt::format("Iteration {}, of 0 to {}.", iteration, options_.integer("iterations") - 1));
     if (!keeps_pairs && has_model_for(iteration))
       generate_pairs(iteration, Front::Split::training, training_file);
@@ -64,7 +65,7 @@ class SelfPlay {
     if (!keeps_pairs && evaluation_strategy(options_) != "no" && has_model_for(iteration))
       generate_pairs(iteration, Front::Split::evaluation, "test.jsonl");
     if (!has_model_for(iteration) ||
-        !station_.team().any(exists(data_of(iteration) / training_file)))
+        !rank_context_.collectives().any(exists(data_of(iteration) / training_file)))
       return false;
     train(iteration);
     return true;
@@ -72,17 +73,18 @@ class SelfPlay {
 
  private:
   bool is_finished(int64_t iteration) const {
-    return station_.team().any(exists(model_of(iteration) / run_file));
+    return rank_context_.collectives().any(exists(model_of(iteration) / run_file));
   }
 
   void train(int64_t iteration) const {
     Json sources;
     for (int64_t recent = std::max<int64_t>(iteration - 1, 0); recent <= iteration; ++recent) {
-      if (recent == iteration || station_.team().any(exists(data_of(recent)))) {
+      if (recent == iteration || rank_context_.collectives().any(exists(data_of(recent)))) {
         sources[absolute(data_of(recent)).string()] = 1;
-      } else if (station_.team().leads()) {
-        station_.front().warn(fmt::format("{} has gone, so iteration {} has only its own pairs.",
-                                          data_of(recent).string(), iteration));
+      } else if (rank_context_.collectives().leads()) {
+        rank_context_.front().warn(
+            fmt::format("{} has gone, so iteration {} has only its own pairs.",
+                        data_of(recent).string(), iteration));
       }
     }
     Options stage = starting_at(iteration, training_stage(options_, iteration));
@@ -96,8 +98,8 @@ class SelfPlay {
                              "dataset_splits", "eval_dataset_name", "dataset_columns"}) {
       stage.settle(name, nullptr);
     }
-    station_.front().begin(json_text(stage.json()));
-    train_at(station_, stage);
+    rank_context_.front().begin(json_text(stage.json()));
+    train_at(rank_context_, stage);
   }
 
   Path folder_of(int64_t iteration) const {
@@ -122,13 +124,13 @@ class SelfPlay {
     const Options stage =
         starting_at(iteration, generation_stage(options_))
             .with({{"output_file", (data_of(iteration) / name).string()}, {"seed", key >> 11U}});
-    station_.front().begin(json_text(stage.json()));
-    if (answer_all(station_, stage, split).is_null() && split == Front::Split::training) {
+    rank_context_.front().begin(json_text(stage.json()));
+    if (answer_all(rank_context_, stage, split).is_null() && split == Front::Split::training) {
       refuse("Name the data with --dataset_name.");
     }
   }
 
-  Station& station_;
+  RankContext& rank_context_;
   const Options& options_;
   Path folder_;
   bool names_the_model_;
@@ -136,16 +138,16 @@ class SelfPlay {
 
 // Both stages must fit, and the data be sound, before anything is written. Returns what a resumed
 // run must share with this one.
-SpinRecord checked_start(Station& station, const Options& options, ModelSource& source) {
-  Front& front = station.front();
+SpinRecord checked_start(RankContext& rank_context, const Options& options, ModelSource& source) {
+  Front& front = rank_context.front();
   const Options answers = generation_stage(options).with({{"output_file", "/dev/null"}});
   front.begin(json_text(answers.json()));
   const ModelSource answering_model = source.for_stage(answers);
   const auto checked_prompts = [&](Front::Split split) {
-    auto prompts = read_prompts(answers, answering_model, front, station.team(), split);
+    auto prompts = read_prompts(answers, answering_model, front, rank_context.collectives(), split);
     if (!prompts) return prompts;
     const Demand demand = answer_demand(answers, answering_model, &*prompts);
-    Planning{answers, answering_model, demand, station.hardware(options)}.fitting_plan();
+    Planning{answers, answering_model, demand, rank_context.hardware(options)}.fitting_plan();
     return prompts;
   };
   const auto prompts = checked_prompts(Front::Split::training);
@@ -154,8 +156,8 @@ SpinRecord checked_start(Station& station, const Options& options, ModelSource& 
 
   const Options steps = training_stage(options, 0);
   const Demand longest = step_demand(steps, nullptr, chosen_batch_size(steps));
-  Planning{steps, source, longest, station.hardware(options)}.fitting_plan();
-  station.hold(source);
+  Planning{steps, source, longest, rank_context.hardware(options)}.fitting_plan();
+  rank_context.hold(source);
   const std::optional<StoredTensors> adapter = source.open_adapter();
   const StoredModel weights = source.open_model();
   Json start{{"prompts", prompts->ids.fingerprint()},
@@ -167,17 +169,18 @@ SpinRecord checked_start(Station& station, const Options& options, ModelSource& 
        {"seed", "max_length", "max_new_tokens", "temperature", "top_p", "top_k"}) {
     start["--" + name] = options.at(name);
   }
-  return {start, model_identity(answering_model, weights, station.team()),
+  return {start, model_identity(answering_model, weights, rank_context.collectives()),
           resumer_of(front).template_date()};
 }
 
 // Refuses a change. Rows that are tokenized differently since the first release are none.
-void go_on_from(SpinRecord earlier, SpinRecord& record, const SelfPlay& self_play, Station& station,
-                const Path& folder) {
-  const Team team = station.team();
+void go_on_from(SpinRecord earlier, SpinRecord& record, const SelfPlay& self_play,
+                RankContext& rank_context, const Path& folder) {
+  const HostCollectives collectives = rank_context.collectives();
   const auto was_mended = [&](Front::Split split) {
     return earlier.token_rules != todays_token_rules &&
-           team.any(team.leads() && resumer_of(station.front()).was_mended(split));
+           collectives.any(collectives.leads() &&
+                           resumer_of(rank_context.front()).was_mended(split));
   };
   const bool has_other_prompts = was_mended(Front::Split::training);
   const bool is_mended = has_other_prompts || was_mended(Front::Split::evaluation);
@@ -186,17 +189,17 @@ void go_on_from(SpinRecord earlier, SpinRecord& record, const SelfPlay& self_pla
     refuse("The self-play in {} cannot be resumed with a change of {}.", folder.string(), change);
   record.kept_iterations = is_mended ? self_play.iterations_in_training() : earlier.kept_iterations;
   if (!is_mended) return;
-  station.front().say(
+  rank_context.front().say(
       "An earlier longtune began this self-play, and tokenized some of these rows differently. The "
       "pairs that it made are kept, and new ones come from today's tokens.");
 }
 
 // The folder may be removed or moved meanwhile. A stage then makes its own part again, and the rest
 // is made again here.
-void play_all(const SelfPlay& self_play, int64_t iterations, SpinRecord& record, Station& station,
-              const Path& folder) {
+void play_all(const SelfPlay& self_play, int64_t iterations, SpinRecord& record,
+              RankContext& rank_context, const Path& folder) {
   const auto restore_record = [&] {
-    if (station.team().leads() && exists(folder) && !exists(folder / spin_file))
+    if (rank_context.collectives().leads() && exists(folder) && !exists(folder / spin_file))
       write_spin_record(folder, record);
   };
   // A stage that is just starting fails. Several ranks cannot go on together after that.
@@ -204,7 +207,7 @@ void play_all(const SelfPlay& self_play, int64_t iterations, SpinRecord& record,
     try {
       return self_play.play(iteration, iteration < record.kept_iterations);
     } catch (const Error& error) {
-      const bool is_alone = station.team().rank().count == 1;
+      const bool is_alone = rank_context.collectives().rank().count == 1;
       if (error.failure() == Failure::input && is_alone && !self_play.has_model_for(iteration))
         return false;
       throw;
@@ -216,8 +219,8 @@ void play_all(const SelfPlay& self_play, int64_t iterations, SpinRecord& record,
         ++iteration;
         continue;
       }
-      if (station.team().leads()) {
-        station.front().warn(
+      if (rank_context.collectives().leads()) {
+        rank_context.front().warn(
             fmt::format("Earlier work has gone from {}, and is done again.", folder.string()));
       }
       iteration = record.kept_iterations = 0;
@@ -303,8 +306,8 @@ Options generation_stage(const Options& options) {
 }
 
 Json spin(const Options& options, Front& front, Network& network) {
-  Station station{front, network};
-  if (!options.has("iterations")) return train_at(station, training_stage(options, 0));
+  RankContext rank_context{front, network};
+  if (!options.has("iterations")) return train_at(rank_context, training_stage(options, 0));
   const std::string resume = options.text("resume_from_checkpoint");
   if (!resume.empty() && resume != "auto" && !as_flag(resume)) {
     refuse(
@@ -313,30 +316,30 @@ Json spin(const Options& options, Front& front, Network& network) {
   }
   ModelSource source{training_stage(options, 0), front};
   const std::vector<Path> inputs = source.folders();
-  OutputFolder output{options, inputs, station.team(), spin_file};
+  OutputFolder output{options, inputs, rank_context.collectives(), spin_file};
   keep_inputs_out(output.path(), inputs, options);
-  const bool resumes = station.team().any(output.resumes_here());
+  const bool resumes = rank_context.collectives().any(output.resumes_here());
   const std::optional<SpinRecord> earlier =
       resumes ? std::optional{read_spin_record(output.path())} : std::nullopt;
   if (earlier && !earlier->template_date.empty())
     resumer_of(front).set_template_date(earlier->template_date);
-  SpinRecord record = checked_start(station, options, source);
-  const SelfPlay self_play{station, options, output.path()};
+  SpinRecord record = checked_start(rank_context, options, source);
+  const SelfPlay self_play{rank_context, options, output.path()};
   const int64_t iterations = options.integer("iterations");
-  if (earlier) go_on_from(*earlier, record, self_play, station, output.path());
+  if (earlier) go_on_from(*earlier, record, self_play, rank_context, output.path());
   if (!resumes && !options.flag("overwrite_output_dir")) refuse_foreign_iterations(output.path());
   if (resumes && self_play.has_begun(iterations)) {
     refuse("The self-play in {} has gone past {}. Raise --iterations.", output.path().string(),
            counted(iterations, "iteration"));
   }
   output.claim(resumes ? std::numeric_limits<int64_t>::max() : 0);
-  station.team().lead([&] {
+  rank_context.collectives().lead([&] {
     if (!resumes) remove_iterations(output.path());
     write_spin_record(output.path(), record);
   });
-  play_all(self_play, iterations, record, station, output.path());
+  play_all(self_play, iterations, record, rank_context, output.path());
   output.save_result(front, [&](const Path& folder) {
-    station.team().lead([&] { gather_result(folder, self_play, iterations); });
+    rank_context.collectives().lead([&] { gather_result(folder, self_play, iterations); });
   });
   output.release();
   front.say(fmt::format("Saved the last iteration's result in {}.", output.path().string()));

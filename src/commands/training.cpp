@@ -71,8 +71,8 @@ void check_room_to_save(const Options& options, const Architecture& model, const
                         const OutputFolder& output, int64_t checkpoints) {
   constexpr int64_t other_files = 1 << 20;
   const int64_t values = model.trained_parameters();
-  const int64_t checkpoint =
-      other_files + values * size_of(DType::float32) * (1 + moments_kept_by(chosen_rule(options)));
+  const int64_t checkpoint = other_files + values * size_of(DType::float32) *
+                                               (1 + moments_kept_by(chosen_optimizer(options)));
   const int64_t result =
       other_files + values * size_of(model.lora ? DType::float32 : chosen_dtype(options));
   const int64_t offloaded = options.has("offload_dir") ? 0 : plan.chosen.needs.disk.needed;
@@ -86,11 +86,11 @@ void check_room_to_save(const Options& options, const Architecture& model, const
 }
 
 // Each host reads the model and the checkpoint by itself.
-void check_same_start(const Team& team, const RunState& state) {
+void check_same_start(const HostCollectives& collectives, const RunState& state) {
   const uint64_t own = derive(state.step, json_text(Json(state.identity)) + state.layout);
-  if (team.share(own).front() == own) return;
+  if (collectives.share(own).front() == own) return;
   refuse("Rank {} has another model or checkpoint than rank 0. Give all hosts the same files.",
-         team.rank().index);
+         collectives.rank().index);
 }
 
 // The files that the weights and moments start from, opened and checked before memory is taken.
@@ -149,7 +149,7 @@ std::vector<double> scored_again(const StartingPoint& reference, const RunParts&
                                  int64_t batch_size) {
   reference.load(parts.trainer, parts.options.integer("seed"));
   parts.trainer.let_stop([&] {
-    if (!parts.trainer.team().any(parts.front.stop_requested())) return;
+    if (!parts.trainer.collectives().any(parts.front.stop_requested())) return;
     fail(Failure::stopped, "Stopped while the pairs were scored again. The checkpoint is kept.");
   });
   return reference_surprisals(parts, batch_size);
@@ -160,7 +160,7 @@ Json finish(const RunParts& parts, const Plan& plan, const Json& measured) {
   const Path& folder = parts.output.path();
   const Architecture& model = parts.source.model();
   Json result{{"format", run_format}, {"plan", plan_json(plan, model)}, {"measured", measured}};
-  parts.trainer.team().lead([&] {
+  parts.trainer.collectives().lead([&] {
     write_json(folder / run_file, result);
     if (parts.options.call().is_among(preferring)) remove(folder / reference_file);
     remove(folder / reference_date_file);
@@ -173,35 +173,38 @@ Json finish(const RunParts& parts, const Plan& plan, const Json& measured) {
   return result;
 }
 
-std::unique_ptr<Goal> chosen_goal(const RunParts& parts, const RunState& state,
-                                  const StartingPoint& start, std::vector<double> surprisals) {
+std::unique_ptr<Objective> chosen_objective(const RunParts& parts, const RunState& state,
+                                            const StartingPoint& start,
+                                            std::vector<double> surprisals) {
   const Options& options = parts.options;
   if (options.call().is_among(preferring)) {
-    return preference_goal(parts, state.batch_size,
-                           {start_key(state.identity, start.adapter),
-                            first_release_start_key(state.identity, *start.model, start.adapter),
-                            std::move(surprisals)});
+    return preference_objective(
+        parts, state.batch_size,
+        {start_key(state.identity, start.adapter),
+         first_release_start_key(state.identity, *start.model, start.adapter),
+         std::move(surprisals)});
   }
-  if (pools(options)) return contrast_goal(parts);
-  return masks(options) && !parts.data.is_masked ? masked_goal(parts) : next_token_goal(parts);
+  if (pools(options)) return contrast_objective(parts);
+  return masks(options) && !parts.data.is_masked ? masked_objective(parts)
+                                                 : next_token_objective(parts);
 }
 
 }  // namespace
 
-Json train_at(Station& station, const Options& options) {
-  Front& front = station.front();
-  const Team team = station.team();
+Json train_at(RankContext& rank_context, const Options& options) {
+  Front& front = rank_context.front();
+  const HostCollectives collectives = rank_context.collectives();
   const bool prefers = options.call().is_among(preferring);
-  ModelSource source = station.source_for(options);
-  OutputFolder output{options, source.folders(), team, prefers ? reference_file : ""};
+  ModelSource source = rank_context.source_for(options);
+  OutputFolder output{options, source.folders(), collectives, prefers ? reference_file : ""};
   output.verify_checkpoint(front);
   const std::optional<Path>& checkpoint = output.checkpoint_to_resume();
   RunState state = state_to_go_on_from(output, resumer_of(front));
-  const std::optional<RunData> data = read_data(options, source, front, team);
+  const std::optional<RunData> data = read_data(options, source, front, collectives);
   if (!data) refuse("Name the data with --dataset_name.");
   source.learn_to_stop_at(data->training.stop_tokens());
   const RunIdentity stored = state.identity;
-  std::string mending = hold_to(state, identity_of(options, source, *data), front, team);
+  std::string mending = hold_to(state, identity_of(options, source, *data), front, collectives);
   if (checkpoint) front.say(fmt::format("Resuming from {}.", checkpoint->string()));
   settle_batch_size(state, options, front);
   const bool is_mended = !mending.empty();
@@ -209,11 +212,11 @@ Json train_at(Station& station, const Options& options) {
       is_mended ? ending_no_earlier(options, state, data->training, mending) : options;
 
   const Planning planning{options, source, step_demand(options, &*data, state.batch_size),
-                          station.hardware(options)};
+                          rank_context.hardware(options)};
   // As `plan_and_open`, but for a checkpoint's layout and files.
   const DType claimed = source.stored_dtype();
   Plan plan = plan_to_run(planning, options, state);
-  if (team.leads()) {
+  if (collectives.leads()) {
     const Order order = chosen_order(options, data->training, state.batch_size);
     check_room_to_save(options, source.model(), plan, output,
                        checkpoints_at_once(options, order, state.step));
@@ -222,36 +225,37 @@ Json train_at(Station& station, const Options& options) {
   if (source.stored_dtype() != claimed) plan = plan_to_run(planning, options, state);
   // A full checkpoint has all weights, and so can do without the model's own.
   const std::optional<StoredModel> first_weights =
-      checkpoint && !source.model().lora ? weights_if_at_hand(source, team) : start.model;
-  if (first_weights) insist_on_weights(state.identity, *first_weights, team);
+      checkpoint && !source.model().lora ? weights_if_at_hand(source, collectives) : start.model;
+  if (first_weights) insist_on_weights(state.identity, *first_weights, collectives);
   std::optional<StartingPoint> reference;
   if (prefers && is_mended) reference = first_start(source, *checkpoint, stored);
   if (is_mended) front.say(mending);
   front.say(plan_text(plan, source.model()));
   state.layout = json_text(layout_json(plan.chosen.layout));
-  check_same_start(team, state);
+  check_same_start(collectives, state);
 
   const Job job = planning.job();
   std::vector<double> surprisals;
   if (reference) {  // A trainer keeps copies of the weights that it has used, so this has its own.
-    const std::unique_ptr<Device> device = station.take_memory(options, plan);
+    const std::unique_ptr<Device> device = rank_context.take_memory(options, plan);
     Trainer scorer{*device, job, plan.chosen.layout};
     const RunParts parts{options, front, source, *reference->model, *data, output, scorer};
     surprisals = scored_again(*reference, parts, state.batch_size);
   }
-  const std::unique_ptr<Device> device = station.take_memory(options, plan);
+  const std::unique_ptr<Device> device = rank_context.take_memory(options, plan);
   Trainer trainer{*device, job, plan.chosen.layout};
   start.load(trainer, job.seed);
   const StoredModel started = set_head_aside(trainer, *start.model, output.path());
   const RunParts parts{steps, front, source, started, *data, output, trainer};
-  const std::unique_ptr<Goal> goal = chosen_goal(parts, state, start, std::move(surprisals));
-  TrainingLoop{parts, *goal, state}.run();
-  return finish(parts, plan, station.measured(*device));
+  const std::unique_ptr<Objective> objective =
+      chosen_objective(parts, state, start, std::move(surprisals));
+  TrainingLoop{parts, *objective, state}.run();
+  return finish(parts, plan, rank_context.measured(*device));
 }
 
 Json train(const Options& options, Front& front, Network& network) {
-  Station station{front, network};
-  return train_at(station, options);
+  RankContext rank_context{front, network};
+  return train_at(rank_context, options);
 }
 
 }  // namespace longtune

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "session/station.h"
+#include "session/rank_context.h"
 
 namespace longtune {
 
 // Trains by the options' objective, into their --output_dir. Returns the command's result.
-Json train_at(Station& station, const Options& options);
+Json train_at(RankContext& rank_context, const Options& options);
 
 }  // namespace longtune

@@ -3,7 +3,7 @@
 #include <chrono>
 
 #include "parallel/group.h"
-#include "parallel/team.h"
+#include "parallel/host_collectives.h"
 
 namespace longtune {
 namespace {
@@ -61,8 +61,8 @@ class LinkTrial {
     device_.download(Tensor::on_host(found.data(), DType::float32, 1, values), other_);
     if (found != pattern(factor))
       fail(Failure::machine, "Rank {} got wrong values from the {}.", all_.index, what);
-    return std::ranges::min(
-        Team{device_.network()}.share(rounds * static_cast<double>(own_.bytes()) / taken.count()));
+    return std::ranges::min(HostCollectives{device_.network()}.share(
+        rounds * static_cast<double>(own_.bytes()) / taken.count()));
   }
 
   Device& device_;

@@ -13,20 +13,20 @@ namespace longtune::logs {
 namespace {
 
 // With no model named, a size that the stated batch gives exactly for a public one still counts.
-std::optional<Solution> solve_for_any_model(Activation tensor, Printed request, Stated stated) {
+std::optional<Solution> solve_for_any_model(SuspectTensor tensor, Printed request, Stated stated) {
   if (std::has_single_bit(static_cast<uint64_t>(std::min(request.bytes, 1e18))))
     return {};  // It fits anything.
   for (const PublicModel& model : public_models()) {
     std::optional<Solution> found = solve(tensor, request, model.shape, stated);
     if (!found || found->match != Match::stated) continue;
-    if (tensor != Activation::mask)
+    if (tensor != SuspectTensor::mask)
       found->arithmetic += fmt::format(", if the model is like {}", model.name);
     return found;
   }
   return {};
 }
 
-int strength_of(const Case& failure, Activation tensor, Match match, bool at_its_site) {
+int strength_of(const Case& failure, SuspectTensor tensor, Match match, bool at_its_site) {
   // By Match: solved, within, round, stated.
   constexpr std::array at_site{likely + 5, likely + 6, likely + 15, certain + 5};
   constexpr std::array where_open{lead, lead + 5, possible + 15, likely + 15};
@@ -40,11 +40,11 @@ int strength_of(const Case& failure, Activation tensor, Match match, bool at_its
   const Traceback& traceback = failure.event.traceback;
   const bool is_near =
       site_of(failure) == Site::backward || traceback.ends_in_a_forward || traceback.evaluates;
-  const bool is_usual = tensor == Activation::logits && is_near &&
+  const bool is_usual = tensor == SuspectTensor::logits && is_near &&
                         (match == Match::within || !failure.settings.length);
   // Only a square could be so large.
   const Settings& stated = failure.settings;
-  const bool is_beyond_logits = tensor == Activation::scores && match == Match::within &&
+  const bool is_beyond_logits = tensor == SuspectTensor::scores && match == Match::within &&
                                 stated.batch && stated.length &&
                                 failure.event.memory.request->bytes >
                                     8.0 * static_cast<double>(*stated.batch * *stated.length) *
@@ -52,7 +52,7 @@ int strength_of(const Case& failure, Activation tensor, Match match, bool at_its
   return std::max(where_open.at(index), is_usual || is_beyond_logits ? possible : 0);
 }
 
-Reading read_activation(const Case& failure, Activation tensor, std::optional<Site> own_site,
+Reading read_activation(const Case& failure, SuspectTensor tensor, std::optional<Site> own_site,
                         std::string_view doing) {
   const MemoryMessage& memory = failure.event.memory;
   const Settings& settings = failure.settings;
@@ -79,7 +79,7 @@ Reading read_activation(const Case& failure, Activation tensor, std::optional<Si
                                       grouped(*stated.length))
                         : "The length is solved from the size.");
     }
-    if (!stated.batch && tensor != Activation::logits && tensor != Activation::mlp)
+    if (!stated.batch && tensor != SuspectTensor::logits && tensor != SuspectTensor::mlp)
       reading.evidence.emplace_back(
           "The batch is a guess: more samples, and shorter, are as large.");
   }
@@ -96,28 +96,30 @@ Reading read_activation(const Case& failure, Activation tensor, std::optional<Si
 
 Reading read_logits(const Case& failure) {
   if (failure.event.traceback.evaluates) return {};
-  return read_activation(failure, Activation::logits, Site::logits, "at the logits or their loss");
+  return read_activation(failure, SuspectTensor::logits, Site::logits,
+                         "at the logits or their loss");
 }
 
 Reading read_eval_logits(const Case& failure) {
   if (!failure.event.traceback.evaluates && !failed_at(failure, Site::predictions)) return {};
   if (!failed_at(failure, Site::predictions))
-    return read_activation(failure, Activation::logits, Site::logits, "at an evaluation's logits");
+    return read_activation(failure, SuspectTensor::logits, Site::logits,
+                           "at an evaluation's logits");
   Reading reading{certain, {where(failure, "where evaluation collects every batch's outputs")}};
   const std::optional<Printed>& request = failure.event.memory.request;
   if (!request || !failure.shape) return reading;
-  if (const auto found = solve(Activation::logits, *request, *failure.shape, {}))
+  if (const auto found = solve(SuspectTensor::logits, *request, *failure.shape, {}))
     reading.evidence.insert(reading.evidence.begin(), found->arithmetic + ".");
   return reading;
 }
 
 Reading read_attention_scores(const Case& failure) {
-  return read_activation(failure, Activation::scores, Site::scores, "in attention");
+  return read_activation(failure, SuspectTensor::scores, Site::scores, "in attention");
 }
 
 Reading read_attention_workspace(const Case& failure) {
   if (!site_is_open(failure)) return {};
-  Reading reading = read_activation(failure, Activation::workspace, {}, "");
+  Reading reading = read_activation(failure, SuspectTensor::workspace, {}, "");
   if (site_of(failure) == Site::backward)
     reading.evidence.emplace_back("The traceback ends in backward.");
   return reading;
@@ -126,7 +128,7 @@ Reading read_attention_workspace(const Case& failure) {
 Reading read_attention_mask(const Case& failure) {
   if (site_of(failure) == Site::backward) return {};  // A mask has no gradient.
   Reading reading =
-      read_activation(failure, Activation::mask, Site::mask, "where the mask is built");
+      read_activation(failure, SuspectTensor::mask, Site::mask, "where the mask is built");
   if (failure.shape && reading.length == failure.shape->hidden && site_of(failure) != Site::mask) {
     reading.strength = std::min(reading.strength, lead);
     reading.evidence.emplace_back("At this length, a hidden state is as large.");
@@ -135,7 +137,7 @@ Reading read_attention_mask(const Case& failure) {
 }
 
 Reading read_mlp_activation(const Case& failure) {
-  return read_activation(failure, Activation::mlp, Site::mlp, "in an MLP");
+  return read_activation(failure, SuspectTensor::mlp, Site::mlp, "in an MLP");
 }
 
 }  // namespace longtune::logs

@@ -21,14 +21,14 @@ std::string_view type_of(int64_t value_bytes) {
 
 // A tensor with all but its length settled.
 struct Formula {
-  Activation tensor;
+  SuspectTensor tensor;
   const ModelShape& shape;
   int64_t batch;
   int64_t value_bytes;
 
-  bool is_linear() const { return tensor == Activation::logits || tensor == Activation::mlp; }
+  bool is_linear() const { return tensor == SuspectTensor::logits || tensor == SuspectTensor::mlp; }
   int64_t width() const {
-    return tensor == Activation::logits ? shape.vocabulary : shape.intermediate;
+    return tensor == SuspectTensor::logits ? shape.vocabulary : shape.intermediate;
   }
 
   double bytes(int64_t length) const {
@@ -36,8 +36,8 @@ struct Formula {
     const auto heads = static_cast<double>(shape.heads);
     const auto each = static_cast<double>(batch * value_bytes);
     if (is_linear()) return each * tokens * static_cast<double>(width());
-    if (tensor == Activation::mask) return each * tokens * tokens;
-    if (tensor == Activation::scores) return each * heads * tokens * tokens;
+    if (tensor == SuspectTensor::mask) return each * tokens * tokens;
+    if (tensor == SuspectTensor::scores) return each * heads * tokens * tokens;
     const double blocks = std::ceil(tokens / workspace_block);
     return each * heads * blocks * workspace_block * static_cast<double>(shape.head_dim) *
            (2 * blocks + 1);
@@ -48,17 +48,17 @@ struct Formula {
     const std::string size = counted(value_bytes, "byte");
     const std::string samples = counted(batch, "sample");
     if (is_linear()) {
-      const bool logits = tensor == Activation::logits;
+      const bool logits = tensor == SuspectTensor::logits;
       return fmt::format("{}{} x {} {} x {}: the {} {}", counted(batch * length, "token"),
                          batch > 1 ? fmt::format(" ({} of {})", samples, grouped(length)) : "",
                          grouped(width()), logits ? "words" : "MLP units", size, type,
                          logits ? "logits" : "activations of one MLP");
     }
-    if (tensor == Activation::mask) {
+    if (tensor == SuspectTensor::mask) {
       return fmt::format("{0} x {1} x {1} tokens x {2}: a {3} attention mask", samples,
                          grouped(length), size, type);
     }
-    if (tensor == Activation::scores) {
+    if (tensor == SuspectTensor::scores) {
       return fmt::format(
           "{0} x {1} heads x {2} x {2} tokens x {3}: one layer's {4} attention scores", samples,
           shape.heads, grouped(length), size, type);
@@ -90,7 +90,7 @@ std::optional<std::pair<Match, int64_t>> length_for(const Formula& formula, Prin
   const auto matches = [&](int64_t length) { return request.matches(formula.bytes(length)); };
   if (stated.length) {
     // The loss drops each sample's last token.
-    const int64_t shortest = *stated.length - (formula.tensor == Activation::logits ? 1 : 0);
+    const int64_t shortest = *stated.length - (formula.tensor == SuspectTensor::logits ? 1 : 0);
     for (const int64_t length : {*stated.length, shortest}) {
       if (matches(length))
         return {{formula.batch == stated.batch ? Match::stated : Match::round, length}};
@@ -102,7 +102,7 @@ std::optional<std::pair<Match, int64_t>> length_for(const Formula& formula, Prin
   if (stated.length && least > *stated.length) return {{Match::solved, (least + most) / 2}};
 
   const Match plain = stated.length ? Match::within : Match::solved;
-  const bool in_blocks = formula.tensor == Activation::workspace;
+  const bool in_blocks = formula.tensor == SuspectTensor::workspace;
   for (const int64_t step : {4096, 1024, 512, in_blocks ? 64 : 1000}) {
     const int64_t length = most / step * step;
     // Batches and lengths are mostly powers of two, or small multiples of one.
@@ -117,23 +117,23 @@ std::optional<std::pair<Match, int64_t>> length_for(const Formula& formula, Prin
   return {{plain, (least + most) / 2}};
 }
 
-std::vector<int64_t> batches_to_try(Activation tensor, Stated stated) {
+std::vector<int64_t> batches_to_try(SuspectTensor tensor, Stated stated) {
   if (stated.batch) return {*stated.batch, 2 * *stated.batch};  // DPO runs both answers at once.
-  const bool only_tokens_count = tensor == Activation::logits || tensor == Activation::mlp;
+  const bool only_tokens_count = tensor == SuspectTensor::logits || tensor == SuspectTensor::mlp;
   if (only_tokens_count && !stated.length) return {1};
   return {1, 2, 4, 8, 16, 32};
 }
 
-std::vector<int64_t> value_sizes(Activation tensor) {
-  if (tensor == Activation::workspace) return {4};
-  if (tensor == Activation::mask) return {2, 4, 1};
-  if (tensor == Activation::mlp) return {2, 4};
+std::vector<int64_t> value_sizes(SuspectTensor tensor) {
+  if (tensor == SuspectTensor::workspace) return {4};
+  if (tensor == SuspectTensor::mask) return {2, 4, 1};
+  if (tensor == SuspectTensor::mlp) return {2, 4};
   return {4, 2};
 }
 
 }  // namespace
 
-std::optional<Solution> solve(Activation tensor, Printed request, const ModelShape& shape,
+std::optional<Solution> solve(SuspectTensor tensor, Printed request, const ModelShape& shape,
                               Stated stated) {
   const std::vector<int64_t> batches = batches_to_try(tensor, stated);
   std::optional<Solution> best;
@@ -146,7 +146,7 @@ std::optional<Solution> solve(Activation tensor, Printed request, const ModelSha
       const bool is_exact = found->second + 1 == stated.length || found->first >= Match::round;
       best = {found->first, found->second,
               fmt::format("{} = {}{}", bytes_text(request.bytes),
-                          is_exact || tensor == Activation::workspace ? "" : "about ",
+                          is_exact || tensor == SuspectTensor::workspace ? "" : "about ",
                           formula.text(found->second))};
     }
   }

@@ -9,7 +9,7 @@
 namespace longtune::logs {
 
 // The tensors that grow with the batch.
-enum class Activation { logits, scores, workspace, mask, mlp };
+enum class SuspectTensor { logits, scores, workspace, mask, mlp };
 
 // How much it says that a size matches. Almost any size is some number of tokens.
 enum class Match {
@@ -33,7 +33,7 @@ struct Stated {
 };
 
 // The best way for the request to be this tensor.
-std::optional<Solution> solve(Activation tensor, Printed request, const ModelShape& shape,
+std::optional<Solution> solve(SuspectTensor tensor, Printed request, const ModelShape& shape,
                               Stated stated);
 
 // The arithmetic, if the request is a matrix, a layer, the whole model or a device's share of it.

@@ -29,8 +29,8 @@ double factor_of(const Fields& scaling) {
 }
 
 // Slows each frequency by `factor`, fully where `share(index)` is 1 and not at all where it is 0.
-template <typename Share>
-void slow_down(Rotary& rotary, double factor, Share share) {
+template <typename AxisPlace>
+void slow_down(Rotary& rotary, double factor, AxisPlace share) {
   for (size_t index = 0; index < rotary.frequencies.size(); ++index) {
     const double slowed = std::clamp(share(index), 0.0, 1.0);
     rotary.frequencies[index] *= 1 - slowed + slowed / factor;

@@ -102,13 +102,14 @@ Batcher::Step Batcher::step(bool asked_to_stop) {
   turns.reserve(copies_.size());
   for (Copy& copy : copies_) turns.push_back(next_turn(copy));
   const int64_t own = generator_.groups().data.index;
-  const Team team{generator_.device().network()};
+  const HostCollectives collectives{generator_.device().network()};
   generator_.forward(turns[own].feeds);
 
   std::vector<int32_t> report(static_cast<size_t>(generator_.most_sequences()));
-  if (team.rank().index == generator_.predicting_rank(own)) choose_tokens(report, turns[own]);
+  if (collectives.rank().index == generator_.predicting_rank(own))
+    choose_tokens(report, turns[own]);
   report.push_back(asked_to_stop ? 1 : 0);
-  const std::vector<int32_t> reports = team.share_all(report);
+  const std::vector<int32_t> reports = collectives.share_all(report);
 
   Step step;
   for (size_t end = report.size(); end <= reports.size(); end += report.size()) {

@@ -54,7 +54,7 @@ void KeyValueCache::attend_prompt(const Pass& pass, Span positions, Window windo
   kernels.fill(sums, -std::numeric_limits<double>::infinity());
 
   const std::array<int64_t, 2> boundaries{0, positions.end};
-  const RowMask mask{boundaries, {window}};
+  const PackedMask mask{boundaries, {window}};
   const auto attend_to = [&](Span keys) {
     for (const Block& block : mask.blocks_between(positions, keys)) {
       const Span rows = block.queries.shifted(-positions.begin);

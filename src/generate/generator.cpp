@@ -46,7 +46,7 @@ void Generator::forward(std::span<const Feed> feeds) {
   predicted_ = std::ranges::count(feeds, true, &Feed::predicts);
   if (feeds.empty()) return;
   const Sample all{write_tokens(feeds)};
-  const Row row{{&all, 1}, {0}, step_layout_};
+  const PackedSequence row{{&all, 1}, {0}, step_layout_};
   const std::function<void()> never_stops;
   Pass pass{device_, step_layout_, precision_, groups_, row, {tokens_, 0}, {}, {}, never_stops};
   pass.cached_attention = [&](int64_t layer, Tensor out, Tensor queries, Tensor keys_values) {

@@ -2,7 +2,7 @@
 
 #include "generate/cache.h"
 #include "model/decoder.h"
-#include "parallel/team.h"
+#include "parallel/host_collectives.h"
 #include "train/job.h"
 
 namespace longtune {

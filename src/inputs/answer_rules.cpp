@@ -45,21 +45,21 @@ Sampling chosen_sampling(const Options& options, const Fields& config) {
 }  // namespace
 
 AnswerRules chosen_answer_rules(const Options& options, const ModelSource& source, Front& front,
-                                const Team& team) {
+                                const HostCollectives& collectives) {
   const Json json = source.generation_config();
   const Fields config{json, std::string{generation_config_file}};
   for (const auto& [name, neutral] : unapplied_settings) {
-    if (team.leads() && config.is_set(name) && config.at(name) != neutral) {
+    if (collectives.leads() && config.is_set(name) && config.at(name) != neutral) {
       front.warn(fmt::format("The model's {} sets {}, which longtune does not apply.",
                              config.source(), name));
     }
   }
   std::vector<int32_t> stops = source.stop_tokens();
-  if (team.leads() &&
+  if (collectives.leads() &&
       (stops.empty() || options.has("eos_token") || options.has("chat_template_path"))) {
     if (const auto token = front.end_token(source.tokenizer_folder())) stops.push_back(*token);
   }
-  team.broadcast(stops);
+  collectives.broadcast(stops);
   return {chosen_sampling(options, config),
           {stops.begin(), stops.end()},
           static_cast<uint64_t>(options.integer("seed"))};

@@ -8,7 +8,7 @@ namespace longtune {
 // The options, and where they are silent the model's generation config. Only the leader's front is
 // asked for a token.
 AnswerRules chosen_answer_rules(const Options& options, const ModelSource& source, Front& front,
-                                const Team& team);
+                                const HostCollectives& collectives);
 
 // None if only the cache limits an answer.
 std::optional<int64_t> chosen_new_tokens(const Options& options, const ModelSource& source);

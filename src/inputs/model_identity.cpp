@@ -10,27 +10,28 @@ namespace longtune {
 
 std::string fingerprint_text(uint64_t key) { return fmt::format("fingerprint {:016x}", key); }
 
-uint64_t shared_fingerprint(const StoredModel& model, const Team& team) {
-  const Rank& rank = team.rank();
+uint64_t shared_fingerprint(const StoredModel& model, const HostCollectives& collectives) {
+  const Rank& rank = collectives.rank();
   const std::vector<uint64_t> shares =
-      team.share(model.fingerprint({rank.local_index, rank.local_count}));
+      collectives.share(model.fingerprint({rank.local_index, rank.local_count}));
   const auto first = shares.begin() + (rank.index - rank.local_index);
   return std::reduce(first, first + rank.local_count);
 }
 
-std::optional<StoredModel> weights_if_at_hand(ModelSource& source, const Team& team) {
+std::optional<StoredModel> weights_if_at_hand(ModelSource& source,
+                                              const HostCollectives& collectives) {
   std::optional<StoredModel> weights;
   try {
     weights = source.open_model();
   } catch (const Error&) {
     weights.reset();
   }
-  return team.any(!weights) ? std::nullopt : weights;
+  return collectives.any(!weights) ? std::nullopt : weights;
 }
 
 std::map<std::string, std::string> model_identity(const ModelSource& source,
                                                   const std::optional<StoredModel>& weights,
-                                                  const Team& team) {
+                                                  const HostCollectives& collectives) {
   const std::optional<StoredTensors> adapter = source.open_adapter();
   std::map<std::string, std::string> identity{
       {"adapter",
@@ -38,7 +39,8 @@ std::map<std::string, std::string> model_identity(const ModelSource& source,
       {"model config", fingerprint_text(derive(0, json_text(source.config())))},
       {"generation config", fingerprint_text(derive(0, json_text(source.generation_config())))},
       {"tokenizer", fingerprint_text(source.tokenizer_fingerprint())}};
-  if (weights) identity["model weights"] = fingerprint_text(shared_fingerprint(*weights, team));
+  if (weights)
+    identity["model weights"] = fingerprint_text(shared_fingerprint(*weights, collectives));
   return identity;
 }
 

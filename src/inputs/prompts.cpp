@@ -1,7 +1,9 @@
 #include "inputs/prompts.h"
 
+#include "batch/dataset_builder.h"
 #include "core/text.h"
 #include "inputs/answer_rules.h"
+#include "inputs/run_data.h"
 
 namespace longtune {
 namespace {
@@ -49,13 +51,13 @@ std::optional<Prompts> tokenize_prompts(const Options& options, const ModelSourc
 }  // namespace
 
 std::optional<Prompts> read_prompts(const Options& options, const ModelSource& source, Front& front,
-                                    const Team& team, Front::Split split) {
+                                    const HostCollectives& collectives, Front::Split split) {
   std::optional<Prompts> prompts =
-      team.leads() ? tokenize_prompts(options, source, front, split) : Prompts{};
-  if (team.any(!prompts)) return {};
-  prompts->ids.each_array([&](auto& array) { team.broadcast(array); });
-  team.broadcast(prompts->lengths);
-  team.broadcast(prompts->longest);
+      collectives.leads() ? tokenize_prompts(options, source, front, split) : Prompts{};
+  if (collectives.any(!prompts)) return {};
+  prompts->ids.each_array([&](auto& array) { collectives.broadcast(array); });
+  collectives.broadcast(prompts->lengths);
+  collectives.broadcast(prompts->longest);
   return prompts;
 }
 

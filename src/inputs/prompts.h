@@ -2,7 +2,7 @@
 
 #include "format/token_store.h"
 #include "inputs/model_source.h"
-#include "parallel/team.h"
+#include "parallel/host_collectives.h"
 
 namespace longtune {
 
@@ -15,6 +15,6 @@ struct Prompts {
 
 // None if there is no such data. Refuses a prompt that leaves no room for an answer.
 std::optional<Prompts> read_prompts(const Options& options, const ModelSource& source, Front& front,
-                                    const Team& team, Front::Split split);
+                                    const HostCollectives& collectives, Front::Split split);
 
 }  // namespace longtune

@@ -71,14 +71,16 @@ Dataset first_share_of(const Dataset& all, const Options& options, Front& front)
 // The first row of all says whether the data is masked already.
 class SplitReader {
  public:
-  SplitReader(const Options& options, const ModelSource& source, Front& front, const Team& team)
-      : options_(options), source_(source), front_(front), team_(team) {}
+  SplitReader(const Options& options, const ModelSource& source, Front& front,
+              const HostCollectives& collectives)
+      : options_(options), source_(source), front_(front), collectives_(collectives) {}
 
   bool is_masked() const { return is_masked_.value_or(false); }
 
   std::optional<Dataset> read(Front::Split split, std::string_view name) {
     const auto check = [&](const RowView& row) { DatasetBuilder{rules_for(row)}.add(row); };
-    const auto file = TokenSource{front_, team_, split, source_.tokenizer_folder(), check}.open();
+    const auto file =
+        TokenSource{front_, collectives_, split, source_.tokenizer_folder(), check}.open();
     if (!file) return {};
     std::optional<DatasetBuilder> builder;
     file->each_row([&](const RowView& row) {
@@ -102,7 +104,7 @@ class SplitReader {
   const Options& options_;
   const ModelSource& source_;
   Front& front_;
-  Team team_;
+  HostCollectives collectives_;
   std::optional<bool> is_masked_;
   DataRules rules_;
 };
@@ -110,9 +112,9 @@ class SplitReader {
 }  // namespace
 
 std::optional<RunData> read_data(const Options& options, const ModelSource& source, Front& front,
-                                 const Team& team) {
+                                 const HostCollectives& collectives) {
   chosen_rules(options, source.model().config, false);  // A plan without data refuses the same.
-  SplitReader reader{options, source, front, team};
+  SplitReader reader{options, source, front, collectives};
   std::optional<Dataset> first = reader.read(
       Front::Split::training, options.call().is_among(training) ? "The training data" : "The data");
   if (!first) return {};

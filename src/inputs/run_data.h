@@ -3,7 +3,7 @@
 #include "batch/dataset_builder.h"
 #include "batch/order.h"
 #include "inputs/model_source.h"
-#include "parallel/team.h"
+#include "parallel/host_collectives.h"
 
 namespace longtune {
 
@@ -16,7 +16,7 @@ struct RunData {
 // Has the front tokenize what the cache lacks, and says what was cut or dropped. None if it has no
 // data. Only the leader's front is asked.
 std::optional<RunData> read_data(const Options& options, const ModelSource& source, Front& front,
-                                 const Team& team);
+                                 const HostCollectives& collectives);
 
 // Refuses batches that nothing could be learnt from.
 Order chosen_order(const Options& options, const Dataset& data, int64_t batch_size);

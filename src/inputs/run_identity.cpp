@@ -33,7 +33,7 @@ void insist_on(RunIdentity& identity, const std::string& what, const std::string
 }
 
 std::string accept_mended_data(RunState& state, const RunIdentity& fresh, Front& front,
-                               const Team& team) {
+                               const HostCollectives& collectives) {
   if (state.token_rules == todays_token_rules) return {};
   const RunIdentity before = state.identity;
   for (const auto& [part, split] : {std::pair{data_part, Front::Split::training},
@@ -41,7 +41,8 @@ std::string accept_mended_data(RunState& state, const RunIdentity& fresh, Front&
     const auto has_rows = [what = part](const RunIdentity& identity) {
       return identity.contains(what) && identity.at(what) != "none";
     };
-    const bool was_mended = team.any(team.leads() && resumer_of(front).was_mended(split));
+    const bool was_mended =
+        collectives.any(collectives.leads() && resumer_of(front).was_mended(split));
     if (was_mended && has_rows(before) && has_rows(fresh)) state.identity[part] = fresh.at(part);
   }
   if (state.identity == before) return {};
@@ -59,12 +60,13 @@ std::string accept_mended_data(RunState& state, const RunIdentity& fresh, Front&
 }  // namespace
 
 RunIdentity identity_of(const Options& options, const ModelSource& source, const RunData& data) {
-  RunIdentity identity{{data_part, data_description(data.training)},
-                       {"model config", fingerprint_text(derive(0, json_text(source.config())))},
-                       {"method", source.method()},
-                       {"seed", std::to_string(options.integer("seed"))},
-                       {"order", options.flag("shuffle") ? "shuffled" : "the data's own"},
-                       {"optimizer", std::string{name_in(rule_names, chosen_rule(options))}}};
+  RunIdentity identity{
+      {data_part, data_description(data.training)},
+      {"model config", fingerprint_text(derive(0, json_text(source.config())))},
+      {"method", source.method()},
+      {"seed", std::to_string(options.integer("seed"))},
+      {"order", options.flag("shuffle") ? "shuffled" : "the data's own"},
+      {"optimizer", std::string{name_in(optimizer_names, chosen_optimizer(options))}}};
   // The model that they would need is gone once training has begun.
   if (options.call().is_among(preferring)) {
     identity[evaluation_part] = data.evaluation ? data_description(*data.evaluation) : "none";
@@ -74,16 +76,19 @@ RunIdentity identity_of(const Options& options, const ModelSource& source, const
   return identity;
 }
 
-std::string hold_to(RunState& state, const RunIdentity& fresh, Front& front, const Team& team) {
-  std::string note = accept_mended_data(state, fresh, front, team);
+std::string hold_to(RunState& state, const RunIdentity& fresh, Front& front,
+                    const HostCollectives& collectives) {
+  std::string note = accept_mended_data(state, fresh, front, collectives);
   for (const auto& [what, value] : fresh) insist_on(state.identity, what, value);
   state.token_rules = todays_token_rules;
   return note;
 }
 
-void insist_on_weights(RunIdentity& identity, const StoredModel& weights, const Team& team) {
+void insist_on_weights(RunIdentity& identity, const StoredModel& weights,
+                       const HostCollectives& collectives) {
   insist_on(identity, "model weights", fingerprint_text(weights.first_bytes_fingerprint()));
-  insist_on(identity, whole_weights_part, fingerprint_text(shared_fingerprint(weights, team)));
+  insist_on(identity, whole_weights_part,
+            fingerprint_text(shared_fingerprint(weights, collectives)));
 }
 
 uint64_t start_key(const RunIdentity& identity, const std::optional<StoredTensors>& adapter) {

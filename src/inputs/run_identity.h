@@ -11,9 +11,11 @@ RunIdentity identity_of(const Options& options, const ModelSource& source, const
 // Gives a new run this identity, and refuses a resumed run that had another. In a checkpoint of the
 // first release, data may differ if it is tokenized differently today: a note for the user is then
 // returned. All ranks call this together, and the next too.
-std::string hold_to(RunState& state, const RunIdentity& fresh, Front& front, const Team& team);
+std::string hold_to(RunState& state, const RunIdentity& fresh, Front& front,
+                    const HostCollectives& collectives);
 // The same for the weights that the run starts from.
-void insist_on_weights(RunIdentity& identity, const StoredModel& weights, const Team& team);
+void insist_on_weights(RunIdentity& identity, const StoredModel& weights,
+                       const HostCollectives& collectives);
 
 // Keys of a run's data and starting point, for DPO's reference.
 uint64_t start_key(const RunIdentity& identity, const std::optional<StoredTensors>& adapter);

@@ -76,14 +76,14 @@ Tokens leaders_tokens(const TokenSource& source, std::string_view key) {
 }
 
 // Returns the leader's tokens to a rank that has none.
-Tokens hand_round(const Tokens& own, const Team& team) {
+Tokens hand_round(const Tokens& own, const HostCollectives& collectives) {
   constexpr int64_t piece_bytes = 1 << 22;
   std::unique_ptr<File> copy = own ? nullptr : working_file();
-  const int64_t bytes = team.share(own ? own->file().size() : 0).front();
+  const int64_t bytes = collectives.share(own ? own->file().size() : 0).front();
   for (int64_t done = 0; done < bytes; done += piece_bytes) {
     std::vector<char> piece(static_cast<size_t>(std::min(piece_bytes, bytes - done)));
-    if (team.leads()) own->file().read(done, piece.data(), std::ssize(piece));
-    team.broadcast(piece);
+    if (collectives.leads()) own->file().read(done, piece.data(), std::ssize(piece));
+    collectives.broadcast(piece);
     if (copy) copy->append(bytes_in(piece));
   }
   return own ? own : TokenFile::open(std::move(copy));
@@ -92,14 +92,14 @@ Tokens hand_round(const Tokens& own, const Team& team) {
 }  // namespace
 
 Tokens TokenSource::open() const {
-  std::string key = team.leads() ? front.rows_key(split, tokenizer_folder) : "";
-  Tokens tokens = team.leads() ? leaders_tokens(*this, key) : nullptr;
-  if (!team.any(tokens != nullptr)) return nullptr;
-  team.broadcast(key);
-  if (!team.leads()) tokens = find_cached(key);
-  const uint64_t leaders = team.share(tokens ? tokens->fingerprint() : 0).front();
+  std::string key = collectives.leads() ? front.rows_key(split, tokenizer_folder) : "";
+  Tokens tokens = collectives.leads() ? leaders_tokens(*this, key) : nullptr;
+  if (!collectives.any(tokens != nullptr)) return nullptr;
+  collectives.broadcast(key);
+  if (!collectives.leads()) tokens = find_cached(key);
+  const uint64_t leaders = collectives.share(tokens ? tokens->fingerprint() : 0).front();
   if (tokens && tokens->fingerprint() != leaders) tokens = nullptr;
-  if (team.any(tokens == nullptr)) tokens = hand_round(tokens, team);
+  if (collectives.any(tokens == nullptr)) tokens = hand_round(tokens, collectives);
   ensure(tokens != nullptr, "the tokens came whole");
   return tokens;
 }

@@ -2,14 +2,14 @@
 
 #include "format/token_file.h"
 #include "longtune/run.h"
-#include "parallel/team.h"
+#include "parallel/host_collectives.h"
 
 namespace longtune {
 
 // One split's tokens, for every rank: from the cache, or else from the leader's front.
 struct TokenSource {
   Front& front;
-  Team team;
+  HostCollectives collectives;
   Front::Split split;
   Path tokenizer_folder;
   // Sees each row, and may refuse it.

@@ -37,14 +37,15 @@ int64_t last_step_of(const Options& options, const Schedule& schedule) {
                   options.optional_integer("stop_after_n_steps").value_or(schedule.steps));
 }
 
-Update chosen_update(const Options& options, int64_t step, double rate, double gradient_norm) {
+OptimizerStep chosen_update(const Options& options, int64_t step, double rate,
+                            double gradient_norm) {
   constexpr double rmsprop_alpha = 0.99;
   constexpr double clipping_epsilon = 1e-6;
-  Update update{chosen_rule(options), step, 1, rate, options.number("weight_decay")};
+  OptimizerStep update{chosen_optimizer(options), step, 1, rate, options.number("weight_decay")};
   if (const double limit = options.number("max_grad_norm"); limit > 0) {
     update.gradient_scale = std::min(1.0, limit / (gradient_norm + clipping_epsilon));
   }
-  if (update.rule == Rule::adamw) {
+  if (update.kind == OptimizerKind::adamw) {
     update.beta1 = options.number("adam_beta1");
     update.beta2 = options.number("adam_beta2");
     update.epsilon = options.number("adam_epsilon");
@@ -54,8 +55,9 @@ Update chosen_update(const Options& options, int64_t step, double rate, double g
   return update;
 }
 
-Rule chosen_rule(const Options& options) {
-  return named<Rule>(rule_names, options.text("optim")).value_or(Rule::adamw);
+OptimizerKind chosen_optimizer(const Options& options) {
+  return named<OptimizerKind>(optimizer_names, options.text("optim"))
+      .value_or(OptimizerKind::adamw);
 }
 
 bool saves_by_the_clock(const Options& options) {

@@ -4,7 +4,7 @@ namespace longtune {
 namespace {
 
 // The two ends have the vocabulary too, so the middle gets the larger shares.
-Span own_layers(const ModelConfig& model, Share pipeline) {
+Span own_layers(const ModelConfig& model, AxisPlace pipeline) {
   const int64_t each = model.layers() / pipeline.count;
   const auto start = [&](int64_t index) {
     return index * each + std::clamp<int64_t>(index - 1, 0, model.layers() % pipeline.count);
@@ -34,8 +34,9 @@ std::vector<std::string> layer_stages(Span layers) {
 
 }  // namespace
 
-Architecture::Architecture(const ModelConfig& model, std::optional<Lora> adapter, Portion part)
-    : portion(part),
+Architecture::Architecture(const ModelConfig& model, std::optional<Lora> adapter,
+                           ModelPartition part)
+    : partition(part),
       config(with_only(own_layers(model, part.pipeline), model)),
       lora(std::move(adapter)),
       vocabulary_table(vocabulary_stages(config.tied_embeddings, embeds(), predicts()),
@@ -43,9 +44,9 @@ Architecture::Architecture(const ModelConfig& model, std::optional<Lora> adapter
       layer_table(layer_stages(own_layers(model, part.pipeline)), !lora && !part.frozen,
                   part.tensor, lora),
       final_norm_table({"model.norm"}, !lora && !part.frozen, part.tensor),
-      embedding(
-          vocabulary_table.declare("weight", {config.vocabulary, config.hidden},
-                                   {Split::rows, vocabulary_table.granule_for(config.vocabulary)})),
+      embedding(vocabulary_table.declare(
+          "weight", {config.vocabulary, config.hidden},
+          {TensorSplit::rows, vocabulary_table.granule_for(config.vocabulary)})),
       attention(layer_table, config, lora),
       mlp(layer_table, config, lora),
       final_norm(final_norm_table, "weight", config.hidden, config.norm_epsilon),

@@ -6,9 +6,9 @@
 namespace longtune {
 
 // The part of a model that one rank computes.
-struct Portion {
-  Share tensor;
-  Share pipeline;  // The first has the embedding, and the last the head.
+struct ModelPartition {
+  AxisPlace tensor;
+  AxisPlace pipeline;  // The first has the embedding, and the last the head.
   bool frozen = false;
 };
 
@@ -16,11 +16,11 @@ struct Portion {
 // and merging share one. With `lora` only the adapter is trained, and without it everything. Its
 // config lists only the layers of its portion.
 struct Architecture {
-  Architecture(const ModelConfig& model, std::optional<Lora> adapter, Portion part = {});
+  Architecture(const ModelConfig& model, std::optional<Lora> adapter, ModelPartition part = {});
 
-  bool embeds() const { return portion.pipeline.index == 0; }
+  bool embeds() const { return partition.pipeline.index == 0; }
   bool predicts() const {
-    return !config.pooling && portion.pipeline.index + 1 == portion.pipeline.count;
+    return !config.pooling && partition.pipeline.index + 1 == partition.pipeline.count;
   }
 
   // The head is the embedding's own stage when the two are tied.
@@ -46,7 +46,7 @@ struct Architecture {
   // About the multiply-adds of a sample's forward.
   double cost_of(int64_t length) const;
 
-  Portion portion;
+  ModelPartition partition;
   ModelConfig config;
   std::optional<Lora> lora;
   WeightTable vocabulary_table;

@@ -61,16 +61,17 @@ void Decoder::backward(const Pass& pass) {
 }
 
 // Each share looks up the tokens that it has, and leaves zeros for the rest.
-void Decoder::embed(const Work& work, Tensor out) const {
-  Kernels& kernels = work.kernels();
-  const Tensor table = work.weights.value(model_.embedding);
-  if (work.pass.groups.tensor.alone()) return kernels.gather_rows(out, table, work.tokens.ids());
-  Scratch scratch = work.scratch();
+void Decoder::embed(const TileContext& context, Tensor out) const {
+  Kernels& kernels = context.kernels();
+  const Tensor table = context.weights.value(model_.embedding);
+  if (context.pass.groups.tensor.alone())
+    return kernels.gather_rows(out, table, context.tokens.ids());
+  Scratch scratch = context.scratch();
   const Tensor found = scratch.take("embedding.found", out.columns());
-  kernels.gather_rows(found, table, work.tokens.ids());
+  kernels.gather_rows(found, table, context.tokens.ids());
   kernels.fill(out, 0);
-  kernels.scatter_add_rows(out, found, work.tokens.own_rows(), TokenTable::skipped);
-  work.sum_shares(out);
+  kernels.scatter_add_rows(out, found, context.tokens.own_rows(), TokenTable::skipped);
+  context.sum_shares(out);
 }
 
 void Decoder::run_layers(const Pass& pass, Direction direction) {

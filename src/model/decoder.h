@@ -27,7 +27,7 @@ class Decoder {
   std::array<WeightBank*, 3> banks() { return {&vocabulary_, &layers_, &final_norm_}; }
 
  private:
-  void embed(const Work& work, Tensor out) const;
+  void embed(const TileContext& context, Tensor out) const;
   void run_layers(const Pass& pass, Direction direction);
 
   const Architecture& model_;

@@ -6,33 +6,33 @@ template <typename Body>
 void Layer::each_tile(Body body) const {
   pass_.each_tile([&](const Tile& tile) {
     const Lease tokens = pass_.token_table.read(tile);
-    body(Work{pass_, weights_, TokenTable{tokens}, pass_.layout.tile_tokens}, tile);
+    body(TileContext{pass_, weights_, TokenTable{tokens}, pass_.layout.tile_tokens}, tile);
   });
 }
 
 void Layer::forward() const {
   project();
   attend();
-  each_tile([&](const Work& work, const Tile& tile) {
+  each_tile([&](const TileContext& context, const Tile& tile) {
     const Lease middle = own(activations_.middle).write(tile);
     const Lease gate_up = own(activations_.gate_up).write(tile);
-    widen(work, tile, middle, gate_up, own(activations_.attended).read(tile));
-    model_.mlp.narrow(work, output().write(tile), gate_up, middle);
+    project_up(context, tile, middle, gate_up, own(activations_.attended).read(tile));
+    model_.mlp.narrow(context, output().write(tile), gate_up, middle);
   });
 }
 
 void Layer::backward() const {
   if (!activations_.queries.kept()) project();
   if (!activations_.attended.kept()) attend();
-  each_tile([&](const Work& work, const Tile& tile) {
+  each_tile([&](const TileContext& context, const Tile& tile) {
     const Lease attended = own(activations_.attended).read(tile);
     const Lease middle = own(activations_.middle).read(tile);
     const Lease gate_up = own(activations_.gate_up).read(tile);
-    if (!activations_.gate_up.kept()) widen(work, tile, middle, gate_up, attended);
+    if (!activations_.gate_up.kept()) project_up(context, tile, middle, gate_up, attended);
 
     const Lease gradient = own(activations_.stream).update(tile);
-    model_.mlp.backward(work, gradient, gate_up, middle);
-    model_.attention.output().backward(work, own(activations_.d_attention).write(tile), gradient,
+    model_.mlp.backward(context, gradient, gate_up, middle);
+    model_.attention.output().backward(context, own(activations_.d_attention).write(tile), gradient,
                                        attended);
   });
   attention().backward(pass_, own(activations_.d_attention), own(activations_.d_keys_values));
@@ -40,11 +40,12 @@ void Layer::backward() const {
 }
 
 void Layer::project() const {
-  each_tile([&](const Work& work, const Tile& tile) {
-    Scratch scratch = work.scratch();
+  each_tile([&](const TileContext& context, const Tile& tile) {
+    Scratch scratch = context.scratch();
     model_.attention.project(
-        work, {own(activations_.queries).write(tile), own(activations_.keys_values).write(tile)},
-        own(activations_.before_norm).write(tile), input().read(tile), rotary_table(work, scratch));
+        context, {own(activations_.queries).write(tile), own(activations_.keys_values).write(tile)},
+        own(activations_.before_norm).write(tile), input().read(tile),
+        rotary_table(context, scratch));
   });
 }
 
@@ -58,19 +59,20 @@ void Layer::attend() const {
 }
 
 void Layer::project_backward() const {
-  each_tile([&](const Work& work, const Tile& tile) {
-    Scratch scratch = work.scratch();
+  each_tile([&](const TileContext& context, const Tile& tile) {
+    Scratch scratch = context.scratch();
     model_.attention.project_backward(
-        work, own(activations_.stream).update(tile),
+        context, own(activations_.stream).update(tile),
         {own(activations_.d_attention).read(tile), own(activations_.d_keys_values).read(tile)},
-        own(activations_.before_norm).read(tile), input().read(tile), rotary_table(work, scratch));
+        own(activations_.before_norm).read(tile), input().read(tile),
+        rotary_table(context, scratch));
   });
 }
 
-void Layer::widen(const Work& work, const Tile& tile, Tensor middle, Tensor gate_up,
-                  Tensor attended) const {
-  model_.attention.output().forward(work, middle, attended);
-  model_.mlp.widen(work, gate_up, middle, input().read(tile));
+void Layer::project_up(const TileContext& context, const Tile& tile, Tensor middle, Tensor gate_up,
+                       Tensor attended) const {
+  model_.attention.output().forward(context, middle, attended);
+  model_.mlp.project_up(context, gate_up, middle, input().read(tile));
 }
 
 Tiled Layer::output() const {
@@ -78,7 +80,7 @@ Tiled Layer::output() const {
   return next < model_.config.layers() ? activations_.input_of(next) : own(activations_.stream);
 }
 
-RowAttention Layer::attention() const {
+RingAttention Layer::attention() const {
   const ModelConfig& config = model_.config;
   const Reach reach{config.windows[static_cast<size_t>(weights_.stage)], config.bidirectional};
   return {own(activations_.queries),
@@ -89,10 +91,10 @@ RowAttention Layer::attention() const {
           reach};
 }
 
-Tensor Layer::rotary_table(const Work& work, Scratch& scratch) const {
+Tensor Layer::rotary_table(const TileContext& context, Scratch& scratch) const {
   const Tensor table = scratch.take_wide("rotary", model_.config.head_dim);
-  work.kernels().rotary_table(table, work.tokens.positions(), rotary_frequencies_,
-                              model_.config.rotary.scale);
+  context.kernels().rotary_table(table, context.tokens.positions(), rotary_frequencies_,
+                                 model_.config.rotary.scale);
   return table;
 }
 

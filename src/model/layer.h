@@ -28,13 +28,13 @@ class Layer {
   Tiled own(Activation& activation) const { return activation.of(weights_.stage); }
   Tiled input() const { return activations_.input_of(weights_.stage); }
   Tiled output() const;
-  RowAttention attention() const;
-  Tensor rotary_table(const Work& work, Scratch& scratch) const;
+  RingAttention attention() const;
+  Tensor rotary_table(const TileContext& context, Scratch& scratch) const;
 
   void project() const;
   void attend() const;
-  void widen(const Work& work, const Tile& tile, Tensor middle, Tensor gate_up,
-             Tensor attended) const;
+  void project_up(const TileContext& context, const Tile& tile, Tensor middle, Tensor gate_up,
+                  Tensor attended) const;
   void project_backward() const;
 
   const Pass& pass_;

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "format/adapter.h"
-#include "model/work.h"
+#include "model/tile_context.h"
 
 namespace longtune {
 
@@ -19,7 +19,7 @@ class Linear {
     int64_t outputs;
     int64_t inputs;
     bool bias;
-    Split split;
+    TensorSplit split;
   };
 
   // The module is adapted if `lora` lists the last part of its name.
@@ -31,8 +31,8 @@ class Linear {
   // If not, backward does not look at x.
   bool learns() const { return matrix_.trained || adapter_; }
 
-  void forward(const Work& work, Tensor y, Tensor x) const;
-  void backward(const Work& work, Tensor d_x, Tensor d_y, Tensor x,
+  void forward(const TileContext& context, Tensor y, Tensor x) const;
+  void backward(const TileContext& context, Tensor d_x, Tensor d_y, Tensor x,
                 Write write = Write::assign) const;
 
  private:
@@ -47,10 +47,10 @@ class Linear {
     Tensor value;  // input A^T
   };
 
-  double scale(const Work& work) const;
-  std::optional<Dropout> dropout(const Work& work) const;
-  LowRank project_down(const Work& work, Scratch& scratch, Tensor x) const;
-  void adapter_backward(const Work& work, Tensor d_x, Tensor d_y, Tensor x) const;
+  double scale(const TileContext& context) const;
+  std::optional<Dropout> dropout(const TileContext& context) const;
+  LowRank project_down(const TileContext& context, Scratch& scratch, Tensor x) const;
+  void adapter_backward(const TileContext& context, Tensor d_x, Tensor d_y, Tensor x) const;
 
   Weight matrix_;
   bool adds_bias_ = false;  // of the addends of a sum, only one does

@@ -15,10 +15,10 @@ class Mlp {
   int64_t width() const { return gate_.outputs(); }  // of the rank's share
 
   // Completes x first, by adding the residual to it.
-  void widen(const Work& work, Tensor gate_up, Tensor x, Tensor residual) const;
-  void narrow(const Work& work, Tensor y, Tensor gate_up, Tensor x) const;
+  void project_up(const TileContext& context, Tensor gate_up, Tensor x, Tensor residual) const;
+  void narrow(const TileContext& context, Tensor y, Tensor gate_up, Tensor x) const;
   // `gradient` holds y's on entry and x's on return.
-  void backward(const Work& work, Tensor gradient, Tensor gate_up, Tensor x) const;
+  void backward(const TileContext& context, Tensor gradient, Tensor gate_up, Tensor x) const;
 
  private:
   Tensor gate_of(Tensor gate_up) const { return gate_up.slice_columns({0, width()}); }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "model/work.h"
+#include "model/tile_context.h"
 
 namespace longtune {
 
@@ -14,23 +14,23 @@ class Norm {
         epsilon_(epsilon),
         learns_here_(over == Over::heads || table.share().index == 0) {}
 
-  void forward(const Work& work, Tensor y, Tensor x) const {
-    work.kernels().rms_norm(y, x, work.weights.value(weight_), epsilon_);
+  void forward(const TileContext& context, Tensor y, Tensor x) const {
+    context.kernels().rms_norm(y, x, context.weights.value(weight_), epsilon_);
   }
 
   // x += residual first.
-  void add_and_forward(const Work& work, Tensor y, Tensor x, Tensor residual) const {
-    work.kernels().add_and_norm(y, x, residual, work.weights.value(weight_), epsilon_);
+  void add_and_forward(const TileContext& context, Tensor y, Tensor x, Tensor residual) const {
+    context.kernels().add_and_norm(y, x, residual, context.weights.value(weight_), epsilon_);
   }
 
-  void forward_and_rotate(const Work& work, Tensor y, Tensor x, Tensor rotary) const {
-    work.kernels().norm_and_rotate(y, x, work.weights.value(weight_), epsilon_, rotary);
+  void forward_and_rotate(const TileContext& context, Tensor y, Tensor x, Tensor rotary) const {
+    context.kernels().norm_and_rotate(y, x, context.weights.value(weight_), epsilon_, rotary);
   }
 
-  void backward(const Work& work, Tensor d_x, Tensor d_y, Tensor x, Write write) const {
-    const Tensor d_weight = learns_here_ ? work.weights.gradient(weight_) : Tensor{};
-    work.kernels().rms_norm_backward(d_x, d_weight, d_y, x, work.weights.value(weight_), epsilon_,
-                                     write);
+  void backward(const TileContext& context, Tensor d_x, Tensor d_y, Tensor x, Write write) const {
+    const Tensor d_weight = learns_here_ ? context.weights.gradient(weight_) : Tensor{};
+    context.kernels().rms_norm_backward(d_x, d_weight, d_y, x, context.weights.value(weight_),
+                                        epsilon_, write);
   }
 
  private:

@@ -10,7 +10,7 @@ int64_t queries_a_key_head(const ModelConfig& model) {
 
 Linear::Spec heads_spec(const ModelConfig& model, const char* name, int64_t width_a_key_head) {
   return {name, model.key_heads * width_a_key_head, model.hidden, model.bias.query_key_value,
-          Split{Split::rows, width_a_key_head}};
+          TensorSplit{TensorSplit::rows, width_a_key_head}};
 }
 
 }  // namespace
@@ -23,7 +23,7 @@ SelfAttention::SelfAttention(WeightTable& table, const ModelConfig& model,
       value_(table, heads_spec(model, "self_attn.v_proj", model.head_dim), lora),
       output_(table,
               {"self_attn.o_proj", model.hidden, model.query_width(), model.bias.output,
-               Split{Split::columns, queries_a_key_head(model)}},
+               TensorSplit{TensorSplit::columns, queries_a_key_head(model)}},
               lora) {
   if (!model.head_norms) return;
   const auto head_norm = [&](const char* name) {
@@ -33,47 +33,47 @@ SelfAttention::SelfAttention(WeightTable& table, const ModelConfig& model,
       HeadNorms{head_norm("self_attn.q_norm.weight"), head_norm("self_attn.k_norm.weight")};
 }
 
-void SelfAttention::project(const Work& work, Heads heads, Tensor before_norm, Tensor x,
+void SelfAttention::project(const TileContext& context, Heads heads, Tensor before_norm, Tensor x,
                             Tensor rotary) const {
-  Scratch scratch = work.scratch();
+  Scratch scratch = context.scratch();
   const Tensor normed = scratch.take("attention.normed", x.columns());
   const Tensor queries = heads.queries;
   const Tensor keys = front(heads.keys_values);
-  norm_.forward(work, normed, x);
-  query_.forward(work, head_norms_ ? front(before_norm) : queries, normed);
-  key_.forward(work, head_norms_ ? back(before_norm) : keys, normed);
-  value_.forward(work, back(heads.keys_values), normed);
+  norm_.forward(context, normed, x);
+  query_.forward(context, head_norms_ ? front(before_norm) : queries, normed);
+  key_.forward(context, head_norms_ ? back(before_norm) : keys, normed);
+  value_.forward(context, back(heads.keys_values), normed);
   if (head_norms_) {
-    head_norms_->query.forward_and_rotate(work, queries, front(before_norm), rotary);
-    head_norms_->key.forward_and_rotate(work, keys, back(before_norm), rotary);
+    head_norms_->query.forward_and_rotate(context, queries, front(before_norm), rotary);
+    head_norms_->key.forward_and_rotate(context, keys, back(before_norm), rotary);
   } else {
-    work.kernels().rotate(queries, queries, rotary, Direction::forward);
-    work.kernels().rotate(keys, keys, rotary, Direction::forward);
+    context.kernels().rotate(queries, queries, rotary, Direction::forward);
+    context.kernels().rotate(keys, keys, rotary, Direction::forward);
   }
 }
 
-void SelfAttention::project_backward(const Work& work, Tensor d_x, Heads d_heads,
+void SelfAttention::project_backward(const TileContext& context, Tensor d_x, Heads d_heads,
                                      Tensor before_norm, Tensor x, Tensor rotary) const {
-  Scratch scratch = work.scratch();
+  Scratch scratch = context.scratch();
   const Tensor d_queries = scratch.take("attention.d_queries", query_.outputs());
   const Tensor d_keys = scratch.take("attention.d_keys", key_.outputs());
   const Tensor d_values = scratch.take("attention.d_values", value_.outputs());
-  work.kernels().rotate(d_queries, d_heads.queries, rotary, Direction::backward);
-  work.kernels().rotate(d_keys, front(d_heads.keys_values), rotary, Direction::backward);
-  work.kernels().convert(d_values, back(d_heads.keys_values));
+  context.kernels().rotate(d_queries, d_heads.queries, rotary, Direction::backward);
+  context.kernels().rotate(d_keys, front(d_heads.keys_values), rotary, Direction::backward);
+  context.kernels().convert(d_values, back(d_heads.keys_values));
   if (head_norms_) {
-    head_norms_->query.backward(work, d_queries, d_queries, front(before_norm), Write::assign);
-    head_norms_->key.backward(work, d_keys, d_keys, back(before_norm), Write::assign);
+    head_norms_->query.backward(context, d_queries, d_queries, front(before_norm), Write::assign);
+    head_norms_->key.backward(context, d_keys, d_keys, back(before_norm), Write::assign);
   }
 
   const Tensor normed = scratch.take("attention.normed", x.columns());
   const Tensor d_normed = scratch.take("attention.d_normed", x.columns());
-  norm_.forward(work, normed, x);
-  query_.backward(work, d_normed, d_queries, normed);
-  key_.backward(work, d_normed, d_keys, normed, Write::add);
-  value_.backward(work, d_normed, d_values, normed, Write::add);
-  work.sum_shares(d_normed);
-  norm_.backward(work, d_x, d_normed, x, Write::add);
+  norm_.forward(context, normed, x);
+  query_.backward(context, d_normed, d_queries, normed);
+  key_.backward(context, d_normed, d_keys, normed, Write::add);
+  value_.backward(context, d_normed, d_values, normed, Write::add);
+  context.sum_shares(d_normed);
+  norm_.backward(context, d_x, d_normed, x, Write::add);
 }
 
 }  // namespace longtune

@@ -13,7 +13,7 @@ struct Heads {
 };
 
 // The row-wise parts of y = output(attention(project(x))). What lies between crosses tokens and
-// belongs to RowAttention.
+// belongs to RingAttention.
 class SelfAttention {
  public:
   SelfAttention(WeightTable& table, const ModelConfig& model, const std::optional<Lora>& lora);
@@ -26,10 +26,11 @@ class SelfAttention {
   int64_t before_norm_width() const { return head_norms_ ? query_.outputs() + key_.outputs() : 0; }
 
   // `rotary` is the tile's table of cosines and sines.
-  void project(const Work& work, Heads heads, Tensor before_norm, Tensor x, Tensor rotary) const;
+  void project(const TileContext& context, Heads heads, Tensor before_norm, Tensor x,
+               Tensor rotary) const;
   // Adds to d_x.
-  void project_backward(const Work& work, Tensor d_x, Heads d_heads, Tensor before_norm, Tensor x,
-                        Tensor rotary) const;
+  void project_backward(const TileContext& context, Tensor d_x, Heads d_heads, Tensor before_norm,
+                        Tensor x, Tensor rotary) const;
 
   const Linear& output() const { return output_; }
 

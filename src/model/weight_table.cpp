@@ -6,18 +6,19 @@
 
 namespace longtune {
 
-Weight WeightTable::declare(std::string name, Shape shape, Split split, Origin origin) {
-  const auto own = [&](Split::Axis axis, int64_t index) {
-    const Span all{0, axis == Split::columns ? shape.back() : rows_in(shape)};
+Weight WeightTable::declare(std::string name, Shape shape, TensorSplit split, Origin origin) {
+  const auto own = [&](TensorSplit::Axis axis, int64_t index) {
+    const Span all{0, axis == TensorSplit::columns ? shape.back() : rows_in(shape)};
     return axis == split.axis ? all.share(index, share_.count, split.granule) : all;
   };
   const bool trained = trains_model_ || origin != Origin::model;
   int64_t& end = trained ? trained_values_ : frozen_values_;
-  const int64_t largest = own(Split::rows, 0).size() * own(Split::columns, 0).size();
+  const int64_t largest = own(TensorSplit::rows, 0).size() * own(TensorSplit::columns, 0).size();
   const Span room{end, round_up(end + largest, aligned_values)};
   end = room.end;
   weights_.push_back({std::move(name), shape, origin, trained, split.axis,
-                      own(Split::rows, share_.index), own(Split::columns, share_.index), room});
+                      own(TensorSplit::rows, share_.index), own(TensorSplit::columns, share_.index),
+                      room});
   return weights_.back();
 }
 

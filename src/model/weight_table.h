@@ -11,13 +11,13 @@ namespace longtune {
 enum class Origin { model, lora_down, lora_up };
 
 // A rank's place on an axis of the mesh.
-struct Share {
+struct AxisPlace {
   int64_t index = 0;
   int64_t count = 1;
 };
 
 // How the tensor axis shares a weight out. A vector is one row.
-struct Split {
+struct TensorSplit {
   enum Axis { none, rows, columns };
 
   Axis axis = none;
@@ -34,7 +34,7 @@ struct Weight {
   Origin origin = Origin::model;
   bool trained = false;
   // Every share has all of a weight that is not split, and its gradient is the sum of theirs.
-  Split::Axis split = Split::none;
+  TensorSplit::Axis split = TensorSplit::none;
   Span own_rows;
   Span own_columns;
   // Among the stage's trained values, or among its frozen ones. It is the same in every share.
@@ -53,16 +53,17 @@ struct Weight {
 class WeightTable {
  public:
   // `stages` are the prefixes of the stages' names in a model file.
-  WeightTable(std::vector<std::string> stages, bool trains_model, Share share,
+  WeightTable(std::vector<std::string> stages, bool trains_model, AxisPlace share,
               std::optional<Lora> lora = {})
       : stages_(std::move(stages)),
         trains_model_(trains_model),
         share_(share),
         lora_(std::move(lora)) {}
 
-  Weight declare(std::string name, Shape shape, Split split = {}, Origin origin = Origin::model);
+  Weight declare(std::string name, Shape shape, TensorSplit split = {},
+                 Origin origin = Origin::model);
 
-  Share share() const { return share_; }
+  AxisPlace share() const { return share_; }
   // For a width that may be cut anywhere: as much as suits matrix products, if there is enough.
   int64_t granule_for(int64_t width) const;
 
@@ -84,7 +85,7 @@ class WeightTable {
 
   std::vector<std::string> stages_;
   bool trains_model_;
-  Share share_;
+  AxisPlace share_;
   std::optional<Lora> lora_;
   std::vector<Weight> weights_;
   int64_t trained_values_ = 0;

@@ -134,13 +134,14 @@ double Contrast::loss(std::span<double> gradients, std::span<const double> vecto
   std::ranges::fill(gradients, 0);
   Similarities matrix{*this, gradients, vectors};
   std::array<double, 3> totals{};
-  const Span own = Span{0, std::ssize(queries)}.share(team.rank().index, team.rank().count);
+  const Span own =
+      Span{0, std::ssize(queries)}.share(collectives.rank().index, collectives.rank().count);
   for (const Span some : Parts{own, tile_queries}) {
     matrix.add_tile(queries.subspan(some.begin, some.size()), totals);
   }
-  team.sum(totals);
+  collectives.sum(totals);
   if (needs_gradients) {
-    team.sum(gradients);
+    collectives.sum(gradients);
     matrix.remove_radial_gradients();
   }
   metrics = {{"accuracy", totals[Similarities::hits]},

@@ -2,7 +2,7 @@
 
 #include "format/token_store.h"
 #include "objective/metrics.h"
-#include "parallel/team.h"
+#include "parallel/host_collectives.h"
 
 namespace longtune {
 
@@ -14,7 +14,7 @@ struct Contrast {
   // Which samples are queries. Each is followed by its positive, and then by any negatives.
   std::span<const int64_t> queries;
   double scale;
-  Team team;
+  HostCollectives collectives;
   int threads;
   bool needs_gradients = true;
 

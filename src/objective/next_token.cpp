@@ -13,11 +13,11 @@ int64_t columns_for_shares(const Group& shares) {
   return shares.alone() ? 0 : round_up(shares.size, aligned);
 }
 
-void hear_other_shares(const Work& work, Tensor own_logits, Tensor others) {
-  Kernels& kernels = work.kernels();
-  const Group& shares = work.pass.groups.tensor;
+void hear_other_shares(const TileContext& context, Tensor own_logits, Tensor others) {
+  Kernels& kernels = context.kernels();
+  const Group& shares = context.pass.groups.tensor;
   const Span own{shares.index, shares.index + 1};
-  Scratch scratch = work.scratch();
+  Scratch scratch = context.scratch();
   const Tensor sums = scratch.take_wide("loss.log_sum_exps", shares.size);
   const Tensor zeros = scratch.take_wide("loss.zeros", 1);
   const Tensor ones = scratch.take_wide("loss.ones", 1);
@@ -27,7 +27,7 @@ void hear_other_shares(const Work& work, Tensor own_logits, Tensor others) {
   // The log-sum-exp is the first word's cross-entropy plus its logit.
   kernels.cross_entropy(sums.slice_columns(own), {}, own_logits, zeros.as(DType::int32), ones);
   kernels.add(sums.slice_columns(own), own_logits.slice_columns({0, 1}));
-  work.sum_shares(sums);
+  context.sum_shares(sums);
   kernels.fill(others, impossible);
   kernels.convert(others.slice_columns({0, shares.size}), sums);
   kernels.fill(others.slice_columns(own), impossible);
@@ -35,8 +35,8 @@ void hear_other_shares(const Work& work, Tensor own_logits, Tensor others) {
 
 struct Scorer {
   const Architecture& model;
-  const Work& norm;
-  const Work& head;
+  const TileContext& norm;
+  const TileContext& head;
 
   // A loss is right only in the share that has its target. In the backward direction, `hidden`
   // becomes its own gradient.
@@ -84,8 +84,8 @@ void score_tokens(Tensor total, Store& terms, const Pass& pass, Decoder& decoder
   const bool backward = direction == Direction::backward;
 
   pass.each_tile([&](const Tile& tile) {
-    const Listing listing = pass.listing_of(tile);
-    const Span trained{0, listing.trained_tokens};
+    const TileTargets targets = pass.targets_of(tile);
+    const Span trained{0, targets.trained_tokens};
     const Lease table = pass.token_table.read(tile);
     const TokenTable tokens = TokenTable{table}.slice(trained);
     const Lease stream = backward ? decoder.stream().update(tile) : decoder.stream().read(tile);
@@ -96,12 +96,12 @@ void score_tokens(Tensor total, Store& terms, const Pass& pass, Decoder& decoder
     Kernels& kernels = pass.kernels();
     if (trained.empty()) return backward ? kernels.fill(stream, 0) : void();
 
-    const Lease own_terms = terms.acquire({listing.terms}, backward ? Access::read : Access::write);
+    const Lease own_terms = terms.acquire({targets.terms}, backward ? Access::read : Access::write);
     const Tensor weights = backward && !terms.empty() ? Tensor{own_terms} : tokens.loss_weights();
     kernels.gather_rows(hidden, stream, tokens.trained_rows());
     pass.device.repeat(Parts{trained, at_once}, [&](Span rows) {
-      const Work norm_work{pass, norm, tokens.slice(rows), at_once};
-      const Work head_work{pass, head, tokens.slice(rows), at_once};
+      const TileContext norm_work{pass, norm, tokens.slice(rows), at_once};
+      const TileContext head_work{pass, head, tokens.slice(rows), at_once};
       Scorer{model, norm_work, head_work}.score(losses.slice(rows), hidden.slice(rows),
                                                 weights.slice(rows), direction);
     });

@@ -10,23 +10,23 @@ void pool_tokens(Store& terms, const Pass& pass, Decoder& decoder, Direction dir
 
   pass.each_tile([&](const Tile& tile) {
     const Lease table = pass.token_table.read(tile);
-    const Work work{pass, weights, TokenTable{table}, pass.layout.tile_tokens};
+    const TileContext context{pass, weights, TokenTable{table}, pass.layout.tile_tokens};
     const Lease stream = backward ? decoder.stream().update(tile) : decoder.stream().read(tile);
     const Lease sums =
-        terms.acquire({pass.listing_of(tile).terms}, backward ? Access::read : Access::write);
-    Scratch scratch = work.scratch();
+        terms.acquire({pass.targets_of(tile).terms}, backward ? Access::read : Access::write);
+    Scratch scratch = context.scratch();
     const Tensor vectors = scratch.take_wide("pool.vectors", stream.columns());
     if (backward) {
-      kernels.gather_rows(vectors, sums, work.tokens.terms());
-      kernels.scale_rows(vectors, work.tokens.pool_weights());
-      final_norm.backward(work, vectors, vectors, stream, Write::assign);
+      kernels.gather_rows(vectors, sums, context.tokens.terms());
+      kernels.scale_rows(vectors, context.tokens.pool_weights());
+      final_norm.backward(context, vectors, vectors, stream, Write::assign);
       return kernels.convert(stream, vectors);
     }
     kernels.fill(sums, 0);
     if (pass.groups.tensor.index > 0) return;  // All shares have the same output.
-    final_norm.forward(work, vectors, stream);
-    kernels.scale_rows(vectors, work.tokens.pool_weights());
-    kernels.scatter_add_rows(sums, vectors, work.tokens.terms(), TokenTable::skipped);
+    final_norm.forward(context, vectors, stream);
+    kernels.scale_rows(vectors, context.tokens.pool_weights());
+    kernels.scatter_add_rows(sums, vectors, context.tokens.terms(), TokenTable::skipped);
   });
 }
 

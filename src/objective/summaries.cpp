@@ -21,7 +21,7 @@ void Summaries::begin(int64_t samples) {
   if (device_.holds_data() && !terms_.empty()) std::ranges::fill(values_of(summaries_), 0);
 }
 
-double Summaries::settle(const Team& team, const SampleLoss& loss) {
+double Summaries::settle(const HostCollectives& collectives, const SampleLoss& loss) {
   device_.finish();
   if (!device_.holds_data()) return 0;
   const int64_t first = std::exchange(settled_terms_, term_count());
@@ -34,7 +34,7 @@ double Summaries::settle(const Team& team, const SampleLoss& loss) {
     std::transform(owner_of(term), owner_of(term) + terms.columns(), terms.row<float>(term),
                    owner_of(term), std::plus<>{});
   }
-  team.sum(addends);
+  collectives.sum(addends);
   const std::span<double> summaries = values_of(summaries_);
   std::ranges::transform(summaries, addends, summaries.begin(), std::plus<>{});
 

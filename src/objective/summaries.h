@@ -4,8 +4,8 @@
 #include <span>
 #include <vector>
 
+#include "parallel/host_collectives.h"
 #include "parallel/store.h"
-#include "parallel/team.h"
 
 namespace longtune {
 
@@ -38,7 +38,7 @@ class Summaries {
 
   // Adds in the terms that are new on any rank, and turns them into gradients. Those are right for
   // samples whose loss needs no later term. The host waits. Returns the loss.
-  double settle(const Team& team, const SampleLoss& loss);
+  double settle(const HostCollectives& collectives, const SampleLoss& loss);
 
  private:
   std::span<double> values_of(Tensor matrix) const;

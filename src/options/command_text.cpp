@@ -6,14 +6,14 @@
 
 namespace longtune {
 
-std::string command_to_run(const Options& options, Crew crew, bool has_model) {
+std::string command_to_run(const Options& options, DeviceCount device_count, bool has_model) {
   const Call call{options.command()};
   std::vector<std::string> words{"longtune", call.name()};
-  const int64_t hosts = crew.devices / crew.devices_a_host;
+  const int64_t hosts = device_count.devices / device_count.devices_a_host;
   if (hosts > 1) {
     words.insert(words.begin(), {"torchrun", "--nnodes", std::to_string(hosts), "--nproc_per_node",
-                                 std::to_string(crew.devices_a_host), "--rdzv_backend", "c10d",
-                                 "--rdzv_endpoint", "FIRST_HOST", "-m"});
+                                 std::to_string(device_count.devices_a_host), "--rdzv_backend",
+                                 "c10d", "--rdzv_endpoint", "FIRST_HOST", "-m"});
   }
   for (const std::string& word : options.words_for(call)) {
     const bool is_config = words.back() == "--model_name_or_path" && !has_model;
@@ -26,7 +26,7 @@ std::string command_to_run(const Options& options, Crew crew, bool has_model) {
   if (own_option(call, "output_file") != nullptr && !options.has("output_file"))
     words.insert(words.end(), {"--output_file", "OUT"});
   if (hosts == 1 && options.has("hardware") && !options.given("devices")) {
-    words.insert(words.end(), {"--devices", std::to_string(crew.devices)});
+    words.insert(words.end(), {"--devices", std::to_string(device_count.devices)});
   }
   return fmt::format("{}", fmt::join(words, " "));
 }

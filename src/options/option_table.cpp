@@ -92,7 +92,7 @@ OptionGroup data_options() {
 }
 
 OptionGroup training_options() {
-  const std::vector rules{rule_names[0], {"adamw_torch_fused"}, rule_names[1], rule_names[2]};
+  const std::vector rules{optimizer_names[0], {"adamw_torch_fused"}, optimizer_names[1], optimizer_names[2]};
   return {"Training", training, {
     {"per_device_train_batch_size", Type::integer, "8", "Times the next option and the devices, the rows in a step.", 1, most_samples},
     {"gradient_accumulation_steps", Type::integer, "1", "A factor of the step's size. It has no effect on memory.", 1, most_samples},

@@ -11,9 +11,9 @@ namespace longtune {
 namespace {
 
 // Adds the message to the others, if the work is refused.
-template <typename Work>
-void note_refusal(std::vector<std::string>& refusals, Work work) try {
-  work();
+template <typename Action>
+void note_refusal(std::vector<std::string>& refusals, Action action) try {
+  action();
 } catch (const Error& error) {
   if (error.failure() != Failure::input) throw;
   refusals.emplace_back(error.what());

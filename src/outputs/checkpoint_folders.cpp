@@ -1,6 +1,7 @@
 #include "outputs/checkpoint_folders.h"
 
 #include <fmt/format.h>
+#include <algorithm>
 #include <charconv>
 
 #include "train/checkpoint.h"

@@ -59,9 +59,9 @@ bool belongs_to_a_result(const Path& path) {
          std::count(names.begin(), names.end(), path.filename().string()) > 0;
 }
 
-OutputFolder::OutputFolder(const Options& options, const std::vector<Path>& inputs, Team team,
-                           std::string_view progress_file)
-    : team_(team),
+OutputFolder::OutputFolder(const Options& options, const std::vector<Path>& inputs,
+                           HostCollectives collectives, std::string_view progress_file)
+    : collectives_(collectives),
       path_(options.text("output_dir")),
       progress_file_(progress_file),
       overwrites_(options.flag("overwrite_output_dir")),
@@ -94,19 +94,19 @@ void OutputFolder::verify_checkpoint(Front& front) {
   for (const auto& [step, older] : checkpoints_in(folder)) {
     if (step < step_of(canonical(*resumed_))) candidates.insert(candidates.begin() + 1, older);
   }
-  const std::string damage = team_.leads() ? damage_in(*resumed_) : "";
-  if (!team_.any(!damage.empty())) return;
+  const std::string damage = collectives_.leads() ? damage_in(*resumed_) : "";
+  if (!collectives_.any(!damage.empty())) return;
   size_t whole = 1;
-  while (team_.leads() && whole < candidates.size() && !damage_in(candidates[whole]).empty())
+  while (collectives_.leads() && whole < candidates.size() && !damage_in(candidates[whole]).empty())
     ++whole;
-  whole = team_.share(whole).front();
+  whole = collectives_.share(whole).front();
   const std::string message = fmt::format("{} is damaged: {}.", resumed_->string(), damage);
   if (is_automatic_ && whole < candidates.size()) {
-    if (team_.leads()) front.warn(message + " The one before it is taken.");
+    if (collectives_.leads()) front.warn(message + " The one before it is taken.");
     resumed_ = candidates[whole];
     return;
   }
-  team_.lead([&] {
+  collectives_.lead([&] {
     if (whole == candidates.size()) refuse("{} No whole checkpoint comes before it.", message);
     refuse("{} The one before it is whole: --resume_from_checkpoint {}", message,
            shell_word(candidates[whole].string()));
@@ -169,7 +169,7 @@ std::optional<Path> OutputFolder::find_resumed(const std::string& asked) const {
 }
 
 void OutputFolder::claim(int64_t step) {
-  team_.lead([&] {
+  collectives_.lead([&] {
     if (!lock_.take(path_)) {
       refuse("Another run is using --output_dir {}. Name another folder.", path_.string());
     }
@@ -182,7 +182,7 @@ void OutputFolder::claim(int64_t step) {
   });
   if (!appears(path_ / lock_file)) {
     refuse("Rank {} does not see rank 0's --output_dir {}. Name a folder that all hosts share.",
-           team_.rank().index, path_.string());
+           collectives_.rank().index, path_.string());
   }
   real_path_ = canonical(path_);
 }
@@ -213,7 +213,7 @@ void OutputFolder::keep_history_until(int64_t step) {
 
 void OutputFolder::log(const Json& metrics, Front& front) {
   log_.add(metrics);
-  if (!team_.leads()) return;
+  if (!collectives_.leads()) return;
   front.report(json_text(metrics));
   write_log(front);
 }
@@ -237,8 +237,8 @@ void OutputFolder::write_log(Front& front) {
 bool OutputFolder::has_logged(int64_t step, const std::string& key) const {
   bool found = false;
   const auto look = [&](const Json& line) { found |= line["step"] == step && line.contains(key); };
-  if (team_.leads()) each_logged(path_, look);
-  return team_.any(found);
+  if (collectives_.leads()) each_logged(path_, look);
+  return collectives_.any(found);
 }
 
 // Where to save, the best first. The real path serves where the given one leads through a link or
@@ -263,16 +263,16 @@ int64_t OutputFolder::take_a_place() {
 
 void OutputFolder::make_sure_of_the_folder(Front& front) {
   int64_t number = 0;
-  team_.lead([&] {
+  collectives_.lead([&] {
     if (!lock_.is_in_place()) number = take_a_place();
   });
-  number = team_.share(number).front();
-  if (number > 1 && team_.leads()) {
+  number = collectives_.share(number).front();
+  if (number > 1 && collectives_.leads()) {
     front.warn(fmt::format("Something else has taken the place of {}, so this run saves in {}.",
                            path_.string(), place(number).string()));
   }
   path_ = place(number);
-  if (team_.leads()) write_log(front);
+  if (collectives_.leads()) write_log(front);
 }
 
 // The folder may be removed in the very middle of a save, so a failure of files is not yet final.
@@ -281,13 +281,13 @@ void OutputFolder::save(const Path& name, Front& front, const Write& write,
   const auto draft = [&] { return draft_of(path_ / name); };
   const auto try_once = [&] {
     make_sure_of_the_folder(front);
-    team_.lead([&] {
+    collectives_.lead([&] {
       fs::remove_all(draft());
       fs::create_directories(draft());
     });
     appears(draft());
     write(draft());
-    team_.lead([&] {
+    collectives_.lead([&] {
       if (!lock_.is_ours(path_) || !has_weights(draft()))
         fail(Failure::machine, "{} was emptied while the run saved there.", path_.string());
       put_in_place(draft());
@@ -300,7 +300,7 @@ void OutputFolder::save(const Path& name, Front& front, const Write& write,
                  error.what() + (error.failure() == Failure::machine ? what_is_kept() : "")};
   };
   for (int attempts_left = 2;; --attempts_left) {
-    const auto is_final = [&](bool here) { return attempts_left == 0 || team_.any(here); };
+    const auto is_final = [&](bool here) { return attempts_left == 0 || collectives_.any(here); };
     try {
       return try_once();
     } catch (const FailedElsewhere&) {
@@ -325,8 +325,8 @@ void OutputFolder::save_checkpoint(int64_t step, Front& front, const Write& writ
 }
 
 bool OutputFolder::has_checkpoint(int64_t step) const {
-  return team_.any(team_.leads() && lock_.is_ours(path_) &&
-                   exists(checkpoint_of(path_, step) / checkpoint_file));
+  return collectives_.any(collectives_.leads() && lock_.is_ours(path_) &&
+                          exists(checkpoint_of(path_, step) / checkpoint_file));
 }
 
 void OutputFolder::save_result(Front& front, const Write& write) {
@@ -349,7 +349,7 @@ void OutputFolder::replace_result_by(const Path& draft) const {
 }
 
 void OutputFolder::release() const {
-  if (team_.leads()) fs::remove(path_ / lock_file);
+  if (collectives_.leads()) fs::remove(path_ / lock_file);
 }
 
 }  // namespace longtune

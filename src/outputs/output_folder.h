@@ -9,7 +9,7 @@
 #include "options/options.h"
 #include "outputs/folder_lock.h"
 #include "outputs/metrics_log.h"
-#include "parallel/team.h"
+#include "parallel/host_collectives.h"
 
 namespace longtune {
 
@@ -24,7 +24,7 @@ class OutputFolder {
   // Changes nothing. Refuses a folder that is among the `inputs`, or that holds anything and was
   // neither to be overwritten nor resumed. A run may also be resumed from its `progress_file`,
   // which holds work other than steps.
-  OutputFolder(const Options& options, const std::vector<Path>& inputs, Team team,
+  OutputFolder(const Options& options, const std::vector<Path>& inputs, HostCollectives collectives,
                std::string_view progress_file = "");
 
   const Path& path() const { return path_; }
@@ -69,7 +69,7 @@ class OutputFolder {
   void refuse_if_taken() const;
   void keep_history_until(int64_t step);
 
-  Team team_;
+  HostCollectives collectives_;
   Path path_;
   Path real_path_;  // absolute and without links, as it was when the folder was claimed
   std::string_view progress_file_;

@@ -20,7 +20,7 @@ AttentionInputs inputs_of(const Block& block, Tensor queries, Tensor both, int64
 }  // namespace
 
 // A rank with no queries still hands its keys round.
-void RowAttention::forward(const Pass& pass) const {
+void RingAttention::forward(const Pass& pass) const {
   Kernels& kernels = pass.kernels();
   const Ring ring{pass, reach};
   const int64_t own = ring.members().index;
@@ -33,7 +33,7 @@ void RowAttention::forward(const Pass& pass) const {
       kernels.fill(merged, 0);
       kernels.fill(sums, -std::numeric_limits<double>::infinity());
     }
-    const auto attend = [&](const Circuit::Keys& keys) {
+    const auto attend = [&](const KeyExchange::Keys& keys) {
       ring.each_block({own, group.rounds}, keys.hand, [&](const Block& block) {
         kernels.attention({merged.slice(block.queries), sums.slice(block.queries)},
                           inputs_of(block, q, keys.values, head_dim));
@@ -42,15 +42,15 @@ void RowAttention::forward(const Pass& pass) const {
 
     ring.each_hand(group, [&](const Tile& hand) {
       const Lease kv = keys_values.read(hand);
-      Circuit circuit{ring, group, hand, kv};
+      KeyExchange key_exchange{ring, group, hand, kv};
       attend({{own, hand.rounds}, kv});
-      for (int64_t hop = 1; hop < ring.members().size; ++hop) attend(circuit.receive(hop));
+      for (int64_t hop = 1; hop < ring.members().size; ++hop) attend(key_exchange.receive(hop));
     });
     if (!q.empty()) kernels.convert(outputs.write(group), merged);
   });
 }
 
-void RowAttention::backward(const Pass& pass, Tiled gradients, Tiled d_keys_values) const {
+void RingAttention::backward(const Pass& pass, Tiled gradients, Tiled d_keys_values) const {
   Kernels& kernels = pass.kernels();
   pass.each_tile([&](const Tile& tile) { kernels.fill(d_keys_values.write(tile), 0); });
 
@@ -64,7 +64,7 @@ void RowAttention::backward(const Pass& pass, Tiled gradients, Tiled d_keys_valu
     Scratch scratch{pass, group.rows(), pass.layout.group_tokens()};
     const Tensor d_q = scratch.take_wide("attention.d_queries", q.columns());
     if (!q.empty()) kernels.fill(d_q, 0);
-    const auto attend = [&](const Circuit::Keys& keys, Tensor d_kv) {
+    const auto attend = [&](const KeyExchange::Keys& keys, Tensor d_kv) {
       ring.each_block({own, group.rounds}, keys.hand, [&](const Block& block) {
         const Span rows = block.queries;
         kernels.attention_backward(
@@ -77,20 +77,20 @@ void RowAttention::backward(const Pass& pass, Tiled gradients, Tiled d_keys_valu
     ring.each_hand(group, [&](const Tile& hand) {
       const Lease kv = keys_values.read(hand);
       const Lease d_kv = d_keys_values.update(hand);
-      Circuit circuit{ring, group, hand, kv};
-      ReturnTrip trip{ring, circuit, d_kv};
+      KeyExchange key_exchange{ring, group, hand, kv};
+      GradientReturn gradient_return{ring, key_exchange, d_kv};
       // The rank's own two tiles come first and last, to overlap the first and the last transfer.
       const auto attend_own = [&](int64_t which) {
         const Hand part{own, hand.rounds.part(which, 1)};
-        attend({part, circuit.rows_of(kv, part)}, circuit.rows_of(d_kv, part));
+        attend({part, key_exchange.rows_of(kv, part)}, key_exchange.rows_of(d_kv, part));
       };
       attend_own(0);
       for (int64_t hop = 1; hop < ring.members().size; ++hop) {
-        attend(circuit.receive(hop), trip.begin(hop));
-        trip.send(hop);
+        attend(key_exchange.receive(hop), gradient_return.begin(hop));
+        gradient_return.send(hop);
       }
       attend_own(1);
-      trip.settle();
+      gradient_return.settle();
     });
     if (!q.empty()) kernels.convert(gradient, d_q);
   });

@@ -6,7 +6,7 @@
 namespace longtune {
 
 // Attention over a whole row, as a sum of blocks in the ring's order.
-struct RowAttention {
+struct RingAttention {
   Tiled queries;
   Tiled keys_values;  // (keys | values)
   Tiled outputs;

@@ -41,12 +41,12 @@ std::vector<Block> through_window(Span queries, Span keys, int64_t window) {
 
 }  // namespace
 
-Span RowMask::sample_around(int64_t token) const {
+Span PackedMask::sample_around(int64_t token) const {
   const auto end = std::upper_bound(boundaries.begin(), boundaries.end(), token);
   return {*(end - 1), *end};
 }
 
-Span RowMask::seen_by(Span queries) const {
+Span PackedMask::seen_by(Span queries) const {
   if (queries.empty()) return {};
   const Span seen{sample_around(queries.begin).begin,
                   reach.bidirectional ? sample_around(queries.end - 1).end : queries.end};
@@ -54,7 +54,7 @@ Span RowMask::seen_by(Span queries) const {
   return seen.overlap({queries.begin - *reach.window + 1, queries.end + *reach.window - 1});
 }
 
-std::vector<Block> RowMask::blocks_between(Span queries, Span keys) const {
+std::vector<Block> PackedMask::blocks_between(Span queries, Span keys) const {
   if (seen_by(queries).overlap(keys).empty()) return {};
   if (queries == keys) return {diagonal(boundaries, queries, reach)};
 

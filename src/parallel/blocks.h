@@ -26,7 +26,7 @@ struct Reach {
 };
 
 // Attention's mask over a row, in terms of runs of its tokens.
-struct RowMask {
+struct PackedMask {
   std::span<const int64_t> boundaries;  // of the row's samples
   Reach reach;
 

@@ -3,7 +3,7 @@
 #include <functional>
 #include <optional>
 
-#include "batch/row.h"
+#include "batch/packed_sequence.h"
 #include "batch/token_table.h"
 #include "parallel/group.h"
 #include "parallel/tiles.h"
@@ -11,7 +11,7 @@
 namespace longtune {
 
 // What the host knows of a tile's token table.
-struct Listing {
+struct TileTargets {
   int64_t trained_tokens = 0;
   Span terms;  // its rows among those that the step's summaries are sums of
 };
@@ -26,23 +26,24 @@ struct Pass {
   const Layout& layout;
   const Precision& precision;
   const Groups& groups;
-  const Row& row;
+  const PackedSequence& sequence;
   Tiled token_table;
-  std::span<const Listing> listings;      // of each tile; none in a rehearsal, which trains all
-  std::optional<uint64_t> dropout_key;    // of the step; none in evaluation
-  const std::function<void()>& may_stop;  // throws to abandon the step
-  CachedAttention cached_attention = {};  // in place of attention within the row
+  std::span<const TileTargets> tile_targets;  // of each tile; none in a rehearsal, which trains all
+  std::optional<uint64_t> dropout_key;        // of the step; none in evaluation
+  const std::function<void()>& may_stop;      // throws to abandon the step
+  CachedAttention cached_attention = {};      // in place of attention within the row
 
   Kernels& kernels() const { return device.kernels(); }
 
-  Listing listing_of(const Tile& tile) const {
-    return listings.empty() ? Listing{tile.rows(), {0, tile.rows()}} : listings[tile.rounds.begin];
+  TileTargets targets_of(const Tile& tile) const {
+    return tile_targets.empty() ? TileTargets{tile.rows(), {0, tile.rows()}}
+                                : tile_targets[tile.rounds.begin];
   }
 
   Tile tile(Span rounds, Span next_rounds) const {
-    const Deal& deal = row.deal();
-    return {rounds, deal.held(groups.context.index, rounds),
-            deal.held(groups.context.index, next_rounds.overlap(deal.rounds()))};
+    const Zigzag& zigzag = sequence.zigzag();
+    return {rounds, zigzag.held(groups.context.index, rounds),
+            zigzag.held(groups.context.index, next_rounds.overlap(zigzag.rounds()))};
   }
 
   // Ranks stop together, and between layers is where all of them pass equally often.
@@ -60,7 +61,7 @@ struct Pass {
       return tile({round, round + 1}, {round + 1, round + 2});
     };
     const auto size = [&](int64_t round) { return tile_of(round).rows(); };
-    device.repeat(row.deal().rounds(), size, [&](int64_t round) {
+    device.repeat(sequence.zigzag().rounds(), size, [&](int64_t round) {
       between_tiles();
       if (const Tile own = tile_of(round); own.rows() > 0) body(own);
     });

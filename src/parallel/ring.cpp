@@ -12,7 +12,7 @@ Scratch room_for_hands(const Ring& ring) {
 }  // namespace
 
 void Ring::each_group(const std::function<void(const Tile&)>& body) const {
-  const int64_t groups = divide_up(deal_.rounds().size(), pass_.layout.group_tiles());
+  const int64_t groups = divide_up(zigzag_.rounds().size(), pass_.layout.group_tiles());
   const auto kind = [&](int64_t group) { return group_kind(group); };
   pass_.device.repeat_growing({0, groups}, kind, [&](int64_t group) {
     body(pass_.tile(group_rounds(group), group_rounds(group + 1)));
@@ -21,13 +21,13 @@ void Ring::each_group(const std::function<void(const Tile&)>& body) const {
 
 void Ring::each_hand(const Tile& group, const std::function<void(const Tile&)>& body) const {
   const Span hands = hands_seen_by(group.rounds);
-  const Span queries = deal_.tokens(group.rounds);
+  const Span queries = zigzag_.tokens(group.rounds);
   const auto kind = [&](int64_t hand) { return hand_kind(queries, hand); };
   pass_.device.repeat(hands, kind, [&](int64_t hand) {
     pass_.between_tiles();
     Span next{hand + 1, hands.end};
     if (next.empty()) {
-      next = hands_seen_by(group.rounds.shifted(group.rounds.size()).overlap(deal_.rounds()));
+      next = hands_seen_by(group.rounds.shifted(group.rounds.size()).overlap(zigzag_.rounds()));
     }
     body(pass_.tile(rounds_of({hand, hand + 1}), rounds_of(next.part(0, 1))));
   });
@@ -36,9 +36,9 @@ void Ring::each_hand(const Tile& group, const std::function<void(const Tile&)>& 
 Hand Ring::seen(Hand queries, Hand keys) const {
   Span rounds{keys.rounds.end, keys.rounds.begin};
   for (int64_t query = queries.rounds.begin; query < queries.rounds.end; ++query) {
-    const Span visible = mask_.seen_by(deal_.tile(queries.holder, query));
+    const Span visible = mask_.seen_by(zigzag_.tile(queries.holder, query));
     for (int64_t key = keys.rounds.begin; key < keys.rounds.end; ++key) {
-      if (visible.overlap(deal_.tile(keys.holder, key)).empty()) continue;
+      if (visible.overlap(zigzag_.tile(keys.holder, key)).empty()) continue;
       rounds = {std::min(rounds.begin, key), std::max(rounds.end, key + 1)};
     }
     if (rounds == keys.rounds) break;
@@ -50,10 +50,10 @@ void Ring::each_block(Hand queries, Hand keys,
                       const std::function<void(const Block&)>& body) const {
   int64_t keys_before = 0;
   for (int64_t key = keys.rounds.begin; key < keys.rounds.end; ++key) {
-    const Span key_tile = deal_.tile(keys.holder, key);
+    const Span key_tile = zigzag_.tile(keys.holder, key);
     int64_t queries_before = 0;
     for (int64_t query = queries.rounds.begin; query < queries.rounds.end; ++query) {
-      const Span query_tile = deal_.tile(queries.holder, query);
+      const Span query_tile = zigzag_.tile(queries.holder, query);
       for (Block& block : mask_.blocks_between(query_tile, key_tile)) {
         block.queries = block.queries.shifted(queries_before - query_tile.begin);
         block.keys = block.keys.shifted(keys_before - key_tile.begin);
@@ -66,14 +66,14 @@ void Ring::each_block(Hand queries, Hand keys,
 }
 
 Span Ring::group_rounds(int64_t group) const {
-  return deal_.rounds().part(group, pass_.layout.group_tiles());
+  return zigzag_.rounds().part(group, pass_.layout.group_tiles());
 }
 
 Span Ring::hands_seen_by(Span rounds) const {
-  const Span keys = rounds.empty() ? Span{} : mask_.seen_by(deal_.tokens(rounds));
+  const Span keys = rounds.empty() ? Span{} : mask_.seen_by(zigzag_.tokens(rounds));
   if (keys.empty()) return {};
   const int64_t size = pass_.layout.hand_tiles();
-  return {deal_.round_of(keys.begin) / size, deal_.round_of(keys.end - 1) / size + 1};
+  return {zigzag_.round_of(keys.begin) / size, zigzag_.round_of(keys.end - 1) / size + 1};
 }
 
 Span Ring::rounds_of(Span hands) const {
@@ -87,8 +87,8 @@ bool Ring::within_window(Span tokens) const {
 // Whole groups of one sample grow evenly until a window cuts them, and are alike once it slides.
 Ring::Kind Ring::group_kind(int64_t group) const {
   const Span rounds = group_rounds(group);
-  const Span queries = deal_.tokens(rounds);
-  const int64_t size = deal_.common_size(rounds);
+  const Span queries = zigzag_.tokens(rounds);
+  const int64_t size = zigzag_.common_size(rounds);
   const Kind unique{-1, group};
   if (size <= 0 || rounds.size() < pass_.layout.group_tiles()) return unique;
   const Span sample = mask_.sample_around(queries.begin);
@@ -97,17 +97,17 @@ Ring::Kind Ring::group_kind(int64_t group) const {
     return {sample.begin, size, 0};
   }
   const Span near = rounds_of(hands_seen_by(rounds));
-  const Span keys = deal_.tokens(near);
+  const Span keys = zigzag_.tokens(near);
   const bool slides = keys.begin > sample.begin && keys.end < sample.end;
-  return slides && deal_.common_size(near) == size ? Kind{sample.begin, size, 1} : unique;
+  return slides && zigzag_.common_size(near) == size ? Kind{sample.begin, size, 1} : unique;
 }
 
 // Hands on one side of the queries are alike if the same queries see all of them.
 Ring::Kind Ring::hand_kind(Span queries, int64_t hand) const {
   const Span rounds = rounds_of({hand, hand + 1});
-  const Span keys = deal_.tokens(rounds);
+  const Span keys = zigzag_.tokens(rounds);
   const Span sample = mask_.sample_around(keys.begin);
-  const int64_t size = deal_.common_size(rounds);
+  const int64_t size = zigzag_.common_size(rounds);
   const bool seen_whole =
       sample.holds(keys) && keys.overlap(queries).empty() &&
       within_window({std::min(keys.begin, queries.begin), std::max(keys.end, queries.end)});
@@ -115,32 +115,32 @@ Ring::Kind Ring::hand_kind(Span queries, int64_t hand) const {
   return {sample.begin, size, keys.begin < queries.begin ? 0 : 1};
 }
 
-Circuit::Circuit(const Ring& ring, const Tile& group, const Tile& hand, Tensor own)
+KeyExchange::KeyExchange(const Ring& ring, const Tile& group, const Tile& hand, Tensor own)
     : ring_(ring), group_(group.rounds), hand_(hand), own_(own), scratch_(room_for_hands(ring)) {
   for (Tensor& inbox : inboxes_) inbox = scratch_.take("ring.keys", own.columns());
   start(1);
 }
 
-Circuit::Keys Circuit::receive(int64_t hop) {
+KeyExchange::Keys KeyExchange::receive(int64_t hop) {
   ring_.pass().device.network().wait(ticket_);
   start(hop + 1);
   return {coming(hop), inbox(hop)};
 }
 
-Hand Circuit::coming(int64_t hop) const {
+Hand KeyExchange::coming(int64_t hop) const {
   return ring_.seen({ring_.members().index, group_}, {ring_.members().onward(-hop), hand_.rounds});
 }
 
-Hand Circuit::going(int64_t hop) const {
+Hand KeyExchange::going(int64_t hop) const {
   return ring_.seen({ring_.members().onward(hop), group_}, {ring_.members().index, hand_.rounds});
 }
 
-Tensor Circuit::rows_of(Tensor matrix, Hand part) const {
+Tensor KeyExchange::rows_of(Tensor matrix, Hand part) const {
   const Span held = ring_.held(part);
   return matrix.slice(held.empty() ? Span{} : held.shifted(-hand_.held.begin));
 }
 
-void Circuit::start(int64_t hop) {
+void KeyExchange::start(int64_t hop) {
   const Group& members = ring_.members();
   if (hop == members.size) return;
   Exchange exchange;
@@ -149,40 +149,40 @@ void Circuit::start(int64_t hop) {
   ticket_ = ring_.pass().device.network().start(exchange);
 }
 
-Tensor Circuit::inbox(int64_t hop) const {
+Tensor KeyExchange::inbox(int64_t hop) const {
   return inboxes_.at(hop % 2).first(ring_.held(coming(hop)).size());
 }
 
-ReturnTrip::ReturnTrip(const Ring& ring, const Circuit& circuit, Tensor own)
-    : ring_(ring), circuit_(circuit), own_(own), scratch_(room_for_hands(ring)) {
+GradientReturn::GradientReturn(const Ring& ring, const KeyExchange& key_exchange, Tensor own)
+    : ring_(ring), key_exchange_(key_exchange), own_(own), scratch_(room_for_hands(ring)) {
   for (Tensor& outbox : outboxes_) outbox = scratch_.take_wide("ring.d_keys", own.columns());
   inbox_ = scratch_.take_wide("ring.returned", own.columns());
 }
 
-Tensor ReturnTrip::begin(int64_t hop) const {
+Tensor GradientReturn::begin(int64_t hop) const {
   const Tensor gradients = outbox(hop);
   if (!gradients.empty()) ring_.pass().kernels().fill(gradients, 0);
   return gradients;
 }
 
-void ReturnTrip::send(int64_t hop) {
+void GradientReturn::send(int64_t hop) {
   settle();
   const Group& members = ring_.members();
-  awaited_ = circuit_.rows_of(own_, circuit_.going(hop));
+  awaited_ = key_exchange_.rows_of(own_, key_exchange_.going(hop));
   Exchange exchange;
   exchange.send(members.rank_of(members.onward(-hop)), outbox(hop));
   exchange.receive(members.rank_of(members.onward(hop)), inbox_.first(awaited_.rows()));
   ticket_ = ring_.pass().device.network().start(exchange);
 }
 
-void ReturnTrip::settle() {
+void GradientReturn::settle() {
   ring_.pass().device.network().wait(ticket_);
   const Tensor sums = std::exchange(awaited_, {});
   if (!sums.empty()) ring_.pass().kernels().add(sums, inbox_.first(sums.rows()));
 }
 
-Tensor ReturnTrip::outbox(int64_t hop) const {
-  return outboxes_.at(hop % 2).first(ring_.held(circuit_.coming(hop)).size());
+Tensor GradientReturn::outbox(int64_t hop) const {
+  return outboxes_.at(hop % 2).first(ring_.held(key_exchange_.coming(hop)).size());
 }
 
 }  // namespace longtune

@@ -19,11 +19,11 @@ struct Hand {
 class Ring {
  public:
   Ring(const Pass& pass, Reach reach)
-      : pass_(pass), deal_(pass.row.deal()), mask_{pass.row.boundaries(), reach} {}
+      : pass_(pass), zigzag_(pass.sequence.zigzag()), mask_{pass.sequence.boundaries(), reach} {}
 
   const Pass& pass() const { return pass_; }
   const Group& members() const { return pass_.groups.context; }
-  Span held(Hand hand) const { return deal_.held(hand.holder, hand.rounds); }
+  Span held(Hand hand) const { return zigzag_.held(hand.holder, hand.rounds); }
 
   // Both call `body(tile)`: for each group of queries, and for each hand that any rank's group
   // sees.
@@ -47,13 +47,13 @@ class Ring {
   Kind hand_kind(Span queries, int64_t hand) const;
 
   const Pass& pass_;
-  const Deal& deal_;
-  RowMask mask_;
+  const Zigzag& zigzag_;
+  PackedMask mask_;
 };
 
 // One hand's way round the ring. Each rank sends its own keys straight to whichever rank needs them
 // next, while it computes with those that came before.
-class Circuit {
+class KeyExchange {
  public:
   struct Keys {
     Hand hand;
@@ -61,7 +61,7 @@ class Circuit {
   };
 
   // `own` are this rank's keys of the hand. They must last until the last hop has been received.
-  Circuit(const Ring& ring, const Tile& group, const Tile& hand, Tensor own);
+  KeyExchange(const Ring& ring, const Tile& group, const Tile& hand, Tensor own);
 
   // For each hop from 1 on, in turn. The keys last until the next call, and may be none.
   Keys receive(int64_t hop);
@@ -86,10 +86,10 @@ class Circuit {
 };
 
 // The way back of a circuit's gradients, each while the next hop is computed.
-class ReturnTrip {
+class GradientReturn {
  public:
   // `own` are the gradients of this rank's keys of the hand, wide.
-  ReturnTrip(const Ring& ring, const Circuit& circuit, Tensor own);
+  GradientReturn(const Ring& ring, const KeyExchange& key_exchange, Tensor own);
 
   // Zeros, for the gradients of the keys that came at this hop.
   Tensor begin(int64_t hop) const;
@@ -101,7 +101,7 @@ class ReturnTrip {
   Tensor outbox(int64_t hop) const;
 
   const Ring& ring_;
-  const Circuit& circuit_;
+  const KeyExchange& key_exchange_;
   Tensor own_;
   Scratch scratch_;
   std::array<Tensor, 2> outboxes_;

@@ -29,11 +29,11 @@ std::string label(int64_t x, int64_t y, std::string_view attributes, std::string
 }  // namespace
 
 std::string scaling_chart(const Request& request, std::string_view title) {
-  const std::vector<Crew> crews =
-      request.hardware.crews_up_to(std::max<int64_t>(request.hardware.crew.devices, 8));
+  const std::vector<DeviceCount> device_counts = request.hardware.device_counts_up_to(
+      std::max<int64_t>(request.hardware.device_count.devices, 8));
   std::vector<int64_t> lengths;
-  for (const Crew& crew : crews) {
-    Request other = request.with(crew);
+  for (const DeviceCount& device_count : device_counts) {
+    Request other = request.with(device_count);
     if (request.job.task != Task::generation) other.choice.mesh.data = 1;
     lengths.push_back(Search{other}.longest_length());
   }
@@ -42,17 +42,17 @@ std::string scaling_chart(const Request& request, std::string_view title) {
       R"(<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {0} {1}" width="{0}" height="{1}" )"
       R"(font-family="sans-serif" font-size="13" fill="#222">)"
       "\n<rect width=\"100%\" height=\"100%\" fill=\"white\"/>\n",
-      picture_width, heading_height + line_height * std::ssize(crews) + line_height / 2);
+      picture_width, heading_height + line_height * std::ssize(device_counts) + line_height / 2);
   picture += label(16, 28, R"( font-size="16" font-weight="bold")", title);
   picture += label(16, 50, "",
                    "The longest sample on the best mesh, in tokens. These are plans, not runs.");
   const int64_t longest = std::max<int64_t>(std::ranges::max(lengths), 1);
-  for (size_t index = 0; index < crews.size(); ++index) {
+  for (size_t index = 0; index < device_counts.size(); ++index) {
     const int64_t top = heading_height + line_height * static_cast<int64_t>(index);
     const int64_t width = (across.size() - 20) * lengths[index] / longest;
-    const bool is_asked = crews[index].devices == request.hardware.crew.devices;
+    const bool is_asked = device_counts[index].devices == request.hardware.device_count.devices;
     picture += label(across.begin - 8, top + 15, R"( text-anchor="end")",
-                     counted(crews[index].devices, "device"));
+                     counted(device_counts[index].devices, "device"));
     picture += fmt::format("<rect x=\"{}\" y=\"{}\" width=\"{}\" height=\"20\" fill=\"{}\"/>\n",
                            across.begin, top, width, is_asked ? "#1b5fa8" : "#8fb6de");
     picture += label(across.begin + width + 6, top + 15, "",

@@ -12,13 +12,14 @@ namespace {
 // The driver cannot say what it took for the context, since it needs one to say anything.
 constexpr int64_t context_bytes = 640 * mebibyte;
 
-Hardware this_host(Crew crew) {
+Hardware this_host(DeviceCount device_count) {
   // The reserve goes in large steps, so that two runs of one command make the same plan.
   constexpr int64_t step = 256 * mebibyte;
-  Hardware host{.crew = crew};
+  Hardware host{.device_count = device_count};
   host.host_reserve_bytes = round_up(resident_bytes() + step / 4, step);
   // Page tables and the file cache need some of what is free.
-  host.host_bytes = free_memory_bytes() / 100 * 95 + crew.devices_a_host * host.host_reserve_bytes;
+  host.host_bytes =
+      free_memory_bytes() / 100 * 95 + device_count.devices_a_host * host.host_reserve_bytes;
   return host;
 }
 
@@ -51,19 +52,20 @@ double Speeds::seconds(const Tally& tally, int64_t ranks_a_host) const {
          sharing * tally.host_kernel_bytes / host_kernel_bytes;
 }
 
-Hardware Hardware::with(Crew other) const {
+Hardware Hardware::with(DeviceCount other) const {
   constexpr int64_t rank_with_pytorch_bytes = 768 * mebibyte;
   Hardware changed = *this;
-  changed.crew = other;
+  changed.device_count = other;
   changed.device_reserve_bytes +=
-      communicator_bytes * ((other.devices > 1 ? 1 : 0) - (crew.devices > 1 ? 1 : 0));
-  if (host_is_assumed) changed.host_bytes = host_bytes / crew.devices_a_host * other.devices_a_host;
-  if (crew.devices == 1 && other.devices > 1) {
+      communicator_bytes * ((other.devices > 1 ? 1 : 0) - (device_count.devices > 1 ? 1 : 0));
+  if (host_is_assumed)
+    changed.host_bytes = host_bytes / device_count.devices_a_host * other.devices_a_host;
+  if (device_count.devices == 1 && other.devices > 1) {
     changed.host_reserve_bytes = std::max(host_reserve_bytes, rank_with_pytorch_bytes);
   }
   if (!is_cpu()) return changed;
   changed.shared_bytes =
-      std::max<int64_t>(*shared_bytes + crew.devices_a_host * host_reserve_bytes -
+      std::max<int64_t>(*shared_bytes + device_count.devices_a_host * host_reserve_bytes -
                             other.devices_a_host * changed.host_reserve_bytes,
                         0);
   changed.device_bytes = std::min(device_bytes, *changed.shared_bytes / other.devices_a_host);
@@ -71,39 +73,39 @@ Hardware Hardware::with(Crew other) const {
 }
 
 std::string Hardware::option_text() const {
-  const int64_t hosts = crew.devices / crew.devices_a_host;
-  return fmt::format("{}{}x{}", hosts > 1 ? fmt::format("{}x", hosts) : "", crew.devices_a_host,
-                     name);
+  const int64_t hosts = device_count.devices / device_count.devices_a_host;
+  return fmt::format("{}{}x{}", hosts > 1 ? fmt::format("{}x", hosts) : "",
+                     device_count.devices_a_host, name);
 }
 
-std::vector<Crew> Hardware::crews_up_to(int64_t devices) const {
-  const bool one_host = crew.devices == crew.devices_a_host;
+std::vector<DeviceCount> Hardware::device_counts_up_to(int64_t devices) const {
+  const bool one_host = device_count.devices == device_count.devices_a_host;
   const int64_t a_host =
-      one_host ? std::max(crew.devices, usual_devices_a_host) : crew.devices_a_host;
-  std::vector<Crew> crews;
+      one_host ? std::max(device_count.devices, usual_devices_a_host) : device_count.devices_a_host;
+  std::vector<DeviceCount> device_counts;
   for (int64_t count = 1; count <= devices; count += count < a_host ? 1 : a_host) {
-    if (count <= a_host || !is_cpu()) crews.push_back({count, std::min(count, a_host)});
+    if (count <= a_host || !is_cpu()) device_counts.push_back({count, std::min(count, a_host)});
   }
-  return crews;
+  return device_counts;
 }
 
-Hardware this_cpu(int threads, Traits traits, Crew crew) {
+Hardware this_cpu(int threads, Traits traits, DeviceCount device_count) {
   constexpr double gemm_a_thread = 80e9;  // Round figures for one AVX2 core.
   constexpr double attention_a_thread = 65e9;
-  Hardware cpu = this_host(crew);
+  Hardware cpu = this_host(device_count);
   cpu.name = "CPU, " + counted(threads, "thread");
   cpu.traits = traits;
   cpu.speeds = {
       gemm_a_thread * threads, attention_a_thread * threads, 20e9, 8e9, {1e9, 1e9}, 5e-6, 0};
   cpu.tile_sizes = {1024, 512, 256, 128, 64};
-  cpu.shared_bytes = cpu.host_bytes - crew.devices_a_host * cpu.host_reserve_bytes;
-  cpu.device_bytes = *cpu.shared_bytes / crew.devices_a_host;
+  cpu.shared_bytes = cpu.host_bytes - device_count.devices_a_host * cpu.host_reserve_bytes;
+  cpu.device_bytes = *cpu.shared_bytes / device_count.devices_a_host;
   return cpu;
 }
 
-Hardware this_gpu(const Card& card, Traits traits, Crew crew) {
+Hardware this_gpu(const Card& card, Traits traits, DeviceCount device_count) {
   const int64_t library_bytes = round_up(card.library_bytes, 64 * mebibyte);
-  Hardware gpu = with_card(this_host(crew), model_like(card), library_bytes);
+  Hardware gpu = with_card(this_host(device_count), model_like(card), library_bytes);
   gpu.name = card.name;
   gpu.traits = traits;
   gpu.device_bytes = std::min(card.free_bytes + context_bytes + library_bytes, card.total_bytes);
@@ -139,21 +141,21 @@ Hardware named_hardware(std::string_view name) {
   return with_card(one, model, library_bytes).with({counts[0] * counts[1], counts[1]});
 }
 
-Hardware common_to(const Team& team, Hardware own) {
-  const auto least = [&](int64_t& value) { value = std::ranges::min(team.share(value)); };
-  const auto most = [&](int64_t& value) { value = std::ranges::max(team.share(value)); };
+Hardware common_to(const HostCollectives& collectives, Hardware own) {
+  const auto least = [&](int64_t& value) { value = std::ranges::min(collectives.share(value)); };
+  const auto most = [&](int64_t& value) { value = std::ranges::max(collectives.share(value)); };
   least(own.device_bytes);
   least(own.host_bytes);
   if (own.shared_bytes) least(*own.shared_bytes);
   least(own.disk_bytes);
   least(own.device_available_bytes);
   least(own.host_available_bytes);
-  most(own.crew.devices_a_host);
+  most(own.device_count.devices_a_host);
   most(own.device_reserve_bytes);
   most(own.host_reserve_bytes);
   most(own.traits.workspace_bytes);
-  own.traits.plain_row_kernels = team.any(own.traits.plain_row_kernels);
-  own.speeds = team.share(own.speeds).front();
+  own.traits.plain_row_kernels = collectives.any(own.traits.plain_row_kernels);
+  own.speeds = collectives.share(own.speeds).front();
   return own;
 }
 

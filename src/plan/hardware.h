@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "backend/rehearsal.h"
-#include "parallel/team.h"
+#include "parallel/host_collectives.h"
 
 namespace longtune {
 
@@ -28,7 +28,7 @@ inline constexpr int64_t most_devices = 4096;
 inline constexpr int64_t usual_devices_a_host = 8;
 
 // The ranks that a plan is for.
-struct Crew {
+struct DeviceCount {
   int64_t devices = 1;
   int64_t devices_a_host = 1;
 };
@@ -39,7 +39,7 @@ struct Hardware {
   Traits traits;
   Speeds speeds{};
   std::vector<int64_t> tile_sizes;  // worth trying, the largest first
-  Crew crew;
+  DeviceCount device_count;
   int64_t device_bytes = 0;
   int64_t device_reserve_bytes = 0;  // a GPU's context, and what libraries take
   int64_t host_bytes = 0;            // for all ranks of a host, as is the next
@@ -57,25 +57,25 @@ struct Hardware {
   bool host_is_assumed = false;
 
   bool is_cpu() const { return shared_bytes.has_value(); }
-  Rank first_rank() const { return {0, crew.devices, 0, crew.devices_a_host}; }
+  Rank first_rank() const { return {0, device_count.devices, 0, device_count.devices_a_host}; }
 
   // As --hardware names a machine of such cards.
   std::string option_text() const;
 
   // Such a machine with other ranks. What they take to start is estimated.
-  Hardware with(Crew other) const;
+  Hardware with(DeviceCount other) const;
   // The crews of such machines, from one device up to so many.
-  std::vector<Crew> crews_up_to(int64_t devices) const;
+  std::vector<DeviceCount> device_counts_up_to(int64_t devices) const;
 };
 
 // With the memory that is free now, for ranks that have been started.
-Hardware this_cpu(int threads, Traits traits, Crew crew = {});
-Hardware this_gpu(const Card& card, Traits traits, Crew crew = {});
+Hardware this_cpu(int threads, Traits traits, DeviceCount device_count = {});
+Hardware this_gpu(const Card& card, Traits traits, DeviceCount device_count = {});
 
 // A machine that is not here, from a name such as 7xA40 or 2x8xH100.
 Hardware named_hardware(std::string_view name);
 
 // What every rank has at least, so that all make the same plan.
-Hardware common_to(const Team& team, Hardware own);
+Hardware common_to(const HostCollectives& collectives, Hardware own);
 
 }  // namespace longtune

@@ -132,7 +132,7 @@ void check_choice(const Request& request) {
     refuse("--layout: resident_layers is {}, but the model has {}.", *choice.resident_layers,
            layers);
   }
-  check_mesh(choice.mesh, request.hardware.crew.devices, request.job);
+  check_mesh(choice.mesh, request.hardware.device_count.devices, request.job);
 }
 
 }  // namespace

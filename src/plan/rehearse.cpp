@@ -14,7 +14,7 @@ void rehearse_step(Device& device, const Job& job, const Layout& layout,
   Trainer trainer{device, job, layout};
   if (!job.learns()) return void(trainer.evaluate(samples));
   trainer.compute_gradients(samples, 1);
-  trainer.apply({job.rule});
+  trainer.apply({job.optimizer});
 }
 
 // Sequences of the mean length stand for all, and steps halfway through their prompts and their

@@ -58,7 +58,7 @@ std::optional<Raised> more_free_memory(const Request& request) {
   const Hardware& now = request.hardware;
   if (!now.shared_bytes) return {};
   const int64_t free = *now.shared_bytes;
-  const int64_t ranks = now.crew.devices_a_host;
+  const int64_t ranks = now.device_count.devices_a_host;
   return raised(request, &Needs::shared, free, [&](Hardware& hardware, int64_t bytes) {
     hardware.shared_bytes = bytes;
     if (now.device_bytes >= free / ranks) hardware.device_bytes = bytes / ranks;
@@ -103,25 +103,29 @@ std::vector<MoreMemory> more_memory(const Request& request) {
   return all;
 }
 
-std::optional<Crew> larger_crew(const Request& request) {
+std::optional<DeviceCount> larger_device_count(const Request& request) {
   constexpr int64_t most_worth_naming = 128;
-  std::vector<Crew> crews = request.hardware.crews_up_to(most_worth_naming);
-  std::erase_if(crews, [&](Crew crew) { return crew.devices <= request.hardware.crew.devices; });
-  const auto fits = [&](Crew crew) {
-    return Search{without_data_axis(request.with(crew))}.any_fits();
+  std::vector<DeviceCount> device_counts = request.hardware.device_counts_up_to(most_worth_naming);
+  std::erase_if(device_counts, [&](DeviceCount device_count) {
+    return device_count.devices <= request.hardware.device_count.devices;
+  });
+  const auto fits = [&](DeviceCount device_count) {
+    return Search{without_data_axis(request.with(device_count))}.any_fits();
   };
   // Ranks take some of their host, so within one host more is not always better.
-  const auto hosts =
-      std::ranges::find_if(crews, [](Crew crew) { return crew.devices > crew.devices_a_host; });
-  auto found = std::find_if(crews.begin(), hosts, fits);
-  if (found == hosts) found = std::partition_point(hosts, crews.end(), std::not_fn(fits));
-  return found == crews.end() ? std::nullopt : std::optional{*found};
+  const auto hosts = std::ranges::find_if(device_counts, [](DeviceCount device_count) {
+    return device_count.devices > device_count.devices_a_host;
+  });
+  auto found = std::find_if(device_counts.begin(), hosts, fits);
+  if (found == hosts) found = std::partition_point(hosts, device_counts.end(), std::not_fn(fits));
+  return found == device_counts.end() ? std::nullopt : std::optional{*found};
 }
 
-std::string crew_text(Crew crew, const Request& request) {
-  const int64_t hosts = crew.devices / crew.devices_a_host;
-  std::string text = request.hardware.is_cpu() ? fmt::format("--devices {}", crew.devices)
-                                               : fmt::format("{} such devices", crew.devices);
+std::string device_count_text(DeviceCount device_count, const Request& request) {
+  const int64_t hosts = device_count.devices / device_count.devices_a_host;
+  std::string text = request.hardware.is_cpu()
+                         ? fmt::format("--devices {}", device_count.devices)
+                         : fmt::format("{} such devices", device_count.devices);
   if (hosts > 1) text += fmt::format(" on {} such hosts", hosts);
   return request.choice.mesh == open_mesh ? text : text + ", and no axis of the mesh fixed";
 }
@@ -196,8 +200,8 @@ Remedies remedies(const Request& request, int64_t longest_length) {
         .push_back(fmt::format("It fits with {}.", change));
   };
   if (longest_length >= 2) offer(fmt::format("--max_length {}", longest_length));
-  if (const auto crew = larger_crew(request))
-    offer(crew_text(*crew, request), request.hardware.is_cpu());
+  if (const auto device_count = larger_device_count(request))
+    offer(device_count_text(*device_count, request), request.hardware.is_cpu());
   for (const MoreMemory& one : memory) offer(one.text, one.is_available);
   if (const auto home = farther_home(request)) offer(*home);
 

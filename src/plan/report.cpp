@@ -47,7 +47,7 @@ std::string chart(const Usage& usage, int64_t largest) {
 Footprint memory_of(const Plan& plan) {
   Footprint memory = plan.chosen.needs.footprint;
   for (Usage* usage : {&memory.host, &memory.disk}) {
-    for (int64_t& part : usage->parts) part *= plan.hardware.crew.devices_a_host;
+    for (int64_t& part : usage->parts) part *= plan.hardware.device_count.devices_a_host;
   }
   return memory;
 }
@@ -82,7 +82,7 @@ std::string layout_text(const Layout& layout, Task task) {
 std::string memory_text(const Plan& plan) {
   const Needs& needs = plan.chosen.needs;
   const Footprint memory = memory_of(plan);
-  const Crew crew = plan.hardware.crew;
+  const DeviceCount device_count = plan.hardware.device_count;
   int64_t largest = needs.reserve.device;
   for (const Usage& usage : {memory.device, memory.host, memory.disk}) {
     largest = std::max(largest, std::ranges::max(usage.parts));
@@ -91,17 +91,18 @@ std::string memory_text(const Plan& plan) {
     return fmt::format("  {}: {} of {}", place, size_text(limit.needed), size_text(limit.allowed));
   };
   const std::string devices =
-      crew.devices == 1 ? "Device" : "Each of " + counted(crew.devices, "device");
+      device_count.devices == 1 ? "Device" : "Each of " + counted(device_count.devices, "device");
   std::string text = heading(fmt::format("{} ({})", devices, plan.hardware.name), needs.device) +
                      "\n" + chart(memory.device, largest) +
                      bar_line("reserve", needs.reserve.device, largest);
-  text += heading(crew.devices > crew.devices_a_host ? "Each host" : "Host", needs.host);
+  text += heading(device_count.devices > device_count.devices_a_host ? "Each host" : "Host",
+                  needs.host);
   text += fmt::format("{}, with {} for Python\n",
                       plan.hardware.host_is_assumed ? " (assumed; see --host_memory)" : "",
                       size_text(needs.host.needed - memory.host.bytes()));
   if (plan.chosen.layout.homes != Homes{}) text += chart(memory.host, largest);
   if (plan.hardware.is_cpu()) {
-    const int64_t ram = needs.host.needed + crew.devices_a_host * needs.device.needed;
+    const int64_t ram = needs.host.needed + device_count.devices_a_host * needs.device.needed;
     text += fmt::format(
         "  RAM in all: {}. On a CPU, --host_memory does not cover the device's part: "
         "--device_memory does.\n",
@@ -119,7 +120,7 @@ Json plan_json(const Plan& plan, const Architecture& model) {
   const Footprint memory = memory_of(plan);
   return {{"format", plan_format},
           {"fits", plan.fits},
-          {"devices", plan.hardware.crew.devices},
+          {"devices", plan.hardware.device_count.devices},
           {"length", plan.length},
           {"longest_length", plan.longest_length},
           {"parameters", model.model_parameters()},

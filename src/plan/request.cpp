@@ -4,12 +4,13 @@
 
 namespace longtune {
 
-Request Request::with(Crew crew) const {
+Request Request::with(DeviceCount device_count) const {
   Request other = *this;
   const auto scaled = [&](int64_t count) {
-    return std::max(divide_up(count * crew.devices, hardware.crew.devices), int64_t{1});
+    return std::max(divide_up(count * device_count.devices, hardware.device_count.devices),
+                    int64_t{1});
   };
-  other.hardware = hardware.with(crew);
+  other.hardware = hardware.with(device_count);
   other.choice.mesh = open_mesh;
   if (job.task == Task::generation) return other;
   other.job.step_samples = scaled(job.step_samples);

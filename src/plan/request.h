@@ -21,7 +21,7 @@ struct Request {
   LayoutChoice choice;
 
   // The same with other ranks, each with as many samples as before, and the mesh left open.
-  Request with(Crew crew) const;
+  Request with(DeviceCount device_count) const;
   Request with_length(int64_t length) const;
 };
 

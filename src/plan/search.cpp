@@ -78,14 +78,14 @@ Search::Search(Request request) : request_(std::move(request)) {}
 
 Needs Search::needs_of(const Layout& layout) const {
   const Hardware& hardware = request_.hardware;
-  const int64_t ranks = hardware.crew.devices_a_host;
+  const int64_t ranks = hardware.device_count.devices_a_host;
   const Footprint footprint = footprint_of(request_.job, layout, hardware.traits);
   const ArenaBytes arenas = footprint.bytes();
   const Reserve reserve = reserve_for(request_.job.model, layout, hardware, arenas.host);
   const int64_t both = hardware.is_cpu() ? arenas.device + arenas.host + reserve.temporaries : 0;
   return {footprint,
           reserve,
-          {hardware.crew.devices == 1 ? "on the device" : "on each device",
+          {hardware.device_count.devices == 1 ? "on the device" : "on each device",
            arenas.device + reserve.device, hardware.device_bytes},
           {"on the host", ranks * (arenas.host + reserve.host), hardware.host_bytes},
           {"on the disk", ranks * arenas.disk, hardware.disk_bytes},
@@ -100,7 +100,7 @@ Candidate Search::timed(const Layout& layout) const {
     return rehearse(request_.job, layout, hardware.traits, lengths, hardware.first_rank()).step;
   };
   const auto seconds = [&](const Tally& tally) {
-    return hardware.speeds.seconds(tally, hardware.crew.devices_a_host);
+    return hardware.speeds.seconds(tally, hardware.device_count.devices_a_host);
   };
   const std::span<const int64_t> all = request_.workload.typical_step;
   if (request_.job.task == Task::generation) {  // A pipeline's ranks take turns.
@@ -284,7 +284,7 @@ std::vector<Layout> Search::kinds() const {
     }
   }
   std::vector<Layout> all;
-  for (const Mesh& mesh : meshes_for(choice.mesh, request_.hardware.crew.devices, job)) {
+  for (const Mesh& mesh : meshes_for(choice.mesh, request_.hardware.device_count.devices, job)) {
     for (Layout kind : on_any_mesh) {
       kind.mesh = mesh;
       all.push_back(kind);

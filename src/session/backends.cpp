@@ -115,13 +115,13 @@ std::pair<BackendPointer, std::vector<Finding>> open_and_test(const Options& opt
 }
 
 Hardware this_hardware(const Options& options, Backend& backend, Network& network) {
-  const Team team{network};
-  const Crew crew{team.rank().count, team.rank().local_count};
-  if (on_gpu(options) && crew.devices > 1) warm_up_links(backend, network);
-  team.meet();
+  const HostCollectives collectives{network};
+  const DeviceCount device_count{collectives.rank().count, collectives.rank().local_count};
+  if (on_gpu(options) && device_count.devices > 1) warm_up_links(backend, network);
+  collectives.meet();
   const std::optional<Card> card = backend.card();
-  Hardware hardware = card ? this_gpu(*card, backend.traits(), crew)
-                           : this_cpu(chosen_threads(options), backend.traits(), crew);
+  Hardware hardware = card ? this_gpu(*card, backend.traits(), device_count)
+                           : this_cpu(chosen_threads(options), backend.traits(), device_count);
   hardware.disk_bytes = free_disk_bytes(offload_folder(options));
   return hardware;
 }

@@ -18,7 +18,7 @@ bool is_switched_on(const char* variable) {
 }
 
 void settle_named_hardware(Options& options) {
-  const int64_t devices = named_hardware(options.text("hardware")).crew.devices;
+  const int64_t devices = named_hardware(options.text("hardware")).device_count.devices;
   if (options.optional_integer("devices").value_or(devices) != devices ||
       options.text("device") == "cpu") {
     refuse("--hardware has {}. Leave --device and --devices out.", counted(devices, "GPU"));

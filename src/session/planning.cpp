@@ -113,7 +113,7 @@ Job Planning::job_for(const Architecture& model) const {
   const bool stays_as_stored = hardware_.traits.mixes_types && size_of(stored) <= size_of(narrow);
   return {model,
           {narrow, stays_as_stored ? stored : narrow},
-          chosen_rule(options_),
+          chosen_optimizer(options_),
           static_cast<uint64_t>(options_.integer("seed")),
           demand_.step_tokens,
           static_cast<int>(options_.integer("threads")),
@@ -143,7 +143,7 @@ Plan Planning::fitting_plan(const std::string& advice) const {
 std::optional<Plan> Planning::plan_with(const std::string& layout) const {
   LayoutChoice choice = read_layout_choice({Json::parse(layout), "The checkpoint's layout"});
   choice.mesh.pipeline = 1;
-  if (choice.mesh.devices() != hardware_.crew.devices ||
+  if (choice.mesh.devices() != hardware_.device_count.devices ||
       with_chosen_axes(choice.mesh) != choice.mesh) {
     return {};
   }

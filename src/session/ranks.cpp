@@ -4,14 +4,14 @@
 
 #include "backend/shared_library.h"
 #include "core/random.h"
-#include "parallel/team.h"
+#include "parallel/host_collectives.h"
 
 namespace longtune {
 namespace {
 
 // Hosts are started one by one, and ranks that disagree would wait for each other for ever. Paths,
 // memory and threads may differ.
-void check_agreement(const Options& options, const Team& team) {
+void check_agreement(const Options& options, const HostCollectives& collectives) {
   std::vector<std::string_view> names;
   std::vector<uint64_t> own;
   for (const Option* option : options_of(options.call())) {
@@ -22,11 +22,11 @@ void check_agreement(const Options& options, const Team& team) {
     own.push_back(derive(0, json_text(options.at(option->name))));
   }
   std::vector<uint64_t> first = own;
-  team.broadcast(first);
+  collectives.broadcast(first);
   const auto differing = std::mismatch(own.begin(), own.end(), first.begin(), first.end()).first;
   if (differing == own.end()) return;
   refuse("Rank {} has another --{} than rank 0. Give every host the same command.",
-         team.rank().index, names[static_cast<size_t>(differing - own.begin())]);
+         collectives.rank().index, names[static_cast<size_t>(differing - own.begin())]);
 }
 
 }  // namespace
@@ -39,10 +39,11 @@ Json run_on_this_rank(RankCommand& command, const Options& options, Front& front
   const std::string group = front.open_group();
   const SharedLibrary library{front.torch_library()};
   using Name = const std::string&;
-  Watch watch{std::unique_ptr<Board>{library.function<Board*(Name)>("longtune_make_board")(group)},
-              rank, limit};
+  Watchdog watchdog{std::unique_ptr<SharedStore>{
+                        library.function<SharedStore*(Name)>("longtune_make_shared_store")(group)},
+                    rank, limit};
   const auto settle = [&](const Error& own) {
-    const Watch::Verdict verdict = watch.settle(own);
+    const Watchdog::Verdict verdict = watchdog.settle(own);
     if (!verdict.ours_to_show) front.error_is_shown();
     return verdict.error;
   };
@@ -51,10 +52,10 @@ Json run_on_this_rank(RankCommand& command, const Options& options, Front& front
     front.connect_group();
     network.reset(library.function<Network*(Name, Rank, int)>("longtune_make_network")(
         group, rank, static_cast<int>(options.integer("card"))));
-    const Team team{*network};
-    check_agreement(options, team);
+    const HostCollectives collectives{*network};
+    check_agreement(options, collectives);
     Json result = command(options, front, *network);
-    team.meet();
+    collectives.meet();
     return result;
   } catch (const Error& error) {
     throw settle(error);

@@ -3,7 +3,7 @@
 #include "backend/network.h"
 #include "longtune/run.h"
 #include "options/options.h"
-#include "session/watch.h"
+#include "session/watchdog.h"
 
 namespace longtune {
 

@@ -38,16 +38,17 @@ std::string headline(const Json& line, const std::string& prefix) {
 
 }  // namespace
 
-TrainingLoop::TrainingLoop(RunParts parts, Goal& goal, RunState state)
+TrainingLoop::TrainingLoop(RunParts parts, Objective& objective, RunState state)
     : parts_(parts),
-      goal_(goal),
+      objective_(objective),
       state_(std::move(state)),
       order_(chosen_order(parts.options, parts.data.training, state_.batch_size)),
       schedule_(chosen_schedule(parts.options, order_)),
       first_step_(state_.step),
       last_step_(last_step_of(parts.options, schedule_)) {
   parts_.trainer.let_stop([this] {
-    if (parts_.trainer.team().any(parts_.front.stop_requested())) throw Error{Failure::stopped, ""};
+    if (parts_.trainer.collectives().any(parts_.front.stop_requested()))
+      throw Error{Failure::stopped, ""};
   });
 }
 
@@ -68,7 +69,7 @@ void TrainingLoop::run() {
   }
   const auto record = [&](const Json& line) { parts_.output.log(line, parts_.front); };
   try {
-    goal_.prepare();
+    objective_.prepare();
     // A stop may have cut the resumed step's evaluation short.
     if (state_.step > 0 && parts_.output.resumes_here() && evaluation_is_due() &&
         !parts_.output.has_logged(state_.step, "eval_loss")) {
@@ -103,7 +104,7 @@ Json TrainingLoop::take_step() {
   const int64_t step = state_.step + 1;
   const std::span<const int64_t> units = order_.units_of(step);
   const StepBatch batch{Front::Split::training, units, parts_.data.training.samples_of(units)};
-  const Scores scores = goal_.measure(batch, step);
+  const Scores scores = objective_.measure(batch, step);
   const StepResult& result = scores.result;
   if (!std::isfinite(result.loss) || !std::isfinite(result.gradient_norm)) {
     fail(Failure::run,
@@ -148,7 +149,8 @@ Json TrainingLoop::evaluate() {
   double weight = 0;
   for (int64_t batch = 1; batch <= order.steps_per_epoch(); ++batch) {
     const std::span<const int64_t> units = order.units_of(batch);
-    Scores scores = goal_.measure({Front::Split::evaluation, units, data.samples_of(units)}, {});
+    Scores scores =
+        objective_.measure({Front::Split::evaluation, units, data.samples_of(units)}, {});
     scores.metrics["loss"] = scores.result.loss;
     for (const auto& [name, value] : scores.metrics) sums[name] += scores.weight * value;
     weight += scores.weight;
@@ -180,7 +182,7 @@ void TrainingLoop::save_checkpoint_if_due() {
       saves_by_the_clock(options) && seconds_since(saved_) >= 60 * options.number("save_minutes");
   if (is_due(options.text("save_strategy"), "save_steps")) {
     save_checkpoint(Reason::asked);
-  } else if (parts_.trainer.team().any(is_time)) {
+  } else if (parts_.trainer.collectives().any(is_time)) {
     save_checkpoint(Reason::timed);
   }
 }
@@ -189,8 +191,8 @@ void TrainingLoop::save_checkpoint(Reason reason) {
   parts_.output.save_checkpoint(state_.step, parts_.front, [&](const Path& folder) {
     save_weights(folder, DType::float32);
     save_moments(parts_.trainer, folder / moments_file);
-    parts_.trainer.team().lead([&] {
-      goal_.save(folder);
+    parts_.trainer.collectives().lead([&] {
+      objective_.save(folder);
       write_run_state(folder, state_);
       if (reason == Reason::timed) mark_as_timed(folder);
     });
@@ -203,7 +205,7 @@ void TrainingLoop::save_weights(const Path& folder, DType model_dtype) const {
   const bool adapts = source.model().lora.has_value();
   save_trained(parts_.trainer, folder / (adapts ? adapter_file : model_file),
                adapts ? DType::float32 : model_dtype, parts_.started);
-  parts_.trainer.team().lead([&] {
+  parts_.trainer.collectives().lead([&] {
     adapts ? source.describe_adapter(folder) : source.describe_model(folder, model_dtype);
   });
 }

@@ -2,7 +2,7 @@
 
 #include <chrono>
 
-#include "session/goal.h"
+#include "session/objective.h"
 #include "train/checkpoint.h"
 #include "train/schedule.h"
 
@@ -11,7 +11,7 @@ namespace longtune {
 // Steps from where `state` stands to the end, with the logs, evaluations and checkpoints between.
 class TrainingLoop {
  public:
-  TrainingLoop(RunParts parts, Goal& goal, RunState state);
+  TrainingLoop(RunParts parts, Objective& objective, RunState state);
 
   // Saves the result too.
   void run();
@@ -30,7 +30,7 @@ class TrainingLoop {
   [[noreturn]] void stop();
 
   RunParts parts_;
-  Goal& goal_;
+  Objective& objective_;
   RunState state_;
   Order order_;
   Schedule schedule_;

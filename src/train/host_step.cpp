@@ -13,7 +13,7 @@ HostStep::HostStep(Device& device, const Precision& precision, int64_t capacity,
   }
 }
 
-void HostStep::apply(const ChunkState& chunk, const Update& update) {
+void HostStep::apply(const ChunkState& chunk, const OptimizerStep& update) {
   const ChunkState here{on_host(chunk.masters, masters),
                         {on_host(chunk.moments.mean, mean), on_host(chunk.moments.square, square)},
                         on_host(chunk.gradients, gradients),

@@ -24,7 +24,7 @@ class HostStep {
   // It has buffers for chunks of `capacity` values.
   HostStep(Device& device, const Precision& precision, int64_t capacity, int threads);
 
-  void apply(const ChunkState& chunk, const Update& update);
+  void apply(const ChunkState& chunk, const OptimizerStep& update);
   void clear(Tensor moment);
   // Makes later kernels run after all of the above.
   void join();

@@ -10,7 +10,7 @@ enum class Task { next_token, preference, contrast, encoding, generation };
 struct Job {
   const Architecture& model;
   Precision precision;
-  Rule rule = Rule::adamw;
+  OptimizerKind optimizer = OptimizerKind::adamw;
   uint64_t seed = 0;
   int64_t step_tokens = 0;  // the most that any step holds
   int host_threads = 1;     // for sampling, and for an optimizer on the host

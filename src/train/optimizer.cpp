@@ -2,7 +2,7 @@
 
 namespace longtune {
 
-Optimizer::Optimizer(Device& device, WeightBank& bank, Rule rule, const Group& shares,
+Optimizer::Optimizer(Device& device, WeightBank& bank, OptimizerKind rule, const Group& shares,
                      HostStep* host)
     : device_(device),
       bank_(bank),
@@ -14,7 +14,7 @@ Optimizer::Optimizer(Device& device, WeightBank& bank, Rule rule, const Group& s
   std::vector<Chunk> runs;
   for (const Weight& weight : bank.table().weights()) {
     if (!weight.trained) continue;
-    const bool split = weight.split != Split::none || shares.alone();
+    const bool split = weight.split != TensorSplit::none || shares.alone();
     if (runs.empty() || runs.back().decays != weight.decays() || runs.back().split != split) {
       runs.push_back({weight.room, weight.decays(), split});
     }
@@ -82,10 +82,10 @@ void Optimizer::complete_gradients(Tensor total) {
   });
 }
 
-void Optimizer::apply(const Update& update) {
+void Optimizer::apply(const OptimizerStep& update) {
   bank_.forget_gathered();
   each_chunk([&](Piece piece, const Chunk& chunk) {
-    Update own = update;
+    OptimizerStep own = update;
     if (!chunk.decays) own.decay = 0;
     if (!chunk.on_host) return apply_on_device(piece, own);
     device_.repeat(Parts{piece.rows, chunk_values}, [&](Span rows) { apply_on_host(rows, own); });
@@ -93,7 +93,7 @@ void Optimizer::apply(const Update& update) {
   if (host_ != nullptr) host_->join();
 }
 
-void Optimizer::apply_on_device(Piece piece, const Update& update) {
+void Optimizer::apply_on_device(Piece piece, const OptimizerStep& update) {
   const Lease masters = bank_.masters().acquire(piece, Access::update);
   device_.kernels().optimize(
       masters.flat(),
@@ -103,7 +103,7 @@ void Optimizer::apply_on_device(Piece piece, const Update& update) {
   device_.kernels().convert(bank_.trained().acquire(piece, Access::write).flat(), masters.flat());
 }
 
-void Optimizer::apply_on_host(Span rows, const Update& update) {
+void Optimizer::apply_on_host(Span rows, const OptimizerStep& update) {
   const auto in = [&](Store& store) {
     return store.empty() ? Tensor{} : store.at_home(rows).flat();
   };

@@ -8,11 +8,11 @@
 
 namespace longtune {
 
-inline constexpr std::array<std::string_view, 3> rule_names{"adamw_torch", "rmsprop", "sgd"};
+inline constexpr std::array<std::string_view, 3> optimizer_names{"adamw_torch", "rmsprop", "sgd"};
 
 // The mean of the squares, and with two also that of the gradients.
-constexpr int moments_kept_by(Rule rule) {
-  return rule == Rule::adamw ? 2 : rule == Rule::rmsprop ? 1 : 0;
+constexpr int moments_kept_by(OptimizerKind rule) {
+  return rule == OptimizerKind::adamw ? 2 : rule == OptimizerKind::rmsprop ? 1 : 0;
 }
 
 // The moments of a rank's shards of one bank's trained weights, and all that is done to them once a
@@ -20,7 +20,8 @@ constexpr int moments_kept_by(Rule rule) {
 class Optimizer {
  public:
   // `shares` is the tensor axis. `host` is needed if the moments' home is not the device.
-  Optimizer(Device& device, WeightBank& bank, Rule rule, const Group& shares, HostStep* host);
+  Optimizer(Device& device, WeightBank& bank, OptimizerKind rule, const Group& shares,
+            HostStep* host);
 
   WeightBank& bank() const { return bank_; }
   // By their names in torch.optim. Those that the rule does not keep are empty.
@@ -33,7 +34,7 @@ class Optimizer {
   // Sums over the shares the gradients of weights that are not split, and adds to `total` the
   // squares of all gradients, each on one rank.
   void complete_gradients(Tensor total);
-  void apply(const Update& update);
+  void apply(const OptimizerStep& update);
 
  private:
   struct Chunk {
@@ -47,8 +48,8 @@ class Optimizer {
   template <typename Body>
   void each_chunk(Body body);
 
-  void apply_on_device(Piece piece, const Update& update);
-  void apply_on_host(Span rows, const Update& update);
+  void apply_on_device(Piece piece, const OptimizerStep& update);
+  void apply_on_host(Span rows, const OptimizerStep& update);
 
   Device& device_;
   WeightBank& bank_;

@@ -41,7 +41,7 @@ Trainer::Trainer(Device& device, const Job& job, const Layout& layout)
     host_step_.emplace(device, job.precision, std::min(largest, chunk_values), job.host_threads);
   }
   for (WeightBank* bank : decoder_.banks()) {
-    optimizers_.emplace_back(device, *bank, job.rule, groups_.tensor,
+    optimizers_.emplace_back(device, *bank, job.optimizer, groups_.tensor,
                              host_step_ ? &*host_step_ : nullptr);
   }
 }
@@ -58,7 +58,7 @@ StepResult Trainer::compute_gradients(std::span<const Sample> samples, int64_t s
   return {on_host + on_devices.loss, on_devices.gradient_norm};
 }
 
-void Trainer::apply(const Update& update) {
+void Trainer::apply(const OptimizerStep& update) {
   for (Optimizer& optimizer : optimizers_) optimizer.apply(update);
 }
 
@@ -94,9 +94,10 @@ double Trainer::run_rows(std::span<const Sample> samples, Direction direction,
   const bool backward = direction == Direction::backward;
   const bool summarizes = !summaries_.terms().empty();
   const auto forward_then = [&](Span some, auto body) {
-    rows_.each(some, [&](const Row& row, Tiled tokens, std::span<const Listing> listings) {
-      const Pass pass{device_, layout_,  job_.precision, groups_,  row,
-                      tokens,  listings, dropout_key,    may_stop_};
+    rows_.each(some, [&](const PackedSequence& row, Tiled tokens,
+                         std::span<const TileTargets> tile_targets) {
+      const Pass pass{device_, layout_,      job_.precision, groups_,  row,
+                      tokens,  tile_targets, dropout_key,    may_stop_};
       decoder_.forward(pass);
       body(pass);
     });
@@ -112,7 +113,7 @@ double Trainer::run_rows(std::span<const Sample> samples, Direction direction,
   forward_then(waiting, [&](const Pass& pass) { score(pass, Direction::forward); });
   forward_then({waiting.end, rows_.count()}, [&](const Pass& pass) {
     if (summarizes || !backward) score(pass, Direction::forward);
-    if (summarizes) on_host = summaries_.settle(team(), loss);
+    if (summarizes) on_host = summaries_.settle(collectives(), loss);
     if (backward) learn(pass);
   });
   if (backward) forward_then(waiting, learn);
@@ -130,7 +131,7 @@ StepResult Trainer::read_totals() {
   if (!device_.holds_data()) return {};
   double loss = 0;
   double squares = 0;
-  for (const std::array<double, 2>& totals : team().share(own)) {
+  for (const std::array<double, 2>& totals : collectives().share(own)) {
     loss += totals[0];
     squares += totals[1];
   }

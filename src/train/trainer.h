@@ -5,10 +5,10 @@
 #include <span>
 
 #include "model/decoder.h"
-#include "parallel/team.h"
+#include "parallel/host_collectives.h"
 #include "train/job.h"
 #include "train/optimizer.h"
-#include "train/step_rows.h"
+#include "train/step_sequences.h"
 
 namespace longtune {
 
@@ -25,7 +25,7 @@ class Trainer {
   Trainer(Device& device, const Job& job, const Layout& layout);
 
   Device& device() const { return device_; }
-  Team team() const { return Team{device_.network()}; }
+  HostCollectives collectives() const { return HostCollectives{device_.network()}; }
   const Groups& groups() const { return groups_; }
   Decoder& decoder() { return decoder_; }
   std::deque<Optimizer>& optimizers() { return optimizers_; }
@@ -39,7 +39,7 @@ class Trainer {
   // for summaries.
   StepResult compute_gradients(std::span<const Sample> samples, int64_t step,
                                const SampleLoss& loss = {});
-  void apply(const Update& update);
+  void apply(const OptimizerStep& update);
   // The loss alone, without dropout. It is all that a job which does not learn may ask for.
   double evaluate(std::span<const Sample> samples, const SampleLoss& loss = {});
 
@@ -62,7 +62,7 @@ class Trainer {
   Decoder decoder_;
   std::optional<HostStep> host_step_;
   std::deque<Optimizer> optimizers_;  // one for each bank
-  StepRows rows_;
+  StepSequences rows_;
   Summaries summaries_;
   Tensor totals_;
   std::function<void()> may_stop_;

@@ -150,20 +150,20 @@ void save(Trainer& trainer, std::vector<Place> places, const Path& path, DType d
   entries.reserve(places.size());
   for (const Place& place : places) entries.push_back({place.name, dtype, place.shape});
   if (copied != nullptr) entries.push_back({copied->name, dtype, copied->shape});
-  trainer.team().host_by_host([&] {
+  trainer.collectives().host_by_host([&] {
     const StoredTensors file =
         path.filename() == model_file
             ? create_model_file(draft_of(path), trainer.decoder().model().config, entries)
             : StoredTensors::create(draft_of(path), entries);
     for (const Place& place : places) {
-      if (place.weight->split == Split::none && trainer.groups().tensor.index > 0) continue;
+      if (place.weight->split == TensorSplit::none && trainer.groups().tensor.index > 0) continue;
       write_place(trainer.device(), place, file);
     }
-    if (copied != nullptr && trainer.team().leads())
+    if (copied != nullptr && trainer.collectives().leads())
       StoredWeight{*copied}.copy_to(file.at(copied->name, copied->shape));
     File{draft_of(path), File::Mode::append}.sync();
   });
-  trainer.team().lead([&] { publish(path); });
+  trainer.collectives().lead([&] { publish(path); });
 }
 
 void load(Device& device, Decoder& decoder, const StoredModel& files, bool of_model) {
@@ -213,7 +213,7 @@ void load_moments(Trainer& trainer, const StoredTensors& file) {
 
 StoredModel set_head_aside(Trainer& trainer, const StoredModel& files, const Path& folder) {
   const StoredTensor* head = unused_head(trainer, files);
-  if (head == nullptr || !trainer.team().leads()) return files;
+  if (head == nullptr || !trainer.collectives().leads()) return files;
   StoredTensor copy = *head;
   copy.file = std::make_shared<const File>(nearest_existing(folder), File::Mode::scratch);
   copy.offset = 0;

@@ -25,7 +25,7 @@ class Forward {
   static constexpr int64_t most_queries = 256;
   static constexpr int64_t key_step = 16 * patch_rows;
 
-  Forward(const AttentionBlock& block, int64_t head, Span queries, Scratch scratch)
+  Forward(const AttentionBlock& block, int64_t head, Span queries, ThreadBuffers scratch)
       : block_(block),
         head_(head),
         queries_(queries),
@@ -145,7 +145,7 @@ class Backward {
   static constexpr int64_t key_step = 16 * patch_rows;
 
   Backward(const AttentionBlock& block, const BackwardArguments& arguments, int64_t head,
-           Span queries, Scratch scratch)
+           Span queries, ThreadBuffers scratch)
       : block_(block), gradients_(arguments.gradients), head_(head), queries_(queries) {
     const int64_t width = round_up(block.head_dim(), panel_width);
     const Tensor query_rows = block.slice(block.inputs().queries, queries, head);
@@ -236,7 +236,7 @@ struct Hands {
 };
 
 void backward_hands(const AttentionBlock& block, const BackwardArguments& arguments, int64_t head,
-                    Hands hands, Scratch scratch) {
+                    Hands hands, ThreadBuffers scratch) {
   constexpr int64_t step = Backward::key_step;
   for (int64_t i = hands.of_queries; i * Backward::query_step < block.queries().end;
        i += hands.count) {
@@ -264,7 +264,7 @@ void VectorKernels::attention(AttentionOutputs merged, AttentionInputs block) {
                                  divide_up(tasks_per_thread * threads, heads));
   const int64_t step = round_up(divide_up(checked.queries().size(), parts), panel_width);
   const int64_t tasks = divide_up(checked.queries().size(), step) * heads;
-  workers_.for_each_task(tasks, threads, [&](int64_t task, Scratch scratch) {
+  workers_.for_each_task(tasks, threads, [&](int64_t task, ThreadBuffers scratch) {
     // The last queries go first, because under a causal mask they take longest.
     const Span queries = checked.queries().part((tasks - 1 - task) / heads, step);
     Forward{checked, task % heads, queries, scratch}.merge_into(merged);
@@ -288,7 +288,7 @@ void VectorKernels::attention_backward(AttentionGradients gradients, Tensor d_va
                                  divide_up(tokens, Backward::query_step));
   const int64_t tasks = checked.key_heads() * hands;
   for (int64_t round = 0; round < hands; ++round) {
-    workers_.for_each_task(tasks, threads, [&](int64_t task, Scratch scratch) {
+    workers_.for_each_task(tasks, threads, [&](int64_t task, ThreadBuffers scratch) {
       const Span group = Span{0, checked.heads()}.part(task / hands, checked.group_size());
       for (int64_t head = group.begin; head < group.end; ++head) {
         backward_hands(checked, arguments, head, {hands, (task + round) % hands, task % hands},

@@ -48,7 +48,7 @@ void scale_into(Row out, Row in, int64_t columns, double factor) {
 }
 
 // `out` and `queries` have a row for each head, and `keys` and `values` are those that they see.
-void attend_heads(Tensor out, Tensor queries, Tensor keys, Tensor values, Scratch scratch) {
+void attend_heads(Tensor out, Tensor queries, Tensor keys, Tensor values, ThreadBuffers scratch) {
   const int64_t head_dim = out.columns();
   const Tensor staged = stage(scratch.take(out.rows(), head_dim), queries);
   const Tensor sums = scratch.take(out.rows(), head_dim);
@@ -88,7 +88,7 @@ void VectorKernels::decode_attention(Tensor out, AttentionInputs cache,
   const int64_t parts = divide_up(group, heads_a_task);
   const int64_t threads = workers_.threads_for(8 * out.size() * seen.front().size());
   workers_.for_each_task(
-      out.rows() * key_heads * parts, threads, [&](int64_t task, Scratch scratch) {
+      out.rows() * key_heads * parts, threads, [&](int64_t task, ThreadBuffers scratch) {
         const int64_t row = task / (key_heads * parts);
         const int64_t key_head = task / parts % key_heads;
         const Span heads = Span{0, group}.share(task % parts, parts).shifted(key_head * group);

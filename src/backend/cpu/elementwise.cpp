@@ -45,7 +45,8 @@ HWY_INLINE Floats advance(Row means, Span at, Floats sample, double beta) {
   return mean;
 }
 
-void step_adamw(Row weights, Row means, Row squares, Row gradients, Span columns, Update update) {
+void step_adamw(Row weights, Row means, Row squares, Row gradients, Span columns,
+                OptimizerStep update) {
   const auto step = static_cast<double>(update.step);
   const Floats rate = splat(update.rate / (1 - std::pow(update.beta1, step)));
   const Floats correction = splat(1 / std::sqrt(1 - std::pow(update.beta2, step)));
@@ -59,12 +60,13 @@ void step_adamw(Row weights, Row means, Row squares, Row gradients, Span columns
   }
 }
 
-void step_rmsprop_or_sgd(Row weights, Row squares, Row gradients, Span columns, Update update) {
+void step_rmsprop_or_sgd(Row weights, Row squares, Row gradients, Span columns,
+                         OptimizerStep update) {
   for (const Span at : Vectors{columns}) {
     const Floats weight = weights.load(at);
     Floats gradient = gradients.load(at) * splat(update.gradient_scale);
     if (update.decay != 0) gradient = hn::MulAdd(splat(update.decay), weight, gradient);
-    if (update.rule == Rule::rmsprop) {
+    if (update.kind == OptimizerKind::rmsprop) {
       const Floats square = advance(squares, at, gradient * gradient, update.beta2);
       gradient = gradient / (hn::Sqrt(square) + splat(update.epsilon));
     }
@@ -235,16 +237,18 @@ void VectorKernels::dropout(Tensor out, Tensor in, Tensor samples, Tensor positi
   });
 }
 
-void VectorKernels::optimize(Tensor weights, Moments moments, Tensor gradients, Update update) {
+void VectorKernels::optimize(Tensor weights, Moments moments, Tensor gradients,
+                             OptimizerStep update) {
   const auto fits = [&](Tensor tensor) {
     return wide(tensor) && tensor.contiguous() && same_shape(tensor, weights);
   };
-  ensure(fits(weights) && fits(gradients) && (update.rule == Rule::sgd || fits(moments.square)) &&
-             (update.rule != Rule::adamw || fits(moments.mean)),
+  ensure(fits(weights) && fits(gradients) &&
+             (update.kind == OptimizerKind::sgd || fits(moments.square)) &&
+             (update.kind != OptimizerKind::adamw || fits(moments.mean)),
          "an optimizer's tensors are float32, contiguous and of one shape");
   // All being contiguous, their first rows run on to their ends.
   workers_.for_each_piece(weights.reshaped(1, weights.size()), [&](int64_t /*row*/, Span columns) {
-    if (update.rule == Rule::adamw) {
+    if (update.kind == OptimizerKind::adamw) {
       step_adamw({weights, 0}, {moments.mean, 0}, {moments.square, 0}, {gradients, 0}, columns,
                  update);
     } else {

@@ -26,7 +26,7 @@ constexpr int64_t most_narrow_rows = 90 * patch_rows;
 static_assert(std::max((most_depth + most_narrow_rows) * most_narrow_columns,
                        most_depth* most_wide_columns) +
                   staged_rows * most_depth <=
-              Scratch::bytes / size_of(DType::float32));
+              ThreadBuffers::bytes / size_of(DType::float32));
 
 struct Product {
   Tensor out;
@@ -82,7 +82,7 @@ Factor staged(Tensor buffer, Factor left) {
   return left;
 }
 
-void compute_wide(const Product& product, Scratch scratch) {
+void compute_wide(const Product& product, ThreadBuffers scratch) {
   const Tensor right_buffer =
       scratch.take(most_depth, round_up(product.out.columns(), panel_width));
   const Tensor left_buffer = scratch.take(staged_rows, most_depth);
@@ -103,7 +103,7 @@ void compute_wide(const Product& product, Scratch scratch) {
   }
 }
 
-void compute(Product product, Scratch scratch) {
+void compute(Product product, ThreadBuffers scratch) {
   if (wide(product.out)) return compute_wide(product, scratch);
   const Tensor narrow = product.out;
   product.out = scratch.take(narrow.rows(), narrow.columns());
@@ -119,10 +119,10 @@ constexpr int64_t columns_a_task = 96;
 bool has_few_rows(const Product& product) {
   const Tensor& a = product.a.tensor;
   return product.b.transposed && a.rows() <= few_rows &&
-         (wide(a) || a.size() * size_of(DType::float32) <= Scratch::bytes / 2);
+         (wide(a) || a.size() * size_of(DType::float32) <= ThreadBuffers::bytes / 2);
 }
 
-void compute_few_rows(const Product& product, Scratch scratch) {
+void compute_few_rows(const Product& product, ThreadBuffers scratch) {
   const Tensor& out = product.out;
   Tensor a = product.a.tensor;
   if (!wide(a)) a = stage(scratch.take(a.rows(), a.columns()), a);
@@ -150,7 +150,7 @@ void VectorKernels::gemm(Tensor out, Factor a, Factor b, Write write, double sca
   const Rectangle size = few ? Rectangle{out.rows(), columns_a_task} : task_size(whole, threads);
   const int64_t across = divide_up(out.columns(), size.columns);
   const int64_t tasks = divide_up(out.rows(), size.rows) * across;
-  workers_.for_each_task(tasks, threads, [&](int64_t task, Scratch scratch) {
+  workers_.for_each_task(tasks, threads, [&](int64_t task, ThreadBuffers scratch) {
     const Span rows = Span{0, out.rows()}.part(task / across, size.rows);
     const Span columns = Span{0, out.columns()}.part(task % across, size.columns);
     const Product part{block_of(out, rows, columns).tensor, block_of(a, rows, depth),

@@ -53,16 +53,16 @@ void ThreadPool::wait_until(std::condition_variable& signal, Condition holds) {
   }
 }
 
-void ThreadPool::run_job(Job job) {
-  if (job.tasks == 1 || workers_.empty()) {
-    for (int64_t task = 0; task < job.tasks; ++task) job.call(job.body, task, 0);
+void ThreadPool::run_loop(Loop loop) {
+  if (loop.tasks == 1 || workers_.empty()) {
+    for (int64_t task = 0; task < loop.tasks; ++task) loop.call(loop.body, task, 0);
     return;
   }
   {
     const std::lock_guard lock{mutex_};
-    job_ = job;
-    unfinished_ = job.tasks;
-    unclaimed_ = job.tasks;
+    loop_ = loop;
+    unfinished_ = loop.tasks;
+    unclaimed_ = loop.tasks;
   }
   posted_.notify_all();
   run_unclaimed(0);
@@ -81,7 +81,7 @@ void ThreadPool::run_unclaimed(int thread) {
   for (int64_t left = unclaimed_; left > 0; left = unclaimed_) {
     if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
     try {
-      job_.call(job_.body, job_.tasks - left, thread);
+      loop_.call(loop_.body, loop_.tasks - left, thread);
     } catch (...) {
       const std::lock_guard lock{mutex_};
       failure_ = std::current_exception();

@@ -25,26 +25,26 @@ class ThreadPool {
   // begin in order, on whichever thread is free. One call at a time.
   template <typename Body>
   void run(int64_t tasks, const Body& body) {
-    run_job({tasks, &body, [](const void* erased, int64_t task, int thread) {
-               (*static_cast<const Body*>(erased))(task, thread);
-             }});
+    run_loop({tasks, &body, [](const void* erased, int64_t task, int thread) {
+                (*static_cast<const Body*>(erased))(task, thread);
+              }});
   }
 
  private:
-  struct Job {
+  struct Loop {
     int64_t tasks = 0;
     const void* body = nullptr;
     void (*call)(const void* body, int64_t task, int thread) = nullptr;
   };
 
-  void run_job(Job job);
+  void run_loop(Loop loop);
   void serve(int thread);
   void run_unclaimed(int thread);
   void stop();
   template <typename Condition>
   void wait_until(std::condition_variable& signal, Condition holds);
 
-  Job job_;  // A thread may read it only while it holds a claim on a task.
+  Loop loop_;  // A thread may read it only while it holds a claim on a task.
   std::atomic<int64_t> unclaimed_ = 0;
   std::atomic<int64_t> unfinished_ = 0;
   std::atomic<bool> stopping_ = false;

@@ -33,7 +33,7 @@ class VectorKernels final : public Kernels {
   void swiglu_backward(Tensor d_gate_up, Tensor d_out, Tensor gate_up) override;
   void dropout(Tensor out, Tensor in, Tensor samples, Tensor positions, Dropout dropout,
                Write write) override;
-  void optimize(Tensor weights, Moments moments, Tensor gradients, Update update) override;
+  void optimize(Tensor weights, Moments moments, Tensor gradients, OptimizerStep update) override;
 
   // reductions.cpp
   void add_column_sums(Tensor sums, Tensor in) override;

@@ -10,11 +10,11 @@
 namespace longtune::cpu {
 
 // One thread's share of the workspace, handed out from the bottom up. It holds garbage.
-class Scratch {
+class ThreadBuffers {
  public:
   static constexpr int64_t bytes = int64_t{1} << 20;
 
-  explicit Scratch(Tensor share) : share_(share) {}
+  explicit ThreadBuffers(Tensor share) : share_(share) {}
 
   // Contiguous float32.
   Tensor take(int64_t rows, int64_t columns) {
@@ -38,14 +38,14 @@ class Workers {
   // The fewest values that are worth handing to another thread.
   static constexpr int64_t task_values = 16384;
 
-  static int64_t workspace_bytes(int threads) { return threads * Scratch::bytes; }
+  static int64_t workspace_bytes(int threads) { return threads * ThreadBuffers::bytes; }
 
   explicit Workers(int threads) : pool_(threads) {}
 
   void set_workspace(Tensor bytes) {
     ensure(bytes.contiguous() && bytes.bytes() >= workspace_bytes(pool_.threads()),
            "the workspace is as large as the back end asked");
-    shares_ = {bytes.space(), bytes.address(), DType::byte, pool_.threads(), Scratch::bytes};
+    shares_ = {bytes.space(), bytes.address(), DType::byte, pool_.threads(), ThreadBuffers::bytes};
   }
 
   // How many threads a kernel of so many multiply-adds should be cut up for.
@@ -54,9 +54,9 @@ class Workers {
     return std::clamp<int64_t>(multiply_adds / per_thread, 1, pool_.threads());
   }
 
-  Scratch scratch(int thread = 0) const {
+  ThreadBuffers scratch(int thread = 0) const {
     ensure(!shares_.empty(), "the kernels were lent a workspace");
-    return Scratch{shares_.slice({thread, thread + 1})};
+    return ThreadBuffers{shares_.slice({thread, thread + 1})};
   }
 
   // Calls body(task, scratch) for each task in [0, tasks), on this thread alone if `threads` is 1.

@@ -55,12 +55,12 @@ Event CopyStream::copy(Tensor to, Tensor from) {
 }
 
 Event CopyStream::run_on_host(std::function<void()> task) {
-  using Task = std::function<void()>;
+  using HostFunction = std::function<void()>;
   const auto run_once = [](void* erased) {
-    (*std::unique_ptr<Task>{static_cast<Task*>(erased)})();
+    (*std::unique_ptr<HostFunction>{static_cast<HostFunction*>(erased)})();
   };
   follow_kernels();
-  auto owned = std::make_unique<Task>(std::move(task));
+  auto owned = std::make_unique<HostFunction>(std::move(task));
   driver_.call_host(stream_, run_once, owned.get());
   static_cast<void>(owned.release());  // The stream has it now.
   return mark_end();

@@ -77,8 +77,8 @@ fused::RmsNorm norm_arguments(Tensor out, Tensor x, Tensor weight, double epsilo
           static_cast<float>(epsilon)};
 }
 
-fused::RunningMean running_mean_of(Tensor moment, double beta, const Update& update) {
-  const double bias = update.rule == Rule::adamw ? 1 - std::pow(beta, update.step) : 1;
+fused::RunningMean running_mean_of(Tensor moment, double beta, const OptimizerStep& update) {
+  const double bias = update.kind == OptimizerKind::adamw ? 1 - std::pow(beta, update.step) : 1;
   return {wide(moment.flat()), static_cast<float>(beta), static_cast<float>(1 - beta),
           static_cast<float>(1 / bias)};
 }
@@ -299,7 +299,8 @@ void FusedKernels::decode_attention(Tensor out, AttentionInputs cache, std::span
   }
 }
 
-void FusedKernels::optimize(Tensor weights, Moments moments, Tensor gradients, Update update) {
+void FusedKernels::optimize(Tensor weights, Moments moments, Tensor gradients,
+                            OptimizerStep update) {
   if (is_plain("optimize")) return TorchKernels::optimize(weights, moments, gradients, update);
   start(blocks_for(weights.flat()),
         fused::Optimize{.weights = wide(weights.flat()),

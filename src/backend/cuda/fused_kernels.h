@@ -51,7 +51,7 @@ class FusedKernels : public TorchKernels {
                      Tensor weights) override;
   void merge_attention(AttentionOutputs merged, Tensor values, Tensor log_sum_exp) override;
   void decode_attention(Tensor out, AttentionInputs cache, std::span<const Span> seen) override;
-  void optimize(Tensor weights, Moments moments, Tensor gradients, Update update) override;
+  void optimize(Tensor weights, Moments moments, Tensor gradients, OptimizerStep update) override;
 
  private:
   bool is_plain(std::string_view kernel) const { return !fused_.contains(kernel); }

@@ -20,7 +20,8 @@ extern "C" {
   return longtune::make_torch_network(group, rank, card).release();
 }
 
-[[gnu::visibility("default")]] longtune::Board* longtune_make_board(const std::string& group) {
-  return longtune::make_torch_board(group).release();
+[[gnu::visibility("default")]] longtune::SharedStore* longtune_make_shared_store(
+    const std::string& group) {
+  return longtune::make_torch_shared_store(group).release();
 }
 }

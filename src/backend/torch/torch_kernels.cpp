@@ -193,7 +193,8 @@ void TorchKernels::cross_entropy(Tensor losses, Tensor d_logits, Tensor logits, 
   store(d_logits, weight * log_probabilities.exp().scatter_(-1, target, -1, "add"));
 }
 
-void TorchKernels::optimize(Tensor weights, Moments moments, Tensor gradients, Update update) {
+void TorchKernels::optimize(Tensor weights, Moments moments, Tensor gradients,
+                            OptimizerStep update) {
   const at::Tensor weight = load(weights);
   const at::Tensor decay = update.decay * weight;
   const at::Tensor gradient = update.gradient_scale * load(gradients);
@@ -203,7 +204,7 @@ void TorchKernels::optimize(Tensor weights, Moments moments, Tensor gradients, U
     return mean;
   };
   at::Tensor step;
-  if (update.rule == Rule::adamw) {
+  if (update.kind == OptimizerKind::adamw) {
     const auto unbiased = [&](Tensor moment, const at::Tensor& value, double beta) {
       return advance(moment, value, beta) / (1 - std::pow(beta, update.step));
     };
@@ -212,7 +213,7 @@ void TorchKernels::optimize(Tensor weights, Moments moments, Tensor gradients, U
     step = mean / (square.sqrt() + update.epsilon) + decay;
   } else {
     step = gradient + decay;
-    if (update.rule == Rule::rmsprop) {
+    if (update.kind == OptimizerKind::rmsprop) {
       step /= advance(moments.square, step.square(), update.beta2).sqrt() + update.epsilon;
     }
   }

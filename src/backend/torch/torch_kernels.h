@@ -42,7 +42,7 @@ class TorchKernels : public Kernels {
   void attention_backward(AttentionGradients gradients, Tensor d_values, AttentionOutputs merged,
                           AttentionInputs block) override;
   void decode_attention(Tensor out, AttentionInputs cache, std::span<const Span> seen) override;
-  void optimize(Tensor weights, Moments moments, Tensor gradients, Update update) override;
+  void optimize(Tensor weights, Moments moments, Tensor gradients, OptimizerStep update) override;
 
   // Merges attention over further keys into `merged`. `values` is shaped as merged's, and
   // `log_sum_exp` is wide [heads, queries], as flash attention leaves it.

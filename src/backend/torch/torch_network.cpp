@@ -94,9 +94,9 @@ class TorchNetwork final : public Network {
   int64_t done_ = 0;
 };
 
-class TorchBoard final : public Board {
+class TorchSharedStore final : public SharedStore {
  public:
-  explicit TorchBoard(c10::intrusive_ptr<c10d::Store> store) : store_(std::move(store)) {}
+  explicit TorchSharedStore(c10::intrusive_ptr<c10d::Store> store) : store_(std::move(store)) {}
 
   int64_t add(const std::string& key, int64_t amount) override { return store_->add(key, amount); }
 
@@ -114,8 +114,9 @@ std::unique_ptr<Network> make_torch_network(const std::string& group, Rank rank,
   return std::make_unique<TorchNetwork>(*c10d::resolve_process_group(group), rank, card);
 }
 
-std::unique_ptr<Board> make_torch_board(const std::string& group) {
-  return std::make_unique<TorchBoard>(c10d::resolve_process_group(group)->getStore()->clone());
+std::unique_ptr<SharedStore> make_torch_shared_store(const std::string& group) {
+  return std::make_unique<TorchSharedStore>(
+      c10d::resolve_process_group(group)->getStore()->clone());
 }
 
 }  // namespace longtune

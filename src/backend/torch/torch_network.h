@@ -14,6 +14,6 @@ namespace longtune {
 std::unique_ptr<Network> make_torch_network(const std::string& group, Rank rank, int card = 0);
 
 // The group's store, on a connection of its own.
-std::unique_ptr<Board> make_torch_board(const std::string& group);
+std::unique_ptr<SharedStore> make_torch_shared_store(const std::string& group);
 
 }  // namespace longtune

@@ -180,10 +180,11 @@ std::vector<NamedCase> training_cases() {
        }},
       {"optimize",
        [=](Trial& t) {
-         for (const Rule rule : {Rule::adamw, Rule::rmsprop, Rule::sgd}) {
+         for (const OptimizerKind rule :
+              {OptimizerKind::adamw, OptimizerKind::rmsprop, OptimizerKind::sgd}) {
            Moments moments;
-           if (rule == Rule::adamw) moments.mean = t.updated(wide, values, in_float32);
-           if (rule != Rule::sgd)
+           if (rule == OptimizerKind::adamw) moments.mean = t.updated(wide, values, in_float32);
+           if (rule != OptimizerKind::sgd)
              moments.square = t.updated(wide, values, in_float32, t.random(1, 2));
            t.kernels().optimize(t.updated(wide, values, in_float32), moments, t.input(wide, values),
                                 {rule, 3, 0.5, 0.25, 0.1});

@@ -74,7 +74,7 @@ class GpuStep : public OnStandIn, public testing::WithParamInterface<Method> {
 
   Architecture model_ = GetParam().model(R"({"num_hidden_layers": 2, "max_window_layers": 1})");
   Batch batch_{lengths(), model_.config.vocabulary};
-  Job job_{model_, gpu_precision, Rule::adamw, 7, batch_.tokens()};
+  Job job_{model_, gpu_precision, OptimizerKind::adamw, 7, batch_.tokens()};
   std::unique_ptr<Backend> gpu_ = stand_in::make_backend(GetParam().fused);
 };
 
@@ -120,7 +120,7 @@ class GpuReserve : public OnStandIn, public testing::WithParamInterface<Method> 
                      const std::vector<int64_t>& lengths) {
     const Architecture model = GetParam().model(changes);
     const Batch batch{lengths, model.config.vocabulary};
-    const Job job{model, gpu_precision, Rule::adamw, 7, batch.tokens()};
+    const Job job{model, gpu_precision, OptimizerKind::adamw, 7, batch.tokens()};
     const Layout layout{tile_tokens, batch.tokens(), Keep::all};
     const auto gpu = stand_in::make_backend(GetParam().fused);
     const Hardware hardware = this_gpu(*gpu->card(), gpu->traits());

@@ -2,7 +2,7 @@
 
 #include <gtest/gtest.h>
 
-#include "batch/deal.h"
+#include "batch/zigzag.h"
 #include "engine/draws.h"
 
 namespace longtune {
@@ -58,15 +58,15 @@ TEST(Blocks, CoverTheExplicitMaskExactlyOnce) {
       boundaries.push_back(boundaries.back() + draws.up_to(draws.up_to(2) == 1 ? 4 : 40));
     }
     const Reach reach{draws.up_to(3) == 1 ? Window{} : draws.up_to(30), draws.below(2) == 0};
-    const RowMask mask{boundaries, reach};
+    const PackedMask mask{boundaries, reach};
     const Layout layout{.tile_tokens = draws.up_to(20), .mesh = {1, draws.up_to(7), 1}};
-    const Deal deal{boundaries.back(), layout};
+    const Zigzag zigzag{boundaries.back(), layout};
     std::vector<Span> tiles;
-    for (int64_t round = 0; round < deal.rounds().end; ++round) {
+    for (int64_t round = 0; round < zigzag.rounds().end; ++round) {
       for (int64_t rank = 0; rank < layout.mesh.context; ++rank) {
-        tiles.push_back(deal.tile(rank, round));
+        tiles.push_back(zigzag.tile(rank, round));
         ASSERT_LE(tiles.back().size(), layout.tile_tokens);
-        ASSERT_EQ(deal.held(rank, {round, round + 1}).size(), tiles.back().size());
+        ASSERT_EQ(zigzag.held(rank, {round, round + 1}).size(), tiles.back().size());
       }
     }
 

@@ -66,7 +66,7 @@ class Generation : public testing::Test {
   Architecture model_ =
       tiny_model(tiny_lora(), R"({"num_hidden_layers": 5, "tie_word_embeddings": true})");
   Batch prompts_{{41, 1, 2, 17, 30, 5, 23, 8}, model_.config.vocabulary};
-  Job job_{model_, {}, Rule::sgd, 0, 0, 1, Task::generation, 3};
+  Job job_{model_, {}, OptimizerKind::sgd, 0, 0, 1, Task::generation, 3};
 };
 
 TEST_F(Generation, SamplesTheSameAnswersUnderEveryLayoutInThePlannedMemory) {

@@ -26,7 +26,7 @@ class OnMesh : public testing::TestWithParam<Mesh> {
  protected:
   static void check(const Architecture& model, const std::vector<int64_t>& lengths, Layout layout) {
     const Batch batch{lengths, model.config.vocabulary};
-    const Job job{model, {}, Rule::sgd, 7, batch.tokens()};
+    const Job job{model, {}, OptimizerKind::sgd, 7, batch.tokens()};
     const Outcome alone = train(*make_cpu_backend(1), job, {256, 256}, batch);
     layout.mesh = GetParam();
     const Outcome together = train_deferred(job, layout, batch);
@@ -56,7 +56,7 @@ TEST_P(OnMesh, RanksMayHaveNoToken) {
 TEST_P(OnMesh, GivesTheSameBitsWhateverIsKeptAndWherever) {
   const Architecture model = uneven_model(false);
   const Batch batch{{47, 3, 40, 22}, model.config.vocabulary};
-  const Job job{model, {DType::bfloat16, DType::bfloat16}, Rule::adamw, 7, batch.tokens()};
+  const Job job{model, {DType::bfloat16, DType::bfloat16}, OptimizerKind::adamw, 7, batch.tokens()};
   const Outcome near = train_deferred(job, {4, 50, Keep::all, {}, GetParam()}, batch);
   const Layout on_host{4, 50, Keep::input, all_at(Home::host), GetParam()};
   EXPECT_TRUE(same_bits(train_deferred(job, on_host, batch), near));
@@ -98,7 +98,7 @@ TEST(Balance, NoRankOfARingHasOverFivePercentMoreAttention) {
     for (const int64_t ranks : {2, 3, 7, 10}) {
       for (const int64_t length : {50'000, 1'000'003}) {
         const double ratio =
-            imbalance({model, {}, Rule::sgd, 0, length},
+            imbalance({model, {}, OptimizerKind::sgd, 0, length},
                       {8192, length, Keep::all, {}, {1, ranks, 1}}, {length}, attention);
         RecordProperty(fmt::format("{} {} {}", changes, ranks, length), std::to_string(ratio));
         EXPECT_LE(ratio, 1.05) << changes << ranks << " ranks, " << length;
@@ -115,8 +115,8 @@ TEST(Balance, TheDataAxisSharesWorkAndNotSamples) {
   const auto operations = [](const Tally& tally) {
     return tally.gemm_operations + tally.attention_operations;
   };
-  EXPECT_LE(imbalance({model, {}, Rule::sgd, 0, 29'000}, {512, 29'000, Keep::all, {}, {3, 1, 1}},
-                      lengths, operations),
+  EXPECT_LE(imbalance({model, {}, OptimizerKind::sgd, 0, 29'000},
+                      {512, 29'000, Keep::all, {}, {3, 1, 1}}, lengths, operations),
             1.1);
 }
 
@@ -132,18 +132,18 @@ TEST(Rows, HoldEverySampleOnceWithinThePlannedRoom) {
 
     std::vector<int> seen(step.size());
     for (int64_t place = 0; place < layout.mesh.data; ++place) {
-      const std::vector<Row> rows = rows_of(place, step, layout, cost);
+      const std::vector<PackedSequence> rows = rows_of(place, step, layout, cost);
       ASSERT_EQ(rows.size(), rows_of(0, step, layout, cost).size());
       for (int64_t rank = 0; rank < layout.mesh.context; ++rank) {
         int64_t held = 0;
-        for (const Row& row : rows) {
-          const int64_t own = row.deal().held(rank, row.deal().rounds()).size();
+        for (const PackedSequence& row : rows) {
+          const int64_t own = row.zigzag().held(rank, row.zigzag().rounds()).size();
           ASSERT_LE(own, layout.held_tokens());
           held += own;
         }
         ASSERT_LE(held, most_held_of_step(tokens, layout)) << "trial " << trial;
       }
-      for (const Row& row : rows) {
+      for (const PackedSequence& row : rows) {
         for (const int64_t member : row.members()) ++seen[member];
       }
     }

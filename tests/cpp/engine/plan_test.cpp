@@ -29,7 +29,8 @@ TEST(Rehearsal, CountsTheSameFoldedAsUnrolled) {
     for (const auto& field : home_fields)
       layout.homes.*field.second = static_cast<Home>(draws.below(3));
     layout.resident_layers = draws.below(6);
-    const Job job{models.at(trial % 3), {DType::bfloat16, DType::bfloat16}, Rule::adamw, 0, 2000};
+    const Job job{
+        models.at(trial % 3), {DType::bfloat16, DType::bfloat16}, OptimizerKind::adamw, 0, 2000};
 
     const Rehearsed folded = rehearse(job, layout, {}, lengths, rank);
     const Rehearsed unrolled = rehearse(job, layout, {}, lengths, rank, Loops::unrolled);
@@ -43,7 +44,8 @@ TEST(Rehearsal, CountsAttentionOverMillionsOfTokens) {
   constexpr int64_t length = 6'000'000;
   const Architecture model = tiny_model({}, R"({"use_sliding_window": false})");
   const Tally step =
-      rehearse({model, {}, Rule::sgd, 0, length}, {8192, length}, {}, std::array{length}).step;
+      rehearse({model, {}, OptimizerKind::sgd, 0, length}, {8192, length}, {}, std::array{length})
+          .step;
   const double pairs = length * (length + 1.0) / 2;
   const auto width = static_cast<double>(model.config.layers() * model.config.query_width());
   EXPECT_DOUBLE_EQ(step.attention_operations, (2 + 5) * 2 * pairs * width);
@@ -54,7 +56,7 @@ class Planner : public testing::Test {
   Plan plan(int64_t length, int64_t device_bytes, Home farthest = Home::device) const {
     Hardware hardware = this_cpu(1, cpu_traits(1));
     hardware.device_bytes = device_bytes;
-    return make_plan({{model_, {}, Rule::adamw, 0, length},
+    return make_plan({{model_, {}, OptimizerKind::adamw, 0, length},
                       {length, 1, {length}},
                       hardware,
                       {.farthest = farthest}});
@@ -82,8 +84,10 @@ TEST_F(Planner, KeepsLessAsMemoryShrinksAndThenOffloads) {
 TEST_F(Planner, KeepsSomeLayersOnTheDeviceWhenTheHostIsShort) {
   constexpr int64_t length = 50000;
   Hardware hardware = this_cpu(1, cpu_traits(1));
-  Request request{
-      {model_, {}, Rule::adamw, 0, length}, {length, 1, {length}}, hardware, {.keep = Keep::all}};
+  Request request{{model_, {}, OptimizerKind::adamw, 0, length},
+                  {length, 1, {length}},
+                  hardware,
+                  {.keep = Keep::all}};
   request.hardware.device_bytes = 160 << 20;
   request.hardware.host_bytes = hardware.host_reserve_bytes + (160 << 20);
   EXPECT_GT(make_plan(request).chosen.layout.resident_layers, 0);
@@ -108,7 +112,7 @@ Request random_request(Draws& draws, const Architecture& model) {
   const int64_t devices = draws.up_to(4);
   const std::vector<Mesh> meshes = meshes_for(open_mesh, devices, {model});
   const DType narrow = draws.below(2) == 0 ? DType::float32 : DType::bfloat16;
-  Request request{{model, {narrow, narrow}, static_cast<Rule>(draws.below(3)), 0, 2},
+  Request request{{model, {narrow, narrow}, static_cast<OptimizerKind>(draws.below(3)), 0, 2},
                   {2, 1, {2}},
                   this_cpu(1, cpu_traits(1), {devices, devices}),
                   {.mesh = meshes[draws.below(std::ssize(meshes))],
@@ -156,9 +160,9 @@ TEST_P(RandomPlans, ThatAreAcceptedTrainWithinTheirBudgetsUpToTheLongestLength) 
       const Hardware& budgets = shortest.hardware;
       EXPECT_TRUE(std::isfinite(outcome.numbers[2]));
       EXPECT_LE(peak.device, budgets.device_bytes);
-      EXPECT_LE(budgets.crew.devices * (peak.host + budgets.host_reserve_bytes),
+      EXPECT_LE(budgets.device_count.devices * (peak.host + budgets.host_reserve_bytes),
                 budgets.host_bytes);
-      EXPECT_LE(budgets.crew.devices * peak.disk, budgets.disk_bytes);
+      EXPECT_LE(budgets.device_count.devices * peak.disk, budgets.disk_bytes);
     }
   }
 }

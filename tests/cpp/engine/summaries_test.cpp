@@ -27,7 +27,7 @@ class Summarized : public testing::TestWithParam<Task> {
 
   Architecture model_{config(), std::nullopt};
   Batch batch_{{longest, 33, 5, 9, 17, 20}, model_.config.vocabulary};
-  Job job_{model_, {}, Rule::sgd, 7, batch_.tokens(), 1, GetParam(), 6};
+  Job job_{model_, {}, OptimizerKind::sgd, 7, batch_.tokens(), 1, GetParam(), 6};
 };
 
 TEST_P(Summarized, IsTheSameInRowsOfAnySizeOnEveryMesh) {

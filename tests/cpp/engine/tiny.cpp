@@ -39,13 +39,14 @@ std::vector<int64_t> indices_of(const Weight& weight, WeightBank::Held held) {
 }
 
 // The reference is about as surprised as a random model.
-SampleLoss loss_for(const Job& job, const Batch& batch, Team team) {
+SampleLoss loss_for(const Job& job, const Batch& batch, HostCollectives collectives) {
   if (job.task == Task::next_token) return {};
   if (job.task == Task::contrast) {
-    return [&batch, team](auto gradients, auto vectors) {
+    return [&batch, collectives](auto gradients, auto vectors) {
       Metrics metrics;
       const std::array<int64_t, 2> queries{0, 2};
-      return Contrast{batch.samples(), queries, 5, team, 1}.loss(gradients, vectors, metrics);
+      return Contrast{batch.samples(), queries, 5, collectives, 1}.loss(gradients, vectors,
+                                                                        metrics);
     };
   }
   std::vector<double> reference;
@@ -66,7 +67,7 @@ void append_state(Outcome& outcome, Trainer& trainer) {
       const Span tensor = Span{0, weight.whole_size()}.shifted(std::ssize(outcome.numbers));
       outcome.tensors.push_back(tensor);
       outcome.numbers.resize(tensor.end);
-      if (weight.split == Split::none && trainer.groups().tensor.index > 0) continue;
+      if (weight.split == TensorSplit::none && trainer.groups().tensor.index > 0) continue;
       const std::vector<double> values(indices.size());
       trainer.device().download(view_of(values), store->at_home(held.rows));
       for (size_t own = 0; own < values.size(); ++own) {
@@ -132,13 +133,13 @@ Outcome train(Backend& backend, const Job& job, const Layout& layout, const Batc
   Trainer trainer{device, job, layout};
   randomise(device, trainer.decoder());
   for (Optimizer& optimizer : trainer.optimizers()) optimizer.clear_moments();
-  const SampleLoss loss = loss_for(job, batch, trainer.team());
+  const SampleLoss loss = loss_for(job, batch, trainer.collectives());
   Outcome outcome;
   std::vector<double>& numbers = outcome.numbers;
   if (around_steps) around_steps();
   for (const int64_t step : {1, 2}) {
     const StepResult result = trainer.compute_gradients(batch.samples(), step, loss);
-    trainer.apply({.rule = job.rule, .step = step, .rate = 0.01, .decay = 0.1});
+    trainer.apply({.kind = job.optimizer, .step = step, .rate = 0.01, .decay = 0.1});
     numbers.insert(numbers.end(), {result.loss, result.gradient_norm});
     if (around_steps) around_steps();
   }

@@ -21,7 +21,7 @@ TEST(TokenTable, RestartsPositionsAndShiftsTargetsWithinSamples) {
   const Tensor matrix = Tensor::on_host(memory.data(), DType::int32, 8, TokenTable::columns);
 
   const TokenWriter writer{samples, 1, {0, 30}, -1};
-  const Row row{samples, {0, 1}, {4, 8}};
+  const PackedSequence row{samples, {0, 1}, {4, 8}};
   EXPECT_EQ(writer.write(matrix.slice({0, 4}), row, {0, 4}), 2);
   EXPECT_EQ(writer.write(matrix.slice({4, 8}), row, {4, 8}), 3);
   const TokenTable table{matrix};

@@ -55,31 +55,32 @@ TEST_P(Kernel, CrossEntropyOfAnUnlikelyTarget) {
 }
 
 // The mean square keeps away from zero, where dividing by its root magnifies any rounding.
-void optimize(Trial& trial, Extent shape, const Update& update) {
+void optimize(Trial& trial, Extent shape, const OptimizerStep& update) {
   const Extent flat{1, shape.rows * shape.columns};
   const auto state = [&](const Values& values) {
     return trial.updated(wide, flat, formula, values).reshaped(shape.rows, shape.columns);
   };
   const Tensor weights = state(trial.random());
   Moments moments;
-  if (update.rule == Rule::adamw) moments.mean = state(trial.random());
-  if (update.rule != Rule::sgd) moments.square = state(trial.random(0.1, 1));
+  if (update.kind == OptimizerKind::adamw) moments.mean = state(trial.random());
+  if (update.kind != OptimizerKind::sgd) moments.square = state(trial.random(0.1, 1));
   const Tensor gradients = trial.input(wide, flat).reshaped(shape.rows, shape.columns);
   trial.kernels().optimize(weights, moments, gradients, update);
 }
 
 TEST_P(Kernel, Optimize) {
   for (const Extent shape : awkward_shapes) {
-    for (const Rule rule : {Rule::adamw, Rule::rmsprop, Rule::sgd}) {
+    for (const OptimizerKind rule :
+         {OptimizerKind::adamw, OptimizerKind::rmsprop, OptimizerKind::sgd}) {
       for (const int64_t step : {1, 1000}) {
-        const Update update{.rule = rule,
-                            .step = step,
-                            .gradient_scale = 0.6,
-                            .rate = 0.3,
-                            .decay = 0.1,
-                            .beta1 = 0.8,
-                            .beta2 = 0.95,
-                            .epsilon = 0.01};
+        const OptimizerStep update{.kind = rule,
+                                   .step = step,
+                                   .gradient_scale = 0.6,
+                                   .rate = 0.3,
+                                   .decay = 0.1,
+                                   .beta1 = 0.8,
+                                   .beta2 = 0.95,
+                                   .epsilon = 0.01};
         check([&](Trial& trial) { optimize(trial, shape, update); });
       }
     }

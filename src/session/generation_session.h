@@ -3,25 +3,25 @@
 #include "generate/batcher.h"
 #include "inputs/prompts.h"
 #include "session/planning.h"
-#include "session/station.h"
+#include "session/rank_context.h"
 
 namespace longtune {
 
 // A model that is planned, loaded and ready to answer.
-class Answerer {
+class GenerationSession {
  public:
   // `advice` is added to the message if the job does not fit. `check` sees the weights' files
   // before memory is taken.
-  Answerer(Station& station, const Options& options, ModelSource& source, const Demand& demand,
-           const std::string& advice = "",
-           const std::function<void(const StoredModel&)>& check = {});
+  GenerationSession(RankContext& rank_context, const Options& options, ModelSource& source,
+                    const Demand& demand, const std::string& advice = "",
+                    const std::function<void(const StoredModel&)>& check = {});
 
   Batcher& batcher() { return *batcher_; }
   // The plan, and what was measured. All ranks call this together.
   Json report() const;
 
  private:
-  Station& station_;
+  RankContext& rank_context_;
   const Architecture& model_;
   Plan plan_;
   std::unique_ptr<Device> device_;
@@ -33,6 +33,6 @@ class Answerer {
 Demand answer_demand(const Options& options, const ModelSource& source, const Prompts* prompts);
 
 // Answers those that the front has no answer to yet. Null if there is no such data.
-Json answer_all(Station& station, const Options& options, Front::Split split);
+Json answer_all(RankContext& rank_context, const Options& options, Front::Split split);
 
 }  // namespace longtune

@@ -1,4 +1,4 @@
-#include "parallel/team.h"
+#include "parallel/host_collectives.h"
 
 #include <algorithm>
 #include <exception>
@@ -7,7 +7,7 @@
 namespace longtune {
 
 // Through the leader, so that the number of messages grows only as that of the ranks.
-void Team::share_rows(Tensor all) const {
+void HostCollectives::share_rows(Tensor all) const {
   Exchange rows;
   for (int64_t other = 1; other < rank().count; ++other) {
     if (leads()) rows.receive(other, all.slice({other, other + 1}));
@@ -17,7 +17,7 @@ void Team::share_rows(Tensor all) const {
   broadcast_bytes(all);
 }
 
-void Team::broadcast_bytes(Tensor bytes) const {
+void HostCollectives::broadcast_bytes(Tensor bytes) const {
   Exchange copies;
   for (int64_t other = 1; other < rank().count; ++other) {
     if (leads()) copies.send(other, bytes);
@@ -27,7 +27,7 @@ void Team::broadcast_bytes(Tensor bytes) const {
 }
 
 // A piece at a time, so that the leader needs little room for the addends.
-void Team::sum(std::span<double> values) const {
+void HostCollectives::sum(std::span<double> values) const {
   constexpr size_t piece_values = 1 << 18;
   const auto view = [](std::span<double> some) {
     return Tensor::on_host(some.data(), DType::byte, 1, static_cast<int64_t>(some.size_bytes()));
@@ -44,9 +44,9 @@ void Team::sum(std::span<double> values) const {
   }
 }
 
-bool Team::any(bool own) const { return std::ranges::max(share(own ? 1 : 0)) == 1; }
+bool HostCollectives::any(bool own) const { return std::ranges::max(share(own ? 1 : 0)) == 1; }
 
-void Team::act_if(bool acts, const std::function<void()>& action) const {
+void HostCollectives::act_if(bool acts, const std::function<void()>& action) const {
   std::exception_ptr failure;
   try {
     if (acts) action();
@@ -58,12 +58,12 @@ void Team::act_if(bool acts, const std::function<void()>& action) const {
   throw FailedElsewhere{};
 }
 
-void Team::lead(const std::function<void()>& action) const {
+void HostCollectives::lead(const std::function<void()>& action) const {
   meet();
   act_if(leads(), action);
 }
 
-void Team::host_by_host(const std::function<void()>& action) const {
+void HostCollectives::host_by_host(const std::function<void()>& action) const {
   const int64_t own_host = rank().index - rank().local_index;
   const std::vector<int64_t> hosts = share(own_host);
   for (const int64_t host : std::set<int64_t>{hosts.begin(), hosts.end()}) {

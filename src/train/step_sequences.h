@@ -6,15 +6,16 @@
 namespace longtune {
 
 // A rank's rows of one step, and their tokens' way to the device.
-class StepRows {
+class StepSequences {
  public:
-  using Visit = std::function<void(const Row&, Tiled tokens, std::span<const Listing>)>;
+  using Visit =
+      std::function<void(const PackedSequence&, Tiled tokens, std::span<const TileTargets>)>;
 
   // `place` is the rank's on the context axis.
-  StepRows(Device& device, const Layout& layout, int64_t place, int64_t step_tokens);
+  StepSequences(Device& device, const Layout& layout, int64_t place, int64_t step_tokens);
 
   // Each listed token gets a term in `summaries`, if that has room for any.
-  void begin(std::vector<Row> rows, const TokenWriter& writer, Summaries& summaries);
+  void begin(std::vector<PackedSequence> rows, const TokenWriter& writer, Summaries& summaries);
   int64_t count() const { return std::ssize(rows_); }
 
   // A row may be visited again.
@@ -22,10 +23,10 @@ class StepRows {
 
  private:
   struct Entry {
-    Row row;
+    PackedSequence row;
     int64_t kind;  // Neighbouring rows of equally long samples do the same work.
     Span place;    // in the step's table
-    std::vector<Listing> listings;
+    std::vector<TileTargets> tile_targets;
   };
 
   void write_tokens(Entry& entry);

@@ -1,4 +1,4 @@
-#include "session/station.h"
+#include "session/rank_context.h"
 
 #include <nlohmann/json.hpp>
 
@@ -6,7 +6,7 @@
 
 namespace longtune {
 
-const Hardware& Station::hardware(const Options& options) {
+const Hardware& RankContext::hardware(const Options& options) {
   if (backend_) return hardware_;
   backend_ = open_backend(options, front_);
   Hardware own = this_hardware(options, *backend_, network_);
@@ -15,11 +15,11 @@ const Hardware& Station::hardware(const Options& options) {
   };
   limit(own.device_bytes, "device_memory");
   limit(own.host_bytes, "host_memory");
-  hardware_ = common_to(team(), own);
+  hardware_ = common_to(collectives(), own);
   return hardware_;
 }
 
-std::unique_ptr<Device> Station::take_memory(const Options& options, const Plan& plan) {
+std::unique_ptr<Device> RankContext::take_memory(const Options& options, const Plan& plan) {
   const Needs& needs = plan.chosen.needs;
   const Path folder = offload_folder(options);
   backend_->reserve_temporaries(needs.reserve.temporaries);
@@ -33,11 +33,11 @@ std::unique_ptr<Device> Station::take_memory(const Options& options, const Plan&
   return std::make_unique<Device>(*backend_, needs.footprint.bytes(), network_, folder);
 }
 
-Json Station::measured(const Device& device) const {
+Json RankContext::measured(const Device& device) const {
   const ArenaBytes arenas = device.peak().bytes();
   Json ranks = Json::array();
   for (const auto& peaks :
-       team().share(std::array{arenas.device, arenas.host, peak_resident_bytes()})) {
+       collectives().share(std::array{arenas.device, arenas.host, peak_resident_bytes()})) {
     ranks.push_back({{"arena_peak_bytes", peaks[0]},
                      {"host_arena_peak_bytes", peaks[1]},
                      {"process_peak_bytes", peaks[2]}});

@@ -8,12 +8,12 @@ namespace longtune {
 
 // A rank's device, from when a command first needs it until the command ends. What is free is
 // measured once, so every stage of the command plans for the same machine.
-class Station {
+class RankContext {
  public:
-  Station(Front& front, Network& network) : front_(front), network_(network) {}
+  RankContext(Front& front, Network& network) : front_(front), network_(network) {}
 
   Front& front() const { return front_; }
-  Team team() const { return Team{network_}; }
+  HostCollectives collectives() const { return HostCollectives{network_}; }
 
   // Within the budgets, and the same on all ranks, which call this together.
   const Hardware& hardware(const Options& options);

@@ -1,11 +1,11 @@
-#include "session/goal.h"
+#include "session/objective.h"
 
 namespace longtune {
 namespace {
 
-class NextTokenGoal final : public Goal {
+class NextTokenObjective final : public Objective {
  public:
-  explicit NextTokenGoal(Trainer& trainer) : trainer_(trainer) {}
+  explicit NextTokenObjective(Trainer& trainer) : trainer_(trainer) {}
 
   Scores measure(const StepBatch& batch, std::optional<int64_t> step) override {
     return {
@@ -24,8 +24,8 @@ StepResult run_batch(Trainer& trainer, const StepBatch& batch, std::optional<int
               : StepResult{trainer.evaluate(batch.samples, loss)};
 }
 
-std::unique_ptr<Goal> next_token_goal(const RunParts& parts) {
-  return std::make_unique<NextTokenGoal>(parts.trainer);
+std::unique_ptr<Objective> next_token_objective(const RunParts& parts) {
+  return std::make_unique<NextTokenObjective>(parts.trainer);
 }
 
 }  // namespace longtune

@@ -16,9 +16,9 @@ class FailedElsewhere : public BrokenLink {
 };
 
 // What the ranks' hosts say to each other. All ranks make the same calls, and each call blocks.
-class Team {
+class HostCollectives {
  public:
-  explicit Team(Network& network) : network_(&network) {}
+  explicit HostCollectives(Network& network) : network_(&network) {}
 
   const Rank& rank() const { return network_->rank(); }
   bool leads() const { return rank().index == 0; }

@@ -18,17 +18,17 @@ struct TimeLimit {
 // them. Each rank's thread beats on the board and listens for the next rank's beat, so a slow step
 // is never taken for a death. The first failure on the board is the run's. A rank that is still
 // blocked a few seconds after that is ended from here.
-class Watch {
+class Watchdog {
  public:
   struct Verdict {
     Error error;
     bool ours_to_show = false;
   };
 
-  Watch(std::unique_ptr<Board> board, Rank rank, std::optional<TimeLimit> limit);
-  Watch(const Watch&) = delete;
-  Watch& operator=(const Watch&) = delete;
-  ~Watch();
+  Watchdog(std::unique_ptr<SharedStore> shared_store, Rank rank, std::optional<TimeLimit> limit);
+  Watchdog(const Watchdog&) = delete;
+  Watchdog& operator=(const Watchdog&) = delete;
+  ~Watchdog();
 
   // Posts this rank's failure, and returns the run's.
   Verdict settle(const Error& own);

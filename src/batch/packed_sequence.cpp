@@ -1,4 +1,4 @@
-#include "batch/row.h"
+#include "batch/packed_sequence.h"
 
 #include <algorithm>
 #include <set>
@@ -61,13 +61,14 @@ std::vector<int64_t> boundaries_of(std::span<const Sample> step, std::span<const
 
 }  // namespace
 
-Row::Row(std::span<const Sample> step, std::vector<int64_t> members, const Layout& layout)
+PackedSequence::PackedSequence(std::span<const Sample> step, std::vector<int64_t> members,
+                               const Layout& layout)
     : members_(std::move(members)),
       boundaries_(boundaries_of(step, members_)),
-      deal_(boundaries_.back(), layout) {}
+      zigzag_(boundaries_.back(), layout) {}
 
-std::vector<Row> rows_of(int64_t place, std::span<const Sample> step, const Layout& layout,
-                         const Cost& cost, int64_t together) {
+std::vector<PackedSequence> rows_of(int64_t place, std::span<const Sample> step,
+                                    const Layout& layout, const Cost& cost, int64_t together) {
   std::vector<Bin> units(static_cast<size_t>(divide_up(std::ssize(step), together)));
   for (int64_t sample = 0; sample < std::ssize(step); ++sample) {
     Bin& unit = units[sample / together];
@@ -78,7 +79,7 @@ std::vector<Row> rows_of(int64_t place, std::span<const Sample> step, const Layo
   std::vector<Bin> bins = fill_bins(std::move(units), layout);
   std::stable_sort(bins.begin(), bins.end(),
                    [](const Bin& a, const Bin& b) { return a.cost > b.cost; });
-  std::vector<Row> rows;
+  std::vector<PackedSequence> rows;
   for (int64_t index = place; index < std::ssize(bins); index += layout.mesh.data) {
     rows.emplace_back(step, std::move(bins[static_cast<size_t>(index)].members), layout);
   }
@@ -94,7 +95,7 @@ int64_t most_held_of_step(int64_t step_tokens, const Layout& layout) {
 
 int64_t most_tiles_of_step(int64_t step_tokens, const Layout& layout) {
   return divide_up(room_in_rows(step_tokens, layout), layout.row_tokens) *
-         Deal{layout.row_tokens, layout}.rounds().size();
+         Zigzag{layout.row_tokens, layout}.rounds().size();
 }
 
 }  // namespace longtune

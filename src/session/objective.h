@@ -32,9 +32,9 @@ struct Scores {
 };
 
 // What training minimises. All ranks make the same calls.
-class Goal {
+class Objective {
  public:
-  virtual ~Goal() = default;
+  virtual ~Objective() = default;
 
   // Before the first step, once the run has its folder.
   virtual void prepare() {}
@@ -48,9 +48,9 @@ class Goal {
 StepResult run_batch(Trainer& trainer, const StepBatch& batch, std::optional<int64_t> step,
                      const SampleLoss& loss = {});
 
-std::unique_ptr<Goal> next_token_goal(const RunParts& parts);
-std::unique_ptr<Goal> masked_goal(const RunParts& parts);
-std::unique_ptr<Goal> contrast_goal(const RunParts& parts);
+std::unique_ptr<Objective> next_token_objective(const RunParts& parts);
+std::unique_ptr<Objective> masked_objective(const RunParts& parts);
+std::unique_ptr<Objective> contrast_objective(const RunParts& parts);
 
 struct ReferenceStart {
   // Each tells this run's data and starting model from others'.
@@ -58,8 +58,8 @@ struct ReferenceStart {
   uint64_t first_release_key = 0;
   std::vector<double> surprisals = {};  // if any, in place of the checkpoint's
 };
-std::unique_ptr<Goal> preference_goal(const RunParts& parts, int64_t batch_size,
-                                      ReferenceStart start);
+std::unique_ptr<Objective> preference_objective(const RunParts& parts, int64_t batch_size,
+                                                ReferenceStart start);
 // The surprisals of all pairs, under the weights that the trainer has. It writes nothing.
 std::vector<double> reference_surprisals(const RunParts& parts, int64_t batch_size);
 

@@ -5,7 +5,7 @@
 #include "inputs/resumer.h"
 #include "objective/preference.h"
 #include "outputs/meter.h"
-#include "session/goal.h"
+#include "session/objective.h"
 #include "train/reference.h"
 
 namespace longtune {
@@ -13,11 +13,11 @@ namespace {
 
 // The reference is the model that training starts from. It scores every pair before the first step,
 // those to train on and then those to evaluate on, so no second model is ever in memory.
-class PreferenceGoal final : public Goal {
+class PreferenceObjective final : public Objective {
  public:
-  PreferenceGoal(const RunParts& parts, int64_t batch_size, ReferenceStart start)
+  PreferenceObjective(const RunParts& parts, int64_t batch_size, ReferenceStart start)
       : parts_(parts),
-        team_(parts.trainer.team()),
+        collectives_(parts.trainer.collectives()),
         batch_size_(batch_size),
         first_release_start_(start.first_release_key),
         reference_{start.key, std::move(start.surprisals)} {}
@@ -30,11 +30,12 @@ class PreferenceGoal final : public Goal {
   void prepare() override {
     if (scored_pairs() == all_pairs()) return;
     const std::optional<Path>& checkpoint = parts_.output.checkpoint_to_resume();
-    if (team_.leads()) checkpoint ? restore(*checkpoint / reference_file) : take_up_earlier_pass();
-    team_.broadcast(reference_.surprisals);
+    if (collectives_.leads())
+      checkpoint ? restore(*checkpoint / reference_file) : take_up_earlier_pass();
+    collectives_.broadcast(reference_.surprisals);
     score_the_rest([this](std::span<const double> surprisals) {
       // The output folder may have been removed, and checkpoints have their own copy.
-      if (team_.leads() && exists(progress_path()))
+      if (collectives_.leads() && exists(progress_path()))
         append_to_reference(progress_path(), surprisals);
     });
   }
@@ -131,7 +132,7 @@ class PreferenceGoal final : public Goal {
   }
 
   RunParts parts_;
-  Team team_;
+  HostCollectives collectives_;
   int64_t batch_size_;
   uint64_t first_release_start_;
   Reference reference_;
@@ -139,13 +140,13 @@ class PreferenceGoal final : public Goal {
 
 }  // namespace
 
-std::unique_ptr<Goal> preference_goal(const RunParts& parts, int64_t batch_size,
-                                      ReferenceStart start) {
-  return std::make_unique<PreferenceGoal>(parts, batch_size, std::move(start));
+std::unique_ptr<Objective> preference_objective(const RunParts& parts, int64_t batch_size,
+                                                ReferenceStart start) {
+  return std::make_unique<PreferenceObjective>(parts, batch_size, std::move(start));
 }
 
 std::vector<double> reference_surprisals(const RunParts& parts, int64_t batch_size) {
-  return PreferenceGoal{parts, batch_size, {}}.score_all();
+  return PreferenceObjective{parts, batch_size, {}}.score_all();
 }
 
 }  // namespace longtune

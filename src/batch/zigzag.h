@@ -7,9 +7,9 @@ namespace longtune {
 // A row's tokens, cut into near-equal tiles and dealt to the ranks of a ring. In each round every
 // rank gets one tile, and the rounds go back and forth (0 1 2, 2 1 0), so that after each pair of
 // them all ranks have the same causal work. A short row's last tiles are empty.
-class Deal {
+class Zigzag {
  public:
-  Deal(int64_t tokens, const Layout& layout)
+  Zigzag(int64_t tokens, const Layout& layout)
       : tokens_(tokens),
         ranks_(layout.mesh.context),
         tiles_(round_up(divide_up(tokens, layout.tile_tokens), layout.hand_tiles() * ranks_)) {}

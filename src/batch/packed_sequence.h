@@ -4,26 +4,26 @@
 #include <span>
 #include <vector>
 
-#include "batch/deal.h"
+#include "batch/zigzag.h"
 #include "format/token_store.h"
 
 namespace longtune {
 
 // Samples end to end, with no padding, that go through the layers together. It may have none.
-class Row {
+class PackedSequence {
  public:
   // `members` are indices into the step's samples.
-  Row(std::span<const Sample> step, std::vector<int64_t> members, const Layout& layout);
+  PackedSequence(std::span<const Sample> step, std::vector<int64_t> members, const Layout& layout);
 
   std::span<const int64_t> members() const { return members_; }
   // Member m is the tokens [boundaries[m], boundaries[m + 1]).
   std::span<const int64_t> boundaries() const { return boundaries_; }
-  const Deal& deal() const { return deal_; }
+  const Zigzag& zigzag() const { return zigzag_; }
 
  private:
   std::vector<int64_t> members_;
   std::vector<int64_t> boundaries_;
-  Deal deal_;
+  Zigzag zigzag_;
 };
 
 // The relative cost of a sample of so many tokens.
@@ -32,8 +32,8 @@ using Cost = std::function<double(int64_t)>;
 // The rows of a step that fall to one place on the data axis. All places get equally many, and the
 // rows that run side by side cost about the same. The first place has the costliest. Each run of
 // `together` samples stays in one row, which must have room for it.
-std::vector<Row> rows_of(int64_t place, std::span<const Sample> step, const Layout& layout,
-                         const Cost& cost, int64_t together = 1);
+std::vector<PackedSequence> rows_of(int64_t place, std::span<const Sample> step,
+                                    const Layout& layout, const Cost& cost, int64_t together = 1);
 
 // The most tokens that one rank holds of all its rows, in a step of so many.
 int64_t most_held_of_step(int64_t step_tokens, const Layout& layout);

@@ -6,7 +6,7 @@
 namespace longtune {
 
 // What row-wise code works with: one stage's weights, on some tokens of a tile.
-struct Work {
+struct TileContext {
   const Pass& pass;
   const StageWeights& weights;
   TokenTable tokens;

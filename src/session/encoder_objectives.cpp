@@ -3,14 +3,14 @@
 #include "core/text.h"
 #include "objective/contrast.h"
 #include "objective/masking.h"
-#include "session/goal.h"
+#include "session/objective.h"
 
 namespace longtune {
 namespace {
 
-class ContrastGoal final : public Goal {
+class ContrastObjective final : public Objective {
  public:
-  explicit ContrastGoal(const RunParts& parts) : parts_(parts) {}
+  explicit ContrastObjective(const RunParts& parts) : parts_(parts) {}
 
   Scores measure(const StepBatch& batch, std::optional<int64_t> step) override {
     const Dataset& data = step ? parts_.data.training : *parts_.data.evaluation;
@@ -21,7 +21,7 @@ class ContrastGoal final : public Goal {
     const Contrast contrast{batch.samples,
                             queries,
                             parts_.options.number("loss_scale"),
-                            parts_.trainer.team(),
+                            parts_.trainer.collectives(),
                             static_cast<int>(parts_.options.integer("threads")),
                             step.has_value()};
     Scores scores{.weight = static_cast<double>(queries.size())};
@@ -36,10 +36,11 @@ class ContrastGoal final : public Goal {
 };
 
 Masking chosen_masking(const RunParts& parts) {
-  const Team team = parts.trainer.team();
+  const HostCollectives collectives = parts.trainer.collectives();
   const Front::MaskWords words =
-      team.share(team.leads() ? parts.front.mask_words(parts.source.tokenizer_folder())
-                              : Front::MaskWords{})
+      collectives
+          .share(collectives.leads() ? parts.front.mask_words(parts.source.tokenizer_folder())
+                                     : Front::MaskWords{})
           .front();
   const int64_t vocabulary = parts.source.model().config.vocabulary;
   if (words.mask < 0 || words.mask >= vocabulary || words.count < 1) {
@@ -52,10 +53,10 @@ Masking chosen_masking(const RunParts& parts) {
 }
 
 // Each step masks anew, and every evaluation alike.
-class MaskedGoal final : public Goal {
+class MaskedObjective final : public Objective {
  public:
-  explicit MaskedGoal(const RunParts& parts)
-      : next_token_(next_token_goal(parts)),
+  explicit MaskedObjective(const RunParts& parts)
+      : next_token_(next_token_objective(parts)),
         masking_(chosen_masking(parts)),
         seed_(derive(parts.options.integer("seed"), "mask")) {}
 
@@ -72,19 +73,19 @@ class MaskedGoal final : public Goal {
   }
 
  private:
-  std::unique_ptr<Goal> next_token_;
+  std::unique_ptr<Objective> next_token_;
   Masking masking_;
   uint64_t seed_;
 };
 
 }  // namespace
 
-std::unique_ptr<Goal> contrast_goal(const RunParts& parts) {
-  return std::make_unique<ContrastGoal>(parts);
+std::unique_ptr<Objective> contrast_objective(const RunParts& parts) {
+  return std::make_unique<ContrastObjective>(parts);
 }
 
-std::unique_ptr<Goal> masked_goal(const RunParts& parts) {
-  return std::make_unique<MaskedGoal>(parts);
+std::unique_ptr<Objective> masked_objective(const RunParts& parts) {
+  return std::make_unique<MaskedObjective>(parts);
 }
 
 }  // namespace longtune

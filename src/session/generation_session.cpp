@@ -1,4 +1,4 @@
-#include "session/answerer.h"
+#include "session/generation_session.h"
 
 #include <nlohmann/json.hpp>
 
@@ -7,24 +7,26 @@
 
 namespace longtune {
 
-Answerer::Answerer(Station& station, const Options& options, ModelSource& source,
-                   const Demand& demand, const std::string& advice,
-                   const std::function<void(const StoredModel&)>& check)
-    : station_(station), model_(source.model()) {
-  AnswerRules rules = chosen_answer_rules(options, source, station.front(), station.team());
-  const Planning planning{options, source, demand, station.hardware(options)};
-  const PlannedModel planned_model = plan_and_open(planning, source, station.front(), advice);
+GenerationSession::GenerationSession(RankContext& rank_context, const Options& options,
+                                     ModelSource& source, const Demand& demand,
+                                     const std::string& advice,
+                                     const std::function<void(const StoredModel&)>& check)
+    : rank_context_(rank_context), model_(source.model()) {
+  AnswerRules rules =
+      chosen_answer_rules(options, source, rank_context.front(), rank_context.collectives());
+  const Planning planning{options, source, demand, rank_context.hardware(options)};
+  const PlannedModel planned_model = plan_and_open(planning, source, rank_context.front(), advice);
   if (check) check(planned_model.weights);
   plan_ = planned_model.plan;
   const Job job = planning.job();
-  device_ = station.take_memory(options, plan_);
+  device_ = rank_context.take_memory(options, plan_);
   generator_.emplace(*device_, job, plan_.chosen.layout);
   planned_model.load(*device_, generator_->decoder());
   batcher_.emplace(*generator_, std::move(rules), job.host_threads);
 }
 
-Json Answerer::report() const {
-  return {{"plan", plan_json(plan_, model_)}, {"measured", station_.measured(*device_)}};
+Json GenerationSession::report() const {
+  return {{"plan", plan_json(plan_, model_)}, {"measured", rank_context_.measured(*device_)}};
 }
 
 Demand answer_demand(const Options& options, const ModelSource& source, const Prompts* prompts) {

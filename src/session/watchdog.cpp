@@ -1,4 +1,4 @@
-#include "session/watch.h"
+#include "session/watchdog.h"
 
 #include <unistd.h>
 
@@ -48,8 +48,8 @@ std::string host_name() {
 
 }  // namespace
 
-struct Watch::State {
-  std::unique_ptr<Board> board;
+struct Watchdog::State {
+  std::unique_ptr<SharedStore> shared_store;
   Rank rank;
   std::optional<TimeLimit> time_limit;
   // torchrun's ranks would outlive it.
@@ -75,7 +75,7 @@ struct Watch::State {
   bool has_lost_launcher() const { return launcher != 0 && getppid() != launcher; }
 
   // Without the board, each host's first rank speaks for it.
-  void give_up_on_board(std::string_view what_happened, int64_t seconds_left) {
+  void give_up_on_shared_store(std::string_view what_happened, int64_t seconds_left) {
     if (verdict) return;
     seconds_after_verdict = seconds_left;
     const Error error{Failure::run,
@@ -88,10 +88,10 @@ struct Watch::State {
   void judge_until_the_end();
 };
 
-void Watch::State::beat_until_the_end() {
+void Watchdog::State::beat_until_the_end() {
   const std::string own = std::to_string(rank.index);
   const std::string next = std::to_string((rank.index + 1) % rank.count);
-  board->claim("host " + own, host_name());
+  shared_store->claim("host " + own, host_name());
   const auto began = std::chrono::steady_clock::now();
   int64_t beats_heard = 0;
   int64_t silent_ticks = 0;
@@ -101,17 +101,18 @@ void Watch::State::beat_until_the_end() {
     std::string posting = proposal;
     const int64_t broken_here = link_broken ? 1 : 0;
     lock.unlock();
-    board->add("beats " + own, 1);
-    const int64_t beats = board->add("beats " + next, 0);
+    shared_store->add("beats " + own, 1);
+    const int64_t beats = shared_store->add("beats " + next, 0);
     silent_ticks = std::exchange(beats_heard, beats) == beats ? silent_ticks + 1 : 0;
     int64_t limit = beats == 0 ? seconds_to_start : silent_seconds;
-    if (board->add("broken links", broken_here) > 0) limit = silent_seconds_with_a_broken_link;
+    if (shared_store->add("broken links", broken_here) > 0)
+      limit = silent_seconds_with_a_broken_link;
     if (posting.empty() && silent_ticks > limit * ticks_a_second) {
       posting = as_posted(
           {Failure::run, fmt::format("Rank {} (on {}) has been silent for {} s: it was killed or "
                                      "stopped, or its host cannot be reached. {}",
-                                     next, board->claim("host " + next, "an unknown host"), limit,
-                                     how_to_resume)});
+                                     next, shared_store->claim("host " + next, "an unknown host"),
+                                     limit, how_to_resume)});
     }
     if (posting.empty() && has_lost_launcher() &&
         ++orphaned_ticks > seconds_to_save * ticks_a_second) {
@@ -120,9 +121,9 @@ void Watch::State::beat_until_the_end() {
     }
     if (posting.empty() && time_limit && seconds_since(began) > time_limit->seconds)
       posting = as_posted(time_limit->error);
-    const std::string posted = board->claim(failure_key, posting);
+    const std::string posted = shared_store->claim(failure_key, posting);
     const bool speaks =
-        !posted.empty() && posted == posting && board->claim(speaker_key, own) == own;
+        !posted.empty() && posted == posting && shared_store->claim(speaker_key, own) == own;
 
     lock.lock();
     ticks_unanswered = 0;
@@ -131,12 +132,13 @@ void Watch::State::beat_until_the_end() {
   }
 }
 
-void Watch::State::judge_until_the_end() {
+void Watchdog::State::judge_until_the_end() {
   int64_t ticks_since_verdict = 0;
   std::unique_lock lock{mutex};
   while (!changed.wait_for(lock, tick, [&] { return ending; })) {
     if (++ticks_unanswered > silent_seconds * ticks_a_second) {
-      give_up_on_board(fmt::format("has not answered for {} s", silent_seconds), seconds_to_leave);
+      give_up_on_shared_store(fmt::format("has not answered for {} s", silent_seconds),
+                              seconds_to_leave);
       changed.notify_all();
     }
     if (!verdict) continue;
@@ -149,23 +151,24 @@ void Watch::State::judge_until_the_end() {
   }
 }
 
-Watch::Watch(std::unique_ptr<Board> board, Rank rank, std::optional<TimeLimit> limit)
+Watchdog::Watchdog(std::unique_ptr<SharedStore> shared_store, Rank rank,
+                   std::optional<TimeLimit> limit)
     : state_(std::make_shared<State>()) {
-  state_->board = std::move(board);
+  state_->shared_store = std::move(shared_store);
   state_->rank = rank;
   state_->time_limit = std::move(limit);
   courier_ = std::thread{[state = state_] {
     try {
       state->beat_until_the_end();
     } catch (const std::exception&) {
-      state->update([&] { state->give_up_on_board("has gone", seconds_to_save); });
+      state->update([&] { state->give_up_on_shared_store("has gone", seconds_to_save); });
     }
     state->update([&] { state->courier_done = true; });
   }};
   judge_ = std::thread{[state = state_] { state->judge_until_the_end(); }};
 }
 
-Watch::~Watch() {
+Watchdog::~Watchdog() {
   state_->update([&] { state_->ending = true; });
   judge_.join();
   std::unique_lock lock{state_->mutex};
@@ -174,7 +177,7 @@ Watch::~Watch() {
   done ? courier_.join() : courier_.detach();
 }
 
-Watch::Verdict Watch::settle(const Error& own) {
+Watchdog::Verdict Watchdog::settle(const Error& own) {
   State& state = *state_;
   std::unique_lock lock{state.mutex};
   const auto decided = [&] { return state.verdict.has_value(); };
