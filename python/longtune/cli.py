@@ -16,24 +16,25 @@ _SECONDS_FOR_THE_FIRST_RANK = 10
 
 
 def main() -> int:
-    streams.forgive()
+    streams.tolerate_errors()
     try:
         _run(sys.argv[1:])
     except KeyboardInterrupt:
         print("longtune: Interrupted.", file=sys.stderr)
         return signals.INTERRUPTED
-    except Exception as fault:
-        error = as_own(fault)
-        if process_group.has_met():
-            leave(report(error))
-        # Ranks that have not met all find the same fault, and the launcher ends them together.
+    except Exception as caught:
+        error = as_longtune_error(caught)
+        if process_group.has_joined():
+            exit_now(report(error))
+        # Before they connect, all ranks hit the same error. The first reports it, and the
+        # launcher then ends the others.
         if os.environ.get("LOCAL_RANK", "0") != "0":
             time.sleep(_SECONDS_FOR_THE_FIRST_RANK)
         return report(error)
     return 0
 
 
-def as_own(error: Exception) -> LongtuneError:
+def as_longtune_error(error: Exception) -> LongtuneError:
     if isinstance(error, LongtuneError):
         return error
     if os.environ.get("LONGTUNE_TRACEBACK"):
@@ -47,17 +48,17 @@ def report(error: LongtuneError) -> int:
     return error.exit_code
 
 
-def leave(exit_code: int) -> NoReturn:
-    """Ends a rank at once, since clearing up a broken process group can hang."""
+def exit_now(exit_code: int) -> NoReturn:
+    """Ends a rank at once, because cleaning up a broken process group can hang."""
     sys.stdout.flush()
     os._exit(exit_code)
 
 
-def _run(words: list[str]) -> None:
-    for word in words:
-        if word != word.encode(errors="replace").decode():
-            raise InputError(f"The argument {word!r} is not UTF-8 text.")
-    parsed = json.loads(_engine.parse_command_line(words))
+def _run(arguments: list[str]) -> None:
+    for argument in arguments:
+        if argument != argument.encode(errors="replace").decode():
+            raise InputError(f"The argument {argument!r} is not UTF-8 text.")
+    parsed = json.loads(_engine.parse_command_line(arguments))
     if "text" in parsed:
         streams.print_result(parsed["text"])
         return
@@ -68,5 +69,5 @@ def _run(words: list[str]) -> None:
     if result.get("ok") is False:
         raise MachineError(result["error"])
     is_saved = "output_dir" in result or "output_file" in result
-    if not is_saved and process_group.own_rank().number == 0:  # What it has printed is its result.
+    if not is_saved and process_group.own_rank().number == 0:  # The output is the result.
         streams.check_output()

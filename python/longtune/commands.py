@@ -91,13 +91,13 @@ def explain(log: str | os.PathLike[str], **options: Any) -> Result:
     return run("explain", {"json": True, "log": log, **options})
 
 
-@streams.forgiving()
+@streams.tolerating_errors()
 def run(command: str, keywords: Mapping[str, Any], *, as_program: bool = False) -> Result:
     options = dict(keywords)
     files = options.pop("config", None) or []
     rows = {}
     for key in ("dataset", "eval_dataset"):
-        if key == "dataset" and _is_a_kind_of_data(options.get(key)):
+        if key == "dataset" and _is_llama_recipes_name(options.get(key)):
             continue
         if (source := options.pop(key, None)) is not None:
             if options.get(f"{key}_name") is not None:
@@ -127,7 +127,7 @@ def run_engine(
         return result, front.wants_json
 
 
-def _is_a_kind_of_data(value: Any) -> bool:
-    """As llama-recipes names one."""
+def _is_llama_recipes_name(value: Any) -> bool:
+    """Whether `dataset` names a built-in data set of llama-recipes, such as custom_dataset."""
     is_named_so = isinstance(value, str) and value.endswith("_dataset")
     return is_named_so and (value == "custom_dataset" or not os.path.exists(value))

@@ -7,38 +7,38 @@ from longtune.distributed.process_group import own_rank
 from longtune.options.config_files import Options
 from longtune.output.answer_file import AnswerFile
 from longtune.output.terminal import Terminal
-from longtune.process.child import apart, room_to_read
-from longtune.tokenization.tokenized_split import DataRow, Split, Summary, Tokenized
+from longtune.process.child import memory_for_reading, run_in_child
+from longtune.tokenization.tokenized_split import DataRow, SplitSummary, Tokenized, TokenizedSplit
 from longtune.tokenization.tokenizer import TRANSFORMERS
 
 
-def read_apart(split: Split, options: Options) -> Tokenized:
+def read_in_child(split: TokenizedSplit, options: Options) -> Tokenized:
     """In a child process, within the memory budget."""
 
-    def work(tell: Callable[[str], None]) -> Tokenized:
+    def work(set_place: Callable[[str], None]) -> Tokenized:
         TRANSFORMERS.is_only_for_tokenizers = not options["trust_remote_code"]
-        return split.tokenized(tell)
+        return split.tokenized(set_place)
 
     is_for_another_machine = bool(options["hardware"])
     budget = None if is_for_another_machine else options["host_memory"]
-    room = room_to_read(budget, own_rank().local_ranks)
+    room = memory_for_reading(budget, own_rank().local_ranks)
     split.keep_within(room)
-    return apart(work, room)
+    return run_in_child(work, room)
 
 
 def hand_over(
     items: Tokenized, add: Callable[..., None], answers: AnswerFile, terminal: Terminal
-) -> Summary:
+) -> SplitSummary:
     """`add` is the engine's, and takes one row."""
     summaries = []
 
-    def take(item: DataRow | Summary) -> None:
-        if isinstance(item, Summary):
+    def take(item: DataRow | SplitSummary) -> None:
+        if isinstance(item, SplitSummary):
             summaries.append(item)
             return
         add(item.samples, item.place, item.group, item.is_masked)
-        if item.question is not None:
-            answers.expect(item.question)
+        if item.pending is not None:
+            answers.expect(item.pending)
 
     # No loop variable holds a row, so a long one is gone before the next arrives.
     with contextlib.closing(items):

@@ -5,11 +5,11 @@ class LongtuneError(Exception):
     """The run failed."""
 
     exit_code = 1
-    shown = False  # whether another rank has told the user
+    shown = False  # whether another rank has already shown it to the user
 
 
 class InputError(LongtuneError, ValueError):
-    """An option, a data row or a model file is at fault."""
+    """An option, a data row or a model file is invalid."""
 
     exit_code = 2
 
@@ -21,7 +21,7 @@ class DoesNotFitError(LongtuneError):
 
 
 class MachineError(LongtuneError):
-    """The machine is in the way: its devices, driver or disk."""
+    """The machine prevents the run: its devices, driver or disk."""
 
     exit_code = 4
 
@@ -38,5 +38,5 @@ BY_EXIT_CODE = {kind.exit_code: kind for kind in LongtuneError.__subclasses__()}
 
 
 def one_line(error: BaseException) -> str:
-    """Of a library's message."""
+    """A library's error message, on one line."""
     return " ".join(str(error).split())

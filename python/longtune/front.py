@@ -25,7 +25,7 @@ from longtune.output.loggers import Loggers
 from longtune.output.terminal import Terminal
 from longtune.process import signals
 from longtune.tokenization import embedding_encoder
-from longtune.tokenization.tokenized_split import Split, answers_prompts, chosen_encoder
+from longtune.tokenization.tokenized_split import TokenizedSplit, answers_prompts, chosen_encoder
 from longtune.tokenization.tokenizer import (
     TRANSFORMERS,
     has_another_class_now,
@@ -56,12 +56,14 @@ class Front:
         self._stop = False
         self._parent = os.getppid()
         self._rank = process_group.own_rank()
-        self._leads = self._rank.number == 0
-        self._group: process_group.Group | None = None
+        self._is_first_rank = self._rank.number == 0
+        self._group: process_group.ProcessGroup | None = None
         self._error_is_shown = False
         self._answers: AnswerFile | None = None
         self._conversation: Conversation | None = None
-        self._keyed_split: tuple[Split, str] | None = None  # It is read next, if not cached.
+        self._keyed_split: tuple[TokenizedSplit, str] | None = (
+            None  # It is read next, if not cached.
+        )
         self._loggers: Loggers | None = None
         self._template_date = today()
         self._model_type: str | None = None
@@ -102,14 +104,14 @@ class Front:
         self._options |= {name: rows for name, rows in self._rows.items() if self._options[name]}
 
     def say(self, text: str) -> None:
-        if self._leads and not self.wants_json:
+        if self._is_first_rank and not self.wants_json:
             self._terminal.say(text)
 
     def warn(self, text: str) -> None:
         self._terminal.warn(text if self._rank.ranks == 1 else f"Rank {self._rank.number}: {text}")
 
     def progress(self, step: int, steps: int, loss: float, speed: float, left: float) -> None:
-        if self._leads:
+        if self._is_first_rank:
             self._terminal.progress(step, steps, loss, speed, left)
 
     def download(self, name: str, revision: str, subfolder: str, wanted: str) -> Path:
@@ -124,11 +126,11 @@ class Front:
     @functools.cached_property
     def _hub(self) -> Hub:
         trusts = self._options["trust_remote_code"]
-        return Hub(self.say, trust_remote_code=trusts, shows_progress=self._leads)
+        return Hub(self.say, trust_remote_code=trusts, shows_progress=self._is_first_rank)
 
     @property
     def wants_json(self) -> bool:
-        return self._leads and bool(self._options["json"])
+        return self._is_first_rank and bool(self._options["json"])
 
     def convert_weights(self, source: Path, cache: Path) -> Path:
         self.say(f"The weights of {source} are pickles. A copy as safetensors is kept in {cache}.")
@@ -171,11 +173,13 @@ class Front:
         with signals.stopping_at_once():
             # The user's own objects and code stay in the user's process, unless they are stored.
             is_users = not key and bool(self._rows or self._options["custom_dataset.file"])
-            items = split.tokenized() if is_users else data_source.read_apart(split, self._options)
+            items = (
+                split.tokenized() if is_users else data_source.read_in_child(split, self._options)
+            )
             summary = data_source.hand_over(items, add, self._answers, self._terminal)
         if key and split.key(folder, self._model_type) != key:
             raise InputError("The data or the tokenizer changed while it was read. Run again.")
-        self._was_mended[evaluation] = summary.was_mended or (
+        self._was_mended[evaluation] = summary.differs_from_first_release or (
             self._bypasses_cache and has_another_class_now(folder, self._model_type)
         )
         return summary.as_text()
@@ -189,7 +193,7 @@ class Front:
             self._loggers.log(json.loads(line))
 
     def mask_words(self, folder: Path) -> tuple[int, int]:
-        return embedding_encoder.mask_words(
+        return embedding_encoder.mask_token_and_vocabulary_size(
             self._tokenizer(folder), self._options["mask_token_type"]
         )
 
@@ -208,11 +212,11 @@ class Front:
     def open_answers(self) -> int:
         if self._answers is None:
             return 0
-        return self._answers.open(was_mended=any(self._was_mended.values()))
+        return self._answers.open(differs_from_first_release=any(self._was_mended.values()))
 
     def hold_answers_to(self, model: str) -> None:
         if self._answers is not None:
-            self._answers.hold_to(json.loads(model))
+            self._answers.check_model(json.loads(model))
 
     def take_answer(self, ids: list[int], ended: bool) -> None:
         if self._conversation is not None:
@@ -259,7 +263,7 @@ class Front:
         return list(self._rank)
 
     def open_group(self) -> str:
-        self._group = process_group.Group(self._rank)
+        self._group = process_group.ProcessGroup(self._rank)
         return self._group.name
 
     def connect_group(self) -> None:
@@ -280,7 +284,7 @@ class Front:
         )
         return answer_settings.first_date(Path(path)) if goes_on and path else None
 
-    def _open_split(self, evaluation: bool, folder: Path) -> Split:
+    def _open_split(self, evaluation: bool, folder: Path) -> TokenizedSplit:
         options = self._options
         if self._changes_tokenizer():
             self._tokenizer(folder)  # Saving needs it, and a fault must not wait until then.
@@ -288,7 +292,9 @@ class Front:
             self._tokenizer_if_any(folder)  # It is used later, so the plan must count it.
         if self._loggers is None and not options["preview"]:
             self._loggers = Loggers(options, self.warn)
-        return Split(options, self.say, lambda: self._tokenizer(folder), evaluation=evaluation)
+        return TokenizedSplit(
+            options, self.say, lambda: self._tokenizer(folder), evaluation=evaluation
+        )
 
     def _tokenizer_if_any(self, folder: Path) -> Any:
         """Rows of ids need none."""

@@ -9,7 +9,7 @@ from longtune.errors import MachineError
 
 
 def backend_library() -> Path:
-    """Loads LibTorch, which that library needs."""
+    """The path of the PyTorch back end. Also loads LibTorch, which that library links to."""
     import torch
 
     from longtune._build import TORCH_VERSION
@@ -23,7 +23,7 @@ def backend_library() -> Path:
 
 
 def cuda_release() -> str | None:
-    """Importing PyTorch would take seconds."""
+    """Reads PyTorch's CUDA release from its files, since importing it would take seconds."""
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
         return None

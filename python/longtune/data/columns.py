@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from longtune.data.fields import Fields, LackingError, is_blank, present
-from longtune.data.notes import Notes, listed
+from longtune.data.fields import Fields, MissingKeysError, is_blank, non_null
+from longtune.data.notes import Notes, list_keys
 from longtune.data.sources import Row
 from longtune.data.turns import LOSS_KEYS
 from longtune.errors import InputError
@@ -27,11 +27,11 @@ _OTHER_KEYS = (
 
 
 class Columns(Mapping[str, Any]):
-    """The fields that are not null. Taking a value counts as using it; `in` does not."""
+    """A row's non-null fields. Reading a value marks its column as used; `in` does not."""
 
     def __init__(self, row: Fields, mapped: Mapping[str, str]) -> None:
         self._row, self._mapped = row, mapped
-        own = present({key: None if value is None else key for key, value in row.items()})
+        own = non_null({key: None if value is None else key for key, value in row.items()})
         self._columns = {key: name for key, name in own.items() if key not in mapped.values()}
         others = [kind for kind in _KINDS if not any(map(mapped.get, kind))]
         if len(others) < len(_KINDS):
@@ -65,7 +65,7 @@ class Columns(Mapping[str, Any]):
         return self._derived.get(key, own)
 
     def is_mapped(self, key: str) -> bool:
-        """Whether the user has named its column."""
+        """Whether --dataset_columns names a column for this key."""
         return key in self._mapped
 
     def hide(self, *keys: str) -> None:
@@ -73,7 +73,7 @@ class Columns(Mapping[str, Any]):
             self._columns.pop(key, None)
 
     def take(self, key: str) -> Any:
-        """The value, which the row then no longer has."""
+        """Returns the value, and removes it from the row."""
         value = self[key]
         self._derived.pop(key, None)
         self.hide(key)
@@ -92,7 +92,7 @@ class Columns(Mapping[str, Any]):
 
 
 class ColumnReader:
-    """Opens rows one by one. A fault gets the row's place, and unused keys become a note."""
+    """Opens rows one by one. Adds the row's place to errors, and notes the unused keys."""
 
     def __init__(self, option: Iterable[str], notes: Notes) -> None:
         """`option` is the list that --dataset_columns gives."""
@@ -108,11 +108,11 @@ class ColumnReader:
             columns = Columns(fields, self.mapped)
             yield columns
             self._notes.unused(columns.unused())
-        except LackingError as error:
+        except MissingKeysError as error:
             remedy = "--dataset_columns KEY=COLUMN reads one of these from another column."
             raise InputError(
-                f"{place}: the row has the keys [{listed(fields)}]. Here longtune takes {error}. "
-                f"{self._misnamed() or remedy}"
+                f"{place}: the row has the keys [{list_keys(fields)}]. "
+                f"Here longtune takes {error}. {self._misnamed() or remedy}"
             ) from None
         except InputError as error:
             raise InputError(f"{place}: {error} {self._misnamed()}".rstrip()) from error
@@ -124,11 +124,11 @@ class ColumnReader:
     def _misnamed(self) -> str:
         if not self._unseen:
             return ""
-        return f"--dataset_columns names {listed(sorted(self._unseen))}, which the data lacks."
+        return f"--dataset_columns names {list_keys(sorted(self._unseen))}, which the data lacks."
 
 
 def mapped_columns(option: Iterable[str]) -> dict[str, str]:
-    """Each of our keys with its column, which is empty if the key is to be ignored."""
+    """Parses --dataset_columns into a column for each key. An empty column hides the key."""
     known = [*sorted(set().union(*_KINDS)), *_OTHER_KEYS.split(), *LOSS_KEYS]
     mapped: dict[str, str] = {}
     for entry in option:
@@ -144,4 +144,4 @@ def mapped_columns(option: Iterable[str]) -> dict[str, str]:
 
 
 def _has_column(row: Fields, name: str) -> bool:
-    return name in row or name in present(row)
+    return name in row or name in non_null(row)

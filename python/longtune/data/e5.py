@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from longtune.data.readers.files import Reading
+from longtune.data.readers.files import ReadContext
 from longtune.data.sources import Row, Rows, open_files
 from longtune.errors import InputError
 from longtune.options.config_files import read_mapping
@@ -16,7 +16,7 @@ MARKER = "!@#$%^&*()"  # Before it stands an instruction, which is attended to a
 
 
 def read_files(
-    options: Mapping[str, Any], say: Callable[[str], None], reading: Reading
+    options: Mapping[str, Any], say: Callable[[str], None], context: ReadContext
 ) -> list[Rows]:
     """The rows of each file."""
     if options["sample_by"]:
@@ -38,18 +38,18 @@ def read_files(
     if unknown:
         say(f"Left out, as by llm2vec, which has no instruction for them: {', '.join(unknown)}.")
     return [
-        _rows_of(file, instructions[file.stem], reading)
+        _rows_of(file, instructions[file.stem], context)
         for file in files
         if file.name not in unknown
     ]
 
 
-def _rows_of(file: Path, instruction: Any, reading: Reading) -> Rows:
-    """Several instructions take turns."""
+def _rows_of(file: Path, instruction: Any, context: ReadContext) -> Rows:
+    """The file's rows, with an instruction before each query. Several are used in rotation."""
     turns = instruction if isinstance(instruction, list) else [instruction]
     if not turns or not all(isinstance(turn, str) for turn in turns):
         raise InputError(f"The instruction for {file.name} must be a string, or a list of them.")
-    rows = open_files([file], reading)
+    rows = open_files([file], context)
 
     def read() -> Iterator[Row]:
         for index, (place, fields) in enumerate(rows):
@@ -62,7 +62,7 @@ def _rows_of(file: Path, instruction: Any, reading: Reading) -> Rows:
 
 
 def _installed_instructions() -> dict[str, Any]:
-    """The package is read and not imported, since it needs a much older Transformers."""
+    """Parses them from llm2vec's source. Importing it would need a much older Transformers."""
     spec = importlib.util.find_spec("llm2vec")
     for package in (spec and spec.submodule_search_locations) or []:
         source = Path(package, "dataset", "E5Data.py")

@@ -3,21 +3,21 @@
 from typing import Any, NamedTuple
 
 from longtune.data import fields
-from longtune.data.fields import Fields, LackingError
+from longtune.data.fields import Fields, MissingKeysError
 from longtune.data.turns import Messages, as_answer, as_question, is_excluded, read_messages
 from longtune.errors import InputError
 
 # Plain text, or messages for the chat template.
-Speech = str | Messages
+TextOrMessages = str | Messages
 
 _PAIR_KEYS = (("chosen", "rejected"), ("real", "generated"))
 
 
 class Exchange(NamedTuple):
-    """Both are of one kind."""
+    """A prompt and its answer. Both are plain text, or both are messages."""
 
-    prompt: Speech
-    answer: Speech
+    prompt: TextOrMessages
+    answer: TextOrMessages
 
     def is_excluded(self) -> bool:
         """Whether all of the answer is marked not to be trained on."""
@@ -34,42 +34,42 @@ class Exchange(NamedTuple):
 
 def is_whole_conversation(row: Fields, key: str) -> bool:
     """Whether an answer's messages begin with their own prompt."""
-    speech = _speech(row, key)
-    return not isinstance(speech, str) and speech[0]["role"] in ("system", "user")
+    value = _text_or_messages(row, key)
+    return not isinstance(value, str) and value[0]["role"] in ("system", "user")
 
 
-def prompt_of(row: Fields, text_field: str) -> Speech:
+def prompt_of(row: Fields, text_field: str) -> TextOrMessages:
     """What a model would answer. An answer that the row has already is left out."""
     if "prompt" in row and not (isinstance(row["prompt"], str) and "messages" in row):
-        return _speech(row, "prompt")
+        return _text_or_messages(row, "prompt")
     if "messages" in row:
         return _before_the_last_answer(row, "messages").prompt
     if text_field in row:
         return fields.string(row, text_field)
-    raise LackingError(f"'prompt', 'messages', {text_field!r} or 'input_ids'")
+    raise MissingKeysError(f"'prompt', 'messages', {text_field!r} or 'input_ids'")
 
 
 def example_of(row: Fields) -> Exchange:
     """A prompt with the answer to learn from."""
     if "prompt" in row and "completion" in row:
-        return _after(_speech(row, "prompt"), row, "completion")
+        return _after(_text_or_messages(row, "prompt"), row, "completion")
     for key in ("messages", "real", "chosen"):
         if key in row and "prompt" in row and not is_whole_conversation(row, key):
             return _after(_prompt_for(row, key), row, key)
         if key in row and not isinstance(row[key], str):
             return _before_the_last_answer(row, key)
-    raise LackingError("'messages', 'prompt' with 'completion', or 'real'")
+    raise MissingKeysError("'messages', 'prompt' with 'completion', or 'real'")
 
 
 def pair_of(row: Fields) -> dict[str, Exchange]:
     """The preferred and the other answer under their keys, each with the prompt."""
     keys = next((keys for keys in _PAIR_KEYS if any(key in row for key in keys)), None)
     if keys is None:
-        raise LackingError(
+        raise MissingKeysError(
             "'chosen' with 'rejected', or 'real' with 'generated'; from plain examples, "
             "spin --iterations makes such pairs",
         )
-    first, second = (_speech(row, key) for key in keys)
+    first, second = (_text_or_messages(row, key) for key in keys)
     if isinstance(first, str) != isinstance(second, str):
         raise InputError(f"{keys[0]!r} and {keys[1]!r} must both be strings, or both messages.")
     # Some data sets repeat the first message as a string beside whole conversations.
@@ -86,29 +86,33 @@ def pair_of(row: Fields) -> dict[str, Exchange]:
 
 
 def _shared_start(first: Any, second: Any) -> int:
-    """Each keeps at least its last message or character, and a text the space before it."""
+    """The length of the common prompt.
+
+    Each answer keeps at least its last message or character. A space at the prompt's end goes to
+    the answers.
+    """
     both = list(zip(first[:-1], second[:-1], strict=False))
     shared = next((index for index, (one, other) in enumerate(both) if one != other), len(both))
-    return shared - bool(first[shared - 1 : shared] == " ")
+    return shared - 1 if first[shared - 1 : shared] == " " else shared
 
 
-def _speech(row: Fields, key: str) -> Speech:
+def _text_or_messages(row: Fields, key: str) -> TextOrMessages:
     if key not in row or isinstance(row[key], str):
         return fields.string(row, key)
     return read_messages(row, key)
 
 
-def _prompt_for(row: Fields, key: str) -> Speech:
+def _prompt_for(row: Fields, key: str) -> TextOrMessages:
     """A string becomes the user's turn where the answer is messages."""
-    prompt = _speech(row, "prompt")
+    prompt = _text_or_messages(row, "prompt")
     is_mixed = isinstance(prompt, str) and not isinstance(row[key], str)
     return as_question(str(prompt)) if is_mixed else prompt
 
 
-def _after(prompt: Speech, row: Fields, key: str) -> Exchange:
+def _after(prompt: TextOrMessages, row: Fields, key: str) -> Exchange:
     if isinstance(prompt, str):
         return Exchange(prompt, fields.string(row, key))
-    answer = _speech(row, key)
+    answer = _text_or_messages(row, key)
     if isinstance(answer, str):
         return Exchange(prompt, as_answer(answer))
     return Exchange(prompt, answer[len(prompt) :] if answer[: len(prompt)] == prompt else answer)
@@ -116,7 +120,7 @@ def _after(prompt: Speech, row: Fields, key: str) -> Exchange:
 
 def _before_the_last_answer(row: Fields, key: str) -> Exchange:
     messages = read_messages(row, key)
-    end = len(messages) - (messages[-1]["role"] == "assistant")
+    end = len(messages) - 1 if messages[-1]["role"] == "assistant" else len(messages)
     if end == 0:
         raise InputError(f"{key!r} has no message before the assistant's.")
     return Exchange(messages[:end], messages[end:])

@@ -1,4 +1,4 @@
-"""Finds the rows that say that they are not to be trained on."""
+"""Finds the rows that are marked not to be trained on."""
 
 from longtune.data import fields as read
 from longtune.data.columns import Columns
@@ -11,19 +11,19 @@ _DROPPED = (
 )
 
 
-def is_unwanted(row: Columns, notes: Notes, *, has_one_answer: bool = False) -> bool:
-    """Counts those that are. A row with one answer may also have KTO's verdict on it."""
+def is_excluded_row(row: Columns, notes: Notes, *, has_one_answer: bool = False) -> bool:
+    """Also counts the excluded rows. A row with one answer may be excluded by KTO's label too."""
     keys = list(LOSS_KEYS)
     if has_one_answer and ("completion" in row or "messages" in row):
         keys.append("kto_tag")
         if read.is_truth_value(row.peek("label")):  # A number there is more often a class.
             keys.append("label")
     for key in keys:
-        if (is_wanted := read.switch(row.peek(key))) is not None:
+        if (is_wanted := read.as_bool(row.peek(key))) is not None:
             row.take(key)
         if is_wanted is False:
             notes.count(_DROPPED.format(key=key))
-            notes.was_mended = True
+            notes.differs_from_first_release = True
             row.use_all()
             return True
     return False

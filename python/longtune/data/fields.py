@@ -16,12 +16,12 @@ else:
     Ids = array
 
 
-class LackingError(InputError):
-    """The row is of no kind that the command reads. The message lists those that it does."""
+class MissingKeysError(InputError):
+    """The row has no format that the command reads. The message lists the keys that would do."""
 
 
-def present(fields: Fields) -> dict[str, Any]:
-    """Those that are not null. A key also answers in lower case, unless two would."""
+def non_null(fields: Fields) -> dict[str, Any]:
+    """The non-null fields. Each is also found under its lower-case key, if that is unique."""
     found = {key: value for key, value in fields.items() if value is not None}
     lowered: dict[str, list[Any]] = {}
     for key, value in found.items():
@@ -34,27 +34,27 @@ def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str | list | tuple | dict) and not value)
 
 
-def wrong(name: str, value: Any, wanted: str) -> InputError:
+def bad_value(name: str, value: Any, wanted: str) -> InputError:
     found = "missing" if value is None else reprlib.repr(value)
     return InputError(f"{name} is {found}, and must be {wanted}.")
 
 
 def string(fields: Fields, key: str) -> str:
     if not isinstance(value := fields.get(key), str):
-        raise wrong(repr(key), value, "a string")
+        raise bad_value(repr(key), value, "a string")
     return value
 
 
 def parsed(name: str, value: Any, wanted: str) -> Any:
-    """A table's cell holds a list or an object as JSON. Other values stay as they are."""
+    """Parses a string as JSON, which is how a table's cell holds a list or an object."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError) as error:
-        raise wrong(name, value, f"{wanted}, or valid JSON ({error})") from None
+        raise bad_value(name, value, f"{wanted}, or valid JSON ({error})") from None
 
 
-def switch(value: Any) -> bool | None:
-    """A yes or no, as JSON or a table writes it. None for any other value."""
+def as_bool(value: Any) -> bool | None:
+    """Reads true, false, 1 or 0, as JSON or a table writes it. None for any other value."""
     if isinstance(value, str):
         words = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
         return words.get(value.strip().lower()) if len(value) < 10 else None
@@ -63,7 +63,7 @@ def switch(value: Any) -> bool | None:
 
 
 def is_truth_value(value: Any) -> bool:
-    """True or false themselves, and not a number."""
+    """Whether it is a Boolean or a word, and not a number."""
     value = value.tolist() if hasattr(value, "tolist") else value
     return isinstance(value, bool) or (isinstance(value, str) and value.strip().isalpha())
 
@@ -71,14 +71,14 @@ def is_truth_value(value: Any) -> bool:
 def integers(fields: Fields, key: str) -> Ids:
     values = fields[key].tolist() if hasattr(fields.get(key), "tolist") else fields.get(key)
     if not isinstance(values, list | tuple):
-        raise wrong(repr(key), values, "a list of integers")
+        raise bad_value(repr(key), values, "a list of integers")
     if "mask" in key:
         values = [int(value) if value in (0, 1) else value for value in values]
     for index, value in enumerate(values):
         if type(value) is not int or not -(2**31) <= value < 2**31:
-            raise wrong(f"{key}[{index}]", value, "an integer of 32 bits")
+            raise bad_value(f"{key}[{index}]", value, "an integer of 32 bits")
     if "input_ids" in fields and len(values) != (length := len(fields["input_ids"])):
-        raise wrong(f"the length of {key!r}", len(values), f"that of 'input_ids', {length}")
+        raise bad_value(f"the length of {key!r}", len(values), f"that of 'input_ids', {length}")
     return array("i", values)
 
 

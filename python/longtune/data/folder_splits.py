@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from longtune.data import readers
-from longtune.data.readers.files import Reading
+from longtune.data.readers.files import ReadContext
 from longtune.errors import InputError, one_line
 
 Splits = dict[str, list[Path]]
@@ -32,30 +32,30 @@ _ABOUT_THE_DATA = r"(?i)(readme|licen[cs]e|requirements)\.(txt|md)"
 _MOST_LISTED = 5
 
 
-class Config(NamedTuple):
+class DatasetConfig(NamedTuple):
     """The part of a folder that --dataset_config chooses."""
 
     root: Path
-    name: str | None = None  # in the README
+    name: str | None = None  # as the README has it
     data_files: Any = None
     has_loader_settings: bool = False  # such as `field` or `filters`, which only `datasets` knows
 
 
-class Choice(NamedTuple):
+class ChosenFiles(NamedTuple):
     paths: list[Path]
     note: str  # about the files that are left out
 
 
-def find_config(folder: Path, name: str | None) -> Config:
-    """One that the README lists, or else a subfolder."""
+def find_config(folder: Path, name: str | None) -> DatasetConfig:
+    """The config of that name in the README, or else the subfolder of that name."""
     configs, default = _readme_configs(folder)
     if (chosen := name or default) in configs:
         settings = configs[chosen]
         root = folder / str(settings.get("data_dir") or "")
         is_plain = settings.keys() <= set(_PLAIN_SETTINGS)
-        return Config(root, chosen, settings.get("data_files"), not is_plain)
+        return DatasetConfig(root, chosen, settings.get("data_files"), not is_plain)
     if name and (folder / name).is_dir():
-        return Config(folder / name)
+        return DatasetConfig(folder / name)
     if configs:
         raise InputError(
             f"{folder / _README} has the configs {', '.join(map(str, configs))}"
@@ -63,15 +63,15 @@ def find_config(folder: Path, name: str | None) -> Config:
         )
     if name not in (None, "", "default"):
         raise InputError(f"--dataset_config {name} is no subfolder of {folder}.")
-    return Config(folder)
+    return DatasetConfig(folder)
 
 
-def choose_files(config: Config, split: str, reading: Reading) -> Choice:
-    """No paths, if the folder lacks the split. Until the end, they are relative to the root."""
+def choose_files(config: DatasetConfig, split: str, context: ReadContext) -> ChosenFiles:
+    """The split's files. There are none if the folder lacks the split."""
     root = Path(os.path.abspath(config.root))
     is_declared = config.data_files is not None
-    with naming_faults(config.root):
-        data = [] if is_declared else _without_strays(_resolve(root, ["**"]), reading)
+    with as_input_errors(config.root):
+        data = [] if is_declared else _only_data_files(_resolve(root, ["**"]), context)
         splits = _declared_splits(root, config.data_files) if is_declared else _splits_by_name(data)
     if not data and not any(splits.values()):
         named = " that its README.md names" if is_declared else ""
@@ -79,7 +79,7 @@ def choose_files(config: Config, split: str, reading: Reading) -> Choice:
             f"{config.root} holds no data file{named}. longtune reads {readers.known_kinds()}."
         )
     found = _files_of(config.root, split, splits, data)
-    chosen = _of_one_kind(root, found, reading)
+    chosen = _of_one_kind(root, found, context)
     if not is_declared:
         _refuse_shared_files(config.root, split, chosen, splits)
 
@@ -89,18 +89,18 @@ def choose_files(config: Config, split: str, reading: Reading) -> Choice:
         held_out = held_out.union(*splits.values()) - unread
         unread |= set(_visible_files(root)) - held_out - {_README}
     notes = [
-        f"Files of {config.root} that {reason}: {listed(sorted(names))}."
+        f"Files of {config.root} that {reason}: {list_paths(sorted(names))}."
         for reason, names in (
             ("are not read", unread - set(chosen)),
             ("are for other splits", held_out),
         )
         if names
     ]
-    return Choice([config.root / name for name in chosen], "\n".join(notes))
+    return ChosenFiles([config.root / name for name in chosen], "\n".join(notes))
 
 
 def first_release_files(folder: Path, split: str) -> list[Path]:
-    """Its checkpoints were trained on these: all kinds together, whatever a README said."""
+    """The files that the first release chose: those of every kind, whatever a README said."""
     names = [
         name
         for name in sorted(_visible_files(folder))
@@ -109,13 +109,13 @@ def first_release_files(folder: Path, split: str) -> list[Path]:
     return [folder / name for name in _meant_for(split, names)]
 
 
-def listed(paths: list[Path]) -> str:
+def list_paths(paths: list[Path]) -> str:
     more = len(paths) - _MOST_LISTED
     return ", ".join(map(str, paths[:_MOST_LISTED])) + (f" and {more:,} more" if more > 0 else "")
 
 
 @contextlib.contextmanager
-def naming_faults(place: Path) -> Iterator[None]:
+def as_input_errors(place: Path) -> Iterator[None]:
     try:
         yield
     except ImportError:
@@ -132,8 +132,8 @@ def naming_faults(place: Path) -> Iterator[None]:
 
 
 def _readme_configs(folder: Path) -> tuple[dict[Any, dict[str, Any]], str | None]:
-    """By name, and the name of the default."""
-    with naming_faults(folder):
+    """The README's configs by name, and the name of the default."""
+    with as_input_errors(folder):
         text = (folder / _README).read_bytes() if (folder / _README).is_file() else b""
         header = re.match(rb"(?s)(?:\xef\xbb\xbf)?\s*---\r?\n(.*?)\n---", text)
         if not header or b"configs" not in header[1]:
@@ -175,7 +175,7 @@ def _declared_splits(root: Path, data_files: Any) -> Splits:
 
 
 def _splits_by_name(data: list[Path]) -> Splits:
-    """By the patterns of `datasets`. Its own search lists the whole folder again for each one."""
+    """Matches the patterns of `datasets`, whose own search relists the folder for each pattern."""
     from datasets import data_files
     from fsspec.utils import glob_translate  # type: ignore[import-untyped, unused-ignore]
 
@@ -199,14 +199,14 @@ def _splits_by_name(data: list[Path]) -> Splits:
     return {}
 
 
-def _without_strays(names: list[Path], reading: Reading) -> list[Path]:
-    """Markdown is data only among documents, and a licence only among other .txt files."""
+def _only_data_files(names: list[Path], context: ReadContext) -> list[Path]:
+    """Markdown counts only among documents, and a licence only among other .txt files."""
     ordinary = [name for name in names if not re.fullmatch(_ABOUT_THE_DATA, name.name)]
     kinds = set(map(readers.kind_by_name, ordinary))
     if kinds == {".md"}:
         return ordinary
     are_documents = kinds <= set(readers.PLAIN_TEXT)
-    markdown = set(ordinary) if are_documents and reading.sample_by else set()
+    markdown = set(ordinary) if are_documents and context.sample_by else set()
     return [
         name
         for name in (names if are_documents else ordinary)
@@ -215,7 +215,7 @@ def _without_strays(names: list[Path], reading: Reading) -> list[Path]:
 
 
 def _files_of(folder: Path, split: str, splits: Splits, data: list[Path]) -> list[Path]:
-    """Where `datasets` finds no such split, another split's name or a word of a path may say it."""
+    """The split's files. If `datasets` finds none, a similar split or file name is accepted."""
     if split in splits:
         return splits[split]
     similar = _meant_for(split, list(splits))
@@ -237,22 +237,22 @@ def _named_for(split: str, names: list[Any]) -> list[Any]:
 
 
 def _meant_for(split: str, names: list[Any]) -> list[Any]:
-    """When no name says "train", those that say no split at all are for training."""
+    """The names that mention the split. If none says "train", those that mention no split do."""
     if (named := _named_for(split, names)) or split != "train":
         return named
     others = {name for other in _SPLIT_WORDS for name in _named_for(other, names)}
     return [name for name in names if name not in others]
 
 
-def _of_one_kind(root: Path, names: list[Path], reading: Reading) -> list[Path]:
-    """The commonest kind of file is the data."""
+def _of_one_kind(root: Path, names: list[Path], context: ReadContext) -> list[Path]:
+    """Keeps only the commonest kind of file, as `datasets` does."""
     from datasets.load import infer_module_for_data_files_list  # type: ignore[import-untyped, unused-ignore]
 
     def loader(endings: Iterable[str | None]) -> Any:
         return infer_module_for_data_files_list([f"file{ending}" for ending in endings])[0]
 
     kinds = {name: readers.kind_of(root / name) for name in names}
-    if reading.sample_by:
+    if context.sample_by:
         kinds = {name: ".txt" if kind == ".md" else kind for name, kind in kinds.items()}
     commonest = loader(kinds.values())
     taken = {kind for kind in set(kinds.values()) if loader([kind]) == commonest}

@@ -9,8 +9,8 @@ _SHORT = reprlib.Repr()
 _SHORT.maxstring = 50
 
 
-def listed(keys: Iterable[object]) -> str:
-    """Keys of a user's row, for a message of bounded length."""
+def list_keys(keys: Iterable[object]) -> str:
+    """Lists a row's keys for a message, up to a bounded length."""
     names = [*map(_SHORT.repr, keys)]
     more = " and others" if len(names) > _MOST_KEYS else ""
     return ", ".join(names[:_MOST_KEYS]) + more
@@ -20,13 +20,13 @@ class Notes:
     def __init__(self) -> None:
         # Whether the first release gave some row other tokens. Its checkpoints then know the data
         # under another fingerprint.
-        self.was_mended = False
+        self.differs_from_first_release = False
         self._counts: Counter[str] = Counter()
         self._unused: dict[object, None] = {}
         self._adopted: dict[str, str] = {}
 
     def count(self, note: str, times: int = 1) -> None:
-        """`note` has a place for the total."""
+        """Counts an occurrence. `note` is a format string with one field, for the total."""
         if times:
             self._counts[note] += times
 
@@ -35,14 +35,14 @@ class Notes:
             self._unused |= dict.fromkeys(keys)
 
     def adopted(self, key: str, use: str) -> None:
-        """A key that TRL would ignore has shaped a sample."""
+        """Records that a key which TRL would ignore has changed a sample."""
         self._adopted[key] = use
-        self.was_mended = True
+        self.differs_from_first_release = True
 
     def lines(self) -> list[str]:
         about_keys = []
         if self._unused:
-            about_keys.append(f"Keys of the data that were not used: {listed(self._unused)}.")
+            about_keys.append(f"Keys of the data that were not used: {list_keys(self._unused)}.")
         if self._adopted:
             uses = ", ".join(f"{key!r} {use}" for key, use in self._adopted.items())
             about_keys.append(f"Unlike TRL, longtune read {uses}.")

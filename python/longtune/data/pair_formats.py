@@ -18,7 +18,7 @@ _QUESTION_NAMES = ("instruction", "question", "query", "problem", "input")
 
 
 def find_answers(row: Columns) -> None:
-    """Puts them under 'chosen' and 'rejected'."""
+    """Moves the two answers to the keys 'chosen' and 'rejected'."""
     for preferred, other in _PAIR_NAMES:
         if preferred in row and other in row:
             row.rename(preferred, "chosen")
@@ -32,13 +32,13 @@ def find_answers(row: Columns) -> None:
     elif "rejected_response" in row:
         last = read_messages(row, "messages")[-1]
         if last["role"] != "assistant":
-            raise read.wrong("the last role in 'messages'", last["role"], "assistant")
+            raise read.bad_value("the last role in 'messages'", last["role"], "assistant")
         other = row["rejected_response"]
         row["chosen"], row["rejected"] = [last], as_answer(other) if type(other) is str else other
 
 
 def unpack_request(row: Columns) -> None:
-    """OpenAI has the prompt and its tools in an object."""
+    """Unpacks 'input', the object in which OpenAI's format has the prompt and its tools."""
     if isinstance(request := row.peek("input"), Mapping):
         for key in row.take("input").keys() & {"messages", "tools"}:
             row[key] = request[key]
@@ -58,7 +58,7 @@ def without_the_chosen_answer(row: Columns, prompt: Messages) -> Messages:
 
 
 def drop_a_repeated_prompt(row: Columns) -> None:
-    """Whole conversations need no 'prompt'. It counts as used if they say the same."""
+    """Hides 'prompt' beside whole conversations. It counts as used if they contain it."""
     if isinstance(prompt := row.peek("prompt"), str):
         said = (message.get("content", "") for message in read_messages(row, "chosen"))
         if any(prompt.strip() in content for content in said):
@@ -74,7 +74,7 @@ class QuestionColumn:
         self._is_repeated: bool | None = None
 
     def key_in(self, row: Columns) -> str | None:
-        """None if the prompt is the start that the answers share."""
+        """The key of the prompt. None if the prompt is the answers' common prefix."""
         key = next((key for key in _QUESTION_NAMES if not read.is_blank(row.peek(key))), None)
         if key is None or row.is_mapped(key):
             return key
@@ -91,7 +91,7 @@ class QuestionColumn:
 
 
 def _answers_begin_with(row: Columns, question: object) -> bool:
-    """Whether its words stand in their shared start."""
+    """Whether the question's words occur in the answers' common prefix."""
     chosen, rejected = row.peek("chosen"), row.peek("rejected")
     if not (isinstance(question, str) and isinstance(chosen, str) and isinstance(rejected, str)):
         return False

@@ -1,4 +1,4 @@
-"""Rewrites the rows of other tools in the shapes that the rest of longtune reads."""
+"""Rewrites other tools' row formats, such as Alpaca and ShareGPT, as our own."""
 
 import json
 import re
@@ -9,20 +9,20 @@ from typing import Any
 from longtune.data import fields as read
 from longtune.data import pair_formats
 from longtune.data.columns import Columns
-from longtune.data.exchanges import Speech, is_whole_conversation
+from longtune.data.exchanges import TextOrMessages, is_whole_conversation
 from longtune.data.notes import Notes
 from longtune.data.pair_formats import QuestionColumn
 from longtune.data.turns import Messages, as_answer, as_question, read_messages, wrapped
 
-ASSISTANT_ONLY = "\0assistant only"  # The key by which a row asks for that.
+ASSISTANT_ONLY = "\0assistant only"  # Marks a row that trains only the assistant's turns.
 
-_OWN_SHAPES = ("input_ids", "messages", "chosen", "real")
-_SPEECH_KEYS = ("prompt", "completion", "chosen", "rejected")
+_OWN_FORMAT_KEYS = ("input_ids", "messages", "chosen", "real")
+_MESSAGE_KEYS = ("prompt", "completion", "chosen", "rejected")
 _EXAMPLE_NAMES = (("instruction", "response"), ("question", "answer"))
 
 
 @dataclass(frozen=True)
-class Shapes:
+class RowFormats:
     text_field: str
     has_template: Callable[[], bool]
     notes: Notes
@@ -37,7 +37,7 @@ class Shapes:
         if self.reads_pairs:
             self._read_other_pairs(row)
         is_other = "conversations" in row or ("instruction" in row and "output" in row)
-        is_own = any(key in row for key in _OWN_SHAPES) or (
+        is_own = any(key in row for key in _OWN_FORMAT_KEYS) or (
             "prompt" in row and ("completion" in row or not is_other)
         )
         if not is_own and "conversations" in row:
@@ -51,11 +51,11 @@ class Shapes:
         if not read.is_blank(row.peek("tools")):  # LLaMA-Factory lists bare functions.
             tools = read.parsed("'tools'", row["tools"], "a list")
             row["tools"] = [*map(wrapped, tools)] if isinstance(tools, list) else tools
-            self.notes.was_mended |= row["tools"] != tools
+            self.notes.differs_from_first_release |= row["tools"] != tools
         return _with_system(row, read_messages(row, "conversations"))
 
     def _read_system(self, row: Columns) -> None:
-        """For a row that is in our own shape otherwise."""
+        """Adds a 'system' column to the messages of a row that is otherwise in our format."""
         if not isinstance(row.peek("system"), str) or not row.peek("system"):
             return
         for key in ("prompt", "messages", "chosen", "rejected"):
@@ -82,7 +82,7 @@ class Shapes:
         if answer is not None:
             row["completion"] = answer
 
-    def _alpaca_prompt(self, row: Columns) -> Speech:
+    def _alpaca_prompt(self, row: Columns) -> TextOrMessages:
         instruction = read.string(row, "instruction")
         if read.is_blank(row.peek("input")) and isinstance(row.peek("context"), str):
             row.rename("context", "input")
@@ -107,9 +107,9 @@ class Shapes:
             pair_formats.drop_a_repeated_prompt(row)
         elif "prompt" not in row and (prompt := self._prompt_beside_answers(row)) is not None:
             row["prompt"] = prompt
-            self.notes.was_mended = True
+            self.notes.differs_from_first_release = True
 
-    def _prompt_beside_answers(self, row: Columns) -> Speech | None:
+    def _prompt_beside_answers(self, row: Columns) -> TextOrMessages | None:
         pair_formats.unpack_request(row)
         if "conversations" in row:
             return pair_formats.without_the_chosen_answer(row, self._from_sharegpt(row))
@@ -125,11 +125,11 @@ class Shapes:
         return self._alpaca_prompt(row)
 
     def _parse_cells(self, row: Columns) -> None:
-        """A table holds messages as JSON. An answer alone may be meant as such text, though."""
+        """Parses cells that hold messages as JSON. A lone answer stays text, as it may be meant."""
         for key in ("messages", "conversations"):
             if isinstance(row.peek(key), str):
                 row[key] = read.parsed(repr(key), row[key], "a list of messages")
-        found = {key: _messages_in(row.peek(key)) for key in _SPEECH_KEYS}
+        found = {key: _messages_in(row.peek(key)) for key in _MESSAGE_KEYS}
         if found["prompt"] or (self.reads_pairs and found["chosen"] and found["rejected"]):
             for key in filter(found.get, found):
                 row.take(key)
@@ -165,5 +165,5 @@ def _history_of(row: Columns) -> Messages:
         return isinstance(pair, list | tuple) and [*map(type, pair)] == [str, str]
 
     if not isinstance(history, list | tuple) or not all(map(is_pair, history)):
-        raise read.wrong("'history'", history, wanted)
+        raise read.bad_value("'history'", history, wanted)
     return [message for one, other in history for message in (*as_question(one), *as_answer(other))]

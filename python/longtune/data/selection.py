@@ -1,4 +1,4 @@
-"""Chooses the rows that a command's options name."""
+"""Selects the data sets and splits that a command's options name."""
 
 import importlib.util
 import itertools
@@ -9,40 +9,40 @@ from pathlib import Path
 from typing import Any
 
 from longtune.data import readers
-from longtune.data.readers.files import Reading
+from longtune.data.readers.files import ReadContext
 from longtune.data.sources import Rows, joined, open_memory, open_split
 from longtune.errors import InputError
 from longtune.options.config_files import Options
 
 
-def training_rows(options: Options, reading: Reading) -> Rows | None:
+def training_rows(options: Options, context: ReadContext) -> Rows | None:
     splits = _listed_splits(options, "train") or [options["dataset_train_split"]]
     parts = [
-        _top_of(rows, share)
-        for (name, source, share), split in itertools.product(_sources(options), splits)
-        if (rows := _open(source, [split], options["dataset_config"], name, reading))
+        _first_fraction_of(rows, fraction)
+        for (name, source, fraction), split in itertools.product(_sources(options), splits)
+        if (rows := _open(source, [split], options["dataset_config"], name, context))
     ]
     kinds = (readers.kind_of(path) for rows in parts for path in rows.paths)
-    if reading.sample_by and not any(kind in readers.PLAIN_TEXT for kind in kinds):
-        reading.note("--sample_by has no effect on this data: it divides only .txt and .md files.")
+    if context.sample_by and not any(kind in readers.PLAIN_TEXT for kind in kinds):
+        context.note("--sample_by has no effect on this data: it divides only .txt and .md files.")
     return joined(parts) if parts else None
 
 
-def evaluation_rows(options: Options, reading: Reading) -> Rows | None:
+def evaluation_rows(options: Options, context: ReadContext) -> Rows | None:
     listed, named = _listed_splits(options, "test"), options["dataset_test_split"]
-    asked = listed or [named] * bool(named)
+    asked = listed or ([named] if named else [])
     # Each is a split, or several of which the first that exists is taken.
     wanted = [[split] for split in asked] or [["test", "validation"]]
     if (source := options["eval_dataset_name"]) is not None:
         name = "--eval_dataset_name"
-        found = [rows for splits in wanted if (rows := _open(source, splits, None, "", reading))]
-        return joined(found) if found else _open(source, [*wanted[0], "train"], None, name, reading)
-    required = asked not in ([], ["test"])
-    parts = [
-        rows
-        for (name, source, _), splits in itertools.product(_sources(options), wanted)
-        if (rows := _open(source, splits, options["dataset_config"], name * required, reading))
-    ]
+        found = [rows for splits in wanted if (rows := _open(source, splits, None, "", context))]
+        return joined(found) if found else _open(source, [*wanted[0], "train"], None, name, context)
+    is_required = asked not in ([], ["test"])
+    parts = []
+    for (name, source, _), splits in itertools.product(_sources(options), wanted):
+        required_of = name if is_required else ""
+        if rows := _open(source, splits, options["dataset_config"], required_of, context):
+            parts.append(rows)
     return joined(parts) if parts else None
 
 
@@ -72,33 +72,33 @@ def custom_rows(options: Options, split: str, get_tokenizer: Callable[[], Any]) 
         rows = getattr(module, function or "get_custom_dataset")(config, tokenizer, split)
     except Exception as error:
         raise InputError(f"{named} failed for the split {split!r}: {error!r}.") from error
-    found = open_memory({split: rows}, split, file, Reading())
+    found = open_memory({split: rows}, split, file, ReadContext())
     return found and Rows(found.read, lambda: None)
 
 
-def _top_of(rows: Rows, share: float) -> Rows:
-    if share == 1:
+def _first_fraction_of(rows: Rows, fraction: float) -> Rows:
+    if fraction == 1:
         return rows
     return Rows(
-        lambda: itertools.islice(rows, int(share * sum(1 for _ in rows))),
-        lambda: (key := rows.key()) and [key, share],
+        lambda: itertools.islice(rows, int(fraction * sum(1 for _ in rows))),
+        lambda: (key := rows.key()) and [key, fraction],
         rows.paths,
     )
 
 
 def _sources(options: Options) -> list[tuple[str, Any, float]]:
-    """Each with its name in messages, and the share of its training rows to take."""
+    """Each source as its name in messages, itself, and the fraction of its rows to train on."""
     mixer = options["dataset_mixer"] or {}
     if options["dataset_name"] is not None:
         if mixer:
             raise InputError("Give --dataset_name or --dataset_mixer, not both.")
         return [("--dataset_name", options["dataset_name"], 1)]
-    for name, share in mixer.items():
-        if type(share) not in (int, float) or not 0 <= share <= 1:
+    for name, fraction in mixer.items():
+        if type(fraction) not in (int, float) or not 0 <= fraction <= 1:
             raise InputError(
-                f"--dataset_mixer takes {share!r} of {name}. Give a share from 0 to 1."
+                f"--dataset_mixer takes {fraction!r} of {name}. Give a share from 0 to 1."
             )
-    return [(f"--dataset_mixer's {name}", name, share) for name, share in mixer.items()]
+    return [(f"--dataset_mixer's {name}", name, fraction) for name, fraction in mixer.items()]
 
 
 def _listed_splits(options: Options, word: str) -> list[str]:
@@ -110,11 +110,11 @@ def _listed_splits(options: Options, word: str) -> list[str]:
 
 
 def _open(
-    source: Any, splits: list[str], config: str | None, required_of: str, reading: Reading
+    source: Any, splits: list[str], config: str | None, required_of: str, context: ReadContext
 ) -> Rows | None:
-    """The first of the splits that the source has."""
+    """The first of the splits that the source has. If `required_of` names it, one must exist."""
     for split in splits:
-        if (rows := open_split(source, split, config, reading)) is not None:
+        if (rows := open_split(source, split, config, context)) is not None:
             return rows
     if required_of:
         raise InputError(f"{required_of} has no split named {' or '.join(map(repr, splits))}.")

@@ -13,7 +13,7 @@ from typing import Any
 
 from longtune.data import folder_splits, readers
 from longtune.data.readers import arrow_rows, files
-from longtune.data.readers.files import Reading, Records
+from longtune.data.readers.files import ReadContext, Records
 from longtune.errors import InputError
 
 # Where the row stands, such as "chat.jsonl, line 7", and its fields.
@@ -22,10 +22,10 @@ Row = tuple[str, Mapping[str, Any]]
 
 @dataclass
 class Rows:
-    """Nothing is read until it is asked for."""
+    """The rows of one source. They are read lazily, on each iteration."""
 
     read: Callable[[], Iterator[Row]]
-    key: Callable[[], Any]  # JSON that stands for their contents, or None if nothing does
+    key: Callable[[], Any]  # JSON that identifies the contents, or None if they cannot be cached
     paths: tuple[Path, ...] = ()
 
     def __iter__(self) -> Iterator[Row]:
@@ -42,7 +42,7 @@ def joined(parts: list[Rows]) -> Rows:
 
 
 def as_lists(rows: Mapping[str, Any]) -> dict[str, Any]:
-    """Data sets that can be read more than once."""
+    """Turns the iterators among in-memory data sets into lists, which can be read again."""
 
     def repeatable(some: Any) -> Any:
         if type(some) is dict:  # of splits
@@ -64,18 +64,18 @@ def open_split(
     source: str | Iterable[Mapping[str, Any]],
     split: str,
     config: str | None = None,
-    reading: Reading | None = None,
+    context: ReadContext | None = None,
 ) -> Rows | None:
     """The rows of one split, or None if the source lacks it. A lone file or list is "train"."""
-    reading = reading or Reading()
+    context = context or ReadContext()
     if not isinstance(source, str | os.PathLike):
-        return open_memory(source, split, "the data set", reading)
+        return open_memory(source, split, "the data set", context)
     name = os.fspath(source)
     path = Path(os.path.expanduser(name))
     if name and os.path.isdir(path):
-        return _open_folder(path, config, split, reading)
+        return _open_folder(path, config, split, context)
     if os.path.isfile(path):
-        return open_files([path], reading) if split == "train" else None
+        return open_files([path], context) if split == "train" else None
     could_be_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
     in_local_folder = "/" in name and os.path.isdir(path.parent)
     if not could_be_hub_name or in_local_folder or readers.kind_by_name(path):
@@ -83,38 +83,38 @@ def open_split(
     splits = _call_datasets("load_dataset", name, config)
     if "[" in split and split.partition("[")[0] in splits:
         splits = {split: _call_datasets("load_dataset", name, config, split=split)}
-    return open_memory(splits, split, name, reading)
+    return open_memory(splits, split, name, context)
 
 
-def open_files(paths: list[Path], reading: Reading, note: str = "") -> Rows:
-    """The rows of one file after the other. `note` is given with them."""
+def open_files(paths: list[Path], context: ReadContext, note: str = "") -> Rows:
+    """The rows of one file after the other. Reading them adds `note` for the user."""
 
     def read() -> Iterator[Row]:
         if note:
-            reading.note(note)
+            context.note(note)
         counts = {}
         for path in paths:
-            checker = _Checker(str(path), without_gaps=reading.without_gaps)
-            yield from checker.rows(readers.read_file(path, reading))
+            checker = _Checker(str(path), without_gaps=context.without_gaps)
+            yield from checker.rows(readers.read_file(path, context))
             counts[path] = checker.count
         empty = [path for path in paths if not counts[path]]
-        if empty == paths or (empty and reading.without_gaps):
-            raise _empty(folder_splits.listed(empty))
+        if empty == paths or (empty and context.without_gaps):
+            raise _empty(folder_splits.list_paths(empty))
         if empty:
-            reading.note(f"Files without a row: {folder_splits.listed(empty)}.")
-        if not reading.sample_by:
+            context.note(f"Files without a row: {folder_splits.list_paths(empty)}.")
+        if not context.sample_by:
             _note_lines(
-                reading, [counts[path] for path in paths if readers.kind_of(path) == ".txt"]
+                context, [counts[path] for path in paths if readers.kind_of(path) == ".txt"]
             )
 
     def key() -> Any:
         # Notes are cached with the tokens.
-        return [[[readers.kind_of(path), digest(path)] for path in paths], reading.key(), note]
+        return [[[readers.kind_of(path), digest(path)] for path in paths], context.key(), note]
 
     return Rows(read, key, tuple(paths))
 
 
-def open_memory(source: Any, split: str, name: str, reading: Reading) -> Rows | None:
+def open_memory(source: Any, split: str, name: str, context: ReadContext) -> Rows | None:
     rows = (source if isinstance(source, Mapping) else {"train": source}).get(split)
     if rows is None:
         return None
@@ -124,7 +124,7 @@ def open_memory(source: Any, split: str, name: str, reading: Reading) -> Rows | 
 
     def read() -> Iterator[Row]:
         if is_table:
-            records = arrow_rows.read_dataset(rows, reading)
+            records = arrow_rows.read_dataset(rows, context)
         elif hasattr(rows, "features"):
             records = arrow_rows.numbered(map(arrow_rows.without_nulls, rows))
         else:
@@ -143,12 +143,12 @@ def _is_plain_dataset(rows: Any) -> bool:
     return type(rows) is dataset and rows.format["type"] is None
 
 
-def _note_lines(reading: Reading, counts: list[int]) -> None:
+def _note_lines(context: ReadContext, counts: list[int]) -> None:
     def counted(count: int, noun: str) -> str:
         return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
     if counts:
-        reading.note(
+        context.note(
             f"{counted(len(counts), 'text file')} became {counted(sum(counts), 'row')}, one for "
             "each line. For longer rows, add --sample_by document or --sample_by paragraph."
         )
@@ -171,40 +171,42 @@ def _call_datasets(function: str, name: str, *arguments: Any, **keywords: Any) -
 
 
 def _open_folder(
-    folder: Path, config_name: str | None, split: str, reading: Reading
+    folder: Path, config_name: str | None, split: str, context: ReadContext
 ) -> Rows | None:
     config = folder_splits.find_config(folder, config_name)
     saved = {path.name for path in config.root.glob("*.json")}
     if "dataset_dict.json" in saved or {"state.json", "dataset_info.json"} <= saved:
-        return _open_saved(config.root, split, reading)
+        return _open_saved(config.root, split, context)
     if config.has_loader_settings:
-        reading.was_mended = True
-        return _open_streamed(folder, config.name, split, reading)
-    paths, note = folder_splits.choose_files(config, split, reading)
+        context.differs_from_first_release = True
+        return _open_streamed(folder, config.name, split, context)
+    paths, note = folder_splits.choose_files(config, split, context)
     if paths and paths != folder_splits.first_release_files(folder / (config_name or ""), split):
-        reading.was_mended = True
-    return open_files(paths, reading, note) if paths else None
+        context.differs_from_first_release = True
+    return open_files(paths, context, note) if paths else None
 
 
-def _open_streamed(folder: Path, config: str | None, split: str, reading: Reading) -> Rows | None:
-    """Streaming goes past the cache of `datasets`, which does not follow a file's contents."""
+def _open_streamed(
+    folder: Path, config: str | None, split: str, context: ReadContext
+) -> Rows | None:
+    """Streaming bypasses the cache of `datasets`, which does not notice a changed file."""
 
     def read() -> Iterator[Row]:
-        with folder_splits.naming_faults(folder):
+        with folder_splits.as_input_errors(folder):
             yield from rows or []
 
     splits = _call_datasets("load_dataset", str(folder), config, streaming=True)
-    rows = open_memory(splits, split, str(folder), reading)
+    rows = open_memory(splits, split, str(folder), context)
     return rows and Rows(read, rows.key)
 
 
-def _open_saved(folder: Path, split: str, reading: Reading) -> Rows | None:
-    """What `save_to_disk` wrote. Read as files, its rows do not stay in memory."""
+def _open_saved(folder: Path, split: str, context: ReadContext) -> Rows | None:
+    """Opens what `save_to_disk` wrote, as files if possible, so that no rows stay in memory."""
     saved = _call_datasets("load_from_disk", str(folder))
     rows: Any = (saved if isinstance(saved, Mapping) else {"train": saved}).get(split)
     if _is_plain_dataset(rows) and rows.cache_files and rows.format["columns"] == rows.column_names:
-        return open_files([Path(file["filename"]) for file in rows.cache_files], reading)
-    return open_memory(saved, split, str(folder), reading)
+        return open_files([Path(file["filename"]) for file in rows.cache_files], context)
+    return open_memory(saved, split, str(folder), context)
 
 
 def _empty(name: str) -> InputError:
@@ -212,7 +214,7 @@ def _empty(name: str) -> InputError:
 
 
 class _Checker:
-    """Makes rows of one source's records, and counts them."""
+    """Checks one source's records, turns them into rows, and counts them."""
 
     def __init__(self, name: str, *, without_gaps: bool = False) -> None:
         self._name = name

@@ -28,7 +28,7 @@ def read_messages(fields: Fields, key: str) -> Messages:
     """A lone message counts as a list of one."""
     given = [fields[key]] if isinstance(fields[key], Mapping) else fields[key]
     if not isinstance(given, list | tuple) or not given:
-        raise read.wrong(repr(key), given, "a list of one or more messages")
+        raise read.bad_value(repr(key), given, "a list of one or more messages")
     messages: list[Fields] = []
     for index, entry in enumerate(given):
         message, only_calls = _message(entry, f"{key}[{index}]")
@@ -47,18 +47,18 @@ def as_answer(text: str) -> Messages:
 
 
 def is_excluded(message: Fields) -> bool:
-    """Whether it says not to be trained on."""
+    """Whether the message is marked not to be trained on."""
     is_masked = message.get("masked") is True or message.get("label") is False
-    return is_masked or any(read.switch(message.get(key)) is False for key in LOSS_KEYS)
+    return is_masked or any(read.as_bool(message.get(key)) is False for key in LOSS_KEYS)
 
 
 def has_another_weight(message: Fields) -> bool:
-    """Than 0 or 1."""
-    return any(key in message and read.switch(message[key]) is None for key in LOSS_KEYS)
+    """Whether the message has a loss weight other than 0 or 1."""
+    return any(key in message and read.as_bool(message[key]) is None for key in LOSS_KEYS)
 
 
 def function_of(call: Fields) -> Fields:
-    """Of a call or a tool, which may or may not be wrapped as OpenAI's are."""
+    """The function of a call or a tool, with or without OpenAI's wrapper around it."""
     function: Fields = call.get("function") or call
     return function
 
@@ -74,16 +74,16 @@ def wrapped(function: Any) -> Any:
 
 
 def _message(entry: Any, name: str) -> tuple[Fields, bool]:
-    """Also says whether its role was one that holds nothing but calls."""
+    """The message in standard form, and whether its role holds nothing but tool calls."""
     if not isinstance(entry, Mapping):
-        raise read.wrong(name, entry, "an object with 'role' and 'content'")
-    message = read.present(entry)
+        raise read.bad_value(name, entry, "an object with 'role' and 'content'")
+    message = read.non_null(entry)
     if "role" not in message and "from" in message:  # As ShareGPT has it.
         names = {"from": "role", "value": "content"}
         message = {names.get(key, key): value for key, value in message.items()}
     role = message.get("role")
     if not isinstance(role, str) or role.lower() not in _ROLES:
-        raise read.wrong(f"{name}.role", role, f"one of {', '.join(ROLES)}")
+        raise read.bad_value(f"{name}.role", role, f"one of {', '.join(ROLES)}")
     message["role"] = _ROLES[role.lower()]
     if isinstance(message.get("content"), list | tuple):
         _unpack_parts(message, name)
@@ -105,12 +105,14 @@ def _unpack_parts(message: dict[str, Any], name: str) -> None:
         part = given if isinstance(given, Mapping) else {"text": given}
         kind, place = part.get("type") or "text", f"{name}.content[{index}]"
         if kind not in (*_TEXT_PARTS, *REASONING_KEYS, *_CALLING_ROLES):
-            raise read.wrong(f"the type of {place}", kind, "'text': longtune trains on text alone")
+            raise read.bad_value(
+                f"the type of {place}", kind, "'text': longtune trains on text alone"
+            )
         text = next((part[key] for key in ("text", "value", kind) if part.get(key)), "")
         if kind in _CALLING_ROLES:
             _add_calls(message, text, place)
         elif not isinstance(text, str) or not {"text", "value", kind} & part.keys():
-            raise read.wrong(place, given, "an object with a string as its 'text'")
+            raise read.bad_value(place, given, "an object with a string as its 'text'")
         elif kind in REASONING_KEYS:
             message["reasoning_content"] = f"{message.get('reasoning_content', '')}{text}"
         else:
@@ -123,7 +125,7 @@ def _add_calls(message: dict[str, Any], given: Any, name: str) -> None:
     found = read.parsed(name, given, wanted)
     calls = found if isinstance(found, list) else [found]
     if not calls or not all(map(_is_call, calls)):
-        raise read.wrong(name, given, wanted)
+        raise read.bad_value(name, given, wanted)
     message["tool_calls"] = [*(message.get("tool_calls") or []), *map(wrapped, calls)]
 
 
@@ -143,11 +145,11 @@ def _check(message: Fields, name: str) -> None:
     calls = message.get("tool_calls", [])
     if not isinstance(calls, list) or not all(map(_is_call, calls)):
         wanted = "a list of calls, each with a function's name"
-        raise read.wrong(f"{name}.tool_calls", calls, wanted)
+        raise read.bad_value(f"{name}.tool_calls", calls, wanted)
     # Templates write other types as nothing, or as Python prints them.
     for key, default in (("content", "" if calls else None), ("reasoning_content", "")):
         if not isinstance(value := message.get(key, default), str):
-            raise read.wrong(f"{name}.{key}", value, "a string")
+            raise read.bad_value(f"{name}.{key}", value, "a string")
 
 
 def _is_call(call: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Starts the ranks of a run on this host, through PyTorch's launcher, and sees them end."""
+"""Starts a run's ranks on this host with PyTorch's launcher, and waits for them."""
 
 import contextlib
 import logging
@@ -11,15 +11,15 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from longtune.data.sources import as_lists
 from longtune.distributed import process_group
 from longtune.errors import BY_EXIT_CODE, InputError, LongtuneError, StoppedError
 from longtune.process.signals import INTERRUPTED, STOP_SIGNALS, Handlers, ignores_hang_ups
 
-JOB, ROWS, RESULT, FAULT = "job", "rows", "result", "fault"  # The files of a launch's folder.
-_SECONDS_TO_LEAVE = 6
+JOB, ROWS, RESULT, ERROR = "job", "rows", "result", "error"  # The files of a launch's folder.
+_SECONDS_TO_EXIT = 6
 _POLL_SECONDS = 0.05
 
 
@@ -30,13 +30,13 @@ def launch(command: str, options: str, rows: Mapping[str, Any], ranks: int) -> s
         (folder / JOB).write_bytes(pickle.dumps((command, options, ignores_hang_ups())))
         (folder / ROWS).write_bytes(_pickled(rows))
         store = loopback_store()
-        board = process_group.store_of_run(store, 0)
-        board.set("speaker", "the launcher")  # The keys are those of src/run/watch.cpp.
+        run_store = process_group.store_of_run(store, 0)
+        run_store.set("speaker", "the launcher")  # The engine's watchdog reads these keys.
         with _Ranks(folder, ranks, store.port, chats=command == "chat") as running:
-            running.wait(lambda: bool(board.compare_set("failure", "", "")))
-        posted = board.compare_set("failure", "", "")
-        if not posted and (folder / FAULT).exists():
-            posted = (folder / FAULT).read_bytes()
+            running.wait(lambda: bool(run_store.compare_set("failure", "", "")))
+        posted = run_store.compare_set("failure", "", "")
+        if not posted and (folder / ERROR).exists():
+            posted = (folder / ERROR).read_bytes()
         if posted:
             code, _, message = posted.decode(errors="replace").partition(" ")
             raise BY_EXIT_CODE[int(code)](message)
@@ -52,7 +52,7 @@ def _pickled(rows: Mapping[str, Any]) -> bytes:
 
 
 def loopback_store() -> Any:
-    """Left to itself, the store would listen on every interface."""
+    """A TCPStore on loopback only. By default it would listen on every interface."""
     listener = socket.create_server((process_group.LOOPBACK, 0))
     return process_group.distributed().TCPStore(
         process_group.LOOPBACK,
@@ -76,7 +76,7 @@ def variables_of_ranks(count: int, port: int) -> dict[int, dict[str, str]]:
 
 
 class _Ranks:
-    """The processes. They have sessions of their own, so signals reach them only through here."""
+    """The ranks' processes. Each has its own session, so signals reach them only through here."""
 
     def __init__(self, folder: Path, count: int, port: int, *, chats: bool) -> None:
         from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
@@ -104,7 +104,7 @@ class _Ranks:
         else:
             self._handlers.set(STOP_SIGNALS, self._pass_on_a_stop)
 
-    def __enter__(self) -> "_Ranks":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -112,7 +112,7 @@ class _Ranks:
         self._handlers.restore()
 
     def wait(self, has_failed: Callable[[], bool]) -> None:
-        """Until all have left, one has died, or they have had their time after a failure."""
+        """Waits until all have exited, one has died, or the grace period after a failure ends."""
         deadline = float("inf")
         while time.monotonic() < deadline:
             codes = [process.poll() for process in self._processes]
@@ -121,7 +121,7 @@ class _Ranks:
             if None not in codes or (self._deaths and not failed):
                 return
             if failed:
-                deadline = min(deadline, time.monotonic() + _SECONDS_TO_LEAVE)
+                deadline = min(deadline, time.monotonic() + _SECONDS_TO_EXIT)
             time.sleep(_POLL_SECONDS)
 
     def raise_for_a_death(self) -> None:

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from longtune.errors import InputError, MachineError
 
 LOOPBACK = "127.0.0.1"
-# A step may take days. Whether the others are alive is for the engine's watch to say.
-_PATIENCE = datetime.timedelta(days=20)
-_TIME_TO_GATHER = datetime.timedelta(minutes=10)
+# A step may take days. Whether the others are alive is for the engine's watchdog to say.
+_COLLECTIVE_TIMEOUT = datetime.timedelta(days=20)
+_RENDEZVOUS_TIMEOUT = datetime.timedelta(minutes=10)
 _runs = itertools.count()
 _abandoned: list[object] = []
 
@@ -26,7 +26,7 @@ class Rank(NamedTuple):
 
 
 def own_rank() -> Rank:
-    """As torchrun, or our own launcher, has set it."""
+    """This process's rank, from the variables that torchrun or our own launcher has set."""
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     if os.environ.get("WORLD_SIZE", "1") == "1":
         return Rank()
@@ -40,7 +40,7 @@ def own_rank() -> Rank:
 
 
 def distributed() -> Any:
-    """c10d would follow a lost connection with pages of stack traces."""
+    """Imports torch.distributed, without the stack traces that follow a lost connection."""
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     import torch.distributed
 
@@ -48,7 +48,7 @@ def distributed() -> Any:
 
 
 def store_of_run(store: Any, run: int) -> Any:
-    """torchrun's store keeps its keys over a restart, and a program may make several runs."""
+    """The store under a prefix for this run, since keys outlive restarts and earlier runs."""
     restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     return distributed().PrefixStore(f"longtune/{restarts}/{run}", store)
 
@@ -56,18 +56,18 @@ def store_of_run(store: Any, run: int) -> Any:
 @functools.cache
 def _store() -> Any:
     try:
-        return next(distributed().rendezvous("env://", timeout=_TIME_TO_GATHER))[0]
+        return next(distributed().rendezvous("env://", timeout=_RENDEZVOUS_TIMEOUT))[0]
     except (RuntimeError, ValueError) as error:
         raise MachineError(f"The ranks cannot meet: {str(error).splitlines()[0]}") from None
 
 
-def has_met() -> bool:
-    """Whether this process has reached the other ranks' store."""
+def has_joined() -> bool:
+    """Whether this process has connected to the store that the ranks share."""
     return _store.cache_info().currsize > 0
 
 
-class Group:
-    """It is not PyTorch's default group, so a program may have one of its own."""
+class ProcessGroup:
+    """One run's process group. It is not PyTorch's default group, which stays the user's."""
 
     def __init__(self, rank: Rank) -> None:
         run = next(_runs)
@@ -95,7 +95,7 @@ class Group:
             ) from None
 
     def close(self, *, orderly: bool) -> None:
-        """Both ending a group and dropping it may wait for the other ranks."""
+        """After an error the group is abandoned: ending or freeing it may wait for other ranks."""
         distributed().distributed_c10d._unregister_process_group(self.name)
         if orderly:
             self._group.shutdown()
@@ -105,7 +105,7 @@ class Group:
     def _add(self, device: str, kind: Any, make: Any, options: Any) -> None:
         import torch
 
-        options._timeout = _PATIENCE
+        options._timeout = _COLLECTIVE_TIMEOUT
         store = distributed().PrefixStore(device, self._store)
         backend = make(store, self._rank.number, self._rank.ranks, options)
         self._group._register_backend(torch.device(device), kind, backend)
@@ -125,7 +125,7 @@ class Group:
         family, _, _, _, first = socket.getaddrinfo(os.environ["MASTER_ADDR"], 1)[0]
         if self._rank.number == self._rank.ranks - 1:
             self._store.set("first host", first[0])
-        elif ipaddress.ip_address(first[0]).is_loopback:  # A host may know its own name so.
+        elif ipaddress.ip_address(first[0]).is_loopback:  # A host may resolve itself so.
             return str(self._store.get("first host").decode())
         with socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect(first)  # This sends nothing, and only looks the route up.

@@ -1,4 +1,4 @@
-"""Which files of a model or an adapter are downloaded: those that Transformers and PEFT read."""
+"""Downloads the files of a model or an adapter that Transformers and PEFT would read."""
 
 import contextlib
 import json
@@ -53,7 +53,7 @@ class Hub:
         self._snapshots: dict[tuple[str, str, str], Snapshot] = {}
 
     def download(self, name: str, revision: str, subfolder: str, wanted: str) -> Path:
-        """`wanted` is a name of `Wanted` in src/run/model_files.h. Returns the files' folder."""
+        """Returns the folder with the `wanted` files: a name of the engine's enum `Wanted`."""
         self._show_bars(False)  # Only weights take long enough for one.
         address = name, revision, subfolder
         if address not in self._snapshots:
@@ -67,7 +67,7 @@ class Hub:
         return snapshot.folder
 
     def has_model_weights(self, name: str, revision: str, subfolder: str) -> bool:
-        """Of an address that `download` has had."""
+        """Whether the repository has model weights. `download` must have been called for it."""
         return any(map(self._snapshots[name, revision, subfolder].has, _MODEL_WEIGHTS))
 
     def _fetch_description(self, name: str, revision: str, subfolder: str) -> "Snapshot":
@@ -102,7 +102,7 @@ class Hub:
         if self._trusts_code:  # Transformers would skip the modules that it has run before.
             _fetch_code(snapshot, config.get("auto_map"))
         # Only the tokenizer's class knows its files, so Transformers fetches them, which takes
-        # seconds. Rows of ids need no tokenizer, so a fault is reported when it is used.
+        # seconds. Rows of ids need no tokenizer, so an error is reported when it is used.
         place = {"revision": snapshot.revision, "subfolder": snapshot.subfolder}
         with contextlib.suppress(InputError):
             from_pretrained(snapshot.name, self._trusts_code, **place)
@@ -125,14 +125,14 @@ class Hub:
 
 
 def _shards_in(index: Path) -> list[str]:
-    """The index is checked when it is read from the folder, which names what is wrong with it."""
+    """The shards that the index lists. The engine validates the index when it reads it."""
     places = read_mapping(index, "the index").get("weight_map")
     names = places.values() if isinstance(places, dict) else ()
     return sorted(set(filter(stays_inside, names)))
 
 
 def _fetch_code(snapshot: "Snapshot", auto_map: Any) -> None:
-    """The modules that a config names, and those that they import. Nothing is run here."""
+    """Fetches the modules that a config names, and those that they import. Runs none of them."""
     # Its own classes are "module.Class", alone or in lists. Others have a repository in front.
     waiting, seen = set(re.findall(r'"(\w+)\.\w+"', json.dumps(auto_map))), set()
     while waiting:

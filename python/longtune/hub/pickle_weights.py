@@ -1,6 +1,6 @@
 """Converts pytorch_model.bin and adapter_model.bin files to safetensors, once, in the cache.
 
-As a program it does the work, so that the trainer's process stays without PyTorch's memory.
+The work is done in a subprocess, so that the trainer's process never loads PyTorch for it.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from longtune.data.readers.files import refuse_a_pointer
+from longtune.data.readers.files import refuse_lfs_pointer
 from longtune.data.sources import digest
 from longtune.errors import BY_EXIT_CODE, InputError, LongtuneError, MachineError
 from longtune.options.config_files import read_mapping, stays_inside
@@ -26,12 +26,12 @@ def converted(source: Path, cache: Path) -> Path:
     try:
         target.mkdir(parents=True, exist_ok=True)
         with (target / ".lock").open("a") as lock:
-            with contextlib.suppress(OSError):  # A file system without locks lets everyone in.
+            with contextlib.suppress(OSError):  # The file system may have no locks.
                 fcntl.flock(lock, fcntl.LOCK_EX)
             if (target / _INDEX).exists():
                 return target
-            words = [sys.executable, "-P", "-m", __name__, str(target), *map(str, files)]
-            done = subprocess.run(words, capture_output=True, text=True, check=False)
+            arguments = [sys.executable, "-P", "-m", __name__, str(target), *map(str, files)]
+            done = subprocess.run(arguments, capture_output=True, text=True, check=False)
             if _key_of(files) != target.name:
                 (target / _INDEX).unlink(missing_ok=True)
                 raise InputError(f"{source} changed while it was read. Run again.")
@@ -72,7 +72,7 @@ def _convert(file: Path, target: Path) -> list[str]:
     import safetensors.torch
     import torch
 
-    refuse_a_pointer(file)
+    refuse_lfs_pointer(file)
     try:
         tensors = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except Exception as error:
@@ -104,7 +104,7 @@ def _main(target: Path, files: list[Path]) -> None:
 
 if __name__ == "__main__":
     try:
-        _main(Path(sys.argv[1]), [Path(word) for word in sys.argv[2:]])
+        _main(Path(sys.argv[1]), [Path(argument) for argument in sys.argv[2:]])
     except LongtuneError as failure:
         print(failure)
         sys.exit(failure.exit_code)

@@ -13,9 +13,9 @@ from longtune.errors import InputError, MachineError, one_line
 
 
 class Snapshot:
-    """It has at least one of `configs`. The first that is found pins the revision to its commit.
+    """A repository with at least one of `configs`. The first one found pins the commit.
 
-    While the hub cannot be reached, the cache answers in its place.
+    While the hub cannot be reached, files come from the cache.
     """
 
     def __init__(self, name: str, revision: str, subfolder: str, configs: Sequence[str]) -> None:
@@ -32,14 +32,14 @@ class Snapshot:
         self._is_pinned = True
 
     def fetch(self, file: str) -> Path | None:
-        """None if the repository has no such file."""
+        """The file's path in the cache. None if the repository has no such file."""
         cached = self._cached(file)
         if not self.is_online or (self._is_pinned and cached is not None):
             return Path(cached) if isinstance(cached, str) else None
         return self._download(file)
 
     def fetch_first(self, files: Sequence[str]) -> Path:
-        """The first of them that exists. One must, so the hub is asked even if it seemed away."""
+        """The first of the files that exists. One must, so even a hub that seemed down is asked."""
         for get in [self.fetch] if self.is_online else [self.fetch, self._download]:
             for file in files:
                 if found := get(file):
@@ -51,7 +51,7 @@ class Snapshot:
         )
 
     def has(self, file: str) -> bool:
-        """Downloads nothing."""
+        """Whether the file exists, without downloading it."""
         cached = self._cached(file)
         if not self.is_online or cached is not None:
             return isinstance(cached, str)
@@ -59,11 +59,11 @@ class Snapshot:
             return self._hub_has(file, retries=True)
 
     def is_unknown(self, file: str) -> bool:
-        """Whether nobody can say if it exists."""
+        """Whether neither the hub nor the cache can say if the file exists."""
         return not self.is_online and self._cached(file) is None
 
     def files_in(self, folder: str) -> list[str]:
-        """Empty on a hub that does not list folders, as for Transformers."""
+        """The folder's files. Empty on a hub that does not list folders, as for Transformers."""
         if not self.is_online:
             return []
         with self._explaining_errors(folder), contextlib.suppress(errors.HfHubHTTPError):
@@ -77,7 +77,7 @@ class Snapshot:
         return str(PurePosixPath(self.subfolder, file))
 
     def _cached(self, file: str) -> object:
-        """Its path, a mark that it does not exist, or None."""
+        """The file's path, the cache's marker that it does not exist, or None if unknown."""
         return huggingface_hub.try_to_load_from_cache(
             self.name, self._path_of(file), revision=self.revision
         )
@@ -107,7 +107,7 @@ class Snapshot:
         return True
 
     def _can_be_reached(self, file: str) -> bool:
-        """Without a connection, the client would retry for half a minute on each file."""
+        """Probes the hub once. Offline, the client would retry each file for half a minute."""
         for retries in (False, True):
             try:
                 self._hub_has(file, retries=retries)

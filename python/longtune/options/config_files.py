@@ -28,7 +28,7 @@ def read_mapping(path: Path, what: str) -> dict[Any, Any]:
 
 
 def read_configs(command: str, paths: Iterable[Path], keywords: Options) -> list[dict[str, Any]]:
-    """Each file's options. One message names all that is refused, in them and in the keywords."""
+    """Each file's options. One error lists every refused option, the keywords' included."""
     configs: list[dict[str, Any]] = []
     refusals = []
     for path in paths:
@@ -55,7 +55,7 @@ def _refusals(command: str, options: Options) -> list[str]:
 
 
 def _with_home(value: Any) -> Any:
-    """No shell has seen a config's paths."""
+    """Expands a leading ~/, since no shell has expanded a config's paths."""
     return os.path.expanduser(value) if isinstance(value, str) and value[:2] == "~/" else value
 
 

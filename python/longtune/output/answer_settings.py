@@ -1,4 +1,4 @@
-"""What the answers in a file were generated with. A hidden file beside it records that."""
+"""Records what the answers in a file were generated with, in a hidden file beside it."""
 
 import contextlib
 import datetime
@@ -29,7 +29,7 @@ def of_run(options: Mapping[str, Any], contents: Mapping[str, str]) -> Settings:
 
 
 def read(answers: Path) -> Settings:
-    """Empty if there are none, or they are damaged."""
+    """The recorded settings. Empty if they are missing or damaged."""
     with contextlib.suppress(OSError, ValueError, RecursionError):
         settings = json.loads(path_of(answers).read_bytes())
         if isinstance(settings, dict) and isinstance(settings.get("contents", {}), dict):
@@ -55,14 +55,16 @@ def first_date(answers: Path) -> str | None:
 
 
 def changed_option(earlier: Settings, options: Mapping[str, Any]) -> str | None:
-    """This and `changed_contents` give the words that follow "It was begun with"."""
-    for name in _PLACES.split() * ("contents" not in earlier) + _OPTIONS.split():
+    """Describes the first option that differs, to follow "It was begun with". None if none does."""
+    places = [] if "contents" in earlier else _PLACES.split()
+    for name in places + _OPTIONS.split():
         if earlier and earlier.get(name) != options[name]:
             return f"--{name} {earlier.get(name)!r}, and this run has {options[name]!r}"
     return None
 
 
 def changed_contents(earlier: Settings, contents: Mapping[str, str]) -> str | None:
+    """Describes which parts of the model differ, in the same way."""
     before = earlier.get("contents", {})
     parts = [part for part, now in contents.items() if before.get(part, now) != now]
     return f"another model: there is a change of {' and '.join(parts)}" if parts else None

@@ -10,7 +10,7 @@ from longtune.errors import InputError
 from longtune.output.terminal import Terminal
 from longtune.process import streams
 from longtune.process.signals import Handlers
-from longtune.tokenization.row_encoder import Encoder
+from longtune.tokenization.row_encoder import RowEncoder
 from longtune.tokenization.tokenizer import Tokenizer, decode
 
 _HELP = (
@@ -22,7 +22,7 @@ _UNFINISHED_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 
 class Conversation:
     def __init__(
-        self, tokenizer: Tokenizer, encoder: Encoder, terminal: Terminal, system: str | None
+        self, tokenizer: Tokenizer, encoder: RowEncoder, terminal: Terminal, system: str | None
     ) -> None:
         self._tokenizer = tokenizer
         self._encoder = encoder
@@ -32,7 +32,7 @@ class Conversation:
         self.interrupted = False
         self._reading = False
         self._answer: list[int] = []
-        self._shown = 0  # of the answer's characters
+        self._shown = 0  # how many of the answer's characters are printed
         self._interactive = sys.stdin is not None and sys.stdin.isatty()
         self._handlers = Handlers()
         self._handlers.set((signal.SIGINT,), self._interrupt)
@@ -42,7 +42,7 @@ class Conversation:
             terminal.say(_HELP)
 
     def next_prompt(self) -> list[int]:
-        """Empty when the user leaves, or the reader of the answers has."""
+        """The next prompt's ids. Empty if the user leaves, or nobody reads the output any more."""
         if not streams.check_output():
             return []
         if self.messages and self.messages[-1]["role"] == "user":  # It was too long to answer.
@@ -101,7 +101,8 @@ class Conversation:
             self._reading = False
         except EOFError:
             self._reading = False
-            self._terminal.stream("\n" * self._interactive)
+            if self._interactive:
+                self._terminal.stream("\n")
             if not lines:
                 return None
         except UnicodeDecodeError:

@@ -1,4 +1,4 @@
-"""A file of lines that one run appends to, and that keeps them if its name is taken from it."""
+"""A file of lines that one run appends to. It keeps them even if it is removed or moved."""
 
 import contextlib
 import fcntl
@@ -12,11 +12,11 @@ from longtune.errors import InputError
 
 
 class GrowingFile:
-    """Raises OSError where the disk is in the way."""
+    """Its methods raise OSError if the disk fails."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.size = 0  # of what this run has written or kept
+        self.size = 0  # the bytes that this run has written or kept
         self.file = _open_locked(path)
 
     def keep(self, size: int) -> None:
@@ -38,10 +38,10 @@ class GrowingFile:
         return self.size > 0 and os.fstat(self.file.fileno()).st_size != self.size
 
     def put_back(self) -> bool:
-        """Copies its lines to its path. False if another file is there, or none can be."""
+        """Copies its lines back to its path. False if another file is there, or copying fails."""
         with contextlib.suppress(OSError):
             if not self.path.exists():
-                self._go_on_in(self.path)
+                self._continue_in(self.path)
                 return True
         return False
 
@@ -51,13 +51,13 @@ class GrowingFile:
         folder = self.path.parent if is_writable else None
         descriptor, name = tempfile.mkstemp(self.path.suffix, f"{self.path.stem}-kept-", folder)
         os.close(descriptor)
-        self._go_on_in(Path(name))
+        self._continue_in(Path(name))
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
             self.file.close()
 
-    def _go_on_in(self, path: Path) -> None:
+    def _continue_in(self, path: Path) -> None:
         with contextlib.ExitStack() as closing:
             copy = closing.enter_context(_open_locked(path))
             if self.size > 0:
@@ -78,6 +78,6 @@ def _open_locked(path: Path) -> BinaryIO:
     except BlockingIOError:
         file.close()
         raise InputError(f"Another run is writing {path}. Name another file.") from None
-    except OSError:  # A file system without locks lets everyone in.
+    except OSError:  # The file system has no locks, so go on without one.
         pass
     return file

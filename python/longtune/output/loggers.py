@@ -45,7 +45,7 @@ _KINDS: dict[str, Any] = {"tensorboard": _TensorBoard, "wandb": _Wandb}
 
 class Loggers:
     def __init__(self, options: Options, warn: Callable[[str], None]) -> None:
-        """Their libraries are imported now, so that the plan counts their memory."""
+        """Imports the loggers' libraries now, so that the plan counts their memory."""
         self._options = options
         self._warn = warn
         self._libraries: dict[str, Any] = {}
@@ -57,7 +57,7 @@ class Loggers:
                     self._libraries[name] = importlib.import_module(kind.module)
 
     def log(self, line: Mapping[str, Any]) -> None:
-        """Under the names that Transformers' Trainer gives them."""
+        """Logs a line of metrics, under the names that Transformers' Trainer gives them."""
         values = {
             key.replace("_", "/", 1) if key.startswith("eval_") else f"train/{key}": value
             for key, value in line.items()

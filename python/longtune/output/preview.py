@@ -1,16 +1,16 @@
-"""Writes a sample out, with the tokens that count marked."""
+"""Formats a sample for --preview, with the trained tokens marked."""
 
 from collections.abc import Sequence
 
-from longtune.tokenization.labels import NO_LOSS, runs
+from longtune.tokenization.labels import NO_LOSS, constant_runs
 from longtune.tokenization.tokenizer import Tokenizer
 
-_MOST_TOKENS = 600  # of one stretch that is trained on or not
+_MOST_TOKENS = 600  # shown of one span of trained or untrained tokens
 _CONTEXT_TOKENS = 4  # Some tokenizers drop a text's first space.
 
 
 def marked(tokenizer: Tokenizer | None, ids: Sequence[int], labels: Sequence[int]) -> str:
-    """Without a tokenizer, it has the ids."""
+    """The sample's text, or its ids if there is no tokenizer."""
 
     def text_of(start: int, end: int) -> str:
         if tokenizer is None:
@@ -23,7 +23,7 @@ def marked(tokenizer: Tokenizer | None, ids: Sequence[int], labels: Sequence[int
         return whole[len(before) :]
 
     parts = []
-    for counts, (start, end) in runs(map(NO_LOSS.__ne__, labels)):
+    for counts, (start, end) in constant_runs(map(NO_LOSS.__ne__, labels)):
         if (excess := end - start - _MOST_TOKENS) > 0:
             half = _MOST_TOKENS // 2
             ends = text_of(start, start + half), text_of(end - half, end)

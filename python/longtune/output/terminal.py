@@ -12,7 +12,7 @@ _Item = TypeVar("_Item")
 
 
 def printable(text: str) -> str:
-    """Messages quote users' files, whose control characters must not steer the terminal."""
+    """Escapes control characters: messages quote users' files, which could steer the terminal."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
@@ -35,7 +35,7 @@ class Terminal:
         sys.stdout.flush()
 
     def stream(self, text: str) -> None:
-        """Part of a line. A model's text keeps its tabs."""
+        """Prints part of a line. A model's text keeps its tabs."""
         sys.stdout.write(_encodable("\t".join(map(printable, text.split("\t")))))
         sys.stdout.flush()
 
@@ -54,9 +54,9 @@ class Terminal:
         )
 
     def counting(self, rows: Iterable[_Item]) -> Iterator[_Item]:
-        """A log file gets a line now and then."""
+        """Shows how many rows have passed: live on a terminal, and every 30 seconds in a log."""
         pace: dict[str, Any] = {} if sys.stderr.isatty() else {"mininterval": 30, "maxinterval": 30}
-        layout = "Tokenizing: {n:,} rows, {rate_fmt}, {elapsed}" + "\n" * bool(pace)
+        layout = "Tokenizing: {n:,} rows, {rate_fmt}, {elapsed}" + ("\n" if pace else "")
         yield from tqdm(
             rows, bar_format=layout, unit=" rows", leave=False, delay=30 if pace else 1, **pace
         )

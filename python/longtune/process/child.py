@@ -15,14 +15,14 @@ import traceback
 import warnings
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
-from typing import IO, Any, NoReturn, TypeVar
+from typing import IO, Any, NoReturn, Self, TypeVar
 
 from longtune import _engine
 from longtune.errors import DoesNotFitError, LongtuneError, MachineError
 from longtune.process.signals import STOP_SIGNALS, on_parents_death
 
 _Item = TypeVar("_Item")
-# Makes the items. It is given a function through which it says what it is working on.
+# Yields the items. Its argument records the place that it has reached, for error messages.
 Work = Callable[[Callable[[str], None]], Iterator[_Item]]
 
 _POLL_SECONDS = 0.005
@@ -31,8 +31,8 @@ _MARGIN_BYTES = 48 << 20  # for the libraries' code, and what the child takes be
 _BYTES_TO_REACH_A_PLAN = 256 << 20
 
 
-def room_to_read(budget_bytes: int | None, ranks: int) -> int:
-    """What reading may take beside the `ranks` on this host, which are the size of this one."""
+def memory_for_reading(budget_bytes: int | None, ranks: int) -> int:
+    """The bytes that reading may take beside this host's `ranks`, each as large as this process."""
     free = _engine.free_memory_bytes()
     if budget_bytes is None:
         return free
@@ -41,12 +41,12 @@ def room_to_read(budget_bytes: int | None, ranks: int) -> int:
     return min(free, left if left > 0 else _BYTES_TO_REACH_A_PLAN)
 
 
-def apart(work: Work[_Item], room_bytes: int) -> Generator[_Item, None, None]:
-    """The items of the work, which may take `room_bytes` beyond what this process holds."""
+def run_in_child(work: Work[_Item], room_bytes: int) -> Generator[_Item, None, None]:
+    """Yields the work's items. The child may take `room_bytes` beyond what this process holds."""
     place = mmap.mmap(-1, _PLACE_BYTES)
     reading, writing = os.pipe()
     try:
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of threads
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # about threads
             child = os.fork()
     except OSError as error:
         raise MachineError(f"Cannot start a process to read the data: {error.strerror}.") from None
@@ -54,7 +54,7 @@ def apart(work: Work[_Item], room_bytes: int) -> Generator[_Item, None, None]:
         os.close(reading)
         _serve(work, open(writing, "wb"), place)  # noqa: SIM115  It never returns.
     os.close(writing)
-    with open(reading, "rb") as pipe, _Guard(child, room_bytes) as guard:
+    with open(reading, "rb") as pipe, _MemoryWatchdog(child, room_bytes) as watchdog:
         while True:
             try:
                 kind, value = pickle.load(pipe)
@@ -67,23 +67,23 @@ def apart(work: Work[_Item], room_bytes: int) -> Generator[_Item, None, None]:
             yield value
             del value
     where = place[:].partition(b"\0")[0].decode(errors="replace")
-    raise guard.cause(f"at or just after {where}" if where else "at its first row")
+    raise watchdog.cause(f"at or just after {where}" if where else "at its first row")
 
 
 def _serve(work: Work[Any], pipe: IO[bytes], place: mmap.mmap) -> NoReturn:
     def send(kind: str, value: Any) -> None:
         pickle.dump((kind, value), pipe, protocol=5)  # This protocol writes buffers uncopied.
 
-    def tell(name: str) -> None:
+    def set_place(name: str) -> None:
         text = name.encode(errors="replace")[: _PLACE_BYTES - 1] + b"\0"
         place[: len(text)] = text
 
     try:
         gc.freeze()  # The collector would write to the parent's objects, and so copy them.
         on_parents_death(signal.SIGKILL)
-        for number in STOP_SIGNALS:  # The parent answers them, and ends this process.
+        for number in STOP_SIGNALS:  # The parent handles them, and ends this process.
             signal.signal(number, signal.SIG_IGN)
-        for item in work(tell):
+        for item in work(set_place):
             send("item", item)
             del item
         send("end", None)
@@ -105,8 +105,8 @@ def _picklable(error: Exception) -> Exception:
     return plain
 
 
-class _Guard:
-    """Watches the child's memory, and sees to it that the child ends."""
+class _MemoryWatchdog:
+    """Kills the child if it takes too much memory, and in any case on exit."""
 
     def __init__(self, child: int, room_bytes: int) -> None:
         self._child = child
@@ -115,7 +115,7 @@ class _Guard:
         self._thread = threading.Thread(target=self._watch, args=[_own_bytes("self")], daemon=True)
         self._has_outgrown = False
 
-    def __enter__(self) -> "_Guard":
+    def __enter__(self) -> Self:
         self._thread.start()
         return self
 
@@ -127,7 +127,7 @@ class _Guard:
             os.waitpid(self._child, 0)
 
     def cause(self, where: str) -> LongtuneError:
-        """Of the child's leaving before its work was done."""
+        """The error for a child that ended before its work was done."""
         if self._has_outgrown:
             return DoesNotFitError(
                 f"Reading the data takes more than the {self._room_bytes >> 20:,} MiB that are "
@@ -149,7 +149,7 @@ class _Guard:
 
 
 def _own_bytes(process: int | str) -> int:
-    """Mapped files are left out, since the system takes their pages back when it needs them."""
+    """Resident memory without mapped files, whose pages the system can reclaim at any time."""
     _, resident, mapped, *_ = _pages(process)
     return (resident - mapped) * mmap.PAGESIZE
 

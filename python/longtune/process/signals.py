@@ -1,4 +1,4 @@
-"""Handles signals for a time, and then puts back what was there."""
+"""Installs signal handlers for a while, and then restores the earlier ones."""
 
 import contextlib
 import ctypes
@@ -14,18 +14,18 @@ INTERRUPTED = 128 + signal.SIGINT
 
 
 def ignores_hang_ups() -> bool:
-    """As under nohup."""
+    """Whether SIGHUP is ignored, as under nohup."""
     return signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
 
 
 def on_parents_death(number: int) -> None:
-    """Has the system send this signal then."""
+    """Has the kernel send this process the signal when its parent dies."""
     pr_set_pdeathsig = 1
     ctypes.CDLL(None).prctl(pr_set_pdeathsig, number)
 
 
 class Handlers:
-    """Does nothing off the main thread, where Python allows none."""
+    """Restorable signal handlers. Does nothing off the main thread, where Python allows none."""
 
     def __init__(self) -> None:
         self._before: dict[int, Any] = {}
@@ -50,7 +50,7 @@ class Handlers:
 
 @contextlib.contextmanager
 def stopping_at_once() -> Iterator[None]:
-    """For a time in which there is no work to save."""
+    """Makes a stop signal raise StoppedError at once, while there is no work to save."""
 
     def stop(*_: object) -> None:
         raise StoppedError("Stopped while the data was read.")

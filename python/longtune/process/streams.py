@@ -1,4 +1,4 @@
-"""Standard output and error may be closed, full or without a reader, and no run ends of that."""
+"""Keeps a run alive when standard output or error is closed, full or has lost its reader."""
 
 import contextlib
 import errno
@@ -12,11 +12,11 @@ from longtune.errors import MachineError
 _NAMES = ("stdout", "stderr")
 
 
-class _Forgiving:
-    """Stands in for sys.stdout or sys.stderr, so that libraries' writes cannot fail either."""
+class _TolerantStream:
+    """Replaces sys.stdout or sys.stderr, so that libraries' writes cannot fail either."""
 
     def __init__(self, stream: Any) -> None:
-        self.failure: Exception | None = None  # the last
+        self.failure: Exception | None = None  # the most recent
         self.is_closed = stream is None or getattr(stream, "closed", False)
         self._stream = open(os.devnull, "w") if self.is_closed else stream  # noqa: SIM115
 
@@ -34,7 +34,7 @@ class _Forgiving:
         self._try("flush")
 
     def drop_unwritten(self) -> None:
-        """Python would try it again on its way out, and then exit with 120."""
+        """Discards buffered text that Python would retry at exit, and then exit with 120."""
         self.failure = None
         self.flush()
         if self.failure is None:
@@ -57,36 +57,38 @@ class _Forgiving:
             self.failure = error
 
 
-def forgive() -> dict[str, Any]:
-    """From now on. Returns the streams that it has replaced, by name."""
+def tolerate_errors() -> dict[str, Any]:
+    """Makes both streams tolerant from now on. Returns the streams that it replaced, by name."""
     # A closed descriptor's number would go to the next file opened, and the prints with it.
     while (number := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(number, True)
     os.close(number)
     streams = {name: getattr(sys, name) for name in _NAMES}
-    replaced = {name: each for name, each in streams.items() if not isinstance(each, _Forgiving)}
+    replaced = {
+        name: each for name, each in streams.items() if not isinstance(each, _TolerantStream)
+    }
     for name, stream in replaced.items():
-        setattr(sys, name, _Forgiving(stream))
+        setattr(sys, name, _TolerantStream(stream))
     return replaced
 
 
 @contextlib.contextmanager
-def forgiving() -> Iterator[None]:
-    """For a call from the user's program, which gets its own streams back."""
-    replaced = forgive()
+def tolerating_errors() -> Iterator[None]:
+    """The same during one call from the user's program, which then gets its own streams back."""
+    replaced = tolerate_errors()
     try:
         yield
     finally:
         for name, stream in replaced.items():
-            if isinstance(ours := getattr(sys, name), _Forgiving):
+            if isinstance(ours := getattr(sys, name), _TolerantStream):
                 ours.drop_unwritten()
                 setattr(sys, name, stream)
 
 
 def check_output() -> bool:
-    """For a result that goes to standard output. False if its reader has left, as `head` does."""
+    """Raises if a result was lost on standard output. False if the reader left, as `head` does."""
     output: Any = sys.stdout
-    if not isinstance(output, _Forgiving):
+    if not isinstance(output, _TolerantStream):
         return True
     output.flush()
     failure = OSError(errno.EBADF, "It is closed") if output.is_closed else output.failure
@@ -97,9 +99,9 @@ def check_output() -> bool:
 
 
 def print_result(text: str) -> None:
-    """Lines that were lost before it do not count."""
+    """Prints the result and checks that it was written. Earlier write errors are ignored."""
     output: Any = sys.stdout
-    if isinstance(output, _Forgiving):
+    if isinstance(output, _TolerantStream):
         output.failure = None
     print(text)
     check_output()

@@ -38,17 +38,19 @@ def assistant_spans(template: Template, messages: Messages, text: str) -> list[S
     marks = _marks_of(template)
     # Once the row's own strings hold no marks, any that remain are the template's.
     given = template.variables, messages
-    variables, messages = _defused(given, [mark.strip() for mark in (*marks.openings, marks.end)])
+    variables, messages = _without_marks(
+        given, [mark.strip() for mark in (*marks.openings, marks.end)]
+    )
     template = replace(template, variables=variables)
-    defused_text = text if (variables, messages) == given else template.render(messages)
-    turns = list(marks.turns_in(defused_text))
+    unmarked_text = text if (variables, messages) == given else template.render(messages)
+    turns = list(marks.turns_in(unmarked_text))
     answers = [message for message in messages if message["role"] == "assistant"]
-    if len(defused_text) != len(text) or len(turns) != len(answers):
+    if len(unmarked_text) != len(text) or len(turns) != len(answers):
         raise _uncertain(f"{len(turns)} of them were found, and the row has {len(answers)}")
     for turn, answer in zip(turns, answers, strict=True):
         content = answer.get("content", "").replace(HIDDEN_THOUGHT_END, THOUGHT_END)
         said = content.rpartition(THOUGHT_END)[2].strip()
-        if defused_text.find(said, *turn) < 0 and not answer.get("tool_calls"):
+        if unmarked_text.find(said, *turn) < 0 and not answer.get("tool_calls"):
             raise _uncertain("it rewrites or moves an answer")
     tagged = template.render(
         [m if m["role"] == "assistant" else {**m, "content": PROBE} for m in messages]
@@ -130,7 +132,7 @@ class _Marks:
                 start = max(start, min(opening.start() + len(self.generation_prompt), end))
             end += len(self.end)
             if not ((other := opens.search(text, start)) and other.start() < end - len(self.end)):
-                at = end + text.startswith("\n", end)
+                at = end + 1 if text.startswith("\n", end) else end
                 yield start, at
 
 
@@ -171,14 +173,16 @@ def _common_start(text: str, other: str) -> str:
     return text[: shared_length(text, other)]
 
 
-def _defused(value: Any, marks: list[str]) -> Any:
+def _without_marks(value: Any, marks: list[str]) -> Any:
     """A copy in which each mark is overwritten by as many characters, so positions still hold."""
     if isinstance(value, Mapping):
-        defused = {_defused(key, marks): _defused(item, marks) for key, item in value.items()}
+        copy = {
+            _without_marks(key, marks): _without_marks(item, marks) for key, item in value.items()
+        }
         is_message = "role" in value and value["role"] in ROLES  # A role may be a mark itself.
-        return defused | {"role": value["role"]} if is_message else defused
+        return copy | {"role": value["role"]} if is_message else copy
     if isinstance(value, list | tuple):
-        return [_defused(item, marks) for item in value]
+        return [_without_marks(item, marks) for item in value]
     if isinstance(value, str):
         for mark in marks:
             value = value.replace(mark, re.sub("[A-Za-z]", "x", mark))

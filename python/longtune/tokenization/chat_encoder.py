@@ -11,7 +11,7 @@ from longtune.tokenization import assistant_turns
 from longtune.tokenization.chat_template import DATE_FUNCTION, Template, template_for
 from longtune.tokenization.labels import all_but
 from longtune.tokenization.long_text import Span, tokenize, tokenize_with_spans
-from longtune.tokenization.template_quirks import Habits, count_dropped
+from longtune.tokenization.template_quirks import Quirks, count_dropped
 from longtune.tokenization.tokenizer import Tokenizer
 
 _EXCLUDED = "Assistant turns that are marked not to be trained on, and are left out: {:,}."
@@ -24,24 +24,24 @@ _NEVER_STOPS = (
 
 @dataclass
 class Sample:
-    """It is trained on from `start`, and there only within `trained` if that is given."""
+    """Tokens that are trained on from `start`, and only within the spans `trained` if given."""
 
     ids: Ids
     start: int = 0
     trained: list[Span] | None = None
-    stop_token: int | None = None  # what ends an answer in it
+    stop_token: int | None = None  # the token that ends an answer
 
 
-class Chats:
+class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer, date: datetime.date, notes: Notes) -> None:
         self._tokenizer = tokenizer
         self._date = date
         self._notes = notes
-        self._habits: dict[str, Habits] = {}
+        self._quirks: dict[str, Quirks] = {}
 
     def prompt_ids(self, row: Fields, prompt: Messages) -> Ids:
-        template, habits = self._template_for(row)
-        prompt = habits.fitted(prompt, self._notes, are_trained=False)
+        template, quirks = self._template_for(row)
+        prompt = quirks.adapted(prompt, self._notes, are_trained=False)
         ids = tokenize(self._tokenizer, template.render(prompt, as_prompt=True))
         count_dropped(template, prompt, self._notes, as_prompt=True)
         return ids
@@ -49,12 +49,12 @@ class Chats:
     def sample(
         self, row: Fields, prompt: Messages, rest: Messages, *, assistant_only: bool
     ) -> Sample:
-        """The prompt is not trained on. It may be empty."""
-        template, habits = self._template_for(row)
-        prompt = habits.fitted(prompt, self._notes, are_trained=False)
-        rest = habits.fitted(rest, self._notes, are_trained=True)
+        """Tokenizes the prompt, which may be empty and is not trained on, and then the rest."""
+        template, quirks = self._template_for(row)
+        prompt = quirks.adapted(prompt, self._notes, are_trained=False)
+        rest = quirks.adapted(rest, self._notes, are_trained=True)
         messages = [*prompt, *rest]
-        # It comes first, so that two long texts are never held at once.
+        # The prompt is tokenized first, so that two long texts are never held at once.
         prompt_ids = prompt and tokenize(self._tokenizer, template.render(prompt, as_prompt=True))
         text = template.render(messages)
         sample = self._with_trained_turns(template, prompt, rest, text, assistant_only)
@@ -64,9 +64,9 @@ class Chats:
             if sample.start < len(prompt_ids):
                 end = assistant_turns.answer_start(template, prompt, rest, text)
                 sample.start = shared_length(tokenize(self._tokenizer, text[:end]), sample.ids)
-                self._notes.was_mended = True
-        if habits.end_of_turn:
-            sample.stop_token = self._tokenizer.convert_tokens_to_ids(habits.end_of_turn)
+                self._notes.differs_from_first_release = True
+        if quirks.end_of_turn:
+            sample.stop_token = self._tokenizer.convert_tokens_to_ids(quirks.end_of_turn)
         return sample
 
     def _with_trained_turns(
@@ -79,7 +79,7 @@ class Chats:
         if not assistant_only and not marked:
             return Sample(tokenize(self._tokenizer, text))
         self._notes.count(_EXCLUDED, marked.count("assistant"))
-        self._notes.was_mended |= bool(marked)
+        self._notes.differs_from_first_release |= bool(marked)
         messages = [*prompt, *rest]
         if not (spans := assistant_turns.assistant_spans(template, messages, text)):
             raise InputError("--assistant_only_loss finds no assistant turn here to train on.")
@@ -90,9 +90,9 @@ class Chats:
         ids, tokens = tokenize_with_spans(self._tokenizer, text, chosen)
         return Sample(ids, trained=tokens if assistant_only else all_but(tokens, len(ids)))
 
-    def _template_for(self, row: Fields) -> tuple[Template, Habits]:
+    def _template_for(self, row: Fields) -> tuple[Template, Quirks]:
         template = template_for(row, self._tokenizer, self._date)
-        if (source := template.source()) not in self._habits:
-            self._habits[source] = Habits.of(template)
-        self._notes.was_mended |= DATE_FUNCTION in source or "functions" in row
-        return template, self._habits[source]
+        if (source := template.source()) not in self._quirks:
+            self._quirks[source] = Quirks.of(template)
+        self._notes.differs_from_first_release |= DATE_FUNCTION in source or "functions" in row
+        return template, self._quirks[source]

@@ -24,7 +24,7 @@ PROBE = "Zq7probe9"
 QUESTION = {"role": "user", "content": PROBE}
 ANSWER = {"role": "assistant", "content": PROBE}
 THOUGHT_END = "</think>"
-# A template that cuts reasoning out does not know this one. Rendering turns it back.
+# Replaces THOUGHT_END, so that a template cannot cut the reasoning out. Rendering restores it.
 HIDDEN_THOUGHT_END = "</\x02hink>"
 
 _SECONDS = 5
@@ -38,7 +38,7 @@ def calling(arguments: Any) -> Fields:
 
 
 class TemplateError(InputError):
-    """The template has raised an error, as many do for an order of turns that they dislike."""
+    """The template raised an error, as many do for an order of turns that they do not support."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Template:
         return text.replace(HIDDEN_THOUGHT_END, THOUGHT_END)
 
     def render_if_it_can(self, messages: Messages, *, as_prompt: bool = False) -> str:
-        """For probes. Empty if the template refuses them."""
+        """Renders a probe. Empty if the template refuses the messages."""
         try:
             return self.render(messages, as_prompt=as_prompt)
         except TemplateError:
@@ -109,11 +109,11 @@ def template_for(row: Fields, tokenizer: Tokenizer, date: datetime.date) -> Temp
         tools = read.parsed("'functions'", row["functions"] or [], "a list")
         tools = [*map(wrapped, tools)] if isinstance(tools, list) else tools
     if not isinstance(tools, list):
-        raise read.wrong("'tools'", tools, "a list, or a list written as JSON")
+        raise read.bad_value("'tools'", tools, "a list, or a list written as JSON")
     name = "'chat_template_kwargs'"
     variables = read.parsed(name, row.get("chat_template_kwargs") or {}, "an object")
     if not isinstance(variables, Mapping):
-        raise read.wrong(name, variables, "an object")
+        raise read.bad_value(name, variables, "an object")
     own_names = list(tokenizer.chat_template) if isinstance(tokenizer.chat_template, dict) else []
     if variables.get("chat_template") not in (None, *own_names):
         raise InputError(
@@ -126,7 +126,7 @@ def template_for(row: Fields, tokenizer: Tokenizer, date: datetime.date) -> Temp
 
 @contextlib.contextmanager
 def _time_limit(seconds: int) -> Iterator[None]:
-    """In processor time, so that a busy machine changes nothing."""
+    """Limits processor time, not wall time, so that a busy machine changes nothing."""
 
     def expire(*_: object) -> None:
         raise TimeoutError
@@ -143,7 +143,7 @@ def _time_limit(seconds: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _on_date(date: datetime.date) -> Iterator[None]:
-    """Transformers lets no function through to a template, so its own is given another clock."""
+    """Fixes the date that templates see, by replacing the clock behind their strftime_now."""
     from transformers.utils import chat_template_utils
 
     names = vars(chat_template_utils)

@@ -1,4 +1,4 @@
-"""Turns the rows of an encoder's data into tokens, as llm2vec does."""
+"""Turns the rows of an embedding model's data into tokens, as LLM2Vec does."""
 
 from array import array
 from collections.abc import Callable, Iterable
@@ -7,8 +7,8 @@ from functools import cache
 from longtune.data import fields as read
 from longtune.data.columns import ColumnReader
 from longtune.data.e5 import MARKER
-from longtune.data.excluded_rows import is_unwanted
-from longtune.data.fields import Fields, LackingError
+from longtune.data.excluded_rows import is_excluded_row
+from longtune.data.fields import Fields, MissingKeysError
 from longtune.data.notes import Notes
 from longtune.data.sources import Row
 from longtune.errors import InputError
@@ -18,7 +18,7 @@ from longtune.tokenization.row_encoder import plain_ids, text_ids
 from longtune.tokenization.tokenizer import Tokenizer
 
 
-class TextEncoder:
+class EmbeddingEncoder:
     def __init__(
         self,
         get_tokenizer: Callable[[], Tokenizer],
@@ -41,10 +41,12 @@ class TextEncoder:
     def encode_contrast(self, row: Row) -> list[Encoded]:
         """The query, its positive, and any negatives."""
         with self.columns.opened(row) as fields:
-            if is_unwanted(fields, self.notes):
+            if is_excluded_row(fields, self.notes):
                 return []
             if "query" not in fields and "positive" not in fields:
-                raise LackingError("'query' with 'positive'; plain text is for --objective mntp")
+                raise MissingKeysError(
+                    "'query' with 'positive'; plain text is for --objective mntp"
+                )
             for key in fields:
                 if str(key).lower().startswith("neg") and key.lower() != "negative":
                     raise InputError(
@@ -63,7 +65,7 @@ class TextEncoder:
     def encode_to_mask(self, row: Row) -> list[Encoded]:
         """Special tokens get no label, and so are never masked."""
         with self.columns.opened(row) as fields:
-            if is_unwanted(fields, self.notes):
+            if is_excluded_row(fields, self.notes):
                 return []
             if "input_ids" in fields and "labels" in fields:
                 return [plain_ids(fields)]
@@ -76,16 +78,16 @@ class TextEncoder:
 
     def _text_of(self, fields: Fields) -> str:
         if fields and self._field not in fields:
-            raise LackingError(
+            raise MissingKeysError(
                 f"{self._field!r} (or the key that --dataset_text_field names) or 'input_ids'",
             )
         return read.string(fields, self._field)
 
     def _pooled(self, name: str, text: object, instruction: str = "") -> Encoded:
-        """The pool is as many of the last tokens as the text has by itself."""
+        """Labels the tokens to pool: as many of the last ones as the text has by itself."""
         if not isinstance(text, str):
-            raise read.wrong(repr(name), text, "a string")
-        if MARKER in instruction or text.count(MARKER) + bool(instruction) > 1:
+            raise read.bad_value(repr(name), text, "a string")
+        if MARKER in instruction or text.count(MARKER) > (0 if instruction else 1):
             raise InputError(f"{name!r} has more than one instruction: {MARKER} ends one.")
         if MARKER in text:
             instruction, _, text = text.partition(MARKER)
@@ -100,11 +102,11 @@ class TextEncoder:
 
 def _instruction_of(fields: Fields) -> str:
     instruction = read.string(fields, "instruction").strip() if "instruction" in fields else ""
-    return instruction and instruction + " "
+    return f"{instruction} " if instruction else ""
 
 
-def mask_words(tokenizer: Tokenizer, kind: str) -> tuple[int, int]:
-    """The token that hides another, and the number of tokens."""
+def mask_token_and_vocabulary_size(tokenizer: Tokenizer, kind: str) -> tuple[int, int]:
+    """For masked next-token prediction. `kind` is the value of --mask_token_type."""
     token = "_" if kind == "blank" else tokenizer.eos_token
     if (mask := tokenizer.get_vocab().get(token)) is None:
         raise InputError(f"The tokenizer has no token for --mask_token_type {kind}. Try the other.")

@@ -23,8 +23,8 @@ def labelled(ids: Ids, trained: list[Span] | None = None, start: int = 0) -> Enc
     return ids, labels
 
 
-def runs(flags: Iterable[bool]) -> Iterator[tuple[bool, Span]]:
-    """The stretches in which the flag stays the same."""
+def constant_runs(flags: Iterable[bool]) -> Iterator[tuple[bool, Span]]:
+    """Each span in which the flag stays the same, with that flag."""
     start = 0
     for flag, run in itertools.groupby(flags):
         end = start + sum(1 for _ in run)

@@ -22,7 +22,7 @@ _CONTEXT_CHARACTERS = 512  # The overlap is three times this: context, the compa
 _STARTS_TO_TRY = 32
 
 
-class Added(NamedTuple):
+class AddedTokens(NamedTuple):
     """The tokens that a tokenizer puts around every text, such as BOS."""
 
     before: Ids
@@ -30,14 +30,14 @@ class Added(NamedTuple):
 
 
 def tokenize(tokenizer: Tokenizer, text: str) -> Ids:
-    """Adds no token."""
+    """The text's ids, without special tokens around them."""
     return tokenize_with_spans(tokenizer, text, [])[0]
 
 
 def tokenize_with_spans(
     tokenizer: Tokenizer, text: str, spans: Sequence[Span]
 ) -> tuple[Ids, list[Span]]:
-    """Also finds the tokens that overlap each span of characters. The spans are in order."""
+    """The ids, and the tokens that overlap each span of characters. The spans must be sorted."""
     if spans and not getattr(tokenizer, "is_fast", False):
         raise InputError(
             "the tokenizer does not tell where its tokens stand in the text, so the assistant's "
@@ -56,12 +56,12 @@ def tokenize_with_spans(
 
 
 @lru_cache(maxsize=1)
-def added_tokens(tokenizer: Tokenizer) -> Added:
+def added_tokens(tokenizer: Tokenizer) -> AddedTokens:
     plain = tokenize(tokenizer, "a")
     whole = array("i", tokenizer("a")["input_ids"])
     starts = (at for at in range(len(whole), -1, -1) if whole[at : at + len(plain)] == plain)
     start = next(starts, 0)
-    return Added(whole[:start], whole[start + len(plain) :])
+    return AddedTokens(whole[:start], whole[start + len(plain) :])
 
 
 class _Window:
@@ -83,15 +83,15 @@ class _Window:
         return self.start + min(start, end - 1), self.start + end
 
     def first_from(self, position: int) -> int:
-        """The first token that starts there or later."""
+        """The first token that starts at the position or later."""
         return bisect_left(range(len(self.ids)), position, key=lambda at: self.span_of(at)[0])
 
     def first_after(self, position: int) -> int:
-        """The first token that ends after it."""
+        """The first token that ends after the position."""
         return bisect_left(range(len(self.ids)), position + 1, key=lambda at: self.span_of(at)[1])
 
     def tokens_at(self, seam: int) -> list[tuple[int, Span]]:
-        """Those that two windows must agree on, to be joined there."""
+        """The tokens that two windows must agree on, to be joined at the seam."""
         return [(self.ids[token], self.span_of(token)) for token in self._compared(seam)]
 
     def words_at(self, seam: int) -> int:
@@ -102,7 +102,7 @@ class _Window:
 
 
 def _windows(tokenizer: Tokenizer, text: str) -> Iterator[tuple[_Window, range]]:
-    """Each with those of its tokens that belong to the result."""
+    """Each window, with the range of its tokens that belongs to the result."""
     size = _WINDOW_CHARACTERS if getattr(tokenizer, "is_fast", False) else len(text)
     window, first = _Window(tokenizer, text, 0, size), 0
     while window.end < len(text):
@@ -116,7 +116,10 @@ def _windows(tokenizer: Tokenizer, text: str) -> Iterator[tuple[_Window, range]]
 
 
 def _agreeing_window(tokenizer: Tokenizer, text: str, window: _Window, seam: int) -> _Window | None:
-    """In a long run of digits or of one letter, only some starts keep the tokens in step."""
+    """The next window, if one has the same tokens at the seam.
+
+    In a long run of digits or of one letter, only some starts keep the tokens aligned.
+    """
     # BPE merges neighbours. Other models split a word as a whole, so one must end at the seam.
     is_bpe = type(tokenizer.backend_tokenizer.model).__name__ == "BPE"
     if window.words_at(seam) < (1 if is_bpe else 2):

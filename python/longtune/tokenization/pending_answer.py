@@ -1,4 +1,4 @@
-"""What it takes to write a row's line in a file of answers, once its answer is there."""
+"""A row that waits for its generated answer, with all that is needed to write its line."""
 
 import json
 from collections.abc import Sequence
@@ -12,24 +12,26 @@ _CONTEXT_TOKENS = 8
 _TEMPLATE_KEYS = ("tools", "functions", "chat_template_kwargs")
 
 
-class Question(NamedTuple):
+class PendingAnswer(NamedTuple):
     fields: dict[str, Any]  # all of the line but its answer
     context: list[int] | None  # the prompt's last tokens, if the answer continues their text
     has_ids: bool = False
     history: Any = None  # in self-play, the messages that come before the answer
 
 
-def question_of(options: Options, row: Fields, standard: Fields, prompt: Sequence[int]) -> bytes:
-    """As a line of JSON. `standard` is the row in one of our own shapes."""
+def pending_answer_of(
+    options: Options, row: Fields, standard: Fields, prompt: Sequence[int]
+) -> bytes:
+    """The row's PendingAnswer as a line of JSON. `standard` is the row in one of our formats."""
     context = list(prompt[-_CONTEXT_TOKENS:])
     if options["command"] == "spin":
-        question = _of_example(standard, context)
+        pending = _of_example(standard, context)
     elif "input_ids" in standard:
-        question = Question(dict(row), context, has_ids=True)
+        pending = PendingAnswer(dict(row), context, has_ids=True)
     else:
         is_plain = isinstance(exchanges.prompt_of(standard, options["dataset_text_field"]), str)
-        question = Question(dict(row), context if is_plain else None)
-    return as_line(question._asdict())
+        pending = PendingAnswer(dict(row), context if is_plain else None)
+    return as_line(pending._asdict())
 
 
 def as_line(row: Fields) -> bytes:
@@ -41,9 +43,9 @@ def as_line(row: Fields) -> bytes:
     )
 
 
-def _of_example(row: Fields, context: list[int]) -> Question:
+def _of_example(row: Fields, context: list[int]) -> PendingAnswer:
     prompt, answer = exchanges.example_of(row)
     extras = {key: row[key] for key in _TEMPLATE_KEYS if key in row}
     if isinstance(prompt, str):
-        return Question({"prompt": prompt, "real": answer} | extras, context)
-    return Question({"real": [*prompt, *answer]} | extras, None, history=prompt)
+        return PendingAnswer({"prompt": prompt, "real": answer} | extras, context)
+    return PendingAnswer({"real": [*prompt, *answer]} | extras, None, history=prompt)

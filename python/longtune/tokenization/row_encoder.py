@@ -8,16 +8,16 @@ from functools import cache, cached_property
 from longtune.data import exchanges
 from longtune.data import fields as read
 from longtune.data.columns import ColumnReader, Columns
-from longtune.data.exchanges import Exchange, Speech
-from longtune.data.excluded_rows import is_unwanted
-from longtune.data.fields import Fields, Ids, LackingError, shared_length
+from longtune.data.exchanges import Exchange, TextOrMessages
+from longtune.data.excluded_rows import is_excluded_row
+from longtune.data.fields import Fields, Ids, MissingKeysError, shared_length
 from longtune.data.notes import Notes
-from longtune.data.row_formats import ASSISTANT_ONLY, Shapes
+from longtune.data.row_formats import ASSISTANT_ONLY, RowFormats
 from longtune.data.sources import Row
 from longtune.data.turns import read_messages
 from longtune.errors import InputError
-from longtune.tokenization.chat_encoder import Chats, Sample
-from longtune.tokenization.labels import Encoded, labelled, runs
+from longtune.tokenization.chat_encoder import ChatEncoder, Sample
+from longtune.tokenization.labels import Encoded, constant_runs, labelled
 from longtune.tokenization.long_text import added_tokens, tokenize
 from longtune.tokenization.tokenizer import Tokenizer
 
@@ -28,7 +28,7 @@ _MERGED = (
 _EXCLUDED_ANSWERS = "Rows that were dropped because an answer is marked not to be trained on: {:,}."
 
 
-class Encoder:
+class RowEncoder:
     """Encodes rows one by one, and gathers what the user should hear of afterwards."""
 
     def __init__(
@@ -46,9 +46,9 @@ class Encoder:
         """With `reads_pairs`, an answer of several messages counts only the assistant's."""
         self.notes = Notes()
         self.columns = ColumnReader(columns, self.notes)
-        self.stop_tokens: set[int] = set()  # that the samples teach
+        self.stop_tokens: set[int] = set()  # the end tokens that the samples train on
         self._tokenizer = cache(get_tokenizer)
-        self._shapes = Shapes(
+        self._formats = RowFormats(
             text_field, lambda: bool(self._tokenizer().chat_template), self.notes, reads_pairs
         )
         self._append_eos = append_eos
@@ -59,16 +59,16 @@ class Encoder:
     def encode(self, row: Row) -> list[Encoded]:
         """The row's one sample, or none if it says not to be trained on."""
         with self._opened(row) as fields:
-            if is_unwanted(fields, self.notes, has_one_answer=True):
+            if is_excluded_row(fields, self.notes, has_one_answer=True):
                 return []
             if "input_ids" in fields:
                 return [self._encode_ids(fields)]
             return self._labelled([self._sample_of(fields)])
 
-    def encode_pair(self, row: Row, *, may_be_silent: bool = False) -> list[Encoded]:
-        """The same for a prompt with its chosen answer, and with its rejected one."""
+    def encode_pair(self, row: Row, *, may_be_empty: bool = False) -> list[Encoded]:
+        """The samples of the chosen and the rejected answer, or none if the row is excluded."""
         with self._opened(row) as fields:
-            if is_unwanted(fields, self.notes):
+            if is_excluded_row(fields, self.notes):
                 return []
             if "prompt_ids" in fields:
                 prompt = read.integers(fields, "prompt_ids")
@@ -77,10 +77,10 @@ class Encoder:
             pair = exchanges.pair_of(fields)
             if any(exchange.is_excluded() for exchange in pair.values()):
                 self.notes.count(_EXCLUDED_ANSWERS)
-                self.notes.was_mended = True
+                self.notes.differs_from_first_release = True
                 return []
             for key, exchange in pair.items():
-                if not (may_be_silent and key == "generated"):
+                if not (may_be_empty and key == "generated"):
                     self._require_answer(fields, exchange, repr(key))
             return self._labelled([self._exchange(fields, each) for each in pair.values()])
 
@@ -89,40 +89,40 @@ class Encoder:
         with self._opened(row) as fields:
             if "input_ids" in fields:
                 return plain_ids(fields)[0]
-            return self._prompt_ids(fields, exchanges.prompt_of(fields, self._shapes.text_field))
+            return self._prompt_ids(fields, exchanges.prompt_of(fields, self._formats.text_field))
 
     def encode_example(self, row: Row) -> Ids | None:
-        """The same for a row that must have an answer to learn from. None if it is unwanted."""
+        """The prompt's ids, of a row that must have an answer to learn from. None if excluded."""
         with self._opened(row) as fields:
-            if is_unwanted(fields, self.notes, has_one_answer="rejected" not in fields):
+            if is_excluded_row(fields, self.notes, has_one_answer="rejected" not in fields):
                 return None
             example = exchanges.example_of(fields)
             if example.is_excluded():
                 self.notes.count(_EXCLUDED_ANSWERS)
-                self.notes.was_mended = True
+                self.notes.differs_from_first_release = True
                 return None
             self._require_answer(fields, example, "the answer")
-            self._exchange(fields, example)  # A fault must not wait until training.
+            self._exchange(fields, example)  # An error must not wait until training.
             return self._prompt_ids(fields, example.prompt)
 
     def standardized(self, row: Fields) -> Fields:
-        """A row that has been encoded, in one of our own shapes."""
+        """An encoded row, rewritten in one of our own formats."""
         fields = Columns(row, self.columns.mapped)
-        self._shapes.standardize(fields)
+        self._formats.standardize(fields)
         return fields
 
     @contextlib.contextmanager
     def _opened(self, row: Row) -> Iterator[Columns]:
         with self.columns.opened(row) as fields:
-            self._shapes.standardize(fields)
+            self._formats.standardize(fields)
             yield fields
 
     @cached_property
-    def _chats(self) -> Chats:
-        return Chats(self._tokenizer(), self._date, self.notes)
+    def _chats(self) -> ChatEncoder:
+        return ChatEncoder(self._tokenizer(), self._date, self.notes)
 
     def _sample_of(self, fields: Fields) -> Sample:
-        text_field = self._shapes.text_field
+        text_field = self._formats.text_field
         if "prompt" in fields and "completion" in fields:
             return self._exchange(fields, exchanges.example_of(fields))
         if "messages" in fields:
@@ -131,7 +131,7 @@ class Encoder:
             return self._chats.sample(fields, [], messages, assistant_only=asked)
         if text_field in fields:
             return self._plain_sample("", read.string(fields, text_field))
-        raise LackingError(
+        raise MissingKeysError(
             f"{text_field!r} (or the key that --dataset_text_field names), 'prompt' with "
             "'completion', 'messages', 'conversations', 'instruction' with 'output', "
             "or 'input_ids'",
@@ -150,7 +150,7 @@ class Encoder:
         ids, _ = plain_ids(fields)
         if not (masks := [read.integers(fields, key) for key in keys if key in fields]):
             return ids, ids
-        stretches = runs(map(all, zip(*masks, strict=True)))
+        stretches = constant_runs(map(all, zip(*masks, strict=True)))
         return labelled(ids, [span for is_trained, span in stretches if is_trained])
 
     def _exchange(self, fields: Fields, exchange: Exchange) -> Sample:
@@ -160,7 +160,7 @@ class Encoder:
             if self._completion_only:
                 sample.start = self._plain_start(str(prompt), sample.ids, "prompt" in fields)
             return sample
-        asked = self._assistant_only or (self._shapes.reads_pairs and len(answer) > 1)
+        asked = self._assistant_only or (self._formats.reads_pairs and len(answer) > 1)
         if not self._completion_only:
             prompt, answer = [], [*prompt, *answer]
         return self._chats.sample(fields, prompt, answer, assistant_only=asked)
@@ -173,7 +173,7 @@ class Encoder:
                 "Fill it in, or remove the row."
             )
 
-    def _prompt_ids(self, fields: Fields, prompt: Speech) -> Ids:
+    def _prompt_ids(self, fields: Fields, prompt: TextOrMessages) -> Ids:
         if isinstance(prompt, str):
             return text_ids(self._tokenizer(), prompt, self.notes)
         return self._chats.prompt_ids(fields, prompt)
@@ -186,7 +186,7 @@ class Encoder:
         if eos is None:
             raise InputError("the tokenizer has no EOS to end the text. Name one with --eos_token.")
         has_eos = text.rstrip().endswith(eos)
-        self.notes.was_mended |= has_eos and not text.endswith(eos)
+        self.notes.differs_from_first_release |= has_eos and not text.endswith(eos)
         whole = "".join([prompt, text, "" if has_eos else eos])
         ids = text_ids(tokenizer, whole, self.notes, may_end=not eos)
         return Sample(ids, stop_token=tokenizer.eos_token_id if eos else None)
@@ -195,7 +195,7 @@ class Encoder:
         prompt_ids = text_ids(self._tokenizer(), prompt, self.notes, may_end=False)
         start = shared_length(prompt_ids, ids)
         self.notes.count(_MERGED, is_explicit and start < len(prompt_ids))
-        self.notes.was_mended |= start < len(prompt_ids)
+        self.notes.differs_from_first_release |= start < len(prompt_ids)
         return start
 
     def _labelled(self, samples: list[Sample]) -> list[Encoded]:
@@ -210,14 +210,16 @@ class Encoder:
 
 
 def text_ids(tokenizer: Tokenizer, text: str, notes: Notes, *, may_end: bool = True) -> Ids:
-    """With the tokens that the tokenizer puts before and, if `may_end`, after a text.
+    """The text's ids, with the special tokens that go before it and, if `may_end`, after it.
 
     A text that has them already gets no second ones.
     """
     before, after = added_tokens(tokenizer)
     ids = tokenize(tokenizer, text)
     has_start, has_end = ids[: len(before)] == before, ids[len(ids) - len(after) :] == after
-    notes.was_mended |= bool((before and has_start) or (after and (has_end or not may_end)))
+    notes.differs_from_first_release |= bool(
+        (before and has_start) or (after and (has_end or not may_end))
+    )
     if not has_start:
         ids[:0] = before
     if may_end and not has_end:

@@ -1,10 +1,10 @@
-"""Fits messages to what a chat template can write, and counts what it drops all the same."""
+"""Adapts messages to what a chat template can render, and counts what it still drops."""
 
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from longtune.data.fields import Fields, is_blank
 from longtune.data.notes import Notes
@@ -58,19 +58,19 @@ _CALL_KEYS = {"id", "index", "type", "function", "name", "arguments"}
 _LLAMAS_NAMES = {"parameters": "arguments"}
 # Transformers reads these itself.
 _RENDERING_KEYS = {"tools", "chat_template", "add_generation_prompt", "continue_final_message"}
-_LINKING_KEYS = {"tool_call_id", "name"}  # of a tool's result. They only repeat its call's.
+_LINKING_KEYS = {"tool_call_id", "name"}  # In a tool's result, these only repeat those of its call.
 
 
 @dataclass(frozen=True)
-class Habits:
-    """What a template does whatever the row."""
+class Quirks:
+    """How a chat template behaves on every row, found by probing it."""
 
     wants_arguments_as_text: bool
     drops_all_reasoning: bool  # of the form <think>...</think>, even in the last turn
     end_of_turn: str
 
     @classmethod
-    def of(cls, template: Template) -> "Habits":
+    def of(cls, template: Template) -> Self:
         def writes(message: Fields, *texts: str) -> bool:
             written = template.render_if_it_can([QUESTION, message])
             return any(text in written for text in texts)
@@ -88,29 +88,31 @@ class Habits:
             end_of_turn=end_of_turn(template),
         )
 
-    def fitted(self, messages: Messages, notes: Notes, *, are_trained: bool) -> Messages:
+    def adapted(self, messages: Messages, notes: Notes, *, are_trained: bool) -> Messages:
         return [
-            self._fitted_answer(message, notes, are_trained)
+            self._adapted_answer(message, notes, are_trained)
             if message["role"] == "assistant"
             else message
             for message in messages
         ]
 
-    def _fitted_answer(self, given: Fields, notes: Notes, is_trained: bool) -> Fields:
+    def _adapted_answer(self, given: Fields, notes: Notes, is_trained: bool) -> Fields:
         message = dict(given)
         if calls := message.pop("tool_calls", None):  # Some templates fail on an empty list.
-            message["tool_calls"] = [self._fitted_call(call, notes) for call in calls]
-            notes.was_mended = True  # The first release read only some forms of calls.
+            message["tool_calls"] = [self._adapted_call(call, notes) for call in calls]
+            notes.differs_from_first_release = (
+                True  # The first release read only some forms of calls.
+            )
         content = message.get("content", "")
         if self.end_of_turn and content.rstrip().endswith(self.end_of_turn):
             content = message["content"] = content.rstrip().removesuffix(self.end_of_turn)
         if self.drops_all_reasoning and is_trained and THOUGHT_END in content:
             message["content"] = content.replace(THOUGHT_END, HIDDEN_THOUGHT_END)
             notes.count(_KEPT_REASONING)
-        notes.was_mended |= message != given
+        notes.differs_from_first_release |= message != given
         return message
 
-    def _fitted_call(self, call: Fields, notes: Notes) -> Fields:
+    def _adapted_call(self, call: Fields, notes: Notes) -> Fields:
         if "arguments" not in (function := function_of(call)) and "parameters" in function:
             renamed = {_LLAMAS_NAMES.get(key, key): value for key, value in function.items()}
             call = {**call, "function": renamed} if call.get("function") else renamed

@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 
 from longtune.data import e5, folder_splits, selection
 from longtune.data.columns import mapped_columns
-from longtune.data.readers.files import Reading
+from longtune.data.readers.files import ReadContext
 from longtune.data.sources import Row, Rows, digest
 from longtune.errors import InputError
 from longtune.options.config_files import Options
 from longtune.tokenization.chat_template import DATE_FUNCTION
-from longtune.tokenization.embedding_encoder import TextEncoder
+from longtune.tokenization.embedding_encoder import EmbeddingEncoder
 from longtune.tokenization.labels import Encoded
-from longtune.tokenization.pending_answer import question_of
-from longtune.tokenization.row_encoder import Encoder
+from longtune.tokenization.pending_answer import pending_answer_of
+from longtune.tokenization.row_encoder import RowEncoder
 from longtune.tokenization.tokenizer import FILE_ENDINGS, Tokenizer
 
 # Raise it when the same rows are to give other tokens, so that cached ones are not used.
@@ -38,15 +38,15 @@ class DataRow(NamedTuple):
     place: str
     group: int | None
     is_masked: bool
-    question: bytes | None
+    pending: bytes | None
 
 
-class Summary(NamedTuple):
+class SplitSummary(NamedTuple):
     """Of a split whose rows have all been read."""
 
     notes: list[str]
     stop_tokens: list[int]  # that its samples teach
-    was_mended: bool  # whether the first release gave other tokens
+    differs_from_first_release: bool  # whether the first release gave other tokens
 
     def as_text(self) -> str:
         """As src/format/token_file.h stores it."""
@@ -54,7 +54,7 @@ class Summary(NamedTuple):
         return "\n".join(dict.fromkeys(self.notes)).replace("\0", "") + stops
 
 
-Tokenized = Generator[DataRow | Summary, None, None]
+Tokenized = Generator[DataRow | SplitSummary, None, None]
 
 
 def answers_prompts(options: Options) -> bool:
@@ -62,8 +62,8 @@ def answers_prompts(options: Options) -> bool:
     return bool(command == "generate" or (command == "spin" and options["output_file"]))
 
 
-def chosen_encoder(options: Options, get_tokenizer: Callable[[], Tokenizer]) -> Encoder:
-    return Encoder(
+def chosen_encoder(options: Options, get_tokenizer: Callable[[], Tokenizer]) -> RowEncoder:
+    return RowEncoder(
         get_tokenizer,
         text_field=options["dataset_text_field"],
         completion_only_loss=options["completion_only_loss"],
@@ -92,7 +92,7 @@ def _writes_the_date(path: Path) -> bool:
     return has_templates and DATE_FUNCTION.encode() in path.read_bytes()
 
 
-class Split:
+class TokenizedSplit:
     def __init__(
         self,
         options: Options,
@@ -103,7 +103,7 @@ class Split:
     ) -> None:
         self._options = options
         self._tokenizer = get_tokenizer
-        self._reading = Reading(
+        self._context = ReadContext(
             text_field=options["dataset_text_field"],
             without_gaps=options["command"] == "encode",
             keeps_line_breaks=not options["append_eos"],
@@ -114,7 +114,7 @@ class Split:
         self._groups = self._open(say, evaluation)
         source = options["dataset_name"]
         if not evaluation and isinstance(source, str) and os.path.isdir(source) and self._groups:
-            paths = folder_splits.listed([*self._groups[0].paths]) or "all"
+            paths = folder_splits.list_paths([*self._groups[0].paths]) or "all"
             say(f"Of the folder's files, these are training data: {paths}.")
 
     def exists(self) -> bool:
@@ -139,26 +139,26 @@ class Split:
 
     def keep_within(self, room_bytes: int) -> None:
         """Has a file that cannot be read in so much memory refused for what it is."""
-        reading = self._reading
-        reading.most_page_bytes = min(reading.most_page_bytes, room_bytes // 2)
+        context = self._context
+        context.most_page_bytes = min(context.most_page_bytes, room_bytes // 2)
 
-    def tokenized(self, tell: Callable[[str], None] = lambda _: None) -> Tokenized:
+    def tokenized(self, set_place: Callable[[str], None] = lambda _: None) -> Tokenized:
         """The rows, and last their summary. `tell` gets each row's place before it is tokenized."""
         options = self._options
-        encoder: Encoder | TextEncoder = chosen_encoder(options, self._tokenizer)
+        encoder: RowEncoder | EmbeddingEncoder = chosen_encoder(options, self._tokenizer)
         if options["command"] in ("embed", "encode"):
             settings = options["dataset_text_field"], options["text_template"]
-            encoder = TextEncoder(self._tokenizer, *settings, options["dataset_columns"] or [])
+            encoder = EmbeddingEncoder(self._tokenizer, *settings, options["dataset_columns"] or [])
         for group, rows in enumerate(self._groups):
             for row in rows:
-                tell(row[0])
+                set_place(row[0])
                 yield from self._data_rows(row, encoder, group if self._is_e5 else None)
                 del row  # A long one must not stay while the next is read.
         encoder.columns.finish()
-        yield Summary(
-            self._reading.notes + encoder.notes.lines(),
-            sorted(encoder.stop_tokens) if isinstance(encoder, Encoder) else [],
-            self._reading.was_mended or encoder.notes.was_mended,
+        yield SplitSummary(
+            self._context.notes + encoder.notes.lines(),
+            sorted(encoder.stop_tokens) if isinstance(encoder, RowEncoder) else [],
+            self._context.differs_from_first_release or encoder.notes.differs_from_first_release,
         )
 
     def _open(self, say: Callable[[str], None], evaluation: bool) -> list[Rows]:
@@ -169,34 +169,34 @@ class Split:
             )
         has_own = evaluation and options["eval_dataset_name"] is not None
         if self._is_e5 and not has_own:
-            return [] if evaluation else e5.read_files(options, say, self._reading)
+            return [] if evaluation else e5.read_files(options, say, self._context)
         if options["custom_dataset.file"] and not has_own:
             rows = selection.custom_rows(
                 options, "validation" if evaluation else "train", self._tokenizer
             )
         else:
             choose = selection.evaluation_rows if evaluation else selection.training_rows
-            rows = choose(options, self._reading)
+            rows = choose(options, self._context)
         return [] if rows is None else [rows]
 
     def _data_rows(
-        self, row: Row, encoder: Encoder | TextEncoder, group: int | None
+        self, row: Row, encoder: RowEncoder | EmbeddingEncoder, group: int | None
     ) -> Iterator[DataRow]:
         """One, or none if the row says not to be trained on."""
-        samples, question = self._encoded(row, encoder), None
+        samples, pending = self._encoded(row, encoder), None
         if not samples:
             return
-        if isinstance(encoder, Encoder) and answers_prompts(self._options):
+        if isinstance(encoder, RowEncoder) and answers_prompts(self._options):
             standard = encoder.standardized(row[1])
-            question = question_of(self._options, row[1], standard, samples[0][0])
+            pending = pending_answer_of(self._options, row[1], standard, samples[0][0])
         masks = self._options["objective"] == "mntp"
         is_masked = masks and row[1].get("labels") is not None and "input_ids" in row[1]
         place = row[0].encode(errors="replace").decode()
-        yield DataRow([*map(_as_buffers, samples)], place, group, is_masked, question)
+        yield DataRow([*map(_as_buffers, samples)], place, group, is_masked, pending)
 
-    def _encoded(self, row: Row, encoder: Encoder | TextEncoder) -> list[Encoded]:
+    def _encoded(self, row: Row, encoder: RowEncoder | EmbeddingEncoder) -> list[Encoded]:
         options, command = self._options, self._options["command"]
-        if isinstance(encoder, TextEncoder):
+        if isinstance(encoder, EmbeddingEncoder):
             if command == "encode":
                 return encoder.encode_text(row)
             masks = options["objective"] == "mntp"
@@ -208,7 +208,7 @@ class Split:
             return [] if prompt is None else [(prompt, prompt)]
         if command == "sft":
             return encoder.encode(row)
-        return encoder.encode_pair(row, may_be_silent=options["iterations"] is not None)
+        return encoder.encode_pair(row, may_be_empty=options["iterations"] is not None)
 
 
 def _as_buffers(sample: Encoded) -> tuple[Any, Any]:

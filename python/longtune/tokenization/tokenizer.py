@@ -19,9 +19,9 @@ _CHATML = (
 
 
 class _Transformers:
-    """Imports the library. If it finds PyTorch, it loads that too: 500 MiB that no tokenizer needs.
+    """Imports Transformers, which loads PyTorch if it finds it: 500 MiB that no tokenizer needs.
 
-    So where a process runs none of the user's code, which might want models, PyTorch is hidden.
+    So PyTorch is hidden in a process that runs none of the user's code, which might want models.
     """
 
     is_only_for_tokenizers = False
@@ -132,7 +132,7 @@ def _replace_template(tokenizer: Tokenizer, name: str, trust_remote_code: bool) 
 
 
 def decode(tokenizer: Tokenizer, ids: list[int], after: list[int] | None = None) -> str:
-    """Some tokenizers drop a text's first space, so a continuation needs the tokens before it."""
+    """Decodes the ids as a continuation of `after`, as some tokenizers drop a leading space."""
     before, whole = (
         tokenizer.decode(some, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         for some in (after or [], (after or []) + ids)
@@ -146,7 +146,7 @@ def require_template(tokenizer: Tokenizer) -> None:
 
 
 def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
-    """Generation from the folder then stops at its EOS."""
+    """Saves the tokenizer, and makes generation from the folder stop at its EOS."""
     try:
         tokenizer.save_pretrained(folder)
         _stop_generation_at(tokenizer.eos_token_id, folder)

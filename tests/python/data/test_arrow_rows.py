@@ -10,15 +10,15 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from longtune.data.readers.files import Reading
+from longtune.data.readers.files import ReadContext
 from longtune.data.sources import open_split
 from longtune.errors import InputError
 
 CALLS = [{"name": "f", "arguments": {"a": None, "b": [1, "x"]}}, {"name": "g", "arguments": {}}]
 
 
-def read(source, reading=None):
-    return [fields for _, fields in open_split(source, "train", None, reading)]
+def read(source, context=None):
+    return [fields for _, fields in open_split(source, "train", None, context)]
 
 
 def saved_forms(dataset, folder):
@@ -50,9 +50,9 @@ def saved_forms(dataset, folder):
 def test_every_kind_of_column_is_read(tmp_path, feature, values, was_mended):
     dataset = datasets.Dataset.from_dict({"x": values}, datasets.Features(x=feature))
     for source in saved_forms(dataset, tmp_path):
-        reading = Reading()
-        assert read(source, reading) == list(dataset) == [{"x": value} for value in values]
-        assert reading.was_mended == was_mended
+        context = ReadContext()
+        assert read(source, context) == list(dataset) == [{"x": value} for value in values]
+        assert context.differs_from_first_release == was_mended
     theirs = datasets.load_dataset(
         "parquet", data_files=str(tmp_path / "a.parquet"), streaming=True
     )
@@ -118,9 +118,9 @@ def test_rows_and_pages_have_limits(tmp_path):
     datasets.Dataset(table).save_to_disk(tmp_path / "saved")
     for name in ("a.parquet", "b.parquet", "saved"):
         with pytest.raises(InputError, match=r"row 31: the row is larger than 0\.06 MiB"):
-            read(tmp_path / name, Reading(most_row_bytes=1 << 16))
+            read(tmp_path / name, ReadContext(most_row_bytes=1 << 16))
     with pytest.raises(InputError, match=r"'text' is stored in a page of 0\.13 MiB"):
-        read(tmp_path / "a.parquet", Reading(most_page_bytes=1 << 16))
+        read(tmp_path / "a.parquet", ReadContext(most_page_bytes=1 << 16))
     pyarrow.parquet.write_table(
         pyarrow.table({"text": texts[::-1] * 4}),
         tmp_path / "pages.parquet",
@@ -128,4 +128,4 @@ def test_rows_and_pages_have_limits(tmp_path):
         data_page_size=1,
         write_batch_size=1,
     )
-    assert len(read(tmp_path / "pages.parquet", Reading(most_page_bytes=1 << 18))) == 124
+    assert len(read(tmp_path / "pages.parquet", ReadContext(most_page_bytes=1 << 18))) == 124

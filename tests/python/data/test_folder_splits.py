@@ -6,7 +6,7 @@ import zipfile
 import datasets
 import pytest
 
-from longtune.data.readers.files import Reading
+from longtune.data.readers.files import ReadContext
 from longtune.data.sources import open_split
 from longtune.errors import InputError
 
@@ -40,8 +40,8 @@ def fill(folder, names):
     return folder
 
 
-def read(folder, split="train", config=None, reading=None):
-    rows = open_split(folder, split, config, reading)
+def read(folder, split="train", config=None, context=None):
+    rows = open_split(folder, split, config, context)
     return rows and " ".join(fields["text"] for _, fields in rows)
 
 
@@ -86,9 +86,9 @@ def test_a_readme_may_have_settings_for_the_loader(tmp_path):
 
 def test_a_name_that_is_no_text_can_be_shown(tmp_path):
     (fill(tmp_path, "a.jsonl") / "caf\udce9.pdf").touch()
-    reading = Reading()
-    read(tmp_path, reading=reading)
-    assert reading.notes[0].endswith("caf?.pdf.")
+    context = ReadContext()
+    read(tmp_path, context=context)
+    assert context.notes[0].endswith("caf?.pdf.")
 
 
 @pytest.mark.parametrize(
@@ -105,9 +105,9 @@ def test_a_name_that_is_no_text_can_be_shown(tmp_path):
     ],
 )
 def test_a_split_that_datasets_misses_is_found_by_its_word(tmp_path, names, split, chosen):
-    reading = Reading()
-    assert read(fill(tmp_path / "set [1]", names), split, None, reading) == chosen
-    assert not reading.was_mended
+    context = ReadContext()
+    assert read(fill(tmp_path / "set [1]", names), split, None, context) == chosen
+    assert not context.differs_from_first_release
 
 
 @pytest.mark.parametrize(
@@ -122,15 +122,15 @@ def test_a_split_that_datasets_misses_is_found_by_its_word(tmp_path, names, spli
     ],
 )
 def test_files_that_are_left_out_are_named(tmp_path, names, sample_by, chosen, left_out):
-    reading = Reading(sample_by=sample_by)
-    assert read(fill(tmp_path, names), reading=reading) == chosen
-    assert f"Files of {tmp_path} that are not read: {left_out}." in reading.notes[0].split("\n")
+    context = ReadContext(sample_by=sample_by)
+    assert read(fill(tmp_path, names), context=context) == chosen
+    assert f"Files of {tmp_path} that are not read: {left_out}." in context.notes[0].split("\n")
 
 
 def test_documents_that_are_held_out_by_their_names_are_named(tmp_path):
-    reading = Reading()
-    assert read(fill(tmp_path, "intro.md unit-test.md"), reading=reading) == "intro.md"
-    assert reading.notes == [f"Files of {tmp_path} that are for other splits: unit-test.md."]
+    context = ReadContext()
+    assert read(fill(tmp_path, "intro.md unit-test.md"), context=context) == "intro.md"
+    assert context.notes == [f"Files of {tmp_path} that are for other splits: unit-test.md."]
 
 
 @pytest.mark.parametrize(
@@ -138,9 +138,9 @@ def test_documents_that_are_held_out_by_their_names_are_named(tmp_path):
     [("a.jsonl LICENSE.txt", True), ("a/b.txt a-b.txt", True), ("a.txt b.txt NOTES.md", False)],
 )
 def test_other_rows_than_the_first_releases_are_known(tmp_path, names, differs):
-    reading = Reading()
-    read(fill(tmp_path, names), reading=reading)
-    assert reading.was_mended == differs
+    context = ReadContext()
+    read(fill(tmp_path, names), context=context)
+    assert context.differs_from_first_release == differs
 
 
 def test_the_key_follows_the_note(tmp_path):
@@ -150,11 +150,11 @@ def test_the_key_follows_the_note(tmp_path):
 
 def test_an_empty_file_among_others_is_named(tmp_path):
     (fill(tmp_path, "a.md") / "b.md").touch()
-    reading = Reading()
-    assert read(tmp_path, reading=reading) == "a.md"
-    assert reading.notes == [f"Files without a row: {tmp_path / 'b.md'}."]
+    context = ReadContext()
+    assert read(tmp_path, context=context) == "a.md"
+    assert context.notes == [f"Files without a row: {tmp_path / 'b.md'}."]
     with pytest.raises(InputError, match=r"b\.md is empty"):
-        read(tmp_path, reading=Reading(without_gaps=True))
+        read(tmp_path, context=ReadContext(without_gaps=True))
 
 
 def test_a_zip_in_a_folder_is_of_its_files_kind(tmp_path):

@@ -18,7 +18,7 @@ import pytest
 
 from longtune.data import selection
 from longtune.data.readers import files
-from longtune.data.readers.files import Reading
+from longtune.data.readers.files import ReadContext
 from longtune.data.sources import as_lists, open_split
 from longtune.errors import InputError
 
@@ -28,9 +28,9 @@ TABLE = 'prompt,completion\n"Café, ""你好""\nagain",NA\n\na,007\n'
 
 
 def read(
-    source: Any, split: str = "train", config: str | None = None, reading: Reading | None = None
+    source: Any, split: str = "train", config: str | None = None, context: ReadContext | None = None
 ) -> list[Any] | None:
-    rows = open_split(source, split, config, reading)
+    rows = open_split(source, split, config, context)
     return None if rows is None else [fields for _, fields in rows]
 
 
@@ -203,16 +203,16 @@ def test_plain_text_is_divided_as_datasets_does(tmp_path, monkeypatch, unit):
         text = "".join(random.Random(seed).choices(pieces, k=300))
         (tmp_path / f"{seed}.txt").write_bytes(text.encode())
     theirs = datasets.load_dataset(str(tmp_path), split="train", sample_by=unit, streaming=True)
-    reading = Reading(sample_by=unit)
-    assert read(tmp_path, reading=reading) == [row for row in theirs if row["text"].strip()]
-    assert (reading.notes, reading.was_mended) == ([], False)
-    whole = read(tmp_path / "0.txt", reading=Reading(sample_by=unit, keeps_line_breaks=True))
+    context = ReadContext(sample_by=unit)
+    assert read(tmp_path, context=context) == [row for row in theirs if row["text"].strip()]
+    assert (context.notes, context.differs_from_first_release) == ([], False)
+    whole = read(tmp_path / "0.txt", context=ReadContext(sample_by=unit, keeps_line_breaks=True))
     assert "".join(row["text"] for row in whole) == (tmp_path / "0.txt").read_text()
 
 
 def test_a_paragraph_knows_its_first_line(tmp_path):
     (tmp_path / "a.md").write_text("a\nb\n\n\n\nc\n\nd")
-    rows = open_split(tmp_path / "a.md", "train", None, Reading(sample_by="paragraph"))
+    rows = open_split(tmp_path / "a.md", "train", None, ReadContext(sample_by="paragraph"))
     assert [place.rpartition(" ")[2] for place, _ in rows] == ["1", "6", "8"]
 
 
@@ -220,11 +220,11 @@ def test_text_is_lines_with_a_note_and_markdown_a_document(tmp_path):
     for name in ("texts/a.txt", "texts/b.txt", "a.md"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("one\n\ntwo\n")
-    reading = Reading(text_field="body")
-    assert read(tmp_path / "a.md", reading=reading) == [{"body": "one\n\ntwo\n"}]
-    assert reading.notes == []
-    assert read(tmp_path / "texts", reading=reading) == [{"body": "one"}, {"body": "two"}] * 2
-    [note] = reading.notes
+    context = ReadContext(text_field="body")
+    assert read(tmp_path / "a.md", context=context) == [{"body": "one\n\ntwo\n"}]
+    assert context.notes == []
+    assert read(tmp_path / "texts", context=context) == [{"body": "one"}, {"body": "two"}] * 2
+    [note] = context.notes
     assert "2 text files became 4 rows" in note
     assert "--sample_by document" in note
 
@@ -234,9 +234,9 @@ def test_sample_by_without_plain_text_is_pointed_out(tmp_path, name, is_idle):
     (tmp_path / name).write_text(LINES)
     options = dict.fromkeys(["dataset_splits", "dataset_config", "dataset_mixer"])
     options |= {"dataset_name": tmp_path / name, "dataset_train_split": "train"}
-    reading = Reading(sample_by="document")
-    selection.training_rows(options, reading)
-    assert any("--sample_by has no effect" in note for note in reading.notes) == is_idle
+    context = ReadContext(sample_by="document")
+    selection.training_rows(options, context)
+    assert any("--sample_by has no effect" in note for note in context.notes) == is_idle
 
 
 @pytest.mark.parametrize(
@@ -258,17 +258,17 @@ def test_sample_by_without_plain_text_is_pointed_out(tmp_path, name, is_idle):
 )
 def test_the_header_of_a_table_is_found(tmp_path, text, rows):
     (tmp_path / "a.csv").write_text(text, encoding="utf-8")
-    assert read(tmp_path / "a.csv", reading=Reading(columns=("Frage",))) == rows
+    assert read(tmp_path / "a.csv", context=ReadContext(columns=("Frage",))) == rows
 
 
 def test_commas_in_a_lone_column_and_repeated_keys_are_pointed_out(tmp_path):
     (tmp_path / "a.csv").write_text('text\na, b\n"c,\nd, e"\nf\n')
     (tmp_path / "a.jsonl").write_text('{"text": "a"}\n{"text": "b", "text": "c"}')
-    reading = Reading()
-    read(tmp_path / "a.csv", reading=reading)
-    assert read(tmp_path / "a.jsonl", reading=reading)[1] == {"text": "c"}
-    assert reading.notes[0].endswith("Rows with one: 1.")
-    assert "line 2: an object has the key 'text' twice" in reading.notes[1]
+    context = ReadContext()
+    read(tmp_path / "a.csv", context=context)
+    assert read(tmp_path / "a.jsonl", context=context)[1] == {"text": "c"}
+    assert context.notes[0].endswith("Rows with one: 1.")
+    assert "line 2: an object has the key 'text' twice" in context.notes[1]
 
 
 @pytest.mark.parametrize("chunk", [1, 2, 3, 5])
@@ -293,8 +293,8 @@ def test_json_may_be_cut_anywhere(tmp_path, monkeypatch, chunk):
 )
 def test_a_files_key_has_how_it_is_read(tmp_path, setting):
     (tmp_path / "a.txt").write_text("a")
-    readings = Reading(), Reading(), Reading(**setting)
-    keys = [open_split(tmp_path / "a.txt", "train", None, some).key() for some in readings]
+    contexts = ReadContext(), ReadContext(), ReadContext(**setting)
+    keys = [open_split(tmp_path / "a.txt", "train", None, some).key() for some in contexts]
     assert keys[0] == keys[1] != keys[2]
 
 
@@ -338,25 +338,25 @@ def test_an_endless_row_meets_the_limit(tmp_path, name, start, middle, end):
     endless = gzip.compress(middle.encode() * 10_000) * 100 + b"damage"
     path.write_bytes(gzip.compress(start.encode()) + endless)
     with pytest.raises(InputError, match=rf"{name}.gz, line 2: .* larger than 0.25 MiB"):
-        read(path, reading=Reading(most_row_bytes=1 << 18))
+        read(path, context=ReadContext(most_row_bytes=1 << 18))
 
 
 def test_the_limit_counts_bytes_and_objects_of_one_row(tmp_path):
     line = json.dumps({"text": "é" * 100}, ensure_ascii=False)
     (tmp_path / "a.jsonl").write_text(f"{line}\n" * 1000, encoding="utf-8")
     size = len(line.encode())
-    assert len(read(tmp_path / "a.jsonl", reading=Reading(most_row_bytes=size))) == 1000
+    assert len(read(tmp_path / "a.jsonl", context=ReadContext(most_row_bytes=size))) == 1000
     with pytest.raises(InputError, match="line 1: the row is larger"):
-        read(tmp_path / "a.jsonl", reading=Reading(most_row_bytes=size - 1))
+        read(tmp_path / "a.jsonl", context=ReadContext(most_row_bytes=size - 1))
     (tmp_path / "a.json").write_text(json.dumps({"data": [{}] * 1000}))
     with pytest.raises(InputError, match="line 1: the row holds more than 100 JSON objects"):
-        read(tmp_path / "a.json", reading=Reading(most_row_bytes=6400))
+        read(tmp_path / "a.json", context=ReadContext(most_row_bytes=6400))
 
 
 def test_a_fault_in_a_long_line_is_named_before_the_limit(tmp_path):
     (tmp_path / "a.json").write_text('[{"text": oops}' + ', {"text": "a"}' * 20_000 + "]")
     with pytest.raises(InputError, match="bad JSON"):
-        read(tmp_path / "a.json", reading=Reading(most_row_bytes=1 << 17))
+        read(tmp_path / "a.json", context=ReadContext(most_row_bytes=1 << 17))
 
 
 def test_a_generator_is_listed_only_to_be_read_again():

@@ -15,7 +15,7 @@ import ranks
 import runs
 import tiny
 import tolerance
-from longtune.tokenization.tokenized_split import Summary
+from longtune.tokenization.tokenized_split import SplitSummary
 
 STORED = Path(__file__).parents[2] / "formats" / "1"
 JOBS = json.loads((STORED / "stopped" / "jobs.json").read_text())
@@ -39,7 +39,7 @@ def mend(monkeypatch):
 
     def arrange(name, rows):
         tiny.write_rows(Path(name), rows)
-        monkeypatch.setattr(Summary, "was_mended", True)
+        monkeypatch.setattr(SplitSummary, "differs_from_first_release", True)
 
     return arrange
 
@@ -213,7 +213,8 @@ def test_ranks_learn_from_the_leader_that_rows_were_mended(mend, tmp_path):
     script.write_text(
         "import sys, longtune.samples\n"
         "from longtune.commands import run\n"
-        "longtune.tokenization.tokenized_split.Summary.was_mended = True\n"
+        "from longtune.tokenization.tokenized_split import SplitSummary\n"
+        "SplitSummary.differs_from_first_release = True\n"
         f"job = {jobs!r}[int(sys.argv[1])]\n"
         "run(job.pop('command'), job)\n"
     )

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from longtune.tokenization.labels import NO_LOSS
-from longtune.tokenization.row_encoder import Encoder
+from longtune.tokenization.row_encoder import RowEncoder
 
 PLACE = "a.jsonl, line 7"
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
@@ -24,7 +24,9 @@ def assistant(content, **fields):
 
 def make_encoder(tokenizer, **options):
     defaults = {"text_field": "text", "completion_only_loss": True, "assistant_only_loss": False}
-    return Encoder(lambda: tokenizer or pytest.fail("no tokenizer is needed"), **defaults | options)
+    return RowEncoder(
+        lambda: tokenizer or pytest.fail("no tokenizer is needed"), **defaults | options
+    )
 
 
 def read(tokenizer, row, **options):

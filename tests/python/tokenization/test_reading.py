@@ -42,7 +42,7 @@ def test_a_reader_that_outgrows_its_room_is_ended_with_its_place():
         signal.pause()
         yield held
 
-    items = child.apart(work, 100 * MIB)
+    items = child.run_in_child(work, 100 * MIB)
     with pytest.raises(longtune.DoesNotFitError, match=r"100 MiB.*a\.jsonl, line 2.*--host_memory"):
         list(items)
 
@@ -54,7 +54,7 @@ def test_a_reader_that_dies_is_no_end_of_the_data():
         os.kill(os.getpid(), signal.SIGKILL)
 
     with pytest.raises(longtune.MachineError, match=r"died .*a\.jsonl, line 1"):
-        list(child.apart(work, 100 * MIB))
+        list(child.run_in_child(work, 100 * MIB))
 
 
 def test_a_template_that_fills_the_memory_meets_the_budget(model, tmp_path):

@@ -8,32 +8,32 @@ from collections.abc import Callable
 from pathlib import Path
 
 from longtune.data.readers import arrow_rows, csv_rows, files, json_rows, text_rows
-from longtune.data.readers.files import Reading, Records
+from longtune.data.readers.files import ReadContext, Records
 from longtune.errors import InputError
 
 PLAIN_TEXT = (".txt", ".md")
 
-_READERS: dict[str, Callable[[Path, Reading], Records]] = {
+_READERS: dict[str, Callable[[Path, ReadContext], Records]] = {
     ".jsonl": json_rows.read,
     ".ndjson": json_rows.read,
     ".json": json_rows.read,
-    ".csv": lambda path, reading: csv_rows.read(path, reading, ",;\t|"),
-    ".tsv": lambda path, reading: csv_rows.read(path, reading, "\t"),
+    ".csv": lambda path, context: csv_rows.read(path, context, ",;\t|"),
+    ".tsv": lambda path, context: csv_rows.read(path, context, "\t"),
     ".parquet": arrow_rows.read_parquet,
     ".arrow": arrow_rows.read_arrow,
-    ".txt": lambda path, reading: text_rows.read(path, reading, "line"),
-    ".md": lambda path, reading: text_rows.read(path, reading, "document"),
+    ".txt": lambda path, context: text_rows.read(path, context, "line"),
+    ".md": lambda path, context: text_rows.read(path, context, "document"),
 }
 
 
 def kind_by_name(path: Path) -> str | None:
-    """Its ending, before that of any compression. None if no reader has that."""
-    ending = (path.with_suffix("") if files.is_packed(path) else path).suffix.lower()
+    """The file's extension, before that of any compression. None if no reader handles it."""
+    ending = (path.with_suffix("") if files.is_compressed(path) else path).suffix.lower()
     return ending if ending in _READERS else None
 
 
 def kind_of(path: Path) -> str | None:
-    """A zip whose name does not tell is of the kind of its one file."""
+    """As `kind_by_name`, but a zip file whose name does not tell has the kind of its one member."""
     if not kind_by_name(path) and path.suffix.lower() == ".zip":
         with contextlib.suppress(OSError, zipfile.BadZipFile):
             members = files.zip_members(path)
@@ -42,19 +42,19 @@ def kind_of(path: Path) -> str | None:
 
 
 def known_kinds() -> str:
-    return f"{', '.join(_READERS)}, plain or as {', '.join(files.UNPACKERS)}"
+    return f"{', '.join(_READERS)}, plain or as {', '.join(files.DECOMPRESSORS)}"
 
 
-def read_file(path: Path, reading: Reading) -> Records:
+def read_file(path: Path, context: ReadContext) -> Records:
     try:
         if path.suffix.lower() == ".zip":
-            files.refuse_a_pointer(path)
+            files.refuse_lfs_pointer(path)
             files.only_member(path)
         if (kind := kind_of(path)) is None:
             raise InputError(f"{path}: unknown kind of file. longtune reads {known_kinds()}.")
-        files.refuse_a_pointer(path)
+        files.refuse_lfs_pointer(path)
         before = _stamp(path)
-        yield from _READERS[kind](path, reading)
+        yield from _READERS[kind](path, context)
         if _stamp(path) != before:
             raise InputError(f"{path} changed while it was read. Run again.")
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:

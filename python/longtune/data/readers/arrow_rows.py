@@ -10,27 +10,29 @@ from pathlib import Path
 from typing import IO, Any
 
 from longtune.data.readers import files
-from longtune.data.readers.files import Reading, Records
+from longtune.data.readers.files import ReadContext, Records
 from longtune.errors import InputError, one_line
 
 Batch = Any  # A pyarrow.RecordBatch or Table. pyarrow is imported only once it is needed.
 
 _BUFFER_BYTES = 1 << 20
-_MOST_SPENT_BYTES = 16 << 20  # of rows that were read, before their memory is given back
+_MOST_SPENT_BYTES = 16 << 20  # After so many bytes of rows, their memory is released.
 
 
-def read_parquet(path: Path, reading: Reading) -> Records:
+def read_parquet(path: Path, context: ReadContext) -> Records:
     import pyarrow.parquet  # type: ignore[import-untyped, unused-ignore]
 
-    with _naming_faults(path, "Parquet"), files.open_bytes(path) as file:
+    with _as_input_errors(path, "Parquet"), files.open_bytes(path) as file:
         table = pyarrow.parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
-        _check_sizes(path, file, table.metadata, reading)
-        reading.was_mended |= _has_json_or_map(table.schema_arrow)  # They were strings and pairs.
+        _check_sizes(path, file, table.metadata, context)
+        context.differs_from_first_release |= _has_json_or_map(
+            table.schema_arrow
+        )  # They were strings and pairs.
         release = pyarrow.default_memory_pool().release_unused
-        yield from _records(path, _parquet_rows(table), table.schema_arrow, reading, release)
+        yield from _records(path, _parquet_rows(table), table.schema_arrow, context, release)
 
 
-def read_arrow(path: Path, reading: Reading) -> Records:
+def read_arrow(path: Path, context: ReadContext) -> Records:
     import pyarrow
 
     def release() -> None:
@@ -39,9 +41,9 @@ def read_arrow(path: Path, reading: Reading) -> Records:
 
     with files.open_bytes(path) as file:
         start = file.read(6)
-    with _naming_faults(path, "Arrow"), files.open_bytes(path) as file:
+    with _as_input_errors(path, "Arrow"), files.open_bytes(path) as file:
         # A batch has a thousand rows as `datasets` writes it. Mapped, it need not be in memory.
-        can_map = start and not files.is_packed(path)
+        can_map = start and not files.is_compressed(path)
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if can_map else None
         source = file if mapped is None else pyarrow.py_buffer(mapped)
         if start == b"ARROW1":
@@ -49,15 +51,15 @@ def read_arrow(path: Path, reading: Reading) -> Records:
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             batches = reader = pyarrow.ipc.open_stream(source)
-        yield from _records(path, _rows(map(_validated, batches)), reader.schema, reading, release)
+        yield from _records(path, _rows(map(_validated, batches)), reader.schema, context, release)
 
 
-def read_dataset(dataset: Any, reading: Reading) -> Records:
-    return numbered(map(_row_converter(dataset.data.schema, reading), _rows(_batches(dataset))))
+def read_dataset(dataset: Any, context: ReadContext) -> Records:
+    return numbered(map(_row_converter(dataset.data.schema, context), _rows(_batches(dataset))))
 
 
 def dataset_digest(dataset: Any) -> str:
-    """Of its contents. Its fingerprint names the steps that made it, and not what they read."""
+    """A hash of the contents. A `datasets` fingerprint covers the steps, and not what they read."""
     import pyarrow
 
     sink = _HashingSink()
@@ -90,7 +92,7 @@ class _HashingSink:
 
 
 @contextlib.contextmanager
-def _naming_faults(path: Path, kind: str) -> Iterator[None]:
+def _as_input_errors(path: Path, kind: str) -> Iterator[None]:
     import pyarrow
 
     try:
@@ -100,21 +102,21 @@ def _naming_faults(path: Path, kind: str) -> Iterator[None]:
         raise InputError(f"{path}: bad {kind} ({cause}). Write or fetch it again.") from error
 
 
-def _check_sizes(path: Path, file: IO[bytes], metadata: Any, reading: Reading) -> None:
-    """Before anything is unpacked."""
+def _check_sizes(path: Path, file: IO[bytes], metadata: Any, context: ReadContext) -> None:
+    """Refuses rows and pages that are too large, before anything is decompressed."""
     first_row = 1
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         if group.num_rows:
             place = f"row {first_row}" + (" or one after it" if group.num_rows > 1 else "")
-            reading.check_size(path, place, group.total_byte_size // group.num_rows)
+            context.check_size(path, place, group.total_byte_size // group.num_rows)
         for column in map(group.column, range(group.num_columns)):
-            if column.total_uncompressed_size <= reading.most_page_bytes:
+            if column.total_uncompressed_size <= context.most_page_bytes:
                 continue
-            if (size := _first_page_bytes(file, column)) > reading.most_page_bytes:
+            if (size := _first_page_bytes(file, column)) > context.most_page_bytes:
                 raise InputError(
                     f"{path}, row {first_row}: {column.path_in_schema!r} is stored in a page of "
                     f"{files.in_mib(size)}, which can only be read whole, and the memory allows "
-                    f"{files.in_mib(reading.most_page_bytes)}. Raise --host_memory, or write the "
+                    f"{files.in_mib(context.most_page_bytes)}. Raise --host_memory, or write the "
                     "file again with a smaller row_group_size."
                 )
         first_row += group.num_rows
@@ -155,22 +157,26 @@ def _parquet_rows(table: Any) -> Iterator[Batch]:
 
 
 def _validated(batch: Batch) -> Batch:
-    """A full check would bring all of a large batch into memory."""
+    """Validates the batch, but not fully if it is large: that would load all of it into memory."""
     batch.validate(full=batch.get_total_buffer_size() <= _MOST_SPENT_BYTES)
     return batch
 
 
 def _records(
-    path: Path, rows: Iterable[Batch], schema: Any, reading: Reading, release: Callable[[], None]
+    path: Path,
+    rows: Iterable[Batch],
+    schema: Any,
+    context: ReadContext,
+    release: Callable[[], None],
 ) -> Records:
-    convert = _row_converter(schema, reading)
+    convert = _row_converter(schema, context)
     spent = 0
 
     def fields(number: int, row: Batch) -> Any:
         nonlocal spent
-        spent += (size := row.get_total_buffer_size())  # of its whole batch, and quick to find
-        if size > reading.most_row_bytes:
-            reading.check_size(path, f"row {number}", row.nbytes)
+        spent += (size := row.get_total_buffer_size())  # The batch's size is quick to find.
+        if size > context.most_row_bytes:
+            context.check_size(path, f"row {number}", row.nbytes)
         return convert(row)
 
     def released(row: Any) -> Any:
@@ -183,15 +189,15 @@ def _records(
     return numbered(map(released, map(fields, itertools.count(1), rows)))
 
 
-def _row_converter(schema: Any, reading: Reading) -> Callable[[Batch], Any]:
+def _row_converter(schema: Any, context: ReadContext) -> Callable[[Batch], Any]:
     import pyarrow
 
     convert, may_keep_nulls = _converter(pyarrow.struct(schema)), _has_json_or_map(schema)
 
     def fields(row: Batch) -> Any:
         found = convert(row.to_pylist()[0])
-        if may_keep_nulls and not reading.was_mended:
-            reading.was_mended = found != without_nulls(found)
+        if may_keep_nulls and not context.differs_from_first_release:
+            context.differs_from_first_release = found != without_nulls(found)
         return found
 
     return fields

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from longtune.data.readers import files
-from longtune.data.readers.files import Reading, Records
+from longtune.data.readers.files import ReadContext, Records
 from longtune.errors import InputError
 
 _COLUMNS = (
@@ -25,28 +25,28 @@ class _Header(NamedTuple):
     is_spaced: bool = False  # whether a space follows each delimiter, as people type it
 
 
-def read(path: Path, reading: Reading, delimiters: str) -> Records:
+def read(path: Path, context: ReadContext, delimiters: str) -> Records:
     csv.field_size_limit(2**31 - 1)  # The default refuses a long document.
     top = next(files.chunks(path), "").split("\n")[: _MOST_TITLE_LINES + 1]
-    header = _find_header(top, reading, delimiters)
+    header = _find_header(top, context, delimiters)
     if titles := sum(
         bool(line.strip(f" {header.delimiter}")) for line in top[: header.lines_above]
     ):
-        reading.note(f"Lines above the header that are taken for a title: {titles}.")
+        context.note(f"Lines above the header that are taken for a title: {titles}.")
     if header.is_spaced:
-        reading.note("Spaces before a cell are left out, as they are in the header.")
-        reading.was_mended = True
-    table = _Table(path, reading, header)
+        context.note("Spaces before a cell are left out, as they are in the header.")
+        context.differs_from_first_release = True
+    table = _Table(path, context, header)
     yield from iter(table.next_record, None)
     if table.undivided:
-        reading.note(
+        context.note(
             f"{path} has one column, so commas are text. Rows with one: {table.undivided:,}."
         )
 
 
-def _find_header(lines: list[str], reading: Reading, delimiters: str) -> _Header:
-    """It is the first line that names a known column."""
-    known = {*_COLUMNS.split(), *map(str.lower, (reading.text_field, *reading.columns))}
+def _find_header(lines: list[str], context: ReadContext, delimiters: str) -> _Header:
+    """The header is the first line that names a known column."""
+    known = {*_COLUMNS.split(), *map(str.lower, (context.text_field, *context.columns))}
 
     def names(line: str) -> list[str]:
         cells = next(csv.reader([line], delimiter=max(delimiters, key=line.count)), [])
@@ -73,12 +73,12 @@ def _find_header(lines: list[str], reading: Reading, delimiters: str) -> _Header
 
 
 class _Table:
-    def __init__(self, path: Path, reading: Reading, header: _Header) -> None:
+    def __init__(self, path: Path, context: ReadContext, header: _Header) -> None:
         self._path = path
-        self._reading = reading
+        self._context = context
         self._delimiter = header.delimiter
         self._is_spaced = header.is_spaced
-        lines = files.parts(path, b"\n", reading, keeps_separator=True)
+        lines = files.parts(path, b"\n", context, keeps_separator=True)
         self._lines = itertools.starmap(
             self._counted, itertools.islice(lines, header.lines_above, None)
         )
@@ -119,13 +119,14 @@ class _Table:
         return cells and [cell.encode("latin-1").decode() for cell in cells]
 
     def _counted(self, number: int, line: bytearray) -> str:
-        """The reader gets a character for each byte. As text, one emoji makes each take four."""
+        """Checks the row's size. Decodes as Latin-1, since one emoji would quadruple a string."""
         if self._row_bytes == 0:
             self._line = number
             is_bare = self._delimiter == _NO_DELIMITER and not line.startswith(b'"')
-            self.undivided += is_bare and b"," in line
+            if is_bare and b"," in line:
+                self.undivided += 1
         self._row_bytes += len(line)
-        self._reading.check_size(self._path, f"line {self._line}", self._row_bytes)
+        self._context.check_size(self._path, f"line {self._line}", self._row_bytes)
         return line.decode("latin-1")
 
     def _take_names(self, cells: list[str]) -> None:

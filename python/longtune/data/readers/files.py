@@ -14,7 +14,7 @@ from typing import IO, Any
 
 from longtune.errors import InputError
 
-# Where each stands in its file, such as "line 7", and what it holds. A row may be very long, so
+# A record is its place in the file, such as "line 7", and its value. A row may be very long, so
 # nothing that yields records keeps one in a variable: it would live on while the next is read.
 Records = Iterator[tuple[str, Any]]
 BLANK: Mapping[str, Any] = {}  # An empty line of text or CSV, which may be meant as a row.
@@ -23,21 +23,21 @@ _CHUNK_CHARACTERS = 1 << 16
 
 
 @dataclass
-class Reading:
-    """What a command wants of its files, and what they have to tell its user."""
+class ReadContext:
+    """How a command wants its files read, and the notes for the user that reading gathers."""
 
     text_field: str = "text"
     without_gaps: bool = False  # An empty line between rows of text or CSV is refused.
-    keeps_line_breaks: bool = False  # of plain text, where no EOS parts the lines
-    sample_by: str | None = None  # as the option, for plain text
-    columns: tuple[str, ...] = ()  # that --dataset_columns names
-    most_row_bytes: int = 256 << 20  # of one row in a file, once that is unpacked
-    most_page_bytes: int = 2 << 30  # of a Parquet page. Reading one takes up to three times that.
+    keeps_line_breaks: bool = False  # in plain text, when no EOS separates the lines
+    sample_by: str | None = None  # --sample_by
+    columns: tuple[str, ...] = ()  # the columns that --dataset_columns names
+    most_row_bytes: int = 256 << 20  # for one row of a file, after decompression
+    most_page_bytes: int = 2 << 30  # for a Parquet page. Reading takes up to three times that.
     notes: list[str] = field(default_factory=list)
-    was_mended: bool = False  # whether the first release found other rows here
+    differs_from_first_release: bool = False  # It read other rows from these files.
 
     def key(self) -> list[Any]:
-        """The settings by which one file can give different rows."""
+        """The settings that change which rows a file gives, for the token cache's key."""
         return [
             self.text_field,
             self.without_gaps,
@@ -47,7 +47,7 @@ class Reading:
         ]
 
     def note(self, text: str) -> None:
-        """A file's name may have bytes that are no text."""
+        """Adds a note for the user. A file's name in it may have bytes that are not UTF-8."""
         self.notes.append(text.encode(errors="replace").decode())
 
     def check_size(self, path: Path, place: str, row_bytes: int) -> None:
@@ -62,14 +62,14 @@ def in_mib(count: int) -> str:
     return f"{round(count / (1 << 20), 2):,g} MiB"
 
 
-def refuse_a_pointer(path: Path) -> None:
+def refuse_lfs_pointer(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(23) == b"version https://git-lfs":
             raise InputError(f"{path} is a Git LFS pointer. Run `git lfs pull` in its folder.")
 
 
-def is_packed(path: Path) -> bool:
-    return path.suffix.lower() in UNPACKERS
+def is_compressed(path: Path) -> bool:
+    return path.suffix.lower() in DECOMPRESSORS
 
 
 def zip_members(path: Path) -> list[str]:
@@ -84,7 +84,9 @@ def only_member(path: Path) -> str:
 
 
 def open_bytes(path: Path) -> IO[bytes]:
-    file: IO[bytes] = UNPACKERS[path.suffix.lower()](path) if is_packed(path) else path.open("rb")
+    file: IO[bytes] = (
+        DECOMPRESSORS[path.suffix.lower()](path) if is_compressed(path) else path.open("rb")
+    )
     return file
 
 
@@ -109,14 +111,14 @@ def chunks(path: Path) -> Iterator[str]:
 
 
 def parts(
-    path: Path, separator: bytes | None, reading: Reading, *, keeps_separator: bool
+    path: Path, separator: bytes | None, context: ReadContext, *, keeps_separator: bool
 ) -> Iterator[tuple[int, bytearray]]:
     """The text between separators as UTF-8, each with the number of its first line."""
     part, line = bytearray(), 1
 
     def add(piece: bytes) -> None:
         part.extend(piece)
-        reading.check_size(path, f"line {line}", len(part))
+        context.check_size(path, f"line {line}", len(part))
 
     def take(ending: bytes) -> tuple[int, bytearray]:
         nonlocal part, line
@@ -148,11 +150,11 @@ def _open_zstd(path: Path) -> IO[bytes]:
 def _open_zip(path: Path) -> IO[bytes]:
     try:
         return zipfile.ZipFile(path).open(only_member(path))
-    except RuntimeError as error:  # It is encrypted, or packed by a method that Python lacks.
+    except RuntimeError as error:  # It is encrypted, or compressed by a method that Python lacks.
         raise InputError(f"{path} cannot be read: {error}. Unpack it first.") from error
 
 
-UNPACKERS: dict[str, Callable[[Path], Any]] = {
+DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,

@@ -8,38 +8,40 @@ from pathlib import Path
 from typing import Any
 
 from longtune.data.readers import files
-from longtune.data.readers.files import Reading, Records
+from longtune.data.readers.files import ReadContext, Records
 from longtune.errors import InputError
 
 _SPACE = re.compile(r"\s*")
-_LONGEST_WORD = len(r"\ud83d\ude00")  # A fault this near the end of a text may be a word cut short.
+_LONGEST_WORD = len(
+    r"\ud83d\ude00"
+)  # An error this near the end of a text may be a word cut short.
 # Python needs many times the bytes that a small object has in the file, so they are counted too.
 _BYTES_PER_OBJECT = 64
 
 
-def read(path: Path, reading: Reading) -> Records:
-    stream = _JsonStream(path, reading)
+def read(path: Path, context: ReadContext) -> Records:
+    stream = _JsonStream(path, context)
     if stream.skip("["):
         yield from _items(stream)
     else:
         while stream.peek():
             yield f"line {stream.line}", stream.take()
     if stream.first_repeat:
-        reading.note(stream.first_repeat)
+        context.note(stream.first_repeat)
 
 
 class _JsonStream:
     """Takes values off the front of a text that is never in memory whole."""
 
-    def __init__(self, path: Path, reading: Reading) -> None:
+    def __init__(self, path: Path, context: ReadContext) -> None:
         self._path = path
-        self._reading = reading
+        self._context = context
         self._chunks = files.chunks(path)
         self._decoder = json.JSONDecoder(object_pairs_hook=self._object)
         self._objects = 0  # in the value that is being taken
         self._text, self._at = "", 0
         self._is_all_read = False
-        self.line = 1  # of `_at`
+        self.line = 1  # the line that `_at` is in
         self.first_repeat = ""  # a note about an object that has a key twice
 
     def peek(self) -> str:
@@ -51,8 +53,8 @@ class _JsonStream:
                 return self._text[self._at : self._at + 1]
 
     def skip(self, mark: str) -> bool:
-        found = self.peek() == mark
-        self._at += found
+        if found := self.peek() == mark:
+            self._at += 1
         return found
 
     def take(self) -> Any:
@@ -64,7 +66,7 @@ class _JsonStream:
         self._advance(end)
         return value
 
-    def fault(self, cause: str, lines_on: int = 0) -> InputError:
+    def syntax_error(self, cause: str, lines_on: int = 0) -> InputError:
         found = f", as line {self.line + lines_on} shows" if lines_on else ""
         return InputError(
             f"{self._path}, line {self.line}: bad JSON ({cause}{found}). "
@@ -80,7 +82,9 @@ class _JsonStream:
             is_cut = "Unterminated" in error.msg or len(self._text) - error.pos <= _LONGEST_WORD
             if is_cut and not self._is_all_read:
                 return None
-            raise self.fault(error.msg, self._text.count("\n", self._at, error.pos)) from None
+            raise self.syntax_error(
+                error.msg, self._text.count("\n", self._at, error.pos)
+            ) from None
         except InputError:
             raise
         except (ValueError, RecursionError) as error:
@@ -89,7 +93,7 @@ class _JsonStream:
 
     def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         self._objects += 1
-        if self._objects > (most := self._reading.most_row_bytes // _BYTES_PER_OBJECT):
+        if self._objects > (most := self._context.most_row_bytes // _BYTES_PER_OBJECT):
             raise InputError(
                 f"{self._path}, line {self.line}: the row holds more than {most:,} JSON objects, "
                 "which is the limit for one row. Write each row on a line of its own."
@@ -104,7 +108,7 @@ class _JsonStream:
         return fields
 
     def _check_size(self, row_bytes: int) -> None:
-        self._reading.check_size(self._path, f"line {self.line}", row_bytes)
+        self._context.check_size(self._path, f"line {self.line}", row_bytes)
 
     def _advance(self, to: int) -> None:
         self.line += self._text.count("\n", self._at, to)
@@ -113,11 +117,11 @@ class _JsonStream:
             self._text, self._at = self._text[to:], 0
 
     def _read_more(self) -> bool:
-        """As much again, so that a long value is parsed only a few times, or to its line's end."""
+        """Doubles the text, so that a long value is parsed few times, or reads to the newline."""
         pieces = [self._text[self._at :]]
         size = _utf8_size(self._text, self._at, len(self._text))
         self._check_size(size)
-        enough, is_one_line = min(2 * size, self._reading.most_row_bytes), "\n" not in pieces[0]
+        enough, is_one_line = min(2 * size, self._context.most_row_bytes), "\n" not in pieces[0]
         for chunk in self._chunks:
             pieces.append(chunk)
             size += len(chunk.encode())
@@ -129,7 +133,7 @@ class _JsonStream:
 
 
 def _utf8_size(text: str, start: int, end: int) -> int:
-    """Of a part of the text, which is never copied whole."""
+    """The UTF-8 size of text[start:end], without copying it whole."""
     if text.isascii():
         return end - start
     step = 1 << 16
@@ -141,8 +145,8 @@ def _items(stream: _JsonStream) -> Records:
         if stream.skip("]"):
             break
         if number > 1 and not stream.skip(","):
-            raise stream.fault("Expecting ',' or ']'")
+            raise stream.syntax_error("Expecting ',' or ']'")
         stream.peek()
         yield f"row {number} at line {stream.line}", stream.take()
     if stream.peek():
-        raise stream.fault("Text after the list")
+        raise stream.syntax_error("Text after the list")
