@@ -10,9 +10,10 @@ namespace longtune {
 namespace {
 
 constexpr std::string_view how_to_spell =
-    R"(Write an option with `-` or `_`, as `--a=b` or `--a b`. A flag may stand bare, or take `true` or
-`false`. Lists take spaces or commas. `--config FILE`, which may repeat, or a lone file argument
-reads options from YAML or JSON; later files win, and the command line wins over all.)";
+    R"(Option names may use `-` or `_`. Write a value as `--a=b` or `--a b`. A flag needs no value, but
+accepts `true` or `false`. Separate the items of a list with spaces or commas. To read options from
+a YAML or JSON file, give its path, or repeat `--config FILE` for several files. Later files override
+earlier ones, and the command line overrides all files.)";
 
 std::string values_of(const Option& option, std::string_view separator) {
   constexpr std::array<std::string_view, 9> types{"",     "N", "X",        "X ...", "SIZE",
@@ -26,13 +27,14 @@ std::string spellings_section() {
   const auto fate = [](const Spelling& row) -> std::string {
     if (row.kind == Spelling::Kind::renamed) return fmt::format("`--{}`", row.ours);
     if (row.kind == Spelling::Kind::lacking)
-      return fmt::format("refused unless {}: {}", row.ours.empty() ? "off" : row.ours, row.feature);
-    if (row.kind == Spelling::Kind::telling) return "sets a default";
-    return row.kind == Spelling::Kind::replaced ? "the planner takes their place" : "no effect";
+      return fmt::format("refused unless it is {}; not supported: {}",
+                         row.ours.empty() ? "off" : row.ours, row.feature);
+    if (row.kind == Spelling::Kind::telling) return "sets that tool's default";
+    return row.kind == Spelling::Kind::replaced ? "ignored; the planner decides" : "no effect";
   };
   std::string text =
-      "\n## Other tools' names\n\n[moving.md](moving.md) has the defaults that they bring.\n\n| "
-      "names | here |\n|---|---|\n";
+      "\n## Other tools' names\n\nSome of these also change the defaults: see "
+      "[moving.md](moving.md).\n\n| names | in longtune |\n|---|---|\n";
   const std::span<const Spelling> rows = spelling_table();
   std::vector<std::string_view> names;
   for (size_t index = 0; index < rows.size(); ++index) {
@@ -68,19 +70,20 @@ std::string options_page() {
   std::string page = fmt::format(
       "# Options\n\n<!-- Written by scripts/write-options from src/options/option_table.cpp. "
       "-->\n\n"
-      "{}\n\nThe Python functions take the same names as keywords, and `plan` those of its "
-      "command.\n",
+      "{}\n\nThe Python functions take the same names as keyword arguments. `plan` takes the "
+      "options of the command that it plans.\n",
       how_to_spell);
   for (const OptionGroup& group : option_table()) {
     page += fmt::format(
-        "\n## {}\n\nFor {}, unless a row says otherwise.\n\n| option | value | default | meaning "
+        "\n## {}\n\nThese apply to {}, unless an option lists its own commands.\n\n| option | "
+        "value | default | meaning "
         "|\n|---|---|---|---|\n",
         group.title, names_of(group.commands));
     for (const Option& option : group.options) {
       const bool usual = option.commands == group.commands;
       page += fmt::format("| `--{}` | {} | {} | {}{} |\n", option.name, values_of(option, ", "),
                           option.fallback, option.help,
-                          usual ? "" : fmt::format(" For {}.", names_of(option.commands)));
+                          usual ? "" : fmt::format(" Applies to {}.", names_of(option.commands)));
     }
   }
   return page + spellings_section();

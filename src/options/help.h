@@ -10,22 +10,22 @@ inline constexpr std::string_view overview =
     R"(Usage: longtune COMMAND [CONFIG_FILE] [--OPTION VALUE]...
 
   sft        Fine-tunes a model, fully or with LoRA.
-  dpo        Trains it on pairs of a chosen and a rejected answer.
-  spin       Trains it by self-play.
-  embed      Turns it into a text encoder.
-  chat       Talks to a model in the terminal.
-  generate   Answers each row of a data set.
-  encode     Writes a vector for each text of a data set.
-  plan ...   Says whether one of those fits this machine, and how.
-  merge      Folds an adapter into its model.
-  doctor     Says whether this machine can train.
-  explain    Names the cause of another trainer's failed run, from its log.
+  dpo        Trains a model on pairs of a chosen and a rejected answer.
+  spin       Trains a model by self-play: DPO against its own answers.
+  embed      Trains a model to be a text encoder.
+  chat       Lets you chat with a model in the terminal.
+  generate   Generates an answer to each prompt in a data set.
+  encode     Computes an embedding vector for each text in a data set.
+  plan ...   Shows whether a command above fits in memory, as in: longtune plan sft.
+  merge      Merges a LoRA adapter into its base model.
+  doctor     Checks whether this machine can train.
+  explain    Reads the log of another trainer's failed run, and names the cause.
 
 longtune COMMAND --help lists a command's options.)";
 
 std::string help(Call call);
 
-// The page docs/options.md.
+// Returns the text of docs/options.md.
 std::string options_page();
 
 }  // namespace longtune
