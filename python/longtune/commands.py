@@ -123,7 +123,7 @@ def run_engine(
 ) -> tuple[Result, bool]:
     """The result, and whether this process was asked to print it as JSON."""
     with Front(rows, as_program=as_program) as front:
-        result = json.loads(_engine.run(command, options, front)) | front.additions()
+        result = json.loads(_engine.run(command, options, front)) | front.result_additions()
         return result, front.wants_json
 
 

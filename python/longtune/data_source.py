@@ -1,35 +1,96 @@
-"""Brings a split's tokenized rows to the engine."""
+"""Gives the engine a split's tokenized rows, and the key to cache them under."""
 
 import contextlib
+import functools
 from collections.abc import Callable
+from pathlib import Path
 
 from longtune.distributed.process_group import own_rank
-from longtune.options.config_files import Options
+from longtune.errors import InputError
+from longtune.options.settings import Settings
 from longtune.output.answer_file import AnswerFile
 from longtune.output.terminal import Terminal
+from longtune.process import signals
 from longtune.process.child import memory_for_reading, run_in_child
+from longtune.tokenization.cache_key import cache_key
 from longtune.tokenization.tokenized_split import DataRow, SplitSummary, Tokenized, TokenizedSplit
-from longtune.tokenization.tokenizer import TRANSFORMERS
+from longtune.tokenization.tokenizer import TRANSFORMERS, Tokenizers
+
+AddRow = Callable[..., None]  # the engine's function, which takes the fields of one DataRow
 
 
-def read_in_child(split: TokenizedSplit, options: Options) -> Tokenized:
-    """In a child process, within the memory budget."""
+class OpenSplit:
+    """A split whose files have been found. Its rows are read only if they are not cached."""
 
-    def work(set_place: Callable[[str], None]) -> Tokenized:
-        TRANSFORMERS.is_only_for_tokenizers = not options["trust_remote_code"]
-        return split.tokenized(set_place)
+    def __init__(
+        self,
+        settings: Settings,
+        tokenizers: Tokenizers,
+        tokenizer_folder: Path,
+        say: Callable[[str], None],
+        *,
+        evaluation: bool,
+    ) -> None:
+        self._settings = settings
+        self._tokenizers = tokenizers
+        self._folder = tokenizer_folder
+        self._key = ""
+        self._load_tokenizer_if_used_later()
+        get_tokenizer = functools.partial(tokenizers.get, tokenizer_folder)
+        self._split = TokenizedSplit(settings, say, get_tokenizer, evaluation=evaluation)
 
-    is_for_another_machine = bool(options["hardware"])
-    budget = None if is_for_another_machine else options["host_memory"]
-    room = memory_for_reading(budget, own_rank().local_ranks)
-    split.keep_within(room)
-    return run_in_child(work, room)
+    def exists(self) -> bool:
+        return bool(self._split.groups)
+
+    def take_key(self) -> str:
+        """The cache's key, which `read` then checks to be still true."""
+        self._key = self._current_key()
+        return self._key
+
+    def read(
+        self, add: AddRow, answers: AnswerFile, terminal: Terminal, *, is_in_memory: bool
+    ) -> SplitSummary:
+        """Hands each row to the engine, and to `answers` too if it is a prompt."""
+        is_users = is_in_memory or bool(self._settings.data.custom_dataset_file)
+        with signals.stopping_at_once():
+            # The user's own objects and code stay in the user's process, unless they are cached.
+            items = self._split.tokenized() if is_users and not self._key else self._in_child()
+            summary = _hand_over(items, add, answers, terminal)
+        if self._key and self._current_key() != self._key:
+            raise InputError("The data or the tokenizer changed while it was read. Run again.")
+        return summary
+
+    def _current_key(self) -> str:
+        model_type = self._tokenizers.model_type
+        return cache_key(self._split.groups, self._settings, self._folder, model_type)
+
+    def _load_tokenizer_if_used_later(self) -> None:
+        """The plan must count its memory, and an error in it must not wait until the first save."""
+        settings = self._settings
+        masks = settings.samples.objective == "mntp"
+        if settings.tokenizer.changes_tokenizer:
+            self._tokenizers.get(self._folder)
+        elif settings.output.preview or masks or settings.answers_prompts:
+            self._tokenizers.get_if_any(self._folder)
+
+    def _in_child(self) -> Tokenized:
+        """Reads in a child process, within the memory budget."""
+
+        def work(set_place: Callable[[str], None]) -> Tokenized:
+            TRANSFORMERS.is_only_for_tokenizers = not self._settings.tokenizer.trust_remote_code
+            return self._split.tokenized(set_place)
+
+        machine = self._settings.machine
+        is_for_another_machine = bool(machine.hardware)
+        budget = None if is_for_another_machine else machine.host_memory
+        room = memory_for_reading(budget, own_rank().local_ranks)
+        self._split.keep_within(room)
+        return run_in_child(work, room)
 
 
-def hand_over(
-    items: Tokenized, add: Callable[..., None], answers: AnswerFile, terminal: Terminal
+def _hand_over(
+    items: Tokenized, add: AddRow, answers: AnswerFile, terminal: Terminal
 ) -> SplitSummary:
-    """`add` is the engine's, and takes one row."""
     summaries = []
 
     def take(item: DataRow | SplitSummary) -> None:

@@ -1,36 +1,32 @@
-"""What the engine asks of Python.
-
-These are the methods of Front in include/longtune/run.h, and of Hub and Resumer in src/run.
-"""
+"""What the engine asks of Python. src/bindings calls these methods, and each passes its call on."""
 
 import datetime
 import functools
 import json
-import os
-import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from longtune import data_source, pytorch
+from longtune import pytorch
 from longtune.data.sources import as_lists
+from longtune.data_source import AddRow, OpenSplit
 from longtune.distributed import launcher, process_group
 from longtune.errors import InputError, LongtuneError
 from longtune.hub import pickle_weights
 from longtune.hub.downloads import Hub
+from longtune.options.settings import Settings
 from longtune.output import answer_settings, preview
 from longtune.output.answer_file import AnswerFile
 from longtune.output.conversation import Conversation
 from longtune.output.loggers import Loggers
 from longtune.output.terminal import Terminal
-from longtune.process import signals
-from longtune.tokenization import embedding_encoder
-from longtune.tokenization.tokenized_split import TokenizedSplit, answers_prompts, chosen_encoder
+from longtune.process.stop_request import StopRequest
+from longtune.tokenization.embedding_encoder import mask_token_and_vocabulary_size
+from longtune.tokenization.tokenized_split import row_encoder_for
 from longtune.tokenization.tokenizer import (
     TRANSFORMERS,
+    Tokenizers,
     has_another_class_now,
-    has_tokenizer,
-    load_tokenizer,
     require_template,
     save_tokenizer,
 )
@@ -41,41 +37,36 @@ def today() -> str:
 
 
 class Front:
-    def __init__(self, rows: Mapping[str, Any], *, as_program: bool) -> None:
-        """`rows` are data sets in memory, under the names of the options that they stand for.
+    """An argument named `folder` is the tokenizer's folder."""
 
-        A program ends with the run, and so keeps its signal handlers: a launcher that is dying, or
-        that has seen a rank leave, sends signals while the message is still to be given.
-        """
+    _settings: Settings  # set by `begin`
+
+    def __init__(self, rows: Mapping[str, Any], *, as_program: bool) -> None:
+        """`rows` are data sets in memory, under the names of the options that they stand for."""
         self._rows = rows
         self._as_program = as_program
-        self._options: dict[str, Any] = {}
-        self._tokenizers: dict[Path, Any] = {}
+        self._template_date = today()
         self._terminal = Terminal()
-        self._handlers = signals.Handlers()
-        self._stop = False
-        self._parent = os.getppid()
+        self._stop = StopRequest()
         self._rank = process_group.own_rank()
         self._is_first_rank = self._rank.number == 0
         self._group: process_group.ProcessGroup | None = None
-        self._error_is_shown = False
         self._answers: AnswerFile | None = None
         self._conversation: Conversation | None = None
-        self._keyed_split: tuple[TokenizedSplit, str] | None = (
-            None  # It is read next, if not cached.
-        )
         self._loggers: Loggers | None = None
-        self._template_date = today()
-        self._model_type: str | None = None
+        self._keyed_split: OpenSplit | None = None  # It is read next, unless it is cached.
         self._bypasses_cache = False
-        self._was_mended: dict[bool, bool] = {}  # For the splits that were read, by `evaluation`.
+        self._differs_from_first_release: dict[bool, bool] = {}  # by `evaluation`
+        self._error_is_shown = False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        # A program keeps its signal handlers to the end: a launcher that is dying, or that has seen
+        # a rank exit, sends signals while the error is still to be printed.
         if self._as_program and self._group is not None:
-            self._handlers.set((signal.SIGTERM,), self._request_stop)
+            self._stop.catch_sigterm()
         for part in (self._answers, self._terminal, self._conversation, self._loggers):
             if part is not None:
                 part.close()
@@ -83,25 +74,41 @@ class Front:
             error.shown = self._error_is_shown
         if self._group is not None:
             self._group.close(orderly=error is None)
-            self._group = None  # A handler that is kept would hold it until Python's very end.
+            self._group = None  # A traceback that the caller keeps would otherwise hold it.
         if not self._as_program:
-            self._handlers.restore()
+            self._stop.restore_handlers()
 
-    def begin(self, options: str) -> None:
-        self._options = json.loads(options)
+    def begin(self, options_json: str) -> None:
+        """Starts the run, or a new stage of it."""
+        options = json.loads(options_json) | {"template_date": self._template_date}
+        if options["iterations"]:  # Every iteration reads the rows.
+            self._rows = as_lists(self._rows)
+        in_memory = {name: rows for name, rows in self._rows.items() if options[name]}
+        self._settings = settings = Settings.parse(options | in_memory)
+        if date := answer_settings.date_to_resume_with(settings):
+            self.set_template_date(date)
         self._keyed_split = None
-        self._was_mended.clear()
-        self.set_template_date(self._date_of_earlier_answers() or self._template_date)
+        self._differs_from_first_release.clear()
         if self._loggers is not None:
             self._loggers.close()
             self._loggers = None
-        runs_others_code = (
-            self._options["trust_remote_code"] or self._options["custom_dataset.file"]
-        )
-        TRANSFORMERS.is_only_for_tokenizers = self._as_program and not runs_others_code
-        if self._options["iterations"]:  # Every iteration reads them.
-            self._rows = as_lists(self._rows)
-        self._options |= {name: rows for name, rows in self._rows.items() if self._options[name]}
+        runs_users_code = settings.tokenizer.trust_remote_code or settings.data.custom_dataset_file
+        TRANSFORMERS.is_only_for_tokenizers = self._as_program and not runs_users_code
+
+    def stop_requested(self) -> bool:
+        if self._settings.command == "chat":
+            return self._conversation is not None and self._conversation.interrupted
+        self._stop.catch_signals()
+        return self._stop.is_made()
+
+    def result_additions(self) -> dict[str, Any]:
+        return {} if self._conversation is None else {"messages": self._conversation.messages}
+
+    # Reporting
+
+    @property
+    def wants_json(self) -> bool:
+        return self._is_first_rank and self._settings.output.json
 
     def say(self, text: str) -> None:
         if self._is_first_rank and not self.wants_json:
@@ -114,27 +121,85 @@ class Front:
         if self._is_first_rank:
             self._terminal.progress(step, steps, loss, speed, left)
 
+    def report(self, line: str) -> None:
+        if self._loggers is not None:
+            self._loggers.log(json.loads(line))
+
+    def show_sample(self, ids: bytes, labels: bytes, folder: Path) -> None:
+        tokens = (memoryview(some).cast("i") for some in (ids, labels))
+        self.say(preview.marked(self._tokenizers.get_if_any(folder), *tokens))
+
+    def error_is_shown(self) -> None:
+        self._error_is_shown = True
+
+    # The hub
+
+    @functools.cached_property
+    def _hub(self) -> Hub:
+        trusts = self._settings.tokenizer.trust_remote_code
+        return Hub(self.say, trust_remote_code=trusts, shows_progress=self._is_first_rank)
+
     def download(self, name: str, revision: str, subfolder: str, wanted: str) -> Path:
         return self._hub.download(name, revision, subfolder, wanted)
 
     def has_model_weights(self, name: str, revision: str, subfolder: str) -> bool:
         return self._hub.has_model_weights(name, revision, subfolder)
 
-    def set_model_type(self, name: str) -> None:
-        self._model_type = name
-
-    @functools.cached_property
-    def _hub(self) -> Hub:
-        trusts = self._options["trust_remote_code"]
-        return Hub(self.say, trust_remote_code=trusts, shows_progress=self._is_first_rank)
-
-    @property
-    def wants_json(self) -> bool:
-        return self._is_first_rank and bool(self._options["json"])
-
     def convert_weights(self, source: Path, cache: Path) -> Path:
         self.say(f"The weights of {source} are pickles. A copy as safetensors is kept in {cache}.")
         return pickle_weights.converted(source, cache)
+
+    # The tokenizer
+
+    @functools.cached_property
+    def _tokenizers(self) -> Tokenizers:
+        return Tokenizers(self._settings.tokenizer)
+
+    def set_model_type(self, name: str) -> None:
+        self._tokenizers.model_type = name
+
+    def mask_words(self, folder: Path) -> tuple[int, int]:
+        kind = self._settings.samples.mask_token_type
+        return mask_token_and_vocabulary_size(self._tokenizers.get(folder), kind)
+
+    def end_token(self, folder: Path) -> int | None:
+        if self._settings.command == "chat":  # This comes before the weights are read.
+            require_template(self._tokenizers.get(folder))
+        tokenizer = self._tokenizers.get_if_any(folder)
+        return None if tokenizer is None else tokenizer.eos_token_id
+
+    def save_changed_tokenizer(self, folder: Path, target: Path) -> bool:
+        if not self._settings.tokenizer.changes_tokenizer:
+            return False
+        save_tokenizer(self._tokenizers.get(folder), target)
+        return True
+
+    # The data
+
+    def rows_key(self, evaluation: bool, folder: Path) -> str:
+        self._keyed_split = self._open_split(evaluation, folder)
+        return "" if self._bypasses_cache else self._keyed_split.take_key()
+
+    def read_rows(self, evaluation: bool, folder: Path, add: AddRow) -> str | None:
+        split, self._keyed_split = self._keyed_split or self._open_split(evaluation, folder), None
+        if not split.exists():
+            return None
+        if self._answers is not None:
+            self._answers.close()
+        get_tokenizer = functools.partial(self._tokenizers.get_if_any, folder)
+        self._answers = AnswerFile(self._settings, get_tokenizer, self.warn)
+        summary = split.read(add, self._answers, self._terminal, is_in_memory=bool(self._rows))
+        self._differs_from_first_release[evaluation] = summary.differs_from_first_release or (
+            self._bypasses_cache and has_another_class_now(folder, self._tokenizers.model_type)
+        )
+        return summary.as_text()
+
+    def _open_split(self, evaluation: bool, folder: Path) -> OpenSplit:
+        if self._loggers is None and not self._settings.output.preview:
+            self._loggers = Loggers(self._settings, self.warn)
+        return OpenSplit(self._settings, self._tokenizers, folder, self.say, evaluation=evaluation)
+
+    # Resuming
 
     def template_date(self) -> str:
         return self._template_date
@@ -146,73 +211,23 @@ class Front:
             raise InputError(
                 f"The run to resume is damaged: its template date is {date!r}, not YYYY-MM-DD."
             ) from None
-        self._options["template_date"] = self._template_date
+        self._settings = self._settings.with_template_date(self._template_date)
 
     def bypass_token_cache(self, bypasses: bool) -> None:
         self._bypasses_cache = bypasses
 
     def was_mended(self, evaluation: bool) -> bool:
-        return self._was_mended.get(evaluation, self._was_mended.get(False, False))
+        """A split that has not been read is taken to be as the training split."""
+        differs = self._differs_from_first_release
+        return differs.get(evaluation, differs.get(False, False))
 
-    def rows_key(self, evaluation: bool, folder: Path) -> str:
-        split = self._open_split(evaluation, folder)
-        self._keyed_split = (
-            split,
-            "" if self._bypasses_cache else split.key(folder, self._model_type),
-        )
-        return self._keyed_split[1]
-
-    def read_rows(self, evaluation: bool, folder: Path, add: Callable[..., None]) -> str | None:
-        keyed, self._keyed_split = self._keyed_split, None
-        split, key = keyed or (self._open_split(evaluation, folder), "")
-        if not split.exists():
-            return None
-        if self._answers is not None:
-            self._answers.close()
-        self._answers = AnswerFile(self._options, lambda: self._tokenizer_if_any(folder), self.warn)
-        with signals.stopping_at_once():
-            # The user's own objects and code stay in the user's process, unless they are stored.
-            is_users = not key and bool(self._rows or self._options["custom_dataset.file"])
-            items = (
-                split.tokenized() if is_users else data_source.read_in_child(split, self._options)
-            )
-            summary = data_source.hand_over(items, add, self._answers, self._terminal)
-        if key and split.key(folder, self._model_type) != key:
-            raise InputError("The data or the tokenizer changed while it was read. Run again.")
-        self._was_mended[evaluation] = summary.differs_from_first_release or (
-            self._bypasses_cache and has_another_class_now(folder, self._model_type)
-        )
-        return summary.as_text()
-
-    def show_sample(self, ids: bytes, labels: bytes, folder: Path) -> None:
-        tokens = (memoryview(some).cast("i") for some in (ids, labels))
-        self.say(preview.marked(self._tokenizer_if_any(folder), *tokens))
-
-    def report(self, line: str) -> None:
-        if self._loggers is not None:
-            self._loggers.log(json.loads(line))
-
-    def mask_words(self, folder: Path) -> tuple[int, int]:
-        return embedding_encoder.mask_token_and_vocabulary_size(
-            self._tokenizer(folder), self._options["mask_token_type"]
-        )
-
-    def save_changed_tokenizer(self, source: Path, folder: Path) -> bool:
-        if not self._changes_tokenizer():
-            return False
-        save_tokenizer(self._tokenizer(source), folder)
-        return True
-
-    def end_token(self, folder: Path) -> int | None:
-        if self._options["command"] == "chat":  # This comes before the weights are read.
-            require_template(self._tokenizer(folder))
-        tokenizer = self._tokenizer_if_any(folder)
-        return None if tokenizer is None else tokenizer.eos_token_id
+    # Generated answers, and the chat
 
     def open_answers(self) -> int:
         if self._answers is None:
             return 0
-        return self._answers.open(differs_from_first_release=any(self._was_mended.values()))
+        differs = any(self._differs_from_first_release.values())
+        return self._answers.open(differs_from_first_release=differs)
 
     def hold_answers_to(self, model: str) -> None:
         if self._answers is not None:
@@ -226,29 +241,17 @@ class Front:
 
     def next_prompt(self, folder: Path) -> list[int]:
         if self._conversation is None:
-            encoder = chosen_encoder(self._options, lambda: self._tokenizer(folder))
-            parts = self._tokenizer(folder), encoder, self._terminal
-            self._conversation = Conversation(*parts, self._options["system_prompt"])
+            tokenizer = self._tokenizers.get(folder)
+            encoder = row_encoder_for(self._settings, lambda: tokenizer)
+            system = self._settings.samples.system_prompt
+            self._conversation = Conversation(tokenizer, encoder, self._terminal, system)
         return self._conversation.next_prompt()
 
     def take_token(self, token: int) -> None:
         if self._conversation is not None:
             self._conversation.show_token(token)
 
-    def additions(self) -> dict[str, Any]:
-        """To the engine's result."""
-        return {} if self._conversation is None else {"messages": self._conversation.messages}
-
-    def stop_requested(self) -> bool:
-        """The first call is the start of the work: from then on, a signal saves it.
-
-        So does the death of torchrun, which some signals end before it can pass them on.
-        """
-        if self._options["command"] == "chat":
-            return self._conversation is not None and self._conversation.interrupted
-        if not self._handlers:
-            self._handlers.set(signals.STOP_SIGNALS, self._request_stop)
-        return self._stop or ("TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != self._parent)
+    # PyTorch, and the ranks
 
     def torch_library(self) -> Path:
         return pytorch.backend_library()
@@ -268,48 +271,4 @@ class Front:
 
     def connect_group(self) -> None:
         if self._group is not None:
-            self._group.connect(cuda=self._options["device"] == "cuda")
-
-    def error_is_shown(self) -> None:
-        self._error_is_shown = True
-
-    def _request_stop(self, *_: object) -> None:
-        self._stop = True
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    def _date_of_earlier_answers(self) -> str | None:
-        path = self._options["output_file"]
-        goes_on = (
-            self._options["command"] == "generate" and not self._options["overwrite_output_file"]
-        )
-        return answer_settings.first_date(Path(path)) if goes_on and path else None
-
-    def _open_split(self, evaluation: bool, folder: Path) -> TokenizedSplit:
-        options = self._options
-        if self._changes_tokenizer():
-            self._tokenizer(folder)  # Saving needs it, and a fault must not wait until then.
-        elif options["preview"] or options["objective"] == "mntp" or answers_prompts(options):
-            self._tokenizer_if_any(folder)  # It is used later, so the plan must count it.
-        if self._loggers is None and not options["preview"]:
-            self._loggers = Loggers(options, self.warn)
-        return TokenizedSplit(
-            options, self.say, lambda: self._tokenizer(folder), evaluation=evaluation
-        )
-
-    def _tokenizer_if_any(self, folder: Path) -> Any:
-        """Rows of ids need none."""
-        if folder in self._tokenizers or has_tokenizer(folder):
-            return self._tokenizer(folder)
-        return None
-
-    def _changes_tokenizer(self) -> bool:
-        return bool(self._options["eos_token"] or self._options["chat_template_path"])
-
-    def _tokenizer(self, folder: Path) -> Any:
-        if folder not in self._tokenizers:
-            names = ("eos_token", "chat_template_path", "trust_remote_code")
-            settings = {name: self._options[name] for name in names}
-            self._tokenizers[folder] = load_tokenizer(
-                str(folder), model_type=self._model_type, **settings
-            )
-        return self._tokenizers[folder]
+            self._group.connect(cuda=self._settings.machine.device == "cuda")

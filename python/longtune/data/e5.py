@@ -2,7 +2,7 @@
 
 import ast
 import importlib.util
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +10,17 @@ from longtune.data.readers.files import ReadContext
 from longtune.data.sources import Row, Rows, open_files
 from longtune.errors import InputError
 from longtune.options.config_files import read_mapping
+from longtune.options.settings import DataSettings
 
 NAME = "E5"
 MARKER = "!@#$%^&*()"  # Before it stands an instruction, which is attended to and not pooled.
 
 
-def read_files(
-    options: Mapping[str, Any], say: Callable[[str], None], context: ReadContext
-) -> list[Rows]:
+def read_files(data: DataSettings, say: Callable[[str], None], context: ReadContext) -> list[Rows]:
     """The rows of each file."""
-    if options["sample_by"]:
+    if data.sample_by:
         raise InputError(f"--sample_by divides only .txt and .md files, and {NAME} has none.")
-    folder, named = options["dataset_file_path"], options["instructions"]
+    folder, named = data.dataset_file_path, data.instructions
     if not (files := folder and sorted(Path(folder).glob("[!.]*.jsonl"))):
         raise InputError(
             f"--dataset_name {NAME} needs a folder of .jsonl files in --dataset_file_path"

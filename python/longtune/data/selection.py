@@ -12,15 +12,15 @@ from longtune.data import readers
 from longtune.data.readers.files import ReadContext
 from longtune.data.sources import Rows, joined, open_memory, open_split
 from longtune.errors import InputError
-from longtune.options.config_files import Options
+from longtune.options.settings import DataSettings, Source
 
 
-def training_rows(options: Options, context: ReadContext) -> Rows | None:
-    splits = _listed_splits(options, "train") or [options["dataset_train_split"]]
+def training_rows(data: DataSettings, context: ReadContext) -> Rows | None:
+    splits = _listed_splits(data, "train") or [data.dataset_train_split]
     parts = [
         _first_fraction_of(rows, fraction)
-        for (name, source, fraction), split in itertools.product(_sources(options), splits)
-        if (rows := _open(source, [split], options["dataset_config"], name, context))
+        for (name, source, fraction), split in itertools.product(_sources(data), splits)
+        if (rows := _open(source, [split], data.dataset_config, name, context))
     ]
     kinds = (readers.kind_of(path) for rows in parts for path in rows.paths)
     if context.sample_by and not any(kind in readers.PLAIN_TEXT for kind in kinds):
@@ -28,31 +28,31 @@ def training_rows(options: Options, context: ReadContext) -> Rows | None:
     return joined(parts) if parts else None
 
 
-def evaluation_rows(options: Options, context: ReadContext) -> Rows | None:
-    listed, named = _listed_splits(options, "test"), options["dataset_test_split"]
+def evaluation_rows(data: DataSettings, context: ReadContext) -> Rows | None:
+    listed, named = _listed_splits(data, "test"), data.dataset_test_split
     asked = listed or ([named] if named else [])
     # Each is a split, or several of which the first that exists is taken.
     wanted = [[split] for split in asked] or [["test", "validation"]]
-    if (source := options["eval_dataset_name"]) is not None:
+    if (source := data.eval_dataset_name) is not None:
         name = "--eval_dataset_name"
         found = [rows for splits in wanted if (rows := _open(source, splits, None, "", context))]
         return joined(found) if found else _open(source, [*wanted[0], "train"], None, name, context)
     is_required = asked not in ([], ["test"])
     parts = []
-    for (name, source, _), splits in itertools.product(_sources(options), wanted):
+    for (name, source, _), splits in itertools.product(_sources(data), wanted):
         required_of = name if is_required else ""
-        if rows := _open(source, splits, options["dataset_config"], required_of, context):
+        if rows := _open(source, splits, data.dataset_config, required_of, context):
             parts.append(rows)
     return joined(parts) if parts else None
 
 
-def custom_rows(options: Options, split: str, get_tokenizer: Callable[[], Any]) -> Rows | None:
+def custom_rows(data: DataSettings, split: str, get_tokenizer: Callable[[], Any]) -> Rows | None:
     """Runs the user's own function, as llama-recipes does."""
-    if _sources(options):
+    if _sources(data):
         raise InputError("Give --custom_dataset.file or --dataset_name, not both.")
-    if options["sample_by"]:
+    if data.sample_by:
         raise InputError("--sample_by divides only .txt and .md files, not a function's rows.")
-    named = options["custom_dataset.file"]
+    named = data.custom_dataset_file or ""
     file, _, function = named.partition(":")
     spec = importlib.util.spec_from_file_location("longtune_custom_dataset", file)
     if spec is None or spec.loader is None or not Path(file).is_file():
@@ -62,7 +62,7 @@ def custom_rows(options: Options, split: str, get_tokenizer: Callable[[], Any]) 
         file=named,
         train_split="train",
         test_split="validation",
-        data_path=options["custom_dataset.data_path"] or "",
+        data_path=data.custom_dataset_data_path or "",
     )
     tokenizer = get_tokenizer()
     try:
@@ -86,13 +86,13 @@ def _first_fraction_of(rows: Rows, fraction: float) -> Rows:
     )
 
 
-def _sources(options: Options) -> list[tuple[str, Any, float]]:
+def _sources(data: DataSettings) -> list[tuple[str, Source, float]]:
     """Each source as its name in messages, itself, and the fraction of its rows to train on."""
-    mixer = options["dataset_mixer"] or {}
-    if options["dataset_name"] is not None:
+    mixer = data.dataset_mixer or {}
+    if data.dataset_name is not None:
         if mixer:
             raise InputError("Give --dataset_name or --dataset_mixer, not both.")
-        return [("--dataset_name", options["dataset_name"], 1)]
+        return [("--dataset_name", data.dataset_name, 1)]
     for name, fraction in mixer.items():
         if type(fraction) not in (int, float) or not 0 <= fraction <= 1:
             raise InputError(
@@ -101,8 +101,8 @@ def _sources(options: Options) -> list[tuple[str, Any, float]]:
     return [(f"--dataset_mixer's {name}", name, fraction) for name, fraction in mixer.items()]
 
 
-def _listed_splits(options: Options, word: str) -> list[str]:
-    splits = options["dataset_splits"] or []
+def _listed_splits(data: DataSettings, word: str) -> list[str]:
+    splits = data.dataset_splits or []
     for split in splits:
         if "train" not in split and "test" not in split:
             raise InputError(f"--dataset_splits has {split!r}, which says neither train nor test.")
@@ -110,7 +110,7 @@ def _listed_splits(options: Options, word: str) -> list[str]:
 
 
 def _open(
-    source: Any, splits: list[str], config: str | None, required_of: str, context: ReadContext
+    source: Source, splits: list[str], config: str | None, required_of: str, context: ReadContext
 ) -> Rows | None:
     """The first of the splits that the source has. If `required_of` names it, one must exist."""
     for split in splits:

@@ -2,14 +2,13 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from longtune import _engine
 from longtune.errors import InputError, one_line
-
-Options = Mapping[str, Any]
+from longtune.options.settings import Options
 
 
 def read_mapping(path: Path, what: str) -> dict[Any, Any]:
@@ -59,7 +58,7 @@ def _with_home(value: Any) -> Any:
     return os.path.expanduser(value) if isinstance(value, str) and value[:2] == "~/" else value
 
 
-def as_json(options: Mapping[str, Any]) -> str:
+def as_json(options: Options) -> str:
     def plain(value: Any) -> Any:
         if isinstance(value, os.PathLike):
             return os.fspath(value)

@@ -5,13 +5,14 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from longtune.data.fields import Fields
 from longtune.data.turns import as_answer
 from longtune.errors import InputError, LongtuneError, MachineError
+from longtune.options.settings import Settings
 from longtune.output import answer_settings
 from longtune.output.growing_file import GrowingFile
 from longtune.tokenization.pending_answer import PendingAnswer, as_line
@@ -23,21 +24,21 @@ _ANSWER_KEYS = ("completion", "completion_ids", "generated")
 class AnswerFile:
     def __init__(
         self,
-        options: Mapping[str, Any],
+        settings: Settings,
         get_tokenizer: Callable[[], Tokenizer | None],
         warn: Callable[[str], None],
     ) -> None:
-        self._options = options
+        self._settings = settings
         self._tokenizer = get_tokenizer
         self._warn = warn
-        self._is_self_play = options["command"] == "spin"
-        self._path = Path(options["output_file"] or os.devnull)
+        self._is_self_play = settings.command == "spin"
+        self._path = Path(settings.output.output_file or os.devnull)
         self._pending: IO[bytes] | None = None  # A line for each row, so that none is in memory.
         self._output: GrowingFile | None = None
         self._rows = 0
         self._written = 0
-        self._earlier: answer_settings.Settings = {}
-        self._settings: answer_settings.Settings = {}
+        self._earlier: answer_settings.Record = {}
+        self._record: answer_settings.Record = {}
         self._has_begun = False
         self._is_unfinished = False  # This run has written some answers, but not all.
 
@@ -59,14 +60,14 @@ class AnswerFile:
             self._output = GrowingFile(self._path)
             if self._pending is not None:
                 self._pending.seek(0)
-            if not self._options["overwrite_output_file"]:
+            if not self._settings.output.overwrite_output_file:
                 self._resume_earlier_lines(self._output, differs_from_first_release)
         return self._written
 
     def check_model(self, model: dict[str, str]) -> None:
         """Refuses to add to another model's answers. `model` has a fingerprint of each part."""
         contents = model | {"chat template": self._given_template()}
-        self._settings = answer_settings.of_run(self._options, contents)
+        self._record = answer_settings.of_run(self._settings, contents)
         if self._written == 0:
             return
         self._refuse_a_change(answer_settings.changed_contents(self._earlier, contents))
@@ -86,7 +87,7 @@ class AnswerFile:
             self._keep_in_place()
             if not self._has_begun:  # Old contents are dropped only once there is a new answer.
                 self._output.keep(self._output.size)
-                answer_settings.write(self._path, self._settings)
+                answer_settings.write(self._path, self._record)
                 self._has_begun = True
             self._output.append(line)
             self._written += 1
@@ -141,7 +142,7 @@ class AnswerFile:
             self._written += 1
             whole += len(line)
         if self._written > 0 and not self._is_self_play:  # Self-play has checked its own options.
-            self._refuse_a_change(answer_settings.changed_option(self._earlier, self._options))
+            self._refuse_a_change(answer_settings.changed_option(self._earlier, self._settings))
         output.keep(whole)
 
     def _answers_next_row(self, line: bytes) -> bool:
@@ -164,7 +165,7 @@ class AnswerFile:
 
     def _given_template(self) -> str:
         """A fingerprint of --chat_template_path. The tokenizer's files cover its own template."""
-        tokenizer = self._tokenizer() if self._options["chat_template_path"] else None
+        tokenizer = self._tokenizer() if self._settings.tokenizer.chat_template_path else None
         if tokenizer is None:
             return "the tokenizer's"
         parts = [tokenizer.chat_template, tokenizer.eos_token]
@@ -184,7 +185,7 @@ class AnswerFile:
                 raise MachineError(f"{self._path} was replaced, or is gone. {self._put_aside()}")
             self._warn(f"{self._path} was removed or moved, and has been written again.")
         if self._written > 0 and not answer_settings.path_of(self._path).exists():
-            answer_settings.write(self._path, self._settings)
+            answer_settings.write(self._path, self._record)
 
     def _put_aside(self) -> str:
         """Saves the answers under a new name, and returns the remedy for the user."""
@@ -192,12 +193,12 @@ class AnswerFile:
         if self._written == 0:
             return "It had no answers yet. Run again."
         self._output.put_aside()
-        answer_settings.write(self._output.path, self._settings)
+        answer_settings.write(self._output.path, self._record)
         how = "move it back and resume" if self._is_self_play else "give that as --output_file"
         return f"Its answers are kept in {self._output.path}. To go on, {how}."
 
     def _refuse_to_write_into_the_data(self) -> None:
-        source = self._options["dataset_name"]
+        source = self._settings.data.dataset_name
         if isinstance(source, str) and self._path.resolve().is_relative_to(Path(source).resolve()):
             raise InputError(
                 f"{self._path} is the data itself, or in its folder. Name another place for it."

@@ -8,7 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-Settings = dict[str, Any]
+from longtune.options.settings import Settings
+
+Record = dict[str, Any]
 
 _OPTIONS = (
     "rope_scaling eos_token seed max_length max_new_tokens temperature top_p top_k min_p "
@@ -22,48 +24,53 @@ def path_of(answers: Path) -> Path:
     return answers.parent / f".{answers.name}.settings"
 
 
-def of_run(options: Mapping[str, Any], contents: Mapping[str, str]) -> Settings:
+def of_run(settings: Settings, contents: Mapping[str, str]) -> Record:
     """`contents` has a fingerprint of each part of the model, under its name in messages."""
     names = [*_PLACES.split(), *_OPTIONS.split(), "template_date"]
-    return {name: options[name] for name in names} | {"contents": contents}
+    return {name: settings.options[name] for name in names} | {"contents": contents}
 
 
-def read(answers: Path) -> Settings:
+def read(answers: Path) -> Record:
     """The recorded settings. Empty if they are missing or damaged."""
     with contextlib.suppress(OSError, ValueError, RecursionError):
-        settings = json.loads(path_of(answers).read_bytes())
-        if isinstance(settings, dict) and isinstance(settings.get("contents", {}), dict):
-            return settings
+        record = json.loads(path_of(answers).read_bytes())
+        if isinstance(record, dict) and isinstance(record.get("contents", {}), dict):
+            return record
     return {}
 
 
-def write(answers: Path, settings: Settings) -> None:
+def write(answers: Path, record: Record) -> None:
     draft = answers.parent / f".partial-{answers.name}.settings"
     with draft.open("w") as file:
-        json.dump(settings, file)
+        json.dump(record, file)
         file.flush()
         os.fsync(file.fileno())
     draft.replace(path_of(answers))
 
 
-def first_date(answers: Path) -> str | None:
-    """The template date of the answers that the file has, if any."""
+def date_to_resume_with(settings: Settings) -> str | None:
+    """The template date of the answers that `generate` is about to add to, if there are any."""
+    output = settings.output
+    if settings.command != "generate" or output.overwrite_output_file or not output.output_file:
+        return None
+    answers = Path(output.output_file)
     with contextlib.suppress(OSError, TypeError, ValueError):
         if answers.stat().st_size > 0:
             return datetime.date.fromisoformat(read(answers).get("template_date", "")).isoformat()
     return None
 
 
-def changed_option(earlier: Settings, options: Mapping[str, Any]) -> str | None:
+def changed_option(earlier: Record, settings: Settings) -> str | None:
     """Describes the first option that differs, to follow "It was begun with". None if none does."""
     places = [] if "contents" in earlier else _PLACES.split()
     for name in places + _OPTIONS.split():
-        if earlier and earlier.get(name) != options[name]:
-            return f"--{name} {earlier.get(name)!r}, and this run has {options[name]!r}"
+        before, now = earlier.get(name), settings.options[name]
+        if earlier and before != now:
+            return f"--{name} {before!r}, and this run has {now!r}"
     return None
 
 
-def changed_contents(earlier: Settings, contents: Mapping[str, str]) -> str | None:
+def changed_contents(earlier: Record, contents: Mapping[str, str]) -> str | None:
     """Describes which parts of the model differ, in the same way."""
     before = earlier.get("contents", {})
     parts = [part for part, now in contents.items() if before.get(part, now) != now]

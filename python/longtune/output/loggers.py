@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from longtune.options.config_files import Options
+from longtune.options.settings import Settings
 
 
 class _TensorBoard:
     module = "torch.utils.tensorboard"
 
-    def __init__(self, library: Any, options: Options, step: int) -> None:
-        folder = options["logging_dir"] or Path(options["output_dir"], "runs")
+    def __init__(self, library: Any, settings: Settings, step: int) -> None:
+        output = settings.output
+        folder = output.logging_dir or Path(output.output_dir or "", "runs")
         self._writer = library.SummaryWriter(str(folder), purge_step=step)
 
     def log(self, values: Mapping[str, float], step: int) -> None:
@@ -29,9 +30,10 @@ class _TensorBoard:
 class _Wandb:
     module = "wandb"
 
-    def __init__(self, library: Any, options: Options, _: int) -> None:
-        plain = {k: v for k, v in options.items() if isinstance(v, str | int | float)}
-        self._run = library.init(name=options["run_name"], dir=options["output_dir"], config=plain)
+    def __init__(self, library: Any, settings: Settings, _: int) -> None:
+        plain = {k: v for k, v in settings.options.items() if isinstance(v, str | int | float)}
+        output = settings.output
+        self._run = library.init(name=output.run_name, dir=output.output_dir, config=plain)
 
     def log(self, values: Mapping[str, float], step: int) -> None:
         self._run.log(dict(values), step=step)
@@ -44,13 +46,13 @@ _KINDS: dict[str, Any] = {"tensorboard": _TensorBoard, "wandb": _Wandb}
 
 
 class Loggers:
-    def __init__(self, options: Options, warn: Callable[[str], None]) -> None:
+    def __init__(self, settings: Settings, warn: Callable[[str], None]) -> None:
         """Imports the loggers' libraries now, so that the plan counts their memory."""
-        self._options = options
+        self._settings = settings
         self._warn = warn
         self._libraries: dict[str, Any] = {}
         self._open: dict[str, Any] = {}
-        asked = options["report_to"]
+        asked = settings.output.report_to
         for name, kind in _KINDS.items():
             if name in asked or ("all" in asked and importlib.util.find_spec(name)):
                 with self._guarding(name, f" Run `pip install {name}`."):
@@ -66,7 +68,7 @@ class Loggers:
         for name, library in list(self._libraries.items()):
             with self._guarding(name):
                 if name not in self._open:
-                    self._open[name] = _KINDS[name](library, self._options, line["step"])
+                    self._open[name] = _KINDS[name](library, self._settings, line["step"])
                 self._open[name].log(values, line["step"])
 
     def close(self) -> None:

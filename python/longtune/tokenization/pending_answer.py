@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from longtune.data import exchanges
 from longtune.data.fields import Fields
-from longtune.options.config_files import Options
+from longtune.options.settings import Settings
 
 _CONTEXT_TOKENS = 8
 _TEMPLATE_KEYS = ("tools", "functions", "chat_template_kwargs")
@@ -20,16 +20,17 @@ class PendingAnswer(NamedTuple):
 
 
 def pending_answer_of(
-    options: Options, row: Fields, standard: Fields, prompt: Sequence[int]
+    settings: Settings, row: Fields, standard: Fields, prompt: Sequence[int]
 ) -> bytes:
     """The row's PendingAnswer as a line of JSON. `standard` is the row in one of our formats."""
     context = list(prompt[-_CONTEXT_TOKENS:])
-    if options["command"] == "spin":
+    if settings.command == "spin":
         pending = _of_example(standard, context)
     elif "input_ids" in standard:
         pending = PendingAnswer(dict(row), context, has_ids=True)
     else:
-        is_plain = isinstance(exchanges.prompt_of(standard, options["dataset_text_field"]), str)
+        text_field = settings.data.dataset_text_field
+        is_plain = isinstance(exchanges.prompt_of(standard, text_field), str)
         pending = PendingAnswer(dict(row), context if is_plain else None)
     return as_line(pending._asdict())
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from longtune.errors import InputError, MachineError, one_line
+from longtune.options.settings import TokenizerSettings
 
 Tokenizer = Any  # Transformers is slow to import, and its base class differs between versions.
 
-FILE_ENDINGS = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 _CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -40,27 +40,40 @@ class _Transformers:
 TRANSFORMERS = _Transformers()
 
 
+class Tokenizers:
+    """Loads each folder's tokenizer once, when it is first needed."""
+
+    def __init__(self, settings: TokenizerSettings) -> None:
+        self.model_type: str | None = None
+        self._settings = settings
+        self._loaded: dict[Path, Tokenizer] = {}
+
+    def get(self, folder: Path) -> Tokenizer:
+        if folder not in self._loaded:
+            self._loaded[folder] = load_tokenizer(str(folder), self._settings, self.model_type)
+        return self._loaded[folder]
+
+    def get_if_any(self, folder: Path) -> Tokenizer | None:
+        """A model may lack one, since rows of ids need none."""
+        return self.get(folder) if folder in self._loaded or has_tokenizer(folder) else None
+
+
 def has_tokenizer(folder: Path) -> bool:
     return any(folder.glob("tokenizer*")) or any(folder.glob("vocab.*"))
 
 
 def load_tokenizer(
-    folder: str,
-    *,
-    eos_token: str | None,
-    chat_template_path: str | None,
-    trust_remote_code: bool,
-    model_type: str | None = None,
+    folder: str, settings: TokenizerSettings, model_type: str | None = None
 ) -> Tokenizer:
     """The model's own tokenizer, with another EOS or chat template if asked. No token is added.
 
     Transformers chooses its class by the `model_type`, which an adapter's folder does not give.
     """
     model_type = None if Path(folder, "config.json").exists() else model_type
-    tokenizer = from_pretrained(folder, trust_remote_code, model_type)
-    if chat_template_path is not None:
-        _replace_template(tokenizer, chat_template_path, trust_remote_code)
-    if eos_token is not None:
+    tokenizer = from_pretrained(folder, settings.trust_remote_code, model_type)
+    if settings.chat_template_path is not None:
+        _replace_template(tokenizer, settings.chat_template_path, settings.trust_remote_code)
+    if (eos_token := settings.eos_token) is not None:
         if eos_token not in tokenizer.get_vocab():
             raise InputError(
                 f"--eos_token {eos_token!r} is not in the vocabulary of {folder}. "

@@ -1,6 +1,7 @@
 """Files as people save them give the same rows, and bad ones are named."""
 
 import bz2
+import dataclasses
 import gzip
 import json
 import lzma
@@ -21,6 +22,7 @@ from longtune.data.readers import files
 from longtune.data.readers.files import ReadContext
 from longtune.data.sources import as_lists, open_split
 from longtune.errors import InputError
+from longtune.options.settings import DataSettings
 
 ROWS = [{"prompt": 'Café, "你好"\nagain', "completion": "NA"}, {"prompt": "a", "completion": "007"}]
 LINES = "\n\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS)
@@ -232,10 +234,10 @@ def test_text_is_lines_with_a_note_and_markdown_a_document(tmp_path):
 @pytest.mark.parametrize(("name", "is_idle"), [("a.jsonl", True), ("a.txt", False)])
 def test_sample_by_without_plain_text_is_pointed_out(tmp_path, name, is_idle):
     (tmp_path / name).write_text(LINES)
-    options = dict.fromkeys(["dataset_splits", "dataset_config", "dataset_mixer"])
+    options = dict.fromkeys(field.name for field in dataclasses.fields(DataSettings))
     options |= {"dataset_name": tmp_path / name, "dataset_train_split": "train"}
     context = ReadContext(sample_by="document")
-    selection.training_rows(options, context)
+    selection.training_rows(DataSettings(**options), context)
     assert any("--sample_by has no effect" in note for note in context.notes) == is_idle
 
 

@@ -166,7 +166,7 @@ def test_a_run_skips_an_unusable_card_and_says_so(tmp_path, job):
     script = """
 import longtune, longtune.front
 def torch_library(front):
-    raise SystemExit(f"card {front._options['card']} of {front._options['devices']}")
+    raise SystemExit("card {card} of {devices}".format(**front._settings.options))
 longtune.front.Front.torch_library = torch_library
 longtune.cli.main()"""
     said = machine.run(sys.executable, "-c", "import longtune.cli" + script, "sft", *job).stderr

@@ -88,7 +88,7 @@ def test_no_python_folders_import_each_other():
 def test_no_folder_has_too_many_units():
     """A source and its header are one unit."""
     units = defaultdict(set)
-    for path in PACKAGE.rglob("*.py*"):
+    for path in [*SOURCES.rglob("*"), *PACKAGE.rglob("*")]:
         if path.is_file() and path.parent.name != "__pycache__":
             units[path.parent].add(path.stem)
     assert [folder for folder, names in units.items() if len(names) > MOST_UNITS] == []

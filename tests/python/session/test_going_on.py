@@ -173,7 +173,7 @@ def dates(monkeypatch):
 
     def read(self, *arguments):
         seen.append(self.template_date())
-        assert self._options["template_date"] == seen[-1]
+        assert self._settings.template_date == seen[-1]
         return read_rows(self, *arguments)
 
     monkeypatch.setattr(Front, "read_rows", read)

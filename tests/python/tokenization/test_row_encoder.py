@@ -15,6 +15,7 @@ import tiny
 from encoding import CALL, RESULT, TOOLS, assistant, encode, make_encoder, read, trained_text, user
 from longtune.data.sources import open_split
 from longtune.errors import InputError
+from longtune.options.settings import TokenizerSettings
 from longtune.tokenization.labels import NO_LOSS
 from longtune.tokenization.tokenizer import load_tokenizer
 from real_tokenizers import shipped, write_sentencepiece
@@ -243,9 +244,10 @@ def test_the_example_is_clean() -> None:
 
 def load(folder: Path, eos_token: str | None = None, template: Path | None = None) -> Any:
     path = str(template) if template else None
-    return load_tokenizer(
-        str(folder), eos_token=eos_token, chat_template_path=path, trust_remote_code=False
+    settings = TokenizerSettings(
+        eos_token=eos_token, chat_template_path=path, trust_remote_code=False
     )
+    return load_tokenizer(str(folder), settings)
 
 
 def test_loading_changes_template_and_eos_but_adds_no_token(tmp_path: Path) -> None:

@@ -1,0 +1,56 @@
+"""The key under which the engine caches a split's tokens."""
+
+import hashlib
+import importlib.metadata
+import json
+from pathlib import Path
+
+from longtune.data.sources import Rows, digest
+from longtune.options.settings import Settings
+from longtune.tokenization.chat_template import DATE_FUNCTION
+
+# Raise it when the same rows are to give other tokens, so that cached ones are not used.
+_RULES_VERSION = 2
+_TOKEN_OPTIONS = (
+    "command dataset_text_field completion_only_loss assistant_only_loss append_eos eos_token "
+    "objective text_template trust_remote_code dataset_columns sample_by"
+)
+_TOKENIZER_ENDINGS = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
+_OTHER_FILES = ("checkpoint.json", "run.json", "adapter_config.json", "longtune.json")
+
+
+def cache_key(
+    groups: list[Rows], settings: Settings, tokenizer_folder: Path, model_type: str | None
+) -> str:
+    """A hash of all that the tokens depend on. Empty if part of that cannot be hashed."""
+    parts = [rows.key() for rows in groups]
+    if not parts or None in parts:
+        return ""
+    places = [tokenizer_folder]
+    if template := settings.tokenizer.chat_template_path:
+        places.append(Path(template))
+    for files in map(_tokenizer_files, places):
+        if files is None:
+            return ""
+        parts.append({path.name: digest(path) for path in files})
+        parts.append(any(map(_writes_the_date, files)) and settings.template_date)
+    parts += [settings.options[name] for name in _TOKEN_OPTIONS.split()]
+    parts += [settings.samples.iterations is None, model_type, _RULES_VERSION]
+    parts += map(importlib.metadata.version, ("transformers", "tokenizers"))
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+def _tokenizer_files(place: Path) -> list[Path] | None:
+    """The files that may define a tokenizer or a chat template. None for a hub name."""
+    if not place.is_dir():
+        return [place] if place.is_file() else None
+    return [
+        path
+        for path in sorted([*place.iterdir(), *place.glob("*chat_templates/*")])
+        if path.suffix in _TOKENIZER_ENDINGS and path.name not in _OTHER_FILES and path.is_file()
+    ]
+
+
+def _writes_the_date(path: Path) -> bool:
+    has_templates = not path.name.startswith(("tokenizer.", "vocab.", "merges."))
+    return has_templates and DATE_FUNCTION.encode() in path.read_bytes()
