@@ -206,6 +206,14 @@ NB_MODULE(_engine, module) {
     const longtune::Options checked{longtune::find_call(command),
                                     longtune::parse_json(options, "The options")};
   });
+  module.def("options_that_change_tokens", longtune::options_that_change_tokens);
+  module.def("options_that_change_answers", [] {
+    using enum longtune::Through;
+    return options_that_change_answers(longtune::Command::generate, {model, sampling, prompts});
+  });
+  module.def("options_that_name_model_files", [] {
+    return options_that_change_answers(longtune::Command::generate, {longtune::Through::files});
+  });
   module.def("free_memory_bytes", [] { return longtune::free_memory_bytes(); });
   module.def("options_page", longtune::options_page);
 }

@@ -165,10 +165,8 @@ SpinRecord checked_start(RankContext& rank_context, const Options& options, Mode
              {"model weights", weights.first_bytes_fingerprint()},
              {"adapter", adapter ? adapter->first_bytes_fingerprint() : 0},
              {"method", source.method()}};
-  for (const std::string name :
-       {"seed", "max_length", "max_new_tokens", "temperature", "top_p", "top_k"}) {
-    start["--" + name] = options.at(name);
-  }
+  for (const auto name : options_that_change_answers(Command::spin, {Through::sampling}))
+    start[fmt::format("--{}", name)] = options.at(name);
   return {start, model_identity(answering_model, weights, rank_context.collectives()),
           resumer_of(front).template_date()};
 }

@@ -1,6 +1,7 @@
 #include "options/option_table.h"
 
 #include <algorithm>
+#include <map>
 
 #include "core/error.h"
 #include "core/layout.h"
@@ -40,16 +41,16 @@ constexpr Commands reading = training | for_generate | for_encode;
 // clang-format off
 OptionGroup model_options() {
   return {"Model", planned | for_merge, {
-    {"model_name_or_path", Type::text, "", "The folder or hub name of a model, or of an adapter. Default: the base model of --adapter."},
-    {"model_revision", Type::text, "", "The model's branch, tag or commit on the hub."},
-    {"subfolder", Type::text, "", "The model's folder inside its hub repository, or inside a local copy of the repository."},
-    {"adapter", Type::text, "", "An existing PEFT adapter to continue training, to run or to merge."},
+    Option{"model_name_or_path", Type::text, "", "The folder or hub name of a model, or of an adapter. Default: the base model of --adapter."}.changes_answers(Through::files),
+    Option{"model_revision", Type::text, "", "The model's branch, tag or commit on the hub."}.changes_answers(Through::files),
+    Option{"subfolder", Type::text, "", "The model's folder inside its hub repository, or inside a local copy of the repository."}.changes_answers(Through::files),
+    Option{"adapter", Type::text, "", "An existing PEFT adapter to continue training, to run or to merge."}.changes_answers(Through::files),
     choice("dtype", "auto", "The dtype of the activations and of the saved model. auto is bfloat16 on a GPU and float32 on a CPU.", {"auto", "float32", "bfloat16"}),
     {"bf16", Type::flag, "false", "Makes --dtype auto mean bfloat16."},
-    {"rope_scaling", Type::object, "", "RoPE scaling to use instead of the model's own. It is saved with the result."},
-    {"trust_remote_code", Type::flag, "false", "Allows the tokenizer's custom code to run. A model's custom code never runs."},
-    Option{"chat_template_path", Type::text, "", "The chat template to use: a Jinja file, or another model to take it from."}.of(planned & ~embedding),
-    Option{"eos_token", Type::text, "", "The token that ends a sample. Default: the tokenizer's EOS token."}.of(planned & ~embedding),
+    Option{"rope_scaling", Type::object, "", "RoPE scaling to use instead of the model's own. It is saved with the result."}.changes_answers(Through::model),
+    Option{"trust_remote_code", Type::flag, "false", "Allows the tokenizer's custom code to run. A model's custom code never runs."}.changes_tokens(8),
+    Option{"chat_template_path", Type::text, "", "The chat template to use: a Jinja file, or another model to take it from."}.of(planned & ~embedding).changes_answers(Through::files),
+    Option{"eos_token", Type::text, "", "The token that ends a sample. Default: the tokenizer's EOS token."}.of(planned & ~embedding).changes_tokens(5).changes_answers(Through::model),
   }};
 }
 
@@ -73,16 +74,16 @@ OptionGroup data_options() {
     {"dataset_mixer", Type::object, "", "Combines data sets. Maps each name to the fraction of its training rows to use, starting at the first row."},
     {"dataset_splits", Type::list, "", "The splits to read. Splits with train in their name are for training, and splits with test are for evaluation."},
     {"eval_dataset_name", Type::text, "", "A separate data set to evaluate on."},
-    Option{"dataset_text_field", Type::text, "text", "The column that holds the text, in a plain text data set."}.of(for_sft | for_generate | embedding),
-    Option{"dataset_columns", Type::list, "", "Maps the column names that longtune expects to your own, as in prompt=question,completion=answer."}.of(reading),
-    choice("sample_by", "", "How a plain text file is split into rows. Default: line for .txt, and document for .md.", {"line", "paragraph", "document"}).of(for_sft | for_generate | embedding),
+    Option{"dataset_text_field", Type::text, "text", "The column that holds the text, in a plain text data set."}.of(for_sft | for_generate | embedding).changes_tokens(1).changes_answers(Through::prompts),
+    Option{"dataset_columns", Type::list, "", "Maps the column names that longtune expects to your own, as in prompt=question,completion=answer."}.of(reading).changes_tokens(9).changes_answers(Through::prompts),
+    choice("sample_by", "", "How a plain text file is split into rows. Default: line for .txt, and document for .md.", {"line", "paragraph", "document"}).of(for_sft | for_generate | embedding).changes_tokens(10).changes_answers(Through::prompts),
     Option{"max_length", Type::integer, "", "Truncates samples to this many tokens. By default nothing is truncated.", 2, most_tokens}.of(but_spin | for_encode),
     choice("truncation_mode", "keep_start", "Which end of a truncated sample is kept.", {"keep_start", "keep_end"}).of(but_spin | for_encode),
     Option{"packing", Type::flag, "false", "Packs samples into sequences of --max_length tokens. The batch size then counts those sequences."}.of(for_sft),
     choice("packing_strategy", "bfd", "bfd packs whole samples, which do not attend to each other. wrapped concatenates all samples and cuts them into blocks.", {"bfd", "wrapped"}).of(for_sft),
-    Option{"completion_only_loss", Type::flag, "true", "For prompt and completion data, computes the loss only on the completion."}.of(for_sft),
-    Option{"assistant_only_loss", Type::flag, "false", "For conversations, computes the loss only on the assistant's turns."}.of(for_sft),
-    Option{"append_eos", Type::flag, "true", "Adds the EOS token to the end of each plain text."}.of(for_sft),
+    Option{"completion_only_loss", Type::flag, "true", "For prompt and completion data, computes the loss only on the completion."}.of(for_sft).changes_tokens(2),
+    Option{"assistant_only_loss", Type::flag, "false", "For conversations, computes the loss only on the assistant's turns."}.of(for_sft).changes_tokens(3),
+    Option{"append_eos", Type::flag, "true", "Adds the EOS token to the end of each plain text."}.of(for_sft).changes_tokens(4),
     Option{"data_split", Type::numbers, "", "Trains on a random subset of the rows, as in DeepSpeed-Chat. Its fraction is the first number divided by the sum, so 2,4,4 uses 20%."}.of(for_sft),
     Option{"custom_dataset.file", Type::text, "", "FILE or FILE:FUNCTION. Your own Python function that returns the rows, as in llama-recipes."}.of(for_sft),
     Option{"custom_dataset.data_path", Type::text, "", "Passed to the function of --custom_dataset.file, as dataset_config.data_path."}.of(for_sft),
@@ -100,7 +101,7 @@ OptionGroup training_options() {
     {"num_train_epochs", Type::number, "3", "The number of passes over the training data.", 1e-9, 1e6},
     {"max_steps", Type::integer, "-1", "If above 0, the number of optimizer steps. It overrides --num_train_epochs.", -1, most_steps},
     {"stop_after_n_steps", Type::integer, "", "Ends the run after this step, without shortening the learning rate schedule.", 1, most_steps},
-    Option{"seed", Type::integer, "42", "The random seed for shuffling, dropout, a new adapter's weights and sampling.", 0, 0x1p53}.of(planned),
+    Option{"seed", Type::integer, "42", "The random seed for shuffling, dropout, a new adapter's weights and sampling.", 0, 0x1p53}.of(planned).changes_answers(Through::sampling),
     Option{"learning_rate", Type::number, "2e-5", "The peak learning rate."}.of(but_spin & ~for_dpo),
     Option{"learning_rate", Type::number, "1e-6", "The peak learning rate."}.of(for_dpo),
     choice("lr_scheduler_type", "linear", "How the learning rate decays after the warm-up.", decay_names),
@@ -131,22 +132,22 @@ OptionGroup self_play_options() {
     {"learning_rate", Type::numbers, "5e-7", "The peak learning rate. Give one value, or one for each iteration."},
     {"beta", Type::numbers, "0.1", "DPO's beta. Give one value, or one for each iteration.", 1e-30},
     {"warmup_ratio", Type::number, "0.1", "The warm-up as a fraction of each iteration's steps. Used if --warmup_steps is 0.", 0, 1},
-    {"max_length", Type::integer, "1024", "The maximum number of tokens in a prompt plus one answer.", 2, most_tokens},
+    Option{"max_length", Type::integer, "1024", "The maximum number of tokens in a prompt plus one answer.", 2, most_tokens}.changes_answers(Through::sampling),
     {"max_prompt_length", Type::integer, "", "If a pair exceeds --max_length, its prompt is truncated to this many last tokens. Default: 512, or half of --max_length if that is less.", 1, most_tokens},
     {"generation_batch_size", Type::integer, "64", "How many prompts each replica of the model answers at once, at most.", 1, 4096},
-    {"max_new_tokens", Type::integer, "256", "The maximum number of tokens in a generated answer.", 1, most_tokens},
-    {"temperature", Type::number, "1", "The sampling temperature. 0 means greedy decoding."},
-    {"top_p", Type::number, "1", "Samples only from the most likely tokens whose probabilities add up to this.", 1e-30, 1},
-    {"top_k", Type::integer, "0", "Samples only from this many of the most likely tokens. 0 means no limit.", 0, most_tokens},
+    Option{"max_new_tokens", Type::integer, "256", "The maximum number of tokens in a generated answer.", 1, most_tokens}.changes_answers(Through::sampling),
+    Option{"temperature", Type::number, "1", "The sampling temperature. 0 means greedy decoding."}.changes_answers(Through::sampling),
+    Option{"top_p", Type::number, "1", "Samples only from the most likely tokens whose probabilities add up to this.", 1e-30, 1}.changes_answers(Through::sampling),
+    Option{"top_k", Type::integer, "0", "Samples only from this many of the most likely tokens. 0 means no limit.", 0, most_tokens}.changes_answers(Through::sampling),
   }};
 }
 
 OptionGroup encoder_options() {
   return {"Encoders", for_embed, {
-    choice("objective", "", "Contrastive training (supervised) or masked next token prediction (mntp). Default: mntp if you give --mlm_probability, --mask_token_type or --data_collator_type, and otherwise supervised.", {"supervised", "mntp"}),
+    choice("objective", "", "Contrastive training (supervised) or masked next token prediction (mntp). Default: mntp if you give --mlm_probability, --mask_token_type or --data_collator_type, and otherwise supervised.", {"supervised", "mntp"}).changes_tokens(6),
     Option{"bidirectional", Type::flag, "", "Lets tokens attend to later tokens. Default: the value saved with the model or adapter, or else true."}.of(embedding),
     choice("pooling_mode", "", "How a text's tokens are pooled into one vector. Default: the value saved with the model or adapter, or else mean.", pooling_names).of(embedding),
-    Option{"text_template", Type::text, "", "A template to wrap each text in, with {} for the text. Default: the one saved with the model or adapter, or else llm2vec's template for this model, if it has one."}.of(embedding),
+    Option{"text_template", Type::text, "", "A template to wrap each text in, with {} for the text. Default: the one saved with the model or adapter, or else llm2vec's template for this model, if it has one."}.of(embedding).changes_tokens(7),
     Option{"peft_model_name_or_path", Type::text, "", "An adapter that is merged into the model while the model is loaded."}.of(embedding | for_merge),
     {"loss_scale", Type::number, "50", "The contrastive loss multiplies the cosine similarities by this.", 1e-30},
     {"dataset_file_path", Type::text, "", "With --dataset_name E5, the folder that holds E5's JSON Lines files."},
@@ -165,13 +166,13 @@ OptionGroup answer_options() {
     Option{"overwrite_output_file", Type::flag, "false", "Replaces an existing output file instead of continuing it."}.of(for_generate),
     Option{"batch_size", Type::integer, "64", "How many prompts each replica of the model answers at once, at most.", 1, 4096}.of(for_generate),
     Option{"system_prompt", Type::text, "", "The system message that starts the conversation."}.of(for_chat),
-    {"max_length", Type::integer, "", "The maximum number of tokens in a prompt plus its answer, which sizes the key-value cache. Default: what the prompts need, or for chat the model's context length, up to 8,192.", 2, most_tokens},
-    {"max_new_tokens", Type::integer, "", "The maximum number of tokens in an answer. Default: the value in generation_config.json, or else 256 for generate and all that fit for chat.", 1, most_tokens},
-    {"temperature", Type::number, "", "The sampling temperature. 0 means greedy decoding. The defaults of this, --top_p, --top_k, --min_p and --repetition_penalty come from the model's generation_config.json."},
-    {"top_p", Type::number, "", "Samples only from the most likely tokens whose probabilities add up to this.", 1e-30, 1},
-    {"top_k", Type::integer, "", "Samples only from this many of the most likely tokens. 0 means no limit.", 0, most_tokens},
-    {"min_p", Type::number, "", "Excludes tokens whose probability is below this fraction of the most likely token's.", 0, 1},
-    {"repetition_penalty", Type::number, "", "A value above 1 makes tokens that have already appeared less likely.", 1e-9, 1e9},
+    Option{"max_length", Type::integer, "", "The maximum number of tokens in a prompt plus its answer, which sizes the key-value cache. Default: what the prompts need, or for chat the model's context length, up to 8,192.", 2, most_tokens}.changes_answers(Through::sampling),
+    Option{"max_new_tokens", Type::integer, "", "The maximum number of tokens in an answer. Default: the value in generation_config.json, or else 256 for generate and all that fit for chat.", 1, most_tokens}.changes_answers(Through::sampling),
+    Option{"temperature", Type::number, "", "The sampling temperature. 0 means greedy decoding. The defaults of this, --top_p, --top_k, --min_p and --repetition_penalty come from the model's generation_config.json."}.changes_answers(Through::sampling),
+    Option{"top_p", Type::number, "", "Samples only from the most likely tokens whose probabilities add up to this.", 1e-30, 1}.changes_answers(Through::sampling),
+    Option{"top_k", Type::integer, "", "Samples only from this many of the most likely tokens. 0 means no limit.", 0, most_tokens}.changes_answers(Through::sampling),
+    Option{"min_p", Type::number, "", "Excludes tokens whose probability is below this fraction of the most likely token's.", 0, 1}.changes_answers(Through::sampling),
+    Option{"repetition_penalty", Type::number, "", "A value above 1 makes tokens that have already appeared less likely.", 1e-9, 1e9}.changes_answers(Through::sampling),
   }};
 }
 
@@ -238,6 +239,18 @@ Option Option::of(Commands some) const {
   return option;
 }
 
+Option Option::changes_tokens(int place) const {
+  Option option = *this;
+  option.place_in_token_key = place;
+  return option;
+}
+
+Option Option::changes_answers(Through way) const {
+  Option option = *this;
+  option.answers_through = way;
+  return option;
+}
+
 OptionGroup::OptionGroup(std::string_view heading, Commands usual, std::vector<Option> rows)
     : title(heading), commands(usual), options(std::move(rows)) {
   for (Option& option : options) {
@@ -261,6 +274,29 @@ std::vector<const Option*> options_of(Call call) {
     }
   }
   return options;
+}
+
+std::vector<std::string_view> options_that_change_tokens() {
+  std::map<int, std::string_view> by_place;
+  for (const OptionGroup& group : option_table()) {
+    for (const Option& option : group.options) {
+      if (option.place_in_token_key) by_place[*option.place_in_token_key] = option.name;
+    }
+  }
+  std::vector<std::string_view> names;
+  for (const auto& [place, name] : by_place) names.push_back(name);
+  return names;
+}
+
+std::vector<std::string_view> options_that_change_answers(Command command,
+                                                          std::initializer_list<Through> ways) {
+  std::vector<std::string_view> names;
+  for (const Through way : ways) {
+    for (const Option* option : options_of({command})) {
+      if (option->answers_through == way) names.push_back(option->name);
+    }
+  }
+  return names;
 }
 
 const Option* own_option(Call call, std::string_view name) {

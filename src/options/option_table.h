@@ -1,6 +1,7 @@
 #pragma once
 
 #include <limits>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -14,6 +15,10 @@ inline constexpr int64_t most_samples = 1 << 20;  // in a step
 
 enum class Type { flag, integer, number, numbers, size, text, choice, list, object };
 
+// How an option changes generated answers: by naming the model's files, by changing the model that
+// they hold, by changing how tokens are sampled, or by changing how rows become prompts.
+enum class Through { files, model, sampling, prompts };
+
 // A name may have several rows, for different commands.
 struct Option {
   std::string_view name;
@@ -24,8 +29,15 @@ struct Option {
   double most = std::numeric_limits<double>::max();
   std::vector<std::string_view> choices = {};
   Commands commands = 0;  // those of its group, if none
+  // Set if it changes the tokens of the same rows. The token cache's key lists such options in
+  // this order, so a new one takes the next number.
+  std::optional<int> place_in_token_key = {};
+  std::optional<Through> answers_through = {};
 
+  // Each returns the row with one more column filled in.
   Option of(Commands some) const;
+  Option changes_tokens(int place) const;
+  Option changes_answers(Through way) const;
 };
 
 struct OptionGroup {
@@ -42,6 +54,12 @@ std::span<const OptionGroup> option_table();
 
 // Those of the table that a call takes.
 std::vector<const Option*> options_of(Call call);
+
+// In the order of the token cache's key.
+std::vector<std::string_view> options_that_change_tokens();
+// Those of a command, in the order of the `ways` and then of the table.
+std::vector<std::string_view> options_that_change_answers(Command command,
+                                                          std::initializer_list<Through> ways);
 
 // Null if the call has no option of this name.
 const Option* own_option(Call call, std::string_view name);
