@@ -75,8 +75,9 @@ Json encode(const Options& options, Front& front, Network& network) {
     file.emplace(path, texts.units(), width, key_of(texts, source, planned_model, options));
   }
   const std::unique_ptr<Device> device = rank_context.take_memory(options, planned_model.plan);
-  Trainer model{*device, planning.job(), planned_model.plan.chosen.layout};
-  planned_model.load(*device, model.decoder());
+  ModelWeights weights{*device, planning.job().weights_under(planned_model.plan.chosen.layout)};
+  Trainer model{weights, planning.job(), planned_model.plan.chosen.layout};
+  planned_model.load(weights);
   encode_all(texts, batch_size, model, file, front);
   if (file) file->finish();
   front.say(fmt::format("Saved {} of {} values in {}.", counted(texts.units(), "vector"),

@@ -117,9 +117,8 @@ struct StartingPoint {
   }
 
   void load(Trainer& trainer, uint64_t seed) const {
-    load_model(trainer.device(), trainer.decoder(), *model);
-    adapter ? load_adapter(trainer.device(), trainer.decoder(), *adapter)
-            : start_adapter(trainer, seed);
+    load_model(trainer.weights(), *model);
+    adapter ? load_adapter(trainer.weights(), *adapter) : start_adapter(trainer.weights(), seed);
     if (moments) return load_moments(trainer, *moments);
     for (Optimizer& optimizer : trainer.optimizers()) optimizer.clear_moments();
   }
@@ -238,14 +237,16 @@ Json train_at(RankContext& rank_context, const Options& options) {
   std::vector<double> surprisals;
   if (reference) {  // A trainer keeps copies of the weights that it has used, so this has its own.
     const std::unique_ptr<Device> device = rank_context.take_memory(options, plan);
-    Trainer scorer{*device, job, plan.chosen.layout};
+    ModelWeights weights{*device, job.weights_under(plan.chosen.layout)};
+    Trainer scorer{weights, job, plan.chosen.layout};
     const RunParts parts{options, front, source, *reference->model, *data, output, scorer};
     surprisals = scored_again(*reference, parts, state.batch_size);
   }
   const std::unique_ptr<Device> device = rank_context.take_memory(options, plan);
-  Trainer trainer{*device, job, plan.chosen.layout};
+  ModelWeights weights{*device, job.weights_under(plan.chosen.layout)};
+  Trainer trainer{weights, job, plan.chosen.layout};
   start.load(trainer, job.seed);
-  const StoredModel started = set_head_aside(trainer, *start.model, output.path());
+  const StoredModel started = set_head_aside(weights, *start.model, output.path());
   const RunParts parts{steps, front, source, started, *data, output, trainer};
   const std::unique_ptr<Objective> objective =
       chosen_objective(parts, state, start, std::move(surprisals));

@@ -17,25 +17,21 @@ Layout with_at_most(int64_t layers, Layout layout) {
 
 }  // namespace
 
-Generator::Generator(Device& device, const Job& job, const Layout& layout)
-    : device_(device),
+Generator::Generator(ModelWeights& weights, const Job& job, const Layout& layout)
+    : device_(weights.device()),
       precision_(job.precision),
       layout_(layout),
       step_layout_(for_one_step(layout)),
-      groups_(layout.mesh, device.network().rank().index),
-      model_(job.model.config, job.model.lora,
-             {{groups_.tensor.index, groups_.tensor.size},
-              {groups_.pipeline.index, groups_.pipeline.size},
-              true}),
+      groups_(layout.mesh, device_.network().rank().index),
+      model_(weights.model()),
       most_sequences_(std::min(job.step_samples, layout.tile_tokens)),
-      decoder_(device, model_, precision_, with_at_most(model_.config.layers(), step_layout_),
-               Group{}),
-      cache_(device, model_, precision_.narrow, layout.row_tokens),
-      tokens_(device, {"tokens", Part::attention, Home::device, DType::int32, layout.tile_tokens,
-                       TokenTable::columns, layout.tile_tokens}) {
-  ensure(layout.mesh.devices() == device.network().rank().count && layout.mesh.context == 1,
+      decoder_(weights, precision_, with_at_most(model_.config.layers(), step_layout_)),
+      cache_(device_, model_, precision_.narrow, layout.row_tokens),
+      tokens_(device_, {"tokens", Part::attention, Home::device, DType::int32, layout.tile_tokens,
+                        TokenTable::columns, layout.tile_tokens}) {
+  ensure(layout.mesh.devices() == device_.network().rank().count && layout.mesh.context == 1,
          "the mesh has every rank, and no ring");
-  Arena& host = device.arena(Space::host);
+  Arena& host = device_.arena(Space::host);
   host_tokens_ =
       host.take(Part::transfers, "tokens", DType::int32, layout.tile_tokens, TokenTable::columns);
   host_logits_ = host.take(Part::transfers, "logits", DType::float32, 1,
@@ -88,9 +84,9 @@ void Generator::predict(const Pass& pass) {
   const Tile tile = pass.tile({0, 1}, {});
   const Group& shares = groups_.tensor;
   const TokenTable tokens{tokens_.at_home({0, predicted_})};
-  const StageWeights norm = decoder_.final_norm().acquire({0}, Direction::forward);
+  const StageWeights norm = decoder_.weights().final_norm().acquire({0}, Direction::forward);
   const StageWeights head =
-      decoder_.vocabulary().acquire({model_.head_stage()}, Direction::forward);
+      decoder_.weights().vocabulary().acquire({model_.head_stage()}, Direction::forward);
   Scratch scratch{pass, predicted_, most_sequences_};
   const Tensor hidden = scratch.take("last.hidden", model_.config.hidden);
   const Tensor normed = scratch.take("last.normed", model_.config.hidden);

@@ -13,10 +13,9 @@ namespace longtune {
 class Generator {
  public:
   // The layout's row is the cache, and its tile the most tokens of a step.
-  Generator(Device& device, const Job& job, const Layout& layout);
+  Generator(ModelWeights& weights, const Job& job, const Layout& layout);
 
   Device& device() const { return device_; }
-  Decoder& decoder() { return decoder_; }
   const Layout& layout() const { return layout_; }
   const Groups& groups() const { return groups_; }
   int64_t most_sequences() const { return most_sequences_; }
@@ -41,7 +40,7 @@ class Generator {
   Layout layout_;
   Layout step_layout_;  // whose row is one tile
   Groups groups_;
-  Architecture model_;  // this rank's portion
+  const Architecture& model_;  // this rank's partition
   int64_t most_sequences_;
   Decoder decoder_;
   KeyValueCache cache_;

@@ -20,15 +20,13 @@ std::vector<int64_t> layer_kinds(const std::vector<Window>& windows, int64_t res
 
 }  // namespace
 
-Decoder::Decoder(Device& device, const Architecture& model, const Precision& precision,
-                 const Layout& layout, const Group& shards)
-    : model_(model),
-      vocabulary_({device, precision, layout, shards}, model.vocabulary_table),
-      layers_({device, precision, layout, shards, 2, layout.resident_layers}, model.layer_table),
-      final_norm_({device, precision, layout, shards}, model.final_norm_table),
-      activations_({device, layout, model.config.layers()}, model, precision),
-      layer_kinds_(layer_kinds(model.config.windows, layout.resident_layers)) {
-  const std::vector<double>& frequencies = model.config.rotary.frequencies;
+Decoder::Decoder(ModelWeights& weights, const Precision& precision, const Layout& layout)
+    : weights_(weights),
+      model_(weights.model()),
+      activations_({weights.device(), layout, model_.config.layers()}, model_, precision),
+      layer_kinds_(layer_kinds(model_.config.windows, layout.resident_layers)) {
+  Device& device = weights.device();
+  const std::vector<double>& frequencies = model_.config.rotary.frequencies;
   const int64_t pairs = std::ssize(frequencies);
   rotary_frequencies_ =
       device.arena(Space::device).take(Part::weights, "frequencies", DType::float64, 1, pairs);
@@ -38,7 +36,7 @@ Decoder::Decoder(Device& device, const Architecture& model, const Precision& pre
 void Decoder::forward(const Pass& pass) {
   if (model_.embeds()) {
     const StageWeights weights =
-        vocabulary_.acquire({Architecture::embedding_stage}, Direction::forward);
+        weights_.vocabulary().acquire({Architecture::embedding_stage}, Direction::forward);
     pass.each_tile([&](const Tile& tile) {
       const Lease tokens = pass.token_table.read(tile);
       embed({pass, weights, TokenTable{tokens}, pass.layout.tile_tokens},
@@ -52,7 +50,7 @@ void Decoder::backward(const Pass& pass) {
   run_layers(pass, Direction::backward);
   if (!model_.embedding.trained) return;
   const StageWeights weights =
-      vocabulary_.acquire({Architecture::embedding_stage}, Direction::backward);
+      weights_.vocabulary().acquire({Architecture::embedding_stage}, Direction::backward);
   pass.each_tile([&](const Tile& tile) {
     pass.kernels().scatter_add_rows(weights.gradient(model_.embedding), stream().read(tile),
                                     TokenTable{pass.token_table.read(tile)}.learned_ids(),
@@ -83,7 +81,7 @@ void Decoder::run_layers(const Pass& pass, Direction direction) {
     pass.between_layers();
     Stage stage{layer_at(turn)};
     if (turn + 1 < count) stage.next = layer_at(turn + 1);
-    const StageWeights weights = layers_.acquire(stage, direction);
+    const StageWeights weights = weights_.layers().acquire(stage, direction);
     const Layer layer{pass, model_, weights, activations_, rotary_frequencies_};
     forward ? layer.forward() : layer.backward();
   });

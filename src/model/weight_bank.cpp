@@ -3,8 +3,10 @@
 namespace longtune {
 
 WeightBank::WeightBank(const Room& room, const WeightTable& table)
-    : table_(table),
+    : device_(room.device),
+      table_(table),
       wide_(room.precision.wide),
+      needs_masters_(room.precision.narrow != wide_),
       optimizer_home_(room.layout.homes.optimizer),
       resident_stages_(room.resident_stages),
       frozen_sharding_(room.shards, table.stages(), table.frozen_values()),
@@ -15,16 +17,12 @@ WeightBank::WeightBank(const Room& room, const WeightTable& table)
       trained_(room.device, trained_sharding_,
                {"trained weights", Part::weights, room.layout.homes.weights, room.precision.narrow,
                 room.slots, resident_stages_}),
-      gradients_(room.device,
-                 room.layout.learns() ? trained_sharding_ : Sharding{room.shards, 0, 0},
-                 {"gradients", Part::gradients, room.layout.homes.gradients, wide_, room.slots,
-                  resident_stages_}),
-      masters_(room.device,
-               optimizer_spec("masters", room.layout.learns() && room.precision.narrow != wide_)) {}
+      gradients_spec_{"gradients", Part::gradients, room.layout.homes.gradients,
+                      wide_,       room.slots,      resident_stages_} {}
 
 StageWeights WeightBank::acquire(Stage stage, Direction direction) {
   return {stage.index, frozen_.acquire(stage), trained_.acquire(stage),
-          direction == Direction::backward ? gradients_.acquire(stage) : Lease{}};
+          direction == Direction::backward ? gradients_->acquire(stage) : Lease{}};
 }
 
 Store::Spec WeightBank::optimizer_spec(std::string_view name, bool needed) const {
@@ -47,8 +45,8 @@ WeightBank::Held WeightBank::held(int64_t stage, const Weight& weight) const {
 }
 
 Store& WeightBank::gradients() {
-  gradients_.settle();
-  return gradients_.own();
+  gradients_->settle();
+  return gradients_->own();
 }
 
 }  // namespace longtune

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "model/weight_table.h"
 #include "parallel/shards.h"
 
@@ -65,22 +67,32 @@ class WeightBank {
 
   Store& frozen() { return frozen_.own(); }
   Store& trained() { return trained_.own(); }
+
+  // Training takes these from the arenas later than the weights, and gives them back sooner.
+  void take_masters() { masters_.emplace(device_, optimizer_spec("masters", needs_masters_)); }
+  void drop_masters() { masters_.reset(); }
+  void take_gradients() { gradients_.emplace(device_, trained_sharding_, gradients_spec_); }
+  void drop_gradients() { gradients_.reset(); }
+
   Store& gradients();
   // Where the trained weights are wide already, they are their own masters.
-  bool has_masters() const { return !masters_.empty(); }
-  Store& masters() { return has_masters() ? masters_ : trained(); }
+  bool has_masters() const { return masters_ && !masters_->empty(); }
+  Store& masters() { return has_masters() ? *masters_ : trained(); }
 
  private:
+  Device& device_;
   const WeightTable& table_;
   DType wide_;
+  bool needs_masters_;
   Home optimizer_home_;
   int64_t resident_stages_;
   Sharding frozen_sharding_;
   Sharding trained_sharding_;
   GatheredShards frozen_;
   GatheredShards trained_;
-  SummedShards gradients_;
-  Store masters_;
+  Shards::Spec gradients_spec_;
+  std::optional<SummedShards> gradients_;
+  std::optional<Store> masters_;
 };
 
 }  // namespace longtune

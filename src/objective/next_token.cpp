@@ -78,8 +78,8 @@ int64_t tokens_scored_at_once(const Layout& layout, int64_t vocabulary) {
 void score_tokens(Tensor total, Store& terms, const Pass& pass, Decoder& decoder,
                   Direction direction) {
   const Architecture& model = decoder.model();
-  const StageWeights norm = decoder.final_norm().acquire({0}, direction);
-  const StageWeights head = decoder.vocabulary().acquire({model.head_stage()}, direction);
+  const StageWeights norm = decoder.weights().final_norm().acquire({0}, direction);
+  const StageWeights head = decoder.weights().vocabulary().acquire({model.head_stage()}, direction);
   const int64_t at_once = tokens_scored_at_once(pass.layout, model.config.vocabulary);
   const bool backward = direction == Direction::backward;
 

@@ -11,7 +11,8 @@ void rehearse_step(Device& device, const Job& job, const Layout& layout,
                    std::span<const int64_t> lengths) {
   std::vector<Sample> samples;
   for (const int64_t length : lengths) samples.push_back({length});
-  Trainer trainer{device, job, layout};
+  ModelWeights weights{device, job.weights_under(layout)};
+  Trainer trainer{weights, job, layout};
   if (!job.learns()) return void(trainer.evaluate(samples));
   trainer.compute_gradients(samples, 1);
   trainer.apply({job.optimizer});
@@ -21,7 +22,8 @@ void rehearse_step(Device& device, const Job& job, const Layout& layout,
 // answers for every step.
 void rehearse_answers(Device& device, const Job& job, const Layout& layout,
                       std::span<const int64_t> lengths) {
-  Generator generator{device, job, layout};
+  ModelWeights weights{device, job.weights_under(layout)};
+  Generator generator{weights, job, layout};
   const int64_t length =
       divide_up(std::reduce(lengths.begin(), lengths.end()), std::ssize(lengths));
   const int64_t answer = std::clamp<int64_t>(job.new_tokens, 1, length);

@@ -20,8 +20,9 @@ GenerationSession::GenerationSession(RankContext& rank_context, const Options& o
   plan_ = planned_model.plan;
   const Job job = planning.job();
   device_ = rank_context.take_memory(options, plan_);
-  generator_.emplace(*device_, job, plan_.chosen.layout);
-  planned_model.load(*device_, generator_->decoder());
+  weights_.emplace(*device_, job.weights_under(plan_.chosen.layout));
+  generator_.emplace(*weights_, job, plan_.chosen.layout);
+  planned_model.load(*weights_);
   batcher_.emplace(*generator_, std::move(rules), job.host_threads);
 }
 

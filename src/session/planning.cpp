@@ -183,9 +183,9 @@ Plan Planning::plan_for(const Request& request) const {
   return plan;
 }
 
-void PlannedModel::load(Device& device, Decoder& decoder) const {
-  load_model(device, decoder, weights);
-  if (adapter) load_adapter(device, decoder, *adapter);
+void PlannedModel::load(ModelWeights& into) const {
+  load_model(into, weights);
+  if (adapter) load_adapter(into, *adapter);
 }
 
 // Nothing is downloaded for a job that cannot fit. The files then have the last word on their type.

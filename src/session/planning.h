@@ -53,7 +53,7 @@ struct PlannedModel {
   StoredModel weights;
   std::optional<StoredTensors> adapter;
 
-  void load(Device& device, Decoder& decoder) const;
+  void load(ModelWeights& into) const;
 };
 
 // Says the plan. `advice` is added to the message if the job does not fit.

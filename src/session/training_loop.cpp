@@ -203,7 +203,7 @@ void TrainingLoop::save_checkpoint(Reason reason) {
 void TrainingLoop::save_weights(const Path& folder, DType model_dtype) const {
   const ModelSource& source = parts_.source;
   const bool adapts = source.model().lora.has_value();
-  save_trained(parts_.trainer, folder / (adapts ? adapter_file : model_file),
+  save_trained(parts_.trainer.weights(), folder / (adapts ? adapter_file : model_file),
                adapts ? DType::float32 : model_dtype, parts_.started);
   parts_.trainer.collectives().lead([&] {
     adapts ? source.describe_adapter(folder) : source.describe_model(folder, model_dtype);

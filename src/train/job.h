@@ -1,6 +1,6 @@
 #pragma once
 
-#include "model/architecture.h"
+#include "model/model_weights.h"
 
 namespace longtune {
 
@@ -21,6 +21,15 @@ struct Job {
   bool learns() const { return task != Task::encoding && task != Task::generation; }
   // So many samples in a row of the step are best kept in one row, as their loss needs no other.
   int64_t coupled_samples() const { return task == Task::preference ? 2 : 1; }
+  // In generation nothing is trained, and each copy of the model has all its weights.
+  ModelWeights::Spec weights_under(Layout layout) const {
+    const bool generates = task == Task::generation;
+    if (generates) {
+      layout.keep = Keep::nothing;
+      layout.homes = {.weights = layout.homes.weights};
+    }
+    return {.model = model, .precision = precision, .layout = layout, .sharded = !generates};
+  }
 };
 
 }  // namespace longtune

@@ -20,28 +20,30 @@ Summaries::Size summaries_for(const Job& job, const Layout& layout) {
 
 }  // namespace
 
-Trainer::Trainer(Device& device, const Job& job, const Layout& layout)
-    : device_(device),
+Trainer::Trainer(ModelWeights& weights, const Job& job, const Layout& layout)
+    : device_(weights.device()),
       job_(job),
       layout_(layout),
-      groups_(layout.mesh, device.network().rank().index),
-      model_(job.model.config, job.model.lora,
-             {.tensor = {groups_.tensor.index, groups_.tensor.size}, .frozen = !job.learns()}),
-      decoder_(device, model_, job.precision, layout, groups_.shards),
-      rows_(device, layout, groups_.context.index, job.step_tokens),
-      summaries_(device, summaries_for(job, layout)),
-      totals_(device.arena(Space::device).take(Part::scratch, "totals", job.precision.wide, 1, 2)) {
-  ensure(layout.mesh.devices() == device.network().rank().count, "the mesh has every rank");
+      groups_(layout.mesh, device_.network().rank().index),
+      model_(weights.model()),
+      decoder_(weights, job.precision, layout),
+      rows_(device_, layout, groups_.context.index, job.step_tokens),
+      summaries_(device_, summaries_for(job, layout)),
+      totals_(
+          device_.arena(Space::device).take(Part::scratch, "totals", job.precision.wide, 1, 2)) {
+  ensure(layout.mesh.devices() == device_.network().rank().count, "the mesh has every rank");
   if (!job.learns()) return;
   if (layout.homes.optimizer != Home::device) {
     int64_t largest = 0;
-    for (WeightBank* bank : decoder_.banks()) {
+    for (WeightBank* bank : weights.banks()) {
       largest = std::max(largest, bank->trained_sharding().shard_values());
     }
-    host_step_.emplace(device, job.precision, std::min(largest, chunk_values), job.host_threads);
+    host_step_.emplace(device_, job.precision, std::min(largest, chunk_values), job.host_threads);
   }
-  for (WeightBank* bank : decoder_.banks()) {
-    optimizers_.emplace_back(device, *bank, job.optimizer, groups_.tensor,
+  for (WeightBank* bank : weights.banks()) {
+    bank->take_masters();
+    bank->take_gradients();
+    optimizers_.emplace_back(device_, *bank, job.optimizer, groups_.tensor,
                              host_step_ ? &*host_step_ : nullptr);
   }
 }

@@ -22,12 +22,12 @@ struct StepResult {
 // counts.
 class Trainer {
  public:
-  Trainer(Device& device, const Job& job, const Layout& layout);
+  Trainer(ModelWeights& weights, const Job& job, const Layout& layout);
 
   Device& device() const { return device_; }
   HostCollectives collectives() const { return HostCollectives{device_.network()}; }
   const Groups& groups() const { return groups_; }
-  Decoder& decoder() { return decoder_; }
+  ModelWeights& weights() const { return decoder_.weights(); }
   std::deque<Optimizer>& optimizers() { return optimizers_; }
 
   // Called often, and equally often on every rank. If it throws on all of them, the step is
@@ -58,7 +58,7 @@ class Trainer {
   Job job_;
   Layout layout_;
   Groups groups_;
-  Architecture model_;  // this rank's share
+  const Architecture& model_;  // this rank's partition
   Decoder decoder_;
   std::optional<HostStep> host_step_;
   std::deque<Optimizer> optimizers_;  // one for each bank

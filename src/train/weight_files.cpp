@@ -36,9 +36,9 @@ void each_held(const WeightBank& bank, Visit visit) {
   }
 }
 
-std::vector<Place> weight_places(Decoder& decoder) {
+std::vector<Place> weight_places(ModelWeights& weights) {
   std::vector<Place> places;
-  for (WeightBank* bank : decoder.banks()) {
+  for (WeightBank* bank : weights.banks()) {
     each_held(*bank, [&](Place place, Span rows) {
       const bool trained = place.weight->trained;
       place.homes.push_back((trained ? bank->masters() : bank->frozen()).at_home(rows));
@@ -142,7 +142,7 @@ void write_place(Device& device, const Place& place, const StoredTensors& file) 
 
 // Each rank writes its own values into the one file. Hosts take turns, since a network file system
 // need not merge what two of them write to one page.
-void save(Trainer& trainer, std::vector<Place> places, const Path& path, DType dtype,
+void save(const ModelWeights& weights, std::vector<Place> places, const Path& path, DType dtype,
           const StoredTensor* copied = nullptr) {
   std::erase_if(places,
                 [](const Place& place) { return !place.weight->trained || !place.is_stored(); });
@@ -150,31 +150,34 @@ void save(Trainer& trainer, std::vector<Place> places, const Path& path, DType d
   entries.reserve(places.size());
   for (const Place& place : places) entries.push_back({place.name, dtype, place.shape});
   if (copied != nullptr) entries.push_back({copied->name, dtype, copied->shape});
-  trainer.collectives().host_by_host([&] {
+  const HostCollectives collectives{weights.device().network()};
+  collectives.host_by_host([&] {
     const StoredTensors file =
         path.filename() == model_file
-            ? create_model_file(draft_of(path), trainer.decoder().model().config, entries)
+            ? create_model_file(draft_of(path), weights.model().config, entries)
             : StoredTensors::create(draft_of(path), entries);
     for (const Place& place : places) {
-      if (place.weight->split == TensorSplit::none && trainer.groups().tensor.index > 0) continue;
-      write_place(trainer.device(), place, file);
+      if (place.weight->split == TensorSplit::none && weights.model().partition.tensor.index > 0)
+        continue;
+      write_place(weights.device(), place, file);
     }
-    if (copied != nullptr && trainer.collectives().leads())
+    if (copied != nullptr && collectives.leads())
       StoredWeight{*copied}.copy_to(file.at(copied->name, copied->shape));
     File{draft_of(path), File::Mode::append}.sync();
   });
-  trainer.collectives().lead([&] { publish(path); });
+  collectives.lead([&] { publish(path); });
 }
 
-void load(Device& device, Decoder& decoder, const StoredModel& files, bool of_model) {
-  for (const Place& place : weight_places(decoder)) {
-    if ((place.weight->origin == Origin::model) == of_model) read_place(device, place, files);
+void load(ModelWeights& weights, const StoredModel& files, bool of_model) {
+  for (const Place& place : weight_places(weights)) {
+    if ((place.weight->origin == Origin::model) == of_model)
+      read_place(weights.device(), place, files);
   }
 }
 
 // An encoder has no use for its model's head, and saves it as it was.
-const StoredTensor* unused_head(Trainer& trainer, const StoredModel& files) {
-  const Architecture& model = trainer.decoder().model();
+const StoredTensor* unused_head(const ModelWeights& weights, const StoredModel& files) {
+  const Architecture& model = weights.model();
   if (model.predicts() || model.lora || model.config.tied_embeddings) return nullptr;
   const auto head = files.tensors.all().find(head_weight(model));
   return head == files.tensors.all().end() ? nullptr : &head->second;
@@ -182,22 +185,20 @@ const StoredTensor* unused_head(Trainer& trainer, const StoredModel& files) {
 
 }  // namespace
 
-void load_model(Device& device, Decoder& decoder, const StoredModel& files) {
-  load(device, decoder, files, true);
+void load_model(ModelWeights& weights, const StoredModel& files) { load(weights, files, true); }
+
+void load_adapter(ModelWeights& weights, const StoredTensors& file) {
+  load(weights, {file}, false);
 }
 
-void load_adapter(Device& device, Decoder& decoder, const StoredTensors& file) {
-  load(device, decoder, {file}, false);
-}
-
-void start_adapter(Trainer& trainer, uint64_t seed) {
-  for (const Place& place : weight_places(trainer.decoder())) {
+void start_adapter(ModelWeights& weights, uint64_t seed) {
+  for (const Place& place : weight_places(weights)) {
     const Weight& weight = *place.weight;
     if (weight.origin == Origin::model) continue;
     const double bound =
         weight.origin == Origin::lora_down ? 1 / std::sqrt(weight.shape.back()) : 0;
     const uint64_t key = derive(seed, place.name);
-    fill_place(trainer.device(), place, DType::float32, [&](Tensor run, int64_t first) {
+    fill_place(weights.device(), place, DType::float32, [&](Tensor run, int64_t first) {
       for (int64_t index = 0; index < run.size(); ++index) {
         const double unit = uniform(derive(key, static_cast<uint64_t>(first + index)));
         run.data<float>()[index] = static_cast<float>(2 * bound * unit - bound);
@@ -211,9 +212,10 @@ void load_moments(Trainer& trainer, const StoredTensors& file) {
   for (const Place& place : moment_places(trainer)) read_place(trainer.device(), place, moments);
 }
 
-StoredModel set_head_aside(Trainer& trainer, const StoredModel& files, const Path& folder) {
-  const StoredTensor* head = unused_head(trainer, files);
-  if (head == nullptr || !trainer.collectives().leads()) return files;
+StoredModel set_head_aside(const ModelWeights& weights, const StoredModel& files,
+                           const Path& folder) {
+  const StoredTensor* head = unused_head(weights, files);
+  if (head == nullptr || !HostCollectives{weights.device().network()}.leads()) return files;
   StoredTensor copy = *head;
   copy.file = std::make_shared<const File>(nearest_existing(folder), File::Mode::scratch);
   copy.offset = 0;
@@ -224,12 +226,13 @@ StoredModel set_head_aside(Trainer& trainer, const StoredModel& files, const Pat
   })};
 }
 
-void save_trained(Trainer& trainer, const Path& path, DType dtype, const StoredModel& started) {
-  save(trainer, weight_places(trainer.decoder()), path, dtype, unused_head(trainer, started));
+void save_trained(ModelWeights& weights, const Path& path, DType dtype,
+                  const StoredModel& started) {
+  save(weights, weight_places(weights), path, dtype, unused_head(weights, started));
 }
 
 void save_moments(Trainer& trainer, const Path& path) {
-  save(trainer, moment_places(trainer), path, DType::float32);
+  save(trainer.weights(), moment_places(trainer), path, DType::float32);
 }
 
 }  // namespace longtune

@@ -8,18 +8,19 @@ namespace longtune {
 // Moving weights and moments between files and their homes. Everything goes through one small
 // buffer, so there is never a second copy, and each rank touches only its own shards.
 
-void load_model(Device& device, Decoder& decoder, const StoredModel& files);
-void load_adapter(Device& device, Decoder& decoder, const StoredTensors& file);
+void load_model(ModelWeights& weights, const StoredModel& files);
+void load_adapter(ModelWeights& weights, const StoredTensors& file);
 // As PEFT starts one: A uniform within 1 / sqrt(inputs), and B zero.
-void start_adapter(Trainer& trainer, uint64_t seed);
+void start_adapter(ModelWeights& weights, uint64_t seed);
 void load_moments(Trainer& trainer, const StoredTensors& file);
 
 // The files, with a head that `save_trained` must copy moved to a nameless file in `folder`. The
 // model's own may be overwritten during the run.
-StoredModel set_head_aside(Trainer& trainer, const StoredModel& files, const Path& folder);
+StoredModel set_head_aside(const ModelWeights& weights, const StoredModel& files,
+                           const Path& folder);
 // The model or the adapter, whichever is trained, from its masters. An encoder has no use for its
 // model's head, which is copied from the files that it `started` from.
-void save_trained(Trainer& trainer, const Path& path, DType dtype, const StoredModel& started);
+void save_trained(ModelWeights& weights, const Path& path, DType dtype, const StoredModel& started);
 void save_moments(Trainer& trainer, const Path& path);
 
 }  // namespace longtune

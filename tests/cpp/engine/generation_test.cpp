@@ -35,8 +35,9 @@ class Generation : public testing::Test {
       DeferringNetwork network{wired, deferring};
       Device device{deferring, footprint_of(job_, layout, cpu->traits()).bytes(), network,
                     testing::TempDir()};
-      Generator generator{device, job_, layout};
-      randomise(device, generator.decoder());
+      ModelWeights weights{device, job_.weights_under(layout)};
+      Generator generator{weights, job_, layout};
+      randomise(weights);
       Batcher batcher{generator, {{.temperature = 1}, {3}, 5}, 1};
       use(batcher, rank);
       peaks[rank.index] = device.peak().bytes().device;

@@ -16,8 +16,8 @@ namespace longtune {
 namespace {
 
 template <typename Visit>
-void each_weight(Decoder& decoder, Visit visit) {
-  for (WeightBank* bank : decoder.banks()) {
+void each_weight(ModelWeights& weights, Visit visit) {
+  for (WeightBank* bank : weights.banks()) {
     for (int64_t stage = 0; stage < bank->table().stages(); ++stage) {
       for (const Weight& weight : bank->table().weights()) visit(*bank, stage, weight);
     }
@@ -59,7 +59,7 @@ SampleLoss loss_for(const Job& job, const Batch& batch, HostCollectives collecti
 }
 
 void append_state(Outcome& outcome, Trainer& trainer) {
-  each_weight(trainer.decoder(), [&](WeightBank& bank, int64_t stage, const Weight& weight) {
+  each_weight(trainer.weights(), [&](WeightBank& bank, int64_t stage, const Weight& weight) {
     if (!weight.trained) return;
     const WeightBank::Held held = bank.held(stage, weight);
     const std::vector<int64_t> indices = indices_of(weight, held);
@@ -111,8 +111,8 @@ Batch::Batch(const std::vector<int64_t>& lengths, int64_t vocabulary) {
   for (int64_t sample = 0; sample < store_.size(); ++sample) samples_.push_back(store_[sample]);
 }
 
-void randomise(Device& device, Decoder& decoder) {
-  each_weight(decoder, [&](WeightBank& bank, int64_t stage, const Weight& weight) {
+void randomise(ModelWeights& weights) {
+  each_weight(weights, [&](WeightBank& bank, int64_t stage, const Weight& weight) {
     const WeightBank::Held held = bank.held(stage, weight);
     const uint64_t key = derive(0, bank.table().stored_name(stage, weight));
     std::vector<double> values;
@@ -121,7 +121,7 @@ void randomise(Device& device, Decoder& decoder) {
     }
     for (Store* store : {&bank.masters(), &bank.trained(), &bank.frozen()}) {
       if (weight.trained == (store == &bank.frozen())) continue;
-      device.upload(store->at_home(held.rows), view_of(values));
+      weights.device().upload(store->at_home(held.rows), view_of(values));
     }
   });
 }
@@ -130,8 +130,9 @@ Outcome train(Backend& backend, const Job& job, const Layout& layout, const Batc
               const std::function<void()>& around_steps, Network& network) {
   Device device{backend, footprint_of(job, layout, backend.traits()).bytes(), network,
                 testing::TempDir()};
-  Trainer trainer{device, job, layout};
-  randomise(device, trainer.decoder());
+  ModelWeights weights{device, job.weights_under(layout)};
+  Trainer trainer{weights, job, layout};
+  randomise(weights);
   for (Optimizer& optimizer : trainer.optimizers()) optimizer.clear_moments();
   const SampleLoss loss = loss_for(job, batch, trainer.collectives());
   Outcome outcome;

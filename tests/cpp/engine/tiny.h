@@ -40,7 +40,7 @@ struct Outcome {
 };
 
 // The same weights under every layout.
-void randomise(Device& device, Decoder& decoder);
+void randomise(ModelWeights& weights);
 
 // Two steps from random weights, in arenas of the rehearsed size. `around_steps` is called before
 // the first, between the two and after the second.

@@ -1,0 +1,29 @@
+#include "model/model_weights.h"
+
+namespace longtune {
+namespace {
+
+Groups groups_on(const Device& device, const Layout& layout) {
+  return {layout.mesh, device.network().rank().index};
+}
+
+ModelPartition partition_on(const Device& device, const Layout& layout) {
+  const Groups groups = groups_on(device, layout);
+  return {.tensor = {groups.tensor.index, groups.tensor.size},
+          .pipeline = {groups.pipeline.index, groups.pipeline.size},
+          .frozen = !layout.learns()};
+}
+
+}  // namespace
+
+ModelWeights::ModelWeights(Device& device, const Spec& spec)
+    : device_(device),
+      model_(spec.model.config, spec.model.lora, partition_on(device, spec.layout)),
+      shards_(spec.sharded ? groups_on(device, spec.layout).shards : Group{}),
+      vocabulary_({device, spec.precision, spec.layout, shards_}, model_.vocabulary_table),
+      layers_({device, spec.precision, spec.layout, shards_, 2,
+               std::min(spec.layout.resident_layers, model_.config.layers())},
+              model_.layer_table),
+      final_norm_({device, spec.precision, spec.layout, shards_}, model_.final_norm_table) {}
+
+}  // namespace longtune

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <vector>
+
+#include "model/architecture.h"
+#include "model/weight_bank.h"
+
+namespace longtune {
+
+// One rank's part of a model, with the memory for its weights. A trainer and a generator only
+// borrow it, so both can use the same values.
+class ModelWeights {
+ public:
+  struct Spec {
+    const Architecture& model;  // the whole model
+    Precision precision;
+    Layout layout;  // Without a backward pass, all weights are frozen.
+    // Whether the data- and context-parallel ranks each store a shard of the weights, as in ZeRO-3.
+    // Otherwise each has a copy.
+    bool sharded = true;
+  };
+
+  ModelWeights(Device& device, const Spec& spec);
+  ModelWeights(const ModelWeights&) = delete;
+  ModelWeights& operator=(const ModelWeights&) = delete;
+
+  Device& device() const { return device_; }
+  // This rank's partition.
+  const Architecture& model() const { return model_; }
+
+  WeightBank& vocabulary() { return vocabulary_; }
+  WeightBank& layers() { return layers_; }
+  WeightBank& final_norm() { return final_norm_; }
+  std::vector<WeightBank*> banks() { return {&vocabulary_, &layers_, &final_norm_}; }
+
+ private:
+  Device& device_;
+  Architecture model_;
+  Group shards_;
+  WeightBank vocabulary_;
+  WeightBank layers_;
+  WeightBank final_norm_;
+};
+
+}  // namespace longtune
