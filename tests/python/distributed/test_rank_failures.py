@@ -51,7 +51,7 @@ def signalled(function):
         return result
     return call
 front.Front.stop_requested = signalled(front.Front.stop_requested)
-cli.as_own = signalled(cli.as_own)
+cli.as_longtune_error = signalled(cli.as_longtune_error)
 sys.exit(cli.main())
 """
 
