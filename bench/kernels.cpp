@@ -11,6 +11,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <functional>
 #include <string>
 #include <vector>
@@ -132,11 +133,11 @@ class Bench {
     const auto each_block = [&](const auto& body) {
       for (const Span rows : Parts{{0, sample_tokens}, tokens_}) {
         for (const Span seen : Parts{{0, rows.end}, tokens_}) {
-          body(
-              rows, seen,
-              AttentionOutputs{merged.values.slice(rows), merged.log_sum_exp.slice(rows)},
-              AttentionInputs{all.queries.slice(rows), all.keys.slice(seen), all.values.slice(seen),
-                              head_dim, seen == rows ? Mask{.right = 0} : Mask{}});
+          body(rows, seen,
+               AttentionOutputs{merged.values.slice(rows), merged.log_sum_exp.slice(rows)},
+               AttentionInputs{all.queries.slice(rows), all.keys.slice(seen),
+                               all.values.slice(seen), head_dim, 1 / std::sqrt(head_dim),
+                               seen == rows ? Mask{.right = 0} : Mask{}});
         }
       }
     };

@@ -79,106 +79,55 @@ Ticket Rehearsal::start(const Exchange& exchange) {
   return {};
 }
 
-void Rehearsal::launch(std::initializer_list<Tensor> touched) {
-  for (const Tensor& tensor : touched) {
+// A cost names only the arguments that it depends on.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+// NOLINTBEGIN(misc-unused-parameters)
+#define LONGTUNE_KERNEL(name, parameters, cost) \
+  void Rehearsal::name parameters { cost; }
+// NOLINTEND(misc-unused-parameters)
+#include "backend/kernel_list.inc"
+#pragma GCC diagnostic pop
+
+void Rehearsal::touch(std::initializer_list<Tensor> tensors) {
+  for (const Tensor& tensor : tensors) {
     ensure(tensor.space() == Space::device, "kernels touch only the device's memory");
-    tally_.kernel_bytes += times_ * static_cast<double>(tensor.bytes());
+    count(&Tally::kernel_bytes, tensor.bytes());
   }
-  tally_.launches += times_;
+  count(&Tally::launches, 1);
 }
 
-void Rehearsal::count_attention(const AttentionInputs& block, int products) {
-  tally_.attention_operations += times_ * 2 * products * static_cast<double>(visible_pairs(block)) *
-                                 static_cast<double>(block.queries.columns());
+void Rehearsal::count_gemm(Tensor out, Factor a, Factor b) {
+  touch({out, a.tensor, b.tensor});
+  count(&Tally::gemm_operations, 2 * out.size() * a.columns());
 }
 
-void Rehearsal::fill(Tensor out, double /*value*/) { launch({out}); }
-
-void Rehearsal::convert(Tensor out, Tensor in) { launch({out, in}); }
-
-void Rehearsal::add(Tensor out, Tensor in) { launch({out, out, in}); }
-
-void Rehearsal::gemm(Tensor out, Factor a, Factor b, Write /*write*/, double /*scale*/) {
-  launch({out, a.tensor, b.tensor});
-  tally_.gemm_operations += times_ * 2 * static_cast<double>(out.size() * a.columns());
+void Rehearsal::count_attention(const AttentionOutputs& merged, const AttentionInputs& block) {
+  touch({merged.values, merged.values, block.queries, block.keys, block.values});
+  count_scores(block, 2);
 }
 
-void Rehearsal::add_bias(Tensor out, Tensor bias) { launch({out, out, bias}); }
-
-void Rehearsal::scale_rows(Tensor out, Tensor factors) { launch({out, out, factors}); }
-
-void Rehearsal::add_column_sums(Tensor sums, Tensor in) { launch({sums, in}); }
-
-void Rehearsal::add_squares(Tensor total, Tensor in) { launch({total, in}); }
-
-void Rehearsal::gather_rows(Tensor out, Tensor /*table*/, Tensor indices) {
-  launch({out, out, indices});
+void Rehearsal::count_attention_backward(const AttentionGradients& gradients, Tensor d_values,
+                                         const AttentionOutputs& merged,
+                                         const AttentionInputs& block) {
+  touch({gradients.queries, gradients.keys, gradients.values, d_values, merged.values,
+         block.queries, block.keys, block.values});
+  count_scores(block, 5);
 }
 
-void Rehearsal::scatter_add_rows(Tensor /*table*/, Tensor in, Tensor indices, int32_t /*skipped*/) {
-  launch({in, in, in, indices});
-}
-
-void Rehearsal::scatter_rows(Tensor /*table*/, Tensor in, Tensor indices) {
-  launch({in, in, indices});
-}
-
-void Rehearsal::rms_norm(Tensor out, Tensor x, Tensor weight, double /*epsilon*/) {
-  launch({out, x, weight});
-}
-
-void Rehearsal::rms_norm_backward(Tensor d_x, Tensor d_weight, Tensor d_out, Tensor x,
-                                  Tensor weight, double /*epsilon*/, Write /*write*/) {
-  launch({d_x, d_weight, d_out, x, weight});
-}
-
-void Rehearsal::rotary_table(Tensor table, Tensor positions, Tensor frequencies, double /*scale*/) {
-  launch({table, positions, frequencies});
-}
-
-void Rehearsal::rotate(Tensor out, Tensor x, Tensor table, Direction /*direction*/) {
-  launch({out, x, table});
-}
-
-void Rehearsal::swiglu(Tensor out, Tensor gate_up) { launch({out, gate_up}); }
-
-void Rehearsal::swiglu_backward(Tensor d_gate_up, Tensor d_out, Tensor gate_up) {
-  launch({d_gate_up, d_out, gate_up});
-}
-
-void Rehearsal::dropout(Tensor out, Tensor in, Tensor samples, Tensor positions,
-                        Dropout /*dropout*/, Write /*write*/) {
-  launch({out, in, samples, positions});
-}
-
-void Rehearsal::cross_entropy(Tensor losses, Tensor d_logits, Tensor logits, Tensor targets,
-                              Tensor weights) {
-  launch({losses, d_logits, logits, targets, weights});
-}
-
-void Rehearsal::attention(AttentionOutputs merged, AttentionInputs block) {
-  launch({merged.values, merged.values, block.queries, block.keys, block.values});
-  count_attention(block, 2);
-}
-
-void Rehearsal::attention_backward(AttentionGradients gradients, Tensor d_values,
-                                   AttentionOutputs merged, AttentionInputs block) {
-  launch({gradients.queries, gradients.keys, gradients.values, d_values, merged.values,
-          block.queries, block.keys, block.values});
-  count_attention(block, 5);
-}
-
-void Rehearsal::decode_attention(Tensor out, AttentionInputs cache, std::span<const Span> seen) {
-  launch({out, cache.queries});
+void Rehearsal::count_decoding(Tensor out, const AttentionInputs& cache,
+                               std::span<const Span> seen) {
+  touch({out, cache.queries});
   for (const Span keys : seen) {
     count(&Tally::kernel_bytes, 2 * cache.keys.slice(keys).bytes());
     count(&Tally::attention_operations, 4 * keys.size() * out.columns());
   }
 }
 
-void Rehearsal::optimize(Tensor weights, Moments moments, Tensor gradients,
-                         OptimizerStep /*update*/) {
-  launch({weights, weights, moments.mean, moments.mean, moments.square, moments.square, gradients});
+// Counts matmuls that each have one dot product for every score that the mask leaves.
+void Rehearsal::count_scores(const AttentionInputs& block, int matmuls) {
+  tally_.attention_operations += times_ * 2 * matmuls * static_cast<double>(visible_pairs(block)) *
+                                 static_cast<double>(block.queries.columns());
 }
 
 }  // namespace longtune

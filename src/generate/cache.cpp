@@ -1,5 +1,6 @@
 #include "generate/cache.h"
 
+#include <cmath>
 #include <limits>
 
 #include "parallel/blocks.h"
@@ -21,7 +22,8 @@ void KeyValueCache::attend(const Pass& pass, std::span<const Feed> feeds, int64_
     const auto half = [&](int64_t which) {
       return both.slice(keys).slice_columns(Span{0, both.columns()}.share(which, 2));
     };
-    return AttentionInputs{heads.queries.slice(queries), half(0), half(1), config_.head_dim};
+    return AttentionInputs{heads.queries.slice(queries), half(0), half(1), config_.head_dim,
+                           1 / std::sqrt(static_cast<double>(config_.head_dim))};
   };
   const Lease tokens = pass.token_table.read(pass.tile({0, 1}, {}));
   pass.kernels().scatter_rows(both, heads.keys_values, TokenTable{tokens}.cache_rows());
@@ -58,9 +60,10 @@ void KeyValueCache::attend_prompt(const Pass& pass, Span positions, Window windo
   const auto attend_to = [&](Span keys) {
     for (const Block& block : mask.blocks_between(positions, keys)) {
       const Span rows = block.queries.shifted(-positions.begin);
-      kernels.attention({merged.slice(rows), sums.slice(rows)},
-                        {cached.queries.slice(rows), cached.keys.slice(block.keys),
-                         cached.values.slice(block.keys), config_.head_dim, block.mask()});
+      kernels.attention(
+          {merged.slice(rows), sums.slice(rows)},
+          {cached.queries.slice(rows), cached.keys.slice(block.keys),
+           cached.values.slice(block.keys), cached.head_dim, cached.scale, block.mask()});
     }
   };
   attend_to(positions);

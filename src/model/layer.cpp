@@ -1,5 +1,7 @@
 #include "model/layer.h"
 
+#include <cmath>
+
 namespace longtune {
 
 template <typename Body>
@@ -88,6 +90,7 @@ RingAttention Layer::attention() const {
           own(activations_.attended),
           own(activations_.log_sum_exp),
           config.head_dim,
+          1 / std::sqrt(static_cast<double>(config.head_dim)),
           reach};
 }
 

@@ -12,9 +12,14 @@ Tensor half_of(Tensor both, const Block& block, int64_t which) {
   return both.slice(block.keys).slice_columns(Span{0, both.columns()}.share(which, 2));
 }
 
-AttentionInputs inputs_of(const Block& block, Tensor queries, Tensor both, int64_t head_dim) {
-  return {queries.slice(block.queries), half_of(both, block, 0), half_of(both, block, 1), head_dim,
-          block.mask()};
+AttentionInputs inputs_of(const RingAttention& attention, const Block& block, Tensor queries,
+                          Tensor both) {
+  return {.queries = queries.slice(block.queries),
+          .keys = half_of(both, block, 0),
+          .values = half_of(both, block, 1),
+          .head_dim = attention.head_dim,
+          .scale = attention.scale,
+          .mask = block.mask()};
 }
 
 }  // namespace
@@ -36,7 +41,7 @@ void RingAttention::forward(const Pass& pass) const {
     const auto attend = [&](const KeyExchange::Keys& keys) {
       ring.each_block({own, group.rounds}, keys.hand, [&](const Block& block) {
         kernels.attention({merged.slice(block.queries), sums.slice(block.queries)},
-                          inputs_of(block, q, keys.values, head_dim));
+                          inputs_of(*this, block, q, keys.values));
       });
     };
 
@@ -70,7 +75,7 @@ void RingAttention::backward(const Pass& pass, Tiled gradients, Tiled d_keys_val
         kernels.attention_backward(
             {d_q.slice(rows), half_of(d_kv, block, 0), half_of(d_kv, block, 1)},
             gradient.slice(rows), {out.slice(rows), sums.slice(rows)},
-            inputs_of(block, q, keys.values, head_dim));
+            inputs_of(*this, block, q, keys.values));
       });
     };
 

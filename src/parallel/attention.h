@@ -12,6 +12,7 @@ struct RingAttention {
   Tiled outputs;
   Tiled log_sum_exp;
   int64_t head_dim;
+  double scale;  // the factor on q.k
   Reach reach;
 
   void forward(const Pass& pass) const;

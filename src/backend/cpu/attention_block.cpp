@@ -1,7 +1,6 @@
 #include "backend/cpu/attention_block.h"
 
 #include <algorithm>
-#include <cmath>
 #include <limits>
 
 #include "backend/cpu/checks.h"
@@ -15,6 +14,7 @@ AttentionBlock::AttentionBlock(const AttentionInputs& inputs, const AttentionOut
              wide(merged.log_sum_exp),
          "attention gets activations and a float32 log-sum-exp");
   ensure(head_dim() > 0 && head_dim() <= largest_head_dim, "a head has 1 to 256 columns");
+  ensure(inputs.scale > 0, "attention's scale is positive");
   ensure(!inputs.queries.empty() && !inputs.keys.empty() &&
              inputs.keys.columns() % head_dim() == 0 &&
              inputs.queries.columns() % inputs.keys.columns() == 0,
@@ -30,10 +30,6 @@ AttentionBlock::AttentionBlock(const AttentionInputs& inputs, const AttentionOut
   for (int64_t query = 0; query < queries().end; ++query) {
     ensure(!keys_seen_by(query).empty(), "every query sees some key");
   }
-}
-
-float AttentionBlock::scale() const {
-  return static_cast<float>(1 / std::sqrt(static_cast<double>(head_dim())));
 }
 
 Span AttentionBlock::keys_seen_by(int64_t query) const {

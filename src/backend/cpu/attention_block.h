@@ -20,7 +20,7 @@ class AttentionBlock {
   int64_t heads() const { return inputs_.queries.columns() / head_dim(); }
   int64_t key_heads() const { return inputs_.keys.columns() / head_dim(); }
   int64_t group_size() const { return heads() / key_heads(); }
-  float scale() const;
+  float scale() const { return static_cast<float>(inputs_.scale); }
 
   // Of one product of all queries with all keys.
   int64_t multiply_adds() const { return inputs_.queries.size() * keys().size(); }

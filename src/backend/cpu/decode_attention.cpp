@@ -48,7 +48,8 @@ void scale_into(Row out, Row in, int64_t columns, double factor) {
 }
 
 // `out` and `queries` have a row for each head, and `keys` and `values` are those that they see.
-void attend_heads(Tensor out, Tensor queries, Tensor keys, Tensor values, ThreadBuffers scratch) {
+void attend_heads(Tensor out, Tensor queries, Tensor keys, Tensor values, float scale,
+                  ThreadBuffers scratch) {
   const int64_t head_dim = out.columns();
   const Tensor staged = stage(scratch.take(out.rows(), head_dim), queries);
   const Tensor sums = scratch.take(out.rows(), head_dim);
@@ -56,7 +57,6 @@ void attend_heads(Tensor out, Tensor queries, Tensor keys, Tensor values, Thread
   const Tensor value_buffer = scratch.take(keys_a_step, round_up(head_dim, panel_width));
   std::fill_n(sums.data<float>(), sums.size(), 0.0F);
   std::array<RunningSoftmax, heads_a_task> softmaxes;
-  const auto scale = static_cast<float>(1 / std::sqrt(head_dim));
   for (int64_t step = 0; step * keys_a_step < keys.rows(); ++step) {
     const Span some = Span{0, keys.rows()}.part(step, keys_a_step);
     const Tensor scores = score_buffer.slice_columns({0, some.size()});
@@ -83,6 +83,7 @@ void VectorKernels::decode_attention(Tensor out, AttentionInputs cache,
              head_dim <= AttentionBlock::largest_head_dim &&
              std::ranges::none_of(seen, &Span::empty),
          "decoding's shapes agree, and every query sees some key");
+  ensure(cache.scale > 0, "attention's scale is positive");
   const int64_t key_heads = cache.keys.columns() / head_dim;
   const int64_t group = out.columns() / cache.keys.columns();
   const int64_t parts = divide_up(group, heads_a_task);
@@ -100,7 +101,7 @@ void VectorKernels::decode_attention(Tensor out, AttentionInputs cache,
               Span{0, all.columns()}.part(key_head, head_dim));
         };
         attend_heads(by_head(out), by_head(cache.queries), cached(cache.keys), cached(cache.values),
-                     scratch);
+                     static_cast<float>(cache.scale), scratch);
       });
 }
 

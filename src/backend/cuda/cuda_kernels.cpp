@@ -10,6 +10,18 @@
 namespace longtune::cuda {
 namespace {
 
+// The names of the kernels that have a fused form: all but those that PyTorch's operators do well.
+const std::set<std::string_view>& fusable() {
+  static const auto names = [] {
+    std::set<std::string_view> all{"add_and_norm", "norm_and_rotate", "merge_attention"};
+#define LONGTUNE_KERNEL(name, parameters, cost) all.insert(#name);
+#include "backend/kernel_list.inc"
+    for (const char* name : {"fill", "gemm", "attention", "attention_backward"}) all.erase(name);
+    return all;
+  }();
+  return names;
+}
+
 bool suits_flash(const AttentionInputs& block) {
   constexpr int64_t access_bytes = 16;
   const auto suits = [](Tensor tensor) {
@@ -46,9 +58,16 @@ struct CudaKernels::Call {
   int64_t most_keys;
 };
 
+CudaKernels::CudaKernels(const Driver& driver, c10::Device device, Launch launch)
+    : TorchKernels(device), driver_(driver), launch_(std::move(launch)) {
+  if (launch_) fused_ = fusable();
+}
+
+bool CudaKernels::fuses_all() const { return fused_.size() == fusable().size(); }
+
 void CudaKernels::set_workspace(Tensor bytes) {
-  FusedKernels::set_workspace(bytes.slice_columns({0, FusedKernels::workspace_bytes}));
-  uintptr_t address = bytes.address() + FusedKernels::workspace_bytes;
+  partial_sums_ = bytes.slice_columns({0, partial_sum_bytes});
+  uintptr_t address = bytes.address() + partial_sum_bytes;
   static_assert(2 * sizeof(Offsets::known) <= offsets_bytes);
   for (Offsets* offsets : {&query_offsets_, &key_offsets_}) {
     offsets->words = {Space::device, address, DType::int32, std::ssize(offsets->known), 1};
@@ -56,6 +75,8 @@ void CudaKernels::set_workspace(Tensor bytes) {
     address += offsets_bytes / 2;
   }
 }
+
+void CudaKernels::fill(Tensor out, double value) { TorchKernels::fill(out, value); }
 
 void CudaKernels::gemm(Tensor out, Factor a, Factor b, Write write, double scale) {
   if (a.tensor.dtype() != DType::bfloat16 || b.tensor.dtype() != DType::bfloat16) {
@@ -125,7 +146,7 @@ void CudaKernels::attention(AttentionOutputs merged, AttentionInputs block) {
     const auto results = at::_flash_attention_forward(
         call.queries, call.keys, call.values, call.query_offsets, call.key_offsets,
         call.most_queries, call.most_keys, /*dropout_p=*/0, /*is_causal=*/mask.right == 0,
-        /*return_debug_mask=*/false, /*scale=*/std::nullopt, mask.left, mask.right);
+        /*return_debug_mask=*/false, block.scale, mask.left, mask.right);
     merge_attention({merged.values.slice(call.rows), merged.log_sum_exp.slice(call.rows)},
                     as_matrix(std::get<0>(results).contiguous(), DType::bfloat16),
                     as_matrix(std::get<1>(results).contiguous(), DType::float32));
@@ -151,7 +172,7 @@ void CudaKernels::attention_backward(AttentionGradients gradients, Tensor d_valu
         as_queries(d_values), call.queries, call.keys, call.values, as_queries(merged.values),
         log_sum_exp, call.query_offsets, call.key_offsets, call.most_queries, call.most_keys,
         /*dropout_p=*/0, /*is_causal=*/mask.right == 0, no_dropout_state, no_dropout_state,
-        /*scale=*/std::nullopt, mask.left, mask.right);
+        block.scale, mask.left, mask.right);
     add(gradients.queries.slice(call.rows), as_matrix(d_q.contiguous(), DType::bfloat16));
     add(gradients.keys.slice(call.key_rows), as_matrix(d_k.contiguous(), DType::bfloat16));
     add(gradients.values.slice(call.key_rows), as_matrix(d_v.contiguous(), DType::bfloat16));

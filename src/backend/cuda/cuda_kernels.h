@@ -1,34 +1,53 @@
 #pragma once
 
 #include <array>
+#include <functional>
+#include <set>
+#include <string_view>
 
-#include "backend/cuda/fused_kernels.h"
 #include "backend/cuda_driver.h"
 #include "backend/flash_limits.h"
+#include "backend/torch/torch_kernels.h"
 
 namespace longtune::cuda {
 
-// Adds the operators that PyTorch has only on CUDA: products of bfloat16 summed in float32, and
-// flash attention. Tensors that those do not take, which no run has, get the plain forms.
-class CudaKernels final : public FusedKernels {
+// Starts a kernel of the fused source on the compute stream. Every kernel has one parameter, a
+// struct, which is copied from `arguments` before this returns.
+using Launch =
+    std::function<void(const char* name, uint32_t blocks, uint32_t threads, void* arguments)>;
+
+// The kernels on a GPU. Matmuls and attention (cuda_kernels.cpp) are operators that PyTorch has
+// only on CUDA: cuBLAS on bfloat16 with float32 sums, and flash attention. Row kernels
+// (fused_kernels.cpp) are our own, each one pass over memory.
+//
+// Each falls back on its plain form in TorchKernels: a row kernel if it is not fused, and an
+// operator for tensors that it does not support, which no run has.
+class CudaKernels final : public TorchKernels {
  public:
+  // The workspace holds the fused kernels' partial sums, and then flash attention's offsets.
+  static constexpr int64_t partial_sum_bytes = 1 << 20;
   static constexpr int64_t offsets_bytes = 512;
-  static constexpr int64_t workspace_bytes = FusedKernels::workspace_bytes + offsets_bytes;
+  static constexpr int64_t workspace_bytes = partial_sum_bytes + offsets_bytes;
 
-  CudaKernels(const Driver& driver, c10::Device device, Launch launch)
-      : FusedKernels(device, std::move(launch)), driver_(driver) {}
+  // With an empty `launch`, no kernel is fused.
+  CudaKernels(const Driver& driver, c10::Device device, Launch launch);
 
-  void set_workspace(Tensor bytes) override;
+  void set_workspace(Tensor bytes);
 
-  void gemm(Tensor out, Factor a, Factor b, Write write, double scale) override;
-  void attention(AttentionOutputs merged, AttentionInputs block) override;
-  void attention_backward(AttentionGradients gradients, Tensor d_values, AttentionOutputs merged,
-                          AttentionInputs block) override;
+  // Takes the name of a kernel's method. Returns false if that kernel was not fused.
+  bool stop_fusing(std::string_view kernel) { return fused_.erase(kernel) > 0; }
+  bool fuses_all() const;
+
+#include "backend/kernel_list.inc"
+
+  void add_and_norm(Tensor out, Tensor x, Tensor residual, Tensor weight, double epsilon) override;
+  void norm_and_rotate(Tensor out, Tensor x, Tensor weight, double epsilon, Tensor table) override;
+  void merge_attention(AttentionOutputs merged, Tensor values, Tensor log_sum_exp) override;
 
  private:
   struct Call;
 
-  // A list of sample offsets on the device, and what it holds.
+  // A list of sample offsets on the device, with the host's record of what it holds.
   struct Offsets {
     Tensor words;
     std::array<int32_t, flash_samples_a_call + 1> known;
@@ -38,7 +57,16 @@ class CudaKernels final : public FusedKernels {
   void each_call(const AttentionInputs& block, Body body);
   at::Tensor write_offsets(Offsets& offsets, std::span<const int32_t> boundaries);
 
+  bool is_plain(std::string_view kernel) const { return !fused_.contains(kernel); }
+  template <typename Arguments>
+  void start(int64_t blocks, Arguments arguments);
+  void sum_columns(Tensor sums, Tensor in, Write write);
+  Tensor partial_sums(int64_t rows, int64_t columns) const;
+
   const Driver& driver_;
+  Launch launch_;
+  std::set<std::string_view> fused_;
+  Tensor partial_sums_;
   Offsets query_offsets_{};
   Offsets key_offsets_{};
 };

@@ -1,7 +1,6 @@
-#include "backend/cuda/fused_kernels.h"
+#include "backend/cuda/cuda_kernels.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cmath>
 
@@ -13,15 +12,6 @@ namespace {
 
 using fused::block_threads;
 using fused::packs_in;
-
-constexpr std::array fusable{"convert",          "add",           "add_bias",
-                             "add_column_sums",  "add_squares",   "gather_rows",
-                             "scatter_add_rows", "rms_norm",      "rms_norm_backward",
-                             "add_and_norm",     "rotary_table",  "rotate",
-                             "norm_and_rotate",  "swiglu",        "swiglu_backward",
-                             "dropout",          "cross_entropy", "merge_attention",
-                             "optimize",         "scatter_rows",  "decode_attention",
-                             "scale_rows"};
 
 // About what the largest cards run at once. Where each block leaves a sum, more would only cost.
 constexpr int64_t enough_blocks = 1024;
@@ -85,63 +75,52 @@ fused::RunningMean running_mean_of(Tensor moment, double beta, const OptimizerSt
 
 }  // namespace
 
-FusedKernels::FusedKernels(c10::Device device, Launch launch)
-    : TorchKernels(device), launch_(std::move(launch)) {
-  if (launch_) fused_.insert(fusable.begin(), fusable.end());
-}
-
-void FusedKernels::set_workspace(Tensor bytes) { workspace_ = bytes; }
-
-bool FusedKernels::stop_fusing(std::string_view kernel) { return fused_.erase(kernel) > 0; }
-
-bool FusedKernels::fuses_all() const { return fused_.size() == fusable.size(); }
-
 template <typename Arguments>
-void FusedKernels::start(int64_t blocks, Arguments arguments) {
+void CudaKernels::start(int64_t blocks, Arguments arguments) {
   ensure(blocks > 0 && blocks <= INT32_MAX, "a kernel has work, and no more than a grid holds");
   launch_(entry_name(arguments), static_cast<uint32_t>(blocks), block_threads, &arguments);
 }
 
-void FusedKernels::sum_columns(Tensor sums, Tensor in, Write write) {
+void CudaKernels::sum_columns(Tensor sums, Tensor in, Write write) {
   const int strip_packs = strip_packs_of(in);
   start(sums.rows() * divide_up(packs_in(in.columns()), strip_packs),
         fused::SumColumns{wide(sums), readable(in), strip_packs, write == Write::add});
 }
 
-Tensor FusedKernels::partial_sums(int64_t rows, int64_t columns) const {
-  const Tensor sums{Space::device, workspace_.address(), DType::float32, rows, columns};
-  ensure(sums.bytes() <= workspace_.bytes(), "the fused kernels have their workspace");
+Tensor CudaKernels::partial_sums(int64_t rows, int64_t columns) const {
+  const Tensor sums{Space::device, partial_sums_.address(), DType::float32, rows, columns};
+  ensure(sums.bytes() <= partial_sums_.bytes(), "the fused kernels have their workspace");
   return sums;
 }
 
-void FusedKernels::convert(Tensor out, Tensor in) {
+void CudaKernels::convert(Tensor out, Tensor in) {
   if (is_plain("convert") || out.dtype() == DType::float16) return TorchKernels::convert(out, in);
   start(blocks_for(out), fused::Copy{writable(out), readable(in), /*adds=*/false});
 }
 
-void FusedKernels::add(Tensor out, Tensor in) {
+void CudaKernels::add(Tensor out, Tensor in) {
   if (is_plain("add")) return TorchKernels::add(out, in);
   start(blocks_for(out), fused::Copy{writable(out), readable(in), /*adds=*/true});
 }
 
-void FusedKernels::add_bias(Tensor out, Tensor bias) {
+void CudaKernels::add_bias(Tensor out, Tensor bias) {
   if (is_plain("add_bias")) return TorchKernels::add_bias(out, bias);
   fused::Matrix in_every_row = readable(bias);
   in_every_row.stride = 0;
   start(blocks_for(out), fused::Copy{writable(out), in_every_row, /*adds=*/true});
 }
 
-void FusedKernels::scale_rows(Tensor out, Tensor factors) {
+void CudaKernels::scale_rows(Tensor out, Tensor factors) {
   if (is_plain("scale_rows")) return TorchKernels::scale_rows(out, factors);
   start(blocks_for(out), fused::ScaleRows{writable(out), wide(factors)});
 }
 
-void FusedKernels::add_column_sums(Tensor sums, Tensor in) {
+void CudaKernels::add_column_sums(Tensor sums, Tensor in) {
   if (is_plain("add_column_sums")) return TorchKernels::add_column_sums(sums, in);
   constexpr int64_t rows_a_thread = 4;
   const int64_t rows_a_block = rows_a_thread * block_threads / strip_packs_of(in);
   const int64_t parts =
-      std::min(divide_up(in.rows(), rows_a_block), workspace_bytes / sums.bytes());
+      std::min(divide_up(in.rows(), rows_a_block), partial_sum_bytes / sums.bytes());
   if (parts <= 1) return sum_columns(sums, in, Write::add);
   const Tensor partial = partial_sums(parts, in.columns());
   sum_columns(partial, in, Write::assign);
@@ -149,7 +128,7 @@ void FusedKernels::add_column_sums(Tensor sums, Tensor in) {
 }
 
 // The total is added to once, since over a whole model it grows too large for small addends.
-void FusedKernels::add_squares(Tensor total, Tensor in) {
+void CudaKernels::add_squares(Tensor total, Tensor in) {
   if (is_plain("add_squares")) return TorchKernels::add_squares(total, in);
   const int64_t part_width =
       round_up(divide_up(in.size(), enough_blocks), 2 * block_threads * fused::pack_size);
@@ -158,12 +137,12 @@ void FusedKernels::add_squares(Tensor total, Tensor in) {
   sum_columns(total, partial, Write::add);
 }
 
-void FusedKernels::gather_rows(Tensor out, Tensor table, Tensor indices) {
+void CudaKernels::gather_rows(Tensor out, Tensor table, Tensor indices) {
   if (is_plain("gather_rows")) return TorchKernels::gather_rows(out, table, indices);
   start(blocks_for(out), fused::GatherRows{writable(out), readable(table), integers(indices)});
 }
 
-void FusedKernels::scatter_add_rows(Tensor table, Tensor in, Tensor indices, int32_t skipped) {
+void CudaKernels::scatter_add_rows(Tensor table, Tensor in, Tensor indices, int32_t skipped) {
   if (is_plain("scatter_add_rows")) {
     return TorchKernels::scatter_add_rows(table, in, indices, skipped);
   }
@@ -171,19 +150,19 @@ void FusedKernels::scatter_add_rows(Tensor table, Tensor in, Tensor indices, int
         fused::ScatterAddRows{writable(table), readable(in), integers(indices), skipped});
 }
 
-void FusedKernels::scatter_rows(Tensor table, Tensor in, Tensor indices) {
+void CudaKernels::scatter_rows(Tensor table, Tensor in, Tensor indices) {
   if (is_plain("scatter_rows")) return TorchKernels::scatter_rows(table, in, indices);
   start(blocks_for(in), fused::ScatterRows{writable(table), readable(in), integers(indices)});
 }
 
-void FusedKernels::rms_norm(Tensor out, Tensor x, Tensor weight, double epsilon) {
+void CudaKernels::rms_norm(Tensor out, Tensor x, Tensor weight, double epsilon) {
   if (is_plain("rms_norm")) return TorchKernels::rms_norm(out, x, weight, epsilon);
   const fused::RmsNorm norm = norm_arguments(out, x, weight, epsilon);
   start(blocks_for(norm.runs), norm);
 }
 
-void FusedKernels::rms_norm_backward(Tensor d_x, Tensor d_weight, Tensor d_out, Tensor x,
-                                     Tensor weight, double epsilon, Write write) {
+void CudaKernels::rms_norm_backward(Tensor d_x, Tensor d_weight, Tensor d_out, Tensor x,
+                                    Tensor weight, double epsilon, Write write) {
   if (is_plain("rms_norm_backward")) {
     return TorchKernels::rms_norm_backward(d_x, d_weight, d_out, x, weight, epsilon, write);
   }
@@ -199,14 +178,14 @@ void FusedKernels::rms_norm_backward(Tensor d_x, Tensor d_weight, Tensor d_out, 
         fused::TrainedNormBackward{norm, wide(d_weight)});
 }
 
-void FusedKernels::add_and_norm(Tensor out, Tensor x, Tensor residual, Tensor weight,
-                                double epsilon) {
+void CudaKernels::add_and_norm(Tensor out, Tensor x, Tensor residual, Tensor weight,
+                               double epsilon) {
   if (is_plain("add_and_norm")) return Kernels::add_and_norm(out, x, residual, weight, epsilon);
   const fused::RmsNorm norm = norm_arguments(out, x, weight, epsilon);
   start(blocks_for(norm.runs), fused::AddAndNorm{norm, readable(residual)});
 }
 
-void FusedKernels::rotary_table(Tensor table, Tensor positions, Tensor frequencies, double scale) {
+void CudaKernels::rotary_table(Tensor table, Tensor positions, Tensor frequencies, double scale) {
   if (is_plain("rotary_table")) {
     return TorchKernels::rotary_table(table, positions, frequencies, scale);
   }
@@ -215,33 +194,33 @@ void FusedKernels::rotary_table(Tensor table, Tensor positions, Tensor frequenci
                            scale});
 }
 
-void FusedKernels::rotate(Tensor out, Tensor x, Tensor table, Direction direction) {
+void CudaKernels::rotate(Tensor out, Tensor x, Tensor table, Direction direction) {
   if (is_plain("rotate")) return TorchKernels::rotate(out, x, table, direction);
   const fused::Runs heads = runs_of(x, table.columns());
   start(blocks_for(heads), fused::Rotate{heads, writable(out), readable(x), wide(table),
                                          direction == Direction::forward ? 1.0F : -1.0F});
 }
 
-void FusedKernels::norm_and_rotate(Tensor out, Tensor x, Tensor weight, double epsilon,
-                                   Tensor table) {
+void CudaKernels::norm_and_rotate(Tensor out, Tensor x, Tensor weight, double epsilon,
+                                  Tensor table) {
   if (is_plain("norm_and_rotate")) return Kernels::norm_and_rotate(out, x, weight, epsilon, table);
   const fused::RmsNorm norm = norm_arguments(out, x, weight, epsilon);
   start(blocks_for(norm.runs), fused::NormAndRotate{norm, wide(table)});
 }
 
-void FusedKernels::swiglu(Tensor out, Tensor gate_up) {
+void CudaKernels::swiglu(Tensor out, Tensor gate_up) {
   if (is_plain("swiglu")) return TorchKernels::swiglu(out, gate_up);
   start(blocks_for(out), fused::Swiglu{writable(out), readable(gate_up)});
 }
 
-void FusedKernels::swiglu_backward(Tensor d_gate_up, Tensor d_out, Tensor gate_up) {
+void CudaKernels::swiglu_backward(Tensor d_gate_up, Tensor d_out, Tensor gate_up) {
   if (is_plain("swiglu_backward")) return TorchKernels::swiglu_backward(d_gate_up, d_out, gate_up);
   start(blocks_for(d_out),
         fused::SwigluBackward{writable(d_gate_up), readable(d_out), readable(gate_up)});
 }
 
-void FusedKernels::dropout(Tensor out, Tensor in, Tensor samples, Tensor positions, Dropout dropout,
-                           Write write) {
+void CudaKernels::dropout(Tensor out, Tensor in, Tensor samples, Tensor positions, Dropout dropout,
+                          Write write) {
   if (is_plain("dropout")) {
     return TorchKernels::dropout(out, in, samples, positions, dropout, write);
   }
@@ -250,8 +229,8 @@ void FusedKernels::dropout(Tensor out, Tensor in, Tensor samples, Tensor positio
                     static_cast<float>(1 / (1 - dropout.probability)), write == Write::add});
 }
 
-void FusedKernels::cross_entropy(Tensor losses, Tensor d_logits, Tensor logits, Tensor targets,
-                                 Tensor weights) {
+void CudaKernels::cross_entropy(Tensor losses, Tensor d_logits, Tensor logits, Tensor targets,
+                                Tensor weights) {
   if (is_plain("cross_entropy")) {
     return TorchKernels::cross_entropy(losses, d_logits, logits, targets, weights);
   }
@@ -260,7 +239,7 @@ void FusedKernels::cross_entropy(Tensor losses, Tensor d_logits, Tensor logits, 
                                               integers(targets), wide(weights)});
 }
 
-void FusedKernels::merge_attention(AttentionOutputs merged, Tensor values, Tensor log_sum_exp) {
+void CudaKernels::merge_attention(AttentionOutputs merged, Tensor values, Tensor log_sum_exp) {
   if (is_plain("merge_attention")) {
     return TorchKernels::merge_attention(merged, values, log_sum_exp);
   }
@@ -271,11 +250,11 @@ void FusedKernels::merge_attention(AttentionOutputs merged, Tensor values, Tenso
 }
 
 // A few long sequences would leave most of the card idle, so their keys are cut into parts.
-void FusedKernels::decode_attention(Tensor out, AttentionInputs cache, std::span<const Span> seen) {
+void CudaKernels::decode_attention(Tensor out, AttentionInputs cache, std::span<const Span> seen) {
   if (is_plain("decode_attention")) return TorchKernels::decode_attention(out, cache, seen);
   constexpr int64_t keys_a_part = 128;
   const int64_t partial_width = round_up(cache.head_dim + 1, fused::pack_size);
-  const int64_t most_blocks = workspace_bytes / (partial_width * size_of(DType::float32));
+  const int64_t most_blocks = partial_sum_bytes / (partial_width * size_of(DType::float32));
   for (const Span rows : Parts{{0, out.rows()}, fused::sequences_a_launch}) {
     const fused::Runs heads = runs_of(out.slice(rows), cache.head_dim);
     fused::DecodeAttention call{
@@ -284,6 +263,7 @@ void FusedKernels::decode_attention(Tensor out, AttentionInputs cache, std::span
         .keys = readable(cache.keys),
         .values = readable(cache.values),
         .head_dim = static_cast<int>(cache.head_dim),
+        .scale = static_cast<float>(cache.scale),
         .team_threads = power_of_two_for(packs_in(cache.head_dim), fused::warp_threads)};
     for (int64_t row = 0; row < rows.size(); ++row) {
       call.first_keys[row] = static_cast<int32_t>(seen[rows.begin + row].begin);
@@ -299,8 +279,8 @@ void FusedKernels::decode_attention(Tensor out, AttentionInputs cache, std::span
   }
 }
 
-void FusedKernels::optimize(Tensor weights, Moments moments, Tensor gradients,
-                            OptimizerStep update) {
+void CudaKernels::optimize(Tensor weights, Moments moments, Tensor gradients,
+                           OptimizerStep update) {
   if (is_plain("optimize")) return TorchKernels::optimize(weights, moments, gradients, update);
   start(blocks_for(weights.flat()),
         fused::Optimize{.weights = wide(weights.flat()),

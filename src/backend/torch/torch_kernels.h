@@ -16,33 +16,7 @@ class TorchKernels : public Kernels {
  public:
   explicit TorchKernels(c10::Device device) : device_(device) {}
 
-  void fill(Tensor out, double value) override;
-  void convert(Tensor out, Tensor in) override;
-  void add(Tensor out, Tensor in) override;
-  void gemm(Tensor out, Factor a, Factor b, Write write, double scale) override;
-  void add_bias(Tensor out, Tensor bias) override;
-  void scale_rows(Tensor out, Tensor factors) override;
-  void add_column_sums(Tensor sums, Tensor in) override;
-  void add_squares(Tensor total, Tensor in) override;
-  void gather_rows(Tensor out, Tensor table, Tensor indices) override;
-  void scatter_add_rows(Tensor table, Tensor in, Tensor indices, int32_t skipped) override;
-  void scatter_rows(Tensor table, Tensor in, Tensor indices) override;
-  void rms_norm(Tensor out, Tensor x, Tensor weight, double epsilon) override;
-  void rms_norm_backward(Tensor d_x, Tensor d_weight, Tensor d_out, Tensor x, Tensor weight,
-                         double epsilon, Write write) override;
-  void rotary_table(Tensor table, Tensor positions, Tensor frequencies, double scale) override;
-  void rotate(Tensor out, Tensor x, Tensor table, Direction direction) override;
-  void swiglu(Tensor out, Tensor gate_up) override;
-  void swiglu_backward(Tensor d_gate_up, Tensor d_out, Tensor gate_up) override;
-  void dropout(Tensor out, Tensor in, Tensor samples, Tensor positions, Dropout dropout,
-               Write write) override;
-  void cross_entropy(Tensor losses, Tensor d_logits, Tensor logits, Tensor targets,
-                     Tensor weights) override;
-  void attention(AttentionOutputs merged, AttentionInputs block) override;
-  void attention_backward(AttentionGradients gradients, Tensor d_values, AttentionOutputs merged,
-                          AttentionInputs block) override;
-  void decode_attention(Tensor out, AttentionInputs cache, std::span<const Span> seen) override;
-  void optimize(Tensor weights, Moments moments, Tensor gradients, OptimizerStep update) override;
+#include "backend/kernel_list.inc"
 
   // Merges attention over further keys into `merged`. `values` is shaped as merged's, and
   // `log_sum_exp` is wide [heads, queries], as flash attention leaves it.

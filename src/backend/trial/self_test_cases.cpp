@@ -210,8 +210,12 @@ struct AttentionCase {
     const auto block = [&](int64_t count, Mask seen) {  // Keys and values share rows, as in a run.
       const int64_t width = heads / 2 * size;
       const Tensor both = t.input(narrow, {count, 2 * width});
-      return AttentionInputs{q, both.slice_columns({0, width}),
-                             both.slice_columns({width, 2 * width}), size, seen};
+      return AttentionInputs{q,
+                             both.slice_columns({0, width}),
+                             both.slice_columns({width, 2 * width}),
+                             size,
+                             1 / std::sqrt(size),
+                             seen};
     };
     const std::array blocks{block(keys, mask), block(3, {})};
     AttentionOutputs merged{t.updated(wide, by_query, through_bfloat16, constant(0)),
@@ -234,7 +238,7 @@ void decode_case(Trial& t, std::vector<Span> seen) {
   t.kernels().decode_attention(
       t.output(narrow, by_query, in_float32),
       {t.input(narrow, by_query, t.random(-3, 3)), both.slice_columns({0, 2 * head_dim}),
-       both.slice_columns({2 * head_dim, 4 * head_dim}), head_dim},
+       both.slice_columns({2 * head_dim, 4 * head_dim}), head_dim, 0.125},
       seen);
 }
 

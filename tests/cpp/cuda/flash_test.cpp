@@ -16,6 +16,7 @@ struct FlashBlock {
   Mask mask;
   int64_t key_heads = 2;
   int64_t head_dim = 16;
+  double scale_gain = 1;  // over the usual scale
 
   static constexpr int64_t heads = 4;
 
@@ -24,7 +25,11 @@ struct FlashBlock {
     const Extent by_key{keys, key_heads * head_dim};
     const auto narrow = [&](Extent shape) { return trial.input(DType::bfloat16, shape); };
     const AttentionInputs block{trial.input(DType::bfloat16, by_query, trial.random(-3, 3)),
-                                narrow(by_key), narrow(by_key), head_dim, mask};
+                                narrow(by_key),
+                                narrow(by_key),
+                                head_dim,
+                                scale_gain / std::sqrt(head_dim),
+                                mask};
 
     // Flash attention rounds the probabilities and then its output.
     AttentionOutputs merged{
@@ -87,6 +92,10 @@ TEST_F(Flash, WithAnyGroupsAndHeadSizes) {
   for (const int64_t key_heads : {1, 4}) {
     for (const int64_t head_dim : {8, 80, 256}) check({9, 19, causal, key_heads, head_dim});
   }
+}
+
+TEST_F(Flash, WithAnotherScale) {
+  check({.queries = 31, .keys = 65, .mask = causal, .scale_gain = 0.3});
 }
 
 TEST_F(Flash, StaysWithinSamples) {

@@ -23,6 +23,7 @@ struct Attention {
   int64_t other_keys = 0;
   // About the size of a score.
   double sharpness = 1;
+  double scale = 1 / std::sqrt(head_dim);
 
   Extent query_shape() const { return {queries, heads * head_dim}; }
 
@@ -31,8 +32,8 @@ struct Attention {
         trial.input(dtype, query_shape(), trial.random(-3 * sharpness, 3 * sharpness));
     const auto block = [&](int64_t tokens, Mask block_mask) {
       const Extent shape{tokens, key_heads * head_dim};
-      return AttentionInputs{query, trial.input(dtype, shape), trial.input(dtype, shape), head_dim,
-                             block_mask};
+      return AttentionInputs{
+          query, trial.input(dtype, shape), trial.input(dtype, shape), head_dim, scale, block_mask};
     };
     std::vector<AttentionInputs> all{block(keys, mask)};
     if (other_keys > 0) all.push_back(block(other_keys, bidirectional));
@@ -126,6 +127,10 @@ TEST_P(Kernel, AttentionWithScoresWhoseExponentialsOverflow) {
   check(Attention{.queries = 65, .keys = 65, .mask = causal, .other_keys = 9, .sharpness = 100});
 }
 
+TEST_P(Kernel, AttentionWithAnotherScale) {
+  check(Attention{.queries = 37, .keys = 67, .mask = causal, .scale = 0.07});
+}
+
 struct Decoding {
   std::vector<Span> seen;
   int64_t heads = 2;
@@ -133,6 +138,7 @@ struct Decoding {
   int64_t head_dim = 16;
   DType dtype = wide;
   double sharpness = 1;
+  double scale = 1 / std::sqrt(head_dim);
 
   // Rows that no query sees hold NaN, as a cache's may.
   void operator()(Trial& trial) const {
@@ -147,7 +153,7 @@ struct Decoding {
     const Extent shape{std::ssize(seen), heads * head_dim};
     const Tensor out = trial.output(dtype, shape, {rows + head_dim, sharpness});
     const Tensor queries = trial.input(dtype, shape, trial.random(-3 * sharpness, 3 * sharpness));
-    trial.kernels().decode_attention(out, {queries, cached(), cached(), head_dim}, seen);
+    trial.kernels().decode_attention(out, {queries, cached(), cached(), head_dim, scale}, seen);
   }
 };
 
@@ -163,6 +169,7 @@ TEST_P(Kernel, DecodingHeadsAndTypes) {
   }
   check(Decoding{{{0, 9}, {9, 30}}, 11, 1});
   check(Decoding{{{0, 9}, {9, 30}}, 3, 3});
+  check(Decoding{.seen = {{1, 140}}, .scale = 0.07});
 }
 
 TEST_P(Kernel, DecodingManySequences) {

@@ -74,7 +74,7 @@ TEST_P(Kernel, NanPassesThroughAttention) {
         return index == which ? poisoned(trial, wide, nan_shape) : trial.input(wide, nan_shape);
       };
       const auto gradient = [&] { return trial.updated(wide, nan_shape, sum); };
-      const AttentionInputs block{input(0), input(1), input(2), head_dim};
+      const AttentionInputs block{input(0), input(1), input(2), head_dim, 1 / std::sqrt(head_dim)};
       const AttentionOutputs merged{
           trial.updated(wide, nan_shape, sum, constant(0)),
           trial.updated(wide, {nan_shape.rows, 3}, sum, constant(-HUGE_VAL))};

@@ -1,7 +1,7 @@
 #pragma once
 
 // What the host and the fused kernels agree on. Each kernel is a struct of its arguments, whose
-// meaning is in backend/kernels.h, and an overload of `compute` that every thread runs.
+// meaning is in backend/kernel_list.inc, and an overload of `compute` that every thread runs.
 
 #include "backend/cuda/device/primitives.h"
 #include "backend/dropout.h"
@@ -137,6 +137,7 @@ constexpr int sequences_a_launch = 64;
 struct DecodeAttention {
   Matrix out, partial, queries, keys, values;
   int head_dim;
+  float scale;
   int team_threads;  // a power of two, with a thread for each pack of a head
   int parts;
   int32_t first_keys[sequences_a_launch];

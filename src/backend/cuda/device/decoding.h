@@ -32,7 +32,7 @@ inline void compute(const DecodeAttention& call) {
   const int64_t key_head = head / (call.queries.columns / call.keys.columns);
   const Team team{call.team_threads, row, head * call.head_dim, call.head_dim};
   const Place own = team.place(team.first_offset());
-  const Pack query = 1 / sqrtf(static_cast<float>(call.head_dim)) * load(call.queries, own);
+  const Pack query = call.scale * load(call.queries, own);
 
   const int teams = block_threads / team.threads;
   const int64_t first_key = call.first_keys[row];

@@ -1,0 +1,113 @@
+// Every kernel, declared once, as LONGTUNE_KERNEL(name, (parameters), cost). The comment on
+// `Kernels` in kernels.h gives the rules that they all follow.
+//
+// `Kernels` includes this list to declare its interface, and each back end includes it in its class
+// to override all of that. A back end that lacks a definition therefore fails to link.
+//
+// The cost is what a Rehearsal does in the kernel's place. For most kernels it is `touch`, with a
+// tensor of the right size for each read and each write of device memory.
+
+#ifndef LONGTUNE_KERNEL
+#define LONGTUNE_KERNEL(name, parameters, cost) void name parameters override;
+#endif
+
+LONGTUNE_KERNEL(fill, (Tensor out, double value), touch({out}))
+
+// out = in, in out's type.
+LONGTUNE_KERNEL(convert, (Tensor out, Tensor in), touch({out, in}))
+
+// out += in.
+LONGTUNE_KERNEL(add, (Tensor out, Tensor in), touch({out, out, in}))
+
+// The matmul: out = or += scale * a b. At most one factor is transposed. Either may be a weight.
+LONGTUNE_KERNEL(gemm, (Tensor out, Factor a, Factor b, Write write, double scale),
+                count_gemm(out, a, b))
+
+// out[i] += bias, a weight [1, columns].
+LONGTUNE_KERNEL(add_bias, (Tensor out, Tensor bias), touch({out, out, bias}))
+
+// out[i] *= factors[i], which are float32 [rows, 1].
+LONGTUNE_KERNEL(scale_rows, (Tensor out, Tensor factors), touch({out, out, factors}))
+
+// sums += the sum of in's rows. `sums` is wide [1, columns].
+LONGTUNE_KERNEL(add_column_sums, (Tensor sums, Tensor in), touch({sums, in}))
+
+// total += the sum of the squares of `in`. `total` is wide [1, 1], and `in` is wide and contiguous.
+LONGTUNE_KERNEL(add_squares, (Tensor total, Tensor in), touch({total, in}))
+
+// out[i] = table[indices[i]]. The table may be a weight.
+LONGTUNE_KERNEL(gather_rows, (Tensor out, Tensor table, Tensor indices), touch({out, out, indices}))
+
+// table[indices[i]] += in[i], for each i whose index is not `skipped`. Indices may repeat if the
+// table is wide.
+LONGTUNE_KERNEL(scatter_add_rows, (Tensor table, Tensor in, Tensor indices, int32_t skipped),
+                touch({in, in, in, indices}))
+
+// table[indices[i]] = in[i]. No index repeats.
+LONGTUNE_KERNEL(scatter_rows, (Tensor table, Tensor in, Tensor indices), touch({in, in, indices}))
+
+// out = x / sqrt(mean(x^2) + epsilon) * weight. The weight is [1, width], and each run of `width`
+// columns of a row (the whole row, or a head) is normalised by itself.
+LONGTUNE_KERNEL(rms_norm, (Tensor out, Tensor x, Tensor weight, double epsilon),
+                touch({out, x, weight}))
+
+// d_x = or += the gradient of x. When it is assigned, d_x may be d_out itself. d_weight, which is
+// wide, += the gradient of the weight. It is empty for a frozen weight.
+LONGTUNE_KERNEL(rms_norm_backward,
+                (Tensor d_x, Tensor d_weight, Tensor d_out, Tensor x, Tensor weight, double epsilon,
+                 Write write),
+                touch({d_x, d_weight, d_out, x, weight}))
+
+// table[i] = scale * (cos a | sin a) for the angles a = positions[i] * frequencies. The table is
+// wide [rows, head_dim], and the frequencies are float64 [1, head_dim / 2]. The result is exact to
+// float32 at any position.
+LONGTUNE_KERNEL(rotary_table, (Tensor table, Tensor positions, Tensor frequencies, double scale),
+                touch({table, positions, frequencies}))
+
+// RoPE: turns each head (u | v) of x into (u cos - v sin | v cos + u sin). The backward direction
+// negates sin. `out` may be x itself.
+LONGTUNE_KERNEL(rotate, (Tensor out, Tensor x, Tensor table, Direction direction),
+                touch({out, x, table}))
+
+// out = silu(gate) * up, where gate_up is (gate | up).
+LONGTUNE_KERNEL(swiglu, (Tensor out, Tensor gate_up), touch({out, gate_up}))
+LONGTUNE_KERNEL(swiglu_backward, (Tensor d_gate_up, Tensor d_out, Tensor gate_up),
+                touch({d_gate_up, d_out, gate_up}))
+
+// out = or += in / (1 - probability) where `dropout` keeps a value, and 0 elsewhere. The backward
+// pass is the same call on the gradient.
+LONGTUNE_KERNEL(dropout,
+                (Tensor out, Tensor in, Tensor samples, Tensor positions, Dropout dropout,
+                 Write write),
+                touch({out, in, samples, positions}))
+
+// losses[i] = weights[i] * -log softmax(logits[i])[targets[i]]. Losses are wide [rows, 1], logits
+// are wide, and weights are float32 [rows, 1]. Unless it is empty, d_logits = the gradient of that
+// loss. It may be `logits` itself.
+LONGTUNE_KERNEL(cross_entropy,
+                (Tensor losses, Tensor d_logits, Tensor logits, Tensor targets, Tensor weights),
+                touch({losses, d_logits, logits, targets, weights}))
+
+// Merges one block into `merged`, which is wide and holds attention over the keys seen so far.
+// Before the first block, that is zeros with a log-sum-exp of minus infinity.
+LONGTUNE_KERNEL(attention, (AttentionOutputs merged, AttentionInputs block),
+                count_attention(merged, block))
+
+// gradients += what one block contributes. `merged` holds the outputs over all the blocks of these
+// queries, and its values need not be wide here.
+LONGTUNE_KERNEL(attention_backward,
+                (AttentionGradients gradients, Tensor d_values, AttentionOutputs merged,
+                 AttentionInputs block),
+                count_attention_backward(gradients, d_values, merged, block))
+
+// Attention for one new token of each of several sequences: query i sees the rows seen[i] of the
+// keys and values, and the mask is not used. `seen` is host memory, valid during the call only.
+LONGTUNE_KERNEL(decode_attention, (Tensor out, AttentionInputs cache, std::span<const Span> seen),
+                count_decoding(out, cache, seen))
+
+// One optimizer step. The tensors are all wide, contiguous and of one shape.
+LONGTUNE_KERNEL(optimize, (Tensor weights, Moments moments, Tensor gradients, OptimizerStep update),
+                touch({weights, weights, moments.mean, moments.mean, moments.square, moments.square,
+                       gradients}))
+
+#undef LONGTUNE_KERNEL
