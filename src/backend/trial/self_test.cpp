@@ -1,6 +1,6 @@
 #include "backend/trial/self_test.h"
 
-#include "backend/trial/self_test_cases.h"
+#include "backend/trial/cases.h"
 #include "core/error.h"
 #include "core/text.h"
 
@@ -35,7 +35,7 @@ Finding examine(Backend& subject, const NamedCase& test, const Results& expected
 std::vector<Finding> self_test(Backend& subject, Backend& reference) {
   const Memory workspace = lend_workspace(subject);
   std::vector<Finding> findings;
-  for (const NamedCase& test : self_test_cases()) {
+  for (const NamedCase& test : kernel_cases(Coverage::self_test)) {
     const Results expected = run_case(reference, Trial::Form::reference, test.run);
     const Fault fault = fault_of(subject, test.run, expected);
     if (fault.text.empty()) continue;
@@ -47,7 +47,7 @@ std::vector<Finding> self_test(Backend& subject, Backend& reference) {
 
 void warm_up(Backend& backend) {
   const Memory workspace = lend_workspace(backend);
-  for (const NamedCase& test : self_test_cases()) {
+  for (const NamedCase& test : kernel_cases(Coverage::self_test)) {
     try {
       run_case(backend, Trial::Form::contiguous, test.run);
     } catch (const Error&) {

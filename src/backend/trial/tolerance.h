@@ -28,6 +28,11 @@ inline constexpr Sum formula{};
 // No arithmetic: the value is the reference's, rounded to nearest even.
 inline constexpr Sum exact{.terms = 0};
 
+// For a real GPU. A false alarm would stop a sound card, and a fault is rarely small. So these
+// allow for sums in any order, and for the rounding of tensor cores.
+inline constexpr Sum in_any_order{4096, 16};
+inline constexpr Sum through_bfloat16{4096, 1, 2};
+
 // Terms of about 1 with random signs.
 inline Sum random_walk(int64_t terms) { return {terms, std::sqrt(terms)}; }
 

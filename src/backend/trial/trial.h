@@ -46,6 +46,10 @@ class Trial {
 
   Kernels& kernels() { return backend_.kernels(); }
 
+  // Chooses the sum that a tolerance follows from. The self-test asks for a GPU's.
+  Sum bound(Sum tight, Sum on_gpu = in_any_order) const { return gpu_bounds_ ? on_gpu : tight; }
+  void use_gpu_bounds() { gpu_bounds_ = true; }
+
   // Uniform, and new at each call.
   Values random(double low = -1, double high = 1);
 
@@ -83,6 +87,7 @@ class Trial {
 
   Backend& backend_;
   Form form_;
+  bool gpu_bounds_ = false;
   uint64_t draws_ = 0;
   std::vector<Buffer> buffers_;
 };

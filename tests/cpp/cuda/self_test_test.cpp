@@ -7,7 +7,7 @@
 
 #include "backend/cuda/device/arguments.h"
 #include "backend/torch/torch_backend.h"
-#include "backend/trial/self_test_cases.h"
+#include "backend/trial/cases.h"
 #include "cuda/on_stand_in.h"
 #include "longtune/error.h"
 
@@ -49,7 +49,7 @@ TEST_F(SelfTest, PassesWithHalfOfEveryToleranceToSpare) {
     const auto gpu = stand_in::make_backend(fused);
     const Memory workspace = lend_workspace(*gpu);
     std::map<std::string, double> shares;
-    for (const NamedCase& test : self_test_cases()) {
+    for (const NamedCase& test : kernel_cases(Coverage::self_test)) {
       const Results results = run_case(*gpu, Trial::Form::contiguous, test.run);
       const Results expected = run_case(*reference_, Trial::Form::reference, test.run);
       EXPECT_EQ(first_fault(results, expected), "") << test.kernel;

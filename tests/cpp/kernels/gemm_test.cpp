@@ -3,34 +3,10 @@
 namespace longtune {
 namespace {
 
-enum class Transposed { neither, a, b };
 constexpr std::array orientations{Transposed::neither, Transposed::a, Transposed::b};
 
-// out [rows, columns] from a [rows, depth] and b [depth, columns].
-struct Product {
-  int64_t rows = 0;
-  int64_t columns = 0;
-  int64_t depth = 0;
-  Transposed transposed = Transposed::neither;
-  Write write = Write::assign;
-  DType out = wide;
-  DType a = wide;
-  DType b = wide;
-
-  void operator()(Trial& trial) const {
-    const auto factor = [&](DType dtype, Extent shape, Transposed which) -> Factor {
-      if (which != transposed) return trial.input(dtype, shape);
-      return longtune::transposed(trial.input(dtype, {shape.columns, shape.rows}));
-    };
-    const Tensor result = trial.destination(out, {rows, columns}, random_walk(depth), write);
-    const Factor left = factor(a, {rows, depth}, Transposed::a);
-    const Factor right = factor(b, {depth, columns}, Transposed::b);
-    trial.kernels().gemm(result, left, right, write, write == Write::add ? -0.75 : 1);
-  }
-};
-
 TEST_P(Kernel, GemmAtAwkwardSizes) {
-  for (Product product : std::initializer_list<Product>{
+  for (MatmulCase product : std::initializer_list<MatmulCase>{
            {1, 1, 1}, {1, 65, 63}, {63, 1, 64}, {65, 64, 1}, {64, 63, 65}, {65, 8, 63}}) {
     for (const Transposed which : orientations) {
       for (const Write write : writes) {
@@ -43,7 +19,7 @@ TEST_P(Kernel, GemmAtAwkwardSizes) {
 }
 
 TEST_P(Kernel, GemmAcrossCacheBlocks) {
-  for (Product product : std::initializer_list<Product>{
+  for (MatmulCase product : std::initializer_list<MatmulCase>{
            {1103, 19, 33}, {7, 4201, 9}, {13, 35, 1301}, {151, 275, 290}}) {
     for (const Transposed which : orientations) {
       product.transposed = which;
@@ -56,7 +32,7 @@ TEST_P(Kernel, GemmOfAFewRowsByAWeight) {
   for (const int64_t rows : {1, 2, 7, 24, 25}) {
     for (const DType weight : weight_types) {
       for (const DType a : activation_types) {
-        check(Product{rows, 197, 131, Transposed::b, Write::add, a, a, weight});
+        check(MatmulCase{rows, 197, 131, Transposed::b, Write::add, a, a, weight});
       }
     }
   }
@@ -66,7 +42,8 @@ TEST_P(Kernel, GemmMixesTypes) {
   for (const Transposed which : orientations) {
     for (const DType out : activation_types) {
       for (const DType a : weight_types) {
-        for (const DType b : weight_types) check(Product{29, 35, 21, which, Write::add, out, a, b});
+        for (const DType b : weight_types)
+          check(MatmulCase{29, 35, 21, which, Write::add, out, a, b});
       }
     }
   }
@@ -76,7 +53,7 @@ TEST_P(Kernel, GemmRoundsALongSumOnce) {
   for (const Transposed which : orientations) {
     for (const int64_t rows : {13, 25}) {
       for (const Write write : writes)
-        check(Product{rows, 35, 1301, which, write, DType::bfloat16});
+        check(MatmulCase{rows, 35, 1301, which, write, DType::bfloat16});
     }
   }
 }

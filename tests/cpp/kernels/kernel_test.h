@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "backend/trial/trial.h"
+#include "backend/trial/cases.h"
 
 namespace longtune {
 
@@ -17,10 +17,6 @@ inline constexpr DType wide = DType::float32;
 inline constexpr std::array activation_types{DType::float32, DType::bfloat16};
 inline constexpr std::array weight_types{DType::float32, DType::bfloat16, DType::float16};
 inline constexpr std::array writes{Write::assign, Write::add};
-
-// Around the vector widths, and one large enough to be shared among threads.
-inline constexpr std::array<Extent, 6> awkward_shapes{
-    {{1, 1}, {1, 65}, {63, 1}, {65, 63}, {3, 64}, {67, 521}}};
 
 // A back end under test.
 struct Subject {

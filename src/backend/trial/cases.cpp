@@ -1,0 +1,324 @@
+#include "backend/trial/cases.h"
+
+namespace longtune {
+namespace {
+
+// The values that one parameter of a case takes.
+template <typename Value>
+struct Axis {
+  std::vector<Value> self_test;
+  std::vector<Value> tests = self_test;
+};
+
+struct CaseTable {
+  Coverage coverage;
+  std::vector<NamedCase> cases;
+
+  void add(const char* kernel, const Case& run) {
+    const auto bounded = [run, on_gpu = coverage == Coverage::self_test](Trial& t) {
+      if (on_gpu) t.use_gpu_bounds();
+      run(t);
+    };
+    cases.push_back({kernel, bounded});
+  }
+
+  // Adds run(trial, values...) for every combination of the axes' values.
+  template <typename Run, typename Value, typename... Others>
+  void add(const char* kernel, Run run, const Axis<Value>& axis, const Axis<Others>&... others) {
+    for (const Value value : coverage == Coverage::tests ? axis.tests : axis.self_test) {
+      const auto with_value = [=](Trial& t, Others... rest) { run(t, value, rest...); };
+      add(kernel, with_value, others...);
+    }
+  }
+};
+
+// A matrix whose rows each hold `count` runs of `width` columns, such as heads.
+struct Runs {
+  int64_t rows;
+  int64_t count;
+  int64_t width;
+
+  Extent shape() const { return {rows, count * width}; }
+};
+
+constexpr DType narrow = DType::bfloat16;
+constexpr DType wide = DType::float32;
+constexpr double epsilon = 0.01;  // large enough to matter
+
+// The tests' sizes lie around the vector widths, and the last is large enough for several threads.
+const Axis<Extent> shapes{{{37, 576}}, {{1, 1}, {1, 65}, {63, 1}, {65, 63}, {3, 64}, {67, 521}}};
+const Axis<Runs> norms{{{37, 1, 576}, {37, 9, 64}},
+                       {{1, 1, 1}, {65, 1, 63}, {3, 1, 65}, {63, 3, 6}, {5, 2, 64}, {67, 1, 521}}};
+const Axis<Runs> heads{
+    {{37, 9, 64}}, {{65, 3, 2}, {65, 3, 6}, {65, 3, 64}, {65, 3, 80}, {65, 1, 128}, {65, 3, 130}}};
+const Axis<DType> activations{{narrow}, {narrow, wide}};
+const Axis<DType> both_types{{narrow, wide}};
+const Axis<DType> weights{{narrow}, {narrow, wide, DType::float16}};
+const Axis<Write> writes{{Write::assign, Write::add}};
+
+namespace cases {
+
+void fill(Trial& t, Extent shape, DType type, double value) {
+  t.kernels().fill(t.output(type, shape, exact), value);
+}
+
+void convert(Trial& t, Extent shape, DType to, DType from) {
+  t.kernels().convert(t.output(to, shape, exact), t.input(from, shape));
+}
+
+void add(Trial& t, Extent shape, DType to, DType from) {
+  t.kernels().add(t.updated(to, shape, t.bound(formula)), t.input(from, shape));
+}
+
+void add_bias(Trial& t, Extent shape, DType type, DType bias) {
+  t.kernels().add_bias(t.updated(type, shape, t.bound(formula)), t.input(bias, {1, shape.columns}));
+}
+
+void scale_rows(Trial& t, Extent shape, DType type) {
+  t.kernels().scale_rows(t.updated(type, shape, t.bound(formula)), t.input(wide, {shape.rows, 1}));
+}
+
+void gather_rows(Trial& t, Extent shape, DType type, DType table) {
+  t.kernels().gather_rows(t.output(type, shape, exact), t.input(table, {11, shape.columns}),
+                          t.indices(shape.rows, [](int64_t i) { return (7 * i + 10) % 11; }));
+}
+
+void scatter_add_rows(Trial& t, Extent shape, DType type, DType table, int32_t skipped) {
+  const int64_t rows = table == wide ? 11 : 71;  // Only a wide table's indices may repeat.
+  const auto index = [&](int64_t i) { return i % 5 == 2 ? skipped : 7 * i % rows; };
+  t.kernels().scatter_add_rows(t.updated(table, {rows, shape.columns}, t.bound(random_walk(8))),
+                               t.input(type, shape), t.indices(shape.rows, index), skipped);
+}
+
+void scatter_rows(Trial& t, Extent shape, DType type) {
+  const auto from_the_end = [&](int64_t row) { return 2 * (shape.rows - row) - 1; };
+  t.kernels().scatter_rows(t.updated(type, {2 * shape.rows, shape.columns}, exact),
+                           t.input(type, shape), t.indices(shape.rows, from_the_end));
+}
+
+void swiglu(Trial& t, Extent shape, DType type, DType in) {
+  t.kernels().swiglu(t.output(type, shape, t.bound(formula)),
+                     t.input(in, {shape.rows, 2 * shape.columns}, t.random(-4, 4)));
+}
+
+void swiglu_backward(Trial& t, Extent shape, DType type, DType in) {
+  const Extent both{shape.rows, 2 * shape.columns};
+  t.kernels().swiglu_backward(t.output(type, both, t.bound(formula)), t.input(type, shape),
+                              t.input(in, both, t.random(-4, 4)));
+}
+
+void dropout(Trial& t, Extent shape, DType type, DType in, Write write) {
+  const Tensor samples = t.indices(shape.rows, [](int64_t row) { return row / 5 * 100'003; });
+  const Tensor positions = t.indices(shape.rows, [](int64_t row) { return 1'000'000 + row % 5; });
+  t.kernels().dropout(t.destination(type, shape, t.bound(formula), write), t.input(in, shape),
+                      samples, positions, {0.1, 0xDEADBEEF, 77}, write);
+}
+
+void rms_norm(Trial& t, Runs runs, DType type, DType weight) {
+  t.kernels().rms_norm(t.output(type, runs.shape(), t.bound({runs.width})),
+                       t.input(weight == wide ? wide : narrow, runs.shape()),
+                       t.input(weight, {1, runs.width}), epsilon);
+}
+
+void rms_norm_backward(Trial& t, Runs runs, DType weight, Write write, bool frozen) {
+  const DType gradient = weight == narrow ? narrow : wide;
+  const Sum over_runs = t.bound(random_walk(runs.rows * runs.count));
+  t.kernels().rms_norm_backward(
+      t.destination(gradient, runs.shape(), t.bound({runs.width, 2}), write),
+      frozen ? Tensor{} : t.updated(wide, {1, runs.width}, over_runs),
+      t.input(gradient, runs.shape()), t.input(weight == wide ? wide : narrow, runs.shape()),
+      t.input(weight, {1, runs.width}), epsilon, write);
+}
+
+void add_and_norm(Trial& t, Extent shape, DType type) {
+  const Sum sum = t.bound({shape.columns, 1, type == narrow ? 2 : 0}, through_bfloat16);
+  t.kernels().add_and_norm(t.output(type, shape, sum), t.updated(type, shape, t.bound(formula)),
+                           t.input(type, shape), t.input(type, {1, shape.columns}), epsilon);
+}
+
+void rotary_table(Trial& t, Runs runs, int64_t first_position) {
+  const auto frequency = [&](int64_t /*row*/, int64_t i) {
+    return std::pow(5e5, -2 * static_cast<double>(i) / static_cast<double>(runs.width));
+  };
+  t.kernels().rotary_table(t.output(wide, {runs.rows, runs.width}, formula),
+                           t.indices(runs.rows, [&](int64_t i) { return first_position + i; }),
+                           t.input(DType::float64, {1, runs.width / 2}, frequency), 1.25);
+}
+
+void rotate(Trial& t, Runs runs, DType type, Direction direction) {
+  const Tensor table = t.input(wide, {runs.rows, runs.width});
+  const Tensor out = t.output(type, runs.shape(), t.bound(formula));
+  t.kernels().rotate(out, t.input(wide, runs.shape()), table, direction);
+  const Tensor in_place = t.updated(type, runs.shape(), t.bound(formula));
+  t.kernels().rotate(in_place, in_place, table, direction);
+}
+
+void norm_and_rotate(Trial& t, Runs runs, DType type) {
+  const Sum sum = t.bound({runs.width, 4, type == narrow ? 1 : 0}, {4096, 4, 1});
+  t.kernels().norm_and_rotate(t.output(type, runs.shape(), sum), t.input(type, runs.shape()),
+                              t.input(type, {1, runs.width}), epsilon,
+                              t.input(wide, {runs.rows, runs.width}));
+}
+
+void add_column_sums(Trial& t, Extent shape, DType type) {
+  const Tensor sums = t.updated(wide, {1, shape.columns}, t.bound(random_walk(shape.rows)));
+  t.kernels().add_column_sums(sums, t.input(type, shape));
+}
+
+void add_squares(Trial& t, Extent shape) {
+  const int64_t size = shape.rows * shape.columns;
+  t.kernels().add_squares(t.updated(wide, {1, 1}, t.bound({size})),
+                          t.input(wide, {1, size}).reshaped(shape.rows, shape.columns));
+}
+
+enum class Gradient { none, in_bfloat16, in_float32, in_place };
+
+// The logits lie within 4 of `centre`.
+void cross_entropy(Trial& t, Extent shape, Gradient gradient, double centre) {
+  const double largest = std::abs(centre) + 4;
+  const Sum probability =
+      t.bound({shape.columns, largest / static_cast<double>(shape.columns)}, {4096, 0.01});
+  const Values values = t.random(centre - 4, centre + 4);
+  const Tensor logits = gradient == Gradient::in_place ? t.updated(wide, shape, probability, values)
+                                                       : t.input(wide, shape, values);
+  Tensor d_logits = gradient == Gradient::in_place ? logits : Tensor{};
+  if (gradient == Gradient::in_bfloat16) d_logits = t.output(narrow, shape, probability);
+  if (gradient == Gradient::in_float32) d_logits = t.output(wide, shape, probability);
+  const auto target = [&](int64_t i) { return (shape.columns - 1 + 31 * i) % shape.columns; };
+  t.kernels().cross_entropy(t.output(wide, {shape.rows, 1}, t.bound({shape.columns, largest})),
+                            d_logits, logits, t.indices(shape.rows, target),
+                            t.input(wide, {shape.rows, 1}));
+}
+
+// The mean square keeps away from zero, where dividing by its root magnifies any rounding.
+void optimize(Trial& t, Extent shape, OptimizerKind kind, int64_t step) {
+  const Extent flat{1, shape.rows * shape.columns};
+  const auto state = [&](const Values& values) {
+    return t.updated(wide, flat, t.bound(formula), values).reshaped(shape.rows, shape.columns);
+  };
+  Moments moments;
+  if (kind == OptimizerKind::adamw) moments.mean = state(t.random());
+  if (kind != OptimizerKind::sgd) moments.square = state(t.random(0.1, 1));
+  const Tensor gradients = t.input(wide, flat).reshaped(shape.rows, shape.columns);
+  t.kernels().optimize(state(t.random()), moments, gradients,
+                       {.kind = kind,
+                        .step = step,
+                        .gradient_scale = 0.6,
+                        .rate = 0.3,
+                        .decay = 0.1,
+                        .beta1 = 0.8,
+                        .beta2 = 0.95,
+                        .epsilon = 0.01});
+}
+
+}  // namespace cases
+
+void add_row_cases(CaseTable& table) {
+  using enum cases::Gradient;
+  using enum OptimizerKind;
+  const Axis<Extent> flat{{{1, 40'003}}, shapes.tests};
+  table.add("fill", cases::fill, shapes, activations, Axis<double>{{3}, {0, 0.7, -HUGE_VAL}});
+  table.add("convert", cases::convert, shapes, activations,
+            Axis<DType>{{wide, DType::float16}, weights.tests});
+  table.add("add", cases::add, shapes, both_types, activations);
+  table.add("add_bias", cases::add_bias, shapes, activations, weights);
+  table.add("scale_rows", cases::scale_rows, shapes, both_types);
+  table.add("gather_rows", cases::gather_rows, shapes, activations, weights);
+  table.add("scatter_add_rows", cases::scatter_add_rows, shapes, activations, both_types,
+            Axis<int32_t>{{3}, {-1, 3}});
+  table.add("scatter_rows", cases::scatter_rows, shapes, activations);
+  table.add("swiglu", cases::swiglu, shapes, activations, activations);
+  table.add("swiglu_backward", cases::swiglu_backward, shapes, activations, activations);
+  table.add("dropout", cases::dropout, shapes, activations, activations, writes);
+  table.add("rms_norm", cases::rms_norm, norms, activations, weights);
+  table.add("rms_norm_backward", cases::rms_norm_backward, norms, weights, writes,
+            Axis<bool>{{false, true}});
+  table.add("add_and_norm", cases::add_and_norm, shapes, activations);
+  table.add("rotary_table", cases::rotary_table, heads,
+            Axis<int64_t>{{1'000'000}, {0, 1'000'000, INT32_MAX - 65}});
+  table.add("rotate", cases::rotate, heads, activations,
+            Axis<Direction>{{Direction::forward, Direction::backward}});
+  table.add("norm_and_rotate", cases::norm_and_rotate, heads, activations);
+  table.add("add_column_sums", cases::add_column_sums,
+            Axis<Extent>{{{37, 576}, {999, 1}}, shapes.tests}, both_types);
+  table.add("add_squares", cases::add_squares, flat);
+  Axis<Extent> logits{{{37, 5000}}, shapes.tests};
+  logits.tests.push_back({2, 49'153});
+  table.add("cross_entropy", cases::cross_entropy, logits,
+            Axis<cases::Gradient>{{in_bfloat16}, {none, in_bfloat16, in_float32, in_place}},
+            Axis<double>{{0}});
+  table.add("cross_entropy", cases::cross_entropy, Axis<Extent>{{}, {{5, 65}}},
+            Axis<cases::Gradient>{{in_float32}}, Axis<double>{{-200, 200}});
+  table.add("optimize", cases::optimize, flat, Axis<OptimizerKind>{{adamw, rmsprop, sgd}},
+            Axis<int64_t>{{3}, {1, 1000}});
+}
+
+// The four matmuls of a linear module. cuBLAS has other kernels for a single token.
+void add_matmul_cases(CaseTable& table) {
+  constexpr int64_t inputs = 576;
+  constexpr int64_t outputs = 200;
+  for (const int64_t tokens : {37, 1}) {
+    for (MatmulCase matmul : std::initializer_list<MatmulCase>{
+             {tokens, outputs, inputs, Transposed::b, Write::assign, narrow},
+             {tokens, outputs, inputs, Transposed::b, Write::assign, wide},
+             {tokens, inputs, outputs, Transposed::neither, Write::add, narrow},
+             {outputs, inputs, tokens, Transposed::a, Write::add, wide}}) {
+      matmul.a = matmul.b = narrow;
+      table.add("gemm", matmul);
+    }
+  }
+}
+
+void add_attention_cases(CaseTable& table) {
+  for (const std::vector<Span>& seen :
+       {std::vector<Span>{{0, 1}, {5, 75}}, std::vector<Span>{{3, 390}, {390, 392}}}) {
+    table.add("decode_attention", DecodingCase{.seen = seen,
+                                               .heads = 4,
+                                               .key_heads = 2,
+                                               .head_dim = 64,
+                                               .dtype = narrow,
+                                               .scale = 0.1});
+  }
+  const auto attention = [](int64_t queries, int64_t keys, Mask mask, int64_t head_dim = 64) {
+    return AttentionCase{.queries = queries,
+                         .keys = keys,
+                         .mask = mask,
+                         .heads = 4,
+                         .key_heads = 2,
+                         .head_dim = head_dim,
+                         .dtype = narrow,
+                         .other_keys = 3,
+                         .scale = 0.8 / std::sqrt(head_dim)};
+  };
+  table.add("merge_attention", attention(37, 50, {}));
+  table.cases.back().otherwise = "attention";
+
+  // More samples than one call of flash attention takes, some of one token.
+  static const std::vector<int32_t> boundaries = [] {
+    std::vector<int32_t> ends{0};
+    for (int i = 1; i <= 40; ++i) ends.push_back(ends.back() + (i == 7 ? 140 : 1 + i % 3));
+    return ends;
+  }();
+  const int64_t packed = boundaries.back();
+  for (const AttentionCase& masked :
+       {attention(150, 150, {.right = 0}, 128), attention(150, 70, {}), attention(1, 70, {}),
+        attention(150, 150, {.left = 20, .right = 0}), attention(60, 150, {.left = 30}),
+        attention(60, 150, {.right = 0}), attention(150, 150, {.left = 20, .right = 20}),
+        attention(packed, packed, {.right = 0, .boundaries = boundaries}),
+        attention(packed, packed, {.left = 20, .right = 0, .boundaries = boundaries}),
+        attention(packed, packed, {.boundaries = boundaries})}) {
+    table.add("attention", masked);
+  }
+}
+
+}  // namespace
+
+std::vector<NamedCase> kernel_cases(Coverage coverage) {
+  CaseTable table{coverage};
+  add_row_cases(table);
+  add_matmul_cases(table);
+  add_attention_cases(table);
+  return std::move(table.cases);
+}
+
+}  // namespace longtune

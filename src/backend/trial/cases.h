@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cmath>
+
+#include "backend/trial/trial.h"
+
+namespace longtune {
+
+// The tests run a case at awkward sizes and in every type. The self-test runs it at a few sizes, in
+// the types of a GPU run and with a GPU's tolerances.
+enum class Coverage { tests, self_test };
+
+struct NamedCase {
+  const char* kernel;  // as Backend::stop_fusing knows it
+  Case run;
+  const char* otherwise = kernel;  // the kernel to blame if the plain form fails too
+};
+
+// The cases of all kernels. Each comes after those of the kernels that it relies on.
+std::vector<NamedCase> kernel_cases(Coverage coverage);
+
+// The next cases have so many sizes to vary that the tests list theirs under names of their own.
+
+enum class Transposed { neither, a, b };
+
+// out [rows, columns] from a [rows, depth] and b [depth, columns].
+struct MatmulCase {
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t depth = 0;
+  Transposed transposed = Transposed::neither;
+  Write write = Write::assign;
+  DType out = DType::float32;
+  DType a = DType::float32;
+  DType b = DType::float32;
+
+  void operator()(Trial& trial) const;
+};
+
+// Attention and its backward, over one block or two.
+struct AttentionCase {
+  int64_t queries = 0;
+  int64_t keys = 0;
+  Mask mask;
+  int64_t heads = 2;
+  int64_t key_heads = 1;
+  int64_t head_dim = 16;
+  DType dtype = DType::float32;
+  int64_t other_keys = 0;  // of a second block, which every query sees
+  double sharpness = 1;    // about the size of a score
+  double scale = 1 / std::sqrt(head_dim);
+
+  void operator()(Trial& trial) const;
+};
+
+struct DecodingCase {
+  std::vector<Span> seen;
+  int64_t heads = 2;
+  int64_t key_heads = 1;
+  int64_t head_dim = 16;
+  DType dtype = DType::float32;
+  double sharpness = 1;
+  double scale = 1 / std::sqrt(head_dim);
+
+  void operator()(Trial& trial) const;
+};
+
+}  // namespace longtune
