@@ -19,6 +19,9 @@ LONGTUNE_KERNEL(convert, (Tensor out, Tensor in), touch({out, in}))
 // out += in.
 LONGTUNE_KERNEL(add, (Tensor out, Tensor in), touch({out, out, in}))
 
+// out = in * factor. `out` may be `in` itself.
+LONGTUNE_KERNEL(scale, (Tensor out, Tensor in, double factor), touch({out, in}))
+
 // The matmul: out = or += scale * a b. At most one factor is transposed. Either may be a weight.
 LONGTUNE_KERNEL(gemm, (Tensor out, Factor a, Factor b, Write write, double scale),
                 count_gemm(out, a, b))

@@ -88,6 +88,15 @@ void VectorKernels::convert(Tensor out, Tensor in) { write_all(workers_, out, in
 
 void VectorKernels::add(Tensor out, Tensor in) { write_all(workers_, out, in, Write::add); }
 
+void VectorKernels::scale(Tensor out, Tensor in, double factor) {
+  ensure(activations(out, in) && same_shape(out, in), "scale gets activations of one shape");
+  workers_.for_each_piece(out, [&](int64_t row, Span columns) {
+    const Row to{out, row};
+    const Row from{in, row};
+    for (const Span at : Vectors{columns}) to.store(at, from.load(at) * splat(factor));
+  });
+}
+
 void VectorKernels::add_bias(Tensor out, Tensor bias) {
   ensure(activations(out) && readable(bias), "add_bias gets floating-point types");
   ensure(has_shape(bias, 1, out.columns()), "a bias has a value for each column");

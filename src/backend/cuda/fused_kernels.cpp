@@ -103,6 +103,11 @@ void CudaKernels::add(Tensor out, Tensor in) {
   start(blocks_for(out), fused::Copy{writable(out), readable(in), /*adds=*/true});
 }
 
+void CudaKernels::scale(Tensor out, Tensor in, double factor) {
+  if (is_plain("scale")) return TorchKernels::scale(out, in, factor);
+  start(blocks_for(out), fused::Scale{writable(out), readable(in), static_cast<float>(factor)});
+}
+
 void CudaKernels::add_bias(Tensor out, Tensor bias) {
   if (is_plain("add_bias")) return TorchKernels::add_bias(out, bias);
   fused::Matrix in_every_row = readable(bias);

@@ -88,6 +88,8 @@ void TorchKernels::convert(Tensor out, Tensor in) { view(out).copy_(view(in)); }
 
 void TorchKernels::add(Tensor out, Tensor in) { store(out, load(in), Write::add); }
 
+void TorchKernels::scale(Tensor out, Tensor in, double factor) { store(out, load(in) * factor); }
+
 void TorchKernels::gemm(Tensor out, Factor a, Factor b, Write write, double scale) {
   const auto factor = [&](Factor matrix) {
     const at::Tensor values = load(matrix.tensor).to(working_type(out.dtype()));

@@ -70,6 +70,12 @@ void add(Trial& t, Extent shape, DType to, DType from) {
   t.kernels().add(t.updated(to, shape, t.bound(formula)), t.input(from, shape));
 }
 
+void scale(Trial& t, Extent shape, DType to, DType from) {
+  t.kernels().scale(t.output(to, shape, t.bound(formula)), t.input(from, shape), 0.22);
+  const Tensor in_place = t.updated(to, shape, t.bound(formula));
+  t.kernels().scale(in_place, in_place, -12);
+}
+
 void add_bias(Trial& t, Extent shape, DType type, DType bias) {
   t.kernels().add_bias(t.updated(type, shape, t.bound(formula)), t.input(bias, {1, shape.columns}));
 }
@@ -221,6 +227,7 @@ void add_row_cases(CaseTable& table) {
   table.add("convert", cases::convert, shapes, activations,
             Axis<DType>{{wide, DType::float16}, weights.tests});
   table.add("add", cases::add, shapes, both_types, activations);
+  table.add("scale", cases::scale, shapes, both_types, activations);
   table.add("add_bias", cases::add_bias, shapes, activations, weights);
   table.add("scale_rows", cases::scale_rows, shapes, both_types);
   table.add("gather_rows", cases::gather_rows, shapes, activations, weights);

@@ -38,6 +38,11 @@ struct Copy {
   bool adds;
 };
 
+struct Scale {
+  Matrix out, in;
+  float factor;
+};
+
 struct ScaleRows {
   Matrix out, factors;
 };
@@ -176,7 +181,7 @@ struct SumColumns {
   X(Copy) X(GatherRows) X(ScatterAddRows) X(Swiglu) X(SwigluBackward) X(Drop) X(Optimize)       \
   X(RmsNorm) X(AddAndNorm) X(NormAndRotate) X(Rotate) X(FrozenNormBackward)                     \
   X(TrainedNormBackward) X(CrossEntropy) X(MergeAttention) X(RotaryTable) X(SumSquares)         \
-  X(SumColumns) X(ScatterRows) X(DecodeAttention) X(JoinParts) X(ScaleRows)
+  X(SumColumns) X(ScatterRows) X(DecodeAttention) X(JoinParts) X(ScaleRows) X(Scale)
 // clang-format on
 
 // The name of a kernel's entry point in the cubin.

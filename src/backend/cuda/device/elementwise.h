@@ -12,6 +12,12 @@ inline void compute(const Copy& call) {
   assign_or_add(call.out, place, call.adds, [&] { return load(call.in, place); });
 }
 
+inline void compute(const Scale& call) {
+  const Place place = own_place(call.out);
+  if (place.empty()) return;
+  store(call.out, place, call.factor * load(call.in, place));
+}
+
 inline void compute(const ScaleRows& call) {
   const Place place = own_place(call.out);
   if (place.empty()) return;
