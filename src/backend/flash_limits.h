@@ -5,11 +5,8 @@
 
 namespace longtune {
 
-// Flash attention takes bfloat16 heads whose size is a multiple of this.
-inline constexpr int64_t flash_head_multiple = 8;
-
-// Each sample of a call adds 128 rows to the backward's float32 sums, so a call has at most so
-// many.
+// The most samples in one call of flash attention. Each adds 128 rows to the float32 sums that the
+// backward pass allocates.
 inline constexpr int64_t flash_samples_a_call = 32;
 
 // The keys that the plain form of decoding copies at once.

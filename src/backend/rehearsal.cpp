@@ -1,5 +1,6 @@
 #include "backend/rehearsal.h"
 
+#include <algorithm>
 #include <limits>
 
 #include "core/error.h"
@@ -100,6 +101,7 @@ void Rehearsal::touch(std::initializer_list<Tensor> tensors) {
 void Rehearsal::count_gemm(Tensor out, Factor a, Factor b) {
   touch({out, a.tensor, b.tensor});
   count(&Tally::gemm_operations, 2 * out.size() * a.columns());
+  if (b.transposed) shapes_.widest_input = std::max(shapes_.widest_input, a.columns());
 }
 
 void Rehearsal::count_attention(const AttentionOutputs& merged, const AttentionInputs& block) {
@@ -118,6 +120,7 @@ void Rehearsal::count_attention_backward(const AttentionGradients& gradients, Te
 void Rehearsal::count_decoding(Tensor out, const AttentionInputs& cache,
                                std::span<const Span> seen) {
   touch({out, cache.queries});
+  note_heads(cache);
   for (const Span keys : seen) {
     count(&Tally::kernel_bytes, 2 * cache.keys.slice(keys).bytes());
     count(&Tally::attention_operations, 4 * keys.size() * out.columns());
@@ -128,6 +131,13 @@ void Rehearsal::count_decoding(Tensor out, const AttentionInputs& cache,
 void Rehearsal::count_scores(const AttentionInputs& block, int matmuls) {
   tally_.attention_operations += times_ * 2 * matmuls * static_cast<double>(visible_pairs(block)) *
                                  static_cast<double>(block.queries.columns());
+  note_heads(block);
+}
+
+void Rehearsal::note_heads(const AttentionInputs& block) {
+  ensure(block.scale > 0, "attention's scale is positive");
+  const HeadShape shape = head_shape_of(block);
+  if (std::ranges::count(shapes_.heads, shape) == 0) shapes_.heads.push_back(shape);
 }
 
 }  // namespace longtune

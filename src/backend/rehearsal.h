@@ -31,17 +31,18 @@ struct Tally {
 
 Tally without(Tally all, const Tally& part);
 
-// Whether a rehearsal runs alike bodies of a loop once, or each time as a real run does.
+// Whether a rehearsal runs equal iterations of a loop once, or all of them as a real run does.
 enum class Loops { folded, unrolled };
 
-// The back end that planning runs the real step on. It holds no data and only counts. Its memory
-// has no end, so an arena's peak on it is what a real run must take.
+// The back end for a dry run, on which planning runs the real step. It holds no data and only
+// counts. Its memory is unlimited, so an arena's peak on it is what a real run must allocate.
 class Rehearsal final : public Backend, public Network, private Kernels {
  public:
   explicit Rehearsal(Traits traits, Rank rank = {}, Loops loops = Loops::folded)
-      : Network(rank), traits_(traits), loops_(loops) {}
+      : Network(rank), traits_(std::move(traits)), loops_(loops) {}
 
   const Tally& tally() const { return tally_; }
+  const KernelShapes& shapes() const { return shapes_; }
   Loops loops() const { return loops_; }
 
   void count(double Tally::*field, int64_t amount) {
@@ -81,10 +82,12 @@ class Rehearsal final : public Backend, public Network, private Kernels {
   void count_decoding(Tensor out, const AttentionInputs& cache, std::span<const Span> seen);
 
   void count_scores(const AttentionInputs& block, int matmuls);
+  void note_heads(const AttentionInputs& block);
 
   Traits traits_;
   Loops loops_;
   Tally tally_;
+  KernelShapes shapes_;
   double times_ = 1;
 };
 

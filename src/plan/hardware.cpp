@@ -94,7 +94,7 @@ Hardware this_cpu(int threads, Traits traits, DeviceCount device_count) {
   constexpr double attention_a_thread = 65e9;
   Hardware cpu = this_host(device_count);
   cpu.name = "CPU, " + counted(threads, "thread");
-  cpu.traits = traits;
+  cpu.traits = std::move(traits);
   cpu.speeds = {
       gemm_a_thread * threads, attention_a_thread * threads, 20e9, 8e9, {1e9, 1e9}, 5e-6, 0};
   cpu.tile_sizes = {1024, 512, 256, 128, 64};
@@ -107,7 +107,7 @@ Hardware this_gpu(const Card& card, Traits traits, DeviceCount device_count) {
   const int64_t library_bytes = round_up(card.library_bytes, 64 * mebibyte);
   Hardware gpu = with_card(this_host(device_count), model_like(card), library_bytes);
   gpu.name = card.name;
-  gpu.traits = traits;
+  gpu.traits = std::move(traits);
   gpu.device_bytes = std::min(card.free_bytes + context_bytes + library_bytes, card.total_bytes);
   gpu.device_available_bytes = gpu.device_bytes;
   gpu.host_available_bytes = gpu.host_bytes;
@@ -131,7 +131,7 @@ Hardware named_hardware(std::string_view name) {
   const CardModel& model = card_named(rest);
   const auto card_bytes = static_cast<int64_t>(model.gibibytes * gibibyte);
   const Hardware one{.name = std::string{model.name},
-                     .traits = cuda_traits,
+                     .traits = cuda_traits(),
                      .device_bytes = card_bytes,
                      .host_bytes = 64 * gibibyte,
                      .disk_bytes = int64_t{1} << 60,

@@ -48,15 +48,15 @@ Usage larger(const Usage& a, const Usage& b) { return b.bytes() > a.bytes() ? b 
 
 }  // namespace
 
-Rehearsed rehearse(const Job& job, const Layout& layout, Traits traits,
+Rehearsed rehearse(const Job& job, const Layout& layout, const Traits& traits,
                    std::span<const int64_t> lengths, Rank rank, Loops loops) {
   Rehearsal rehearsal{traits, rank, loops};
   Device device{rehearsal, {}, rehearsal};
   (job.task == Task::generation ? rehearse_answers : rehearse_step)(device, job, layout, lengths);
-  return {device.peak(), rehearsal.tally()};
+  return {device.peak(), rehearsal.tally(), rehearsal.shapes()};
 }
 
-Footprint footprint_of(const Job& job, const Layout& layout, Traits traits) {
+Footprint footprint_of(const Job& job, const Layout& layout, const Traits& traits) {
   const Mesh& mesh = layout.mesh;
   Job shortest = job;
   shortest.new_tokens = 1;
@@ -73,6 +73,12 @@ Footprint footprint_of(const Job& job, const Layout& layout, Traits traits) {
                larger(fullest.disk, own.disk)};
   }
   return fullest;
+}
+
+KernelShapes kernel_shapes_of(const Job& job, const Traits& traits) {
+  const Layout smallest{
+      .tile_tokens = 1, .row_tokens = 1, .keep = job.learns() ? Keep::all : Keep::nothing};
+  return rehearse(job, smallest, traits, std::array<int64_t, 1>{1}).shapes;
 }
 
 }  // namespace longtune

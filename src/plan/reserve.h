@@ -5,7 +5,7 @@
 
 namespace longtune {
 
-// What is taken outside the arenas.
+// The memory that a run needs outside its arenas.
 struct Reserve {
   // What PyTorch's operators allocate while they run. It is part of a GPU's reserve, and on a CPU
   // of the host's.
@@ -14,8 +14,8 @@ struct Reserve {
   int64_t host = 0;  // of one rank
 };
 
-// The temporaries are bounded by the tile size, whatever the length.
-Reserve reserve_for(const Architecture& model, const Layout& layout, const Hardware& hardware,
-                    int64_t host_arena_bytes);
+// The temporaries are bounded by the tile size, whatever the length of the samples.
+Reserve reserve_for(const Architecture& model, const KernelShapes& shapes, const Layout& layout,
+                    const Hardware& hardware, int64_t host_arena_bytes);
 
 }  // namespace longtune

@@ -74,14 +74,19 @@ Limit Needs::tightest() const {
   return tightest;
 }
 
-Search::Search(Request request) : request_(std::move(request)) {}
+Search::Search(Request request)
+    : request_(std::move(request)),
+      shapes_(kernel_shapes_of(request_.job, request_.hardware.traits)) {}
+
+Search::Search(Request request, KernelShapes shapes)
+    : request_(std::move(request)), shapes_(std::move(shapes)) {}
 
 Needs Search::needs_of(const Layout& layout) const {
   const Hardware& hardware = request_.hardware;
   const int64_t ranks = hardware.device_count.devices_a_host;
   const Footprint footprint = footprint_of(request_.job, layout, hardware.traits);
   const ArenaBytes arenas = footprint.bytes();
-  const Reserve reserve = reserve_for(request_.job.model, layout, hardware, arenas.host);
+  const Reserve reserve = reserve_for(request_.job.model, shapes_, layout, hardware, arenas.host);
   const int64_t both = hardware.is_cpu() ? arenas.device + arenas.host + reserve.temporaries : 0;
   return {footprint,
           reserve,
@@ -153,7 +158,7 @@ int64_t Search::longest_length() const {
   int64_t longest = 0;
   for (const Layout& kind : all) {
     longest = last_that(longest, most, [&](int64_t length) {
-      const Search other{request_.with_length(length)};
+      const Search other{request_.with_length(length), shapes_};
       return other.made_to_fit(other.leanest(kind)).has_value();
     });
   }

@@ -61,6 +61,8 @@ class Search {
     int64_t samples = 1;
   };
 
+  Search(Request request, KernelShapes shapes);
+
   Layout sized(Layout kind, int64_t tile, RowWish row) const;
   Layout leanest(const Layout& kind) const;
   std::optional<Layout> made_to_fit(const Layout& layout) const;
@@ -71,6 +73,7 @@ class Search {
   std::vector<Layout> kinds() const;
 
   Request request_;
+  KernelShapes shapes_;
 };
 
 }  // namespace longtune

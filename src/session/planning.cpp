@@ -3,7 +3,6 @@
 #include <nlohmann/json.hpp>
 #include <numeric>
 
-#include "backend/flash_limits.h"
 #include "core/error.h"
 #include "core/text.h"
 #include "inputs/encoding.h"
@@ -99,11 +98,11 @@ Planning::Planning(const Options& options, const ModelSource& source, Demand dem
       hardware_(std::move(hardware)),
       demand_(std::move(demand)) {
   const int64_t head_dim = source.model().config.head_dim;
-  if (hardware_.traits.attention == Traits::Attention::flash &&
-      head_dim % flash_head_multiple != 0) {
+  const int64_t multiple = hardware_.traits.attention.front().head_multiple;
+  if (head_dim % multiple != 0) {
     refuse(
         "The model's head_dim is {}, but on a GPU it must be a multiple of {}. Use --device cpu.",
-        head_dim, flash_head_multiple);
+        head_dim, multiple);
   }
 }
 

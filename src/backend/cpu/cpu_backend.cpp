@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "backend/cpu/attention_block.h"
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/vector_kernels-inl.h"
 #include "backend/host_backend.h"
@@ -54,7 +55,9 @@ class CpuBackend final : public HostBackend {
 }  // namespace cpu
 
 Traits cpu_traits(int threads) {
-  return {.workspace_bytes = cpu::Workers::workspace_bytes(threads), .mixes_types = true};
+  return {.workspace_bytes = cpu::Workers::workspace_bytes(threads),
+          .mixes_types = true,
+          .attention = {{.largest_head_dim = cpu::AttentionBlock::largest_head_dim}}};
 }
 
 std::unique_ptr<Backend> make_cpu_backend(int threads) {

@@ -102,8 +102,7 @@ class CudaBackend final : public Backend {
   }
 
   Traits traits() const override {
-    static_assert(cuda_traits.workspace_bytes == CudaKernels::workspace_bytes);
-    Traits own = cuda_traits;
+    Traits own = cuda_traits();
     own.plain_row_kernels = !kernels_.fuses_all();
     return own;
   }

@@ -24,12 +24,12 @@ const std::set<std::string_view>& fusable() {
 
 bool suits_flash(const AttentionInputs& block) {
   constexpr int64_t access_bytes = 16;
-  const auto suits = [](Tensor tensor) {
-    return tensor.dtype() == DType::bfloat16 && tensor.address() % access_bytes == 0 &&
-           tensor.stride() % flash_head_multiple == 0;
+  const auto suits = [&](Tensor tensor) {
+    return tensor.dtype() == block.queries.dtype() && tensor.address() % access_bytes == 0 &&
+           tensor.stride() * size_of(tensor.dtype()) % access_bytes == 0;
   };
-  return block.head_dim % flash_head_multiple == 0 && suits(block.queries) && suits(block.keys) &&
-         suits(block.values);
+  return flash_attention.supports(head_shape_of(block)) && suits(block.queries) &&
+         suits(block.keys) && suits(block.values);
 }
 
 // A contiguous tensor of PyTorch's as a matrix. It may be freed as soon as its kernel is launched,

@@ -8,6 +8,7 @@
 #include "backend/cuda_driver.h"
 #include "backend/flash_limits.h"
 #include "backend/torch/torch_kernels.h"
+#include "backend/traits.h"
 
 namespace longtune::cuda {
 
@@ -25,9 +26,8 @@ using Launch =
 class CudaKernels final : public TorchKernels {
  public:
   // The workspace holds the fused kernels' partial sums, and then flash attention's offsets.
-  static constexpr int64_t partial_sum_bytes = 1 << 20;
   static constexpr int64_t offsets_bytes = 512;
-  static constexpr int64_t workspace_bytes = partial_sum_bytes + offsets_bytes;
+  static constexpr int64_t partial_sum_bytes = cuda_workspace_bytes - offsets_bytes;
 
   // With an empty `launch`, no kernel is fused.
   CudaKernels(const Driver& driver, c10::Device device, Launch launch);

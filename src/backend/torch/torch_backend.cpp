@@ -11,7 +11,7 @@ namespace {
 class TorchBackend final : public HostBackend {
  public:
   Traits traits() const override {
-    return {.plain_row_kernels = true, .attention = Traits::Attention::plain};
+    return {.plain_row_kernels = true, .plain_matmuls = true, .attention = {plain_attention}};
   }
   Kernels& kernels() override { return kernels_; }
 

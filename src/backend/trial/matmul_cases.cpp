@@ -41,19 +41,18 @@ void AttentionCase::operator()(Trial& trial) const {
   blocks.front().mask = mask;
   if (other_keys > 0) blocks.push_back(block_of(other_keys));
 
-  constexpr DType wide = DType::float32;
   const Sum over_keys{keys + other_keys + head_dim, sharpness};
   AttentionOutputs merged{
-      trial.updated(wide, shape, trial.bound(over_keys, through_bfloat16), constant(0)),
-      trial.updated(wide, {queries, heads}, trial.bound(over_keys), constant(-HUGE_VAL))};
+      trial.updated(DType::float32, shape, trial.bound(over_keys, through_bfloat16), constant(0)),
+      trial.updated(DType::float32, {queries, heads}, trial.bound(over_keys), constant(-HUGE_VAL))};
   for (const AttentionInputs& block : blocks) trial.kernels().attention(merged, block);
 
   // The reference cannot round its own outputs to bfloat16, so both get the same random ones.
-  if (dtype != wide) merged.values = trial.input(dtype, shape);
+  if (dtype != DType::float32) merged.values = trial.input(dtype, shape);
   Sum over_queries = random_walk(queries * heads / key_heads + head_dim);
   over_queries.magnitude *= sharpness * sharpness;
   const auto gradient = [&](Tensor of, Sum sum) {
-    return trial.updated(wide, {of.rows(), of.columns()}, trial.bound(sum, {4096, 4, 4}));
+    return trial.updated(DType::float32, {of.rows(), of.columns()}, trial.bound(sum, {4096, 4, 4}));
   };
   const Tensor d_values = trial.input(dtype, shape);
   const Tensor d_queries = gradient(query, over_keys);

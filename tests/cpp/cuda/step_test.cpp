@@ -7,6 +7,7 @@
 #include "cuda/on_stand_in.h"
 #include "engine/deferring.h"
 #include "engine/tiny.h"
+#include "plan/rehearse.h"
 #include "plan/reserve.h"
 
 namespace longtune {
@@ -125,8 +126,10 @@ class GpuReserve : public OnStandIn, public testing::WithParamInterface<Method> 
     const auto gpu = stand_in::make_backend(GetParam().fused);
     const Hardware hardware = this_gpu(*gpu->card(), gpu->traits());
     train(*gpu, job, layout, batch);
+    const Reserve reserve =
+        reserve_for(model, kernel_shapes_of(job, hardware.traits), layout, hardware, 0);
     const double share = static_cast<double>(stand_in::readings().peak_temporary_bytes) /
-                         static_cast<double>(reserve_for(model, layout, hardware, 0).temporaries);
+                         static_cast<double>(reserve.temporaries);
     RecordProperty("share_of_reserve", fmt::format("{:.3f}", share));
     return share;
   }

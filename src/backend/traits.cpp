@@ -1,0 +1,80 @@
+#include "backend/traits.h"
+
+#include <algorithm>
+
+#include "backend/flash_limits.h"
+#include "core/error.h"
+
+namespace longtune {
+namespace {
+
+constexpr int64_t half_bytes = size_of(DType::bfloat16);
+constexpr int64_t float_bytes = size_of(DType::float32);
+
+// The forward pass allocates its output and log-sum-exp. The backward pass allocates more: the
+// three gradients, those of keys and values again for every query head, and float32 sums for the
+// queries with 128 spare rows for each sample.
+int64_t flash_attention_bytes(const HeadShape& shape, const StepSizes& step) {
+  const int64_t tile = step.tile_tokens;
+  if (!step.learns) return tile * shape.heads * (shape.head_dim * half_bytes + float_bytes);
+  const int64_t gradients = tile * (3 * shape.heads + 2 * shape.key_heads) * shape.head_dim;
+  const int64_t padded_rows = tile + 128 * std::min(tile, flash_samples_a_call);
+  const int64_t sums_a_head = round_up(shape.head_dim, 64) + 2;  // two for the softmax
+  return gradients * half_bytes + padded_rows * shape.heads * sums_a_head * float_bytes;
+}
+
+// Plain attention holds several copies of a block's scores.
+int64_t plain_attention_bytes(const HeadShape& shape, const StepSizes& step) {
+  return 6 * shape.heads * step.tile_tokens * step.tile_tokens * float_bytes;
+}
+
+// A plain row kernel holds several float32 copies of its widest tensor at once.
+int64_t plain_row_bytes(const StepSizes& step) {
+  constexpr int64_t copies = 14;  // Dropout needs the most, with its int64 values.
+  constexpr int64_t copies_of_logits = 4;
+  int64_t values = std::max({copies * step.tile_tokens * step.shapes.widest_input,
+                             copies * step.optimized_values, copies_of_logits * step.logits});
+  for (const HeadShape& shape : step.shapes.heads) {
+    const int64_t decoding = 4 * plain_decode_keys * shape.heads * shape.head_dim;
+    if (!step.learns) values = std::max(values, decoding);
+  }
+  return values * float_bytes;
+}
+
+}  // namespace
+
+const AttentionImplementation flash_attention{.head_multiple = 8,
+                                              .largest_head_dim = 256,
+                                              .only_dtype = DType::bfloat16,
+                                              .temporary_bytes = flash_attention_bytes};
+const AttentionImplementation plain_attention{.temporary_bytes = plain_attention_bytes};
+
+HeadShape head_shape_of(const AttentionInputs& block) {
+  return {.heads = block.queries.columns() / block.head_dim,
+          .key_heads = block.keys.columns() / block.head_dim,
+          .head_dim = block.head_dim,
+          .dtype = block.queries.dtype()};
+}
+
+bool AttentionImplementation::supports(const HeadShape& shape) const {
+  return shape.head_dim % head_multiple == 0 && shape.head_dim <= largest_head_dim &&
+         shape.dtype == only_dtype.value_or(shape.dtype);
+}
+
+// Attention may call a row kernel while it holds its own temporaries, so the two are added.
+int64_t Traits::temporary_bytes(const StepSizes& step) const {
+  int64_t most = plain_matmuls ? 4 * step.weight_values * float_bytes : 0;
+  for (const HeadShape& shape : step.shapes.heads) {
+    const auto chosen = std::ranges::find_if(
+        attention, [&](const AttentionImplementation& one) { return one.supports(shape); });
+    ensure(chosen != attention.end(), "some implementation of attention supports each layer");
+    if (chosen->temporary_bytes) most = std::max(most, chosen->temporary_bytes(shape, step));
+  }
+  return most + (plain_row_kernels ? plain_row_bytes(step) : 0);
+}
+
+Traits cuda_traits() {
+  return {.workspace_bytes = cuda_workspace_bytes, .attention = {flash_attention, plain_attention}};
+}
+
+}  // namespace longtune

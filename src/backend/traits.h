@@ -1,0 +1,75 @@
+#pragma once
+
+#include <limits>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "backend/kernels.h"
+
+namespace longtune {
+
+// The heads of one layer's attention.
+struct HeadShape {
+  int64_t heads = 0;
+  int64_t key_heads = 0;
+  int64_t head_dim = 0;
+  DType dtype = DType::float32;
+
+  bool operator==(const HeadShape&) const = default;
+};
+
+HeadShape head_shape_of(const AttentionInputs& block);
+
+// What a model's kernels are called with, as a rehearsal saw it.
+struct KernelShapes {
+  std::vector<HeadShape> heads;  // each different one once
+  int64_t widest_input = 0;      // of any linear module
+};
+
+// How large the arguments of a step's kernels may get, whatever the length of its samples.
+struct StepSizes {
+  KernelShapes shapes;
+  int64_t tile_tokens = 0;
+  bool learns = false;
+  int64_t logits = 0;            // in one call of cross_entropy
+  int64_t optimized_values = 0;  // in one call of optimize
+  int64_t weight_values = 0;     // in one factor of a matmul
+};
+
+// One way to compute `attention` and `attention_backward`.
+struct AttentionImplementation {
+  int64_t head_multiple = 1;
+  int64_t largest_head_dim = std::numeric_limits<int64_t>::max();
+  std::optional<DType> only_dtype;
+  // What one call allocates outside the arenas. Null if it allocates nothing.
+  int64_t (*temporary_bytes)(const HeadShape&, const StepSizes&) = nullptr;
+
+  bool supports(const HeadShape& shape) const;
+};
+
+extern const AttentionImplementation flash_attention;
+extern const AttentionImplementation plain_attention;
+
+// What a rehearsal must know of the back end that it stands for.
+struct Traits {
+  // Device memory that the kernels work in, whatever their arguments.
+  int64_t workspace_bytes = 0;
+  // Whether gemm takes a weight whose type differs from the other factor's.
+  bool mixes_types = false;
+  // Whether these run in their plain form, as PyTorch operators that allocate temporaries.
+  bool plain_row_kernels = false;
+  bool plain_matmuls = false;
+  // A layer's attention runs on the first of these that supports its heads.
+  std::vector<AttentionImplementation> attention;
+
+  // The most that the kernels of a step allocate outside the arenas at any time.
+  int64_t temporary_bytes(const StepSizes& step) const;
+};
+
+inline constexpr int64_t cuda_workspace_bytes = (1 << 20) + 512;
+
+// Those of a GPU whose row kernels are all fused.
+Traits cuda_traits();
+
+}  // namespace longtune
