@@ -70,8 +70,8 @@ class Doctor {
         run_on_this_rank(links_between_ranks, options_, front_, TimeLimit{seconds, hang});
     const auto speed = [&](const char* key) { return size_text(links[key].get<int64_t>()); };
     front_.say(
-        fmt::format("Between {} ranks, the ring carries {} a second, and the all-reduce {}. All "
-                    "values were right.",
+        fmt::format("Between {} ranks, the ring exchange moves {} per second, and the all-reduce "
+                    "{} per second. All values were correct.",
                     options_.integer("devices"), speed("ring_bytes_a_second"),
                     speed("all_reduce_bytes_a_second")));
   }
@@ -121,8 +121,8 @@ class Doctor {
         gpu.total_bytes > 0
             ? fmt::format("{} of {} free", size_text(gpu.free_bytes), size_text(gpu.total_bytes))
             : "memory unknown",
-        is_visible ? fmt::format("cuda:{}", ordinal) : "not shown by CUDA",
-        is_visible && !is_taken ? ", not taken" : "", holders.empty() ? "" : " ", holders));
+        is_visible ? fmt::format("cuda:{}", ordinal) : "not visible to CUDA",
+        is_visible && !is_taken ? ", will not be used" : "", holders.empty() ? "" : " ", holders));
   }
 
   // Opening a GPU takes seconds and memory, so that is left out where NVML has described it.
@@ -137,8 +137,8 @@ class Doctor {
       report_["devices"].push_back({{"kind", options_.text("device")},
                                     {"name", hardware.name},
                                     {"capacity_bytes", hardware.device_bytes}});
-      front_.say(
-          fmt::format("{}: {} may be used.", hardware.name, size_text(hardware.device_bytes)));
+      front_.say(fmt::format("{}: {} of memory is available.", hardware.name,
+                             size_text(hardware.device_bytes)));
     } catch (const Error& error) {
       if (error.failure() != Failure::machine) throw;
       const std::string message = error.what();  // It ends with what to do.
@@ -155,13 +155,15 @@ class Doctor {
       problems_.push_back(
           {"fused_kernel",
            fmt::format("The fused kernel {} failed: {}.", finding.kernel, finding.fault),
-           "None is needed: its plain form passed and is used, which is slower.", false});
+           "No fix is needed. Plain PyTorch operators passed the test and are used instead, which "
+           "is slower.",
+           false});
     }
     if (findings.empty() && options_.text("backend") == "auto" &&
         backend->traits().plain_row_kernels) {
-      problems_.push_back({"nvrtc",
-                           "The fused kernels could not be compiled. The plain ones passed.",
-                           "Install PyTorch again, which brings NVRTC.", false});
+      problems_.push_back(
+          {"nvrtc", "The fused kernels could not be compiled. The plain PyTorch operators passed.",
+           "Reinstall PyTorch, which includes the NVRTC compiler.", false});
     } else if (findings.empty()) {
       front_.say("The self-test passed.");
     }
@@ -176,10 +178,11 @@ class Doctor {
                                     {"shared_memory_bytes", host.shared_memory_bytes},
                                     {"lockable_bytes", or_null(host.lockable_bytes)}};
     front_.say(fmt::format(
-        "Host: {} free{}; {} in /dev/shm; {} may be locked.", size_text(host.free_bytes),
-        host.limit_bytes ? " of its container's " + size_text(*host.limit_bytes) : "",
+        "Host: {} of RAM is free{}. /dev/shm has {} free. Locked memory is {}.",
+        size_text(host.free_bytes),
+        host.limit_bytes ? ", of the container's limit of " + size_text(*host.limit_bytes) : "",
         size_text(host.shared_memory_bytes),
-        host.lockable_bytes ? size_text(*host.lockable_bytes) : "all"));
+        host.lockable_bytes ? "limited to " + size_text(*host.lockable_bytes) : "unlimited"));
     for (const std::string option : {"output_dir", "offload_dir"}) {
       if (!options_.has(option)) continue;
       const Path folder = options_.text(option);

@@ -71,7 +71,7 @@ std::string diagnosis_text(const Diagnosis& diagnosis) {
                        fmt::join(one.reading.evidence, "\n  "));
   };
   std::string text = reading("Cause", diagnosis.first);
-  if (diagnosis.second) text += reading("Second reading", *diagnosis.second);
+  if (diagnosis.second) text += reading("Second candidate", *diagnosis.second);
   if (diagnosis.first.reading.strength == strength::none)
     return text + fmt::format("Next:\n  {}", diagnosis.first.fix.front());
   return text + fmt::format("Would more GPUs help?\n  {}\nFix in your trainer:\n  {}",
@@ -121,8 +121,8 @@ Json explain_log(const Options& options, Front& front) {
   }
   front.say(diagnosis_text(diagnosis));
   if (!log.events.empty())
-    front.say(fmt::format("The job, as read:\n  {}\nWith longtune:\n{}", job_line(settings, model),
-                          outlook));
+    front.say(fmt::format("The job's settings:\n  {}\nWith longtune:\n{}",
+                          job_line(settings, model), outlook));
   return report;
 }
 

@@ -49,10 +49,10 @@ Hardware hardware_of(const Options& options, const MemoryMessage& memory, int64_
   const auto capacity = static_cast<int64_t>(memory.capacity.value_or(0));
   std::string name = options.text("hardware");
   if (name.empty()) {
-    if (capacity == 0) refuse("The log does not show the card. Name it with --hardware.");
+    if (capacity == 0) refuse("The log does not show which GPU was used. Name it with --hardware.");
     const CardModel* card = card_holding(capacity);
     if (card == nullptr) {
-      refuse("None of the cards that longtune knows has {}. Name one with --hardware.",
+      refuse("None of the GPUs that longtune knows has {} of memory. Name one with --hardware.",
              size_text(capacity));
     }
     name = card->name;
@@ -90,10 +90,10 @@ Json plan_for(const Options& options, const Settings& settings, const Diagnosis&
 std::string plan_lines(const Json& plan) {
   const auto number = [&](const char* key) { return plan.at(key).get<int64_t>(); };
   std::string text = fmt::format(
-      "  {} at {}{} {} on {} like the {} ({}), with an assumed {} on the host.",
+      "  {} at {}{} {} on {} like the {} ({}), assuming {} of host RAM.",
       plan.at("use_peft") == true ? "LoRA" : "A full fine-tune",
       plan.at("length_is_assumed") == true ? "an assumed " : "", counted(number("length"), "token"),
-      plan.at("fits") == true ? "fits" : "does not fit", counted(number("devices"), "card"),
+      plan.at("fits") == true ? "fits" : "does not fit", counted(number("devices"), "GPU"),
       plan.at("card").get<std::string>(), size_text(number("capacity_bytes")),
       size_text(number("host_bytes")));
   if (number("longest_length") > 0)

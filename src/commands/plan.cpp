@@ -98,7 +98,7 @@ Json plan_alone(const Options& options, Front& front) {
   const bool larger =
       imagined.device_bytes > actual.device_bytes || imagined.host_bytes > actual.host_bytes;
   if (larger && !options.has("hardware")) {
-    plan.advice.push_back(fmt::format("Only {} of the device and {} of the host are free now.",
+    plan.advice.push_back(fmt::format("Only {} of device memory and {} of host RAM are free now.",
                                       size_text(actual.device_bytes),
                                       size_text(actual.host_bytes)));
   }

@@ -11,7 +11,7 @@ namespace longtune {
 namespace {
 
 Path record_path(const Card& card, bool fused) {
-  std::string driver_release;  // The driver itself tells only its version of CUDA.
+  std::string driver_release;  // The driver API reports only the CUDA version.
   std::ifstream{"/sys/module/nvidia/version"} >> driver_release;
   const uint64_t key =
       derive(0, fmt::format("{} {} {} {} {} " LONGTUNE_VERSION, card.name, card.capability,

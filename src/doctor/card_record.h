@@ -7,8 +7,8 @@
 
 namespace longtune {
 
-// What the last self-test found on this kind of card, with this driver, PyTorch and longtune. A
-// record that cannot be read or written only means another test.
+// The cached result of the self-test, for one GPU model and one version each of the driver, PyTorch
+// and longtune. If the record cannot be read or written, the test simply runs again.
 struct CardRecord {
   bool passed = false;
   std::set<std::string> failed_fused;

@@ -14,7 +14,8 @@
 namespace longtune {
 namespace {
 
-// A program's earlier run keeps its context, and so do the other ranks of its launcher.
+// Leaves out the memory that this job holds itself. An earlier run in this process still has its
+// CUDA context, and so may the other ranks of the same launcher.
 Gpu without_our_own(Gpu gpu, bool on_ranks) {
   std::erase_if(gpu.holders, [&](const Gpu::Holder& holder) {
     const bool ours =
@@ -39,16 +40,17 @@ std::optional<Problem> mixture_in(const std::vector<Gpu>& gpus, bool is_listed) 
   const auto most = std::ranges::max_element(kinds, {}, [](const auto& kind) {
     return std::ssize(kind.second) * kind.second[0].total_bytes;
   });
-  return Problem{"mixed_cards",
-                 fmt::format("The cards differ: {}. All would have the smallest one's memory and "
-                             "the slowest one's pace.",
-                             fmt::join(counts, ", ")),
-                 showing_only(most->second) +
-                     (is_listed ? "" : "  # or list them all there, to mix them anyway"),
-                 !is_listed};
+  return Problem{
+      "mixed_cards",
+      fmt::format("The GPUs are of different models: {}. Each would be limited to the smallest "
+                  "one's memory and the slowest one's speed.",
+                  fmt::join(counts, ", ")),
+      showing_only(most->second) +
+          (is_listed ? "" : "  # or list all of them in this variable, to mix them anyway"),
+      !is_listed};
 }
 
-// Old drivers claim it for GeForce cards, which is what made NCCL hang.
+// Old drivers wrongly report peer-to-peer access for GeForce RTX 40 GPUs, and NCCL then hangs.
 bool have_no_peers(const std::vector<Gpu>& gpus) {
   const auto is_isolated = [&](const Gpu& gpu) {
     const auto lacks = [&](const Gpu& other) {
@@ -69,24 +71,26 @@ void do_without_peers(GpuChoice& choice, const Survey& survey, bool on_one_host)
     choice.settings.emplace_back(name, "1");
     set.push_back(name + "=1");
   }
-  const std::string lack = fmt::format("The {} cards have no peer-to-peer", choice.ordinals.size());
+  const std::string lack =
+      fmt::format("The {} GPUs have no peer-to-peer access", choice.ordinals.size());
   const char* own = std::getenv("NCCL_P2P_DISABLE");
   if (own != nullptr && std::string_view{own} != "1" && is_older(survey.release, "550.40.07")) {
     choice.problems.push_back(
         {"nccl_p2p",
          fmt::format(
-             "{}, and with driver {} NCCL can hang unless it is told so. NCCL_P2P_DISABLE is {}.",
+             "{}, and with driver {} NCCL can hang unless NCCL_P2P_DISABLE is 1. It is set to {}.",
              lack, survey.release, shell_word(own)),
          "export NCCL_P2P_DISABLE=1"});
   } else if (!set.empty()) {
     choice.problems.push_back(
-        {"nccl_p2p", fmt::format("{}, so their data goes through the host.", lack),
-         fmt::format("export {}  # longtune's runs set that themselves", fmt::join(set, " ")),
+        {"nccl_p2p", fmt::format("{}, so they exchange data through CPU RAM.", lack),
+         fmt::format("export {}  # longtune sets this by itself for its own runs",
+                     fmt::join(set, " ")),
          false});
   }
 }
 
-// Idle cards come first.
+// Picks a usable GPU for each rank, and prefers idle GPUs.
 std::vector<Gpu> take_usable(GpuChoice& choice, Problems& faults, const Survey& survey,
                              std::vector<Gpu> gpus, std::optional<int64_t> ranks) {
   if (!ranks && std::ranges::all_of(gpus, &Gpu::is_instance)) ranks = 1;
@@ -108,11 +112,11 @@ std::vector<Gpu> take_usable(GpuChoice& choice, Problems& faults, const Survey& 
     if (is_idle(ordinal)) continue;
     choice.problems.push_back(
         {"other_process",
-         fmt::format("{} has {} free, and plans are made for that. {}", gpu.label(),
+         fmt::format("{} has {} free, and longtune plans for that amount. {}", gpu.label(),
                      size_text(gpu.free_bytes), holders_text(gpu)),
          waiting_for(gpu), false});
   }
-  std::ranges::sort(choice.ordinals);  // Then ranks agree even if a card's load changes meanwhile.
+  std::ranges::sort(choice.ordinals);  // Ranks then agree even if a GPU's load changes meanwhile.
   return taken;
 }
 
@@ -142,7 +146,7 @@ GpuChoice choose_gpus(const Survey& survey, const Visibility& visibility, const 
   for (Problem& fault : faults) {
     const bool only_for_a_display = enough && fault.cause == "card_too_old";
     fault.blocks = !enough || (wish.is_strict && !only_for_a_display);
-    if (enough) fault.message += " Runs skip it.";
+    if (enough) fault.message += " longtune will not use it.";
     if (only_for_a_display) fault.fix = showing_only(taken);
     choice.problems.push_back(fault);
   }

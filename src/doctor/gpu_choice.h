@@ -4,20 +4,20 @@
 
 namespace longtune {
 
-// What is asked of a host's GPUs.
+// What a run needs from a host's GPUs.
 struct GpuWish {
-  std::optional<int64_t> ranks;  // all usable cards, without a value
-  bool is_strict = false;        // A card that would be skipped counts as a fault.
+  std::optional<int64_t> ranks;  // Without a value, every usable GPU gets a rank.
+  bool is_strict = false;        // A GPU that would be skipped blocks the run.
   bool on_one_host = true;
-  // The CUDA release of the installed PyTorch: empty for a CPU build, and without a value unknown.
+  // The installed PyTorch's CUDA version. It is "" for a CPU build, and has no value if unknown.
   std::optional<std::string> torch_cuda;
 };
 
-// The GPUs that a run takes, and all that is wrong with any.
+// The GPUs that a run will use, and the problems found with any of the host's GPUs.
 struct GpuChoice {
-  std::vector<int64_t> ordinals;  // CUDA's, for each rank of the host
+  std::vector<int64_t> ordinals;  // the CUDA device number of each rank on this host
   bool lacks_peer_to_peer = false;
-  // The variables that the run must set.
+  // The environment variables that the run must set.
   std::vector<std::pair<std::string, std::string>> settings;
   Problems problems;
 };

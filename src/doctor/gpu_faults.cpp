@@ -8,28 +8,31 @@
 namespace longtune {
 namespace {
 
-constexpr int64_t a_contexts_bytes = 256 << 20;  // or a little less
+constexpr int64_t a_contexts_bytes = 256 << 20;  // A CUDA context takes a little more.
 
-// The listing is empty in a container, so the memory counts too.
+// In a container NVML lists no processes, so used memory also counts as a sign of use.
 bool is_in_use(const Gpu& gpu) { return !gpu.holders.empty() || gpu.used_bytes > a_contexts_bytes; }
 
 Problem mig_problem(const Gpu& gpu, const Survey& survey) {
   const auto instance = std::ranges::find_if(
       survey.gpus, [&](const Gpu& other) { return other.is_instance && other.index == gpu.index; });
   const std::string whole = fmt::format("sudo nvidia-smi -i {} -mig 0", gpu.index);
-  return {
-      "mig",
-      fmt::format("{} is split by MIG. A run can use one instance, and NCCL none.", gpu.label()),
-      instance == survey.gpus.end() ? whole
-                                    : fmt::format("{}  # and --devices 1. For the whole card: {}",
-                                                  showing_only({*instance}), whole)};
+  return {"mig",
+          fmt::format("{} is partitioned with MIG. A run on one device can use an instance, but "
+                      "NCCL cannot connect instances.",
+                      gpu.label()),
+          instance == survey.gpus.end()
+              ? whole
+              : fmt::format("{}  # and give --devices 1. To use the whole GPU: {}",
+                            showing_only({*instance}), whole)};
 }
 
 }  // namespace
 
 std::string waiting_for(const Gpu& gpu) {
-  return fmt::format("nvidia-smi -i {}  # Wait for what runs there, or have its owner end it.",
-                     gpu.index);
+  return fmt::format(
+      "nvidia-smi -i {}  # Wait for the process that uses this GPU, or ask its owner to end it.",
+      gpu.index);
 }
 
 std::optional<Problem> fault_of(const Gpu& gpu, const Survey& survey, bool is_alone) {
@@ -37,8 +40,8 @@ std::optional<Problem> fault_of(const Gpu& gpu, const Survey& survey, bool is_al
   if (!gpu.failure.empty()) {
     return Problem{"card_unreachable",
                    fmt::format("{} cannot be opened: {}.", gpu.label(), gpu.failure),
-                   "ls -l /dev/nvidia*; sudo dmesg | grep Xid  # It lacks a permission, or has "
-                   "left the bus and needs a reboot."};
+                   "ls -l /dev/nvidia*; sudo dmesg | grep Xid  # Either you lack a permission, or "
+                   "the GPU has fallen off the bus and needs a reboot."};
   }
   if (gpu.has_mig || (gpu.is_instance && !is_alone)) return mig_problem(gpu, survey);
   if (gpu.capability > 0 && gpu.capability < oldest_capability) {
@@ -55,10 +58,10 @@ std::optional<Problem> fault_of(const Gpu& gpu, const Survey& survey, bool is_al
   };
   if (gpu.mode == Gpu::Mode::exclusive && is_in_use(gpu) &&
       std::ranges::none_of(gpu.holders, lets_others_in)) {
-    return Problem{
-        "device_busy",
-        fmt::format("{} is in exclusive mode, and taken. {}", gpu.label(), holders_text(gpu)),
-        shared + "  # or wait for that process"};
+    return Problem{"device_busy",
+                   fmt::format("{} is in exclusive mode, and another process is using it. {}",
+                               gpu.label(), holders_text(gpu)),
+                   shared + "  # or wait for that process"};
   }
   if (gpu.total_bytes > 0 && is_in_use(gpu) &&
       gpu.free_bytes < std::max(2 * gibibyte, gpu.total_bytes / 10)) {
@@ -81,14 +84,14 @@ std::optional<Problem> driver_problem(const Survey& survey,
                    "sudo reboot"};
   }
   if (survey.driver == Survey::Driver::failing) {
-    return Problem{"driver_failing",
-                   fmt::format("The NVIDIA driver does not answer: {}.", survey.failure),
-                   "nvidia-smi  # In a container, start it again with --gpus all."};
+    return Problem{
+        "driver_failing", fmt::format("The NVIDIA driver does not answer: {}.", survey.failure),
+        "nvidia-smi  # If you are in a container, start the container again with --gpus all."};
   }
   if (!torch_cuda) return {};
   const auto install = [](std::string_view build) {
-    return fmt::format("scripts/setup  # or install PyTorch's {} build, and then longtune again",
-                       build);
+    return fmt::format(
+        "scripts/setup  # or install PyTorch's {} build, and then reinstall longtune", build);
   };
   if (torch_cuda->empty())
     return Problem{"torch_without_cuda", "The installed PyTorch is built without CUDA.",
@@ -111,14 +114,15 @@ std::string holders_text(const Gpu& gpu) {
     if (parts.size() == most_named) break;
     parts.push_back(fmt::format("Process {}{} holds {}.", holder.process,
                                 holder.name.empty() ? "" : " (" + holder.name + ")",
-                                holder.bytes > 0 ? size_text(holder.bytes) : "some"));
+                                holder.bytes > 0 ? size_text(holder.bytes) : "some memory"));
     rest -= holder.bytes;
   }
   if (rest > a_contexts_bytes) {
-    parts.push_back(fmt::format(
-        "{} hold {}.",
-        gpu.holders.size() > most_named ? "Others" : "Processes that cannot be seen from here",
-        size_text(rest)));
+    parts.push_back(fmt::format("{} hold {}.",
+                                gpu.holders.size() > most_named
+                                    ? "Other processes"
+                                    : "Processes that cannot be seen from here",
+                                size_text(rest)));
   }
   return fmt::format("{}", fmt::join(parts, " "));
 }

@@ -9,7 +9,7 @@
 namespace longtune {
 namespace {
 
-// These are allowances. What a job itself takes of the host's memory is the plan's matter.
+// The sizes here are estimates of what starting up takes. The planner checks the job's own memory.
 constexpr int64_t lockable_for_infiniband = 256 * mebibyte;
 
 int64_t memory_to_start(const HostWish& wish) {
@@ -17,7 +17,7 @@ int64_t memory_to_start(const HostWish& wish) {
   return wish.ranks * a_rank * mebibyte;
 }
 
-// Without peer-to-peer, NCCL has buffers there for each direction of each pair.
+// Without peer-to-peer, NCCL keeps a buffer in /dev/shm for each direction of each GPU pair.
 int64_t shared_memory_for_nccl(const HostWish& wish) {
   const int64_t links = wish.ranks * (wish.ranks - 1);
   return (wish.lacks_peer_to_peer ? std::max<int64_t>(16 * links, 128) : 8 * wish.ranks) * mebibyte;
@@ -42,11 +42,12 @@ Problems host_problems(const HostRoom& room, const HostWish& wish) {
   if (const int64_t needed = memory_to_start(wish); room.free_bytes < needed) {
     problems.push_back(
         {"host_ram",
-         fmt::format(
-             "The host has {} free{}, and it takes about {} to start {}.",
-             size_text(room.free_bytes),
-             room.limit_bytes ? " within its container's " + size_text(*room.limit_bytes) : "",
-             size_text(needed), counted(wish.ranks, "rank")),
+         fmt::format("The host has {} of free RAM{}, but it takes about {} to start {}.",
+                     size_text(room.free_bytes),
+                     room.limit_bytes
+                         ? " within its container's limit of " + size_text(*room.limit_bytes)
+                         : "",
+                     size_text(needed), counted(wish.ranks, "rank")),
          room.limit_bytes ? "Raise the limit: docker run --memory, or sbatch --mem."
                           : "ps -eo pid,user,rss,comm --sort=-rss | head"});
   }
@@ -55,15 +56,17 @@ Problems host_problems(const HostRoom& room, const HostWish& wish) {
       room.shared_memory_bytes < needed && !wish.avoids_shared_memory) {
     problems.push_back(
         {"shared_memory",
-         fmt::format("/dev/shm has {} free, and NCCL takes about {} there for {} cards.",
+         fmt::format("/dev/shm has {} free, but NCCL needs about {} there for {} GPUs.",
                      size_text(room.shared_memory_bytes), size_text(needed), wish.ranks),
-         "export NCCL_SHM_DISABLE=1  # which is slow. Better: docker run --shm-size 16g"});
+         "export NCCL_SHM_DISABLE=1  # This is slow. It is better to use docker run --shm-size "
+         "16g"});
   }
   if (room.has_infiniband && !wish.avoids_infiniband &&
       room.lockable_bytes.value_or(lockable_for_infiniband) < lockable_for_infiniband) {
     problems.push_back(
         {"locked_memory",
-         fmt::format("A process may lock {} of memory, and NCCL locks about {} for InfiniBand.",
+         fmt::format("A process may lock only {} of memory, but NCCL needs to lock about {} for "
+                     "InfiniBand.",
                      size_text(*room.lockable_bytes), size_text(lockable_for_infiniband)),
          "ulimit -l unlimited  # or docker run --ulimit memlock=-1; or export NCCL_IB_DISABLE=1"});
   }

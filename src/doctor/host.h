@@ -7,12 +7,12 @@
 
 namespace longtune {
 
-// What the host has for a run.
+// The host's resources that a run depends on.
 struct HostRoom {
   int64_t free_bytes = 0;
-  std::optional<int64_t> limit_bytes;     // of its container
+  std::optional<int64_t> limit_bytes;     // the container's memory limit
   int64_t shared_memory_bytes = 0;        // free in /dev/shm
-  std::optional<int64_t> lockable_bytes;  // without a value, all
+  std::optional<int64_t> lockable_bytes;  // Without a value, there is no limit.
   bool has_infiniband = false;
 
   static HostRoom here();
@@ -28,7 +28,8 @@ struct HostWish {
 
 Problems host_problems(const HostRoom& room, const HostWish& wish);
 
-// Whether the folder's disk lacks the room for `what`, and then `remedy` is another way out.
+// Returns a problem if the folder's disk has less than `needed_bytes` free. In its message, `what`
+// says what needs the space, and `remedy` is an alternative to making room.
 std::optional<Problem> disk_problem(const Path& folder, int64_t needed_bytes, std::string_view what,
                                     std::string_view remedy);
 

@@ -8,7 +8,7 @@
 namespace longtune {
 namespace {
 
-// Its values are small whole numbers, whose sums are exact.
+// The test tensor holds small integers, so its sums are exact and can be compared for equality.
 class LinkTrial {
  public:
   explicit LinkTrial(Device& device)
@@ -47,7 +47,7 @@ class LinkTrial {
     return made;
   }
 
-  // The first round connects, and is not timed.
+  // The first round sets up the connections, so it is not timed.
   double measure(std::string_view what, const std::function<void()>& round, int64_t factor) {
     round();
     if (!device_.holds_data()) return 0;

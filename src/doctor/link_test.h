@@ -5,14 +5,14 @@
 
 namespace longtune {
 
-// In bytes of one rank's tensor a second, on the slowest rank.
+// Bytes per second: the size of one rank's tensor, divided by the slowest rank's time.
 struct LinkSpeeds {
   double ring = 0;
   double all_reduce = 0;
 };
 
-// Passes a tensor round the ring of all ranks, and sums one over them, as training does. Fails as
-// the machine's fault if a value is wrong. All ranks call this together.
+// Passes a tensor around the ring of all ranks and all-reduces one, with the code that training
+// uses. A wrong value fails with Failure::machine. All ranks must call this together.
 LinkSpeeds test_links(Backend& backend, Network& network);
 
 }  // namespace longtune

@@ -113,7 +113,7 @@ class Nvml {
     int mode = 0;
     call("nvmlDeviceGetComputeMode", device, &mode);
     if (mode != 0) gpu.mode = mode == 2 ? Gpu::Mode::prohibited : Gpu::Mode::exclusive;
-    std::array<unsigned, 2> mig{};  // now, and after the next reset
+    std::array<unsigned, 2> mig{};  // the current mode, and the mode after the next reset
     call("nvmlDeviceGetMigMode", device, mig.data(), &mig[1]);
     gpu.has_mig = mig[0] == 1;
     read_memory(gpu, device);
@@ -121,7 +121,8 @@ class Nvml {
     return gpu;
   }
 
-  // A card with MIG hides its memory from all but root, and one that shares the host's has none.
+  // Two failures are harmless. A GPU with MIG reports its memory only to root, and a GPU that
+  // shares the host's RAM has no memory of its own to report.
   void read_memory(Gpu& gpu, nvml::Handle device) const {
     constexpr int not_supported = 3;
     nvml::Memory memory;
@@ -139,7 +140,7 @@ class Nvml {
     gpu.used_bytes = static_cast<int64_t>(memory.used);
   }
 
-  // The second version comes first: one driver release gave the third a longer record.
+  // Tries the _v2 function first, because one driver release made the records of _v3 longer.
   std::vector<Gpu::Holder> holders_of(nvml::Handle device) const {
     constexpr unsigned most = 1024;
     std::vector<Gpu::Holder> holders;

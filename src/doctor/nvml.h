@@ -7,7 +7,7 @@
 
 namespace longtune {
 
-// A card or a MIG instance, as NVML describes it. What it would not tell is empty or 0.
+// A GPU or a MIG instance, as NVML describes it. Fields that NVML does not report are empty or 0.
 struct Gpu {
   struct Holder {
     int64_t process = 0;
@@ -16,7 +16,7 @@ struct Gpu {
   };
   enum class Mode { shared, exclusive, prohibited };
 
-  int64_t index = 0;    // as nvidia-smi numbers the cards
+  int64_t index = 0;    // the GPU's number in nvidia-smi
   std::string failure;  // why it cannot be opened
   std::string name;
   std::string uuid;
@@ -24,29 +24,29 @@ struct Gpu {
   int capability = 0;
   int64_t total_bytes = 0;
   int64_t free_bytes = 0;
-  int64_t used_bytes = 0;  // by processes, listed or not
+  int64_t used_bytes = 0;  // by all processes, including those that are not in `holders`
   std::vector<Holder> holders;
   Mode mode = Mode::shared;
   bool has_mig = false;
   bool is_instance = false;
-  std::vector<int64_t> lacks_peers;  // the cards whose memory it cannot read
+  std::vector<int64_t> lacks_peers;  // the GPUs to which it has no peer-to-peer access
 
   std::string label() const;
 };
 
-// All that NVIDIA's management library says. Asking changes nothing, and opens no CUDA context.
+// What NVML reports about the host. Querying it changes nothing, and creates no CUDA context.
 struct Survey {
   enum class Driver { absent, mismatched, failing, running };
 
   Driver driver = Driver::absent;
   std::string failure;
-  std::string release;    // of the driver, such as 580.65.06
-  std::vector<Gpu> gpus;  // each card, and after it its instances
+  std::string release;    // the driver's version, such as 580.65.06
+  std::vector<Gpu> gpus;  // each GPU, followed by its MIG instances
 };
 
 Survey survey_gpus();
 
-// Whether a driver's release is before another.
+// Whether one version number is lower than another. An empty version is never older.
 bool is_older(const std::string& release, const std::string& other);
 
 }  // namespace longtune

@@ -6,11 +6,11 @@
 
 namespace longtune {
 
-// Something about the machine that is in a run's way, or that its user should know of.
+// Something about the machine that blocks a run, or that deserves a warning.
 struct Problem {
-  std::string cause;    // as docs/doctor.md lists them
-  std::string message;  // with the numbers
-  std::string fix;      // to paste, where a command can help
+  std::string cause;    // one of the names in docs/doctor.md
+  std::string message;  // what is wrong, with the measured numbers
+  std::string fix;      // a command to paste into a shell, if one can help
   bool blocks = true;
 
   std::string text() const { return message + " (" + cause + ")\n  " + fix; }

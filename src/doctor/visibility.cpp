@@ -18,7 +18,8 @@ std::string digits_of(const Gpu& gpu) {
   return digits;
 }
 
-// CUDA puts the fastest first unless told otherwise, and how it judges that is not published.
+// By default CUDA numbers the fastest GPU first. Its measure of speed is not published, so this
+// uses the compute capability.
 std::vector<Gpu> in_cudas_order(const Survey& survey) {
   std::vector<Gpu> cards = survey.gpus;
   std::erase_if(cards, [](const Gpu& gpu) {
@@ -31,7 +32,7 @@ std::vector<Gpu> in_cudas_order(const Survey& survey) {
   return cards;
 }
 
-// An entry is an ordinal, or the start of exactly one UUID.
+// An entry of CUDA_VISIBLE_DEVICES is a device number, or a prefix of exactly one GPU's UUID.
 const Gpu* named_by(const std::string& entry, const Survey& survey, const std::vector<Gpu>& cards) {
   size_t ordinal = 0;
   if (std::from_chars(entry.data(), entry.data() + entry.size(), ordinal).ec == std::errc{}) {
@@ -56,15 +57,14 @@ Visibility as_listed(const std::string& list, const Survey& survey) {
       found.gpus.push_back(*gpu);
       continue;
     }
-    found.problems.push_back(
-        {"bad_ordinal",
-         fmt::format(
-             "{}={} has {}, which {}. CUDA stops reading there, and so shows {} of this host's {}.",
-             visible_variable, shell_word(list), shell_word(entry),
-             repeats ? "it had before" : "names no card", found.gpus.size(),
-             counted(std::ssize(cards), "card")),
-         found.gpus.empty() ? fmt::format("unset {}", visible_variable)
-                            : showing_only(found.gpus)});
+    found.problems.push_back({"bad_ordinal",
+                              fmt::format("{}={} has the entry {}, which {}. CUDA ignores the list "
+                                          "from there on, so it shows {} of this host's {}.",
+                                          visible_variable, shell_word(list), shell_word(entry),
+                                          repeats ? "is a duplicate" : "matches no GPU",
+                                          found.gpus.size(), counted(std::ssize(cards), "GPU")),
+                              found.gpus.empty() ? fmt::format("unset {}", visible_variable)
+                                                 : showing_only(found.gpus)});
     break;
   }
   return found;
@@ -76,7 +76,7 @@ Problem start_problem(int error) {
   constexpr int no_forward_compatibility = 804;
   const std::string message = fmt::format("CUDA does not start: cuInit gives error {}.", error);
   if (error == other_driver || error == no_forward_compatibility) {
-    return {"driver_mismatch", message + " Its library is not that of the loaded driver.",
+    return {"driver_mismatch", message + " The CUDA library does not match the loaded driver.",
             "sudo reboot  # or take cuda-compat out of LD_LIBRARY_PATH"};
   }
   return {"driver_failing", message,
@@ -96,9 +96,10 @@ Visibility visible_gpus(const Survey& survey, const cuda::Shown& cuda) {
   for (const cuda::Shown::Gpu& each : *cuda.gpus) {
     const auto gpu = std::ranges::find(survey.gpus, each.uuid, digits_of);
     shown.push_back(gpu == survey.gpus.end() ? Gpu{.index = std::ssize(shown)} : *gpu);
-    if (each.is_open_here) shown.back().mode = Gpu::Mode::shared;  // It is ours, if anyone's.
+    // If this process has the GPU open already, exclusive mode cannot lock it out.
+    if (each.is_open_here) shown.back().mode = Gpu::Mode::shared;
   }
-  // A form of entry that CUDA takes and we do not know.
+  // If CUDA shows more GPUs than we expected, it accepted an entry that we could not parse.
   if (shown.size() > found.gpus.size()) found.problems.clear();
   found.gpus = shown;
   return found;

@@ -6,20 +6,20 @@
 
 namespace longtune {
 
-// Which of a survey's GPUs CUDA shows. NVML ignores CUDA_VISIBLE_DEVICES, and has another order.
+// The GPUs that CUDA sees. NVML ignores CUDA_VISIBLE_DEVICES, and orders the GPUs differently.
 struct Visibility {
-  std::vector<Gpu> gpus;   // by CUDA's ordinal
-  bool is_listed = false;  // by the variable
+  std::vector<Gpu> gpus;   // indexed by CUDA device number
+  bool is_listed = false;  // Whether CUDA_VISIBLE_DEVICES is set.
   Problems problems;
 };
 
-// By CUDA's own word, where it gives one. If not, its rules are followed.
+// Uses the list that CUDA reports. If it reports none, applies CUDA's rules to the survey.
 Visibility visible_gpus(const Survey& survey, const cuda::Shown& cuda);
 
-// Whether the variable hides every GPU on purpose.
+// Whether CUDA_VISIBLE_DEVICES hides every GPU on purpose.
 bool gpus_are_hidden();
 
-// An assignment of the variable that shows just these.
+// The shell command that sets CUDA_VISIBLE_DEVICES to exactly these GPUs.
 std::string showing_only(const std::vector<Gpu>& gpus);
 
 }  // namespace longtune

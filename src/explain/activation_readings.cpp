@@ -8,14 +8,15 @@
 #include "explain/readings.h"
 #include "explain/tensor_sizes.h"
 
-// What the size of a failed request says of the activation that asked for it.
+// Works out which activation an out-of-memory error was for, from its size and its traceback.
 namespace longtune::logs {
 namespace {
 
-// With no model named, a size that the stated batch gives exactly for a public one still counts.
+// If the model is not known, tries the public models. Only an exact match with the job's batch size
+// and length counts.
 std::optional<Solution> solve_for_any_model(SuspectTensor tensor, Printed request, Stated stated) {
   if (std::has_single_bit(static_cast<uint64_t>(std::min(request.bytes, 1e18))))
-    return {};  // It fits anything.
+    return {};  // A power of two would match almost any model.
   for (const PublicModel& model : public_models()) {
     std::optional<Solution> found = solve(tensor, request, model.shape, stated);
     if (!found || found->match != Match::stated) continue;
@@ -27,7 +28,7 @@ std::optional<Solution> solve_for_any_model(SuspectTensor tensor, Printed reques
 }
 
 int strength_of(const Case& failure, SuspectTensor tensor, Match match, bool at_its_site) {
-  // By Match: solved, within, round, stated.
+  // Each table is indexed by Match: solved, within, round, stated.
   constexpr std::array at_site{likely + 5, likely + 6, likely + 15, certain + 5};
   constexpr std::array where_open{lead, lead + 5, possible + 15, likely + 15};
   constexpr std::array elsewhere{0, 0, lead, possible};
@@ -35,14 +36,14 @@ int strength_of(const Case& failure, SuspectTensor tensor, Match match, bool at_
   if (!failure.shape) return at_its_site ? likely + 15 : site_is_open(failure) ? possible + 20 : 0;
   if (at_its_site) return at_site.at(index);
   if (!site_is_open(failure)) return elsewhere.at(index);
-  // Backward starts with the logits' gradient, when all activations are still alive. A model's own
-  // forward, and an evaluation, end with the logits.
+  // The logits are the usual suspect in three places. The backward pass starts with their gradient,
+  // while all activations are still alive. A model's forward() and an evaluation end with them.
   const Traceback& traceback = failure.event.traceback;
   const bool is_near =
       site_of(failure) == Site::backward || traceback.ends_in_a_forward || traceback.evaluates;
   const bool is_usual = tensor == SuspectTensor::logits && is_near &&
                         (match == Match::within || !failure.settings.length);
-  // Only a square could be so large.
+  // An allocation far larger than the logits must be quadratic in the length.
   const Settings& stated = failure.settings;
   const bool is_beyond_logits = tensor == SuspectTensor::scores && match == Match::within &&
                                 stated.batch && stated.length &&
@@ -67,7 +68,7 @@ Reading read_activation(const Case& failure, SuspectTensor tensor, std::optional
       found = solve_for_any_model(tensor, *memory.request, stated);
     }
   }
-  // CUDA reports its own errors late, so their tracebacks may end anywhere.
+  // CUDA reports its own errors asynchronously, so their tracebacks may end anywhere.
   const int by_site = failure.event.symptom == Symptom::allocator_full ? likely : possible;
   Reading reading{at_its_site ? by_site : strength::none};
   if (found) {
@@ -75,19 +76,21 @@ Reading read_activation(const Case& failure, SuspectTensor tensor, std::optional
     if (stated.batch) reading.length = found->length;
     if (found->match < Match::stated && found->length != stated.length) {
       reading.evidence.push_back(
-          stated.length ? fmt::format("The length is solved from the size; the limit was {}.",
-                                      grouped(*stated.length))
-                        : "The length is solved from the size.");
+          stated.length
+              ? fmt::format(
+                    "The length is inferred from the size; the job's maximum length was {}.",
+                    grouped(*stated.length))
+              : "The length is inferred from the size.");
     }
     if (!stated.batch && tensor != SuspectTensor::logits && tensor != SuspectTensor::mlp)
       reading.evidence.emplace_back(
-          "The batch is a guess: more samples, and shorter, are as large.");
+          "The batch size is a guess: a larger batch of shorter samples would give the same size.");
   }
   if (at_its_site) reading.evidence.push_back(where(failure, doing));
   if (is_last_straw(memory)) {
     reading.strength = std::min(reading.strength - 25, possible + 15);
     reading.evidence.emplace_back(
-        "The request is small: the card was already full, of weights and of other activations.");
+        "The allocation is small, so the GPU was already full of weights and other activations.");
   }
   return reading;
 }
@@ -121,7 +124,7 @@ Reading read_attention_workspace(const Case& failure) {
   if (!site_is_open(failure)) return {};
   Reading reading = read_activation(failure, SuspectTensor::workspace, {}, "");
   if (site_of(failure) == Site::backward)
-    reading.evidence.emplace_back("The traceback ends in backward.");
+    reading.evidence.emplace_back("The traceback ends in the backward pass.");
   return reading;
 }
 
@@ -131,7 +134,7 @@ Reading read_attention_mask(const Case& failure) {
       read_activation(failure, SuspectTensor::mask, Site::mask, "where the mask is built");
   if (failure.shape && reading.length == failure.shape->hidden && site_of(failure) != Site::mask) {
     reading.strength = std::min(reading.strength, lead);
-    reading.evidence.emplace_back("At this length, a hidden state is as large.");
+    reading.evidence.emplace_back("At this length, a hidden state would have the same size.");
   }
   return reading;
 }

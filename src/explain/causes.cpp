@@ -10,7 +10,7 @@
 namespace longtune::logs {
 namespace {
 
-// A sentence of advice, which may depend on the job. An empty one is left out.
+// A sentence of advice, or a function that writes one for the job. Empty sentences are skipped.
 using Remedy = std::variant<const char*, std::string (*)(const Settings&)>;
 
 struct Rule {
@@ -23,11 +23,12 @@ struct Rule {
 
 std::string fewer_tokens(const Settings& settings) {
   if (settings.batch == 1)
-    return fmt::format("The batch is 1 already, so lower --{}.", settings.length_option);
+    return fmt::format("The batch size is already 1, so lower --{}.", settings.length_option);
   if (!settings.batch)
-    return "Lower the batch on each device and accumulate gradients, or cut the length.";
-  return fmt::format("Set --{} 1 and accumulate {} times as many steps, or lower --{}.",
-                     settings.batch_option, *settings.batch, settings.length_option);
+    return "Lower the batch size per device and accumulate gradients, or shorten the samples.";
+  return fmt::format(
+      "Set --{} 1 and multiply the gradient accumulation steps by {}, or lower --{}.",
+      settings.batch_option, *settings.batch, settings.length_option);
 }
 
 std::string shard_states(const Settings& settings) {
@@ -40,14 +41,14 @@ std::string shard_states(const Settings& settings) {
 
 std::string offload_states(const Settings& settings) {
   if (settings.offloads || settings.lora) return "";
-  if (settings.fsdp) return R"(Offload to the host with --fsdp "full_shard auto_wrap offload".)";
-  return R"(Offload to the host with DeepSpeed's "offload_optimizer": {"device": "cpu"}.)";
+  if (settings.fsdp) return R"(Offload to CPU RAM with --fsdp "full_shard auto_wrap offload".)";
+  return R"(Offload to CPU RAM with DeepSpeed's "offload_optimizer": {"device": "cpu"}.)";
 }
 
 std::string train_less(const Settings& settings) {
-  if (settings.quantized) return "Take a smaller model, or turn on --gradient_checkpointing.";
+  if (settings.quantized) return "Use a smaller model, or turn on --gradient_checkpointing.";
   if (settings.lora) return "Load the weights in bfloat16, or in 4 bits (QLoRA).";
-  return "Train a LoRA adapter, over weights loaded in bfloat16 or in 4 bits.";
+  return "Train a LoRA adapter instead, with the base model loaded in bfloat16 or in 4 bits.";
 }
 
 std::string spare_the_host(const Settings& settings) {
@@ -56,42 +57,42 @@ std::string spare_the_host(const Settings& settings) {
 }
 
 constexpr std::string_view not_by_sharding =
-    "No. DDP, FSDP and ZeRO never split a sample, so every card would ask for the same tensor.";
+    "No. DDP, FSDP and ZeRO never split a sample, so every GPU would still allocate this tensor.";
 constexpr std::string_view by_sharding =
-    "Yes, with FSDP or ZeRO-3, which divide weights, gradients and optimizer state. Not with DDP.";
+    "Yes with FSDP or ZeRO-3, which shard weights, gradients and optimizer state. Not with DDP.";
 
-// Of equally strong readings the earlier wins.
+// If two causes have equally strong evidence, the one that is listed first wins.
 // clang-format off
 std::vector<Rule> memory_rules() {
   return {
-    {"logits", "the logits, a score for every word at every token, did not fit", read_logits, not_by_sharding,
+    {"logits", "the logits (one score per vocabulary entry for every token) did not fit", read_logits, not_by_sharding,
      {"Use a loss that never holds all logits: --use_liger_kernel in Transformers and TRL, or a chunked cross-entropy.",
       fewer_tokens}},
     {"eval_logits", "evaluation's logits did not fit", read_eval_logits,
-     "No. Every card gathers the logits of all the others, so more cards need more.",
+     "No. Every GPU gathers the logits of all the others, so more GPUs need more memory each.",
      {"Set --prediction_loss_only True, or reduce the logits in preprocess_logits_for_metrics.",
       "Set --eval_accumulation_steps 1 and --per_device_eval_batch_size 1."}},
-    {"attention_scores", "attention built its whole matrix of tokens by tokens", read_attention_scores, not_by_sharding,
-     {"Load the model in 16 bits with --attn_implementation flash_attention_2, or sdpa on a card older than Ampere.",
+    {"attention_scores", "attention built its full matrix of scores, which is quadratic in the sequence length", read_attention_scores, not_by_sharding,
+     {"Load the model in 16 bits with --attn_implementation flash_attention_2, or sdpa on a GPU older than Ampere.",
       fewer_tokens}},
     {"attention_workspace", "the backward pass of PyTorch's memory-efficient attention needs a workspace that is quadratic in length",
      read_attention_workspace, not_by_sharding,
      {"Use --attn_implementation flash_attention_2, whose workspace is linear.", fewer_tokens}},
-    {"attention_mask", "the attention mask, tokens by tokens, did not fit", read_attention_mask, not_by_sharding,
+    {"attention_mask", "the attention mask, which is quadratic in the sequence length, did not fit", read_attention_mask, not_by_sharding,
      {"Use --attn_implementation flash_attention_2, which builds no such mask.", fewer_tokens}},
     {"mlp_activation", "the activations of an MLP did not fit", read_mlp_activation,
-     "Only a little: sharding frees the weights' room, and every card keeps its own activations.",
+     "Only a little. Sharding frees some of the weights' memory, but every GPU keeps its own activations.",
      {"Turn on --gradient_checkpointing, and --use_liger_kernel for a fused MLP.", fewer_tokens}},
     {"optimizer_step", "the optimizer's step needs memory of its own, on top of weights and gradients", read_optimizer_step, by_sharding,
      {"Use an optimizer without temporaries, such as --optim adamw_torch_fused or DeepSpeed's FusedAdam, or a smaller one such as paged_adamw_8bit.",
       shard_states, offload_states, train_less}},
-    {"ddp_replica", "DDP keeps the whole model and its gradients on every card", read_ddp_replica,
-     "Not with DDP, which gives every card a whole copy. With FSDP or ZeRO-3 they would.",
+    {"ddp_replica", "DDP keeps the whole model and its gradients on every GPU", read_ddp_replica,
+     "Not with DDP, which gives every GPU a full copy. They would help with FSDP or ZeRO-3.",
      {shard_states, offload_states, train_less}},
-    {"model_states", "the model's weights, gradients and optimizer state fill the card", read_model_states, by_sharding,
+    {"model_states", "the model's weights, gradients and optimizer state fill the GPU", read_model_states, by_sharding,
      {shard_states, offload_states, train_less}},
-    {"fragmentation", "PyTorch held enough unused memory, but in pieces", read_fragmentation,
-     "Not needed: this card had the room.",
+    {"fragmentation", "PyTorch had reserved enough unused memory, but it was fragmented into smaller blocks", read_fragmentation,
+     "They are not needed, because this GPU had enough memory.",
      {"Run with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True (before PyTorch 2.1, max_split_size_mb:512).",
       "Pad or pack batches to one length, so that blocks are reused."}},
   };
@@ -99,27 +100,27 @@ std::vector<Rule> memory_rules() {
 
 std::vector<Rule> machine_rules() {
   return {
-    {"other_process", "another process holds the card's memory", read_other_process, "Only free ones.",
-     {"See who with nvidia-smi, and wait, or choose free cards with CUDA_VISIBLE_DEVICES.",
-      "If they are this job's other ranks, call torch.cuda.set_device(local_rank) first, and load with map_location=\"cpu\"."}},
-    {"bad_ordinal", "there are more ranks than cards that they can use", read_bad_ordinal,
-     "Only as many as there are ranks. Starting fewer ranks does as well.",
+    {"other_process", "another process is using the GPU's memory", read_other_process, "Only if they are idle.",
+     {"Find the process with nvidia-smi and wait for it, or choose idle GPUs with CUDA_VISIBLE_DEVICES.",
+      "If the memory is held by this job's other ranks, call torch.cuda.set_device(local_rank) first, and load with map_location=\"cpu\"."}},
+    {"bad_ordinal", "there are more ranks than usable GPUs", read_bad_ordinal,
+     "Yes, up to one for each rank. Starting fewer ranks works too.",
      {"Start no more ranks than this prints: python -c 'import torch; print(torch.cuda.device_count())'",
-      "Check CUDA_VISIBLE_DEVICES: the cards that it selects are numbered again from 0."}},
-    {"device_busy", "a card refused to be opened", read_device_busy, "No.",
-     {"Have each rank touch only its own card: call torch.cuda.set_device(local_rank) first, and load weights and adapters to the CPU.",
-      "Look for an exclusive mode and for who holds the card: nvidia-smi -q -d COMPUTE,PIDS"}},
-    {"nccl_p2p", "NCCL tried peer-to-peer between cards that lack it", read_nccl_p2p, "No. One card alone would avoid it.",
-     {"Run with NCCL_P2P_DISABLE=1 NCCL_IB_DISABLE=1.", "If it still fails, NCCL_DEBUG=INFO shows which link."}},
+      "Check CUDA_VISIBLE_DEVICES: the GPUs that it selects are renumbered from 0."}},
+    {"device_busy", "a GPU was busy or unavailable, and could not be opened", read_device_busy, "No.",
+     {"Make each rank use only its own GPU: call torch.cuda.set_device(local_rank) first, and load weights and adapters to the CPU.",
+      "Check whether the GPU is in exclusive mode, and which process is using it: nvidia-smi -q -d COMPUTE,PIDS"}},
+    {"nccl_p2p", "NCCL tried peer-to-peer access between GPUs that do not support it", read_nccl_p2p, "No. A single GPU would avoid the problem.",
+     {"Run with NCCL_P2P_DISABLE=1 NCCL_IB_DISABLE=1.", "If it still fails, NCCL_DEBUG=INFO shows which connection fails."}},
     {"shared_memory", "/dev/shm, through which processes exchange data, is too small", read_shared_memory,
-     "No. Each further rank takes more of it.",
+     "No. Each extra rank needs more shared memory.",
      {"Start the container with --shm-size 16g or --ipc host. On Kubernetes, mount an emptyDir with medium: Memory at /dev/shm.",
       "Failing that, run with --dataloader_num_workers 0 and NCCL_SHM_DISABLE=1, which is slower. To confirm the cause: df -h /dev/shm"}},
     {"rank_timeout", "a rank did not arrive in time, and the others gave up waiting", read_rank_timeout, "No.",
      {"If it was preparing the data, do that once in a single process so that it is cached, or raise --ddp_timeout.",
-      "Otherwise read that rank's own log: it may have failed, hung, or not reached the first host's address."}},
-    {"host_ram", "the host ran out of memory, and not the card", read_host_ram,
-     "Not on this host, where each rank takes more of it, unless they let you stop offloading.",
+      "Otherwise read that rank's own log: it may have failed, hung, or been unable to connect to the master address."}},
+    {"host_ram", "the machine ran out of CPU RAM, not GPU memory", read_host_ram,
+     "Not on this host, where each extra rank needs more RAM, unless the extra GPUs let you stop offloading.",
      {spare_the_host, "Give the job or its container more memory. To confirm the cause: dmesg -T | grep -i 'killed process'"}},
   };
 }
@@ -135,7 +136,7 @@ Explanation explained_by(const Rule& rule, Reading reading, const Settings& sett
   return explanation;
 }
 
-// The strongest first.
+// Returns the candidate causes, with the strongest evidence first.
 std::vector<Explanation> explanations_of(const Case& failure) {
   static const std::array tables{machine_rules(), memory_rules()};
   std::vector<Explanation> all;
@@ -155,7 +156,7 @@ Explanation unexplained(std::string evidence, std::string fix) {
   return {"unknown",
           "longtune cannot tell why the run failed",
           {strength::none, {std::move(evidence)}},
-          "There is no telling.",
+          "That cannot be said without knowing the cause.",
           {std::move(fix)}};
 }
 
@@ -165,17 +166,18 @@ Explanation unexplained(const Case& failure) {
   if (event.symptom == Symptom::cancelled)
     return unexplained(says + ": the scheduler ended the job.", "Ask for more time, and resume.");
   if (!event.refusal.empty())
-    return unexplained(fmt::format("{}: {}.", says, event.refusal), "Start from that error.");
+    return unexplained(fmt::format("{}: {}.", says, event.refusal),
+                       "Investigate that error first.");
   const std::string fix = fmt::format(
       "Give {}--per_device_train_batch_size and --max_length, and the whole log with its "
       "traceback.",
       failure.shape ? "" : "--model_name_or_path, ");
-  if (!event.memory.request) return unexplained(says + ", with no size.", fix);
+  if (!event.memory.request) return unexplained(says + ", but gives no size.", fix);
   return unexplained(
-      fmt::format("{}, for a request of {}. {}", says, bytes_text(event.memory.request->bytes),
-                  is_last_straw(event.memory)
-                      ? "That is small, so the card was already full, and nothing shows of what."
-                      : "Nothing shows which tensor that is."),
+      fmt::format("{}, for an allocation of {}. {}", says, bytes_text(event.memory.request->bytes),
+                  is_last_straw(event.memory) ? "That is small, so the GPU was already full, but "
+                                                "the log does not show what filled it."
+                                              : "The log does not show which tensor that was."),
       fix);
 }
 
@@ -188,10 +190,10 @@ Diagnosis diagnosis_of(const Case& failure) {
     Reading& reading = diagnosis.first.reading;
     reading.strength = std::min(reading.strength, strength::possible);
     reading.evidence.emplace_back(
-        "More was free than was asked for: look for another limit, such as "
+        "More memory was free than the allocation needed. Look for another limit, such as "
         "set_per_process_memory_fraction, a virtual GPU or WSL.");
   }
-  // A size that was merely solved is no rival to a cause that is known.
+  // If the cause is known, a size that merely matches some length is not worth showing next to it.
   if (all.size() > 1 && (!is_known || all[1].reading.strength >= strength::lead + 10))
     diagnosis.second = all[1];
   return diagnosis;
@@ -201,17 +203,20 @@ Explanation unexplained(const OtherError& other) {
   if (other.kind > OtherError::Kind::last_line) {
     return unexplained(
         fmt::format("The log has an error that longtune does not know: \"{}\"", other.quote),
-        "Start from that error and the lines before it. With several ranks, read the log of the "
-        "one that failed first.");
+        "Investigate that error and the lines before it. With several ranks, read the log of the "
+        "rank that failed first.");
   }
   return unexplained(
       other.quote.empty()
           ? "The log is empty."
-          : fmt::format("longtune recognizes no error in it. It ends with \"{}\"", other.quote),
+          : fmt::format("longtune recognizes no error in the log. It ends with \"{}\"",
+                        other.quote),
       "Give the whole log, with standard error (2>&1). longtune doctor checks the machine.");
 }
 
-// Hangs and kills may well be the effects of an exception. Other causes it only casts doubt on.
+// Takes the log's unrecognized exception into account. It may replace a hang or a kill as the
+// cause, because those often result from an exception. For any other cause it only lowers the
+// confidence.
 void weigh_against(Diagnosis& diagnosis, const Log& log, bool may_be_an_effect) {
   const OtherError& other = log.other;
   Reading& reading = diagnosis.first.reading;
@@ -219,7 +224,8 @@ void weigh_against(Diagnosis& diagnosis, const Log& log, bool may_be_an_effect) 
   if (log.was_outlived || other.kind >= doubtful)
     reading.strength = std::min(reading.strength, strength::likely - 1);
   if (log.was_outlived)
-    reading.evidence.emplace_back("A loss follows an error, so the run may have survived it.");
+    reading.evidence.emplace_back(
+        "A loss was printed after an error, so the run may have survived that error.");
   if (other.may_be_the_cause && may_be_an_effect) {
     const Explanation known = std::exchange(diagnosis.first, unexplained(other));
     if (known.reading.strength > strength::none) diagnosis.second = known;

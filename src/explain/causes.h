@@ -8,16 +8,16 @@ struct Explanation {
   std::string_view cause;
   std::string_view summary;
   Reading reading;
-  std::string_view more_gpus;    // whether they would help
-  std::vector<std::string> fix;  // within the user's own trainer, the best first
+  std::string_view more_gpus;    // says whether more GPUs would help
+  std::vector<std::string> fix;  // changes to the user's own trainer, the best first
 
   std::string_view confidence() const;
 };
 
 struct Diagnosis {
-  Explanation first;  // its cause is "unknown" if the evidence is not there
+  Explanation first;  // Its cause is "unknown" if the evidence is too weak.
   std::optional<Explanation> second;
-  MemoryMessage memory;  // of the error that was explained
+  MemoryMessage memory;  // the figures in the error that was explained
 };
 
 Diagnosis diagnose(const Log& log, const std::optional<ModelShape>& shape);

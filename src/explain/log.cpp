@@ -89,7 +89,7 @@ constexpr std::array phrase_table{
 constexpr size_t two_lines = 160;
 constexpr std::string_view traceback_heading = "Traceback (most recent call last)";
 
-// The parts of a long log that name the job, or an error that is not above, are worth keeping too.
+// From a long log, we also keep the parts that give the job's settings or an unrecognized error.
 constexpr std::array<std::string_view, 5> other_phrases{
     "model_name", "nproc_per_node", "train_batch_size", "max_seq_len", traceback_heading};
 
@@ -108,7 +108,7 @@ std::optional<uint16_t> take_rank(std::string_view& line) {
   return {};
 }
 
-// A bar, such as ` 12%|##   | 3/25 [00:07<00:51, 2.3s/it]`, may land inside a message.
+// A progress bar, such as ` 12%|##   | 3/25 [00:07<00:51, 2.3s/it]`, may land inside a message.
 void append_without_bars(std::string& letters, std::string_view line) {
   constexpr size_t longest_bar = 400;
   for (size_t bar = line.find("%|"); bar != nowhere; bar = line.find("%|")) {
@@ -119,7 +119,7 @@ void append_without_bars(std::string& letters, std::string_view line) {
   letters += squeezed(line);
 }
 
-// Each rank's own output, squeezed. A line with no prefix goes on from the one before.
+// Returns each rank's output, squeezed. A line with no rank prefix belongs to the previous rank.
 std::map<int64_t, std::string> split_by_rank(std::string_view text) {
   std::map<int64_t, std::string> ranks;
   int64_t rank = 0;
@@ -134,7 +134,8 @@ std::map<int64_t, std::string> split_by_rank(std::string_view text) {
   return ranks;
 }
 
-// EAGAIN is no reason, since PyTorch may print it for a full /dev/shm.
+// Finds a system error message other than lack of space. EAGAIN does not count, because PyTorch may
+// print it for a full /dev/shm.
 std::string refusal_in(std::string_view letters) {
   for (int code = EPERM; code <= EOPNOTSUPP && !contains(letters, "nospaceleft"); ++code) {
     std::string reason = std::generic_category().message(code);
@@ -161,7 +162,7 @@ Event event_at(const Phrase& phrase, std::string_view letters, size_t at) {
   return event;
 }
 
-// A shell says no more than `Killed`, or `line 3: 4100 Killed   python train.py`.
+// A shell reports SIGKILL only as `Killed`, or `line 3: 4100 Killed   python train.py`.
 bool shell_says_killed(std::string_view text) {
   while (!text.empty()) {
     const std::string_view line = take_line(text);
@@ -177,7 +178,7 @@ bool shell_says_killed(std::string_view text) {
   return false;
 }
 
-// A kill that follows a timeout is the launcher's clearing up.
+// A kill that follows a timeout is only the launcher cleaning up, so it is not evidence.
 void drop_late_kills(std::vector<Event>& events, std::string_view run) {
   const std::string letters = squeezed(run);
   size_t timeout = nowhere;
@@ -229,14 +230,14 @@ Log failures_of(std::string_view run) {
       return place_in_the_chain(event.symptom) <= place_in_the_chain(or_earlier);
     });
   };
-  // It may only wrap a known error, or be the first of its lines.
+  // The unrecognized exception may just wrap a known error, or be the first line of its message.
   const std::string_view rest = run.substr(other.at);
   if (other.kind >= OtherError::Kind::effect && shows(rest, Symptom::allocator_full)) {
     const bool is_known = shows(rest.substr(0, two_lines / 2), Symptom::allocator_full);
     other.kind = is_known ? OtherError::Kind::fault : OtherError::Kind::effect;
   }
-  // What training outlived did not end the run. But losses may be printed late, from a buffer or by
-  // another rank, so a traceback before them may still be behind a hang or a kill.
+  // An error that is followed by a loss did not end the run. But losses may be printed late, from a
+  // buffer or by another rank, so an earlier traceback may still be the cause of a hang or a kill.
   const size_t step = last_step_in(run);
   Log found = known_failures_of(run.substr(step));
   const size_t late = found.events.size();
@@ -259,7 +260,7 @@ bool starts_a_run(std::string_view line) {
           std::ranges::any_of(launchers, [&](const char* one) { return line.starts_with(one); }));
 }
 
-// People append one attempt to another. The list goes from the last to the first.
+// One log file often holds several attempts at a job. Returns them with the last attempt first.
 std::vector<std::string_view> runs_of(std::string_view text) {
   constexpr size_t most_runs = 64;
   std::vector<const char*> starts{text.data()};
@@ -300,7 +301,8 @@ Log read_log(const Source& source) {
   for (const Phrase& phrase : phrase_table) phrases.push_back(phrase.words);
   const std::string text = excerpt_of(source, phrases);
 
-  // A launcher prints a command of its own, so settings reach back to the failure before.
+  // A launcher prints a second command line, which looks like a new attempt. Settings are therefore
+  // read from all the text since the previous failure.
   std::optional<Log> last;
   std::string_view settings = text;
   for (const std::string_view run : runs_of(text)) {

@@ -8,10 +8,10 @@
 
 namespace longtune::logs {
 
-// What an error's words say, before any reasoning.
+// What an error message literally reports, before its cause is worked out.
 enum class Symptom {
-  allocator_full,  // PyTorch's allocator, which gives figures
-  driver_full,     // CUDA or one of its libraries, which give none
+  allocator_full,  // out of memory in PyTorch's allocator, whose message gives sizes
+  driver_full,     // out of memory in CUDA or one of its libraries, with no sizes
   no_such_device,
   shared_device,
   busy_device,
@@ -19,7 +19,7 @@ enum class Symptom {
   peer_transport,
   first_collective_hung,
   collective_hung,
-  rank_missing,  // when the ranks first meet
+  rank_missing,  // at the rendezvous
   shared_memory_full,
   bus_error,
   host_full,
@@ -27,28 +27,28 @@ enum class Symptom {
   cancelled
 };
 
-// When one rank fails, the others hang, lose their links and are killed. The lower is the earlier,
-// and 0 follows from no other error.
+// When one rank fails, the others hang, lose their connections and are killed. A lower number is
+// closer to the root cause, and a symptom with 0 is never the result of another error.
 int place_in_the_chain(Symptom symptom);
 
 struct Event {
   Symptom symptom;
-  std::string_view phrase;  // the table's words, never the log's
+  std::string_view phrase;  // points into the phrase table, never into the log
   Traceback traceback;
   MemoryMessage memory;
-  std::string refusal;  // the system's reason for giving no shared memory, unless that is room
+  std::string refusal;  // why the system refused shared memory, if not for lack of space
 };
 
-// The last run of a log that failed.
+// The last failed run in a log.
 struct Log {
   Settings settings;
-  std::vector<Event> events;  // the last few of each symptom, rank by rank
+  std::vector<Event> events;  // each rank's last few occurrences of each symptom
   OtherError other;
   int64_t ranks_seen = 1;
   bool was_outlived = false;  // A loss was printed after some of the events.
 };
 
-// Takes any bytes, and any number of them.
+// Accepts arbitrary bytes, and a log of any size.
 Log read_log(const Source& source);
 
 }  // namespace longtune::logs

@@ -15,14 +15,14 @@ constexpr size_t page_bytes = 64 << 10;  // more than a traceback
 constexpr int64_t opening_pages = 4;
 constexpr size_t longest_phrase = 64;
 
-// What stands for each byte, and 0 if nothing does. Every message of interest is ASCII, so dropping
-// zeros reads UTF-16 too.
+// Maps each byte to its replacement, or to 0 if it is dropped. Every message of interest is ASCII,
+// so dropping zero bytes also handles UTF-16.
 constexpr std::array<char, 256> plain_letters = [] {
   std::array<char, 256> letters{};
   for (size_t byte = ' '; byte <= '~'; ++byte) letters[byte] = static_cast<char>(byte);
   for (size_t first_byte = 0xC3; first_byte <= 0xF4; ++first_byte) letters[first_byte] = '?';
   letters[0xEF] = 0;                                    // the byte order mark
-  letters['\t'] = letters[0xC2] = letters[0xE2] = ' ';  // hard spaces, boxes and bars
+  letters['\t'] = letters[0xC2] = letters[0xE2] = ' ';  // no-break spaces, box drawing and bars
   letters['\n'] = letters['\r'] = '\n';
   return letters;
 }();
@@ -36,7 +36,7 @@ constexpr std::array<char, 256> squeezed_letters = [] {
   return letters;
 }();
 
-// It has no branch, since every byte of a log passes here.
+// The loop has no branch, because every byte of the log passes through it.
 void append_translated(std::string& text, std::string_view bytes,
                        const std::array<char, 256>& letters) {
   const size_t before = text.size();
@@ -50,7 +50,7 @@ void append_translated(std::string& text, std::string_view bytes,
   text.resize(static_cast<size_t>(end - text.data()));
 }
 
-// Takes out escape sequences, which may span two chunks.
+// Removes terminal escape sequences, which may span two chunks.
 class Cleaner {
  public:
   void append(std::string& text, std::string_view bytes) {

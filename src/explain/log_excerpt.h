@@ -9,7 +9,7 @@
 
 namespace longtune::logs {
 
-// Fills the buffer with a log's next bytes and says how many. 0 is the end.
+// Fills the buffer with a log's next bytes and returns their number, which is 0 at the end.
 using Source = std::function<size_t(std::span<char>)>;
 
 // Reads a log of any size in bounded memory. What remains is its start, its end, and the

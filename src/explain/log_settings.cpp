@@ -17,18 +17,19 @@ constexpr size_t longest_value = 256;
 
 using Names = std::initializer_list<std::string_view>;
 
-// Of `text`, which follows a name: ` 4`, `=4`, `', '4'` or `": 4`. Empty for a bare flag.
+// Extracts the value from the text that follows a setting's name, such as ` 4`, `=4`, `', '4'` or
+// `": 4`. It is empty for a flag that has no value.
 std::string_view value_in(std::string_view text, bool lists_cards) {
   text = text.substr(0, longest_value);
   const size_t start = text.find_first_not_of(" =:,'\"");
   if (start == std::string_view::npos || text[start] == '-') return {};
-  // A quote right after the name closes the name's own.
+  // A quote right after the name closes the quoted name, and does not open the value.
   const size_t mark = text.substr(0, start).find_last_not_of(' ');
   const bool is_quoted =
       mark != std::string_view::npos && mark > 0 && contains("'\"", text.substr(mark, 1));
   const std::string ends = is_quoted ? std::string{text[mark], '\n'} : " \n,'\")]}";
   size_t end = text.find_first_of(ends, start);
-  // A list of numbers is one value, and Lightning's `3,` is a list of one card.
+  // A list of numbers is one value, and Lightning's `3,` is a list of one GPU.
   while (end < text.size() - 1 && text[end] == ',' && is_digit(text[end - 1]) &&
          (lists_cards || is_digit(text[end + 1]))) {
     end = text.find_first_of(ends, end + 1);
@@ -36,7 +37,7 @@ std::string_view value_in(std::string_view text, bool lists_cards) {
   return text.substr(start, end - start);
 }
 
-// Every `--name value`, `name=value` and `name: value` of a text. The last of a name counts.
+// Every `--name value`, `name=value` and `name: value` in a text. A name's last value wins.
 class Assignments {
  public:
   explicit Assignments(std::string_view text) {
@@ -61,8 +62,9 @@ class Assignments {
     }
   }
 
-  // The first value that is `usable`, with its name. Options come before dumps, which also hold
-  // defaults; a name with dashes is too common a word to count there at all.
+  // Returns the first `usable` value, with its name. Command-line options take precedence over
+  // dumps of settings, which also list defaults. A name that is given here with dashes is too
+  // common a word to trust in a dump, so it counts only as an option.
   template <typename Usable>
   std::pair<std::string_view, std::string_view> find(Names names, Usable usable) const {
     for (const bool as_option : {true, false}) {
@@ -104,7 +106,7 @@ class Assignments {
   std::map<std::string, std::string_view> values_;
 };
 
-// A hub name that no option introduces: in a message, or as a folder of the hub's cache.
+// Finds a hub name outside any option: in a message, or as a folder of the Hugging Face cache.
 std::string mentioned_model(std::string_view text) {
   constexpr std::string_view cached = "models--";
   if (const size_t at = text.find(cached); at != std::string_view::npos) {
@@ -123,14 +125,14 @@ std::string mentioned_model(std::string_view text) {
   return "";
 }
 
-// From ids such as `0,1,3`, `3,` or `localhost:0,1,3`.
+// Counts the GPUs in a list of ids such as `0,1,3`, `3,` or `localhost:0,1,3`.
 std::optional<int64_t> cards_listed(std::string_view ids) {
   ids = ids.substr(0, ids.find_last_not_of(",]") + 1);
   if (ids.empty() || !is_digit(ids.back())) return {};
   return std::ranges::count(ids, ',') + std::ranges::count(ids, '@') + 1;
 }
 
-// What the job takes counts before what the scheduler gives it.
+// The job's own options take precedence over the number of GPUs that the scheduler allocated.
 std::optional<int64_t> devices_of(const Assignments& given) {
   const auto count = [&](Names names) { return given.count(names, most_devices); };
   auto a_host = count({"--nproc_per_node", "--num_gpus", "--devices", "--trainer.devices",
@@ -147,7 +149,8 @@ std::optional<int64_t> devices_of(const Assignments& given) {
   return std::min(*a_host * hosts.value_or(1), int64_t{most_devices});
 }
 
-// A data set's bar is the last and unfinished, or ranks wait for the first to prepare it.
+// Whether the last progress bar is an unfinished one from `datasets`, or the ranks are waiting for
+// rank 0 to prepare the data.
 bool prepares_data(std::string_view letters) {
   constexpr size_t longest_bar = 200;
   if (contains(letters, "main_process_first")) return true;

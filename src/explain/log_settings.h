@@ -10,12 +10,12 @@ namespace longtune::logs {
 // What is known of the job that failed.
 struct Settings {
   std::string model;
-  std::optional<int64_t> batch;  // on one device
+  std::optional<int64_t> batch;  // per device
   std::optional<int64_t> eval_batch;
   std::optional<int64_t> length;
   std::optional<int64_t> devices;
-  bool devices_are_a_minimum = false;  // taken from the cards or ranks that happen to show
-  // As the user's trainer spells them.
+  bool devices_are_a_minimum = false;  // inferred from the GPUs or ranks seen in the log
+  // The names of these options in the user's trainer.
   std::string_view batch_option = "per_device_train_batch_size";
   std::string_view length_option = "max_length";
 
@@ -25,10 +25,10 @@ struct Settings {
   bool deepspeed = false;
   bool fsdp = false;
   std::optional<int64_t> zero_stage;
-  bool prepares_data = false;  // when the log ends
+  bool prepares_data = false;  // Whether data was still being prepared when the log ended.
 };
 
-// From command lines, printed lists of arguments, dumps of settings, and the paths of frames.
+// Looks at command lines, printed argument lists, dumps of settings, and the paths in tracebacks.
 Settings read_settings(std::string_view text);
 
 }  // namespace longtune::logs

@@ -11,7 +11,7 @@
 namespace longtune::logs {
 namespace {
 
-// The caching allocator prints the block that it asked the driver for.
+// PyTorch's caching allocator prints the size of the block that it requested, not of the tensor.
 double block_for(double tensor_bytes) { return std::ceil(tensor_bytes / (2 * mib)) * 2 * mib; }
 
 // A size, with the text on either side.
@@ -75,11 +75,11 @@ bool Printed::exceeds(double tensor_bytes) const {
 std::optional<double> MemoryMessage::held_by_others() const {
   constexpr double context_bytes = 1.25 * gib;  // with the libraries' and NCCL's own buffers
   if (!capacity || !free) return {};
-  // A process holds at least what PyTorch has taken, whatever the driver says of it.
+  // The process holds at least what PyTorch has reserved, even if the driver reports less.
   const double least = std::max(reserved.value_or(allocated.value_or(0)) * 0.99, mib);
   double own = own_process.value_or(0);
   if (own < least && reserved) {
-    // Ours is the listed process that is little more than what PyTorch reserved.
+    // The failed process is the listed one that holds slightly more than PyTorch reserved.
     std::vector<double> likely_ours = processes;
     std::erase_if(likely_ours, [&](double listed) {
       return listed < least || listed > *reserved + 4 * context_bytes;
@@ -117,7 +117,7 @@ MemoryMessage read_memory_message(std::string_view text) {
     if (figure.after.starts_with("memoryinuse") && !figure.before.ends_with("thisprocesshas"))
       message.processes.push_back(figure.size.bytes);
   }
-  // The oldest format's "cached" is only the part that is not in use.
+  // In the oldest message format, "cached" counts only the reserved memory that is not in use.
   if (message.allocated && (unused || cached))
     message.reserved = *message.allocated + (unused ? *unused : *cached);
   if (message.capacity < mib) message.capacity.reset();

@@ -16,9 +16,9 @@ std::string bytes_text(double bytes);
 // A size as PyTorch printed it.
 struct Printed {
   double bytes = 0;
-  double error = 0;  // half of its last digit
+  double error = 0;  // the rounding error: half a unit of the last printed digit
 
-  // Whether a tensor of this size would be printed so, or as less.
+  // Whether PyTorch would print a tensor of this size as this figure, or as a smaller figure.
   bool matches(double tensor_bytes) const;
   bool exceeds(double tensor_bytes) const;
 };
@@ -30,17 +30,17 @@ struct MemoryMessage {
   std::optional<double> capacity;
   std::optional<double> free;
   std::optional<double> allocated;
-  std::optional<double> reserved;     // with what is allocated
-  std::optional<double> own_process;  // with what is reserved
-  std::vector<double> processes;      // those listed by id, which in a container include our own
+  std::optional<double> reserved;     // including `allocated`
+  std::optional<double> own_process;  // including `reserved`
+  std::vector<double> processes;  // listed by id; in a container, the failed process is among them
 
-  // Far more was free than was asked for, so another limit refused the request.
+  // Whether far more memory was free than was requested, so that some other limit must apply.
   bool had_room() const { return request && free > request->bytes + gib; }
-  // What other processes hold, where the figures tell.
+  // The memory that other processes hold, if the figures are enough to work it out.
   std::optional<double> held_by_others() const;
 };
 
-// From squeezed text that starts with the message, in any of PyTorch's formats.
+// Parses `squeezed` text that starts with the message, in any of PyTorch's formats.
 MemoryMessage read_memory_message(std::string_view text);
 
 }  // namespace longtune::logs

@@ -9,10 +9,10 @@
 namespace longtune::logs {
 namespace {
 
-// A name comes before any other that it contains.
+// If one name contains another, the longer name must come first.
 // clang-format off
 constexpr std::array<PublicModel, 35> public_table{{
-  //                                                 words  hidden    MLP layers heads keys size tied
+  //                                                 vocab  hidden    MLP layers heads keys size tied
   {"meta-llama/Llama-3.2-1B",            "llama",   {128256, 2048,  8192, 16, 32,  8,  64, true}},
   {"meta-llama/Llama-3.2-3B",            "llama",   {128256, 3072,  8192, 28, 24,  8, 128, true}},
   {"meta-llama/Llama-3.1-8B",            "llama",   {128256, 4096, 14336, 32, 32,  8, 128}},
@@ -59,7 +59,7 @@ std::string without_separators(std::string_view name) {
   return letters;
 }
 
-// Under the first of its spellings that the config has.
+// Reads a dimension from the first of `keys` that the config has.
 int64_t dimension(const Fields& config, std::initializer_list<const char*> keys,
                   std::optional<int64_t> otherwise = {}) {
   const auto* key = std::ranges::find_if(keys, [&](const char* one) { return config.has(one); });
@@ -88,7 +88,7 @@ ModelShape read_shape(const Fields& file) {
       config,
       {"moe_intermediate_size", "intermediate_size", "ffn_hidden_size", "ffn_dim", "n_inner"},
       4 * shape.hidden);
-  if (type == "qwen") shape.intermediate = (shape.intermediate + 1) / 2;  // It counts both halves.
+  if (type == "qwen") shape.intermediate = (shape.intermediate + 1) / 2;  // It counts gate and up.
   shape.layers = dimension(config, {"num_hidden_layers", "n_layer", "num_layers", "n_layers"});
   shape.heads = dimension(config, {"num_attention_heads", "n_head", "n_heads"});
   shape.key_heads =
@@ -96,7 +96,7 @@ ModelShape read_shape(const Fields& file) {
   shape.head_dim = dimension(config, {"head_dim", "kv_channels"},
                              std::max<int64_t>(shape.hidden / shape.heads, 1));
   const bool is_gated = config.has("rms_norm_eps") || config.text("hidden_act", "silu") == "silu";
-  // GPT-2 and its kin.
+  // GPT-2 and similar models have neither key.
   const bool is_classic = !config.has("intermediate_size") && !config.has("ffn_hidden_size");
   shape.tied = config.flag("tie_word_embeddings", type.starts_with("gemma") || is_classic);
   shape.mlp_matrices = (is_gated && !is_classic ? 3 : 2) *

@@ -7,7 +7,7 @@
 
 namespace longtune::logs {
 
-// As much of a model as its tensors' sizes depend on, for any family.
+// The dimensions that determine the sizes of a model's tensors, for a model of any family.
 struct ModelShape {
   int64_t vocabulary = 0;
   int64_t hidden = 0;
@@ -17,9 +17,9 @@ struct ModelShape {
   int64_t key_heads = 0;
   int64_t head_dim = 0;
   bool tied = false;
-  int64_t mlp_matrices = 3;  // of a layer, over all experts
+  int64_t mlp_matrices = 3;  // per layer, summed over all experts
 
-  // Without biases, which are too few to show in a printed size.
+  // These leave out biases, which are too small to affect a printed size.
   double layer_parameters() const;
   double parameters() const;
 };
@@ -38,7 +38,7 @@ struct PublicModel {
 
 std::span<const PublicModel> public_models();
 
-// The one that a hub name or a path seems to be a copy or a fine-tune of, or null.
+// Returns the public model of which a hub name or path seems to be a copy or a fine-tune, or null.
 const PublicModel* public_model_like(std::string_view name);
 
 }  // namespace longtune::logs

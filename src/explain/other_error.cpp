@@ -11,8 +11,8 @@ namespace {
 
 using Kind = OtherError::Kind;
 
-// Where `KeyError: ...` starts. A rank or a time may come before it, but no word as in `raise`. A
-// traceback may end in a class of any name.
+// Finds where an exception such as `KeyError: ...` starts in the line. A rank or a timestamp may
+// precede it, but not a word such as `raise`. At the end of a traceback, any class name counts.
 size_t exception_in(std::string_view line, bool in_a_traceback) {
   constexpr std::array endings{"Error", "Exception", "Interrupt", "StopIteration"};
   for (size_t at = 0, end = 0; (at = line.find_first_not_of(' ', end)) != nowhere;) {
@@ -52,7 +52,7 @@ Kind kind_of(std::string_view letters) {
                                                                                : Kind::last_line;
 }
 
-// Of a long line, the part around its error.
+// Returns the line, or for a long line only the part around its error.
 std::string quote_of(std::string_view line) {
   constexpr size_t longest = 300;
   line.remove_prefix(line.find_first_not_of(' '));
@@ -66,7 +66,8 @@ std::string quote_of(std::string_view line) {
 
 size_t last_step_in(std::string_view text) {
   size_t last = 0;
-  size_t last_bar = 0;  // It does not count, since a bar is drawn once more as its process dies.
+  // The last progress bar does not count, because a bar is drawn once more when its process dies.
+  size_t last_bar = 0;
   bool is_code = false;
   for (std::string_view rest = text; !rest.empty();) {
     const size_t at = text.size() - rest.size();
@@ -84,7 +85,7 @@ OtherError find_other_error(std::string_view text,
                             const std::function<bool(std::string_view)>& is_known) {
   OtherError found;
   bool in_a_traceback = false;
-  bool is_ignored = false;  // Python prints the errors of threads and destructors, and goes on.
+  bool is_ignored = false;  // Python prints the errors of threads and destructors, and continues.
   for (std::string_view rest = text; !rest.empty();) {
     const size_t at = text.size() - rest.size();
     const std::string_view line = take_line(rest);

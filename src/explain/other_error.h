@@ -6,23 +6,23 @@
 
 namespace longtune::logs {
 
-// The line that says most about a failure, of those that have no known error.
+// The most informative line about a failure, among the lines that contain no known error.
 struct OtherError {
   enum class Kind {
     last_line,  // Nothing looks like an error.
-    report,     // that something failed, as a launcher gives it
-    fault,      // which may be harmless
+    report,     // a launcher's report that something failed
+    fault,      // an error message that may be harmless
     effect,     // an exception that may follow from another error
-    exception   // or a crash, of the job itself
+    exception   // an exception or a crash in the job itself
   };
 
   Kind kind = Kind::last_line;
   std::string quote;
   size_t at = 0;                  // where its line starts
-  bool may_be_the_cause = false;  // It is of the last kind, and no loss was printed after it.
+  bool may_be_the_cause = false;  // Its kind is `exception`, and no loss was printed after it.
 };
 
-// Where the last line that prints a loss starts, or 0. Training went on until there.
+// Returns the start of the last line that prints a loss, or 0. Training was still running there.
 size_t last_step_in(std::string_view text);
 
 // `is_known` takes a squeezed line.

@@ -5,7 +5,7 @@
 
 namespace longtune::logs {
 
-// One error, with all that is known of its job.
+// One error from the log, with everything that is known about its job.
 struct Case {
   const Event& event;
   const Settings& settings;
@@ -20,15 +20,15 @@ inline bool failed_at(const Case& failure, Site site) {
          site_of(failure) == site;
 }
 
-// The traceback rules no tensor out.
+// Whether the traceback leaves open which tensor was being allocated.
 inline bool site_is_open(const Case& failure) {
   return site_of(failure) == Site::unknown || site_of(failure) == Site::backward;
 }
 
-// A sentence on where the traceback ends.
+// Returns a sentence of evidence that says where the traceback ends.
 std::string where(const Case& failure, std::string_view doing);
 
-// How strongly the evidence speaks for a cause, from 0 to 100. These are ranks and not chances.
+// The strength of the evidence for a cause, from 0 to 100. It orders causes, and is no probability.
 inline namespace strength {
 inline constexpr int none = 0;
 inline constexpr int lead = 20;  // too weak to be named as the cause
@@ -37,13 +37,14 @@ inline constexpr int likely = 70;
 inline constexpr int certain = 90;
 }  // namespace strength
 
+// The evidence for one cause.
 struct Reading {
   int strength = strength::none;
   std::vector<std::string> evidence;  // sentences
-  std::optional<int64_t> length;      // of a sample, if the size gave it away
+  std::optional<int64_t> length;      // the sample length, if the size revealed it
 };
 
-// What a case says for each cause.
+// Each function weighs the evidence for one cause.
 Reading read_logits(const Case& failure);
 Reading read_eval_logits(const Case& failure);
 Reading read_attention_scores(const Case& failure);
@@ -62,7 +63,7 @@ Reading read_shared_memory(const Case& failure);
 Reading read_rank_timeout(const Case& failure);
 Reading read_host_ram(const Case& failure);
 
-// A request so small that the card must have been full before it.
+// Whether the failed allocation was so small that the GPU must have been full already.
 bool is_last_straw(const MemoryMessage& memory);
 
 }  // namespace longtune::logs

@@ -8,11 +8,11 @@
 #include "core/text.h"
 #include "explain/tensor_sizes.h"
 
-// What a failure says of the weights, gradients and moments, and of the allocator that holds them.
+// Weighs the evidence that weights, gradients, optimizer state or fragmentation filled the GPU.
 namespace longtune::logs {
 namespace {
 
-// What a device holds before any activation, and the sum in words.
+// Returns the bytes that a GPU holds before any activation, and a sentence with the arithmetic.
 std::pair<double, std::string> states_of(const Settings& settings, const ModelShape& shape) {
   const double parameters = shape.parameters();
   const auto devices = static_cast<double>(settings.devices.value_or(1));
@@ -27,13 +27,14 @@ std::pair<double, std::string> states_of(const Settings& settings, const ModelSh
   }
   return {
       parameters * each,
-      fmt::format("The {} take {} a device: {} parameters x {:.3g} bytes{}.", what,
-                  bytes_text(parameters * each), grouped(std::llround(std::min(parameters, 1e18))),
-                  each,
-                  stage > 0 && devices > 1 ? fmt::format(", once sharded over {}", devices) : "")};
+      fmt::format(
+          "The {} take {} per GPU: {} parameters x {:.3g} bytes{}.", what,
+          bytes_text(parameters * each), grouped(std::llround(std::min(parameters, 1e18))), each,
+          stage > 0 && devices > 1 ? fmt::format(", after sharding across {} GPUs", devices) : "")};
 }
 
-// The request as a piece of the model, or without one of a public model.
+// Describes the failed allocation as a part of the model, if its size matches one. If the model is
+// not known, tries the public models.
 std::optional<std::string> piece_of_the_model(const Case& failure) {
   const std::optional<Printed>& request = failure.event.memory.request;
   const int64_t devices = failure.settings.devices.value_or(1);
@@ -64,7 +65,7 @@ Reading read_model_states(const Case& failure) {
   const std::optional<std::string> piece = piece_of_the_model(failure);
   const bool may_be_weights = site_is_open(failure) || site_of(failure) == Site::weights;
   if (piece) {
-    // A guessed model needs the user's word that weights are moved about.
+    // A guessed model is credible only with FSDP or DeepSpeed, which gather weights in a step.
     const bool is_credible = failure.shape || failure.settings.fsdp || failure.settings.deepspeed;
     add(may_be_weights && is_credible && !is_last_straw(memory) ? possible + 16 : lead, *piece);
   }
@@ -74,8 +75,7 @@ Reading read_model_states(const Case& failure) {
 
   const auto [bytes, sum] = states_of(failure.settings, *failure.shape);
   const double share = bytes / *memory.capacity;
-  const std::string sentence =
-      fmt::format("{} The card has {}.", sum, bytes_text(*memory.capacity));
+  const std::string sentence = fmt::format("{} The GPU has {}.", sum, bytes_text(*memory.capacity));
   const bool is_sharded = failure.settings.fsdp || failure.settings.deepspeed;
   if (share > 1 && piece && may_be_weights) {
     add(site_is_open(failure) ? likely + 10 : certain, sentence);
@@ -98,8 +98,8 @@ Reading read_optimizer_step(const Case& failure) {
   Reading reading{likely + 15};
   if (const auto piece = piece_of_the_model(failure))
     reading = {failure.shape ? certain + 2 : likely + 15, {*piece}};
-  reading.evidence.push_back(
-      where(failure, "in the optimizer, which makes its moments and temporaries in its step"));
+  reading.evidence.push_back(where(
+      failure, "in the optimizer, which allocates its moments and temporaries during its step"));
   if (failure.shape && !failure.settings.lora)
     reading.evidence.push_back(states_of(failure.settings, *failure.shape).second);
   return reading;
@@ -108,15 +108,15 @@ Reading read_optimizer_step(const Case& failure) {
 Reading read_ddp_replica(const Case& failure) {
   if (!failed_at(failure, Site::replica)) return {};
   Reading reading{failure.event.memory.request ? certain : likely,
-                  {where(failure, "where DDP gives each card a whole copy of the gradients")}};
+                  {where(failure, "where DDP gives each GPU a full copy of the gradients")}};
   if (failure.shape && !failure.settings.lora) {
     const double parameters = std::min(failure.shape->parameters(), 1e18);
     reading.evidence.push_back(fmt::format(
-        "{} = {} parameters x (2 + 2) bytes: 16-bit weights and that copy, on every card.",
+        "{} = {} parameters x (2 + 2) bytes: 16-bit weights and that copy, on every GPU.",
         bytes_text(4 * parameters), grouped(std::llround(parameters))));
   }
   if (const auto piece = failure.shape ? piece_of_the_model(failure) : std::nullopt)
-    reading.evidence.push_back("The request was " + *piece);
+    reading.evidence.push_back("The failed allocation was " + *piece);
   return reading;
 }
 
@@ -126,7 +126,7 @@ Reading read_fragmentation(const Case& failure) {
   const double unused = *memory.reserved - *memory.allocated;
   const double request = memory.request->bytes;
   const double share = unused / *memory.capacity;
-  // Some waste is normal, and a run that fails within it would have failed soon after.
+  // Some fragmentation is normal. A run that fails by so little would soon have failed anyway.
   if (unused + memory.free.value_or(0) < request || share < (unused >= 4 * request ? 0.08 : 0.1))
     return {};
   const bool is_ample =
@@ -137,7 +137,7 @@ Reading read_fragmentation(const Case& failure) {
                           : possible,
       {fmt::format("{} = {} reserved - {} allocated: held by PyTorch and not in use.",
                    bytes_text(unused), bytes_text(*memory.reserved), bytes_text(*memory.allocated)),
-       fmt::format("There was room for the request of {}, but not in one piece.",
+       fmt::format("There was enough memory for the allocation of {}, but not in one block.",
                    bytes_text(request))}};
 }
 

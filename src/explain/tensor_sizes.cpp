@@ -19,7 +19,7 @@ std::string_view type_of(int64_t value_bytes) {
   return value_bytes == 4 ? "float32" : "16-bit";
 }
 
-// A tensor with all but its length settled.
+// The size of a tensor as a function of the sample length.
 struct Formula {
   SuspectTensor tensor;
   const ModelShape& shape;
@@ -51,7 +51,7 @@ struct Formula {
       const bool logits = tensor == SuspectTensor::logits;
       return fmt::format("{}{} x {} {} x {}: the {} {}", counted(batch * length, "token"),
                          batch > 1 ? fmt::format(" ({} of {})", samples, grouped(length)) : "",
-                         grouped(width()), logits ? "words" : "MLP units", size, type,
+                         grouped(width()), logits ? "vocabulary entries" : "MLP units", size, type,
                          logits ? "logits" : "activations of one MLP");
     }
     if (tensor == SuspectTensor::mask) {
@@ -64,7 +64,8 @@ struct Formula {
           shape.heads, grouped(length), size, type);
     }
     return fmt::format(
-        "{0} x {1} heads x {2} tokens x {3} a head x {4} x (2 x {2} / 64 + 1): the backward "
+        "{0} x {1} heads x {2} tokens x {3} values per head x {4} x (2 x {2} / 64 + 1): the "
+        "backward "
         "workspace of memory-efficient attention",
         samples, shape.heads,
         grouped((length + workspace_block - 1) / workspace_block * workspace_block), shape.head_dim,
@@ -72,7 +73,7 @@ struct Formula {
   }
 };
 
-// The first length for which a condition holds that then holds for all longer ones.
+// Finds the shortest length that meets a condition, which must also hold for all longer lengths.
 template <typename Condition>
 int64_t first_length(Condition holds) {
   int64_t low = 1;
@@ -83,7 +84,8 @@ int64_t first_length(Condition holds) {
   return low;
 }
 
-// `tries` formulas had the chance to match.
+// Finds a length at which the formula gives the requested size. `tries` is the number of formulas
+// that are tested, which raises the chance of an accidental match.
 std::optional<std::pair<Match, int64_t>> length_for(const Formula& formula, Printed request,
                                                     Stated stated, double tries) {
   constexpr double remarkable = 0.05;

@@ -11,32 +11,31 @@ namespace longtune::logs {
 // The tensors that grow with the batch.
 enum class SuspectTensor { logits, scores, workspace, mask, mlp };
 
-// How much it says that a size matches. Almost any size is some number of tokens.
+// How significant it is that a size matches, weakest first. Almost any size matches some length.
 enum class Match {
-  solved,  // for some length
-  within,  // for one that the stated limit allows
-  round,   // for one that is too round to be chance
-  stated   // for the stated batch and length
+  solved,  // It matches at some length.
+  within,  // It matches at a length within the job's maximum.
+  round,   // It matches at a length that is too round to be an accident.
+  stated   // It matches at exactly the job's batch size and length.
 };
 
 struct Solution {
   Match match;
   int64_t length;
-  std::string
-      arithmetic;  // 11.95 GiB = 25,000 tokens x 128,256 words x 4 bytes: the float32 logits
+  std::string arithmetic;  // such as "11.95 GiB = 25,000 tokens x ...: the float32 logits"
 };
 
-// What the user said of a batch.
+// The job's batch size and maximum length, if the log or the options give them.
 struct Stated {
   std::optional<int64_t> batch;
   std::optional<int64_t> length;
 };
 
-// The best way for the request to be this tensor.
+// Finds the most significant batch size, length and dtype that give this tensor the requested size.
 std::optional<Solution> solve(SuspectTensor tensor, Printed request, const ModelShape& shape,
                               Stated stated);
 
-// The arithmetic, if the request is a matrix, a layer, the whole model or a device's share of it.
+// Shows the arithmetic, if the size is that of a weight matrix, a layer, the model or its shard.
 std::optional<std::string> as_parameters(Printed request, const ModelShape& shape, int64_t devices);
 
 }  // namespace longtune::logs

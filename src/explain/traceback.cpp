@@ -12,7 +12,7 @@ namespace {
 
 struct Clues {
   Site site;
-  std::vector<std::string_view> words;  // of a frame's file, its function or its line of code
+  std::vector<std::string_view> words;  // found in a frame's file, function or line of code
 };
 
 // clang-format off
@@ -62,7 +62,7 @@ std::string without_digits(std::string text) {
   return text;
 }
 
-// The name of a user's folder is no clue.
+// Removes the user's own folder names from paths, because they could match a clue by accident.
 std::string without_own_folders(const std::string& frames) {
   constexpr std::string_view opening = "file\"";
   constexpr size_t longest_path = 300;
@@ -104,7 +104,7 @@ Traceback read_traceback(std::string_view text) {
        {"evaluation_loop", "prediction_step", "inevaluat", ".evaluate(", "validation_step"}) {
     traceback.evaluates = traceback.evaluates || contains(frames, word);
   }
-  // A gathering's last line names what it gathers.
+  // Code that gathers predictions mentions the logits, but the gathering is what failed.
   if (traceback.evaluates && traceback.site == Site::logits && contains(frames, "nested_concat"))
     traceback = {Site::predictions, "nested_concat", true};
   return traceback;

@@ -7,13 +7,13 @@ namespace longtune::logs {
 // What a process was doing when it failed.
 enum class Site {
   unknown,
-  startup,  // before any weight is on the card
+  startup,  // before any weights are on the GPU
   pinning,
   weights,  // loading, casting or gathering them
   replica,
   optimizer,
-  backward,  // whose frames do not say which operator
-  layer,     // any part of forward but the next four
+  backward,  // Its frames do not show which operator failed.
+  layer,     // any part of the forward pass other than the next four
   mask,
   scores,
   mlp,
@@ -23,12 +23,12 @@ enum class Site {
 
 struct Traceback {
   Site site = Site::unknown;
-  std::string_view clue;  // the table's words that gave the site away
+  std::string_view clue;  // the entry of the clue table that identified the site
   bool evaluates = false;
   bool ends_in_a_forward = false;
 };
 
-// From squeezed text. The innermost frame that is known decides.
+// Parses `squeezed` text. The innermost recognized frame determines the site.
 Traceback read_traceback(std::string_view text);
 
 }  // namespace longtune::logs

@@ -44,8 +44,9 @@ std::string scaling_chart(const Request& request, std::string_view title) {
       "\n<rect width=\"100%\" height=\"100%\" fill=\"white\"/>\n",
       picture_width, heading_height + line_height * std::ssize(device_counts) + line_height / 2);
   picture += label(16, 28, R"( font-size="16" font-weight="bold")", title);
-  picture += label(16, 50, "",
-                   "The longest sample on the best mesh, in tokens. These are plans, not runs.");
+  picture +=
+      label(16, 50, "",
+            "The longest sample that fits, in tokens. These figures are planned, not measured.");
   const int64_t longest = std::max<int64_t>(std::ranges::max(lengths), 1);
   for (size_t index = 0; index < device_counts.size(); ++index) {
     const int64_t top = heading_height + line_height * static_cast<int64_t>(index);

@@ -37,14 +37,15 @@ std::vector<Candidate> with_the_best_filled(std::vector<Candidate> candidates,
   return candidates;
 }
 
-// What speaks against the layouts that meet a condition. Empty if the choice leaves none.
+// Why the layouts that meet a condition were not chosen, as the end of a sentence. `benefit` goes
+// before their speed. Empty if the user's options allow no such layout.
 template <typename Condition>
 std::string against(const Search& search, const std::vector<Candidate>& fitting,
-                    const Candidate& chosen, Condition counts) {
+                    const Candidate& chosen, std::string_view benefit, Condition counts) {
   if (const auto other = fastest(fitting, counts)) {
     const double more = other->seconds / chosen.seconds - 1;
-    return more < equally_fast - 1 ? "would be no faster"
-                                   : fmt::format("would take about {:.0f}% longer", 100 * more);
+    if (more < equally_fast - 1) return "would be no faster";
+    return fmt::format("would {}be about {:.0f}% slower", benefit, 100 * more);
   }
   std::optional<Limit> closest;
   for (const Layout& layout : search.leanest_layouts()) {
@@ -53,24 +54,28 @@ std::string against(const Search& search, const std::vector<Candidate>& fitting,
     if (!closest || limit.excess() < closest->excess()) closest = limit;
   }
   if (!closest) return "";
-  return fmt::format("would need {} {}", size_text(closest->needed), closest->where);
+  return fmt::format("would not fit: it needs {} {}", size_text(closest->needed), closest->where);
 }
 
 std::vector<std::string> reasons_for(const Candidate& chosen, const Search& search,
                                      const std::vector<Candidate>& fitting) {
   const Layout& own = chosen.layout;
   std::vector<std::string> reasons;
-  const auto consider = [&](std::string_view other, auto counts) {
-    const std::string verdict = against(search, fitting, chosen, counts);
+  const auto consider = [&](std::string_view other, auto counts, std::string_view benefit = "") {
+    const std::string verdict = against(search, fitting, chosen, benefit, counts);
     if (!verdict.empty()) reasons.push_back(fmt::format("{} {}.", other, verdict));
   };
-  consider("Another mesh", [&](const Layout& other) { return other.mesh != own.mesh; });
-  consider("Keeping more",
+  consider("A different mix of parallelism",
+           [&](const Layout& other) { return other.mesh != own.mesh; });
+  consider("Recomputing fewer activations",
            [&](const Layout& other) { return other.mesh == own.mesh && other.keep < own.keep; });
-  consider("Keeping less",
-           [&](const Layout& other) { return other.mesh == own.mesh && other.keep > own.keep; });
+  consider(
+      own.keep == Keep::all ? "Recomputing activations" : "Recomputing more activations",
+      [&](const Layout& other) { return other.mesh == own.mesh && other.keep > own.keep; },
+      "save memory and ");
   if (own.homes != Homes{}) {
-    consider("Offloading nothing", [](const Layout& other) { return other.homes == Homes{}; });
+    consider("Running without offloading",
+             [](const Layout& other) { return other.homes == Homes{}; });
   }
   return reasons;
 }
@@ -85,7 +90,7 @@ std::string models_limits(Mesh chosen, const Architecture& model) {
   std::string text =
       fmt::format(", and this model's {} a tensor axis of at most {}", narrowest, most);
   if (chosen.pipeline > config.layers())
-    text += fmt::format(", and its layers a pipeline of at most {}", config.layers());
+    text += fmt::format(", and its layers allow a pipeline axis of at most {}", config.layers());
   return text;
 }
 
@@ -113,24 +118,30 @@ void check_mesh(Mesh chosen, int64_t devices, const Job& job) {
       nearest.push_back(text);
     }
   }
-  refuse("No mesh of {} has {}: its axes multiply to the devices{}. The nearest is {}.",
-         counted(devices, "device"), describe(chosen), models_limits(chosen, job.model),
-         fmt::join(nearest, ", or "));
+  refuse(
+      "{} cannot be split with the parallel sizes {}. The sizes must multiply to the number of "
+      "devices{}. The nearest possible choice is {}.",
+      counted(devices, "device"), describe(chosen), models_limits(chosen, job.model),
+      fmt::join(nearest, ", or "));
 }
 
 void check_choice(const Request& request) {
   const LayoutChoice& choice = request.choice;
   const int64_t layers = request.job.model.config.layers();
   if (choice.row_tokens && *choice.row_tokens < request.workload.length) {
-    refuse("--layout: row_tokens is {}, but a row must hold the longest sample, of {}.",
-           *choice.row_tokens, counted(request.workload.length, "token"));
+    refuse(
+        "--layout: row_tokens is {}, but a packed sequence must hold the longest sample, which has "
+        "{}.",
+        *choice.row_tokens, counted(request.workload.length, "token"));
   }
   if (choice.keep && (choice.keep == Keep::nothing) == request.job.learns()) {
-    refuse("--layout: keep is \"nothing\" when there is no training, and only then. Leave it out.");
+    refuse(
+        "--layout: keep must be \"nothing\" for commands that do not train, and cannot be "
+        "\"nothing\" for those that do. Leave it out.");
   }
   if (choice.resident_layers > layers) {
     refuse("--layout: resident_layers is {}, but the model has {}.", *choice.resident_layers,
-           layers);
+           counted(layers, "layer"));
   }
   check_mesh(choice.mesh, request.hardware.device_count.devices, request.job);
 }

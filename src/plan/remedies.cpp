@@ -83,7 +83,7 @@ std::vector<MoreMemory> more_memory(const Request& request) {
   const Hardware& hardware = request.hardware;
   std::vector<MoreMemory> all;
   if (const auto one = more_free_memory(request))
-    all.push_back({*one, option_size(one->bytes - one->limit.allowed) + " more of free memory"});
+    all.push_back({*one, option_size(one->bytes - one->limit.allowed) + " more of free RAM"});
   if (const auto one = larger_budget(request, &Needs::disk, &Hardware::disk_bytes))
     all.push_back({*one, option_size(one->bytes) + " free in --offload_dir"});
   const auto add_budget = [&](const std::optional<Raised>& one, std::string_view option,
@@ -99,7 +99,7 @@ std::vector<MoreMemory> more_memory(const Request& request) {
   add_budget(larger_budget(request, &Needs::host, &Hardware::host_bytes), "host_memory", "host",
              hardware.host_available_bytes);
   add_budget(larger_budget(request, &Needs::device, &Hardware::device_bytes), "device_memory",
-             "card", hardware.device_available_bytes);
+             "GPU", hardware.device_available_bytes);
   return all;
 }
 
@@ -125,9 +125,11 @@ std::string device_count_text(DeviceCount device_count, const Request& request) 
   const int64_t hosts = device_count.devices / device_count.devices_a_host;
   std::string text = request.hardware.is_cpu()
                          ? fmt::format("--devices {}", device_count.devices)
-                         : fmt::format("{} such devices", device_count.devices);
-  if (hosts > 1) text += fmt::format(" on {} such hosts", hosts);
-  return request.choice.mesh == open_mesh ? text : text + ", and no axis of the mesh fixed";
+                         : fmt::format("{} GPUs of this kind", device_count.devices);
+  if (hosts > 1) text += fmt::format(" on {} hosts like this one", hosts);
+  return request.choice.mesh == open_mesh
+             ? text
+             : text + ", if you let the planner choose the parallel sizes";
 }
 
 std::optional<std::string> farther_home(Request request) {
@@ -156,7 +158,7 @@ std::string what_is_short(const std::vector<Limit>& passed, int64_t length) {
   std::vector<std::string> parts;
   parts.reserve(passed.size());
   for (const Limit& limit : passed) {
-    parts.push_back(fmt::format("{} {}, which is {} more than the {} that may be used",
+    parts.push_back(fmt::format("{} {}, which is {} more than the limit of {}",
                                 size_text(limit.needed), limit.where, size_text(limit.excess()),
                                 size_text(limit.allowed)));
   }
@@ -210,7 +212,7 @@ Remedies remedies(const Request& request, int64_t longest_length) {
     found.advice.emplace_back(
         request.choice.mesh == open.mesh
             ? "It fits without --layout."
-            : "It fits without --layout, and with no axis of the mesh fixed.");
+            : "It fits without --layout, if you let the planner choose the parallel sizes.");
   }
   if (found.advice.size() == 1 && found.larger_machine.empty())
     found.advice.emplace_back("Even the shortest samples do not fit.");

@@ -32,13 +32,18 @@ std::string bar_line(std::string_view name, int64_t bytes, int64_t largest) {
   const double share = static_cast<double>(bytes) / static_cast<double>(largest);
   std::string bar;
   for (int64_t cell = std::llround(share * bar_width); cell > 0; --cell) bar += "█";
-  return fmt::format("    {:<12}{:>10}  {}\n", name, size_text(bytes), bar.empty() ? "▏" : bar);
+  return fmt::format("    {:<20}{:>10}  {}\n", name, size_text(bytes), bar.empty() ? "▏" : bar);
 }
 
-std::string chart(const Usage& usage, int64_t largest) {
+std::string chart(const Usage& usage, int64_t largest, Task task) {
+  const std::array<std::string_view, part_names.size()> labels{
+      "weights",           "gradients",
+      "optimizer state",   task == Task::generation ? "key-value cache" : "activations",
+      "attention buffers", "transfer buffers",
+      "temporary tensors"};
   std::string text;
-  for (size_t part = 0; part < part_names.size(); ++part) {
-    text += bar_line(part_names.at(part), usage.parts.at(part), largest);
+  for (size_t part = 0; part < labels.size(); ++part) {
+    text += bar_line(labels.at(part), usage.parts.at(part), largest);
   }
   return text;
 }
@@ -52,29 +57,34 @@ Footprint memory_of(const Plan& plan) {
   return memory;
 }
 
+// One indented line for each choice.
 std::string layout_text(const Layout& layout, Task task) {
-  constexpr std::array<std::string_view, 4> kept{"everything", "their inputs and attention",
-                                                 "only their inputs", "nothing"};
+  constexpr std::array<std::string_view, 3> checkpointing{
+      "off", "each layer saves its input and its attention output",
+      "each layer saves only its input"};
   std::string text;
   for (const auto& [name, axis] : mesh_axes) {
-    if (layout.mesh.*axis > 1) text += fmt::format("{} parallel {}; ", name, layout.mesh.*axis);
+    if (layout.mesh.*axis > 1)
+      text += fmt::format("    Split {} ways by {} parallelism.\n", layout.mesh.*axis, name);
   }
-  const std::string row = counted(layout.row_tokens, "token");
-  const std::string tile = grouped(layout.tile_tokens);
-  text += task == Task::generation ? fmt::format("a cache of {}, filled in tiles of {}", row, tile)
-                                   : fmt::format("rows of {} in tiles of {}; layers keep {}", row,
-                                                 tile, name_in(kept, layout.keep));
+  text += fmt::format(
+      "    {} up to {}, computed in tiles of {}.\n",
+      task == Task::generation ? "The key-value cache holds" : "A packed sequence holds",
+      counted(layout.row_tokens, "token"), grouped(layout.tile_tokens));
+  if (layout.learns())
+    text += fmt::format("    Gradient checkpointing: {}.\n", name_in(checkpointing, layout.keep));
   for (const Home home : {Home::host, Home::disk}) {
     std::vector<std::string_view> there;
     for (const auto& [name, field] : home_fields) {
       if (layout.homes.*field == home) there.emplace_back(name);
     }
     if (there.empty()) continue;
-    text += fmt::format("; on the {}: {}", name_in(home_names, home), fmt::join(there, ", "));
+    text += fmt::format("    Offloaded to {}: {}.\n", home == Home::host ? "host RAM" : "disk",
+                        fmt::join(there, ", "));
   }
   if (layout.resident_layers > 0) {
     text +=
-        fmt::format("; all of the last {} on the device", counted(layout.resident_layers, "layer"));
+        fmt::format("    Not offloaded: the last {}.\n", counted(layout.resident_layers, "layer"));
   }
   return text;
 }
@@ -93,24 +103,25 @@ std::string memory_text(const Plan& plan) {
   const std::string devices =
       device_count.devices == 1 ? "Device" : "Each of " + counted(device_count.devices, "device");
   std::string text = heading(fmt::format("{} ({})", devices, plan.hardware.name), needs.device) +
-                     "\n" + chart(memory.device, largest) +
-                     bar_line("reserve", needs.reserve.device, largest);
-  text += heading(device_count.devices > device_count.devices_a_host ? "Each host" : "Host",
-                  needs.host);
-  text += fmt::format("{}, with {} for Python\n",
+                     "\n" + chart(memory.device, largest, plan.task) +
+                     bar_line("reserve (estimated)", needs.reserve.device, largest);
+  text +=
+      heading(device_count.devices > device_count.devices_a_host ? "RAM of each host" : "Host RAM",
+              needs.host);
+  text += fmt::format("{}, including {} for Python\n",
                       plan.hardware.host_is_assumed ? " (assumed; see --host_memory)" : "",
                       size_text(needs.host.needed - memory.host.bytes()));
-  if (plan.chosen.layout.homes != Homes{}) text += chart(memory.host, largest);
+  if (plan.chosen.layout.homes != Homes{}) text += chart(memory.host, largest, plan.task);
   if (plan.hardware.is_cpu()) {
     const int64_t ram = needs.host.needed + device_count.devices_a_host * needs.device.needed;
     text += fmt::format(
-        "  RAM in all: {}. On a CPU, --host_memory does not cover the device's part: "
-        "--device_memory does.\n",
+        "  Total RAM: {}. In a CPU run the device's memory is RAM too, and is limited by "
+        "--device_memory, not by --host_memory.\n",
         size_text(ram));
   }
   if (needs.disk.needed == 0) return text;
-  return text + fmt::format("  Disk: {}, which must be free\n", size_text(needs.disk.needed)) +
-         chart(memory.disk, largest);
+  return text + fmt::format("  Disk: {} of free space is needed\n", size_text(needs.disk.needed)) +
+         chart(memory.disk, largest, plan.task);
 }
 
 }  // namespace
@@ -136,15 +147,18 @@ Json plan_json(const Plan& plan, const Architecture& model) {
 }
 
 std::string plan_text(const Plan& plan, const Architecture& model) {
-  std::string method =
-      model.lora ? fmt::format("LoRA of {} on", grouped(model.trained_parameters())) : "all";
-  if (plan.task == Task::generation) method = "answers from";
-  if (plan.task == Task::encoding) method = "vectors from";
-  std::string text = fmt::format("Plan: {} {} parameters, samples of up to {}. It {}.\n", method,
-                                 grouped(model.model_parameters()), counted(plan.length, "token"),
-                                 plan.fits ? "fits" : "does not fit");
-  text +=
-      memory_text(plan) + fmt::format("  Layout: {}\n", layout_text(plan.chosen.layout, plan.task));
+  std::string method = model.lora ? fmt::format("LoRA ({} trained parameters) on",
+                                                grouped(model.trained_parameters()))
+                                  : "full fine-tuning of";
+  if (plan.task == Task::generation) method = "generation with";
+  if (plan.task == Task::encoding) method = "encoding with";
+  std::string text =
+      fmt::format("Plan: {} a model of {} parameters, for samples of up to {}. It {}.\n", method,
+                  grouped(model.model_parameters()), counted(plan.length, "token"),
+                  plan.fits ? "fits" : "does not fit");
+  text += memory_text(plan) + (plan.fits ? "  Layout:\n" : "  The layout that comes closest:\n") +
+          layout_text(plan.chosen.layout, plan.task);
+  if (!plan.reasons.empty()) text += "  Why not another layout:\n";
   for (const std::string& reason : plan.reasons) text += "    " + reason + "\n";
   text += fmt::format("  Longest sample that fits: {}.", counted(plan.longest_length, "token"));
   if (!plan.fits) return text;

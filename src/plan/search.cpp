@@ -92,8 +92,8 @@ Needs Search::needs_of(const Layout& layout) const {
           reserve,
           {hardware.device_count.devices == 1 ? "on the device" : "on each device",
            arenas.device + reserve.device, hardware.device_bytes},
-          {"on the host", ranks * (arenas.host + reserve.host), hardware.host_bytes},
-          {"on the disk", ranks * arenas.disk, hardware.disk_bytes},
+          {"of host RAM", ranks * (arenas.host + reserve.host), hardware.host_bytes},
+          {"of disk space", ranks * arenas.disk, hardware.disk_bytes},
           {"of this machine's memory", ranks * both, hardware.shared_bytes.value_or(0)}};
 }
 

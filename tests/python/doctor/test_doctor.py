@@ -93,7 +93,7 @@ FAULTS = {
         {"variables": {"CUDA_VISIBLE_DEVICES": "1,2,0"}},
         ["--devices=2"],
         "bad_ordinal",
-        "shows 1 of this host's 2 cards",
+        "shows 1 of this host's 2 GPUs",
     ),
     "old driver": ([card()], {"driver": "570.86.10"}, [], "driver_too_old", "580 or later"),
     "older driver": (
@@ -172,7 +172,7 @@ longtune.cli.main()"""
     said = machine.run(sys.executable, "-c", "import longtune.cli" + script, "sft", *job).stderr
     for text in (
         "GPU 1 (NVIDIA A40) has only 128 MiB",
-        "Runs skip it",
+        "longtune will not use it",
         "41.00 GiB free",
         "card 1 of 1",
     ):

@@ -26,8 +26,13 @@ from trainer_logs import (
 @pytest.mark.parametrize(
     ("cause", "size", "frame", "arithmetic"),
     [
-        ("logits", logits(), BACKWARD, "12,000 tokens (2 samples of 6,000) x 128,256 words x 4"),
-        ("logits", logits(7001), LOSS, "The length is solved"),
+        (
+            "logits",
+            logits(),
+            BACKWARD,
+            "12,000 tokens (2 samples of 6,000) x 128,256 vocabulary entries x 4",
+        ),
+        ("logits", logits(7001), LOSS, "The length is inferred"),
         ("attention_scores", 2 * 32 * 6000**2 * 4, ("f.py", "softmax"), "32 heads x 6,000 x 6,000"),
         ("attention_workspace", 2 * 32 * 6016 * 128 * 4 * 189, BACKWARD, "(2 x 6,016 / 64 + 1)"),
         (

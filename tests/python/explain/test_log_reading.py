@@ -117,7 +117,7 @@ def test_options_win_over_the_log(explain, tmp_path):
     log = launch() + traceback(out_of_memory(15000 * 102400 * 4), BACKWARD)
     report = explain(log, model_name_or_path=config, **options)
     assert report["job"] == {"model_name_or_path": str(config), **options}
-    assert "(3 samples of 5,000) x 102,400 words" in report["evidence"]
+    assert "(3 samples of 5,000) x 102,400 vocabulary entries" in report["evidence"]
 
 
 def test_a_model_is_found_in_the_hubs_cache(explain, tmp_path):

@@ -37,7 +37,13 @@ def test_the_plan_is_that_of_the_plan_command(explain, tmp_path, devices, fits):
 
 def test_the_text_gives_the_trainers_fix_before_the_plan(command, write):
     outcome = command("explain", write(launch() + traceback(out_of_memory(logits())), "run.json"))
-    parts = ["logits (likely)", "128,256 words", "more GPUs", "--use_liger_kernel", "longtune sft"]
+    parts = [
+        "logits (likely)",
+        "128,256 vocabulary entries",
+        "more GPUs",
+        "--use_liger_kernel",
+        "longtune sft",
+    ]
     places = [outcome.out.index(part) for part in parts]
     assert outcome.code == 0
     assert places == sorted(places)

@@ -106,7 +106,7 @@ def test_a_job_that_the_disk_cannot_hold_does_not_fit(command, tmp_path):
         model_name_or_path=model, max_length=2**31 - 1, batch_size=1, host_memory="1TiB"
     )
     command("plan", "sft", *words, *ON_DISK).assert_refused(
-        "on the disk", "free in --offload_dir", code=3
+        "of disk space", "free in --offload_dir", code=3
     )
 
 

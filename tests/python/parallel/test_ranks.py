@@ -215,8 +215,14 @@ def test_a_step_has_samples_for_every_device(train):
 @pytest.mark.parametrize(
     ("words", "named"),
     [
-        (["--devices=7", "--context_parallel=4"], "nearest is context 7, or context 1"),
-        (["--devices=4", "--tensor_parallel=4"], "at most 2. The nearest is tensor 2"),
+        (
+            ["--devices=7", "--context_parallel=4"],
+            "nearest possible choice is context 7, or context 1",
+        ),
+        (
+            ["--devices=4", "--tensor_parallel=4"],
+            "at most 2. The nearest possible choice is tensor 2",
+        ),
         (["--devices=2", "--context_parallel=2", '--layout={"context": 1}'], "--layout has 1"),
     ],
 )

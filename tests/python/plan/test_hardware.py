@@ -131,12 +131,12 @@ def test_each_remedy_fits_and_a_smaller_one_does_not(plan):
         return plan("Llama-2-7B", hardware, **{"max_length": 8192} | host(64) | changes)["fits"]
 
     advice = "\n".join(plan("Llama-2-7B", "2xRTX4090", 8192, **host(64))["advice"])
-    assert re.search(r"need [\d.]+ GiB on .*, which is [\d.]+ GiB more than", advice)
+    assert re.search(r"need [\d.]+ GiB of host RAM, which is [\d.]+ GiB more than", advice)
     for option in ("device_memory", "host_memory"):
         size, unit = re.search(rf"--{option} (\d+)(\w+)", advice).groups()
         assert fits(**{option: size + unit})
         assert not fits(**{option: f"{int(size) * 0.9}{unit}"})
-    cards = int(re.search(r"(\d+) such devices", advice)[1])
+    cards = int(re.search(r"(\d+) GPUs of this kind", advice)[1])
     assert (fits(f"{cards}xRTX4090"), fits(f"{cards - 1}xRTX4090")) == (True, False)
     assert ("--offload disk" in advice, fits(offload="disk")) == (True, True)
     assert ("--use_peft" in advice, fits(use_peft=True)) == (True, True)
@@ -145,7 +145,8 @@ def test_each_remedy_fits_and_a_smaller_one_does_not(plan):
 def test_more_devices_are_offered_with_what_else_they_need(plan):
     fixed = {"context_parallel": 1, "tensor_parallel": 1}
     advice = plan("Llama-3.2-1B", "2xA40", 600_000, **LORA | NONE | fixed)["advice"]
-    assert "It fits with 3 such devices, and no axis of the mesh fixed." in advice
+    remedy = "It fits with 3 GPUs of this kind, if you let the planner choose the parallel sizes."
+    assert remedy in advice
 
 
 @pytest.mark.parametrize(
@@ -162,7 +163,7 @@ def test_more_devices_are_offered_with_what_else_they_need(plan):
 def test_the_shortfall_is_that_of_a_remedy(plan, name, hardware, length, options, place):
     made = plan(name, hardware, length, **options)
     needed = made[place]["arena_bytes"] + made[place]["reserve_bytes"]
-    said = re.search(rf"need ([\d.]+) GiB on \w+ {place}", made["advice"][0])[1]
+    said = re.search(rf"need ([\d.]+) GiB (?:of|on \w+) {place}", made["advice"][0])[1]
     assert float(said) == pytest.approx(needed / 2**30, abs=0.5)
     size = f"{math.ceil(needed / 2**30)}GiB"
     assert f"--{place}_memory {size}" in " ".join(made["advice"])
@@ -171,8 +172,8 @@ def test_the_shortfall_is_that_of_a_remedy(plan, name, hardware, length, options
 
 def test_what_takes_a_larger_machine_comes_last(plan):
     advice = plan("Llama-2-7B", "2xA40", 2048, **host(32))["advice"]
-    assert advice[-3:-1] == ["It fits with --use_peft.", "It fits with 3 such devices."]
-    assert re.search(r"--device_memory \d+GiB, but the card has only 44.35 GiB", advice[-1])
+    assert advice[-3:-1] == ["It fits with --use_peft.", "It fits with 3 GPUs of this kind."]
+    assert re.search(r"--device_memory \d+GiB, but the GPU has only 44.35 GiB", advice[-1])
 
 
 def test_a_budget_that_the_card_has_is_an_ordinary_remedy(plan):
@@ -196,14 +197,14 @@ def test_the_true_limit_of_the_tensor_axis_is_named(tmp_path, narrow, limit):
 
 
 def test_too_long_a_pipeline_is_blamed_on_the_layers(plan):
-    with pytest.raises(longtune.InputError, match="layers a pipeline of at most 16"):
+    with pytest.raises(longtune.InputError, match="layers allow a pipeline axis of at most 16"):
         plan("Llama-3.2-1B", "4x8xA40", command="chat", pipeline_parallel=32)
 
 
 def test_a_cpus_plan_says_what_the_hosts_budget_leaves_out(command, tmp_path):
     config = shapes.write_config(tmp_path, "SmolLM2-135M")
     words = ["plan", "sft", "--model_name_or_path", config, "--max_length=99"]
-    line = "--host_memory does not cover the device's part"
+    line = "is limited by --device_memory, not by --host_memory"
     assert line in command(*words).out
     assert line not in command(*words, "--hardware=A40").out
 
