@@ -10,12 +10,12 @@
 #include <nlohmann/json.hpp>
 
 #include "core/text.h"
-#include "inputs/model_files.h"
-#include "inputs/resumer.h"
+#include "front/front_adapter.h"
 #include "longtune/run.h"
 #include "options/command_line.h"
 #include "options/help.h"
-#include "options/options.h"
+#include "options/option_table.h"
+#include "options/settings_json.h"
 #include "plan/machine.h"
 
 namespace longtune {
@@ -43,18 +43,18 @@ nb::bytes as_bytes(std::span<const int32_t> tokens) {
 
 // Hands each call to the method of the same name in longtune.front. The engine runs without the
 // interpreter's lock.
-class PythonFront final : public Front, public Hub, public Resumer {
+class PythonFront final : public Front, public PrivateCalls {
  public:
   explicit PythonFront(nb::handle front) : front_(front) {}
 
   void begin(std::string_view options_json) override { call("begin", options_json); }
 
-  Path fetch(const ModelAddress& address, Wanted wanted) override {
+  std::optional<Path> fetch(const ModelAddress& address, Wanted wanted) override {
     return call<Path>("download", address.name, address.revision, address.subfolder,
                       name_in(wanted_names, wanted));
   }
 
-  bool has_model_weights(const ModelAddress& address) override {
+  std::optional<bool> has_model_weights(const ModelAddress& address) override {
     return call<bool>("has_model_weights", address.name, address.revision, address.subfolder);
   }
 
@@ -203,8 +203,8 @@ NB_MODULE(_engine, module) {
     return longtune::json_text(longtune::parse_command_line(words));
   });
   module.def("check_options", [](const std::string& command, const std::string& options) {
-    const longtune::Options checked{longtune::find_call(command),
-                                    longtune::parse_json(options, "The options")};
+    longtune::read_settings(longtune::find_call(command),
+                            longtune::parse_json(options, "The options"));
   });
   module.def("options_that_change_tokens", longtune::options_that_change_tokens);
   module.def("options_that_change_answers", [] {

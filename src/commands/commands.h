@@ -6,15 +6,15 @@
 namespace longtune {
 
 // Each returns the command's result. Those with a network run on every rank.
-Json train(const Options& options, Front& front, Network& network);
-Json spin(const Options& options, Front& front, Network& network);
-Json generate(const Options& options, Front& front, Network& network);
-Json chat(const Options& options, Front& front, Network& network);
-Json encode(const Options& options, Front& front, Network& network);
-Json preview(const Options& options, Front& front);
-Json plan_alone(const Options& options, Front& front);
-Json doctor(const Options& options, const Checkup& checkup, Front& front);
-Json merge(const Options& options, Front& front);
-Json explain(const Options& options, Front& front);
+Json train(const Settings& settings, const Services& services, Network& network);
+Json spin(const Settings& settings, const Services& services, Network& network);
+Json generate(const Settings& settings, const Services& services, Network& network);
+Json chat(const Settings& settings, const Services& services, Network& network);
+Json encode(const Settings& settings, const Services& services, Network& network);
+Json preview(const Settings& settings, const Services& services);
+Json plan_alone(const Settings& settings, const Services& services);
+Json doctor(const Settings& settings, const Checkup& checkup, const Services& services);
+Json merge(const Settings& settings, const Services& services);
+Json explain(const ExplainSettings& settings, const Services& services);
 
 }  // namespace longtune

@@ -5,6 +5,7 @@
 #include "core/text.h"
 #include "doctor/gpu_faults.h"
 #include "doctor/link_test.h"
+#include "options/settings_json.h"
 #include "plan/machine.h"
 #include "session/backends.h"
 #include "session/ranks.h"
@@ -14,8 +15,8 @@ namespace {
 
 constexpr int doctor_format = 1;
 
-Json links_between_ranks(const Options& options, Front& front, Network& network) {
-  const LinkSpeeds speeds = test_links(*open_untested(options, front), network);
+Json links_between_ranks(const Settings& settings, const Services& services, Network& network) {
+  const LinkSpeeds speeds = test_links(*open_untested(settings.machine, services), network);
   return {{"ranks", network.rank().count},
           {"ring_bytes_a_second", speeds.ring},
           {"all_reduce_bytes_a_second", speeds.all_reduce}};
@@ -23,26 +24,27 @@ Json links_between_ranks(const Options& options, Front& front, Network& network)
 
 class Doctor {
  public:
-  Doctor(const Options& options, const Checkup& checkup, Front& front)
-      : options_(options), checkup_(checkup), front_(front), problems_(checkup.problems) {}
+  Doctor(const Settings& settings, const Checkup& checkup, const Services& services)
+      : settings_(settings), checkup_(checkup), services_(services), problems_(checkup.problems) {}
 
   // Empty on all ranks but the first. Ranks that this process starts give their first one's.
   Json examine() {
-    const bool tries_links = options_.flag("self_test") &&
-                             (options_.given("devices") || front_.rank().count > 1) &&
-                             options_.integer("devices") > 1 && !any_blocks(problems_);
+    const bool tries_links =
+        settings_.doctor.runs_self_test &&
+        (settings_.machine.devices.given || services_.cluster.rank().count > 1) &&
+        settings_.machine.devices.value > 1 && !any_blocks(problems_);
     if (tries_links) {
       try {
-        if (front_.rank().count == 1) return launch();
+        if (services_.cluster.rank().count == 1) return launch();
         try_links();
       } catch (const Error& error) {
-        if (front_.rank().count > 1 || error.failure() == Failure::input ||
+        if (services_.cluster.rank().count > 1 || error.failure() == Failure::input ||
             error.failure() == Failure::stopped)
           throw;
         problems_.push_back(link_problem(error.what()));
       }
     }
-    if (front_.rank().index > 0) return Json::object();
+    if (services_.cluster.rank().index > 0) return Json::object();
     describe_gpus();
     if (!any_blocks(problems_)) try_device();
     describe_host();
@@ -50,29 +52,28 @@ class Doctor {
   }
 
  private:
-  bool on_gpus() const { return options_.text("device") == "cuda"; }
+  bool on_gpus() const { return settings_.machine.on_gpus(); }
 
   Json launch() const {
-    Json given;
-    for (const Option* option : options_of(options_.call()))
-      given[std::string{option->name}] = options_.at(option->name);
-    return Json::parse(front_.launch("doctor", json_text(given), options_.integer("devices")));
+    const Json given = own_options(settings_);
+    return Json::parse(
+        services_.cluster.launch("doctor", json_text(given), settings_.machine.devices.value));
   }
 
   void try_links() {
     checkup_.set_variables();
-    const double seconds = options_.number("time_limit");
+    const double seconds = settings_.doctor.time_limit_seconds;
     const Error hang{
         Failure::machine,
         fmt::format("A ring exchange and an all-reduce between {} ranks did not finish in {}.",
-                    options_.integer("devices"), duration_text(seconds))};
+                    settings_.machine.devices.value, duration_text(seconds))};
     const Json& links = report_["links"] =
-        run_on_this_rank(links_between_ranks, options_, front_, TimeLimit{seconds, hang});
+        run_on_this_rank(links_between_ranks, settings_, services_, TimeLimit{seconds, hang});
     const auto speed = [&](const char* key) { return size_text(links[key].get<int64_t>()); };
-    front_.say(
+    services_.reporter.say(
         fmt::format("Between {} ranks, the ring exchange moves {} per second, and the all-reduce "
                     "{} per second. All values were correct.",
-                    options_.integer("devices"), speed("ring_bytes_a_second"),
+                    settings_.machine.devices.value, speed("ring_bytes_a_second"),
                     speed("all_reduce_bytes_a_second")));
   }
 
@@ -90,7 +91,7 @@ class Doctor {
     const Survey& survey = checkup_.survey;
     if (!survey.release.empty()) {
       report_["driver"] = survey.release;
-      front_.say(fmt::format("NVIDIA driver {}.", survey.release));
+      services_.reporter.say(fmt::format("NVIDIA driver {}.", survey.release));
     }
     for (const Gpu& gpu : survey.gpus) {
       if (!gpu.uuid.empty() || !gpu.failure.empty()) describe(gpu);
@@ -116,7 +117,7 @@ class Doctor {
                                   {"capacity_bytes", is_taken ? gpu.free_bytes : 0},
                                   {"processes", processes}});
     const std::string holders = holders_text(gpu);
-    front_.say(fmt::format(
+    services_.reporter.say(fmt::format(
         "{}: {}; {}{}.{}{}", gpu.label(),
         gpu.total_bytes > 0
             ? fmt::format("{} of {} free", size_text(gpu.free_bytes), size_text(gpu.total_bytes))
@@ -130,15 +131,15 @@ class Doctor {
     const bool is_described = on_gpus() && !report_["devices"].empty();
     try {
       std::unique_ptr<Backend> backend;
-      if (options_.flag("self_test")) backend = test_kernels();
+      if (settings_.doctor.runs_self_test) backend = test_kernels();
       if (is_described) return;
-      if (!backend) backend = open_backend(options_, front_);
-      const Hardware hardware = this_hardware(options_, *backend);
-      report_["devices"].push_back({{"kind", options_.text("device")},
+      if (!backend) backend = open_backend(settings_.machine, services_);
+      const Hardware hardware = this_hardware(settings_, *backend);
+      report_["devices"].push_back({{"kind", name_in(device_kind_names, settings_.machine.device)},
                                     {"name", hardware.name},
                                     {"capacity_bytes", hardware.device_bytes}});
-      front_.say(fmt::format("{}: {} of memory is available.", hardware.name,
-                             size_text(hardware.device_bytes)));
+      services_.reporter.say(fmt::format("{}: {} of memory is available.", hardware.name,
+                                         size_text(hardware.device_bytes)));
     } catch (const Error& error) {
       if (error.failure() != Failure::machine) throw;
       const std::string message = error.what();  // It ends with what to do.
@@ -150,7 +151,7 @@ class Doctor {
   }
 
   std::unique_ptr<Backend> test_kernels() {
-    auto [backend, findings] = open_and_test(options_, front_);
+    auto [backend, findings] = open_and_test(settings_.machine, services_);
     for (const Finding& finding : findings) {
       problems_.push_back(
           {"fused_kernel",
@@ -159,40 +160,42 @@ class Doctor {
            "is slower.",
            false});
     }
-    if (findings.empty() && options_.text("backend") == "auto" &&
+    if (findings.empty() && settings_.machine.uses_own_kernels() &&
         backend->traits().plain_row_kernels) {
       problems_.push_back(
           {"nvrtc", "The fused kernels could not be compiled. The plain PyTorch operators passed.",
            "Reinstall PyTorch, which includes the NVRTC compiler.", false});
     } else if (findings.empty()) {
-      front_.say("The self-test passed.");
+      services_.reporter.say("The self-test passed.");
     }
     return std::move(backend);
   }
 
   void describe_host() {
-    constexpr int64_t least_disk_bytes = 64 << 20;
     const HostRoom& host = checkup_.host;
-    Json& json = report_["host"] = {{"free_bytes", host.free_bytes},
-                                    {"limit_bytes", or_null(host.limit_bytes)},
-                                    {"shared_memory_bytes", host.shared_memory_bytes},
-                                    {"lockable_bytes", or_null(host.lockable_bytes)}};
-    front_.say(fmt::format(
+    report_["host"] = {{"free_bytes", host.free_bytes},
+                       {"limit_bytes", or_null(host.limit_bytes)},
+                       {"shared_memory_bytes", host.shared_memory_bytes},
+                       {"lockable_bytes", or_null(host.lockable_bytes)}};
+    services_.reporter.say(fmt::format(
         "Host: {} of RAM is free{}. /dev/shm has {} free. Locked memory is {}.",
         size_text(host.free_bytes),
         host.limit_bytes ? ", of the container's limit of " + size_text(*host.limit_bytes) : "",
         size_text(host.shared_memory_bytes),
         host.lockable_bytes ? "limited to " + size_text(*host.lockable_bytes) : "unlimited"));
-    for (const std::string option : {"output_dir", "offload_dir"}) {
-      if (!options_.has(option)) continue;
-      const Path folder = options_.text(option);
-      json[option + "_bytes"] = free_disk_bytes(folder);
-      front_.say(fmt::format("Disk: {} free for --{} {}.", size_text(free_disk_bytes(folder)),
-                             option, folder.string()));
-      if (const auto problem = disk_problem(folder, least_disk_bytes, "even a small run takes",
-                                            "give another --" + option))
-        problems_.push_back(*problem);
-    }
+    describe_disk("output_dir", settings_.output.folder);
+    if (const auto& folder = settings_.machine.offload_folder)
+      describe_disk("offload_dir", *folder);
+  }
+
+  void describe_disk(const std::string& option, const Path& folder) {
+    constexpr int64_t least_bytes = 64 << 20;
+    report_["host"][option + "_bytes"] = free_disk_bytes(folder);
+    services_.reporter.say(fmt::format(
+        "Disk: {} free for --{} {}.", size_text(free_disk_bytes(folder)), option, folder.string()));
+    if (const auto problem =
+            disk_problem(folder, least_bytes, "even a small run takes", "give another --" + option))
+      problems_.push_back(*problem);
   }
 
   // What blocks is the command's error message.
@@ -203,16 +206,16 @@ class Doctor {
                                      {"message", problem.message},
                                      {"fix", problem.fix},
                                      {"blocks", problem.blocks}});
-      if (!problem.blocks) front_.say(problem.text());
+      if (!problem.blocks) services_.reporter.say(problem.text());
     }
     if (any_blocks(problems_)) report_["error"] = blocking_text(problems_);
-    if (!any_blocks(problems_)) front_.say("This machine can train.");
+    if (!any_blocks(problems_)) services_.reporter.say("This machine can train.");
     return report_;
   }
 
-  const Options& options_;
+  const Settings& settings_;
   const Checkup& checkup_;
-  Front& front_;
+  const Services& services_;
   Problems problems_;
   Json report_{{"format", doctor_format},
                {"ok", true},
@@ -222,8 +225,8 @@ class Doctor {
 
 }  // namespace
 
-Json doctor(const Options& options, const Checkup& checkup, Front& front) {
-  return Doctor{options, checkup, front}.examine();
+Json doctor(const Settings& settings, const Checkup& checkup, const Services& services) {
+  return Doctor{settings, checkup, services}.examine();
 }
 
 }  // namespace longtune

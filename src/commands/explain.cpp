@@ -35,14 +35,14 @@ Log log_at(const std::string& path) {
   });
 }
 
-void apply_options(Settings& settings, const Options& options) {
-  if (options.has("model_name_or_path")) settings.model = options.text("model_name_or_path");
-  if (options.has("per_device_train_batch_size"))
-    settings.batch = options.integer("per_device_train_batch_size");
-  if (options.has("max_length")) settings.length = options.integer("max_length");
-  if (options.has("use_peft")) settings.lora = options.flag("use_peft");
-  std::optional<int64_t> devices = options.optional_integer("devices");
-  if (const std::string cards = options.text("hardware"); !cards.empty()) {
+void apply_options(Settings& settings, const ExplainSettings& asked) {
+  if (asked.model) settings.model = *asked.model;
+  if (asked.batch_per_device) settings.batch = asked.batch_per_device;
+  if (asked.max_length) settings.length = asked.max_length;
+  if (asked.uses_lora) settings.lora = *asked.uses_lora;
+  std::optional<int64_t> devices = asked.devices;
+  if (asked.hardware) {
+    const std::string& cards = *asked.hardware;
     const int64_t count = named_hardware(cards).device_count.devices;
     if (!devices && (count > 1 || squeezed(cards).starts_with("1x"))) devices = count;
   }
@@ -95,13 +95,13 @@ Json job_json(const Settings& settings) {
           {"use_peft", settings.lora}};
 }
 
-Json explain_log(const Options& options, Front& front) {
-  if (!options.has("log")) refuse("Name the log: longtune explain LOG, or - for standard input.");
-  Log log = log_at(options.text("log"));
-  apply_options(log.settings, options);
+Json explain_log(const ExplainSettings& asked, const Services& services) {
+  if (!asked.log) refuse("Name the log: longtune explain LOG, or - for standard input.");
+  Log log = log_at(*asked.log);
+  apply_options(log.settings, asked);
   const Settings& settings = log.settings;
-  const std::optional<FoundModel> model = options.has("model_name_or_path")
-                                              ? model_from_option(settings.model, front)
+  const std::optional<FoundModel> model = asked.model
+                                              ? model_from_option(settings.model, services.hub)
                                               : model_from_log(settings.model);
   const Diagnosis diagnosis = diagnose(log, model ? std::optional{model->shape} : std::nullopt);
 
@@ -112,17 +112,17 @@ Json explain_log(const Options& options, Front& front) {
   report["plan"] = report["no_plan"] = nullptr;
   std::string outlook;
   try {
-    report["plan"] = plan_for(options, settings, diagnosis, model, front);
+    report["plan"] = plan_for(asked, settings, diagnosis, model, services);
     outlook = plan_lines(report["plan"]);
   } catch (const Error& error) {
     if (error.failure() != Failure::input) throw;
     report["no_plan"] = error.what();
     outlook = fmt::format("  No plan. {}", error.what());
   }
-  front.say(diagnosis_text(diagnosis));
+  services.reporter.say(diagnosis_text(diagnosis));
   if (!log.events.empty())
-    front.say(fmt::format("The job's settings:\n  {}\nWith longtune:\n{}",
-                          job_line(settings, model), outlook));
+    services.reporter.say(fmt::format("The job's settings:\n  {}\nWith longtune:\n{}",
+                                      job_line(settings, model), outlook));
   return report;
 }
 
@@ -131,6 +131,8 @@ Json explain_log(const Options& options, Front& front) {
 
 namespace longtune {
 
-Json explain(const Options& options, Front& front) { return logs::explain_log(options, front); }
+Json explain(const ExplainSettings& asked, const Services& services) {
+  return logs::explain_log(asked, services);
+}
 
 }  // namespace longtune

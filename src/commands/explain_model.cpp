@@ -38,7 +38,7 @@ FoundModel model_of(const PublicModel& model) { return {model.config(), model.sh
 
 }  // namespace
 
-FoundModel model_from_option(const std::string& name, Front& front) {
+FoundModel model_from_option(const std::string& name, Hub& hub) {
   std::error_code absent;
   if (std::filesystem::is_regular_file(name, absent)) return model_at(name, true);
   if (std::filesystem::exists(name, absent)) return model_at(Path{name} / config_file);
@@ -47,7 +47,7 @@ FoundModel model_from_option(const std::string& name, Front& front) {
   const PublicModel* like = public_model_like(name);
   if (like != nullptr && name.starts_with(like->name.substr(0, like->name.find('/') + 1)))
     return model_of(*like);
-  return model_at(locate(front, {name}, Wanted::description) / config_file);
+  return model_at(locate(hub, {name}, Wanted::description) / config_file);
 }
 
 std::optional<FoundModel> model_from_log(const std::string& name) {

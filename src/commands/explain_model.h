@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "explain/model_shape.h"
-#include "longtune/run.h"
+#include "front/services.h"
 
 namespace longtune::logs {
 
@@ -15,7 +15,7 @@ struct FoundModel {
   bool is_a_lone_config = false;
 };
 
-FoundModel model_from_option(const std::string& name, Front& front);
+FoundModel model_from_option(const std::string& name, Hub& hub);
 
 // A log's word is no reason to download anything, nor to refuse.
 std::optional<FoundModel> model_from_log(const std::string& name);

@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "options/command_text.h"
+#include "options/settings_json.h"
 #include "plan/cards.h"
 #include "session/planning.h"
 
@@ -10,14 +11,19 @@ namespace longtune::logs {
 namespace {
 
 // The search alone: choosing the fastest layout can take seconds, and is left to `plan`.
-Search search_for(const Options& job, const ModelSource& source, const Hardware& hardware) {
-  const Options settled = job.with({{"dtype", "bfloat16"}, {"threads", 1}});
-  const Demand demand = step_demand(settled, nullptr, chosen_batch_size(settled));
-  return Search{Planning{settled, source, demand, hardware}.request()};
+Search search_for(longtune::Settings job, const ModelSource& source, const Hardware& hardware) {
+  job.model.dtype = DType::bfloat16;
+  job.machine.threads = 1;
+  const Demand demand = step_demand(job, nullptr, chosen_batch_size(job));
+  return Search{Planning{job, source, demand, hardware}.request()};
 }
 
-Json plan_on(const Hardware& hardware, const Options& job, const Json& config, Front& front) {
-  const ModelSource source{job, front, config};
+// `arguments` are those of `longtune plan sft`.
+Json plan_on(const Hardware& hardware, const Json& arguments, const Json& config,
+             const Services& services) {
+  constexpr Call plan_sft{.command = Command::sft, .plans = true};
+  const longtune::Settings job = read_settings(plan_sft, arguments);
+  const ModelSource source{job, services, config};
   const Search search = search_for(job, source, hardware);
   const bool fits = search.any_fits();
   Json plan{
@@ -26,8 +32,8 @@ Json plan_on(const Hardware& hardware, const Options& job, const Json& config, F
       {"capacity_bytes", hardware.device_bytes},
       {"host_bytes", hardware.host_bytes},
       {"devices", hardware.device_count.devices},
-      {"length", job.integer("max_length")},
-      {"use_peft", job.flag("use_peft")},
+      {"length", *job.data.max_length},
+      {"use_peft", job.lora.enabled.value},
       {"longest_length", search.longest_length()},
       {"fits_with", nullptr},
       {"command", fits ? command_to_run(job, hardware.device_count, true) : command_to_plan(job)}};
@@ -35,8 +41,10 @@ Json plan_on(const Hardware& hardware, const Options& job, const Json& config, F
   const std::array<std::pair<const char*, Json>, 2> changes{
       {{"--offload disk", {{"offload", "disk"}}}, {"--use_peft", {{"use_peft", true}}}}};
   for (const auto& [words, change] : changes) {
-    const Options changed = job.with(change);
-    const ModelSource changed_source{changed, front, config};
+    Json changed_arguments = arguments;
+    changed_arguments.update(change);
+    const longtune::Settings changed = read_settings(plan_sft, changed_arguments);
+    const ModelSource changed_source{changed, services, config};
     if (!search_for(changed, changed_source, hardware).any_fits()) continue;
     plan["fits_with"] = words;
     plan["command"] = command_to_run(changed, hardware.device_count, true);
@@ -45,9 +53,9 @@ Json plan_on(const Hardware& hardware, const Options& job, const Json& config, F
   return plan;
 }
 
-Hardware hardware_of(const Options& options, const MemoryMessage& memory, int64_t devices) {
+Hardware hardware_of(const ExplainSettings& asked, const MemoryMessage& memory, int64_t devices) {
   const auto capacity = static_cast<int64_t>(memory.capacity.value_or(0));
-  std::string name = options.text("hardware");
+  std::string name = asked.hardware.value_or("");
   if (name.empty()) {
     if (capacity == 0) refuse("The log does not show which GPU was used. Name it with --hardware.");
     const CardModel* card = card_holding(capacity);
@@ -61,17 +69,17 @@ Hardware hardware_of(const Options& options, const MemoryMessage& memory, int64_
   if (hardware.device_count.devices != devices)
     hardware = hardware.with(
         {devices, devices % usual_devices_a_host == 0 ? usual_devices_a_host : devices});
-  if (!options.has("hardware")) hardware.device_bytes = capacity;
+  if (!asked.hardware) hardware.device_bytes = capacity;
   return hardware;
 }
 
 }  // namespace
 
-Json plan_for(const Options& options, const Settings& settings, const Diagnosis& diagnosis,
-              const std::optional<FoundModel>& model, Front& front) {
+Json plan_for(const ExplainSettings& asked, const Settings& settings, const Diagnosis& diagnosis,
+              const std::optional<FoundModel>& model, const Services& services) {
   constexpr int64_t usual_length = 2048;
   if (!model) refuse("The model's shape is not known. Give --model_name_or_path.");
-  const Hardware hardware = hardware_of(options, diagnosis.memory, *settings.devices);
+  const Hardware hardware = hardware_of(asked, diagnosis.memory, *settings.devices);
   // A ? stands for letters that were not kept.
   const bool is_nameless = model->is_a_lone_config || contains(settings.model, "?");
   const std::optional<int64_t> length =
@@ -82,7 +90,7 @@ Json plan_for(const Options& options, const Settings& settings, const Diagnosis&
            {"devices", *settings.devices},
            {"hardware", hardware.option_text()}};
   if (settings.lora) job["use_peft"] = true;
-  Json plan = plan_on(hardware, Options{{Command::sft, true}, job}, model->config, front);
+  Json plan = plan_on(hardware, job, model->config, services);
   plan["length_is_assumed"] = !length;
   return plan;
 }

@@ -2,13 +2,13 @@
 
 #include "commands/explain_model.h"
 #include "explain/causes.h"
-#include "options/options.h"
+#include "options/settings.h"
 
 namespace longtune::logs {
 
 // How longtune would run a failed job on the same cards. Refuses with the reason if it cannot say.
-Json plan_for(const Options& options, const Settings& settings, const Diagnosis& diagnosis,
-              const std::optional<FoundModel>& model, Front& front);
+Json plan_for(const ExplainSettings& asked, const Settings& settings, const Diagnosis& diagnosis,
+              const std::optional<FoundModel>& model, const Services& services);
 std::string plan_lines(const Json& plan);
 
 }  // namespace longtune::logs

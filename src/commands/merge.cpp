@@ -7,14 +7,14 @@
 
 namespace longtune {
 
-Json merge(const Options& options, Front& front) {
-  if (!options.has("adapter") && !adapter_named_as_model(options, front))
+Json merge(const Settings& settings, const Services& services) {
+  if (!settings.model.adapter && !adapter_named_as_model(settings.model, services.hub))
     refuse("Name the adapter to merge with --adapter.");
-  ModelSource source{options, front};
-  OutputFolder output{options, source.folders(), HostCollectives{no_network()}};
+  ModelSource source{settings, services};
+  OutputFolder output{settings.output, source.folders(), HostCollectives{no_network()}};
   StoredModel model = source.open_model();
   model.merged.push_back({*source.model().lora, *source.open_adapter()});
-  const DType dtype = chosen_dtype(options);
+  const DType dtype = *settings.model.dtype;
 
   std::vector<StoredTensor> entries;
   source.model().each_weight([&](const WeightTable& table, int64_t stage, const Weight& weight) {
@@ -22,7 +22,7 @@ Json merge(const Options& options, Front& front) {
     entries.push_back({table.stored_name(stage, weight), dtype, weight.shape});
   });
   output.claim(0);
-  output.save_result(front, [&](const Path& folder) {
+  output.save_result(services.reporter, [&](const Path& folder) {
     const StoredTensors merged =
         create_model_file(draft_of(folder / model_file), source.model().config, entries);
     for (const auto& [name, tensor] : merged.all()) model.at(name, tensor.shape).copy_to(tensor);
@@ -30,7 +30,7 @@ Json merge(const Options& options, Front& front) {
     source.describe_model(folder, dtype);
   });
   output.release();
-  front.say(fmt::format("Saved the merged model in {}.", output.path().string()));
+  services.reporter.say(fmt::format("Saved the merged model in {}.", output.path().string()));
   return {{"output_dir", output.path().string()}};
 }
 

@@ -4,6 +4,8 @@
 
 #include "commands/commands.h"
 #include "core/error.h"
+#include "front/front_adapter.h"
+#include "options/settings_json.h"
 #include "session/checkup.h"
 #include "session/ranks.h"
 
@@ -28,19 +30,19 @@ RankCommand& work_of(Command command) {
   }
 }
 
-Json run_here(const Options& options, const Checkup& checkup, Front& front) {
-  const Command command = options.command();
-  for (const std::string& note : options.notes()) front.say(note);
+Json run_here(const Settings& settings, const Checkup& checkup, const Services& services) {
+  const Command command = settings.command();
+  const Rank rank = services.cluster.rank();
+  for (const std::string& note : settings.notes) services.reporter.say(note);
   checkup.set_variables();
   for (const Problem& problem : checkup.problems) {
-    if (front.rank().local_index == 0) front.warn(problem.text());
+    if (rank.local_index == 0) services.reporter.warn(problem.text());
   }
-  if (options.flag("preview"))
-    return front.rank().index == 0 ? preview(options, front) : Json::object();
-  if (options.call().runs_on_ranks()) return run_on_this_rank(work_of(command), options, front);
-  if (front.rank().index > 0) return Json::object();  // The rest is work for one process.
-  if (options.call().plans) return plan_alone(options, front);
-  return merge(options, front);
+  if (settings.previews) return rank.index == 0 ? preview(settings, services) : Json::object();
+  if (settings.call.runs_on_ranks()) return run_on_this_rank(work_of(command), settings, services);
+  if (rank.index > 0) return Json::object();  // The rest is work for one process.
+  if (settings.call.plans) return plan_alone(settings, services);
+  return merge(settings, services);
 }
 
 }  // namespace
@@ -48,24 +50,28 @@ Json run_here(const Options& options, const Checkup& checkup, Front& front) {
 std::string run(std::string_view command, std::string_view options_json, Front& front) try {
   Json given = parse_json(options_json, "The options");
   const bool is_a_program = given.is_object() && given.erase(program_key) > 0;
-  Options options{find_call(command), given};
-  // A run's metrics and a preview's tokens take much memory, and only Python's functions use them.
-  options.settle("returns_details", !is_a_program);
-  if (options.command() == Command::explain) {  // It is about another machine, and opens no device.
-    front.begin(json_text(options.json()));
-    return json_text(explain(options, front));
+  Settings settings = read_settings(find_call(command), given);
+  settings.output.returns_details = !is_a_program;
+  const FrontAdapter adapter{front};
+  const Services services = adapter.services();
+  // `explain` is about another machine, and opens no device.
+  if (settings.command() == Command::explain) {
+    services.control.begin(settings);
+    return json_text(explain(settings.explain, services));
   }
-  if (options.flag("preview")) {  // It needs no device, whatever the run would.
-    options =
-        options.with({{"device", "cpu"}, {"devices", front.rank().count}, {"hardware", nullptr}});
+  if (settings.previews) {  // It needs no device, whatever the run would.
+    settings.machine.device = DeviceKind::cpu;
+    settings.machine.devices = {.value = services.cluster.rank().count, .given = true};
+    settings.machine.hardware.reset();
   }
-  const Checkup checkup = settle_devices(options, front);
-  front.begin(json_text(options.json()));
-  if (options.call().runs_on_ranks() && options.integer("devices") > front.rank().count) {
-    return front.launch(command, options_json, options.integer("devices"));
+  const Checkup checkup = settle_devices(settings, services);
+  services.control.begin(settings);
+  if (settings.call.runs_on_ranks() &&
+      settings.machine.devices.value > services.cluster.rank().count) {
+    return services.cluster.launch(command, options_json, settings.machine.devices.value);
   }
-  if (options.command() == Command::doctor) return json_text(doctor(options, checkup, front));
-  return json_text(run_here(options, checkup, front));
+  if (settings.command() == Command::doctor) return json_text(doctor(settings, checkup, services));
+  return json_text(run_here(settings, checkup, services));
 } catch (const std::filesystem::filesystem_error& error) {
   throw as_error(error);
 }

@@ -1,5 +1,4 @@
 #include "commands/spin.h"
-#include "options/option_value.h"
 
 #include <nlohmann/json.hpp>
 
@@ -10,7 +9,7 @@
 #include "core/text.h"
 #include "inputs/model_files.h"
 #include "inputs/model_identity.h"
-#include "inputs/resumer.h"
+#include "options/settings_json.h"
 #include "outputs/output_folder.h"
 #include "session/generation_session.h"
 
@@ -30,12 +29,12 @@ bool is_an_iteration(const Path& entry) {
 // iteration-t/model.
 class SelfPlay {
  public:
-  SelfPlay(RankContext& rank_context, const Options& options, Path folder)
+  SelfPlay(RankContext& rank_context, const Settings& settings, Path folder)
       : rank_context_(rank_context),
-        options_(options),
+        settings_(settings),
         folder_(std::move(folder)),
-        names_the_model_(options.has("model_name_or_path") &&
-                         !adapter_named_as_model(options, rank_context.front())) {}
+        names_the_model_(settings.model.name &&
+                         !adapter_named_as_model(settings.model, rank_context.services().hub)) {}
 
   Path model_of(int64_t iteration) const { return folder_of(iteration) / "model"; }
 
@@ -57,13 +56,13 @@ class SelfPlay {
   bool play(int64_t iteration, bool keeps_pairs) const {
     const bool finished = is_finished(iteration);
     if (finished && iteration > 0) return true;
-    rank_context_.front().say(
-        fmt::format("Iteration {}, of 0 to {}.", iteration, options_.integer("iterations") - 1));
+    rank_context_.reporter().say(
+        fmt::format("Iteration {}, of 0 to {}.", iteration, *settings_.self_play.iterations - 1));
     if (!keeps_pairs && has_model_for(iteration))
-      generate_pairs(iteration, Front::Split::training, training_file);
+      generate_pairs(iteration, DataSplit::training, training_file);
     if (finished) return true;
-    if (!keeps_pairs && evaluation_strategy(options_) != "no" && has_model_for(iteration))
-      generate_pairs(iteration, Front::Split::evaluation, "test.jsonl");
+    if (!keeps_pairs && settings_.evaluates() && has_model_for(iteration))
+      generate_pairs(iteration, DataSplit::evaluation, "test.jsonl");
     if (!has_model_for(iteration) ||
         !rank_context_.collectives().any(exists(data_of(iteration) / training_file)))
       return false;
@@ -82,23 +81,18 @@ class SelfPlay {
       if (recent == iteration || rank_context_.collectives().any(exists(data_of(recent)))) {
         sources[absolute(data_of(recent)).string()] = 1;
       } else if (rank_context_.collectives().leads()) {
-        rank_context_.front().warn(
+        rank_context_.reporter().warn(
             fmt::format("{} has gone, so iteration {} has only its own pairs.",
                         data_of(recent).string(), iteration));
       }
     }
-    Options stage = starting_at(iteration, training_stage(options_, iteration));
-    stage = stage.with({{"eval_strategy", evaluation_strategy(options_)},
-                        {"dataset_mixer", sources},
-                        {"dataset_train_split", "train"},
-                        {"output_dir", model_of(iteration).string()},
-                        {"overwrite_output_dir", true},
-                        {"resume_from_checkpoint", "auto"}});
-    for (const char* name : {"dataset_name", "dataset_config", "dataset_test_split",
-                             "dataset_splits", "eval_dataset_name", "dataset_columns"}) {
-      stage.settle(name, nullptr);
-    }
-    rank_context_.front().begin(json_text(stage.json()));
+    Settings stage = starting_at(iteration, training_stage(settings_, iteration));
+    stage.data.origin = {.train_split = "train", .mixer = std::make_shared<const Json>(sources)};
+    stage.evaluation.strategy = settings_.evaluation_interval().strategy;
+    stage.output.folder = model_of(iteration);
+    stage.output.overwrites_folder = true;
+    stage.output.resume = {.from = Resume::From::newest_if_any};
+    rank_context_.services().control.begin(stage);
     train_at(rank_context_, stage);
   }
 
@@ -107,56 +101,63 @@ class SelfPlay {
   }
   Path data_of(int64_t iteration) const { return folder_of(iteration) / "data"; }
 
-  Options starting_at(int64_t iteration, const Options& stage) const {
+  Settings starting_at(int64_t iteration, Settings stage) const {
     if (iteration == 0) return stage;
-    const std::string last = model_of(iteration - 1).string();
-    const Options same_model = stage.with({{"rope_scaling", nullptr}});
-    const Options no_model = same_model.with(
-        {{"model_name_or_path", nullptr}, {"model_revision", nullptr}, {"subfolder", nullptr}});
-    if (!exists(Path{last} / adapter_config_file))
-      return no_model.with({{"model_name_or_path", last}});
+    const Path last = model_of(iteration - 1);
+    const bool is_adapter = exists(last / adapter_config_file);
+    ModelSettings& model = stage.model;
+    model.rope_scaling = nullptr;  // The last result has it already.
     // Unless the options name the model itself, the last adapter says where it is.
-    return (names_the_model_ ? same_model : no_model).with({{"adapter", last}});
+    if (!is_adapter || !names_the_model_)
+      model.name = model.revision = model.subfolder = std::nullopt;
+    if (is_adapter) {
+      model.adapter = last.string();
+    } else {
+      model.name = last.string();
+    }
+    return stage;
   }
 
-  void generate_pairs(int64_t iteration, Front::Split split, std::string_view name) const {
-    const uint64_t key = derive(derive(options_.integer("seed"), name), iteration);
-    const Options stage =
-        starting_at(iteration, generation_stage(options_))
-            .with({{"output_file", (data_of(iteration) / name).string()}, {"seed", key >> 11U}});
-    rank_context_.front().begin(json_text(stage.json()));
-    if (answer_all(rank_context_, stage, split).is_null() && split == Front::Split::training) {
+  void generate_pairs(int64_t iteration, DataSplit split, std::string_view name) const {
+    const uint64_t key = derive(derive(settings_.seed, name), iteration);
+    Settings stage = starting_at(iteration, generation_stage(settings_));
+    stage.output.file = data_of(iteration) / name;
+    stage.seed = key >> 11U;
+    rank_context_.services().control.begin(stage);
+    if (answer_all(rank_context_, stage, split).is_null() && split == DataSplit::training) {
       refuse("Name the data with --dataset_name.");
     }
   }
 
   RankContext& rank_context_;
-  const Options& options_;
+  const Settings& settings_;
   Path folder_;
   bool names_the_model_;
 };
 
 // Both stages must fit, and the data be sound, before anything is written. Returns what a resumed
 // run must share with this one.
-SpinRecord checked_start(RankContext& rank_context, const Options& options, ModelSource& source) {
-  Front& front = rank_context.front();
-  const Options answers = generation_stage(options).with({{"output_file", "/dev/null"}});
-  front.begin(json_text(answers.json()));
+SpinRecord checked_start(RankContext& rank_context, const Settings& settings, ModelSource& source) {
+  const Services& services = rank_context.services();
+  Settings answers = generation_stage(settings);
+  answers.output.file = "/dev/null";
+  services.control.begin(answers);
   const ModelSource answering_model = source.for_stage(answers);
-  const auto checked_prompts = [&](Front::Split split) {
-    auto prompts = read_prompts(answers, answering_model, front, rank_context.collectives(), split);
+  const auto checked_prompts = [&](DataSplit split) {
+    auto prompts =
+        read_prompts(answers, answering_model, services, rank_context.collectives(), split);
     if (!prompts) return prompts;
     const Demand demand = answer_demand(answers, answering_model, &*prompts);
-    Planning{answers, answering_model, demand, rank_context.hardware(options)}.fitting_plan();
+    Planning{answers, answering_model, demand, rank_context.hardware(settings)}.fitting_plan();
     return prompts;
   };
-  const auto prompts = checked_prompts(Front::Split::training);
+  const auto prompts = checked_prompts(DataSplit::training);
   if (!prompts) refuse("Name the data with --dataset_name.");
-  if (evaluation_strategy(options) != "no") checked_prompts(Front::Split::evaluation);
+  if (settings.evaluates()) checked_prompts(DataSplit::evaluation);
 
-  const Options steps = training_stage(options, 0);
+  const Settings steps = training_stage(settings, 0);
   const Demand longest = step_demand(steps, nullptr, chosen_batch_size(steps));
-  Planning{steps, source, longest, rank_context.hardware(options)}.fitting_plan();
+  Planning{steps, source, longest, rank_context.hardware(settings)}.fitting_plan();
   rank_context.hold(source);
   const std::optional<StoredTensors> adapter = source.open_adapter();
   const StoredModel weights = source.open_model();
@@ -165,29 +166,28 @@ SpinRecord checked_start(RankContext& rank_context, const Options& options, Mode
              {"model weights", weights.first_bytes_fingerprint()},
              {"adapter", adapter ? adapter->first_bytes_fingerprint() : 0},
              {"method", source.method()}};
-  for (const auto name : options_that_change_answers(Command::spin, {Through::sampling}))
-    start[fmt::format("--{}", name)] = options.at(name);
+  const Json sampling = sampling_options(settings);
+  for (const auto& option : sampling.items()) start["--" + option.key()] = option.value();
   return {start, model_identity(answering_model, weights, rank_context.collectives()),
-          resumer_of(front).template_date()};
+          services.data.template_date()};
 }
 
 // Refuses a change. Rows that are tokenized differently since the first release are none.
 void go_on_from(SpinRecord earlier, SpinRecord& record, const SelfPlay& self_play,
                 RankContext& rank_context, const Path& folder) {
   const HostCollectives collectives = rank_context.collectives();
-  const auto was_mended = [&](Front::Split split) {
+  const auto was_mended = [&](DataSplit split) {
     return earlier.token_rules != todays_token_rules &&
-           collectives.any(collectives.leads() &&
-                           resumer_of(rank_context.front()).was_mended(split));
+           collectives.any(collectives.leads() && rank_context.services().data.was_mended(split));
   };
-  const bool has_other_prompts = was_mended(Front::Split::training);
-  const bool is_mended = has_other_prompts || was_mended(Front::Split::evaluation);
+  const bool has_other_prompts = was_mended(DataSplit::training);
+  const bool is_mended = has_other_prompts || was_mended(DataSplit::evaluation);
   if (has_other_prompts) earlier.start["prompts"] = record.start["prompts"];
   if (const std::string change = first_change(earlier, record); !change.empty())
     refuse("The self-play in {} cannot be resumed with a change of {}.", folder.string(), change);
   record.kept_iterations = is_mended ? self_play.iterations_in_training() : earlier.kept_iterations;
   if (!is_mended) return;
-  rank_context.front().say(
+  rank_context.reporter().say(
       "An earlier longtune began this self-play, and tokenized some of these rows differently. The "
       "pairs that it made are kept, and new ones come from today's tokens.");
 }
@@ -218,7 +218,7 @@ void play_all(const SelfPlay& self_play, int64_t iterations, SpinRecord& record,
         continue;
       }
       if (rank_context.collectives().leads()) {
-        rank_context.front().warn(
+        rank_context.reporter().warn(
             fmt::format("Earlier work has gone from {}, and is done again.", folder.string()));
       }
       iteration = record.kept_iterations = 0;
@@ -230,11 +230,14 @@ void play_all(const SelfPlay& self_play, int64_t iterations, SpinRecord& record,
 }
 
 // A fresh start removes the folder's iterations.
-void keep_inputs_out(const Path& folder, std::vector<Path> inputs, const Options& options) {
-  for (const char* name : {"dataset_name", "eval_dataset_name", "chat_template_path"}) {
-    if (options.has(name)) inputs.emplace_back(options.text(name));
+void keep_inputs_out(const Path& folder, std::vector<Path> inputs, const Settings& settings) {
+  const DataOrigin& data = settings.data.origin;
+  for (const auto& name : {data.name, data.evaluation_name, settings.model.chat_template}) {
+    if (name) inputs.emplace_back(*name);
   }
-  for (const auto& source : options.at("dataset_mixer").items()) inputs.emplace_back(source.key());
+  if (data.mixer) {
+    for (const auto& source : data.mixer->items()) inputs.emplace_back(source.key());
+  }
   for (const Path& input : inputs) {
     const Path within =
         weakly_canonical(absolute(input)).lexically_relative(weakly_canonical(absolute(folder)));
@@ -278,54 +281,54 @@ void gather_result(const Path& folder, const SelfPlay& self_play, int64_t iterat
 
 }  // namespace
 
-Options training_stage(const Options& options, int64_t iteration) {
-  const int64_t iterations = options.optional_integer("iterations").value_or(1);
-  Json changes;
-  for (const char* name : {"learning_rate", "beta"}) {
-    const Json& values = options.at(name);
+Settings training_stage(const Settings& settings, int64_t iteration) {
+  const int64_t iterations = settings.self_play.iterations.value_or(1);
+  const auto value_now = [&](std::string_view option, const std::vector<double>& values) {
     if (values.size() > 1 && std::ssize(values) < iterations) {
-      refuse("--{} has {} values for {}. Give one, or one for each.", name, values.size(),
+      refuse("--{} has {} values for {}. Give one, or one for each.", option, values.size(),
              counted(iterations, "iteration"));
     }
-    changes[name] = values.at(values.size() > 1 ? iteration : 0);
-  }
-  return options.with(changes);
+    return values.at(values.size() > 1 ? iteration : 0);
+  };
+  Settings stage = settings;
+  stage.self_play.is_training_stage = true;
+  stage.schedule.learning_rate = value_now("learning_rate", settings.self_play.learning_rates);
+  stage.preference.beta = value_now("beta", settings.self_play.betas);
+  return stage;
 }
 
-// What the user has fixed of the layout is for training.
-Options generation_stage(const Options& options) {
-  return options.with({{"batch_size", options.integer("generation_batch_size")},
-                       {"use_peft", false},
-                       {"min_p", 0},
-                       {"repetition_penalty", 1},
-                       {"layout", nullptr},
-                       {"context_parallel", nullptr},
-                       {"tensor_parallel", nullptr}});
+Settings generation_stage(const Settings& settings) {
+  Settings stage = settings;
+  stage.batch.size = settings.self_play.generation_batch_size;
+  stage.lora.enabled = {.value = false, .given = true};
+  stage.sampling.min_p = 0;
+  stage.sampling.repetition_penalty = 1;
+  stage.layout = {};  // What the user has fixed of it is for training.
+  return stage;
 }
 
-Json spin(const Options& options, Front& front, Network& network) {
-  RankContext rank_context{front, network};
-  if (!options.has("iterations")) return train_at(rank_context, training_stage(options, 0));
-  const std::string resume = options.text("resume_from_checkpoint");
-  if (!resume.empty() && resume != "auto" && !as_flag(resume)) {
+Json spin(const Settings& settings, const Services& services, Network& network) {
+  RankContext rank_context{services, network};
+  if (!settings.self_play.iterations) return train_at(rank_context, training_stage(settings, 0));
+  if (settings.output.resume.from == Resume::From::folder) {
     refuse(
         "With --iterations, --resume_from_checkpoint takes true or auto, and goes on where the run "
         "stood.");
   }
-  ModelSource source{training_stage(options, 0), front};
+  ModelSource source{training_stage(settings, 0), services};
   const std::vector<Path> inputs = source.folders();
-  OutputFolder output{options, inputs, rank_context.collectives(), spin_file};
-  keep_inputs_out(output.path(), inputs, options);
+  OutputFolder output{settings.output, inputs, rank_context.collectives(), spin_file};
+  keep_inputs_out(output.path(), inputs, settings);
   const bool resumes = rank_context.collectives().any(output.resumes_here());
   const std::optional<SpinRecord> earlier =
       resumes ? std::optional{read_spin_record(output.path())} : std::nullopt;
   if (earlier && !earlier->template_date.empty())
-    resumer_of(front).set_template_date(earlier->template_date);
-  SpinRecord record = checked_start(rank_context, options, source);
-  const SelfPlay self_play{rank_context, options, output.path()};
-  const int64_t iterations = options.integer("iterations");
+    services.data.set_template_date(earlier->template_date);
+  SpinRecord record = checked_start(rank_context, settings, source);
+  const SelfPlay self_play{rank_context, settings, output.path()};
+  const int64_t iterations = *settings.self_play.iterations;
   if (earlier) go_on_from(*earlier, record, self_play, rank_context, output.path());
-  if (!resumes && !options.flag("overwrite_output_dir")) refuse_foreign_iterations(output.path());
+  if (!resumes && !settings.output.overwrites_folder) refuse_foreign_iterations(output.path());
   if (resumes && self_play.has_begun(iterations)) {
     refuse("The self-play in {} has gone past {}. Raise --iterations.", output.path().string(),
            counted(iterations, "iteration"));
@@ -336,14 +339,15 @@ Json spin(const Options& options, Front& front, Network& network) {
     write_spin_record(output.path(), record);
   });
   play_all(self_play, iterations, record, rank_context, output.path());
-  output.save_result(front, [&](const Path& folder) {
+  output.save_result(services.reporter, [&](const Path& folder) {
     rank_context.collectives().lead([&] { gather_result(folder, self_play, iterations); });
   });
   output.release();
-  front.say(fmt::format("Saved the last iteration's result in {}.", output.path().string()));
+  services.reporter.say(
+      fmt::format("Saved the last iteration's result in {}.", output.path().string()));
   Json result = read_json(self_play.model_of(iterations - 1) / run_file);
   result["output_dir"] = output.path().string();
-  if (!options.flag("returns_details")) return result;
+  if (!settings.output.returns_details) return result;
   Json& metrics = result["metrics"] = Json::array();
   each_logged(output.path(), [&](Json& line) { metrics.push_back(std::move(line)); });
   return result;

@@ -1,11 +1,11 @@
 #pragma once
 
-#include "options/options.h"
+#include "options/settings.h"
 
 namespace longtune {
 
-// The options of the two stages of one of SPIN's iterations, but for their files.
-Options training_stage(const Options& options, int64_t iteration);
-Options generation_stage(const Options& options);
+// The settings of the two stages of one of SPIN's iterations, but for their files.
+Settings training_stage(const Settings& settings, int64_t iteration);
+Settings generation_stage(const Settings& settings);
 
 }  // namespace longtune

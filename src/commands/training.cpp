@@ -7,9 +7,7 @@
 #include "core/random.h"
 #include "core/text.h"
 #include "doctor/host.h"
-#include "inputs/encoding.h"
 #include "inputs/model_identity.h"
-#include "inputs/resumer.h"
 #include "inputs/run_identity.h"
 #include "inputs/training_options.h"
 #include "model/weight_check.h"
@@ -25,40 +23,41 @@ namespace {
 constexpr int run_format = 1;
 
 // Where the run stands, with the front made ready to tokenize the data as it was at first.
-RunState state_to_go_on_from(const OutputFolder& output, Resumer& resumer) {
+RunState state_to_go_on_from(const OutputFolder& output, DataSource& data) {
   RunState state;
   if (output.checkpoint_to_resume()) {
     state = read_run_state(*output.checkpoint_to_resume());
   } else if (output.resumes_here() && exists(output.path() / reference_date_file)) {
     state.template_date = read_text(output.path() / reference_date_file);
   }
-  if (!state.template_date.empty()) resumer.set_template_date(state.template_date);
-  state.template_date = resumer.template_date();
-  resumer.bypass_token_cache(state.token_rules != todays_token_rules);
+  if (!state.template_date.empty()) data.set_template_date(state.template_date);
+  state.template_date = data.template_date();
+  data.bypass_token_cache(state.token_rules != todays_token_rules);
   return state;
 }
 
-void settle_batch_size(RunState& state, const Options& options, Front& front) {
-  const int64_t chosen = chosen_batch_size(options);
+void settle_batch_size(RunState& state, const Settings& settings, Reporter& reporter) {
+  const int64_t chosen = chosen_batch_size(settings);
   if (state.batch_size == 0) state.batch_size = chosen;
   if (state.batch_size != chosen) {
-    front.say(fmt::format("The batch size stays {}, as it was.", grouped(state.batch_size)));
+    reporter.say(fmt::format("The batch size stays {}, as it was.", grouped(state.batch_size)));
   }
 }
 
 // Fewer rows make shorter epochs, which a checkpoint may have passed already.
-Options ending_no_earlier(const Options& options, const RunState& state, const Dataset& data,
-                          std::string& note) {
-  const Order order = chosen_order(options, data, state.batch_size);
-  const int64_t steps = chosen_schedule(options, order).steps;
-  if (options.integer("max_steps") > 0 || steps >= state.step) return options;
+Settings ending_no_earlier(Settings settings, const RunState& state, const Dataset& data,
+                           std::string& note) {
+  const Order order = chosen_order(settings, data, state.batch_size);
+  const int64_t steps = chosen_schedule(settings.schedule, order).steps;
+  if (settings.schedule.max_steps > 0 || steps >= state.step) return settings;
   note += fmt::format(" The epochs now end at step {}, so the run ends at the checkpoint.", steps);
-  return options.with({{"max_steps", state.step}});
+  settings.schedule.max_steps = state.step;
+  return settings;
 }
 
 // A resumed run keeps its layout, and so its bits, if it can.
-Plan plan_to_run(const Planning& planning, const Options& options, const RunState& state) {
-  const bool has_layout = !state.layout.empty() && !options.has("layout");
+Plan plan_to_run(const Planning& planning, const Settings& settings, const RunState& state) {
+  const bool has_layout = !state.layout.empty() && !settings.layout.fields;
   if (has_layout) {
     if (std::optional<Plan> same = planning.plan_with(state.layout)) return *same;
   }
@@ -67,15 +66,15 @@ Plan plan_to_run(const Planning& planning, const Options& options, const RunStat
   return plan;
 }
 
-void check_room_to_save(const Options& options, const Architecture& model, const Plan& plan,
+void check_room_to_save(const Settings& settings, const Architecture& model, const Plan& plan,
                         const OutputFolder& output, int64_t checkpoints) {
   constexpr int64_t other_files = 1 << 20;
   const int64_t values = model.trained_parameters();
   const int64_t checkpoint = other_files + values * size_of(DType::float32) *
-                                               (1 + moments_kept_by(chosen_optimizer(options)));
+                                               (1 + moments_kept_by(settings.optimizer.kind));
   const int64_t result =
-      other_files + values * size_of(model.lora ? DType::float32 : chosen_dtype(options));
-  const int64_t offloaded = options.has("offload_dir") ? 0 : plan.chosen.needs.disk.needed;
+      other_files + values * size_of(model.lora ? DType::float32 : *settings.model.dtype);
+  const int64_t offloaded = settings.machine.offload_folder ? 0 : plan.chosen.needs.disk.needed;
   const std::string what = fmt::format("with {} of {} the run takes a further",
                                        counted(checkpoints, "checkpoint"), size_text(checkpoint));
   const auto problem = disk_problem(
@@ -146,9 +145,9 @@ StartingPoint first_start(ModelSource& source, const Path& checkpoint,
 // The run does not have its folder yet, so a stop saves nothing.
 std::vector<double> scored_again(const StartingPoint& reference, const RunParts& parts,
                                  int64_t batch_size) {
-  reference.load(parts.trainer, parts.options.integer("seed"));
+  reference.load(parts.trainer, parts.settings.seed);
   parts.trainer.let_stop([&] {
-    if (!parts.trainer.collectives().any(parts.front.stop_requested())) return;
+    if (!parts.trainer.collectives().any(parts.services.control.stop_requested())) return;
     fail(Failure::stopped, "Stopped while the pairs were scored again. The checkpoint is kept.");
   });
   return reference_surprisals(parts, batch_size);
@@ -161,102 +160,105 @@ Json finish(const RunParts& parts, const Plan& plan, const Json& measured) {
   Json result{{"format", run_format}, {"plan", plan_json(plan, model)}, {"measured", measured}};
   parts.trainer.collectives().lead([&] {
     write_json(folder / run_file, result);
-    if (parts.options.call().is_among(preferring)) remove(folder / reference_file);
+    if (parts.settings.call.is_among(preferring)) remove(folder / reference_file);
     remove(folder / reference_date_file);
     parts.output.release();
   });
-  parts.front.say(
+  parts.services.reporter.say(
       fmt::format("Saved the {} in {}.", model.lora ? "adapter" : "model", folder.string()));
   result["output_dir"] = folder.string();
-  if (parts.options.flag("returns_details")) result["metrics"] = parts.output.logged_lines();
+  if (parts.settings.output.returns_details) result["metrics"] = parts.output.logged_lines();
   return result;
 }
 
 std::unique_ptr<Objective> chosen_objective(const RunParts& parts, const RunState& state,
                                             const StartingPoint& start,
                                             std::vector<double> surprisals) {
-  const Options& options = parts.options;
-  if (options.call().is_among(preferring)) {
+  const Settings& settings = parts.settings;
+  if (settings.call.is_among(preferring)) {
     return preference_objective(
         parts, state.batch_size,
         {start_key(state.identity, start.adapter),
          first_release_start_key(state.identity, *start.model, start.adapter),
          std::move(surprisals)});
   }
-  if (pools(options)) return contrast_objective(parts);
-  return masks(options) && !parts.data.is_masked ? masked_objective(parts)
-                                                 : next_token_objective(parts);
+  if (settings.pools()) return contrast_objective(parts);
+  return settings.masks() && !parts.data.is_masked ? masked_objective(parts)
+                                                   : next_token_objective(parts);
 }
 
 }  // namespace
 
-Json train_at(RankContext& rank_context, const Options& options) {
-  Front& front = rank_context.front();
+Json train_at(RankContext& rank_context, const Settings& settings) {
+  const Services& services = rank_context.services();
   const HostCollectives collectives = rank_context.collectives();
-  const bool prefers = options.call().is_among(preferring);
-  ModelSource source = rank_context.source_for(options);
-  OutputFolder output{options, source.folders(), collectives, prefers ? reference_file : ""};
-  output.verify_checkpoint(front);
+  const bool prefers = settings.call.is_among(preferring);
+  ModelSource source = rank_context.source_for(settings);
+  OutputFolder output{settings.output, source.folders(), collectives,
+                      prefers ? reference_file : ""};
+  output.verify_checkpoint(services.reporter);
   const std::optional<Path>& checkpoint = output.checkpoint_to_resume();
-  RunState state = state_to_go_on_from(output, resumer_of(front));
-  const std::optional<RunData> data = read_data(options, source, front, collectives);
+  RunState state = state_to_go_on_from(output, services.data);
+  const std::optional<RunData> data = read_data(settings, source, services, collectives);
   if (!data) refuse("Name the data with --dataset_name.");
   source.learn_to_stop_at(data->training.stop_tokens());
   const RunIdentity stored = state.identity;
-  std::string mending = hold_to(state, identity_of(options, source, *data), front, collectives);
-  if (checkpoint) front.say(fmt::format("Resuming from {}.", checkpoint->string()));
-  settle_batch_size(state, options, front);
+  std::string mending =
+      hold_to(state, identity_of(settings, source, *data), services.data, collectives);
+  if (checkpoint) services.reporter.say(fmt::format("Resuming from {}.", checkpoint->string()));
+  settle_batch_size(state, settings, services.reporter);
   const bool is_mended = !mending.empty();
-  const Options steps =
-      is_mended ? ending_no_earlier(options, state, data->training, mending) : options;
+  const Settings steps =
+      is_mended ? ending_no_earlier(settings, state, data->training, mending) : settings;
 
-  const Planning planning{options, source, step_demand(options, &*data, state.batch_size),
-                          rank_context.hardware(options)};
+  const Planning planning{settings, source, step_demand(settings, &*data, state.batch_size),
+                          rank_context.hardware(settings)};
   // As `plan_and_open`, but for a checkpoint's layout and files.
   const DType claimed = source.stored_dtype();
-  Plan plan = plan_to_run(planning, options, state);
+  Plan plan = plan_to_run(planning, settings, state);
   if (collectives.leads()) {
-    const Order order = chosen_order(options, data->training, state.batch_size);
-    check_room_to_save(options, source.model(), plan, output,
-                       checkpoints_at_once(options, order, state.step));
+    const Order order = chosen_order(settings, data->training, state.batch_size);
+    check_room_to_save(
+        settings, source.model(), plan, output,
+        checkpoints_at_once(settings.output.checkpoints, settings.schedule, order, state.step));
   }
   const StartingPoint start{source, checkpoint};
-  if (source.stored_dtype() != claimed) plan = plan_to_run(planning, options, state);
+  if (source.stored_dtype() != claimed) plan = plan_to_run(planning, settings, state);
   // A full checkpoint has all weights, and so can do without the model's own.
   const std::optional<StoredModel> first_weights =
       checkpoint && !source.model().lora ? weights_if_at_hand(source, collectives) : start.model;
   if (first_weights) insist_on_weights(state.identity, *first_weights, collectives);
   std::optional<StartingPoint> reference;
   if (prefers && is_mended) reference = first_start(source, *checkpoint, stored);
-  if (is_mended) front.say(mending);
-  front.say(plan_text(plan, source.model()));
+  if (is_mended) services.reporter.say(mending);
+  services.reporter.say(plan_text(plan, source.model()));
   state.layout = json_text(layout_json(plan.chosen.layout));
   check_same_start(collectives, state);
 
   const Job job = planning.job();
   std::vector<double> surprisals;
   if (reference) {  // A trainer keeps copies of the weights that it has used, so this has its own.
-    const std::unique_ptr<Device> device = rank_context.take_memory(options, plan);
+    const std::unique_ptr<Device> device = rank_context.take_memory(settings, plan);
     ModelWeights weights{*device, job.weights_under(plan.chosen.layout)};
     Trainer scorer{weights, job, plan.chosen.layout};
-    const RunParts parts{options, front, source, *reference->model, *data, output, scorer};
+    const RunParts parts{settings, services, source, *reference->model, *data, output, scorer};
     surprisals = scored_again(*reference, parts, state.batch_size);
   }
-  const std::unique_ptr<Device> device = rank_context.take_memory(options, plan);
+  const std::unique_ptr<Device> device = rank_context.take_memory(settings, plan);
   ModelWeights weights{*device, job.weights_under(plan.chosen.layout)};
   Trainer trainer{weights, job, plan.chosen.layout};
   start.load(trainer, job.seed);
   const StoredModel started = set_head_aside(weights, *start.model, output.path());
-  const RunParts parts{steps, front, source, started, *data, output, trainer};
+  const RunParts parts{steps, services, source, started, *data, output, trainer};
   const std::unique_ptr<Objective> objective =
       chosen_objective(parts, state, start, std::move(surprisals));
   TrainingLoop{parts, *objective, state}.run();
   return finish(parts, plan, rank_context.measured(*device));
 }
 
-Json train(const Options& options, Front& front, Network& network) {
-  RankContext rank_context{front, network};
-  return train_at(rank_context, options);
+Json train(const Settings& settings, const Services& services, Network& network) {
+  RankContext rank_context{services, network};
+  return train_at(rank_context, settings);
 }
 
 }  // namespace longtune

@@ -3,7 +3,6 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
-#include "core/text.h"
 
 namespace longtune {
 namespace {
@@ -28,17 +27,12 @@ std::string_view usual_template(std::span<const std::string> names) {
 
 }  // namespace
 
-bool masks(const Options& options) { return options.text("objective") == "mntp"; }
-
-bool pools(const Options& options) { return options.call().is_among(embedding) && !masks(options); }
-
-Encoding chosen_encoding(const Options& options, Encoding recorded,
+Encoding chosen_encoding(const EncoderSettings& settings, Encoding recorded,
                          std::span<const std::string> names) {
   Encoding chosen = std::move(recorded);
-  if (options.has("bidirectional")) chosen.bidirectional = options.flag("bidirectional");
-  chosen.pooling =
-      named<Pooling>(pooling_names, options.text("pooling_mode")).value_or(chosen.pooling);
-  if (options.has("text_template")) chosen.text_template = options.text("text_template");
+  chosen.bidirectional = settings.bidirectional.value_or(chosen.bidirectional);
+  chosen.pooling = settings.pooling.value_or(chosen.pooling);
+  chosen.text_template = settings.text_template.value_or(chosen.text_template);
   if (chosen.text_template.empty()) chosen.text_template = usual_template(names);
   const size_t place = chosen.text_template.find("{}");
   if (place == std::string::npos || place != chosen.text_template.rfind("{}")) {

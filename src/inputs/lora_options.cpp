@@ -7,9 +7,9 @@
 namespace longtune {
 namespace {
 
-std::set<std::string, std::less<>> chosen_targets(const Options& options) {
+std::set<std::string, std::less<>> chosen_targets(const std::vector<std::string>& names) {
   std::set<std::string, std::less<>> targets;
-  for (const std::string& name : options.list("lora_target_modules")) {
+  for (const std::string& name : names) {
     if (name == "all-linear") {
       for (const std::string_view projection : projection_names) targets.emplace(projection);
     } else if (std::count(projection_names.begin(), projection_names.end(), name) > 0) {
@@ -24,24 +24,28 @@ std::set<std::string, std::less<>> chosen_targets(const Options& options) {
 
 }  // namespace
 
-Lora chosen_lora(const Options& options) {
-  return {options.integer("lora_r"),      options.number("lora_alpha"),
-          options.number("lora_dropout"), options.flag("use_rslora"),
-          chosen_targets(options),        options.command() == Command::embed};
+Lora chosen_lora(const LoraSettings& settings) {
+  return {.rank = settings.rank.value,
+          .alpha = settings.alpha.value,
+          .dropout = settings.dropout.value,
+          .rank_stabilized = settings.rank_stabilized.value,
+          .targets = chosen_targets(settings.targets.value),
+          .on_bare_model = settings.on_bare_model};
 }
 
-void reconcile(Lora& stored, const Options& options) {
-  const Lora asked = chosen_lora(options);
-  const auto agree = [&](const char* option, const Json& own, const Json& chosen) {
-    if (!options.given(option) || own == chosen) return;
+void reconcile(Lora& stored, const LoraSettings& settings) {
+  const Lora asked = chosen_lora(settings);
+  const auto agree = [](const char* option, bool given, const Json& own, const Json& chosen) {
+    if (!given || own == chosen) return;
     refuse("--{} is {}, but --adapter has {}. Leave the option out.", option, shown(chosen),
            shown(own));
   };
-  agree("lora_r", stored.rank, asked.rank);
-  agree("use_rslora", stored.rank_stabilized, asked.rank_stabilized);
-  agree("lora_alpha", stored.alpha, asked.alpha);
-  agree("lora_target_modules", stored.targets, asked.targets);
-  if (options.given("lora_dropout")) stored.dropout = asked.dropout;
+  agree("lora_r", settings.rank.given, stored.rank, asked.rank);
+  agree("use_rslora", settings.rank_stabilized.given, stored.rank_stabilized,
+        asked.rank_stabilized);
+  agree("lora_alpha", settings.alpha.given, stored.alpha, asked.alpha);
+  agree("lora_target_modules", settings.targets.given, stored.targets, asked.targets);
+  if (settings.dropout.given) stored.dropout = asked.dropout;
 }
 
 }  // namespace longtune

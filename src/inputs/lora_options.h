@@ -1,13 +1,13 @@
 #pragma once
 
 #include "format/adapter.h"
-#include "options/options.h"
+#include "options/settings.h"
 
 namespace longtune {
 
-Lora chosen_lora(const Options& options);
+Lora chosen_lora(const LoraSettings& settings);
 
 // An adapter that is trained further keeps its shape and scale, and may change its dropout.
-void reconcile(Lora& stored, const Options& options);
+void reconcile(Lora& stored, const LoraSettings& settings);
 
 }  // namespace longtune

@@ -55,48 +55,35 @@ std::string plain_subfolder(const std::string& subfolder) {
   return plain.string();
 }
 
-Path within(const Path& folder, const std::string& subfolder) {
-  if (subfolder.empty()) return folder;
-  if (!is_directory(folder / subfolder))
-    refuse("{} has no --subfolder {}.", folder.string(), shown(subfolder));
-  return folder / subfolder;
-}
-
-bool holds_a_model(Front& front, const ModelAddress& address, const Path& folder) {
+bool holds_a_model(Hub& hub, const ModelAddress& address, const Path& folder) {
   if (!exists(folder / config_file)) return false;
-  auto* hub = dynamic_cast<Hub*>(&front);
-  if (hub != nullptr && !address.is_local()) return hub->has_model_weights(address);
-  const Path whole = locate(front, address, Wanted::model);
+  if (!address.is_local()) {
+    if (const std::optional<bool> known = hub.has_model_weights(address)) return *known;
+  }
+  const Path whole = locate(hub, address, Wanted::model);
   return has_safetensors(whole) || has_pickles(whole);
 }
 
 }  // namespace
 
-bool ModelAddress::is_local() const {
-  std::error_code unreachable;
-  return std::filesystem::exists(name, unreachable);
+ModelAddress named_model(const ModelSettings& settings) {
+  return {.name = settings.name.value_or(""),
+          .revision = settings.revision.value_or(""),
+          .subfolder = plain_subfolder(settings.subfolder.value_or(""))};
 }
 
-ModelAddress named_model(const Options& options) {
-  return {options.text("model_name_or_path"), options.text("model_revision"),
-          plain_subfolder(options.text("subfolder"))};
-}
-
-Path locate(Front& front, ModelAddress address, Wanted wanted) {
+Path locate(Hub& hub, ModelAddress address, Wanted wanted) {
   if (is_for_llama_cpp(address.name)) refuse_llama_cpp(address.name);
   address.subfolder = plain_subfolder(address.subfolder);
-  if (address.is_local()) return within(address.name, address.subfolder);
-  if (auto* hub = dynamic_cast<Hub*>(&front)) return hub->fetch(address, wanted);
-  const auto files = wanted == Wanted::description ? Front::Files::description : Front::Files::all;
-  return within(front.download(address.name, address.revision, files), address.subfolder);
+  return address.is_local() ? address.folder_in(address.name) : hub.fetch(address, wanted);
 }
 
-std::optional<Path> adapter_named_as_model(const Options& options, Front& front) {
-  if (options.has("adapter") || !options.has("model_name_or_path")) return {};
-  const ModelAddress address = named_model(options);
-  const Path folder = locate(front, address, Wanted::description);
-  if (!exists(folder / adapter_config_file) || holds_a_model(front, address, folder)) return {};
-  return locate(front, address, Wanted::adapter);
+std::optional<Path> adapter_named_as_model(const ModelSettings& settings, Hub& hub) {
+  if (settings.adapter || !settings.name) return {};
+  const ModelAddress address = named_model(settings);
+  const Path folder = locate(hub, address, Wanted::description);
+  if (!exists(folder / adapter_config_file) || holds_a_model(hub, address, folder)) return {};
+  return locate(hub, address, Wanted::adapter);
 }
 
 Path config_path(const Path& model, Call call) {
@@ -129,17 +116,17 @@ StoredTensors open_safetensors(const Path& folder, const Json& config) {
                                        : StoredTensors::of_file(folder / name);
 }
 
-StoredTensors open_model_weights(Front& front, const Path& folder, const Json& config) {
+StoredTensors open_model_weights(Hub& hub, const Path& folder, const Json& config) {
   if (config.value(named_weights_key, Json{}).is_null() && !has_safetensors(folder)) {
-    if (has_pickles(folder)) return StoredTensors::of_model(front.convert_weights(folder));
+    if (has_pickles(folder)) return StoredTensors::of_model(hub.convert_weights(folder));
     refuse_llama_cpp(folder);
   }
   return open_safetensors(folder, config);
 }
 
-StoredTensors open_adapter_weights(Front& front, const Path& folder) {
+StoredTensors open_adapter_weights(Hub& hub, const Path& folder) {
   if (!exists(folder / adapter_file) && exists(folder / adapter_pickle))
-    return StoredTensors::of_model(front.convert_weights(folder / adapter_pickle));
+    return StoredTensors::of_model(hub.convert_weights(folder / adapter_pickle));
   return StoredTensors::of_file(folder / adapter_file);
 }
 

@@ -12,10 +12,10 @@
 namespace longtune {
 namespace {
 
-ModelUse use_in(const Options& options) {
-  const Call call = options.call();
+ModelUse use_in(const Settings& settings) {
+  const Call call = settings.call;
   return {call.is_among(training), !call.is_among(embedding | set_of(Command::merge)),
-          options.flag("trust_remote_code")};
+          settings.model.trust_remote_code};
 }
 
 // The first few.
@@ -29,43 +29,43 @@ std::string some_of(const std::vector<std::string>& names) {
 
 }  // namespace
 
-ModelSource::AdapterFiles::AdapterFiles(Front& front, const Path& path)
-    : folder(path), config(path), tensors(open_adapter_weights(front, path)) {}
+ModelSource::AdapterFiles::AdapterFiles(Hub& hub, const Path& path)
+    : folder(path), config(path), tensors(open_adapter_weights(hub, path)) {}
 
-ModelSource::ModelSource(const Options& options, Front& front)
-    : front_(front),
-      merges_(options.command() == Command::merge),
-      named_model_(options.text("model_name_or_path")),
-      named_adapter_(options.text("adapter")) {
-  if (const std::optional<Path> folder = adapter_named_as_model(options, front)) {
+ModelSource::ModelSource(const Settings& settings, const Services& services)
+    : services_(services),
+      merges_(settings.command() == Command::merge),
+      named_model_(settings.model.name),
+      named_adapter_(settings.model.adapter) {
+  if (const std::optional<Path> folder = adapter_named_as_model(settings.model, services.hub)) {
     read_adapter(*folder);
-    front.say(fmt::format("{} is an adapter, and is taken as --adapter. Its model is {}.",
-                          options.text("model_name_or_path"), shown(adapter_.base_model)));
-    find_merged_adapter(options);
+    services.reporter.say(
+        fmt::format("{} is an adapter, and is taken as --adapter. Its model is {}.",
+                    *settings.model.name, shown(adapter_.base_model)));
+    find_merged_adapter(settings);
   } else {
-    find_adapter(options);
-    if (options.has("model_name_or_path")) set_base_model(named_model(options));
-    find_merged_adapter(options);
+    find_adapter(settings);
+    if (settings.model.name) set_base_model(named_model(settings.model));
+    find_merged_adapter(settings);
     // These two also apply to a model that an adapter names.
-    if (options.has("model_revision")) adapter_.base_revision = options.text("model_revision");
-    if (options.has("subfolder")) extras_.subfolder = options.text("subfolder");
+    if (settings.model.revision) adapter_.base_revision = *settings.model.revision;
+    if (settings.model.subfolder) extras_.subfolder = *settings.model.subfolder;
   }
-  const Path path = find_model(options);
+  const Path path = find_model(settings);
   tokenizer_folder_ = folder_;
   for (const Path& folder : folders()) take_tokenizer_from(folder);  // An adapter's own win.
 
-  ModelConfig config = read_config(path, options);
-  if (auto* hub = dynamic_cast<Hub*>(&front))
-    hub->set_model_type(Fields{*config_, path.string()}.text("model_type", ""));
-  if (!options.call().plans) tokenizer_fingerprint_ = fingerprint_of_tokenizer(tokenizer_folder_);
-  fit_adapters(config, options);
-  keep_files_to_save(options);
-  longest_text_ = options.optional_integer("max_length").value_or(config.trained_positions);
+  ModelConfig config = read_config(path, settings);
+  services.tokenizer.set_model_type(Fields{*config_, path.string()}.text("model_type", ""));
+  if (!settings.call.plans) tokenizer_fingerprint_ = fingerprint_of_tokenizer(tokenizer_folder_);
+  fit_adapters(config, settings);
+  keep_files_to_save(settings);
+  longest_text_ = settings.data.max_length.value_or(config.trained_positions);
   if (merges_ && extras_.encoding)
     longest_text_ = extras_.encoding->recorded_length.value_or(longest_text_);
-  choose_encoding(options);
+  choose_encoding(settings);
   config.bidirectional = extras_.encoding && extras_.encoding->bidirectional;
-  if (pools(options)) config.pooling = extras_.encoding->pooling;
+  if (settings.pools()) config.pooling = extras_.encoding->pooling;
   build_model(config);
 }
 
@@ -74,42 +74,44 @@ void ModelSource::build_model(const ModelConfig& config) {
   model_.emplace(config, has_lora ? std::optional{adapter_.lora} : std::nullopt);
 }
 
-ModelSource::ModelSource(const Options& options, Front& front, const Json& config)
-    : front_(front), is_a_lone_config_(true), config_(std::make_shared<Json>(config)) {
-  model_.emplace(read_model_config({config, std::string{config_file}}),
-                 options.flag("use_peft") ? std::optional{chosen_lora(options)} : std::nullopt);
+ModelSource::ModelSource(const Settings& settings, const Services& services, const Json& config)
+    : services_(services), is_a_lone_config_(true), config_(std::make_shared<Json>(config)) {
+  model_.emplace(
+      read_model_config({config, std::string{config_file}}),
+      settings.lora.enabled.value ? std::optional{chosen_lora(settings.lora)} : std::nullopt);
 }
 
-void ModelSource::find_adapter(const Options& options) {
-  if (options.has("adapter")) {
-    read_adapter(locate(front_, {options.text("adapter")}, Wanted::adapter));
-  } else if (options.flag("use_peft")) {
-    adapter_.lora = chosen_lora(options);
-  } else if (!options.given("use_peft") &&
-             (options.given("lora_r") || options.given("lora_target_modules"))) {
-    front_.say("Without --use_peft the LoRA options have no effect: the whole model is trained.");
+void ModelSource::find_adapter(const Settings& settings) {
+  if (settings.model.adapter) {
+    read_adapter(locate(services_.hub, {*settings.model.adapter}, Wanted::adapter));
+  } else if (settings.lora.enabled.value) {
+    adapter_.lora = chosen_lora(settings.lora);
+  } else if (!settings.lora.enabled.given &&
+             (settings.lora.rank.given || settings.lora.targets.given)) {
+    services_.reporter.say(
+        "Without --use_peft the LoRA options have no effect: the whole model is trained.");
   }
 }
 
 void ModelSource::read_adapter(const Path& folder) {
-  const PeftConfig& config = adapter_files_.emplace(front_, folder).config;
+  const PeftConfig& config = adapter_files_.emplace(services_.hub, folder).config;
   extras_ = read_extras(folder);
   set_base_model({config.base_model(), config.base_revision(), extras_.subfolder});
 }
 
-void ModelSource::find_merged_adapter(const Options& options) {
+void ModelSource::find_merged_adapter(const Settings& settings) {
   std::string& name = extras_.merged_adapter;
-  if (options.has("peft_model_name_or_path")) name = options.text("peft_model_name_or_path");
-  if (name.empty() || (options.call().plans && !adapter_.base_model.empty())) return;
-  if (!options.has("peft_model_name_or_path") && Path{name}.is_absolute() && !exists(Path{name})) {
+  if (settings.model.merged_adapter) name = *settings.model.merged_adapter;
+  if (name.empty() || (settings.call.plans && !adapter_.base_model.empty())) return;
+  if (!settings.model.merged_adapter && Path{name}.is_absolute() && !exists(Path{name})) {
     refuse(
         "{} was trained over the adapter {}, which is not there. Name its place with "
         "--peft_model_name_or_path.",
         adapter_files_->folder.string(), name);
   }
-  const Path folder = locate(front_, {name}, Wanted::adapter);
+  const Path folder = locate(services_.hub, {name}, Wanted::adapter);
   if (folder == name) name = canonical(folder).string();
-  const PeftConfig& merged = merged_files_.emplace(front_, folder).config;
+  const PeftConfig& merged = merged_files_.emplace(services_.hub, folder).config;
   const Extras recorded = read_extras(folder);
   if (!recorded.merged_adapter.empty()) {
     refuse("{} lies over a merged adapter itself. Make a model of it with longtune merge first.",
@@ -132,10 +134,10 @@ void ModelSource::set_base_model(ModelAddress address) {
 }
 
 // Returns the path of its config.
-Path ModelSource::find_model(const Options& options) {
+Path ModelSource::find_model(const Settings& settings) {
   if (adapter_.base_model.empty()) refuse("Name the model with --model_name_or_path.");
-  const Path found = locate(front_, base_model(), Wanted::description);
-  Path path = config_path(found, options.call());
+  const Path found = locate(services_.hub, base_model(), Wanted::description);
+  Path path = config_path(found, settings.call);
   is_a_lone_config_ = path == found;
   folder_ = absolute(path).parent_path();
   // An adapter must find a local model again from any working directory.
@@ -146,7 +148,7 @@ Path ModelSource::find_model(const Options& options) {
   };
   if (!is_a_lone_config_ && exists(folder_ / adapter_config_file) && !lies_here(adapter_files_) &&
       !lies_here(merged_files_)) {
-    front_.say(
+    services_.reporter.say(
         "The model's own weights are used. The adapter beside them, which Transformers would "
         "apply, is ignored unless you give that folder as --adapter.");
   }
@@ -154,21 +156,22 @@ Path ModelSource::find_model(const Options& options) {
   return path;
 }
 
-ModelConfig ModelSource::read_config(const Path& path, const Options& options) {
+ModelConfig ModelSource::read_config(const Path& path, const Settings& settings) {
   config_ = std::make_shared<Json>(read_json(path));
   const Fields fields{*config_, path.string()};
-  if (options.has("rope_scaling")) extras_.rope_scaling = json_text(options.at("rope_scaling"));
+  if (settings.model.rope_scaling) extras_.rope_scaling = json_text(*settings.model.rope_scaling);
   if (!extras_.rope_scaling.empty()) {
     const bool replaces = has_rotary_scaling(fields);
     const std::string source =
-        options.has("rope_scaling")
+        settings.model.rope_scaling
             ? "--rope_scaling"
             : fmt::format("The rope_scaling in the adapter's {}", extras_file);
     *config_ = with_rotary_scaling(fields, {Json::parse(extras_.rope_scaling), source});
     if (replaces)
-      front_.say("--rope_scaling replaces the rotary scaling that the model was trained with.");
+      services_.reporter.say(
+          "--rope_scaling replaces the rotary scaling that the model was trained with.");
   }
-  ModelConfig model = read_model_config(fields, use_in(options));
+  ModelConfig model = read_model_config(fields, use_in(settings));
   if (!model.ignored.empty()) {
     warn(fmt::format("{}: longtune ignores {}, as Transformers does for this model_type.",
                      path.string(), some_of(model.ignored)));
@@ -176,21 +179,21 @@ ModelConfig ModelSource::read_config(const Path& path, const Options& options) {
   return model;
 }
 
-void ModelSource::fit_adapters(const ModelConfig& model, const Options& options) {
+void ModelSource::fit_adapters(const ModelConfig& model, const Settings& settings) {
   std::vector<std::string> warnings;
   if (adapter_files_) {
     adapter_.lora = adapter_files_->config.lora_on(model, adapter_files_->tensors, warnings);
-    reconcile(adapter_.lora, options);
+    reconcile(adapter_.lora, settings.lora);
   }
   if (merged_files_)
     merged_lora_ = merged_files_->config.lora_on(model, merged_files_->tensors, warnings);
   for (const std::string& warning : warnings) warn(warning);
 }
 
-void ModelSource::keep_files_to_save(const Options& options) {
-  const bool saves = merges_ || (options.call().is_among(training) && !options.call().plans &&
-                                 !options.flag("preview"));
-  if (!saves || front_.rank().index > 0) return;
+void ModelSource::keep_files_to_save(const Settings& settings) {
+  const bool saves =
+      merges_ || (settings.call.is_among(training) && !settings.call.plans && !settings.previews);
+  if (!saves || services_.cluster.rank().index > 0) return;
   tokenizer_files_.keep(tokenizer_folder_, is_tokenizer_file);
   // The code that its config names is copied, and never run.
   if (config_->contains("auto_map"))
@@ -198,17 +201,20 @@ void ModelSource::keep_files_to_save(const Options& options) {
 }
 
 void ModelSource::warn(const std::string& text) const {
-  if (front_.rank().index == 0) front_.warn(text);
+  if (services_.cluster.rank().index == 0) services_.reporter.warn(text);
 }
 
-void ModelSource::choose_encoding(const Options& options) {
+void ModelSource::choose_encoding(const Settings& settings) {
   std::optional<Encoding>& encoding = extras_.encoding;
-  if (options.call().is_among(embedding)) {
-    const std::array names{adapter_.base_model, options.text("model_name_or_path"),
+  if (settings.call.is_among(embedding)) {
+    const std::array names{adapter_.base_model, settings.model.name.value_or(""),
                            Fields{*config_, std::string{config_file}}.text("_name_or_path", "")};
-    encoding = chosen_encoding(options, encoding.value_or(Encoding{}), names);
-    front_.begin(json_text(options.with({{"text_template", encoding->text_template}}).json()));
-    if (pools(options)) front_.say(fmt::format("The encoder has {}.", encoding->text()));
+    encoding = chosen_encoding(settings.encoder, encoding.value_or(Encoding{}), names);
+    Settings with_template = settings;
+    with_template.encoder.text_template = encoding->text_template;
+    services_.control.begin(with_template);
+    if (settings.pools())
+      services_.reporter.say(fmt::format("The encoder has {}.", encoding->text()));
   } else if (encoding && !merges_) {
     if (encoding->bidirectional)
       warn("The model was trained as an encoder, with bidirectional attention. Here it is causal.");
@@ -247,7 +253,7 @@ void ModelSource::learn_to_stop_at(std::span<const int32_t> tokens) {
     Json config = generation_config();
     config[stop_tokens_key] = stops;
     generation_config_ = config.dump(2) + "\n";
-    front_.say(
+    services_.reporter.say(
         fmt::format("Answers end with token {}, at which the model does not stop yet. The saved {} "
                     "adds it to {}.",
                     token, generation_config_file, stop_tokens_key));
@@ -283,19 +289,18 @@ void ModelSource::hold_model() {
   held_fingerprint_ = held_->fingerprint();
 }
 
-ModelSource ModelSource::for_stage(const Options& options) const {
-  const bool has_new_adapter = options.text("adapter") != named_adapter_;
-  if (!has_new_adapter && options.text("model_name_or_path") != named_model_)
-    return {options, front_};
+ModelSource ModelSource::for_stage(const Settings& settings) const {
+  const bool has_new_adapter = settings.model.adapter != named_adapter_;
+  if (!has_new_adapter && settings.model.name != named_model_) return {settings, services_};
   ModelSource stage = *this;
   if (has_new_adapter) {
-    const Path folder = options.text("adapter");
-    stage.adapter_files_.emplace(front_, folder);
-    stage.fit_adapters(model().config, options);
+    const Path folder = *settings.model.adapter;
+    stage.adapter_files_.emplace(services_.hub, folder);
+    stage.fit_adapters(model().config, settings);
     stage.take_tokenizer_from(folder);
     if (stage.tokenizer_folder_ == folder)
       stage.tokenizer_fingerprint_ = fingerprint_of_tokenizer(folder);
-  } else if (!adapter_files_ && !options.flag("use_peft")) {
+  } else if (!adapter_files_ && !settings.lora.enabled.value) {
     stage.adapter_.lora = {};
   }
   stage.build_model(model().config);
@@ -310,10 +315,10 @@ StoredModel ModelSource::open_model() {
         "them, and go on with --resume_from_checkpoint auto.",
         folder_.string());
   }
-  folder_ = locate(front_, base_model(), Wanted::model);
+  folder_ = locate(services_.hub, base_model(), Wanted::model);
   std::vector<std::string> left_out;
   StoredModel files{
-      as_causal_model(model(), open_model_weights(front_, folder_, *config_), left_out)};
+      as_causal_model(model(), open_model_weights(services_.hub, folder_, *config_), left_out)};
   if (merges_ && lacks_head(model(), files.tensors)) {  // Then the result has none either.
     ModelConfig headless = model().config;
     headless.pooling = Pooling::mean;
@@ -359,11 +364,8 @@ void ModelSource::describe_adapter(const Path& folder) const {
 // The generation config goes with the tokenizer, since it says which tokens end an answer.
 void ModelSource::save_tokenizer(const Path& folder) const {
   if (!generation_config_.empty()) write_text(folder / generation_config_file, generation_config_);
-  if (!front_.save_changed_tokenizer(tokenizer_folder_, folder)) tokenizer_files_.write(folder);
-}
-
-DType chosen_dtype(const Options& options) {
-  return options.text("dtype") == name_of(DType::bfloat16) ? DType::bfloat16 : DType::float32;
+  if (!services_.tokenizer.save_changed_tokenizer(tokenizer_folder_, folder))
+    tokenizer_files_.write(folder);
 }
 
 }  // namespace longtune

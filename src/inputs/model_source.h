@@ -5,9 +5,9 @@
 #include "format/extras.h"
 #include "format/peft_config.h"
 #include "format/stored_model.h"
+#include "front/services.h"
 #include "inputs/kept_files.h"
 #include "inputs/model_files.h"
-#include "longtune/run.h"
 #include "model/architecture.h"
 
 namespace longtune {
@@ -16,9 +16,9 @@ namespace longtune {
 // beside their weights.
 class ModelSource {
  public:
-  ModelSource(const Options& options, Front& front);
+  ModelSource(const Settings& settings, const Services& services);
   // With no files at all, which is enough for a plan.
-  ModelSource(const Options& options, Front& front, const Json& config);
+  ModelSource(const Settings& settings, const Services& services, const Json& config);
 
   const Architecture& model() const { return *model_; }
   const Json& config() const { return *config_; }  // with --rope_scaling in place
@@ -47,7 +47,7 @@ class ModelSource {
   // For self-play, whose stages read the model again. The weights' files stay open from now on.
   void hold_model();
   // The source for a stage's options. It takes from this one all that they share.
-  ModelSource for_stage(const Options& options) const;
+  ModelSource for_stage(const Settings& settings) const;
 
   // Write all files of a model or an adapter folder, but for the weights. They read no file, so
   // the folders that the run began with may be gone.
@@ -60,28 +60,28 @@ class ModelSource {
     PeftConfig config;
     StoredTensors tensors;
 
-    AdapterFiles(Front& front, const Path& path);
+    AdapterFiles(Hub& hub, const Path& path);
   };
 
-  void find_adapter(const Options& options);
+  void find_adapter(const Settings& settings);
   void read_adapter(const Path& folder);
-  void find_merged_adapter(const Options& options);
+  void find_merged_adapter(const Settings& settings);
   ModelAddress base_model() const;
   void set_base_model(ModelAddress address);
-  Path find_model(const Options& options);
+  Path find_model(const Settings& settings);
   void take_tokenizer_from(const Path& folder);
-  ModelConfig read_config(const Path& path, const Options& options);
-  void fit_adapters(const ModelConfig& model, const Options& options);
-  void choose_encoding(const Options& options);
-  void keep_files_to_save(const Options& options);
+  ModelConfig read_config(const Path& path, const Settings& settings);
+  void fit_adapters(const ModelConfig& model, const Settings& settings);
+  void choose_encoding(const Settings& settings);
+  void keep_files_to_save(const Settings& settings);
   void build_model(const ModelConfig& config);
   void save_tokenizer(const Path& folder) const;
   void warn(const std::string& text) const;
 
-  Front& front_;
+  Services services_;
   bool merges_ = false;
-  std::string named_model_;  // as the options have them
-  std::string named_adapter_;
+  std::optional<std::string> named_model_;  // as the options have them
+  std::optional<std::string> named_adapter_;
   std::optional<AdapterFiles> adapter_files_;
   AdapterConfig adapter_;
   std::optional<AdapterFiles> merged_files_;
@@ -101,7 +101,5 @@ class ModelSource {
   std::shared_ptr<Json> config_;
   std::optional<Architecture> model_;
 };
-
-DType chosen_dtype(const Options& options);
 
 }  // namespace longtune

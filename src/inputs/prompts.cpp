@@ -8,11 +8,11 @@
 namespace longtune {
 namespace {
 
-std::optional<Prompts> tokenize_prompts(const Options& options, const ModelSource& source,
-                                        Front& front, Front::Split split) {
-  const int64_t new_tokens = *chosen_new_tokens(options, source);
-  const std::optional<int64_t> room = chosen_room(options, source);
-  const std::optional<int64_t> kept = chosen_prompt_length(options);
+std::optional<Prompts> tokenize_prompts(const Settings& settings, const ModelSource& source,
+                                        const Services& services, DataSplit split) {
+  const int64_t new_tokens = *chosen_new_tokens(settings, source);
+  const std::optional<int64_t> room = chosen_room(settings, source);
+  const std::optional<int64_t> kept = chosen_prompt_length(settings);
   Prompts prompts;
   int64_t longest = 0;
   int64_t cut = 0;
@@ -38,22 +38,24 @@ std::optional<Prompts> tokenize_prompts(const Options& options, const ModelSourc
     prompts.longest =
         fmt::format("The longest prompt, of {}, is {}.", counted(longest, "token"), place);
   };
-  const std::optional<std::string> notes = front.read_rows(split, source.tokenizer_folder(), add);
+  const std::optional<std::string> notes =
+      services.data.read_rows(split, source.tokenizer_folder(), add);
   if (!notes) return {};
   if (prompts.ids.size() == 0) refuse("The data has no rows. {}", *notes);
-  if (!notes->empty()) front.say(*notes);
+  if (!notes->empty()) services.reporter.say(*notes);
   if (cut > 0)
-    front.say(fmt::format("Only the last {} of {} are read.", counted(*kept, "token"),
-                          counted(cut, "long prompt")));
+    services.reporter.say(fmt::format("Only the last {} of {} are read.", counted(*kept, "token"),
+                                      counted(cut, "long prompt")));
   return prompts;
 }
 
 }  // namespace
 
-std::optional<Prompts> read_prompts(const Options& options, const ModelSource& source, Front& front,
-                                    const HostCollectives& collectives, Front::Split split) {
+std::optional<Prompts> read_prompts(const Settings& settings, const ModelSource& source,
+                                    const Services& services, const HostCollectives& collectives,
+                                    DataSplit split) {
   std::optional<Prompts> prompts =
-      collectives.leads() ? tokenize_prompts(options, source, front, split) : Prompts{};
+      collectives.leads() ? tokenize_prompts(settings, source, services, split) : Prompts{};
   if (collectives.any(!prompts)) return {};
   prompts->ids.each_array([&](auto& array) { collectives.broadcast(array); });
   collectives.broadcast(prompts->lengths);

@@ -14,7 +14,8 @@ struct Prompts {
 };
 
 // None if there is no such data. Refuses a prompt that leaves no room for an answer.
-std::optional<Prompts> read_prompts(const Options& options, const ModelSource& source, Front& front,
-                                    const HostCollectives& collectives, Front::Split split);
+std::optional<Prompts> read_prompts(const Settings& settings, const ModelSource& source,
+                                    const Services& services, const HostCollectives& collectives,
+                                    DataSplit split);
 
 }  // namespace longtune

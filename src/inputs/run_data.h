@@ -15,16 +15,16 @@ struct RunData {
 
 // Has the front tokenize what the cache lacks, and says what was cut or dropped. None if it has no
 // data. Only the leader's front is asked.
-std::optional<RunData> read_data(const Options& options, const ModelSource& source, Front& front,
-                                 const HostCollectives& collectives);
+std::optional<RunData> read_data(const Settings& settings, const ModelSource& source,
+                                 const Services& services, const HostCollectives& collectives);
 
 // Refuses batches that nothing could be learnt from.
-Order chosen_order(const Options& options, const Dataset& data, int64_t batch_size);
+Order chosen_order(const Settings& settings, const Dataset& data, int64_t batch_size);
 // For retrieval, it is how many rows' texts a query is ranked among.
-int64_t evaluation_batch_size(const Options& options, const Dataset& data, int64_t batch_size);
+int64_t evaluation_batch_size(const Settings& settings, const Dataset& data, int64_t batch_size);
 
-// These two have their defaults worked out. The strategy may also be "end".
-std::string evaluation_strategy(const Options& options);
-std::optional<int64_t> chosen_prompt_length(const Options& options);
+// --max_prompt_length, with SPIN's default filled in. Refuses one that leaves no room for an
+// answer.
+std::optional<int64_t> chosen_prompt_length(const Settings& settings);
 
 }  // namespace longtune

@@ -4,10 +4,8 @@
 
 #include "core/error.h"
 #include "core/random.h"
-#include "inputs/encoding.h"
+#include "core/text.h"
 #include "inputs/model_identity.h"
-#include "inputs/resumer.h"
-#include "inputs/training_options.h"
 
 namespace longtune {
 namespace {
@@ -32,17 +30,16 @@ void insist_on(RunIdentity& identity, const std::string& what, const std::string
          what, before, value);
 }
 
-std::string accept_mended_data(RunState& state, const RunIdentity& fresh, Front& front,
+std::string accept_mended_data(RunState& state, const RunIdentity& fresh, DataSource& data,
                                const HostCollectives& collectives) {
   if (state.token_rules == todays_token_rules) return {};
   const RunIdentity before = state.identity;
-  for (const auto& [part, split] : {std::pair{data_part, Front::Split::training},
-                                    {evaluation_part, Front::Split::evaluation}}) {
+  for (const auto& [part, split] :
+       {std::pair{data_part, DataSplit::training}, {evaluation_part, DataSplit::evaluation}}) {
     const auto has_rows = [what = part](const RunIdentity& identity) {
       return identity.contains(what) && identity.at(what) != "none";
     };
-    const bool was_mended =
-        collectives.any(collectives.leads() && resumer_of(front).was_mended(split));
+    const bool was_mended = collectives.any(collectives.leads() && data.was_mended(split));
     if (was_mended && has_rows(before) && has_rows(fresh)) state.identity[part] = fresh.at(part);
   }
   if (state.identity == before) return {};
@@ -59,26 +56,26 @@ std::string accept_mended_data(RunState& state, const RunIdentity& fresh, Front&
 
 }  // namespace
 
-RunIdentity identity_of(const Options& options, const ModelSource& source, const RunData& data) {
+RunIdentity identity_of(const Settings& settings, const ModelSource& source, const RunData& data) {
   RunIdentity identity{
       {data_part, data_description(data.training)},
       {"model config", fingerprint_text(derive(0, json_text(source.config())))},
       {"method", source.method()},
-      {"seed", std::to_string(options.integer("seed"))},
-      {"order", options.flag("shuffle") ? "shuffled" : "the data's own"},
-      {"optimizer", std::string{name_in(optimizer_names, chosen_optimizer(options))}}};
+      {"seed", std::to_string(settings.seed)},
+      {"order", settings.data.shuffles ? "shuffled" : "the data's own"},
+      {"optimizer", std::string{name_in(optimizer_names, settings.optimizer.kind)}}};
   // The model that they would need is gone once training has begun.
-  if (options.call().is_among(preferring)) {
+  if (settings.call.is_among(preferring)) {
     identity[evaluation_part] = data.evaluation ? data_description(*data.evaluation) : "none";
   }
   if (source.encoding()) identity["encoder"] = source.encoding()->text();
-  identity["objective"] = masks(options) ? "mntp" : options.text("command");
+  identity["objective"] = settings.masks() ? "mntp" : name_in(command_names, settings.command());
   return identity;
 }
 
-std::string hold_to(RunState& state, const RunIdentity& fresh, Front& front,
+std::string hold_to(RunState& state, const RunIdentity& fresh, DataSource& data,
                     const HostCollectives& collectives) {
-  std::string note = accept_mended_data(state, fresh, front, collectives);
+  std::string note = accept_mended_data(state, fresh, data, collectives);
   for (const auto& [what, value] : fresh) insist_on(state.identity, what, value);
   state.token_rules = todays_token_rules;
   return note;

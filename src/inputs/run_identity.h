@@ -6,12 +6,12 @@
 namespace longtune {
 
 // All of a training run's identity but its weights, which are opened later.
-RunIdentity identity_of(const Options& options, const ModelSource& source, const RunData& data);
+RunIdentity identity_of(const Settings& settings, const ModelSource& source, const RunData& data);
 
 // Gives a new run this identity, and refuses a resumed run that had another. In a checkpoint of the
 // first release, data may differ if it is tokenized differently today: a note for the user is then
 // returned. All ranks call this together, and the next too.
-std::string hold_to(RunState& state, const RunIdentity& fresh, Front& front,
+std::string hold_to(RunState& state, const RunIdentity& fresh, DataSource& data,
                     const HostCollectives& collectives);
 // The same for the weights that the run starts from.
 void insist_on_weights(RunIdentity& identity, const StoredModel& weights,

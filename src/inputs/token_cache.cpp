@@ -31,7 +31,7 @@ std::unique_ptr<File> working_file() {
 }
 
 // Several runs may tokenize the same data at once. A cache that is full only costs time.
-void keep_in_cache(const File& tokens, std::string_view key, Front& front) {
+void keep_in_cache(const File& tokens, std::string_view key, Reporter& reporter) {
   const Path draft = draft_of(cached_path(fmt::format("{}-{}", key, std::random_device{}())));
   try {
     File{draft, File::Mode::create}.append(tokens);
@@ -39,15 +39,15 @@ void keep_in_cache(const File& tokens, std::string_view key, Front& front) {
   } catch (const std::runtime_error& error) {
     std::error_code ignored;
     remove(draft, ignored);
-    front.warn(fmt::format("The tokens are not cached. {} XDG_CACHE_HOME names another place.",
-                           error.what()));
+    reporter.warn(fmt::format("The tokens are not cached. {} XDG_CACHE_HOME names another place.",
+                              error.what()));
   }
 }
 
 Tokens read_from_front(const TokenSource& source, std::string_view key) {
   TokenFileWriter writer{working_folder()};
   const auto notes =
-      source.front.read_rows(source.split, source.tokenizer_folder, [&](const DataRow& row) {
+      source.rows.read_rows(source.split, source.tokenizer_folder, [&](const DataRow& row) {
         const std::vector<Sample> samples = samples_in(row);
         const RowView view{samples, row.place, row.group, row.is_masked};
         source.check(view);
@@ -56,7 +56,7 @@ Tokens read_from_front(const TokenSource& source, std::string_view key) {
   if (!notes) return nullptr;
   auto file = working_file();
   writer.finish(*file, *notes);
-  if (!key.empty()) keep_in_cache(*file, key, source.front);
+  if (!key.empty()) keep_in_cache(*file, key, source.reporter);
   const Tokens cached = find_cached(key);
   return cached ? cached : TokenFile::open(std::move(file));
 }
@@ -66,7 +66,7 @@ Tokens leaders_tokens(const TokenSource& source, std::string_view key) {
   try {
     if (Tokens cached = find_cached(key)) {
       cached->each_row(source.check);
-      source.front.say("The tokens are in the cache.");
+      source.reporter.say("The tokens are in the cache.");
       return cached;
     }
   } catch (const Error& error) {
@@ -92,7 +92,7 @@ Tokens hand_round(const Tokens& own, const HostCollectives& collectives) {
 }  // namespace
 
 Tokens TokenSource::open() const {
-  std::string key = collectives.leads() ? front.rows_key(split, tokenizer_folder) : "";
+  std::string key = collectives.leads() ? rows.rows_key(split, tokenizer_folder) : "";
   Tokens tokens = collectives.leads() ? leaders_tokens(*this, key) : nullptr;
   if (!collectives.any(tokens != nullptr)) return nullptr;
   collectives.broadcast(key);

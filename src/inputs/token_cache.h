@@ -1,16 +1,17 @@
 #pragma once
 
 #include "format/token_file.h"
-#include "longtune/run.h"
+#include "front/services.h"
 #include "parallel/host_collectives.h"
 
 namespace longtune {
 
 // One split's tokens, for every rank: from the cache, or else from the leader's front.
 struct TokenSource {
-  Front& front;
+  DataSource& rows;
+  Reporter& reporter;
   HostCollectives collectives;
-  Front::Split split;
+  DataSplit split;
   Path tokenizer_folder;
   // Sees each row, and may refuse it.
   std::function<void(const RowView&)> check;

@@ -3,10 +3,13 @@
 #include <fmt/format.h>
 
 #include "core/text.h"
+#include "options/options.h"
+#include "options/settings_json.h"
 
 namespace longtune {
 
-std::string command_to_run(const Options& options, DeviceCount device_count, bool has_model) {
+std::string command_to_run(const Settings& settings, DeviceCount device_count, bool has_model) {
+  const Options options = current_options(settings);
   const Call call{options.command()};
   std::vector<std::string> words{"longtune", call.name()};
   const int64_t hosts = device_count.devices / device_count.devices_a_host;
@@ -31,7 +34,8 @@ std::string command_to_run(const Options& options, DeviceCount device_count, boo
   return fmt::format("{}", fmt::join(words, " "));
 }
 
-std::string command_to_plan(const Options& options) {
+std::string command_to_plan(const Settings& settings) {
+  const Options options = current_options(settings);
   const Call call{options.command(), true};
   std::string command = "longtune " + call.name();
   for (const std::string& word : options.words_for(call)) command += " " + shell_word(word);

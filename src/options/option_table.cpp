@@ -6,11 +6,8 @@
 #include "core/error.h"
 #include "core/layout.h"
 #include "core/text.h"
-#include "format/model_config.h"
-#include "objective/preference.h"
+#include "options/settings.h"
 #include "plan/hardware.h"
-#include "train/optimizer.h"
-#include "train/schedule.h"
 
 namespace longtune {
 namespace {
@@ -78,9 +75,9 @@ OptionGroup data_options() {
     Option{"dataset_columns", Type::list, "", "Maps the column names that longtune expects to your own, as in prompt=question,completion=answer."}.of(reading).changes_tokens(9).changes_answers(Through::prompts),
     choice("sample_by", "", "How a plain text file is split into rows. Default: line for .txt, and document for .md.", {"line", "paragraph", "document"}).of(for_sft | for_generate | embedding).changes_tokens(10).changes_answers(Through::prompts),
     Option{"max_length", Type::integer, "", "Truncates samples to this many tokens. By default nothing is truncated.", 2, most_tokens}.of(but_spin | for_encode),
-    choice("truncation_mode", "keep_start", "Which end of a truncated sample is kept.", {"keep_start", "keep_end"}).of(but_spin | for_encode),
+    choice("truncation_mode", "keep_start", "Which end of a truncated sample is kept.", truncation_names).of(but_spin | for_encode),
     Option{"packing", Type::flag, "false", "Packs samples into sequences of --max_length tokens. The batch size then counts those sequences."}.of(for_sft),
-    choice("packing_strategy", "bfd", "bfd packs whole samples, which do not attend to each other. wrapped concatenates all samples and cuts them into blocks.", {"bfd", "wrapped"}).of(for_sft),
+    choice("packing_strategy", "bfd", "bfd packs whole samples, which do not attend to each other. wrapped concatenates all samples and cuts them into blocks.", std::span{packing_names}.subspan(1)).of(for_sft),
     Option{"completion_only_loss", Type::flag, "true", "For prompt and completion data, computes the loss only on the completion."}.of(for_sft).changes_tokens(2),
     Option{"assistant_only_loss", Type::flag, "false", "For conversations, computes the loss only on the assistant's turns."}.of(for_sft).changes_tokens(3),
     Option{"append_eos", Type::flag, "true", "Adds the EOS token to the end of each plain text."}.of(for_sft).changes_tokens(4),
@@ -144,7 +141,7 @@ OptionGroup self_play_options() {
 
 OptionGroup encoder_options() {
   return {"Encoders", for_embed, {
-    choice("objective", "", "Contrastive training (supervised) or masked next token prediction (mntp). Default: mntp if you give --mlm_probability, --mask_token_type or --data_collator_type, and otherwise supervised.", {"supervised", "mntp"}).changes_tokens(6),
+    choice("objective", "", "Contrastive training (supervised) or masked next token prediction (mntp). Default: mntp if you give --mlm_probability, --mask_token_type or --data_collator_type, and otherwise supervised.", encoder_objective_names).changes_tokens(6),
     Option{"bidirectional", Type::flag, "", "Lets tokens attend to later tokens. Default: the value saved with the model or adapter, or else true."}.of(embedding),
     choice("pooling_mode", "", "How a text's tokens are pooled into one vector. Default: the value saved with the model or adapter, or else mean.", pooling_names).of(embedding),
     Option{"text_template", Type::text, "", "A template to wrap each text in, with {} for the text. Default: the one saved with the model or adapter, or else llm2vec's template for this model, if it has one."}.of(embedding).changes_tokens(7),
@@ -154,7 +151,7 @@ OptionGroup encoder_options() {
     {"instructions", Type::text, "", "With --dataset_name E5, a JSON or YAML file that gives each data file's instruction. Default: the instructions in the llm2vec package."},
     {"mlm_probability", Type::number, "0.2", "The fraction of tokens that mntp selects to predict.", 1e-9, 1},
     choice("mask_token_type", "blank", "The token that mntp masks with: blank is _, and eos is the EOS token.", {"blank", "eos"}),
-    choice("data_collator_type", "default", "With all_mask, mntp masks every selected token, instead of 80% of them.", {"default", "all_mask"}),
+    choice("data_collator_type", "default", "With all_mask, mntp masks every selected token, instead of 80% of them.", collator_names),
     Option{"output_file", Type::text, "", "The NumPy file to write the vectors to."}.of(for_encode),
     Option{"batch_size", Type::integer, "", "How many texts are encoded and written at once. Default: 256 per device.", 1, most_samples}.of(for_encode),
   }};
@@ -177,14 +174,15 @@ OptionGroup answer_options() {
 }
 
 OptionGroup output_options() {
+  const auto strategies = std::span{strategy_names}.first(3);
   return {"Output", training, {
     Option{"output_dir", Type::text, "trainer_output", "The folder to write the result to. It must be empty or not exist yet."}.of(training | for_merge | for_doctor),
     Option{"overwrite_output_dir", Type::flag, "false", "Replaces the files of an earlier run in --output_dir."}.of(training | for_merge),
     {"logging_steps", Type::number, "10", "The number of steps between log lines. A value below 1 is a fraction of all steps.", 1e-9, most_steps},
-    choice("eval_strategy", "", "When to evaluate. Default: steps if you give --eval_steps, epoch if you give --eval_dataset_name, and otherwise no.", {"no", "steps", "epoch"}),
+    choice("eval_strategy", "", "When to evaluate. Default: steps if you give --eval_steps, epoch if you give --eval_dataset_name, and otherwise no.", strategies),
     {"eval_steps", Type::number, "", "The number of steps between evaluations. Default: the value of --logging_steps.", 1e-9, most_steps},
     {"do_eval", Type::flag, "false", "Evaluates after the last step, even if --eval_strategy is no."},
-    choice("save_strategy", "steps", "When to save checkpoints. With steps or epoch, a checkpoint is also saved after the last step.", {"no", "steps", "epoch"}),
+    choice("save_strategy", "steps", "When to save checkpoints. With steps or epoch, a checkpoint is also saved after the last step.", strategies),
     {"save_steps", Type::number, "500", "The number of steps between checkpoints.", 1e-9, most_steps},
     {"save_minutes", Type::number, "30", "Saves an extra checkpoint after this many minutes, and keeps only the newest such checkpoint. 0, or --save_strategy no, turns this off."},
     {"save_total_limit", Type::integer, "", "Keeps only this many checkpoints, and deletes the older ones.", 1, most_steps},
@@ -198,16 +196,16 @@ OptionGroup output_options() {
 
 OptionGroup machine_options() {
   return {"Machine", planned, {
-    choice("device", "auto", "The kind of device. auto uses GPUs if there are any.", {"auto", "cpu", "cuda"}).of(planned | for_doctor),
+    choice("device", "auto", "The kind of device. auto uses GPUs if there are any.", device_kind_names).of(planned | for_doctor),
     Option{"devices", Type::integer, "", "The number of devices to use, with one process for each. Default: all usable GPUs, or one process on the CPU.", 1, most_devices}.of(planned | for_doctor),
     Option{"context_parallel", Type::integer, "", "The number of devices that each sample's tokens are split across. Default: the planner chooses.", 1, most_devices}.of(planned & ~answering),
     {"tensor_parallel", Type::integer, "", "The number of devices that the attention heads, the MLP and the vocabulary are split across. Default: the planner chooses.", 1, most_devices},
     Option{"pipeline_parallel", Type::integer, "", "The number of devices that the layers are split across. Default: the planner chooses.", 1, most_devices}.of(answering),
-    choice("backend", "auto", "The kernels to run. torch uses plain PyTorch operators instead of longtune's own kernels.", {"auto", "torch"}).of(planned | for_doctor),
+    choice("backend", "auto", "The kernels to run. torch uses plain PyTorch operators instead of longtune's own kernels.", backend_kind_names).of(planned | for_doctor),
     Option{"threads", Type::integer, "", "CPU threads per process. Default: the available cores, divided equally among the processes.", 1, 1024}.of(planned),
     {"device_memory", Type::size, "", "The memory limit for each device, such as 24GiB. Default: its free memory."},
     {"host_memory", Type::size, "", "The CPU RAM limit for all processes on one machine. It covers Python, reading the data and offloaded tensors. A CPU run uses --device_memory per process in addition to this."},
-    choice("offload", "auto", "Where the planner may offload to: nowhere (none), CPU RAM (host), or CPU RAM and disk (disk). auto means host, or disk if you give --offload_dir.", {"auto", "none", "host", "disk"}),
+    choice("offload", "auto", "Where the planner may offload to: nowhere (none), CPU RAM (host), or CPU RAM and disk (disk). auto means host, or disk if you give --offload_dir.", offload_names),
     Option{"offload_dir", Type::text, "", "The folder for disk offload. Default: a folder on the disk of --output_dir, or else the working directory."}.of(planned | for_doctor),
     {"layout", Type::object, "", "Overrides the planner's choice of parallelism, tile size, gradient checkpointing or offloading. It takes any fields of the layout that plan --json prints."},
     Option{"hardware", Type::text, "", "Plans for another machine, such as 7xA40 or 2x8xH100."}.of(any_plan),

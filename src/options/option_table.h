@@ -11,8 +11,6 @@
 
 namespace longtune {
 
-inline constexpr int64_t most_samples = 1 << 20;  // in a step
-
 enum class Type { flag, integer, number, numbers, size, text, choice, list, object };
 
 // How an option changes generated answers: by naming the model's files, by changing the model that

@@ -41,7 +41,7 @@ Options::Options(Call call, const Json& given) : call_(call), values_(std::make_
 }
 
 void Options::give(const Option& option, const Json& value) {
-  settle(option.name, read_value(option, value));
+  values_->at(std::string{option.name}) = read_value(option, value);
   given_[std::string{option.name}] = as_typed(value);
 }
 
@@ -91,11 +91,7 @@ Json Options::as_spelled(std::string_view name) const {
 Options Options::with(const Json& changes) const {
   Options changed = *this;
   changed.values_ = std::make_shared<Json>(*values_);
-  for (const auto& change : changes.items()) {
-    changed.settle(change.key(), change.value());
-    changed.given_[change.key()] = as_typed(change.value());
-    if (change.value().is_null()) changed.given_.erase(change.key());
-  }
+  changed.values_->update(changes);
   return changed;
 }
 
@@ -121,10 +117,6 @@ std::vector<std::string> Options::words_for(Call call) const {
   return words;
 }
 
-void Options::settle(std::string_view name, const Json& value) {
-  values_->at(std::string{name}) = value;
-}
-
 const Json& Options::at(std::string_view name) const { return values_->at(std::string{name}); }
 
 bool Options::has(std::string_view name) const { return !at(name).is_null(); }
@@ -132,12 +124,6 @@ bool Options::has(std::string_view name) const { return !at(name).is_null(); }
 bool Options::flag(std::string_view name) const { return at(name).get<bool>(); }
 
 int64_t Options::integer(std::string_view name) const { return at(name).get<int64_t>(); }
-
-std::optional<int64_t> Options::optional_integer(std::string_view name) const {
-  return has(name) ? std::optional{integer(name)} : std::nullopt;
-}
-
-double Options::number(std::string_view name) const { return at(name).get<double>(); }
 
 std::string Options::text(std::string_view name) const {
   return has(name) ? at(name).get<std::string>() : "";

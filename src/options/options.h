@@ -2,7 +2,6 @@
 
 #include <map>
 #include <memory>
-#include <optional>
 
 #include "format/json.h"
 #include "options/option_table.h"
@@ -10,13 +9,13 @@
 namespace longtune {
 
 // A command's options, checked against the table. A value may come as its own JSON type, or as text
-// as it would be typed.
+// as it would be typed. Other folders see them only as `Settings`.
 class Options {
  public:
   // Refuses all that are unknown or wrong in one message, with a line for each.
   Options(Call call, const Json& given);
 
-  // A copy with these values settled, and counted as given unless they are null.
+  // A copy with these values in place of its own. What counts as given stays the same.
   Options with(const Json& changes) const;
 
   Call call() const { return call_; }
@@ -34,14 +33,9 @@ class Options {
   // The options that were given and that the command takes, as they could be typed.
   std::vector<std::string> words_for(Call call) const;
 
-  // Puts what a default or `auto` has come to in its place.
-  void settle(std::string_view name, const Json& value);
-
   const Json& at(std::string_view name) const;
   bool flag(std::string_view name) const;
   int64_t integer(std::string_view name) const;
-  std::optional<int64_t> optional_integer(std::string_view name) const;
-  double number(std::string_view name) const;
   std::string text(std::string_view name) const;  // empty without a value
   std::vector<std::string> list(std::string_view name) const;
 

@@ -19,12 +19,12 @@ void Meter::show(int64_t done, int64_t tokens) {
   const double speed = static_cast<double>(tokens) / seconds;
   const double left =
       seconds * static_cast<double>(all_ - done) / static_cast<double>(done - first_);
-  front_.progress({done, all_, NAN, speed, left});
+  reporter_.progress({done, all_, NAN, speed, left});
   if (done < all_ && seconds < said_at_ + seconds_between_lines) return;
   said_at_ = seconds;
-  front_.say(fmt::format("{} {} of {}, {} tokens a second{}.", what_, grouped(done),
-                         counted(all_, "row"), grouped(std::llround(speed)),
-                         done < all_ ? ", " + duration_text(left) + " left" : ""));
+  reporter_.say(fmt::format("{} {} of {}, {} tokens a second{}.", what_, grouped(done),
+                            counted(all_, "row"), grouped(std::llround(speed)),
+                            done < all_ ? ", " + duration_text(left) + " left" : ""));
 }
 
 }  // namespace longtune

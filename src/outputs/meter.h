@@ -3,7 +3,7 @@
 #include <chrono>
 #include <string>
 
-#include "longtune/run.h"
+#include "front/services.h"
 
 namespace longtune {
 
@@ -13,14 +13,14 @@ double seconds_since(std::chrono::steady_clock::time_point start);
 class Meter {
  public:
   // `what` is done to them, as in "Answered".
-  Meter(Front& front, std::string what, int64_t done, int64_t all)
-      : front_(front), what_(std::move(what)), first_(done), all_(all) {}
+  Meter(Reporter& reporter, std::string what, int64_t done, int64_t all)
+      : reporter_(reporter), what_(std::move(what)), first_(done), all_(all) {}
 
   // `tokens` count from when this was made.
   void show(int64_t done, int64_t tokens);
 
  private:
-  Front& front_;
+  Reporter& reporter_;
   std::string what_;
   int64_t first_;
   int64_t all_;

@@ -7,8 +7,6 @@
 #include "format/adapter.h"
 #include "format/extras.h"
 #include "format/tokenizer_files.h"
-#include "inputs/training_options.h"
-#include "options/option_value.h"
 #include "outputs/checkpoint_folders.h"
 #include "train/checkpoint.h"
 
@@ -59,23 +57,22 @@ bool belongs_to_a_result(const Path& path) {
          std::count(names.begin(), names.end(), path.filename().string()) > 0;
 }
 
-OutputFolder::OutputFolder(const Options& options, const std::vector<Path>& inputs,
+OutputFolder::OutputFolder(const OutputSettings& settings, const std::vector<Path>& inputs,
                            HostCollectives collectives, std::string_view progress_file)
     : collectives_(collectives),
-      path_(options.text("output_dir")),
+      path_(settings.folder),
       progress_file_(progress_file),
-      overwrites_(options.flag("overwrite_output_dir")),
-      is_automatic_(options.text("resume_from_checkpoint") == "auto"),
+      overwrites_(settings.overwrites_folder),
+      is_automatic_(settings.resume.from == Resume::From::newest_if_any),
       was_abandoned_(exists(path_ / lock_file)),
-      saves_by_the_clock_(saves_by_the_clock(options)),
-      checkpoint_limit_(options.optional_integer("save_total_limit")) {
+      saves_by_the_clock_(settings.checkpoints.saves_by_the_clock()),
+      checkpoint_limit_(settings.checkpoints.limit) {
   if (const Path nearest = nearest_existing(path_); !is_directory(nearest)) {
     refuse("--output_dir {}: {} is a file. Name a folder.", path_.string(), nearest.string());
   }
-  const std::string asked = options.text("resume_from_checkpoint");
   checkpoints_at_first_ = checkpoints_in(path_);
-  resumed_ = find_resumed(asked);
-  resumes_progress_ = !resumed_ && has_progress() && (asked == "auto" || as_flag(asked) == true);
+  resumed_ = find_resumed(settings.resume);
+  resumes_progress_ = !resumed_ && has_progress() && settings.resume.from != Resume::From::nothing;
   for (const Path& input : inputs) {
     const bool is_own_checkpoint = step_of(canonical(input)) && same_place(input / "..", path_);
     if (same_place(input, path_) || is_own_checkpoint) {
@@ -87,7 +84,7 @@ OutputFolder::OutputFolder(const Options& options, const std::vector<Path>& inpu
   was_half_filled_ = was_abandoned_ && exists(draft_of(path_ / result_name));
 }
 
-void OutputFolder::verify_checkpoint(Front& front) {
+void OutputFolder::verify_checkpoint(Reporter& reporter) {
   if (!resumed_) return;
   std::vector<Path> candidates{*resumed_};  // the newest first
   const Path folder = absolute(*resumed_ / "..").lexically_normal();
@@ -102,7 +99,7 @@ void OutputFolder::verify_checkpoint(Front& front) {
   whole = collectives_.share(whole).front();
   const std::string message = fmt::format("{} is damaged: {}.", resumed_->string(), damage);
   if (is_automatic_ && whole < candidates.size()) {
-    if (collectives_.leads()) front.warn(message + " The one before it is taken.");
+    if (collectives_.leads()) reporter.warn(message + " The one before it is taken.");
     resumed_ = candidates[whole];
     return;
   }
@@ -151,19 +148,18 @@ void OutputFolder::refuse_if_taken() const {
   }
 }
 
-std::optional<Path> OutputFolder::find_resumed(const std::string& asked) const {
-  const std::optional<bool> newest = asked.empty() ? false : as_flag(asked);
-  if (newest == false) return {};
-  if (!newest && asked != "auto") {
-    if (!exists(Path{asked} / checkpoint_file)) {
-      refuse("--resume_from_checkpoint {} is not a checkpoint of longtune's: it has no {}.", asked,
-             checkpoint_file);
+std::optional<Path> OutputFolder::find_resumed(const Resume& asked) const {
+  if (asked.from == Resume::From::nothing) return {};
+  if (asked.from == Resume::From::folder) {
+    if (!exists(asked.folder / checkpoint_file)) {
+      refuse("--resume_from_checkpoint {} is not a checkpoint of longtune's: it has no {}.",
+             asked.folder.string(), checkpoint_file);
     }
-    return asked;
+    return asked.folder;
   }
   const auto found = checkpoints_in(path_);
   if (!found.empty()) return found.back().second;
-  if (asked == "auto" || has_progress()) return {};
+  if (is_automatic_ || has_progress()) return {};
   refuse("--resume_from_checkpoint: {} has no checkpoint. With auto, the run starts afresh.",
          path_.string());
 }
@@ -211,15 +207,15 @@ void OutputFolder::keep_history_until(int64_t step) {
   log_.take_over(path_, step);
 }
 
-void OutputFolder::log(const Json& metrics, Front& front) {
+void OutputFolder::log(const Json& metrics, Reporter& reporter) {
   log_.add(metrics);
   if (!collectives_.leads()) return;
-  front.report(json_text(metrics));
-  write_log(front);
+  reporter.report(json_text(metrics));
+  write_log(reporter);
 }
 
 // It does not make the folder again, which would get in the way of a removal that is going on.
-void OutputFolder::write_log(Front& front) {
+void OutputFolder::write_log(Reporter& reporter) {
   try {
     if (!lock_.is_ours(path_)) {
       fail(Failure::machine,
@@ -230,7 +226,7 @@ void OutputFolder::write_log(Front& front) {
     log_has_failed_ = false;
   } catch (const Error& error) {
     if (!std::exchange(log_has_failed_, true))
-      front.warn(fmt::format("{} Training goes on.", error.what()));
+      reporter.warn(fmt::format("{} Training goes on.", error.what()));
   }
 }
 
@@ -261,26 +257,26 @@ int64_t OutputFolder::take_a_place() {
   }
 }
 
-void OutputFolder::make_sure_of_the_folder(Front& front) {
+void OutputFolder::make_sure_of_the_folder(Reporter& reporter) {
   int64_t number = 0;
   collectives_.lead([&] {
     if (!lock_.is_in_place()) number = take_a_place();
   });
   number = collectives_.share(number).front();
   if (number > 1 && collectives_.leads()) {
-    front.warn(fmt::format("Something else has taken the place of {}, so this run saves in {}.",
-                           path_.string(), place(number).string()));
+    reporter.warn(fmt::format("Something else has taken the place of {}, so this run saves in {}.",
+                              path_.string(), place(number).string()));
   }
   path_ = place(number);
-  if (collectives_.leads()) write_log(front);
+  if (collectives_.leads()) write_log(reporter);
 }
 
 // The folder may be removed in the very middle of a save, so a failure of files is not yet final.
-void OutputFolder::save(const Path& name, Front& front, const Write& write,
+void OutputFolder::save(const Path& name, Reporter& reporter, const Write& write,
                         const Write& put_in_place) {
   const auto draft = [&] { return draft_of(path_ / name); };
   const auto try_once = [&] {
-    make_sure_of_the_folder(front);
+    make_sure_of_the_folder(reporter);
     collectives_.lead([&] {
       fs::remove_all(draft());
       fs::create_directories(draft());
@@ -315,8 +311,8 @@ void OutputFolder::save(const Path& name, Front& front, const Write& write,
   }
 }
 
-void OutputFolder::save_checkpoint(int64_t step, Front& front, const Write& write) {
-  save(checkpoint_of({}, step), front, write, [&](const Path& /*draft*/) {
+void OutputFolder::save_checkpoint(int64_t step, Reporter& reporter, const Write& write) {
+  save(checkpoint_of({}, step), reporter, write, [&](const Path& /*draft*/) {
     const Path checkpoint = checkpoint_of(path_, step);
     if (exists(checkpoint)) discard(checkpoint);
     publish(checkpoint);
@@ -329,8 +325,8 @@ bool OutputFolder::has_checkpoint(int64_t step) const {
                           exists(checkpoint_of(path_, step) / checkpoint_file));
 }
 
-void OutputFolder::save_result(Front& front, const Write& write) {
-  save(result_name, front, write, [&](const Path& draft) { replace_result_by(draft); });
+void OutputFolder::save_result(Reporter& reporter, const Write& write) {
+  save(result_name, reporter, write, [&](const Path& draft) { replace_result_by(draft); });
 }
 
 void OutputFolder::replace_result_by(const Path& draft) const {

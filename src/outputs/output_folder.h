@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "format/json.h"
-#include "longtune/run.h"
-#include "options/options.h"
+#include "front/services.h"
+#include "options/settings.h"
 #include "outputs/folder_lock.h"
 #include "outputs/metrics_log.h"
 #include "parallel/host_collectives.h"
@@ -24,13 +24,13 @@ class OutputFolder {
   // Changes nothing. Refuses a folder that is among the `inputs`, or that holds anything and was
   // neither to be overwritten nor resumed. A run may also be resumed from its `progress_file`,
   // which holds work other than steps.
-  OutputFolder(const Options& options, const std::vector<Path>& inputs, HostCollectives collectives,
-               std::string_view progress_file = "");
+  OutputFolder(const OutputSettings& settings, const std::vector<Path>& inputs,
+               HostCollectives collectives, std::string_view progress_file = "");
 
   const Path& path() const { return path_; }
   const std::optional<Path>& checkpoint_to_resume() const { return resumed_; }
   // Refuses it if it is damaged, and names the one before. With `auto`, that one takes its place.
-  void verify_checkpoint(Front& front);
+  void verify_checkpoint(Reporter& reporter);
 
   bool has_progress() const { return !progress_file_.empty() && exists(path_ / progress_file_); }
   bool resumes_here() const;
@@ -41,7 +41,7 @@ class OutputFolder {
   // `step`: that of the resumed checkpoint, or 0.
   void claim(int64_t step);
   // A log that cannot be written gets one warning, and its missing lines when it can be again.
-  void log(const Json& metrics, Front& front);
+  void log(const Json& metrics, Reporter& reporter);
   bool has_logged(int64_t step, const std::string& key) const;
   // By this run.
   Json logged_lines() const { return log_.added(); }
@@ -49,21 +49,21 @@ class OutputFolder {
   // `write` fills a new folder, which becomes checkpoint-STEP only once it is whole. If the output
   // folder was removed or moved, it is made again. If another run has taken its name meanwhile,
   // `path()` becomes a new folder beside it.
-  void save_checkpoint(int64_t step, Front& front, const Write& write);
+  void save_checkpoint(int64_t step, Reporter& reporter, const Write& write);
   bool has_checkpoint(int64_t step) const;
   // The same, but the files then replace the model or adapter in this folder.
-  void save_result(Front& front, const Write& write);
+  void save_result(Reporter& reporter, const Write& write);
   // Once all is written. A folder that was never released is that of a dead run.
   void release() const;
 
  private:
-  std::optional<Path> find_resumed(const std::string& asked) const;
+  std::optional<Path> find_resumed(const Resume& asked) const;
   std::string what_is_kept() const;
-  void write_log(Front& front);
+  void write_log(Reporter& reporter);
   Path place(int64_t number) const;
   int64_t take_a_place();
-  void make_sure_of_the_folder(Front& front);
-  void save(const Path& name, Front& front, const Write& write, const Write& put_in_place);
+  void make_sure_of_the_folder(Reporter& reporter);
+  void save(const Path& name, Reporter& reporter, const Write& write, const Write& put_in_place);
   void replace_result_by(const Path& draft) const;
   bool is_left_over(const Path& entry) const;
   void refuse_if_taken() const;

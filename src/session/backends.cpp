@@ -14,11 +14,6 @@ namespace {
 
 using BackendPointer = std::unique_ptr<Backend>;
 
-bool on_gpu(const Options& options) { return options.text("device") == "cuda"; }
-bool own_kernels(const Options& options) { return options.text("backend") != "torch"; }
-
-int chosen_threads(const Options& options) { return static_cast<int>(options.integer("threads")); }
-
 // NCCL takes its memory when two ranks first talk, so all do before what is free is read.
 void warm_up_links(Backend& backend, Network& network) {
   constexpr int64_t bytes_a_peer = 1 << 20;
@@ -40,22 +35,22 @@ void warm_up_links(Backend& backend, Network& network) {
   backend.finish();
 }
 
-BackendPointer open_torch_backend(const Options& options, Front& front) {
-  const SharedLibrary library{front.torch_library()};
+BackendPointer open_torch_backend(const MachineSettings& machine, PyTorch& pytorch) {
+  const SharedLibrary library{pytorch.torch_library()};
   return BackendPointer{
-      library.function<Backend*(int)>("longtune_make_torch_backend")(chosen_threads(options))};
+      library.function<Backend*(int)>("longtune_make_torch_backend")(machine.threads)};
 }
 
 // `record` lists the fused kernels that are not in use.
-std::vector<Finding> test(Backend& backend, CardRecord record, const Options& options,
-                          Front& front) {
+std::vector<Finding> test(Backend& backend, CardRecord record, const MachineSettings& machine,
+                          PyTorch& pytorch) {
   const std::optional<Card> card = backend.card();
-  std::vector<Finding> findings = self_test(backend, *open_torch_backend(options, front));
+  std::vector<Finding> findings = self_test(backend, *open_torch_backend(machine, pytorch));
   record.passed = findings.empty() || findings.back().cured;
   for (const Finding& finding : findings) {
     if (finding.was_fused) record.failed_fused.insert(finding.kernel);
   }
-  if (card) record.write(*card, own_kernels(options));
+  if (card) record.write(*card, machine.uses_own_kernels());
   if (record.passed) return findings;
 
   const Finding& last = findings.back();
@@ -66,8 +61,8 @@ std::vector<Finding> test(Backend& backend, CardRecord record, const Options& op
            : "Training here would be wrong. Try another device, driver or PyTorch build.");
 }
 
-void warn_of_plain_form(Front& front, std::string_view kernel) {
-  front.warn(
+void warn_of_plain_form(Reporter& reporter, std::string_view kernel) {
+  reporter.warn(
       fmt::format("The fused kernel {} failed the self-test here, so its plain form is used, "
                   "which is slower. longtune doctor --self_test tries it again.",
                   kernel));
@@ -75,61 +70,62 @@ void warn_of_plain_form(Front& front, std::string_view kernel) {
 
 }  // namespace
 
-BackendPointer open_untested(const Options& options, Front& front) {
-  if (!on_gpu(options)) {
-    return own_kernels(options) ? make_cpu_backend(chosen_threads(options))
-                                : open_torch_backend(options, front);
+BackendPointer open_untested(const MachineSettings& machine, const Services& services) {
+  if (!machine.on_gpus()) {
+    return machine.uses_own_kernels() ? make_cpu_backend(machine.threads)
+                                      : open_torch_backend(machine, services.pytorch);
   }
-  const CudaRequest request{static_cast<int>(options.integer("card")), own_kernels(options),
-                            cache_folder(), [&front](std::string_view text) { front.warn(text); }};
-  const SharedLibrary library{front.torch_library()};
+  const CudaRequest request{
+      machine.card, machine.uses_own_kernels(), cache_folder(),
+      [&reporter = services.reporter](std::string_view text) { reporter.warn(text); }};
+  const SharedLibrary library{services.pytorch.torch_library()};
   return BackendPointer{
       library.function<Backend*(const CudaRequest&)>("longtune_make_cuda_backend")(request)};
 }
 
-BackendPointer open_backend(const Options& options, Front& front) {
-  BackendPointer backend = open_untested(options, front);
+BackendPointer open_backend(const MachineSettings& machine, const Services& services) {
+  BackendPointer backend = open_untested(machine, services);
   const std::optional<Card> card = backend->card();
   if (!card) return backend;
-  const CardRecord record = CardRecord::read(*card, own_kernels(options));
+  const CardRecord record = CardRecord::read(*card, machine.uses_own_kernels());
   for (const std::string& kernel : record.failed_fused) {
-    if (backend->stop_fusing(kernel)) warn_of_plain_form(front, kernel);
+    if (backend->stop_fusing(kernel)) warn_of_plain_form(services.reporter, kernel);
   }
   if (record.passed) {
     warm_up(*backend);
     return backend;
   }
-  front.say(
+  services.reporter.say(
       fmt::format("Testing the kernels on the {}, once for this card and driver.", card->name));
-  for (const Finding& finding : test(*backend, record, options, front)) {
-    warn_of_plain_form(front, finding.kernel);
+  for (const Finding& finding : test(*backend, record, machine, services.pytorch)) {
+    warn_of_plain_form(services.reporter, finding.kernel);
   }
   return backend;
 }
 
-std::pair<BackendPointer, std::vector<Finding>> open_and_test(const Options& options,
-                                                              Front& front) {
-  BackendPointer backend = open_untested(options, front);
-  std::vector<Finding> findings = test(*backend, {}, options, front);
+std::pair<BackendPointer, std::vector<Finding>> open_and_test(const MachineSettings& machine,
+                                                              const Services& services) {
+  BackendPointer backend = open_untested(machine, services);
+  std::vector<Finding> findings = test(*backend, {}, machine, services.pytorch);
   return {std::move(backend), std::move(findings)};
 }
 
-Hardware this_hardware(const Options& options, Backend& backend, Network& network) {
+Hardware this_hardware(const Settings& settings, Backend& backend, Network& network) {
   const HostCollectives collectives{network};
   const DeviceCount device_count{collectives.rank().count, collectives.rank().local_count};
-  if (on_gpu(options) && device_count.devices > 1) warm_up_links(backend, network);
+  if (settings.machine.on_gpus() && device_count.devices > 1) warm_up_links(backend, network);
   collectives.meet();
   const std::optional<Card> card = backend.card();
   Hardware hardware = card ? this_gpu(*card, backend.traits(), device_count)
-                           : this_cpu(chosen_threads(options), backend.traits(), device_count);
-  hardware.disk_bytes = free_disk_bytes(offload_folder(options));
+                           : this_cpu(settings.machine.threads, backend.traits(), device_count);
+  hardware.disk_bytes = free_disk_bytes(offload_folder(settings));
   return hardware;
 }
 
-Path offload_folder(const Options& options) {
-  if (!options.has("offload_dir"))
-    return nearest_existing(options.call().is_among(training) ? options.text("output_dir") : ".");
-  Path folder = options.text("offload_dir");
+Path offload_folder(const Settings& settings) {
+  if (!settings.machine.offload_folder)
+    return nearest_existing(settings.call.is_among(training) ? settings.output.folder : ".");
+  Path folder = *settings.machine.offload_folder;
   if (!is_directory(nearest_existing(folder))) {
     refuse("--offload_dir {}: {} is a file. Name a folder.", folder.string(),
            nearest_existing(folder).string());

@@ -3,27 +3,27 @@
 #include <memory>
 
 #include "backend/trial/self_test.h"
-#include "longtune/run.h"
-#include "options/options.h"
+#include "front/services.h"
+#include "options/settings.h"
 #include "plan/hardware.h"
 
 namespace longtune {
 
-std::unique_ptr<Backend> open_untested(const Options& options, Front& front);
+std::unique_ptr<Backend> open_untested(const MachineSettings& machine, const Services& services);
 
 // The back end that the options ask for. A GPU is warmed up, and has passed the self-test: now, or
 // before with the same driver and PyTorch.
-std::unique_ptr<Backend> open_backend(const Options& options, Front& front);
+std::unique_ptr<Backend> open_backend(const MachineSettings& machine, const Services& services);
 
 // The same, but the self-test always runs, and from nothing. Returns the findings that plain forms
 // cured, and fails as the machine's fault at any other.
-std::pair<std::unique_ptr<Backend>, std::vector<Finding>> open_and_test(const Options& options,
-                                                                        Front& front);
+std::pair<std::unique_ptr<Backend>, std::vector<Finding>> open_and_test(
+    const MachineSettings& machine, const Services& services);
 
 // This machine as that back end sees it. All ranks call this together.
-Hardware this_hardware(const Options& options, Backend& backend, Network& network = no_network());
+Hardware this_hardware(const Settings& settings, Backend& backend, Network& network = no_network());
 
 // It may not exist yet.
-Path offload_folder(const Options& options);
+Path offload_folder(const Settings& settings);
 
 }  // namespace longtune

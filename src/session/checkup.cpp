@@ -1,7 +1,6 @@
 #include "session/checkup.h"
 
 #include <cstdlib>
-#include <nlohmann/json.hpp>
 
 #include "backend/cuda_driver.h"
 #include "core/error.h"
@@ -17,22 +16,21 @@ bool is_switched_on(const char* variable) {
   return value != nullptr && std::string_view{value} == "1";
 }
 
-void settle_named_hardware(Options& options) {
-  const int64_t devices = named_hardware(options.text("hardware")).device_count.devices;
-  if (options.optional_integer("devices").value_or(devices) != devices ||
-      options.text("device") == "cpu") {
+void settle_named_hardware(MachineSettings& machine) {
+  const int64_t devices = named_hardware(*machine.hardware).device_count.devices;
+  if ((machine.devices.given && machine.devices.value != devices) ||
+      machine.device == DeviceKind::cpu) {
     refuse("--hardware has {}. Leave --device and --devices out.", counted(devices, "GPU"));
   }
-  options.settle("device", "cuda");
-  options.settle("devices", devices);
+  machine.device = DeviceKind::cuda;
+  machine.devices.value = devices;
 }
 
 // Those of this host, if the user or a launcher has said.
-std::optional<int64_t> ranks_asked(const Options& options, Rank rank) {
-  const std::optional<int64_t> asked = options.optional_integer("devices");
-  if (rank.count == 1) return asked;
-  if (asked.value_or(rank.count) == rank.count) return rank.local_count;
-  refuse("--devices is {}, but the launcher started {} ranks. Leave the option out.", *asked,
+std::optional<int64_t> ranks_asked(Defaulted<int64_t> devices, Rank rank) {
+  if (rank.count == 1) return devices.given ? std::optional{devices.value} : std::nullopt;
+  if (!devices.given || devices.value == rank.count) return rank.local_count;
+  refuse("--devices is {}, but the launcher started {} ranks. Leave the option out.", devices.value,
          rank.count);
 }
 
@@ -44,8 +42,8 @@ Survey survey_by_cuda() {
 }
 
 // Returns whether the run is on GPUs.
-bool examine_gpus(Checkup& checkup, const Options& options, Front& front) {
-  const bool insists = options.text("device") == "cuda";
+bool examine_gpus(Checkup& checkup, const Settings& settings, const Services& services) {
+  const bool insists = settings.machine.on_gpus();
   if (!insists && gpus_are_hidden()) return false;
   Survey& survey = checkup.survey = survey_gpus();
   const bool has_cuda = cuda::Driver::has_gpu(cuda::driver_library);
@@ -59,13 +57,14 @@ bool examine_gpus(Checkup& checkup, const Options& options, Front& front) {
   } else {
     checkup.visibility = visible_gpus(survey, shown);
   }
-  const Rank rank = front.rank();
+  const Rank rank = services.cluster.rank();
   // A plan may be for more cards than there are.
-  std::optional<int64_t> ranks = ranks_asked(options, rank);
-  if (options.call().plans && ranks) ranks = 1;
-  checkup.choice = choose_gpus(survey, checkup.visibility,
-                               {ranks, options.command() == Command::doctor && !ranks,
-                                rank.count == rank.local_count, front.torch_cuda_release()});
+  std::optional<int64_t> ranks = ranks_asked(settings.machine.devices, rank);
+  if (settings.call.plans && ranks) ranks = 1;
+  checkup.choice =
+      choose_gpus(survey, checkup.visibility,
+                  {ranks, settings.command() == Command::doctor && !ranks,
+                   rank.count == rank.local_count, services.pytorch.torch_cuda_release()});
   checkup.problems = checkup.choice.problems;
   if (has_cuda || any_blocks(checkup.problems)) return true;
   checkup.problems.push_back(
@@ -80,17 +79,18 @@ bool examine_gpus(Checkup& checkup, const Options& options, Front& front) {
 }
 
 // Returns the ranks of this host.
-int64_t examine_machine(Checkup& checkup, Options& options, Front& front) {
-  const Rank rank = front.rank();
-  const bool on_gpus = options.text("device") != "cpu" && examine_gpus(checkup, options, front);
+int64_t examine_machine(Checkup& checkup, Settings& settings, const Services& services) {
+  const Rank rank = services.cluster.rank();
+  const bool on_gpus =
+      settings.machine.device != DeviceKind::cpu && examine_gpus(checkup, settings, services);
   const GpuChoice& choice = checkup.choice;
   const int64_t usable = on_gpus ? std::max<int64_t>(std::ssize(choice.ordinals), 1) : 1;
-  const int64_t here = ranks_asked(options, rank).value_or(usable);
-  options.settle("device", on_gpus ? "cuda" : "cpu");
-  options.settle("devices", rank.count > 1 ? rank.count : here);
+  const int64_t here = ranks_asked(settings.machine.devices, rank).value_or(usable);
+  settings.machine.device = on_gpus ? DeviceKind::cuda : DeviceKind::cpu;
+  settings.machine.devices.value = rank.count > 1 ? rank.count : here;
   if (rank.local_index < std::ssize(choice.ordinals))
-    options.settle("card", choice.ordinals[rank.local_index]);
-  if (options.call().plans) return here;
+    settings.machine.card = static_cast<int>(choice.ordinals[rank.local_index]);
+  if (settings.call.plans) return here;
 
   checkup.host = HostRoom::here();
   const auto is_set = [&](const char* variable) {
@@ -114,27 +114,26 @@ void Checkup::set_variables() const {
   for (const auto& [name, value] : choice.settings) setenv(name.c_str(), value.c_str(), 0);
 }
 
-Checkup settle_devices(Options& options, Front& front) {
+Checkup settle_devices(Settings& settings, const Services& services) {
   Checkup checkup;
   int64_t ranks_here = 1;
-  if (options.has("hardware")) {
-    settle_named_hardware(options);
-    ranks_here = options.integer("devices");
-  } else if (options.call().is_among(planned | set_of(Command::doctor))) {
-    ranks_here = examine_machine(checkup, options, front);
+  if (settings.machine.hardware) {
+    settle_named_hardware(settings.machine);
+    ranks_here = settings.machine.devices.value;
+  } else if (settings.call.is_among(planned | set_of(Command::doctor))) {
+    ranks_here = examine_machine(checkup, settings, services);
   }
-  if (!options.has("threads")) {
-    options.settle("threads", std::max<int64_t>(usable_threads() / ranks_here, 1));
-  }
-  const bool on_gpus = options.text("device") == "cuda";
-  if (options.text("dtype") == "auto") {
-    options.settle("dtype",
-                   name_of(on_gpus || options.flag("bf16") ? DType::bfloat16 : DType::float32));
-  }
-  if (options.command() != Command::doctor && any_blocks(checkup.problems))
+  if (settings.machine.threads == 0)
+    settings.machine.threads =
+        static_cast<int>(std::max<int64_t>(usable_threads() / ranks_here, 1));
+  const bool on_gpus = settings.machine.on_gpus();
+  ModelSettings& model = settings.model;
+  if (!model.dtype)
+    model.dtype = on_gpus || model.prefers_bfloat16 ? DType::bfloat16 : DType::float32;
+  if (settings.command() != Command::doctor && any_blocks(checkup.problems))
     fail(Failure::machine, "{}{}", blocking_text(checkup.problems),
-         options.call().plans ? "\nWith --hardware, a plan does not look at this machine." : "");
-  if (on_gpus && options.text("dtype") != name_of(DType::bfloat16)) {
+         settings.call.plans ? "\nWith --hardware, a plan does not look at this machine." : "");
+  if (on_gpus && model.dtype != DType::bfloat16) {
     refuse(
         "--dtype float32 is not supported on a GPU, where flash attention needs bfloat16; trained "
         "weights have float32 masters all the same. Leave the option out, or use --device cpu.");

@@ -2,8 +2,8 @@
 
 #include "doctor/gpu_choice.h"
 #include "doctor/host.h"
-#include "longtune/run.h"
-#include "options/options.h"
+#include "front/services.h"
+#include "options/settings.h"
 
 namespace longtune {
 
@@ -19,8 +19,8 @@ struct Checkup {
   void set_variables() const;
 };
 
-// Works out --device, --devices, --threads, --dtype, and as "card" this rank's CUDA ordinal. It
-// changes nothing on the machine.
-Checkup settle_devices(Options& options, Front& front);
+// Works out --device, --devices, --threads, --dtype and this rank's CUDA ordinal. It changes
+// nothing on the machine.
+Checkup settle_devices(Settings& settings, const Services& services);
 
 }  // namespace longtune

@@ -20,9 +20,9 @@ class ContrastObjective final : public Objective {
       queries.push_back(std::exchange(first, first + data.samples_in(unit)));
     const Contrast contrast{batch.samples,
                             queries,
-                            parts_.options.number("loss_scale"),
+                            parts_.settings.encoder.loss_scale,
                             parts_.trainer.collectives(),
-                            static_cast<int>(parts_.options.integer("threads")),
+                            parts_.settings.machine.threads,
                             step.has_value()};
     Scores scores{.weight = static_cast<double>(queries.size())};
     scores.result = run_batch(parts_.trainer, batch, step, [&](auto gradients, auto vectors) {
@@ -37,18 +37,19 @@ class ContrastObjective final : public Objective {
 
 Masking chosen_masking(const RunParts& parts) {
   const HostCollectives collectives = parts.trainer.collectives();
-  const Front::MaskWords words =
+  const MaskWords words =
       collectives
-          .share(collectives.leads() ? parts.front.mask_words(parts.source.tokenizer_folder())
-                                     : Front::MaskWords{})
+          .share(collectives.leads()
+                     ? parts.services.tokenizer.mask_words(parts.source.tokenizer_folder())
+                     : MaskWords{})
           .front();
   const int64_t vocabulary = parts.source.model().config.vocabulary;
   if (words.mask < 0 || words.mask >= vocabulary || words.count < 1) {
     refuse("The mask token {} is outside the model's vocabulary of {}.", words.mask,
            grouped(vocabulary));
   }
-  return {parts.options.number("mlm_probability"),
-          parts.options.text("data_collator_type") == "all_mask", words.mask,
+  return {parts.settings.encoder.mask_probability,
+          parts.settings.encoder.collator == Collator::all_mask, words.mask,
           static_cast<int32_t>(std::min<int64_t>(words.count, vocabulary))};
 }
 
@@ -58,7 +59,7 @@ class MaskedObjective final : public Objective {
   explicit MaskedObjective(const RunParts& parts)
       : next_token_(next_token_objective(parts)),
         masking_(chosen_masking(parts)),
-        seed_(derive(parts.options.integer("seed"), "mask")) {}
+        seed_(derive(parts.settings.seed, "mask")) {}
 
   Scores measure(const StepBatch& batch, std::optional<int64_t> step) override {
     TokenStore masked;

@@ -12,7 +12,7 @@ class GenerationSession {
  public:
   // `advice` is added to the message if the job does not fit. `check` sees the weights' files
   // before memory is taken.
-  GenerationSession(RankContext& rank_context, const Options& options, ModelSource& source,
+  GenerationSession(RankContext& rank_context, const Settings& settings, ModelSource& source,
                     const Demand& demand, const std::string& advice = "",
                     const std::function<void(const StoredModel&)>& check = {});
 
@@ -31,9 +31,9 @@ class GenerationSession {
 };
 
 // Without prompts, for a batch that are all as long as there is room for.
-Demand answer_demand(const Options& options, const ModelSource& source, const Prompts* prompts);
+Demand answer_demand(const Settings& settings, const ModelSource& source, const Prompts* prompts);
 
 // Answers those that the front has no answer to yet. Null if there is no such data.
-Json answer_all(RankContext& rank_context, const Options& options, Front::Split split);
+Json answer_all(RankContext& rank_context, const Settings& settings, DataSplit split);
 
 }  // namespace longtune

@@ -9,8 +9,8 @@ namespace longtune {
 
 // What a training run works with.
 struct RunParts {
-  const Options& options;
-  Front& front;
+  const Settings& settings;
+  const Services& services;
   const ModelSource& source;
   const StoredModel& started;  // from these files
   const RunData& data;
@@ -20,7 +20,7 @@ struct RunParts {
 
 // Some units of the training or the evaluation data.
 struct StepBatch {
-  Front::Split split;
+  DataSplit split;
   std::span<const int64_t> units;
   std::vector<Sample> samples;
 };

@@ -5,7 +5,6 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "inputs/encoding.h"
 #include "inputs/lora_options.h"
 #include "inputs/training_options.h"
 #include "plan/report.h"
@@ -27,22 +26,28 @@ std::string beyond_reach(const ModelConfig& config, int64_t length) {
 }
 
 // With the samples that a row is taken to have where there is no data.
-std::pair<Task, int64_t> task_of(const Options& options) {
-  if (options.call().is_among(preferring)) return {Task::preference, 2};
-  if (options.command() == Command::encode) return {Task::encoding, 1};
-  return pools(options) ? std::pair{Task::contrast, 3} : std::pair{Task::next_token, 1};
+std::pair<Task, int64_t> task_of(const Settings& settings) {
+  if (settings.call.is_among(preferring)) return {Task::preference, 2};
+  if (settings.command() == Command::encode) return {Task::encoding, 1};
+  return settings.pools() ? std::pair{Task::contrast, 3} : std::pair{Task::next_token, 1};
+}
+
+Home farthest_home(const MachineSettings& machine) {
+  if (machine.offload == Offload::automatic)
+    return machine.offload_folder ? Home::disk : Home::host;
+  if (machine.offload == Offload::none) return Home::device;
+  return machine.offload == Offload::host ? Home::host : Home::disk;
 }
 
 }  // namespace
 
-int64_t chosen_batch_size(const Options& options) {
+int64_t chosen_batch_size(const Settings& settings) {
   constexpr int64_t texts_a_device = 256;
-  const int64_t a_device = options.command() == Command::encode
+  const int64_t a_device = settings.command() == Command::encode
                                ? texts_a_device
-                               : options.integer("per_device_train_batch_size") *
-                                     options.integer("gradient_accumulation_steps");
-  const int64_t product = a_device * options.integer("devices");
-  const int64_t size = options.optional_integer("batch_size").value_or(product);
+                               : settings.batch.per_device * settings.batch.accumulation_steps;
+  const int64_t product = a_device * settings.machine.devices.value;
+  const int64_t size = settings.batch.size.value_or(product);
   if (size > most_samples) {
     refuse(
         "--per_device_train_batch_size times --gradient_accumulation_steps times the devices is "
@@ -53,14 +58,14 @@ int64_t chosen_batch_size(const Options& options) {
   return size;
 }
 
-Demand step_demand(const Options& options, const RunData* data, int64_t batch_size) {
-  const auto [task, samples_a_row] = task_of(options);
+Demand step_demand(const Settings& settings, const RunData* data, int64_t batch_size) {
+  const auto [task, samples_a_row] = task_of(settings);
   Demand demand{.task = task, .step_samples = data == nullptr ? batch_size * samples_a_row : 0};
   Workload& workload = demand.workload;
   workload.longest_in_a_step = data == nullptr ? demand.step_samples : 1;
   if (data == nullptr) {
-    if (!options.has("max_length")) refuse("A plan needs --max_length or --dataset_name.");
-    workload.length = options.integer("max_length");
+    if (!settings.data.max_length) refuse("A plan needs --max_length or --dataset_name.");
+    workload.length = *settings.data.max_length;
     workload.typical_step.assign(static_cast<size_t>(demand.step_samples), workload.length);
     demand.step_tokens = demand.step_samples * workload.length;
     return demand;
@@ -73,27 +78,28 @@ Demand step_demand(const Options& options, const RunData* data, int64_t batch_si
   };
   make_room_for(data->training, batch_size);
   if (data->evaluation)
-    make_room_for(*data->evaluation, evaluation_batch_size(options, *data->evaluation, batch_size));
-  Order order = chosen_order(options, data->training, batch_size);
+    make_room_for(*data->evaluation,
+                  evaluation_batch_size(settings, *data->evaluation, batch_size));
+  Order order = chosen_order(settings, data->training, batch_size);
   for (const Sample& sample : data->training.samples_of(order.units_of(1))) {
     workload.typical_step.push_back(sample.length);
   }
   return demand;
 }
 
-Demand generation_demand(const Options& options, std::vector<int64_t> lengths, int64_t new_tokens) {
-  const int64_t at_once =
-      std::min(options.optional_integer("batch_size").value_or(1), std::ssize(lengths));
-  const int64_t on_all = std::min(at_once * options.integer("devices"), std::ssize(lengths));
+Demand generation_demand(const Settings& settings, std::vector<int64_t> lengths,
+                         int64_t new_tokens) {
+  const int64_t at_once = std::min(settings.batch.size.value_or(1), std::ssize(lengths));
+  const int64_t on_all = std::min(at_once * settings.machine.devices.value, std::ssize(lengths));
   Workload workload{std::ranges::max(lengths), 1, {lengths.begin(), lengths.begin() + on_all}};
   std::ranges::nth_element(lengths, lengths.begin() + at_once, std::greater<>{});
   return {Task::generation, std::move(workload),
           std::reduce(lengths.begin(), lengths.begin() + at_once), at_once, new_tokens};
 }
 
-Planning::Planning(const Options& options, const ModelSource& source, Demand demand,
+Planning::Planning(const Settings& settings, const ModelSource& source, Demand demand,
                    Hardware hardware)
-    : options_(options),
+    : settings_(settings),
       source_(source),
       hardware_(std::move(hardware)),
       demand_(std::move(demand)) {
@@ -107,23 +113,22 @@ Planning::Planning(const Options& options, const ModelSource& source, Demand dem
 }
 
 Job Planning::job_for(const Architecture& model) const {
-  const DType narrow = chosen_dtype(options_);
+  const DType narrow = *settings_.model.dtype;
   const DType stored = source_.stored_dtype();
   const bool stays_as_stored = hardware_.traits.mixes_types && size_of(stored) <= size_of(narrow);
   return {model,
           {narrow, stays_as_stored ? stored : narrow},
-          chosen_optimizer(options_),
-          static_cast<uint64_t>(options_.integer("seed")),
+          settings_.optimizer.kind,
+          settings_.seed,
           demand_.step_tokens,
-          static_cast<int>(options_.integer("threads")),
+          settings_.machine.threads,
           demand_.task,
           demand_.step_samples,
           demand_.new_tokens};
 }
 
 Request Planning::request() const {
-  LayoutChoice choice;
-  if (options_.has("layout")) choice = read_layout_choice({options_.at("layout"), "--layout"});
+  LayoutChoice choice = settings_.layout.choice();
   const Mesh in_layout = std::exchange(choice.mesh, with_chosen_axes(choice.mesh));
   for (const auto& [name, axis] : mesh_axes) {
     if (in_layout.*axis == 0 || in_layout.*axis == choice.mesh.*axis) continue;
@@ -155,16 +160,13 @@ std::optional<Plan> Planning::plan_with(const std::string& layout) const {
 }
 
 Mesh Planning::with_chosen_axes(Mesh mesh) const {
-  return {mesh.data, options_.optional_integer("context_parallel").value_or(mesh.context),
-          options_.optional_integer("tensor_parallel").value_or(mesh.tensor),
-          options_.optional_integer("pipeline_parallel").value_or(mesh.pipeline)};
+  return {mesh.data, settings_.layout.context_parallel.value_or(mesh.context),
+          settings_.layout.tensor_parallel.value_or(mesh.tensor),
+          settings_.layout.pipeline_parallel.value_or(mesh.pipeline)};
 }
 
 Request Planning::request_with(LayoutChoice choice) const {
-  const std::string offload = options_.text("offload");
-  choice.farthest = named<Home>(home_names, offload)
-                        .value_or(options_.has("offload_dir") ? Home::disk : Home::host);
-  if (offload == "none") choice.farthest = Home::device;
+  choice.farthest = farthest_home(settings_.machine);
   return {job(), demand_.workload, hardware_, choice};
 }
 
@@ -172,7 +174,7 @@ Plan Planning::plan_for(const Request& request) const {
   Plan plan = make_plan(request);
   const ModelConfig& config = source_.model().config;
   if (!plan.fits && request.job.learns() && !source_.model().lora) {
-    const Architecture adapted{config, chosen_lora(options_)};
+    const Architecture adapted{config, chosen_lora(settings_.lora)};
     if (Search{{job_for(adapted), demand_.workload, hardware_, request.choice}}.any_fits()) {
       plan.advice.emplace_back("It fits with --use_peft.");
     }
@@ -188,12 +190,12 @@ void PlannedModel::load(ModelWeights& into) const {
 }
 
 // Nothing is downloaded for a job that cannot fit. The files then have the last word on their type.
-PlannedModel plan_and_open(const Planning& planning, ModelSource& source, Front& front,
+PlannedModel plan_and_open(const Planning& planning, ModelSource& source, Reporter& reporter,
                            const std::string& advice) {
   const DType claimed = source.stored_dtype();
   PlannedModel model{planning.fitting_plan(advice), source.open_model(), source.open_adapter()};
   if (source.stored_dtype() != claimed) model.plan = planning.fitting_plan(advice);
-  front.say(plan_text(model.plan, source.model()));
+  reporter.say(plan_text(model.plan, source.model()));
   return model;
 }
 

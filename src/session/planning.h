@@ -5,7 +5,7 @@
 
 namespace longtune {
 
-int64_t chosen_batch_size(const Options& options);
+int64_t chosen_batch_size(const Settings& settings);
 
 // What a job must have room for.
 struct Demand {
@@ -17,14 +17,15 @@ struct Demand {
 };
 
 // Without data, every sample is taken to be --max_length long.
-Demand step_demand(const Options& options, const RunData* data, int64_t batch_size);
+Demand step_demand(const Settings& settings, const RunData* data, int64_t batch_size);
 // For sequences of these lengths, answers included.
-Demand generation_demand(const Options& options, std::vector<int64_t> lengths, int64_t new_tokens);
+Demand generation_demand(const Settings& settings, std::vector<int64_t> lengths,
+                         int64_t new_tokens);
 
 // From options to a job and its plan. `plan` and the other commands share it, so they agree.
 class Planning {
  public:
-  Planning(const Options& options, const ModelSource& source, Demand demand, Hardware hardware);
+  Planning(const Settings& settings, const ModelSource& source, Demand demand, Hardware hardware);
 
   // These follow the type of the weight files, once the source has them.
   Job job() const { return job_for(source_.model()); }
@@ -41,7 +42,7 @@ class Planning {
   Request request_with(LayoutChoice choice) const;
   Plan plan_for(const Request& request) const;
 
-  const Options& options_;
+  const Settings& settings_;
   const ModelSource& source_;
   Hardware hardware_;
   Demand demand_;
@@ -57,7 +58,7 @@ struct PlannedModel {
 };
 
 // Says the plan. `advice` is added to the message if the job does not fit.
-PlannedModel plan_and_open(const Planning& planning, ModelSource& source, Front& front,
+PlannedModel plan_and_open(const Planning& planning, ModelSource& source, Reporter& reporter,
                            const std::string& advice = "");
 
 }  // namespace longtune

@@ -2,7 +2,6 @@
 
 #include "batch/order.h"
 #include "core/text.h"
-#include "inputs/resumer.h"
 #include "objective/preference.h"
 #include "outputs/meter.h"
 #include "session/objective.h"
@@ -41,15 +40,14 @@ class PreferenceObjective final : public Objective {
   }
 
   Scores measure(const StepBatch& batch, std::optional<int64_t> step) override {
-    const int64_t before = batch.split == Front::Split::training ? 0 : parts_.data.training.units();
+    const int64_t before = batch.split == DataSplit::training ? 0 : parts_.data.training.units();
     std::vector<double> reference;
     for (const int64_t unit : batch.units) {
       const auto pair = reference_.surprisals.begin() + 2 * (before + unit);
       reference.insert(reference.end(), pair, pair + 2);
     }
-    const Preference preference{
-        *named<PreferenceLoss>(preference_loss_names, parts_.options.text("loss_type")),
-        parts_.options.number("beta"), batch.samples, reference};
+    const Preference preference{parts_.settings.preference.loss, parts_.settings.preference.beta,
+                                batch.samples, reference};
     Scores scores{.weight = static_cast<double>(batch.units.size())};
     scores.result = run_batch(parts_.trainer, batch, step, [&](auto gradients, auto surprisals) {
       return preference.loss(gradients, surprisals, scores.metrics);
@@ -90,17 +88,17 @@ class PreferenceObjective final : public Objective {
         pairs -= (pairs < to_train_on ? pairs : pairs - to_train_on) % batch_size_;
       reference_.surprisals.assign(earlier->surprisals.begin(),
                                    earlier->surprisals.begin() + 2 * pairs);
-      parts_.front.say(
+      parts_.services.reporter.say(
           fmt::format("The reference model had scored {} already.", counted(pairs, "pair")));
     }
-    write_text(parts_.output.path() / reference_date_file,
-               resumer_of(parts_.front).template_date());
+    write_text(parts_.output.path() / reference_date_file, parts_.services.data.template_date());
     write_reference(progress_path(), reference_);
   }
 
   // `keep` gets each batch's surprisals.
   void score_the_rest(const std::function<void(std::span<const double>)>& keep) {
-    Meter meter{parts_.front, "Scored with the reference model", scored_pairs(), all_pairs()};
+    Meter meter{parts_.services.reporter, "Scored with the reference model", scored_pairs(),
+                all_pairs()};
     for (int64_t tokens = 0; scored_pairs() < all_pairs();) {
       const size_t before = reference_.surprisals.size();
       tokens += score_next_batch();

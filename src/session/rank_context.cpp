@@ -6,26 +6,24 @@
 
 namespace longtune {
 
-const Hardware& RankContext::hardware(const Options& options) {
+const Hardware& RankContext::hardware(const Settings& settings) {
   if (backend_) return hardware_;
-  backend_ = open_backend(options, front_);
-  Hardware own = this_hardware(options, *backend_, network_);
-  const auto limit = [&](int64_t& bytes, std::string_view option) {
-    bytes = std::min(bytes, options.optional_integer(option).value_or(bytes));
-  };
-  limit(own.device_bytes, "device_memory");
-  limit(own.host_bytes, "host_memory");
+  backend_ = open_backend(settings.machine, services_);
+  Hardware own = this_hardware(settings, *backend_, network_);
+  own.device_bytes =
+      std::min(own.device_bytes, settings.machine.device_bytes.value_or(own.device_bytes));
+  own.host_bytes = std::min(own.host_bytes, settings.machine.host_bytes.value_or(own.host_bytes));
   hardware_ = common_to(collectives(), own);
   return hardware_;
 }
 
-std::unique_ptr<Device> RankContext::take_memory(const Options& options, const Plan& plan) {
+std::unique_ptr<Device> RankContext::take_memory(const Settings& settings, const Plan& plan) {
   const Needs& needs = plan.chosen.needs;
-  const Path folder = offload_folder(options);
+  const Path folder = offload_folder(settings);
   backend_->reserve_temporaries(needs.reserve.temporaries);
   if (needs.disk.needed > 0) std::filesystem::create_directories(folder);
   if (needs.disk.needed > 0 && network_.rank().local_index == 0 && is_in_memory(folder)) {
-    front_.warn(
+    services_.reporter.warn(
         fmt::format("{} is held in memory, so offloading there frees none. Give --offload_dir a "
                     "folder on a disk.",
                     folder.string()));

@@ -10,31 +10,33 @@ namespace longtune {
 // measured once, so every stage of the command plans for the same machine.
 class RankContext {
  public:
-  RankContext(Front& front, Network& network) : front_(front), network_(network) {}
+  RankContext(const Services& services, Network& network)
+      : services_(services), network_(network) {}
 
-  Front& front() const { return front_; }
+  const Services& services() const { return services_; }
+  Reporter& reporter() const { return services_.reporter; }
   HostCollectives collectives() const { return HostCollectives{network_}; }
 
   // Within the budgets, and the same on all ranks, which call this together.
-  const Hardware& hardware(const Options& options);
+  const Hardware& hardware(const Settings& settings);
 
   // Later stages take their model from this one, even if its folder is gone by then.
   void hold(ModelSource& source) {
     source.hold_model();
     held_.emplace(source);
   }
-  ModelSource source_for(const Options& options) const {
-    return held_ ? held_->for_stage(options) : ModelSource{options, front_};
+  ModelSource source_for(const Settings& settings) const {
+    return held_ ? held_->for_stage(settings) : ModelSource{settings, services_};
   }
 
   // Takes the memory of a plan for that hardware. One such device lives at a time.
-  std::unique_ptr<Device> take_memory(const Options& options, const Plan& plan);
+  std::unique_ptr<Device> take_memory(const Settings& settings, const Plan& plan);
 
   // Every rank's peaks, as run.json has them.
   Json measured(const Device& device) const;
 
  private:
-  Front& front_;
+  Services services_;
   Network& network_;
   std::unique_ptr<Backend> backend_;
   Hardware hardware_;

@@ -4,22 +4,20 @@
 
 #include "backend/shared_library.h"
 #include "core/random.h"
+#include "options/settings_json.h"
 #include "parallel/host_collectives.h"
 
 namespace longtune {
 namespace {
 
-// Hosts are started one by one, and ranks that disagree would wait for each other for ever. Paths,
-// memory and threads may differ.
-void check_agreement(const Options& options, const HostCollectives& collectives) {
-  std::vector<std::string_view> names;
+// Hosts are started one by one, and ranks that disagree would wait for each other for ever.
+void check_agreement(const Settings& settings, const HostCollectives& collectives) {
+  const Json shared = options_that_hosts_share(settings);
+  std::vector<std::string> names;
   std::vector<uint64_t> own;
-  for (const Option* option : options_of(options.call())) {
-    if (option->type == Type::text || option->type == Type::size || option->name == "threads" ||
-        option->name == "dataset_mixer")
-      continue;
-    names.push_back(option->name);
-    own.push_back(derive(0, json_text(options.at(option->name))));
+  for (const auto& option : shared.items()) {
+    names.push_back(option.key());
+    own.push_back(derive(0, json_text(option.value())));
   }
   std::vector<uint64_t> first = own;
   collectives.broadcast(first);
@@ -31,30 +29,30 @@ void check_agreement(const Options& options, const HostCollectives& collectives)
 
 }  // namespace
 
-Json run_on_this_rank(RankCommand& command, const Options& options, Front& front,
+Json run_on_this_rank(RankCommand& command, const Settings& settings, const Services& services,
                       const std::optional<TimeLimit>& limit) {
-  const Rank rank = front.rank();
-  if (rank.count == 1) return command(options, front, no_network());
+  const Rank rank = services.cluster.rank();
+  if (rank.count == 1) return command(settings, services, no_network());
 
-  const std::string group = front.open_group();
-  const SharedLibrary library{front.torch_library()};
+  const std::string group = services.cluster.open_group();
+  const SharedLibrary library{services.pytorch.torch_library()};
   using Name = const std::string&;
   Watchdog watchdog{std::unique_ptr<SharedStore>{
                         library.function<SharedStore*(Name)>("longtune_make_shared_store")(group)},
                     rank, limit};
   const auto settle = [&](const Error& own) {
     const Watchdog::Verdict verdict = watchdog.settle(own);
-    if (!verdict.ours_to_show) front.error_is_shown();
+    if (!verdict.ours_to_show) services.cluster.error_is_shown();
     return verdict.error;
   };
   std::unique_ptr<Network> network;
   try {
-    front.connect_group();
+    services.cluster.connect_group();
     network.reset(library.function<Network*(Name, Rank, int)>("longtune_make_network")(
-        group, rank, static_cast<int>(options.integer("card"))));
+        group, rank, settings.machine.card));
     const HostCollectives collectives{*network};
-    check_agreement(options, collectives);
-    Json result = command(options, front, *network);
+    check_agreement(settings, collectives);
+    Json result = command(settings, services, *network);
     collectives.meet();
     return result;
   } catch (const Error& error) {

@@ -42,18 +42,18 @@ TrainingLoop::TrainingLoop(RunParts parts, Objective& objective, RunState state)
     : parts_(parts),
       objective_(objective),
       state_(std::move(state)),
-      order_(chosen_order(parts.options, parts.data.training, state_.batch_size)),
-      schedule_(chosen_schedule(parts.options, order_)),
+      order_(chosen_order(parts.settings, parts.data.training, state_.batch_size)),
+      schedule_(chosen_schedule(parts.settings.schedule, order_)),
       first_step_(state_.step),
-      last_step_(last_step_of(parts.options, schedule_)) {
+      last_step_(last_step_of(parts.settings.schedule, schedule_)) {
   parts_.trainer.let_stop([this] {
-    if (parts_.trainer.collectives().any(parts_.front.stop_requested()))
+    if (parts_.trainer.collectives().any(parts_.services.control.stop_requested()))
       throw Error{Failure::stopped, ""};
   });
 }
 
 void TrainingLoop::run() {
-  const Options& options = parts_.options;
+  const Settings& settings = parts_.settings;
   if (state_.step > last_step_) {
     refuse("The checkpoint is at step {}, and this run ends at step {}. Raise {}.", state_.step,
            last_step_,
@@ -62,12 +62,12 @@ void TrainingLoop::run() {
   }
   parts_.output.claim(state_.step);
   if (const int64_t rows = order_.units_left_out(); rows > 0) {
-    parts_.front.say(fmt::format("Each epoch leaves out {}: {}.", counted(rows, "row"),
-                                 parts_.data.training.groups().empty()
-                                     ? "a last batch of one could have no negative"
-                                     : "the files' partial batches"));
+    parts_.services.reporter.say(fmt::format("Each epoch leaves out {}: {}.", counted(rows, "row"),
+                                             parts_.data.training.groups().empty()
+                                                 ? "a last batch of one could have no negative"
+                                                 : "the files' partial batches"));
   }
-  const auto record = [&](const Json& line) { parts_.output.log(line, parts_.front); };
+  const auto record = [&](const Json& line) { parts_.output.log(line, parts_.services.reporter); };
   try {
     objective_.prepare();
     // A stop may have cut the resumed step's evaluation short.
@@ -78,10 +78,10 @@ void TrainingLoop::run() {
     started_ = saved_ = Clock::now();
     while (state_.step < last_step_) {
       const Json line = take_step();
-      if (is_due("steps", "logging_steps")) {
+      if (is_due(settings.output.logging)) {
         record(line);
         state_.unlogged = {};
-        parts_.front.say(fmt::format(
+        parts_.services.reporter.say(fmt::format(
             "Step {} of {}: loss {:.4f}{}, {} tokens a second, {} left.", grouped(state_.step),
             grouped(last_step_), line["loss"].get<double>(), headline(line, ""),
             grouped(std::llround(line["tokens"].get<double>() / line["seconds"].get<double>())),
@@ -94,8 +94,9 @@ void TrainingLoop::run() {
     if (error.failure() == Failure::stopped) stop();
     throw;
   }
-  parts_.output.save_result(
-      parts_.front, [&](const Path& folder) { save_weights(folder, chosen_dtype(options)); });
+  parts_.output.save_result(parts_.services.reporter, [&](const Path& folder) {
+    save_weights(folder, *settings.model.dtype);
+  });
 }
 
 // Returns the line that the log would get now.
@@ -103,7 +104,7 @@ Json TrainingLoop::take_step() {
   const auto began = Clock::now();
   const int64_t step = state_.step + 1;
   const std::span<const int64_t> units = order_.units_of(step);
-  const StepBatch batch{Front::Split::training, units, parts_.data.training.samples_of(units)};
+  const StepBatch batch{DataSplit::training, units, parts_.data.training.samples_of(units)};
   const Scores scores = objective_.measure(batch, step);
   const StepResult& result = scores.result;
   if (!std::isfinite(result.loss) || !std::isfinite(result.gradient_norm)) {
@@ -114,7 +115,7 @@ Json TrainingLoop::take_step() {
          step == 1 ? "Check the model's weights." : "Lower --learning_rate.");
   }
   const double rate = schedule_.rate_at(step);
-  parts_.trainer.apply(chosen_update(parts_.options, step, rate, result.gradient_norm));
+  parts_.trainer.apply(chosen_update(parts_.settings.optimizer, step, rate, result.gradient_norm));
   state_.step = step;
 
   const int64_t tokens = all_tokens(batch.samples);
@@ -125,7 +126,7 @@ Json TrainingLoop::take_step() {
   const double seconds_a_step = seconds_since(started_) / static_cast<double>(step - first_step_);
   progress_ = {step, last_step_, result.loss, static_cast<double>(tokens) / seconds,
                seconds_a_step * static_cast<double>(last_step_ - step)};
-  parts_.front.progress(progress_);
+  parts_.services.reporter.progress(progress_);
   Json line{{"step", step},
             {"epoch", static_cast<double>(step) / static_cast<double>(order_.steps_per_epoch())},
             {"loss", since.loss_sum / static_cast<double>(since.steps)},
@@ -143,14 +144,13 @@ Json TrainingLoop::take_step() {
 Json TrainingLoop::evaluate() {
   const Dataset& data = *parts_.data.evaluation;
   Order order{{{0, data.units()}},
-              evaluation_batch_size(parts_.options, data, state_.batch_size),
+              evaluation_batch_size(parts_.settings, data, state_.batch_size),
               std::nullopt};
   Metrics sums;
   double weight = 0;
   for (int64_t batch = 1; batch <= order.steps_per_epoch(); ++batch) {
     const std::span<const int64_t> units = order.units_of(batch);
-    Scores scores =
-        objective_.measure({Front::Split::evaluation, units, data.samples_of(units)}, {});
+    Scores scores = objective_.measure({DataSplit::evaluation, units, data.samples_of(units)}, {});
     scores.metrics["loss"] = scores.result.loss;
     for (const auto& [name, value] : scores.metrics) sums[name] += scores.weight * value;
     weight += scores.weight;
@@ -158,29 +158,29 @@ Json TrainingLoop::evaluate() {
   weight = std::max(weight, 1.0);  // Masking may have chosen no token.
   Json line{{"step", state_.step}};
   for (const auto& [name, sum] : sums) line["eval_" + name] = sum / weight;
-  parts_.front.say(fmt::format("Step {}: evaluation loss {:.4f}{}.", grouped(state_.step),
-                               sums["loss"] / weight, headline(line, "eval_")));
+  parts_.services.reporter.say(fmt::format("Step {}: evaluation loss {:.4f}{}.",
+                                           grouped(state_.step), sums["loss"] / weight,
+                                           headline(line, "eval_")));
   return line;
 }
 
 // Whatever happens at intervals also happens after the last step.
-bool TrainingLoop::is_due(const std::string& strategy, std::string_view steps_option) const {
-  if (strategy == "no" || strategy == "end") return strategy == "end" && state_.step == last_step_;
-  const int64_t interval = steps_between(parts_.options, schedule_, strategy, steps_option);
-  return state_.step % interval == 0 || state_.step == last_step_;
+bool TrainingLoop::is_due(Interval interval) const {
+  if (interval.strategy == Strategy::no) return false;
+  if (state_.step == last_step_) return true;
+  return interval.strategy != Strategy::end &&
+         state_.step % steps_between(interval, schedule_) == 0;
 }
 
 bool TrainingLoop::evaluation_is_due() const {
-  const Options& options = parts_.options;
-  return is_due(evaluation_strategy(options),
-                options.has("eval_steps") ? "eval_steps" : "logging_steps");
+  return is_due(parts_.settings.evaluation_interval());
 }
 
 void TrainingLoop::save_checkpoint_if_due() {
-  const Options& options = parts_.options;
+  const CheckpointSettings& checkpoints = parts_.settings.output.checkpoints;
   const bool is_time =
-      saves_by_the_clock(options) && seconds_since(saved_) >= 60 * options.number("save_minutes");
-  if (is_due(options.text("save_strategy"), "save_steps")) {
+      checkpoints.saves_by_the_clock() && seconds_since(saved_) >= 60 * checkpoints.minutes;
+  if (is_due(checkpoints.interval)) {
     save_checkpoint(Reason::asked);
   } else if (parts_.trainer.collectives().any(is_time)) {
     save_checkpoint(Reason::timed);
@@ -188,7 +188,7 @@ void TrainingLoop::save_checkpoint_if_due() {
 }
 
 void TrainingLoop::save_checkpoint(Reason reason) {
-  parts_.output.save_checkpoint(state_.step, parts_.front, [&](const Path& folder) {
+  parts_.output.save_checkpoint(state_.step, parts_.services.reporter, [&](const Path& folder) {
     save_weights(folder, DType::float32);
     save_moments(parts_.trainer, folder / moments_file);
     parts_.trainer.collectives().lead([&] {

@@ -22,7 +22,7 @@ class TrainingLoop {
 
   Json take_step();
   Json evaluate();
-  bool is_due(const std::string& strategy, std::string_view steps_option) const;
+  bool is_due(Interval interval) const;
   bool evaluation_is_due() const;
   void save_checkpoint_if_due();
   void save_checkpoint(Reason reason);
@@ -34,7 +34,7 @@ class TrainingLoop {
   RunState state_;
   Order order_;
   Schedule schedule_;
-  Front::Progress progress_;
+  Progress progress_;
   int64_t first_step_;
   int64_t last_step_;
   Clock::time_point started_ = Clock::now();

@@ -41,6 +41,27 @@ def test_pytorch_stays_in_its_back_ends():
     assert {source.rpartition("/")[0] for source in users} == {"backend/torch", "backend/cuda"}
 
 
+def sources_naming(pattern):
+    """Comments do not count."""
+    return {
+        source.relative_to(SOURCES).as_posix()
+        for source in SOURCES.glob("*/**/*.*")
+        if re.search(pattern, re.sub("//.*", "", source.read_text()))
+    }
+
+
+def test_options_are_read_by_name_only_in_their_folder():
+    """Other folders take typed settings. The adapter only hands all options on to the front."""
+    by_name = sources_naming(r"\bOptions\b|current_options|all_options|options/options\.h")
+    outside = {source for source in by_name if not source.startswith("options/")}
+    assert outside == {"front/front_adapter.cpp"}
+
+
+def test_the_public_front_is_known_only_to_its_adapter():
+    outside = {source for source in sources_naming(r"\bFront\b") if not source.startswith("front/")}
+    assert outside == {"commands/run.cpp", "bindings/module.cpp"}
+
+
 def imports():
     """Each Python module, with each name that it imports from longtune, also inside functions."""
     for path in PACKAGE.rglob("*.py"):

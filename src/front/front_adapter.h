@@ -1,0 +1,41 @@
+#pragma once
+
+#include <memory>
+
+#include "front/services.h"
+
+namespace longtune {
+
+// Calls that the public `Front` does not have, which our own Python front answers too. services.h
+// describes them. The defaults suit any other front: it downloads whole repositories, has no chat
+// templates, and keeps no answers.
+class PrivateCalls {
+ public:
+  virtual ~PrivateCalls() = default;
+  virtual std::optional<Path> fetch(const ModelAddress& /*address*/, Wanted /*wanted*/) {
+    return {};
+  }
+  virtual std::optional<bool> has_model_weights(const ModelAddress& /*address*/) { return {}; }
+  virtual void set_model_type(std::string_view /*name*/) {}
+  virtual std::string template_date() { return {}; }
+  virtual void set_template_date(std::string_view /*date*/) {}
+  virtual void bypass_token_cache(bool /*bypasses*/) {}
+  virtual bool was_mended(DataSplit /*split*/) { return false; }
+  virtual void hold_answers_to(std::string_view /*model_json*/) {}
+};
+
+// Makes the engine's interfaces from a front. They are valid while the adapter lives.
+class FrontAdapter {
+ public:
+  explicit FrontAdapter(Front& front);
+  ~FrontAdapter();
+
+  Services services() const;
+
+ private:
+  class Forwarder;
+
+  std::unique_ptr<Forwarder> forwarder_;
+};
+
+}  // namespace longtune

@@ -1,0 +1,133 @@
+#pragma once
+
+#include <array>
+
+#include "core/file.h"
+#include "longtune/run.h"
+
+// What the engine asks of the program around it, as one small interface for each job.
+// `FrontAdapter` makes them all from the public `Front`. A method without a comment here is
+// described in longtune/run.h, under the same name.
+namespace longtune {
+
+struct Settings;
+
+using DataSplit = Front::Split;
+using MaskWords = Front::MaskWords;
+using Progress = Front::Progress;
+using RowSink = Front::RowSink;
+
+class Control {
+ public:
+  virtual ~Control() = default;
+  virtual void begin(const Settings& settings) = 0;
+  virtual bool stop_requested() = 0;
+};
+
+class Reporter {
+ public:
+  virtual ~Reporter() = default;
+  virtual void say(std::string_view text) = 0;
+  virtual void warn(std::string_view text) = 0;
+  virtual void progress(const Progress& after_a_step) = 0;
+  virtual void report(std::string_view line_json) = 0;
+};
+
+// A model or an adapter: a path, or else a name on the hub.
+struct ModelAddress {
+  std::string name;
+  std::string revision = {};
+  std::string subfolder = {};
+
+  bool is_local() const;
+  // The folder that holds its files, within a copy of the whole repository.
+  Path folder_in(const Path& repository) const;
+};
+
+// `description` is the configs and the tokenizer. The other two add their weights.
+enum class Wanted { description, model, adapter };
+inline constexpr std::array<std::string_view, 3> wanted_names{"description", "model", "adapter"};
+
+class Hub {
+ public:
+  virtual ~Hub() = default;
+  // Downloads the files, and returns the folder that holds them.
+  virtual Path fetch(const ModelAddress& address, Wanted wanted) = 0;
+  // Asked after the description was fetched. No value if only a download could tell.
+  virtual std::optional<bool> has_model_weights(const ModelAddress& address) = 0;
+  virtual Path convert_weights(const Path& folder) = 0;
+};
+
+class Tokenizer {
+ public:
+  virtual ~Tokenizer() = default;
+  // Transformers chooses a tokenizer's class by it, and an adapter's folder does not give it.
+  virtual void set_model_type(std::string_view name) = 0;
+  virtual std::optional<int32_t> end_token(const Path& folder) = 0;
+  virtual MaskWords mask_words(const Path& folder) = 0;
+  virtual void show_sample(const DataRow::Tokens& sample, const Path& folder) = 0;
+  virtual bool save_changed_tokenizer(const Path& folder, const Path& to_folder) = 0;
+};
+
+class DataSource {
+ public:
+  virtual ~DataSource() = default;
+  virtual std::optional<std::string> read_rows(DataSplit split, const Path& tokenizer_folder,
+                                               const RowSink& sink) = 0;
+  virtual std::string rows_key(DataSplit split, const Path& tokenizer_folder) = 0;
+  // The day that chat templates take for today, as YYYY-MM-DD. Empty if there are no templates.
+  virtual std::string template_date() = 0;
+  // A resumed run sets the day on which it first started, before the data is read.
+  virtual void set_template_date(std::string_view date) = 0;
+  virtual void bypass_token_cache(bool bypasses) = 0;
+  // Whether the first release tokenized these rows differently. That is known only where they were
+  // read: on the leader, and without the cache. Evaluation rows that are held out of the training
+  // data count as the training rows do.
+  virtual bool was_mended(DataSplit split) = 0;
+};
+
+// Where generated answers go: a file, or a chat.
+class AnswerSink {
+ public:
+  virtual ~AnswerSink() = default;
+  virtual int64_t open_answers() = 0;
+  // Called after `open_answers` with a `model_identity`, as JSON. Refuses to add to answers that
+  // another model wrote.
+  virtual void hold_answers_to(std::string_view model_json) = 0;
+  virtual void take_answer(std::span<const int32_t> ids, bool ended) = 0;
+  virtual std::vector<int32_t> next_prompt(const Path& tokenizer_folder) = 0;
+  virtual void take_token(int32_t id) = 0;
+};
+
+// The processes of a run on several devices.
+class Cluster {
+ public:
+  virtual ~Cluster() = default;
+  virtual Rank rank() = 0;
+  virtual std::string launch(std::string_view command, std::string_view options_json,
+                             int64_t ranks) = 0;
+  virtual std::string open_group() = 0;
+  virtual void connect_group() = 0;
+  virtual void error_is_shown() = 0;
+};
+
+class PyTorch {
+ public:
+  virtual ~PyTorch() = default;
+  virtual Path torch_library() = 0;
+  virtual std::optional<std::string> torch_cuda_release() = 0;
+};
+
+// For code that needs several of them.
+struct Services {
+  Control& control;
+  Reporter& reporter;
+  Hub& hub;
+  Tokenizer& tokenizer;
+  DataSource& data;
+  AnswerSink& answers;
+  Cluster& cluster;
+  PyTorch& pytorch;
+};
+
+}  // namespace longtune

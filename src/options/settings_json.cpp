@@ -1,0 +1,232 @@
+#include "options/settings_json.h"
+
+#include <nlohmann/json.hpp>
+
+#include "options/options.h"
+#include "options/setting_value.h"
+
+namespace longtune {
+namespace {
+
+// Each `bind` pairs an option with its field. The same line reads the option and writes it back.
+
+void bind_model(auto& bind, auto& model, auto& lora) {
+  bind("model_name_or_path", model.name);
+  bind("model_revision", model.revision);
+  bind("subfolder", model.subfolder);
+  bind("adapter", model.adapter);
+  bind("peft_model_name_or_path", model.merged_adapter);
+  bind("dtype", model.dtype);
+  bind("bf16", model.prefers_bfloat16);
+  bind("rope_scaling", model.rope_scaling);
+  bind("trust_remote_code", model.trust_remote_code);
+  bind("chat_template_path", model.chat_template);
+  bind("eos_token", model.eos_token);
+  bind("use_peft", lora.enabled);
+  bind("lora_r", lora.rank);
+  bind("lora_alpha", lora.alpha);
+  bind("lora_dropout", lora.dropout);
+  bind("use_rslora", lora.rank_stabilized);
+  bind("lora_target_modules", lora.targets);
+}
+
+void bind_data(auto& bind, auto& data) {
+  bind("dataset_name", data.origin.name);
+  bind("dataset_config", data.origin.config);
+  bind("dataset_train_split", data.origin.train_split);
+  bind("dataset_test_split", data.origin.test_split);
+  bind("dataset_mixer", data.origin.mixer);
+  bind("dataset_splits", data.origin.splits);
+  bind("eval_dataset_name", data.origin.evaluation_name);
+  bind("dataset_columns", data.origin.columns);
+  bind("dataset_file_path", data.e5_folder);
+  bind("max_length", data.max_length);
+  bind("max_prompt_length", data.max_prompt_length);
+  bind("truncation_mode", data.truncation, truncation_names);
+  bind("packing", data.packs);
+  bind("packing_strategy", data.packing_strategy, packing_names);
+  bind("data_split", data.split_proportions);
+  bind("shuffle", data.shuffles);
+}
+
+void bind_training(auto& bind, auto& batch, auto& schedule, auto& optimizer) {
+  bind("per_device_train_batch_size", batch.per_device);
+  bind("gradient_accumulation_steps", batch.accumulation_steps);
+  bind("batch_size", batch.size);
+  bind("num_train_epochs", schedule.epochs);
+  bind("max_steps", schedule.max_steps);
+  bind("stop_after_n_steps", schedule.stop_after_steps);
+  bind("lr_scheduler_type", schedule.decay, decay_names);
+  bind("lr_gamma", schedule.epoch_factor);
+  bind("warmup_steps", schedule.warmup_steps);
+  bind("warmup_ratio", schedule.warmup_ratio);
+  bind("optim", optimizer.kind, optimizer_names);
+  bind("weight_decay", optimizer.weight_decay);
+  bind("max_grad_norm", optimizer.max_gradient_norm);
+  bind("adam_beta1", optimizer.beta1);
+  bind("adam_beta2", optimizer.beta2);
+  bind("adam_epsilon", optimizer.epsilon);
+}
+
+void bind_objectives(auto& bind, auto& settings) {
+  auto& self_play = settings.self_play;
+  bind("iterations", self_play.iterations);
+  bind("generation_batch_size", self_play.generation_batch_size);
+  if (settings.command() == Command::spin && !self_play.is_training_stage) {
+    bind("learning_rate", self_play.learning_rates);
+    bind("beta", self_play.betas);
+  } else {
+    bind("learning_rate", settings.schedule.learning_rate);
+    bind("beta", settings.preference.beta);
+  }
+  bind("loss_type", settings.preference.loss, preference_loss_names);
+  auto& encoder = settings.encoder;
+  bind("objective", encoder.objective, encoder_objective_names);
+  bind("bidirectional", encoder.bidirectional);
+  bind("pooling_mode", encoder.pooling, pooling_names);
+  bind("text_template", encoder.text_template);
+  bind("loss_scale", encoder.loss_scale);
+  bind("mlm_probability", encoder.mask_probability);
+  bind("data_collator_type", encoder.collator, collator_names);
+}
+
+void bind_sampling(auto& bind, auto& sampling) {
+  bind("max_new_tokens", sampling.max_new_tokens);
+  bind("temperature", sampling.temperature);
+  bind("top_p", sampling.top_p);
+  bind("top_k", sampling.top_k);
+  bind("min_p", sampling.min_p);
+  bind("repetition_penalty", sampling.repetition_penalty);
+}
+
+void bind_output(auto& bind, auto& output, auto& evaluation) {
+  bind("output_dir", output.folder);
+  bind("overwrite_output_dir", output.overwrites_folder);
+  bind("output_file", output.file);
+  bind("overwrite_output_file", output.overwrites_file);
+  bind("chart", output.chart);
+  bind("logging_steps", output.logging.steps);
+  bind("save_strategy", output.checkpoints.interval.strategy, strategy_names);
+  bind("save_steps", output.checkpoints.interval.steps);
+  bind("save_minutes", output.checkpoints.minutes);
+  bind("save_total_limit", output.checkpoints.limit);
+  bind("resume_from_checkpoint", output.resume);
+  bind("returns_details", output.returns_details);
+  bind("eval_strategy", evaluation.strategy, strategy_names);
+  bind("eval_steps", evaluation.steps);
+  bind("do_eval", evaluation.at_the_end);
+}
+
+void bind_machine(auto& bind, auto& machine, auto& layout, auto& doctor) {
+  bind("device", machine.device, device_kind_names);
+  bind("devices", machine.devices);
+  bind("threads", machine.threads);
+  bind("card", machine.card);
+  bind("backend", machine.backend, backend_kind_names);
+  bind("device_memory", machine.device_bytes);
+  bind("host_memory", machine.host_bytes);
+  bind("offload", machine.offload, offload_names);
+  bind("offload_dir", machine.offload_folder);
+  bind("hardware", machine.hardware);
+  bind("layout", layout.fields);
+  bind("context_parallel", layout.context_parallel);
+  bind("tensor_parallel", layout.tensor_parallel);
+  bind("pipeline_parallel", layout.pipeline_parallel);
+  bind("self_test", doctor.runs_self_test);
+  bind("time_limit", doctor.time_limit_seconds);
+}
+
+void bind_explain(auto& bind, auto& explain) {
+  bind("log", explain.log);
+  bind("model_name_or_path", explain.model);
+  bind("per_device_train_batch_size", explain.batch_per_device);
+  bind("max_length", explain.max_length);
+  bind("devices", explain.devices);
+  bind("use_peft", explain.uses_lora);
+  bind("hardware", explain.hardware);
+}
+
+void bind_all(const auto& bind, auto& settings) {
+  bind("preview", settings.previews);
+  bind("seed", settings.seed);
+  bind_model(bind, settings.model, settings.lora);
+  bind_data(bind, settings.data);
+  bind_training(bind, settings.batch, settings.schedule, settings.optimizer);
+  bind_objectives(bind, settings);
+  bind_sampling(bind, settings.sampling);
+  bind_output(bind, settings.output, settings.evaluation);
+  bind_machine(bind, settings.machine, settings.layout, settings.doctor);
+  if (settings.command() == Command::explain) bind_explain(bind, settings.explain);
+}
+
+Settings settings_of(const Options& options) {
+  Settings settings;
+  settings.call = options.call();
+  settings.notes = options.notes();
+  settings.lora.on_bare_model = options.command() == Command::embed;
+  const auto read = [&](std::string_view name, auto& field, const auto&... enum_names) {
+    if (options.has(name)) read_setting(field, options.at(name), enum_names...);
+    if constexpr (requires { field.given; }) field.given = options.given(name);
+  };
+  bind_all(read, settings);
+  return settings;
+}
+
+Json fields_of(const Settings& settings) {
+  Json fields;
+  const auto write = [&](const char* name, const auto& field, const auto&... enum_names) {
+    fields[name] = setting_json(field, enum_names...);
+  };
+  bind_all(write, settings);
+  return fields;
+}
+
+Json own_options_where(const Settings& settings, bool (*is_wanted)(const Option&)) {
+  const Options options = current_options(settings);
+  Json values = Json::object();
+  for (const Option* option : options_of(settings.call)) {
+    if (is_wanted(*option)) values[std::string{option->name}] = options.at(option->name);
+  }
+  return values;
+}
+
+}  // namespace
+
+Settings read_settings(Call call, const Json& given) {
+  const auto options = std::make_shared<const Options>(call, given);
+  Settings settings = settings_of(*options);
+  settings.origin = options;
+  return settings;
+}
+
+// An unchanged field is not written back, so its option keeps the user's word, such as
+// adamw_torch_fused.
+Options current_options(const Settings& settings) {
+  const Json at_first = fields_of(settings_of(*settings.origin));
+  const Json now = fields_of(settings);
+  Json changes = Json::object();
+  for (const auto& field : now.items()) {
+    if (field.value() != at_first.at(field.key())) changes[field.key()] = field.value();
+  }
+  return settings.origin->with(changes);
+}
+
+Json all_options(const Settings& settings) { return current_options(settings).json(); }
+
+Json own_options(const Settings& settings) {
+  return own_options_where(settings, [](const Option& /*option*/) { return true; });
+}
+
+Json options_that_hosts_share(const Settings& settings) {
+  return own_options_where(settings, [](const Option& option) {
+    return option.type != Type::text && option.type != Type::size && option.name != "threads" &&
+           option.name != "dataset_mixer";
+  });
+}
+
+Json sampling_options(const Settings& settings) {
+  return own_options_where(
+      settings, [](const Option& option) { return option.answers_through == Through::sampling; });
+}
+
+}  // namespace longtune
