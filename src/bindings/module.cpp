@@ -1,6 +1,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -11,6 +12,7 @@
 
 #include "core/text.h"
 #include "front/front_adapter.h"
+#include "inputs/provenance.h"
 #include "longtune/run.h"
 #include "options/command_line.h"
 #include "options/help.h"
@@ -214,6 +216,7 @@ NB_MODULE(_engine, module) {
   module.def("options_that_name_model_files", [] {
     return options_that_change_answers(longtune::Command::generate, {longtune::Through::files});
   });
+  module.def("changed_parts", longtune::changed_parts);
   module.def("free_memory_bytes", [] { return longtune::free_memory_bytes(); });
   module.def("options_page", longtune::options_page);
 }

@@ -43,13 +43,16 @@ void write_spin_record(const Path& folder, const SpinRecord& record) {
 }
 
 std::string first_change(const SpinRecord& earlier, const SpinRecord& now) {
-  for (const auto& item : now.start.items()) {
-    if (earlier.start.value(item.key(), Json{}) != item.value()) return item.key();
-  }
-  for (const auto& [part, value] : now.model) {
-    if (earlier.model.contains(part) && earlier.model.at(part) != value) return part;
-  }
-  return {};
+  // Every release has recorded all of `start`, so a part that is missing there is a change.
+  const auto start_of = [&](const SpinRecord& record) {
+    Provenance parts;
+    for (const auto& part : now.start.items())
+      parts[part.key()] = json_text(record.start.value(part.key(), Json{}));
+    return parts;
+  };
+  std::vector<std::string> changed = changed_parts(start_of(earlier), start_of(now));
+  if (changed.empty()) changed = changed_parts(earlier.model, now.model);
+  return changed.empty() ? "" : changed.front();
 }
 
 }  // namespace longtune

@@ -1,9 +1,9 @@
 #pragma once
 
-#include <map>
 #include <nlohmann/json.hpp>
 
 #include "format/json.h"
+#include "inputs/provenance.h"
 #include "train/checkpoint.h"
 
 namespace longtune {
@@ -14,7 +14,7 @@ inline constexpr std::string_view spin_file = "spin.json";
 struct SpinRecord {
   // A resumed run must share these two. The first release recorded no `model_identity`.
   Json start;
-  std::map<std::string, std::string> model;
+  Provenance model;
 
   std::string template_date;  // of the first start, if that is known
   int64_t token_rules = todays_token_rules;

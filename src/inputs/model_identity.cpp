@@ -8,8 +8,6 @@
 
 namespace longtune {
 
-std::string fingerprint_text(uint64_t key) { return fmt::format("fingerprint {:016x}", key); }
-
 uint64_t shared_fingerprint(const StoredModel& model, const HostCollectives& collectives) {
   const Rank& rank = collectives.rank();
   const std::vector<uint64_t> shares =
@@ -29,11 +27,10 @@ std::optional<StoredModel> weights_if_at_hand(ModelSource& source,
   return collectives.any(!weights) ? std::nullopt : weights;
 }
 
-std::map<std::string, std::string> model_identity(const ModelSource& source,
-                                                  const std::optional<StoredModel>& weights,
-                                                  const HostCollectives& collectives) {
+Provenance model_identity(const ModelSource& source, const std::optional<StoredModel>& weights,
+                          const HostCollectives& collectives) {
   const std::optional<StoredTensors> adapter = source.open_adapter();
-  std::map<std::string, std::string> identity{
+  Provenance identity{
       {"adapter",
        adapter ? fingerprint_text(derive(adapter->fingerprint(), source.method())) : "none"},
       {"model config", fingerprint_text(derive(0, json_text(source.config())))},

@@ -22,21 +22,23 @@ std::string rows_in(const std::string& description) {
   return description.substr(0, description.find(','));
 }
 
-// A part that an earlier version did not record is recorded now.
-void insist_on(RunIdentity& identity, const std::string& what, const std::string& value) {
-  const std::string& before = identity.try_emplace(what, value).first->second;
-  if (before == value) return;
-  refuse("The checkpoint cannot be resumed with a change of {}: it had {}, and this run has {}.",
-         what, before, value);
+// Refuses a change, and adds the parts that are not recorded yet.
+void insist_on(Provenance& recorded, const Provenance& now) {
+  if (const auto changed = changed_parts(recorded, now); !changed.empty()) {
+    const std::string& part = changed.front();
+    refuse("The checkpoint cannot be resumed with a change of {}: it had {}, and this run has {}.",
+           part, recorded.at(part), now.at(part));
+  }
+  recorded.insert(now.begin(), now.end());
 }
 
-std::string accept_mended_data(RunState& state, const RunIdentity& fresh, DataSource& data,
+std::string accept_mended_data(RunState& state, const Provenance& fresh, DataSource& data,
                                const HostCollectives& collectives) {
   if (state.token_rules == todays_token_rules) return {};
-  const RunIdentity before = state.identity;
+  const Provenance before = state.identity;
   for (const auto& [part, split] :
        {std::pair{data_part, DataSplit::training}, {evaluation_part, DataSplit::evaluation}}) {
-    const auto has_rows = [what = part](const RunIdentity& identity) {
+    const auto has_rows = [what = part](const Provenance& identity) {
       return identity.contains(what) && identity.at(what) != "none";
     };
     const bool was_mended = collectives.any(collectives.leads() && data.was_mended(split));
@@ -56,8 +58,8 @@ std::string accept_mended_data(RunState& state, const RunIdentity& fresh, DataSo
 
 }  // namespace
 
-RunIdentity identity_of(const Settings& settings, const ModelSource& source, const RunData& data) {
-  RunIdentity identity{
+Provenance identity_of(const Settings& settings, const ModelSource& source, const RunData& data) {
+  Provenance identity{
       {data_part, data_description(data.training)},
       {"model config", fingerprint_text(derive(0, json_text(source.config())))},
       {"method", source.method()},
@@ -73,26 +75,26 @@ RunIdentity identity_of(const Settings& settings, const ModelSource& source, con
   return identity;
 }
 
-std::string hold_to(RunState& state, const RunIdentity& fresh, DataSource& data,
+std::string hold_to(RunState& state, const Provenance& fresh, DataSource& data,
                     const HostCollectives& collectives) {
   std::string note = accept_mended_data(state, fresh, data, collectives);
-  for (const auto& [what, value] : fresh) insist_on(state.identity, what, value);
+  insist_on(state.identity, fresh);
   state.token_rules = todays_token_rules;
   return note;
 }
 
-void insist_on_weights(RunIdentity& identity, const StoredModel& weights,
+void insist_on_weights(Provenance& identity, const StoredModel& weights,
                        const HostCollectives& collectives) {
-  insist_on(identity, "model weights", fingerprint_text(weights.first_bytes_fingerprint()));
-  insist_on(identity, whole_weights_part,
-            fingerprint_text(shared_fingerprint(weights, collectives)));
+  insist_on(identity, {{"model weights", fingerprint_text(weights.first_bytes_fingerprint())}});
+  insist_on(identity,
+            {{whole_weights_part, fingerprint_text(shared_fingerprint(weights, collectives))}});
 }
 
-uint64_t start_key(const RunIdentity& identity, const std::optional<StoredTensors>& adapter) {
+uint64_t start_key(const Provenance& identity, const std::optional<StoredTensors>& adapter) {
   return derive(adapter ? adapter->fingerprint() : 0, json_text(Json(identity)));
 }
 
-uint64_t first_release_start_key(RunIdentity identity, const StoredModel& model,
+uint64_t first_release_start_key(Provenance identity, const StoredModel& model,
                                  const std::optional<StoredTensors>& adapter) {
   identity.erase(whole_weights_part);
   const uint64_t weights =
