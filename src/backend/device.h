@@ -1,6 +1,9 @@
 #pragma once
 
+#include <algorithm>
+#include <numeric>
 #include <utility>
+#include <vector>
 
 #include "backend/disk.h"
 #include "backend/rehearsal.h"
@@ -69,6 +72,17 @@ class Device {
         {0, divide_up(parts.rest.size(), parts.step)},
         [&](int64_t index) { return part(index).size(); },
         [&](int64_t index) { body(part(index)); });
+  }
+
+  // As the first, but indices of one kind may stand apart. A rehearsal still runs only one of them.
+  template <typename Kind, typename Body>
+  void repeat_scattered(Span range, Kind kind, Body body) const {
+    std::vector<int64_t> order(static_cast<size_t>(range.size()));
+    std::iota(order.begin(), order.end(), range.begin);
+    if (!holds_data()) std::ranges::stable_sort(order, {}, kind);
+    repeat(
+        {0, range.size()}, [&](int64_t at) { return kind(order[at]); },
+        [&](int64_t at) { body(order[at]); });
   }
 
   // As the first, but from one index of a kind to the next the work may grow by a constant. A

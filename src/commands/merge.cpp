@@ -2,6 +2,7 @@
 
 #include "commands/commands.h"
 #include "core/error.h"
+#include "format/families/family.h"
 #include "inputs/model_source.h"
 #include "outputs/output_folder.h"
 
@@ -17,14 +18,14 @@ Json merge(const Settings& settings, const Services& services) {
   const DType dtype = *settings.model.dtype;
 
   std::vector<StoredTensor> entries;
-  source.model().each_weight([&](const WeightTable& table, int64_t stage, const Weight& weight) {
+  source.model().each_weight([&](const ModelStage& stage, const Weight& weight) {
     if (weight.origin != Origin::model) return;
-    entries.push_back({table.stored_name(stage, weight), dtype, weight.shape});
+    entries.push_back({stage.stored_name(weight), dtype, weight.shape});
   });
   output.claim(0);
   output.save_result(services.reporter, [&](const Path& folder) {
     const StoredTensors merged =
-        create_model_file(draft_of(folder / model_file), source.model().config, entries);
+        source.model().config.family->create_file(draft_of(folder / model_file), entries);
     for (const auto& [name, tensor] : merged.all()) model.at(name, tensor.shape).copy_to(tensor);
     publish(folder / model_file);
     source.describe_model(folder, dtype);

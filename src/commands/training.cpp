@@ -7,6 +7,7 @@
 #include "core/random.h"
 #include "core/text.h"
 #include "doctor/host.h"
+#include "format/families/family.h"
 #include "inputs/model_identity.h"
 #include "inputs/run_identity.h"
 #include "inputs/training_options.h"
@@ -109,7 +110,7 @@ struct StartingPoint {
       check_adapter(architecture,
                     adapter.emplace(StoredTensors::of_file(*checkpoint / adapter_file)));
     } else {
-      model = {StoredTensors::of_model(*checkpoint)};
+      model = {architecture.config.family->view(StoredTensors::of_model(*checkpoint))};
       check_model(architecture, model->tensors);
     }
     moments = StoredTensors::of_file(*checkpoint / moments_file);

@@ -32,6 +32,11 @@ Tensor Tensor::reshaped(int64_t rows, int64_t columns) const {
   return {space_, address_, dtype_, rows, columns};
 }
 
+Tensor Tensor::bytes_as(DType dtype) const {
+  ensure(contiguous() && bytes() % size_of(dtype) == 0, "the bytes make whole values");
+  return {space_, address_, dtype, bytes() / size_of(dtype), 1};
+}
+
 Tensor Tensor::as(DType dtype) const {
   ensure(size_of(dtype) == size_of(dtype_), "a view's type keeps its size");
   Tensor view = *this;

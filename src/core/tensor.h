@@ -47,6 +47,8 @@ class Tensor {
   Tensor flat() const { return reshaped(empty() ? 0 : 1, size()); }
   // The same bits as another type of equal size.
   Tensor as(DType dtype) const;
+  // The bytes of a contiguous view as one column of values of any type.
+  Tensor bytes_as(DType dtype) const;
 
   template <typename T = void>
   T* row(int64_t index) const {

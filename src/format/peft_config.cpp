@@ -172,7 +172,9 @@ PeftConfig::PeftConfig(const Path& folder)
 Lora PeftConfig::lora_on(const ModelConfig& model, const StoredTensors& tensors,
                          std::vector<std::string>& warnings) const {
   const Fields config = fields();
-  if (config.text("bias", "none") != "none" && (model.bias.query_key_value || model.bias.mlp))
+  LayerSpec layer = model.layers.front();
+  const bool has_biases = layer.attention().query_key_value_bias || layer.mlp().bias;
+  if (config.text("bias", "none") != "none" && has_biases)
     reject_method(config, "bias", "a model's biases in an adapter");
   Lora lora{config.integer("r", 1, highest_rank, default_rank_and_alpha),
             config.positive("lora_alpha", default_rank_and_alpha),
@@ -182,7 +184,7 @@ Lora PeftConfig::lora_on(const ModelConfig& model, const StoredTensors& tensors,
   if (lora.dropout < 0 || lora.dropout >= 1)
     config.reject("lora_dropout", "must be at least 0 and below 1");
   read_targets(lora, tensors);
-  for (const std::string& field : read_modules(lora, config, model.layers(), tensors)) {
+  for (const std::string& field : read_modules(lora, config, model.layer_count(), tensors)) {
     warnings.push_back(
         fmt::format("{}: longtune cannot read the pattern in {}, and applies every tensor of the "
                     "adapter. So does PEFT, unless the config was edited.",

@@ -4,6 +4,7 @@
 
 #include "format/adapter.h"
 #include "format/model_config.h"
+#include "format/safetensors.h"
 
 namespace longtune {
 

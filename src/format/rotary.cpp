@@ -8,13 +8,12 @@
 #include "core/error.h"
 #include "core/layout.h"
 #include "core/text.h"
-#include "format/first_qwen.h"
+#include "format/families/family.h"
 
 namespace longtune {
 namespace {
 
 constexpr double turn = 2 * std::numbers::pi;
-constexpr double default_theta = 10000;
 constexpr const char* original_key = "original_max_position_embeddings";
 constexpr const char* partial_key = "partial_rotary_factor";
 
@@ -28,11 +27,11 @@ double factor_of(const Fields& scaling) {
   return scaling.number("factor");
 }
 
-// Slows each frequency by `factor`, fully where `share(index)` is 1 and not at all where it is 0.
-template <typename AxisPlace>
-void slow_down(Rotary& rotary, double factor, AxisPlace share) {
+// Slows each frequency by `factor`, fully where `amount(index)` is 1 and not at all where it is 0.
+template <typename Amount>
+void slow_down(Rotary& rotary, double factor, Amount amount) {
   for (size_t index = 0; index < rotary.frequencies.size(); ++index) {
-    const double slowed = std::clamp(share(index), 0.0, 1.0);
+    const double slowed = std::clamp(amount(index), 0.0, 1.0);
     rotary.frequencies[index] *= 1 - slowed + slowed / factor;
   }
 }
@@ -163,7 +162,7 @@ void check_asked(const Fields& asked) {
     asked.reject(key, fmt::format("the rope_type {} has no such field", type_of(asked)));
   refuse_partial_rotation(asked);
   read_parameters(
-      asked, {asked.positive("rope_theta", default_theta), asked.positive(original_key, 1)}, 2);
+      asked, {asked.positive("rope_theta", usual_rope_theta), asked.positive(original_key, 1)}, 2);
 }
 
 int64_t yarn_reach(const Fields& asked, double original_positions) {
@@ -175,7 +174,7 @@ int64_t yarn_reach(const Fields& asked, double original_positions) {
 
 }  // namespace
 
-Rotary read_rotary(const Fields& config, int64_t head_dim, int64_t trained_positions,
+Rotary read_rotary(const Fields& config, const RotaryDefaults& model,
                    std::vector<std::string>& ignored) {
   const Fields parameters = parameters_of(config);
   for (const std::string& key : foreign_keys(parameters)) {
@@ -188,12 +187,12 @@ Rotary read_rotary(const Fields& config, int64_t head_dim, int64_t trained_posit
   if (has_rotary_scaling(config)) refuse_partial_rotation(rotation);
   if (is_partial(rotation)) ignored.emplace_back(partial_key);
   // Transformers prefers the inner theta, and the outer positions.
-  const auto positions = static_cast<double>(trained_positions);
+  const auto positions = static_cast<double>(model.trained_positions);
   return read_parameters(
       parameters,
-      {parameters.positive("rope_theta", config.positive("rope_theta", default_theta)),
+      {parameters.positive("rope_theta", config.positive("rope_theta", model.theta)),
        config.positive(original_key, parameters.positive(original_key, positions))},
-      head_dim);
+      model.head_dim);
 }
 
 bool has_rotary_scaling(const Fields& config) {
@@ -202,8 +201,8 @@ bool has_rotary_scaling(const Fields& config) {
 
 Json with_rotary_scaling(const Fields& config, const Fields& asked) {
   check_asked(asked);
-  if (config.text("model_type") == first_qwen_type)
-    refuse("{} is not supported for the first generation of Qwen.", asked.source());
+  if (const Family& family = family_of(config); !family.is_in_transformers())
+    refuse("{} is not supported for the model_type {}.", asked.source(), family.model_type);
   const Fields before = parameters_of(config);
   Json changed = config.json();
   Json parameters = asked.json();

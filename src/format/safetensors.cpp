@@ -9,7 +9,6 @@
 #include "core/error.h"
 #include "core/random.h"
 #include "core/text.h"
-#include "format/first_qwen.h"
 #include "format/json.h"
 
 namespace longtune {
@@ -133,10 +132,8 @@ void StoredTensors::add_file(const Path& path) {
 }
 
 void StoredTensors::add(const StoredTensor& tensor) {
-  for (const StoredTensor& view : as_qwen2_tensors(tensor)) {
-    if (tensors_.emplace(view.name, view).second) continue;
-    refuse("{} holds {}, and so does another shard.", tensor.file->path().string(), tensor.name);
-  }
+  if (tensors_.emplace(tensor.name, tensor).second) return;
+  refuse("{} holds {}, and so does another shard.", tensor.file->path().string(), tensor.name);
 }
 
 StoredTensors StoredTensors::of_file(const Path& path) {
@@ -190,6 +187,15 @@ StoredTensors StoredTensors::create(const Path& path, std::vector<StoredTensor> 
     tensor.file = file;
     tensor.offset += length_bytes + text_bytes;
     stored.add(tensor);
+  }
+  return stored;
+}
+
+StoredTensors StoredTensors::viewed_as(
+    const std::function<std::vector<StoredTensor>(const StoredTensor&)>& views_of) const {
+  StoredTensors stored{source_};
+  for (const auto& item : tensors_) {
+    for (const StoredTensor& view : views_of(item.second)) stored.add(view);
   }
   return stored;
 }

@@ -51,6 +51,9 @@ class StoredTensors {
   const StoredTensor& at(const std::string& name, const Shape& shape) const;
   // Those for which `change`, which may rename or replace its argument, returns true.
   StoredTensors changed(const std::function<bool(StoredTensor&)>& change) const;
+  // With each tensor replaced by some views of it, such as the parts of a fused matrix.
+  StoredTensors viewed_as(
+      const std::function<std::vector<StoredTensor>(const StoredTensor&)>& views_of) const;
   // The narrowest type that holds every tensor exactly.
   DType common_dtype() const;
   // Of every tensor's name and all its bytes, however the files are sharded. Those of all the

@@ -25,8 +25,8 @@ Generator::Generator(ModelWeights& weights, const Job& job, const Layout& layout
       groups_(layout.mesh, device_.network().rank().index),
       model_(weights.model()),
       most_sequences_(std::min(job.step_samples, layout.tile_tokens)),
-      decoder_(weights, precision_, with_at_most(model_.config.layers(), step_layout_)),
-      cache_(device_, model_, precision_.narrow, layout.row_tokens),
+      decoder_(weights, precision_, with_at_most(model_.config.layer_count(), step_layout_)),
+      caches_(take_caches(device_, model_, precision_.narrow, layout.row_tokens)),
       tokens_(device_, {"tokens", Part::attention, Home::device, DType::int32, layout.tile_tokens,
                         TokenTable::columns, layout.tile_tokens}) {
   ensure(layout.mesh.devices() == device_.network().rank().count && layout.mesh.context == 1,
@@ -44,15 +44,13 @@ void Generator::forward(std::span<const Feed> feeds) {
   const Sample all{write_tokens(feeds)};
   const PackedSequence row{{&all, 1}, {0}, step_layout_};
   const std::function<void()> never_stops;
-  Pass pass{device_, step_layout_, precision_, groups_, row, {tokens_, 0}, {}, {}, never_stops};
-  pass.cached_attention = [&](int64_t layer, Tensor out, Tensor queries, Tensor keys_values) {
-    cache_.attend(pass, feeds, layer, out, {queries, keys_values});
-  };
+  const Pass pass{device_,      step_layout_, precision_, groups_,    row,
+                  {tokens_, 0}, {},           {},         never_stops};
   const Group& pipeline = groups_.pipeline;
   const Lease stream = decoder_.stream().update(pass.tile({0, 1}, {}));
   if (!model_.embeds())
     device_.network().run({.receives = {{pipeline.rank_of(pipeline.onward(-1)), stream}}});
-  decoder_.forward(pass);
+  decoder_.decode(pass, feeds, caches_);
   if (!model_.predicts()) {
     device_.network().run({.sends = {{pipeline.rank_of(pipeline.onward(1)), stream}}});
   } else if (predicted_ > 0) {
@@ -63,7 +61,7 @@ void Generator::forward(std::span<const Feed> feeds) {
 
 // Returns their number. The list of trained tokens names those that predict.
 int64_t Generator::write_tokens(std::span<const Feed> feeds) {
-  const TokenWriter writer{.vocabulary = model_.embedding.own_rows};
+  const TokenWriter writer{.vocabulary = model_.embedding().matrix().own_rows};
   int64_t count = 0;
   int64_t listed = 0;
   for (const Feed& feed : feeds) {
@@ -92,9 +90,9 @@ void Generator::predict(const Pass& pass) {
   const Tensor normed = scratch.take("last.normed", model_.config.hidden);
   const Tensor logits = scratch.take_wide("last.logits", model_.config.vocabulary).flat();
   pass.kernels().gather_rows(hidden, decoder_.stream().read(tile), tokens.trained_rows());
-  model_.final_norm.forward({pass, norm, tokens, most_sequences_}, normed, hidden);
-  model_.head.forward({pass, head, tokens, most_sequences_}, logits_of(logits, shares.index),
-                      normed);
+  model_.final_norm().forward({pass, norm, tokens, most_sequences_}, normed, hidden);
+  model_.head().forward({pass, head, tokens, most_sequences_}, logits_of(logits, shares.index),
+                        normed);
 
   if (shares.index > 0) {
     return device_.network().run({.sends = {{shares.rank_of(0), logits_of(logits, shares.index)}}});
@@ -119,14 +117,8 @@ void Generator::read_logits(std::vector<float>& logits, int64_t nth) const {
   }
 }
 
-Span Generator::words_of(int64_t share) const {
-  const int64_t words = model_.config.vocabulary;
-  return Span{0, words}.share(share, groups_.tensor.size,
-                              model_.vocabulary_table.granule_for(words));
-}
-
 Tensor Generator::logits_of(Tensor all, int64_t share) const {
-  const Span words = words_of(share);
+  const Span words = model_.embedding().ids_of(share);
   return all.slice_columns({predicted_ * words.begin, predicted_ * words.end})
       .reshaped(predicted_, words.size());
 }

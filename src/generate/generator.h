@@ -31,7 +31,6 @@ class Generator {
  private:
   int64_t write_tokens(std::span<const Feed> feeds);
   void predict(const Pass& pass);
-  Span words_of(int64_t share) const;
   // Logits lie share by share, so that each arrives in one piece.
   Tensor logits_of(Tensor all, int64_t share) const;
 
@@ -43,7 +42,7 @@ class Generator {
   const Architecture& model_;  // this rank's partition
   int64_t most_sequences_;
   Decoder decoder_;
-  KeyValueCache cache_;
+  std::vector<Tensor> caches_;  // of each layer
   Store tokens_;
   Tensor host_tokens_;
   Tensor host_logits_;

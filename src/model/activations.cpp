@@ -1,71 +1,86 @@
 #include "model/activations.h"
 
+#include <numeric>
+
 namespace longtune {
 namespace {
 
-Store::Spec spec_for(Activation::Room room, const Activation::Spec& value) {
-  const Layout& layout = room.layout;
-  const int64_t piece = std::max(value.piece_tokens, layout.tile_tokens);
-  const auto spec = [&](Part part, Home home, int64_t rows) {
-    return Store::Spec{value.name, part, home, value.dtype, rows, value.width, piece};
-  };
-  if (value.lifetime == Lifetime::tile) return spec(Part::scratch, Home::device, piece);
-  if (value.lifetime == Lifetime::layer) {
-    return spec(Part::attention, layout.homes.attention, layout.held_tokens());
-  }
-  Store::Spec kept =
-      spec(Part::activations, layout.homes.activations, room.layers * layout.held_tokens());
-  kept.resident_rows = layout.resident_layers * layout.held_tokens();
-  return kept;
-}
-
-// Kept if the layout keeps at least as much as `least` does.
-Lifetime kept_from(Activation::Room room, Keep least, Lifetime otherwise) {
-  return room.layout.keep <= least ? Lifetime::kept : otherwise;
-}
-
-int64_t for_backward(Activation::Room room, int64_t width) {
-  return room.layout.learns() ? width : 0;
+int64_t tokens_in(Activation::Piece piece, const Layout& layout) {
+  if (piece == Activation::Piece::query_group)
+    return std::max(layout.tile_tokens, layout.group_tokens());
+  if (piece == Activation::Piece::key_run)
+    return std::max(layout.tile_tokens, layout.hand_tokens());
+  return layout.tile_tokens;
 }
 
 }  // namespace
 
-Activation::Activation(Room room, const Spec& spec)
-    : lifetime_(spec.lifetime),
-      held_tokens_(room.layout.held_tokens()),
-      store_(room.device, spec_for(room, spec)) {}
-
-Tiled Activation::of(int64_t layer) {
-  if (lifetime_ == Lifetime::tile) return {store_, std::nullopt};
-  return {store_, kept() ? layer * held_tokens_ : 0};
+Activations::Activations(const Room& room, int64_t hidden,
+                         std::span<const std::span<const Activation>> declared)
+    : layout_(room.layout),
+      layers_(std::ssize(declared)),
+      input_{.name = "input", .width = hidden, .kept_by = Keep::input},
+      stream_{.name = "stream", .width = hidden} {
+  declare(stream_, 0);
+  for (int64_t layer = 0; layer < layers_; ++layer) {
+    if (keeps(input_)) declare(input_, layer);
+    for (const Activation& activation : declared[layer]) {
+      if (!activation.is_gradient || layout_.learns()) declare(activation, layer);
+    }
+  }
+  for (auto& [name, memory] : memories_) {
+    std::exclusive_scan(memory.widths.begin(), memory.widths.end(),
+                        std::back_inserter(memory.widths_before), int64_t{0});
+    memory.store.emplace(room.device, store_spec(memory, room.precision));
+  }
 }
 
-Activations::Activations(Activation::Room room, const Architecture& model,
-                         const Precision& precision)
-    : input(room,
-            {"input", Lifetime::kept, precision.narrow, for_backward(room, model.config.hidden)}),
-      before_norm(room, {"before_norm", kept_from(room, Keep::all, Lifetime::layer),
-                         precision.narrow, model.attention.before_norm_width()}),
-      queries(room, {"queries", kept_from(room, Keep::all, Lifetime::layer), precision.narrow,
-                     model.attention.query_width(), room.layout.group_tokens()}),
-      keys_values(room,
-                  {"keys_values", kept_from(room, Keep::all, Lifetime::layer), precision.narrow,
-                   2 * model.attention.key_width(), room.layout.hand_tokens()}),
-      attended(room, {"attended", kept_from(room, Keep::attention, Lifetime::layer),
-                      precision.narrow, model.attention.query_width(), room.layout.group_tokens()}),
-      log_sum_exp(room, {"log_sum_exp", kept_from(room, Keep::attention, Lifetime::layer),
-                         precision.wide, model.attention.query_width() / model.config.head_dim,
-                         room.layout.group_tokens()}),
-      middle(room, {"middle", kept_from(room, Keep::all, Lifetime::tile), precision.narrow,
-                    model.config.hidden}),
-      gate_up(room, {"gate_up", kept_from(room, Keep::all, Lifetime::tile), precision.narrow,
-                     2 * model.mlp.width()}),
-      stream(room, {"stream", Lifetime::layer, precision.narrow, model.config.hidden}),
-      d_attention(room,
-                  {"d_attention", Lifetime::layer, precision.narrow,
-                   for_backward(room, model.attention.query_width()), room.layout.group_tokens()}),
-      d_keys_values(
-          room, {"d_keys_values", Lifetime::layer, precision.wide,
-                 for_backward(room, 2 * model.attention.key_width()), room.layout.hand_tokens()}) {}
+void Activations::declare(const Activation& activation, int64_t layer) {
+  Memory& memory = memories_[activation.name];
+  if (activation.width > memory.widest.width) memory.widest = activation;
+  memory.widths.resize(static_cast<size_t>(layers_));
+  memory.widths[layer] = activation.width;
+}
+
+Store::Spec Activations::store_spec(const Memory& memory, const Precision& precision) const {
+  const Activation& widest = memory.widest;
+  Store::Spec spec{.name = widest.name,
+                   .dtype = widest.is_wide ? precision.wide : precision.narrow,
+                   .columns = 1,
+                   .piece_rows = tokens_in(widest.piece, layout_) * widest.width};
+  const auto values_in_last = [&](int64_t layers) {
+    return layout_.held_tokens() * std::reduce(memory.widths.end() - layers, memory.widths.end());
+  };
+  if (keeps(widest)) {
+    spec.part = Part::activations;
+    spec.home = layout_.homes.activations;
+    spec.rows = values_in_last(layers_);
+    spec.resident_rows = values_in_last(layout_.resident_layers);
+  } else if (widest.lifetime == Activation::Lifetime::layer) {
+    spec.part = Part::attention;
+    spec.home = layout_.homes.attention;
+    spec.rows = layout_.held_tokens() * widest.width;
+  } else {
+    spec.part = Part::scratch;
+    spec.home = Home::device;
+    spec.rows = spec.piece_rows;
+  }
+  return spec;
+}
+
+Tiled Activations::of(const Activation& activation, int64_t layer) {
+  Memory& memory = memories_.at(activation.name);
+  std::optional<int64_t> first_row;
+  if (keeps(activation)) {
+    first_row = layout_.held_tokens() * memory.widths_before[layer];
+  } else if (activation.lifetime == Activation::Lifetime::layer) {
+    first_row = 0;
+  }
+  return {*memory.store, first_row, activation.width};
+}
+
+Tiled Activations::input_of(int64_t layer) {
+  return keeps(input_) && layer < layers_ ? of(input_, layer) : stream();
+}
 
 }  // namespace longtune

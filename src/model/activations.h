@@ -1,67 +1,73 @@
 #pragma once
 
-#include "model/architecture.h"
+#include <map>
+
+#include "core/layout.h"
+#include "parallel/tiles.h"
 
 namespace longtune {
 
-// How long a value of a layer lives.
-enum class Lifetime {
-  tile,   // until the next tile
-  layer,  // until the next layer: the working set
-  kept,   // until its layer's backward
+// A matrix with a row for each token, as a block declares it. Layers that use the same name share
+// its memory, even if their widths differ.
+struct Activation {
+  // How long it lives if it is not kept for the backward pass.
+  enum class Lifetime { tile, layer };
+  // The most tokens of it that are in use at once.
+  enum class Piece { tile, query_group, key_run };
+
+  std::string_view name;
+  int64_t width = 0;
+  // Layouts that keep at least this much keep it. Without a value, none does.
+  std::optional<Keep> kept_by = {};
+  Lifetime lifetime = Lifetime::layer;
+  Piece piece = Piece::tile;
+  bool is_wide = false;      // float32, whatever the type of the other activations
+  bool is_gradient = false;  // It takes no memory if there is no backward pass.
 };
 
-// A value that a layer has for each token.
-class Activation {
+// The memory for everything that grows with the length of a packed sequence. The layout decides
+// what is kept, and the backward pass recomputes the rest (gradient checkpointing).
+class Activations {
  public:
   struct Room {
     Device& device;
     const Layout& layout;
-    int64_t layers;
+    const Precision& precision;
   };
 
-  struct Spec {
-    std::string_view name;
-    Lifetime lifetime;
-    DType dtype;
-    int64_t width;
-    int64_t piece_tokens = 0;  // the most that are used at once, if that is more than a tile
-  };
+  // `declared` has a list for each layer.
+  Activations(const Room& room, int64_t hidden,
+              std::span<const std::span<const Activation>> declared);
 
-  Activation(Room room, const Spec& spec);
+  bool keeps(const Activation& activation) const { return keeps(layout_, activation); }
+  Tiled of(const Activation& activation, int64_t layer);
 
-  bool kept() const { return lifetime_ == Lifetime::kept; }
-  bool empty() const { return store_.empty(); }
-  Tiled of(int64_t layer);
+  // A layer's input. That of the layer after the last is the stream. Without a backward pass no
+  // input is kept, and each layer's output replaces its input in the stream.
+  Tiled input_of(int64_t layer);
+  // The last layer's output, until the loss turns it into the gradient of the residual stream.
+  Tiled stream() { return of(stream_, 0); }
 
  private:
-  Lifetime lifetime_;
-  int64_t held_tokens_;
-  Store store_;
-};
+  // One name's memory. The store has one column, so that each layer can have its own width.
+  struct Memory {
+    Activation widest;
+    std::vector<int64_t> widths;         // in each layer; 0 where it is not declared
+    std::vector<int64_t> widths_before;  // the sum over the earlier layers
+    std::optional<Store> store;
+  };
 
-// Everything that grows with the length of a row. What a layout keeps is decided here, and backward
-// computes again whatever is not kept.
-struct Activations {
-  Activations(Activation::Room room, const Architecture& model, const Precision& precision);
+  static bool keeps(const Layout& layout, const Activation& activation) {
+    return activation.kept_by && layout.keep <= *activation.kept_by;
+  }
+  void declare(const Activation& activation, int64_t layer);
+  Store::Spec store_spec(const Memory& memory, const Precision& precision) const;
 
-  // Without a backward, each layer's output replaces its input in the stream.
-  Tiled input_of(int64_t layer) { return (input.empty() ? stream : input).of(layer); }
-
-  Activation input;
-  Activation before_norm;
-  Activation queries;
-  Activation keys_values;
-  Activation attended;
-  Activation log_sum_exp;
-  Activation middle;  // the residual stream between attention and the MLP
-  Activation gate_up;
-
-  // The last layer's output, until the loss turns it into the residual stream's gradient.
-  Activation stream;
-  // The gradient of attention's output, until attention turns it into that of its queries.
-  Activation d_attention;
-  Activation d_keys_values;
+  Layout layout_;
+  int64_t layers_;
+  Activation input_;
+  Activation stream_;
+  std::map<std::string_view, Memory> memories_;
 };
 
 }  // namespace longtune

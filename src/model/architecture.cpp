@@ -1,60 +1,71 @@
 #include "model/architecture.h"
 
+#include <algorithm>
+
 namespace longtune {
 namespace {
 
-// The two ends have the vocabulary too, so the middle gets the larger shares.
+// The ranks at the two ends of a pipeline also have the vocabulary, so spare layers go to the
+// middle.
 Span own_layers(const ModelConfig& model, AxisPlace pipeline) {
-  const int64_t each = model.layers() / pipeline.count;
+  const int64_t each = model.layer_count() / pipeline.count;
   const auto start = [&](int64_t index) {
-    return index * each + std::clamp<int64_t>(index - 1, 0, model.layers() % pipeline.count);
+    return index * each + std::clamp<int64_t>(index - 1, 0, model.layer_count() % pipeline.count);
   };
   return {start(pipeline.index), start(pipeline.index + 1)};
 }
 
 ModelConfig with_only(Span layers, ModelConfig model) {
-  model.windows = {model.windows.begin() + layers.begin, model.windows.begin() + layers.end};
+  model.layers = {model.layers.begin() + layers.begin, model.layers.begin() + layers.end};
   return model;
-}
-
-std::vector<std::string> vocabulary_stages(bool tied, bool embeds, bool predicts) {
-  std::vector<std::string> stages;
-  if (embeds || (predicts && tied)) stages.emplace_back(embedding_name);
-  if (predicts && !tied) stages.emplace_back(head_name);
-  return stages;
-}
-
-std::vector<std::string> layer_stages(Span layers) {
-  std::vector<std::string> stages;
-  for (int64_t layer = layers.begin; layer < layers.end; ++layer) {
-    stages.push_back("model.layers." + std::to_string(layer));
-  }
-  return stages;
 }
 
 }  // namespace
 
 Architecture::Architecture(const ModelConfig& model, std::optional<Lora> adapter,
-                           ModelPartition part)
+                           QuantizationRule quantization, ModelPartition part)
     : partition(part),
       config(with_only(own_layers(model, part.pipeline), model)),
       lora(std::move(adapter)),
-      vocabulary_table(vocabulary_stages(config.tied_embeddings, embeds(), predicts()),
-                       !lora && !part.frozen, part.tensor),
-      layer_table(layer_stages(own_layers(model, part.pipeline)), !lora && !part.frozen,
-                  part.tensor, lora),
-      final_norm_table({"model.norm"}, !lora && !part.frozen, part.tensor),
-      embedding(vocabulary_table.declare(
-          "weight", {config.vocabulary, config.hidden},
-          {TensorSplit::rows, vocabulary_table.granule_for(config.vocabulary)})),
-      attention(layer_table, config, lora),
-      mlp(layer_table, config, lora),
-      final_norm(final_norm_table, "weight", config.hidden, config.norm_epsilon),
-      head(embedding) {}
+      quantization_(std::move(quantization)) {
+  if (embeds() || (predicts() && config.tied_embeddings))
+    vocabulary_stages_.emplace_back(std::string{embedding_name}, vocabulary_table_, quantization_);
+  if (predicts() && !config.tied_embeddings)
+    vocabulary_stages_.emplace_back(std::string{head_name}, vocabulary_table_, quantization_);
+  make_layers(own_layers(model, part.pipeline).begin);
+}
+
+std::shared_ptr<WeightTable> Architecture::new_table() const {
+  return std::make_shared<WeightTable>(WeightTable::Rules{
+      .trains_model = !lora && !partition.frozen, .tensor_rank = partition.tensor, .lora = lora});
+}
+
+// `first_index` is the place of the partition's first layer in the whole model.
+void Architecture::make_layers(int64_t first_index) {
+  struct Kind {
+    LayerSpec spec;
+    std::shared_ptr<WeightTable> table;
+    std::shared_ptr<const Layer> layer;
+  };
+  std::vector<Kind> kinds;
+  for (const LayerSpec& spec : config.layers) {
+    auto kind = std::ranges::find(kinds, spec, &Kind::spec);
+    if (kind == kinds.end()) {
+      const std::shared_ptr<WeightTable> table = new_table();
+      const BlockSetting setting{
+          .table = *table, .hidden = config.hidden, .bidirectional = config.bidirectional};
+      kind = kinds.insert(
+          kind, {.spec = spec, .table = table, .layer = std::make_shared<Layer>(spec, setting)});
+    }
+    const int64_t index = first_index + std::ssize(layers_);
+    layer_stages_.emplace_back("model.layers." + std::to_string(index), kind->table, quantization_);
+    layers_.push_back(kind->layer);
+  }
+}
 
 int64_t Architecture::model_parameters() const {
   int64_t count = 0;
-  each_weight([&](const WeightTable& /*table*/, int64_t /*stage*/, const Weight& weight) {
+  each_weight([&](const ModelStage& /*stage*/, const Weight& weight) {
     if (weight.origin == Origin::model) count += weight.whole_size();
   });
   return count;
@@ -62,21 +73,26 @@ int64_t Architecture::model_parameters() const {
 
 int64_t Architecture::trained_parameters() const {
   int64_t count = 0;
-  each_weight([&](const WeightTable& table, int64_t stage, const Weight& weight) {
-    if (weight.trained) count += values_in(table.stored_shape(stage, weight));
+  each_weight([&](const ModelStage& stage, const Weight& weight) {
+    if (weight.trained) count += values_in(stage.stored_shape(weight));
   });
   return count;
 }
 
-double Architecture::cost_of(int64_t length) const {
-  const int64_t outputs =
-      2 * config.query_width() + 2 * config.key_width() + 3 * config.intermediate;
-  int64_t a_token =
-      config.hidden * ((config.pooling ? 0 : config.vocabulary) + config.layers() * outputs);
-  for (const Window& window : config.windows) {
-    const int64_t keys = std::min(length / 2, window.value_or(length));
-    a_token += (config.bidirectional ? 4 : 2) * keys * config.query_width();
+TensorParallelLimit Architecture::tensor_parallel_limit() const {
+  std::vector<TensorParallelLimit> limits;
+  for (const auto& layer : layers_) {
+    limits.push_back(layer->mixer().tensor_parallel_limit());
+    limits.push_back(layer->feed_forward().tensor_parallel_limit());
   }
+  limits.push_back({config.vocabulary, "vocabulary size"});
+  return std::ranges::min(limits, {}, &TensorParallelLimit::ranks);
+}
+
+double Architecture::cost_of(int64_t length) const {
+  int64_t a_token = config.pooling ? 0 : config.hidden * config.vocabulary;
+  for (const auto& layer : layers_)
+    a_token += layer->mixer().multiply_adds(length) + layer->feed_forward().multiply_adds();
   return static_cast<double>(length) * static_cast<double>(a_token);
 }
 

@@ -1,66 +1,84 @@
 #pragma once
 
-#include "model/mlp.h"
-#include "model/self_attention.h"
+#include "model/layer.h"
+#include "model/vocabulary.h"
 
 namespace longtune {
 
 // The part of a model that one rank computes.
 struct ModelPartition {
   AxisPlace tensor;
-  AxisPlace pipeline;  // The first has the embedding, and the last the head.
+  AxisPlace pipeline;  // The first rank has the embedding, and the last the head.
   bool frozen = false;
 };
 
 // A model's modules and the weights that they declare. It holds no values, so planning, training
-// and merging share one. With `lora` only the adapter is trained, and without it everything. Its
-// config lists only the layers of its portion.
-struct Architecture {
-  Architecture(const ModelConfig& model, std::optional<Lora> adapter, ModelPartition part = {});
+// and merging share one. With `lora` only the adapter is trained, and without it everything.
+class Architecture {
+ public:
+  Architecture(const ModelConfig& model, std::optional<Lora> adapter,
+               QuantizationRule quantization = {})
+      : Architecture(model, std::move(adapter), std::move(quantization), {}) {}
+
+  // Of a whole model. The result's config lists only the layers of that partition.
+  Architecture partitioned(ModelPartition part) const {
+    return {config, lora, quantization_, part};
+  }
 
   bool embeds() const { return partition.pipeline.index == 0; }
   bool predicts() const {
     return !config.pooling && partition.pipeline.index + 1 == partition.pipeline.count;
   }
 
-  // The head is the embedding's own stage when the two are tied.
-  static constexpr int64_t embedding_stage = 0;
-  int64_t head_stage() const { return vocabulary_table.stages() - 1; }
+  const Embedding& embedding() const { return embedding_; }
+  const Layer& layer(int64_t index) const { return *layers_[index]; }
+  const Norm& final_norm() const { return final_norm_; }
+  const Head& head() const { return head_; }
 
-  // Calls `visit(table, stage, weight)` for every weight of the model and its adapter.
+  // The embedding and the head, as far as the partition has them. Tied, they are one stage.
+  std::span<const ModelStage> vocabulary_stages() const { return vocabulary_stages_; }
+  static constexpr int64_t embedding_stage = 0;
+  int64_t head_stage() const { return std::ssize(vocabulary_stages_) - 1; }
+  std::span<const ModelStage> layer_stages() const { return layer_stages_; }
+  std::span<const ModelStage> final_norm_stage() const { return {&final_norm_stage_, 1}; }
+
+  // Calls `visit(stage, weight)` for every weight of the model and its adapter.
   template <typename Visit>
   void each_weight(Visit visit) const {
-    for (const WeightTable* table : {&vocabulary_table, &layer_table, &final_norm_table}) {
-      for (int64_t stage = 0; stage < table->stages(); ++stage) {
-        for (const Weight& weight : table->weights()) visit(*table, stage, weight);
+    for (const auto stages : {vocabulary_stages(), layer_stages(), final_norm_stage()}) {
+      for (const ModelStage& stage : stages) {
+        for (const Weight& weight : stage.weights()) visit(stage, weight);
       }
     }
   }
 
   int64_t model_parameters() const;
   int64_t trained_parameters() const;
-  // The most shares that it can be cut into.
-  int64_t most_shares() const {
-    return std::min({config.key_heads, config.intermediate, config.vocabulary});
-  }
-  // About the multiply-adds of a sample's forward.
+  TensorParallelLimit tensor_parallel_limit() const;
+  // Roughly the multiply-adds of a sample's forward pass.
   double cost_of(int64_t length) const;
 
   ModelPartition partition;
   ModelConfig config;
   std::optional<Lora> lora;
-  WeightTable vocabulary_table;
-  WeightTable layer_table;
-  WeightTable final_norm_table;
 
-  Weight embedding;
-  SelfAttention attention;
-  Mlp mlp;
-  Norm final_norm;
-  Linear head;
+ private:
+  Architecture(const ModelConfig& model, std::optional<Lora> adapter, QuantizationRule quantization,
+               ModelPartition part);
+
+  std::shared_ptr<WeightTable> new_table() const;
+  void make_layers(int64_t first_index);
+
+  QuantizationRule quantization_;
+  std::shared_ptr<WeightTable> vocabulary_table_ = new_table();
+  std::shared_ptr<WeightTable> final_norm_table_ = new_table();
+  Embedding embedding_{*vocabulary_table_, config};
+  Norm final_norm_{*final_norm_table_, "weight", config.hidden, config.final_norm_epsilon};
+  Head head_{embedding_, config};
+  std::vector<std::shared_ptr<const Layer>> layers_;
+  std::vector<ModelStage> vocabulary_stages_;
+  std::vector<ModelStage> layer_stages_;
+  ModelStage final_norm_stage_{"model.norm", final_norm_table_, quantization_};
 };
-
-inline constexpr std::string_view embedding_name = "model.embed_tokens";
-inline constexpr std::string_view head_name = "lm_head";
 
 }  // namespace longtune

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "model/activations.h"
 #include "model/model_weights.h"
 
 namespace longtune {
@@ -14,22 +13,25 @@ class Decoder {
   const Architecture& model() const { return model_; }
   ModelWeights& weights() const { return weights_; }
 
-  // Leaves the last layer's output in the stream. A portion without the embedding starts from the
+  // Leaves the last layer's output in the stream. A partition without the embedding starts from the
   // stream.
   void forward(const Pass& pass);
+  // The same for a step of generation. `caches` has a matrix for each layer.
+  void decode(const Pass& pass, std::span<const Feed> feeds, std::span<const Tensor> caches);
   // Takes that output's gradient from the stream, and adds to the weights' gradients.
   void backward(const Pass& pass);
-  Tiled stream() { return activations_.stream.of(0); }
+  Tiled stream() { return activations_.stream(); }
 
  private:
-  void embed(const TileContext& context, Tensor out) const;
-  void run_layers(const Pass& pass, Direction direction);
+  void embed(const Pass& pass);
+  // Brings each layer's weights to the device in turn, and has `run` work with them.
+  void each_layer(const Pass& pass, Direction direction,
+                  const std::function<void(const Layer&, LayerPass)>& run);
 
   ModelWeights& weights_;
   const Architecture& model_;
   Activations activations_;
-  Tensor rotary_frequencies_;
-  std::vector<int64_t> layer_kinds_;
+  std::vector<RotaryFrequencies> rotaries_;
 };
 
 }  // namespace longtune

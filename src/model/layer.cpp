@@ -3,102 +3,98 @@
 #include <cmath>
 
 namespace longtune {
+namespace {
 
-template <typename Body>
-void Layer::each_tile(Body body) const {
-  pass_.each_tile([&](const Tile& tile) {
-    const Lease tokens = pass_.token_table.read(tile);
-    body(TileContext{pass_, weights_, TokenTable{tokens}, pass_.layout.tile_tokens}, tile);
+template <typename Spec>
+auto block_for(const Spec& spec, const BlockSetting& setting) {
+  return std::visit([&](const auto& kind) { return make_block(kind, setting); }, spec);
+}
+
+}  // namespace
+
+Layer::Layer(const LayerSpec& spec, const BlockSetting& setting)
+    : before_mixer_(setting.table, spec.around_mixer, setting.hidden),
+      mixer_(block_for(spec.mixer, setting)),
+      after_mixer_(setting.table, spec.around_mixer, setting.hidden),
+      before_feed_forward_(setting.table, spec.around_feed_forward, setting.hidden),
+      feed_forward_(block_for(spec.feed_forward, setting)),
+      after_feed_forward_(setting.table, spec.around_feed_forward, setting.hidden),
+      middle_{.name = "middle",
+              .width = setting.hidden,
+              .kept_by = Keep::all,
+              .lifetime = Activation::Lifetime::tile},
+      activations_(mixer_->activations()) {
+  activations_.push_back(middle_);
+  std::ranges::copy(feed_forward_->activations(), std::back_inserter(activations_));
+}
+
+//   h = x + after_mixer(mixer(before_mixer(x)))
+//   y = h + after_feed_forward(feed_forward(before_feed_forward(h)))
+void Layer::forward(const LayerPass& pass) const {
+  pass.each_tile(
+      [&](const LayerTile& tile) { mixer_->project_in(tile, before_mixer_(tile, tile.input())); });
+  mixer_->mix(pass);
+  pass.each_tile([&](const LayerTile& tile) {
+    const Lease h = tile.write(middle_);
+    mixer_->project_out(tile, h, tile.read(mixer_->mixed()));
+    after_mixer_(tile, h);
+
+    const Lease inner = tile.write(feed_forward_->inner());
+    feed_forward_->project_up(tile, inner,
+                              before_feed_forward_.after_adding(tile, h, tile.input()));
+    const Lease y = tile.output();
+    feed_forward_->project_down(tile, y, inner);
+    after_feed_forward_(tile, y);
+    tile.kernels().add(y, h);
   });
 }
 
-void Layer::forward() const {
-  project();
-  attend();
-  each_tile([&](const TileContext& context, const Tile& tile) {
-    const Lease middle = own(activations_.middle).write(tile);
-    const Lease gate_up = own(activations_.gate_up).write(tile);
-    project_up(context, tile, middle, gate_up, own(activations_.attended).read(tile));
-    model_.mlp.narrow(context, output().write(tile), gate_up, middle);
+// It goes through the same steps in reverse, and first repeats those whose results were not kept.
+void Layer::backward(const LayerPass& pass) const {
+  if (!pass.keeps(mixer_->projected())) {
+    pass.each_tile([&](const LayerTile& tile) {
+      mixer_->project_in(tile, before_mixer_(tile, tile.input()));
+    });
+  }
+  if (!pass.keeps(mixer_->mixed())) mixer_->mix(pass);
+
+  pass.each_tile([&](const LayerTile& tile) {
+    const Lease mixed = tile.read(mixer_->mixed());
+    const Lease h = tile.read(middle_);
+    const Lease inner = tile.read(feed_forward_->inner());
+    const auto project_out = [&](Tensor out) { mixer_->project_out(tile, out, mixed); };
+    if (!pass.keeps(feed_forward_->inner())) {
+      project_out(h);
+      after_mixer_(tile, h);
+      feed_forward_->project_up(tile, inner,
+                                before_feed_forward_.after_adding(tile, h, tile.input()));
+    }
+    const Lease gradient = tile.gradient();
+    feed_forward_backward(tile, gradient, inner, h);
+    mixer_->project_out_backward(tile, after_mixer_.backward(tile, gradient, project_out), mixed);
+  });
+  mixer_->mix_backward(pass);
+  pass.each_tile([&](const LayerTile& tile) {
+    const Lease x = tile.input();
+    Scratch scratch = tile.scratch();
+    const Tensor d_normed = scratch.take("d_normed", x.columns());
+    mixer_->project_in_backward(tile, d_normed, before_mixer_(tile, x));
+    before_mixer_.backward(tile, tile.gradient(), d_normed, x);
   });
 }
 
-void Layer::backward() const {
-  if (!activations_.queries.kept()) project();
-  if (!activations_.attended.kept()) attend();
-  each_tile([&](const TileContext& context, const Tile& tile) {
-    const Lease attended = own(activations_.attended).read(tile);
-    const Lease middle = own(activations_.middle).read(tile);
-    const Lease gate_up = own(activations_.gate_up).read(tile);
-    if (!activations_.gate_up.kept()) project_up(context, tile, middle, gate_up, attended);
-
-    const Lease gradient = own(activations_.stream).update(tile);
-    model_.mlp.backward(context, gradient, gate_up, middle);
-    model_.attention.output().backward(context, own(activations_.d_attention).write(tile), gradient,
-                                       attended);
-  });
-  attention().backward(pass_, own(activations_.d_attention), own(activations_.d_keys_values));
-  project_backward();
-}
-
-void Layer::project() const {
-  each_tile([&](const TileContext& context, const Tile& tile) {
-    Scratch scratch = context.scratch();
-    model_.attention.project(
-        context, {own(activations_.queries).write(tile), own(activations_.keys_values).write(tile)},
-        own(activations_.before_norm).write(tile), input().read(tile),
-        rotary_table(context, scratch));
-  });
-}
-
-void Layer::attend() const {
-  if (!pass_.cached_attention) return attention().forward(pass_);
-  pass_.each_tile([&](const Tile& tile) {
-    pass_.cached_attention(weights_.stage, own(activations_.attended).write(tile),
-                           own(activations_.queries).read(tile),
-                           own(activations_.keys_values).read(tile));
-  });
-}
-
-void Layer::project_backward() const {
-  each_tile([&](const TileContext& context, const Tile& tile) {
-    Scratch scratch = context.scratch();
-    model_.attention.project_backward(
-        context, own(activations_.stream).update(tile),
-        {own(activations_.d_attention).read(tile), own(activations_.d_keys_values).read(tile)},
-        own(activations_.before_norm).read(tile), input().read(tile),
-        rotary_table(context, scratch));
-  });
-}
-
-void Layer::project_up(const TileContext& context, const Tile& tile, Tensor middle, Tensor gate_up,
-                       Tensor attended) const {
-  model_.attention.output().forward(context, middle, attended);
-  model_.mlp.project_up(context, gate_up, middle, input().read(tile));
-}
-
-Tiled Layer::output() const {
-  const int64_t next = weights_.stage + 1;
-  return next < model_.config.layers() ? activations_.input_of(next) : own(activations_.stream);
-}
-
-RingAttention Layer::attention() const {
-  const ModelConfig& config = model_.config;
-  const Reach reach{config.windows[static_cast<size_t>(weights_.stage)], config.bidirectional};
-  return {own(activations_.queries),
-          own(activations_.keys_values),
-          own(activations_.attended),
-          own(activations_.log_sum_exp),
-          config.head_dim,
-          1 / std::sqrt(static_cast<double>(config.head_dim)),
-          reach};
-}
-
-Tensor Layer::rotary_table(const TileContext& context, Scratch& scratch) const {
-  const Tensor table = scratch.take_wide("rotary", model_.config.head_dim);
-  context.kernels().rotary_table(table, context.tokens.positions(), rotary_frequencies_,
-                                 model_.config.rotary.scale);
-  return table;
+// `gradient` is that of y on entry, and that of h on return.
+void Layer::feed_forward_backward(const LayerTile& tile, Tensor gradient, Tensor inner,
+                                  Tensor h) const {
+  const auto project_down = [&](Tensor out) { feed_forward_->project_down(tile, out, inner); };
+  const Temporary d_out = after_feed_forward_.backward(tile, gradient, project_down);
+  Scratch scratch = tile.scratch();
+  const Tensor d_normed = scratch.take("d_normed", h.columns());
+  const Tensor normed = scratch.take("normed", h.columns());
+  if (feed_forward_->backward_needs_input()) before_feed_forward_.forward(tile, normed, h);
+  feed_forward_->backward_needs_input() ? before_feed_forward_(tile, h) : Temporary{h};
+  feed_forward_->backward(tile, d_normed, d_out, inner, normed);
+  before_feed_forward_.backward(tile, gradient, d_normed, h);
 }
 
 }  // namespace longtune

@@ -1,47 +1,37 @@
 #pragma once
 
-#include "model/activations.h"
-#include "parallel/attention.h"
+#include "model/blocks/blocks.h"
+#include "model/residual.h"
 
 namespace longtune {
 
-// One layer's work on one row, while its weights are on the device.
+// One kind of layer: its two blocks, with the norms and the residual stream around them. All layers
+// with an equal LayerSpec share one. It holds no values.
 class Layer {
  public:
-  Layer(const Pass& pass, const Architecture& model, const StageWeights& weights,
-        Activations& activations, Tensor rotary_frequencies)
-      : pass_(pass),
-        model_(model),
-        weights_(weights),
-        activations_(activations),
-        rotary_frequencies_(rotary_frequencies) {}
+  Layer(const LayerSpec& spec, const BlockSetting& setting);
 
-  void forward() const;
-  // Turns the stream's gradient from that of the layer's output into that of its input.
-  void backward() const;
+  const Mixer& mixer() const { return *mixer_; }
+  const FeedForward& feed_forward() const { return *feed_forward_; }
+  std::span<const Activation> activations() const { return activations_; }
+
+  void forward(const LayerPass& pass) const;
+  // Turns the gradient of the layer's output into that of its input.
+  void backward(const LayerPass& pass) const;
 
  private:
-  // Calls `body(work, tile)` for each tile.
-  template <typename Body>
-  void each_tile(Body body) const;
+  void feed_forward_backward(const LayerTile& tile, Tensor gradient, Tensor inner, Tensor h) const;
 
-  Tiled own(Activation& activation) const { return activation.of(weights_.stage); }
-  Tiled input() const { return activations_.input_of(weights_.stage); }
-  Tiled output() const;
-  RingAttention attention() const;
-  Tensor rotary_table(const TileContext& context, Scratch& scratch) const;
+  // They declare their weights in this order.
+  BeforeBlock before_mixer_;
+  std::unique_ptr<Mixer> mixer_;
+  AfterBlock after_mixer_;
+  BeforeBlock before_feed_forward_;
+  std::unique_ptr<FeedForward> feed_forward_;
+  AfterBlock after_feed_forward_;
 
-  void project() const;
-  void attend() const;
-  void project_up(const TileContext& context, const Tile& tile, Tensor middle, Tensor gate_up,
-                  Tensor attended) const;
-  void project_backward() const;
-
-  const Pass& pass_;
-  const Architecture& model_;
-  const StageWeights& weights_;
-  Activations& activations_;
-  Tensor rotary_frequencies_;
+  Activation middle_;  // h, the residual stream between the two blocks
+  std::vector<Activation> activations_;
 };
 
 }  // namespace longtune

@@ -4,24 +4,32 @@
 
 namespace longtune {
 
-Linear::Linear(WeightTable& table, const Spec& spec, const std::optional<Lora>& lora)
-    : matrix_(table.declare(spec.name + ".weight", {spec.outputs, spec.inputs}, spec.split)),
-      adds_bias_(spec.bias && (spec.split.axis == TensorSplit::rows || table.share().index == 0)) {
+Linear::Linear(WeightTable& table, const Spec& spec)
+    : matrix_(table.declare({.name = spec.name + ".weight",
+                             .shape = {spec.outputs, spec.inputs},
+                             .split = spec.split,
+                             .is_projection = true})),
+      adds_bias_(spec.bias &&
+                 (spec.split.axis == TensorSplit::rows || table.tensor_rank().index == 0)) {
   const bool by_rows = spec.split.axis == TensorSplit::rows;
   if (spec.bias) {
-    bias_ = table.declare(
-        spec.name + ".bias", {spec.outputs},
-        by_rows ? TensorSplit{TensorSplit::columns, spec.split.granule} : TensorSplit{});
+    const TensorSplit by_outputs{TensorSplit::columns, spec.split.granule};
+    bias_ = table.declare({.name = spec.name + ".bias",
+                           .shape = {spec.outputs},
+                           .split = by_rows ? by_outputs : TensorSplit{}});
   }
+  const std::optional<Lora>& lora = table.lora();
   const int64_t rank = lora ? lora->largest_rank(projection_of(spec.name)) : 0;
   if (rank == 0) return;
-  adapter_ = Adapter{table.declare(lora_name(matrix_.name, 'A'), {rank, spec.inputs},
-                                   by_rows ? TensorSplit{} : spec.split, Origin::lora_down),
-                     table.declare(lora_name(matrix_.name, 'B'), {spec.outputs, rank},
-                                   by_rows ? spec.split : TensorSplit{}, Origin::lora_up),
-                     lora->dropout};
-  for (int64_t stage = 0; stage < table.stages(); ++stage)
-    adapter_->scales.push_back(lora->scale(table.lora_size(stage, matrix_)));
+  adapter_ = Adapter{.down = table.declare({.name = lora_name(matrix_.name, 'A'),
+                                            .shape = {rank, spec.inputs},
+                                            .split = by_rows ? TensorSplit{} : spec.split,
+                                            .origin = Origin::lora_down}),
+                     .up = table.declare({.name = lora_name(matrix_.name, 'B'),
+                                          .shape = {spec.outputs, rank},
+                                          .split = by_rows ? spec.split : TensorSplit{},
+                                          .origin = Origin::lora_up}),
+                     .dropout = lora->dropout};
 }
 
 // The small terms come first, so that y is rounded only once at its full size.
@@ -38,7 +46,7 @@ void Linear::forward(const TileContext& context, Tensor y, Tensor x) const {
   }
   kernels.gemm(y, x, transposed(context.weights.value(matrix_)),
                adapter_ || adds_bias_ ? Write::add : Write::assign, 1);
-  if (matrix_.split == TensorSplit::columns) context.sum_shares(y);
+  if (matrix_.split.axis == TensorSplit::columns) context.all_reduce(y);
 }
 
 void Linear::backward(const TileContext& context, Tensor d_x, Tensor d_y, Tensor x,
@@ -52,14 +60,10 @@ void Linear::backward(const TileContext& context, Tensor d_x, Tensor d_y, Tensor
   if (adapter_) adapter_backward(context, d_x, d_y, x);
 }
 
-double Linear::scale(const TileContext& context) const {
-  return adapter_->scales[static_cast<size_t>(context.weights.stage)];
-}
-
 std::optional<Dropout> Linear::dropout(const TileContext& context) const {
   if (adapter_->dropout == 0 || !context.pass.dropout_key) return {};
   const uint64_t layer =
-      derive(*context.pass.dropout_key, static_cast<uint64_t>(context.weights.stage));
+      derive(*context.pass.dropout_key, static_cast<uint64_t>(context.weights.index()));
   return Dropout{adapter_->dropout, static_cast<uint32_t>(derive(layer, matrix_.name)),
                  static_cast<uint32_t>(matrix_.own_columns.begin)};
 }
@@ -89,7 +93,7 @@ void Linear::adapter_backward(const TileContext& context, Tensor d_x, Tensor d_y
   kernels.gemm(weights.gradient(adapter.down), transposed(d_low), low.input, Write::add, 1);
 
   if (const auto mask = dropout(context)) {
-    const Tensor d_dropped = low.input;  // Its value has served.
+    const Tensor d_dropped = low.input;  // The dropped input is not needed again.
     kernels.gemm(d_dropped, d_low, weights.value(adapter.down), Write::assign, 1);
     kernels.dropout(d_x, d_dropped, context.tokens.samples(), context.tokens.positions(), *mask,
                     Write::add);

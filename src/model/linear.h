@@ -3,15 +3,15 @@
 #include <optional>
 #include <string>
 
-#include "format/adapter.h"
 #include "model/tile_context.h"
 
 namespace longtune {
 
 // y = x W^T + b, and with LoRA + scale * dropout(x) A^T B^T.
 //
-// Split by rows, a share computes some of y, and one addend of d_x, which the caller must sum.
-// Split by columns, it takes some of x, and forward sums the addends of y.
+// If W is split by rows, a tensor-parallel rank computes some columns of y, and one addend of d_x,
+// which the caller must all-reduce. If it is split by columns, a rank takes some columns of x, and
+// `forward` all-reduces y.
 class Linear {
  public:
   struct Spec {
@@ -22,13 +22,11 @@ class Linear {
     TensorSplit split;
   };
 
-  // The module is adapted if `lora` lists the last part of its name.
-  Linear(WeightTable& table, const Spec& spec, const std::optional<Lora>& lora);
-  explicit Linear(Weight matrix) : matrix_(std::move(matrix)) {}
+  // The module gets an adapter if the table's LoRA targets the last part of its name.
+  Linear(WeightTable& table, const Spec& spec);
 
-  // Of the rank's share.
-  int64_t outputs() const { return matrix_.rows(); }
-  // If not, backward does not look at x.
+  int64_t outputs() const { return matrix_.rows(); }  // on this tensor-parallel rank
+  // If not, `backward` does not look at x.
   bool learns() const { return matrix_.trained || adapter_; }
 
   void forward(const TileContext& context, Tensor y, Tensor x) const;
@@ -40,20 +38,22 @@ class Linear {
     Weight down;  // A
     Weight up;    // B
     double dropout;
-    std::vector<double> scales = {};  // for each stage
   };
+
   struct LowRank {
     Tensor input;  // x after dropout
     Tensor value;  // input A^T
   };
 
-  double scale(const TileContext& context) const;
+  double scale(const TileContext& context) const {
+    return context.weights.stage().lora_scale(adapter_->down);
+  }
   std::optional<Dropout> dropout(const TileContext& context) const;
   LowRank project_down(const TileContext& context, Scratch& scratch, Tensor x) const;
   void adapter_backward(const TileContext& context, Tensor d_x, Tensor d_y, Tensor x) const;
 
   Weight matrix_;
-  bool adds_bias_ = false;  // of the addends of a sum, only one does
+  bool adds_bias_ = false;  // Where y is all-reduced, only the first rank adds the bias.
   std::optional<Weight> bias_;
   std::optional<Adapter> adapter_;
 };

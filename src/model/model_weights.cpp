@@ -18,12 +18,12 @@ ModelPartition partition_on(const Device& device, const Layout& layout) {
 
 ModelWeights::ModelWeights(Device& device, const Spec& spec)
     : device_(device),
-      model_(spec.model.config, spec.model.lora, partition_on(device, spec.layout)),
+      model_(spec.model.partitioned(partition_on(device, spec.layout))),
       shards_(spec.sharded ? groups_on(device, spec.layout).shards : Group{}),
-      vocabulary_({device, spec.precision, spec.layout, shards_}, model_.vocabulary_table),
+      vocabulary_({device, spec.precision, spec.layout, shards_}, model_.vocabulary_stages()),
       layers_({device, spec.precision, spec.layout, shards_, 2,
-               std::min(spec.layout.resident_layers, model_.config.layers())},
-              model_.layer_table),
-      final_norm_({device, spec.precision, spec.layout, shards_}, model_.final_norm_table) {}
+               std::min(spec.layout.resident_layers, model_.config.layer_count())},
+              model_.layer_stages()),
+      final_norm_({device, spec.precision, spec.layout, shards_}, model_.final_norm_stage()) {}
 
 }  // namespace longtune

@@ -4,31 +4,28 @@
 
 namespace longtune {
 
-// RMS norm, over a whole row or over each of its heads.
+// RMS norm, over all of a token's values or over each of its heads.
 class Norm {
  public:
-  enum class Over { row, heads };
+  enum class Over { token, heads };
 
-  Norm(WeightTable& table, std::string name, int64_t width, double epsilon, Over over = Over::row)
-      : weight_(table.declare(std::move(name), {width})),
+  Norm(WeightTable& table, std::string name, int64_t width, double epsilon, Over over = Over::token)
+      : weight_(table.declare({.name = std::move(name), .shape = {width}})),
         epsilon_(epsilon),
-        learns_here_(over == Over::heads || table.share().index == 0) {}
+        adds_gradient_(over == Over::heads || table.tensor_rank().index == 0) {}
 
   void forward(const TileContext& context, Tensor y, Tensor x) const {
     context.kernels().rms_norm(y, x, context.weights.value(weight_), epsilon_);
   }
-
   // x += residual first.
   void add_and_forward(const TileContext& context, Tensor y, Tensor x, Tensor residual) const {
     context.kernels().add_and_norm(y, x, residual, context.weights.value(weight_), epsilon_);
   }
-
   void forward_and_rotate(const TileContext& context, Tensor y, Tensor x, Tensor rotary) const {
     context.kernels().norm_and_rotate(y, x, context.weights.value(weight_), epsilon_, rotary);
   }
-
   void backward(const TileContext& context, Tensor d_x, Tensor d_y, Tensor x, Write write) const {
-    const Tensor d_weight = learns_here_ ? context.weights.gradient(weight_) : Tensor{};
+    const Tensor d_weight = adds_gradient_ ? context.weights.gradient(weight_) : Tensor{};
     context.kernels().rms_norm_backward(d_x, d_weight, d_y, x, context.weights.value(weight_),
                                         epsilon_, write);
   }
@@ -36,7 +33,9 @@ class Norm {
  private:
   Weight weight_;
   double epsilon_;
-  bool learns_here_;  // Every share has its own heads but the same rows, which count once.
+  // The tensor-parallel ranks' gradients of the weight are summed. Each rank has heads of its own,
+  // but all have the same whole tokens, which only the first rank counts.
+  bool adds_gradient_;
 };
 
 }  // namespace longtune

@@ -5,7 +5,8 @@
 
 namespace longtune {
 
-// What row-wise code works with: one stage's weights, on some tokens of a tile.
+// What a module works with when it treats each token alone: one stage's weights, and some tokens of
+// a tile.
 struct TileContext {
   const Pass& pass;
   const StageWeights& weights;
@@ -14,11 +15,45 @@ struct TileContext {
 
   Kernels& kernels() const { return pass.kernels(); }
   Scratch scratch() const { return {pass, tokens.rows(), capacity}; }
-
-  // Completes a matrix of which each share of the model has computed one addend.
-  void sum_shares(Tensor matrix) const {
+  // Sums a matrix over the tensor-parallel ranks, each of which has computed one addend.
+  void all_reduce(Tensor matrix) const {
     sum_over(pass.device, pass.groups.tensor, matrix, capacity * matrix.columns());
   }
+};
+
+// Calls `body(context, tile)` for each of the rank's tiles.
+template <typename Body>
+void each_tile(const Pass& pass, const StageWeights& weights, Body body) {
+  pass.each_tile([&](const Tile& tile) {
+    const Lease tokens = pass.token_table.read(tile);
+    body(TileContext{.pass = pass,
+                     .weights = weights,
+                     .tokens = TokenTable{tokens},
+                     .capacity = pass.layout.tile_tokens},
+         tile);
+  });
+}
+
+// A result in scratch memory, which is given back when this ends. It lets calls nest as they do in
+// an equation: f(context, g(context, x)).
+class Temporary {
+ public:
+  // `compute(matrix)` fills it.
+  template <typename Compute>
+  Temporary(const TileContext& context, std::string_view name, int64_t columns, Compute compute)
+      : scratch_(std::in_place, context.pass, context.tokens.rows(), context.capacity),
+        matrix_(scratch_->take(name, columns)) {
+    compute(matrix_);
+  }
+  // For a step that turns out to change nothing.
+  explicit Temporary(Tensor unchanged) : matrix_(unchanged) {}
+
+  // NOLINTNEXTLINE(google-explicit-constructor): it is made to be passed as a Tensor
+  operator Tensor() const { return matrix_; }
+
+ private:
+  std::optional<Scratch> scratch_;
+  Tensor matrix_;
 };
 
 }  // namespace longtune

@@ -1,52 +1,83 @@
 #include "model/weight_bank.h"
 
 namespace longtune {
+namespace {
 
-WeightBank::WeightBank(const Room& room, const WeightTable& table)
+std::vector<int64_t> trained_values_of(std::span<const ModelStage> stages) {
+  std::vector<int64_t> values;
+  for (const ModelStage& stage : stages) values.push_back(stage.table().trained_values());
+  return values;
+}
+
+Shards::Spec shards_spec(const WeightBank::Room& room, std::string_view name, Part part,
+                         DType dtype) {
+  return {.name = name,
+          .part = part,
+          .home = part == Part::gradients ? room.layout.homes.gradients : room.layout.homes.weights,
+          .dtype = dtype,
+          .slots = room.slots,
+          .resident_stages = room.resident_stages};
+}
+
+}  // namespace
+
+WeightBank::WeightBank(const Room& room, std::span<const ModelStage> stages)
     : device_(room.device),
-      table_(table),
+      stages_(stages),
       wide_(room.precision.wide),
       needs_masters_(room.precision.narrow != wide_),
       optimizer_home_(room.layout.homes.optimizer),
       resident_stages_(room.resident_stages),
-      frozen_sharding_(room.shards, table.stages(), table.frozen_values()),
-      trained_sharding_(room.shards, table.stages(), table.trained_values()),
-      frozen_(room.device, frozen_sharding_,
-              {"frozen weights", Part::weights, room.layout.homes.weights, room.precision.frozen,
-               room.slots, resident_stages_}),
+      kinds_(find_kinds()),
+      frozen_(room.device, stages, room.shards,
+              shards_spec(room, "frozen weights", Part::weights, room.precision.frozen)),
+      trained_sharding_(room.shards, trained_values_of(stages), aligned_values),
       trained_(room.device, trained_sharding_,
-               {"trained weights", Part::weights, room.layout.homes.weights, room.precision.narrow,
-                room.slots, resident_stages_}),
-      gradients_spec_{"gradients", Part::gradients, room.layout.homes.gradients,
-                      wide_,       room.slots,      resident_stages_} {}
+               shards_spec(room, "trained weights", Part::weights, room.precision.narrow)),
+      gradients_spec_(shards_spec(room, "gradients", Part::gradients, wide_)) {}
 
-StageWeights WeightBank::acquire(Stage stage, Direction direction) {
-  return {stage.index, frozen_.acquire(stage), trained_.acquire(stage),
-          direction == Direction::backward ? gradients_->acquire(stage) : Lease{}};
+// A kind is named by its first stage.
+std::vector<int64_t> WeightBank::find_kinds() const {
+  std::vector<int64_t> firsts;
+  std::vector<int64_t> kinds;
+  for (int64_t stage = 0; stage < std::ssize(stages_); ++stage) {
+    const auto alike = std::ranges::find_if(firsts, [&](int64_t first) {
+      return stages_[first].is_like(stages_[stage]) && is_resident(first) == is_resident(stage);
+    });
+    kinds.push_back(alike != firsts.end() ? *alike : firsts.emplace_back(stage));
+  }
+  return kinds;
 }
 
-Store::Spec WeightBank::optimizer_spec(std::string_view name, bool needed) const {
-  const int64_t values = needed ? trained_sharding_.shard_values() : 0;
-  return {.name = name,
-          .part = Part::optimizer,
-          .home = optimizer_home_,
-          .dtype = wide_,
-          .rows = table_.stages() * values,
-          .columns = 1,
-          .slots = 0,
-          .resident_rows = resident_stages_ * values};
-}
+StageWeights::StageWeights(WeightBank& bank, Stage stage, Direction direction)
+    : index_(stage.index),
+      stage_(bank.stages_[stage.index]),
+      frozen_bytes_(bank.frozen_.acquire(stage)),
+      trained_(bank.trained_.acquire(stage)),
+      gradients_(direction == Direction::backward ? bank.gradients_->acquire(stage) : Lease{}),
+      frozen_(bank.frozen_.matrices_in(frozen_bytes_, stage.index)) {}
 
-WeightBank::Held WeightBank::held(int64_t stage, const Weight& weight) const {
-  const Sharding& sharding = weight.trained ? trained_sharding_ : frozen_sharding_;
-  const Span values = weight.values().overlap(sharding.own());
+WeightBank::Held WeightBank::held(int64_t stage, const Weight& trained_weight) const {
+  const Span values = trained_weight.values().overlap(trained_sharding_.own(stage));
   if (values.empty()) return {};
-  return {sharding.rows(stage, values), values.begin - weight.room.begin};
+  return {.rows = trained_sharding_.rows(stage, values),
+          .first = values.begin - trained_weight.room.begin};
 }
 
 Store& WeightBank::gradients() {
   gradients_->settle();
   return gradients_->own();
+}
+
+Store::Spec WeightBank::optimizer_spec(std::string_view name, bool needed) const {
+  return {.name = name,
+          .part = Part::optimizer,
+          .home = optimizer_home_,
+          .dtype = wide_,
+          .rows = needed ? trained_sharding_.stored_rows() : 0,
+          .columns = 1,
+          .slots = 0,
+          .resident_rows = needed ? trained_sharding_.rows_of_last(resident_stages_) : 0};
 }
 
 }  // namespace longtune

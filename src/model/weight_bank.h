@@ -1,44 +1,52 @@
 #pragma once
 
-#include <optional>
-
-#include "model/weight_table.h"
-#include "parallel/shards.h"
+#include "model/frozen_weights.h"
 
 namespace longtune {
 
+class WeightBank;
+
 // One stage's weights, on the device for as long as this lives.
-struct StageWeights {
-  int64_t stage;
-  Lease frozen;
-  Lease trained;
-  Lease gradients;  // only in backward
+class StageWeights {
+ public:
+  StageWeights(WeightBank& bank, Stage stage, Direction direction);
+
+  int64_t index() const { return index_; }  // among the stages of its bank
+  const ModelStage& stage() const { return stage_; }
 
   Tensor value(const Weight& weight) const {
-    return within(weight.trained ? trained : frozen, weight);
+    return weight.trained ? within(trained_, weight) : frozen_[weight.index];
   }
-  // To be added to. Empty for a frozen weight.
+  // To be added to, in the backward pass. Empty for a frozen weight.
   Tensor gradient(const Weight& weight) const {
-    return weight.trained ? within(gradients, weight) : Tensor{};
+    return weight.trained ? within(gradients_, weight) : Tensor{};
   }
 
  private:
   static Tensor within(Tensor stage_values, const Weight& weight) {
     return stage_values.slice(weight.values()).reshaped(weight.rows(), weight.columns());
   }
+
+  int64_t index_;
+  const ModelStage& stage_;
+  Lease frozen_bytes_;
+  Lease trained_;
+  Lease gradients_;
+  std::vector<Tensor> frozen_;  // by the weights' indices
 };
 
 // The most values that the optimizer works on at once, where that takes a buffer.
 inline constexpr int64_t chunk_values = 1 << 21;
 
-// A rank's shards of the values and gradients of a weight table. All stores of trained values have
-// them in the same places.
+// A rank's shards of the weights and gradients of a series of stages, such as the layers. The
+// stages may differ in their weights, and take turns in the same transfer slots. A trained value
+// has the same row in all stores that hold something for it.
 class WeightBank {
  public:
-  // The part of a weight that this rank stores. It may be empty.
+  // The part of a trained weight that this rank stores. It may be empty.
   struct Held {
-    Span rows;      // in each store that has the weight
-    int64_t first;  // among the values of the rank's share of the weight
+    Span rows;      // in each store of trained values
+    int64_t first;  // which of the tensor-parallel rank's values comes first
   };
 
   struct Room {
@@ -46,26 +54,25 @@ class WeightBank {
     const Precision& precision;
     const Layout& layout;
     const Group& shards;
-    int slots = 1;                // the stages that can be brought to the device at once
-    int64_t resident_stages = 0;  // the last, whose home is the device
+    int slots = 1;                // how many stages can be brought to the device at once
+    int64_t resident_stages = 0;  // so many of the last stages are never offloaded
   };
 
-  WeightBank(const Room& room, const WeightTable& table);
+  WeightBank(const Room& room, std::span<const ModelStage> stages);
 
-  const WeightTable& table() const { return table_; }
-  const Sharding& trained_sharding() const { return trained_sharding_; }
-  StageWeights acquire(Stage stage, Direction direction);
+  std::span<const ModelStage> stages() const { return stages_; }
+  bool is_resident(int64_t stage) const { return stage >= std::ssize(stages_) - resident_stages_; }
+  // Equal for stages that do the same work and have the same home.
+  int64_t kind_of(int64_t stage) const { return kinds_[stage]; }
 
+  StageWeights acquire(Stage stage, Direction direction) { return {*this, stage, direction}; }
   // Every rank calls this when the weights change, whether or not it holds any of them.
   void forget_gathered() { trained_.forget_gathered(); }
 
-  // Another wide value for each trained one, at the optimizer's home. It is worked on where it is.
-  Store::Spec optimizer_spec(std::string_view name, bool needed) const;
+  FrozenWeights& frozen() { return frozen_; }
 
-  bool is_resident(int64_t stage) const { return stage >= table_.stages() - resident_stages_; }
-  Held held(int64_t stage, const Weight& weight) const;
-
-  Store& frozen() { return frozen_.own(); }
+  const Sharding& trained_sharding() const { return trained_sharding_; }
+  Held held(int64_t stage, const Weight& trained_weight) const;
   Store& trained() { return trained_.own(); }
 
   // Training takes these from the arenas later than the weights, and gives them back sooner.
@@ -75,20 +82,26 @@ class WeightBank {
   void drop_gradients() { gradients_.reset(); }
 
   Store& gradients();
-  // Where the trained weights are wide already, they are their own masters.
+  // Trained weights that are float32 already need no master copy.
   bool has_masters() const { return masters_ && !masters_->empty(); }
   Store& masters() { return has_masters() ? *masters_ : trained(); }
+  // For one more wide value for each trained one, at the optimizer's home. It is worked on there.
+  Store::Spec optimizer_spec(std::string_view name, bool needed) const;
 
  private:
+  friend class StageWeights;
+
+  std::vector<int64_t> find_kinds() const;
+
   Device& device_;
-  const WeightTable& table_;
+  std::span<const ModelStage> stages_;
   DType wide_;
   bool needs_masters_;
   Home optimizer_home_;
   int64_t resident_stages_;
-  Sharding frozen_sharding_;
+  std::vector<int64_t> kinds_;
+  FrozenWeights frozen_;
   Sharding trained_sharding_;
-  GatheredShards frozen_;
   GatheredShards trained_;
   Shards::Spec gradients_spec_;
   std::optional<SummedShards> gradients_;

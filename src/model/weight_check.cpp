@@ -4,6 +4,7 @@
 
 #include "core/convert.h"
 #include "core/error.h"
+#include "format/families/family.h"
 
 namespace longtune {
 namespace {
@@ -26,10 +27,10 @@ bool hold_equal_values(const StoredTensor& a, const StoredTensor& b) {
 
 void check(const Architecture& model, const StoredTensors& files, bool of_model,
            std::set<std::string> expected) {
-  model.each_weight([&](const WeightTable& table, int64_t stage, const Weight& weight) {
-    const Shape shape = table.stored_shape(stage, weight);
+  model.each_weight([&](const ModelStage& stage, const Weight& weight) {
+    const Shape shape = stage.stored_shape(weight);
     if ((weight.origin == Origin::model) != of_model || values_in(shape) == 0) return;
-    expected.insert(files.at(table.stored_name(stage, weight), shape).name);
+    expected.insert(files.at(stage.stored_name(weight), shape).name);
   });
   for (const auto& [name, tensor] : files.all()) {
     if (expected.contains(name)) continue;
@@ -38,17 +39,18 @@ void check(const Architecture& model, const StoredTensors& files, bool of_model,
 }
 
 std::string embedding_weight(const Architecture& model) {
-  return fmt::format("{}.{}", embedding_name, model.embedding.name);
+  return fmt::format("{}.{}", embedding_name, model.embedding().matrix().name);
 }
 
 }  // namespace
 
 std::string head_weight(const Architecture& model) {
-  return fmt::format("{}.{}", head_name, model.embedding.name);
+  return fmt::format("{}.{}", head_name, model.embedding().matrix().name);
 }
 
-StoredTensors as_causal_model(const Architecture& model, const StoredTensors& files,
+StoredTensors as_causal_model(const Architecture& model, const StoredTensors& on_disk,
                               std::vector<std::string>& left_out) {
+  const StoredTensors files = model.config.family->view(on_disk);
   const std::string head = head_weight(model);
   const std::string embedding = embedding_weight(model);
   const bool is_bare = files.all().contains(std::string{name_in_peft(embedding, true)});
@@ -84,7 +86,7 @@ void check_model(const Architecture& model, const StoredTensors& files) {
   }
   check(model, files, true, {head});
   if (!model.config.tied_embeddings || !files.all().contains(head)) return;
-  const Shape& shape = model.embedding.shape;
+  const Shape& shape = model.embedding().matrix().shape;
   const std::string embedding = embedding_weight(model);
   if (!hold_equal_values(files.at(head, shape), files.at(embedding, shape))) {
     refuse("{}: {} differs from {}, but the config ties them. Set tie_word_embeddings to false.",

@@ -9,7 +9,7 @@ std::string head_weight(const Architecture& model);
 
 // The files under the names of a ...ForCausalLM, whichever class of Transformers saved them. What
 // lies outside the decoder and its head, such as a classifier, is named in `left_out`.
-StoredTensors as_causal_model(const Architecture& model, const StoredTensors& files,
+StoredTensors as_causal_model(const Architecture& model, const StoredTensors& on_disk,
                               std::vector<std::string>& left_out);
 bool lacks_head(const Architecture& model, const StoredTensors& files);
 

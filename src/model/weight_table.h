@@ -3,93 +3,89 @@
 #include <string>
 #include <vector>
 
+#include "core/span.h"
 #include "format/adapter.h"
+#include "format/safetensors.h"
 
 namespace longtune {
 
 // Where a weight's first values come from.
 enum class Origin { model, lora_down, lora_up };
 
-// A rank's place on an axis of the mesh.
+// A rank's place among the tensor-parallel ranks, or among the stages of a pipeline.
 struct AxisPlace {
   int64_t index = 0;
   int64_t count = 1;
 };
 
-// How the tensor axis shares a weight out. A vector is one row.
+// How a weight is divided among tensor-parallel ranks.
 struct TensorSplit {
   enum Axis { none, rows, columns };
-
   Axis axis = none;
-  int64_t granule = 1;  // what stays together, such as a head
+  int64_t granule = 1;  // so many rows or columns stay together, such as those of one head
 };
 
-// Of a matrix or a vector.
-inline int64_t rows_in(const Shape& shape) { return shape.size() == 2 ? shape.front() : 1; }
+// A weight of any shape is handled as a matrix. Its last dimension gives the columns, and all
+// others the rows: a vector is one row, and [experts, outputs, inputs] has experts * outputs rows.
+int64_t rows_in(const Shape& shape);
 inline int64_t values_in(const Shape& shape) { return rows_in(shape) * shape.back(); }
 
-struct Weight {
+// What a module says about one of its weights.
+struct WeightSpec {
   std::string name;  // within its stage
-  Shape shape;       // of the whole; a matrix is [outputs, inputs]
+  Shape shape;       // of the whole weight; a projection is [outputs, inputs]
+  TensorSplit split = {};
   Origin origin = Origin::model;
+  bool is_projection = false;  // the matrix of a Linear, to which LoRA can be applied
+};
+
+// A declared weight, as one tensor-parallel rank has it.
+struct Weight : WeightSpec {
+  size_t index = 0;  // in its table
   bool trained = false;
-  // Every share has all of a weight that is not split, and its gradient is the sum of theirs.
-  TensorSplit::Axis split = TensorSplit::none;
   Span own_rows;
   Span own_columns;
-  // Among the stage's trained values, or among its frozen ones. It is the same in every share.
-  Span room;
+  // Of the first rank's part, which is the largest. Every rank leaves room for that much.
+  int64_t most_rows = 0;
+  int64_t most_columns = 0;
+  Span room;  // among the stage's trained values; empty for a frozen weight
 
   int64_t rows() const { return own_rows.size(); }
   int64_t columns() const { return own_columns.size(); }
   Span values() const { return room.part(0, rows() * columns()); }
   int64_t whole_size() const { return values_in(shape); }
-  // Biases and norms do not.
-  bool decays() const { return shape.size() == 2; }
+  // If not, every rank has all of it, and its gradient is the sum of theirs.
+  bool is_split() const { return split.axis != TensorSplit::none; }
+  // Weight decay spares biases and norms.
+  bool decays() const { return shape.size() > 1; }
 };
 
-// The weights of a series of alike stages, such as the layers. Each is declared once, here, and
-// loading, sharding, LoRA, the optimizer and saving all read the same row.
+// The weights of one kind of stage, such as a layer. Each is declared once, here, and loading,
+// sharding, LoRA, the optimizer and saving all read the same entry.
 class WeightTable {
  public:
-  // `stages` are the prefixes of the stages' names in a model file.
-  WeightTable(std::vector<std::string> stages, bool trains_model, AxisPlace share,
-              std::optional<Lora> lora = {})
-      : stages_(std::move(stages)),
-        trains_model_(trains_model),
-        share_(share),
-        lora_(std::move(lora)) {}
+  struct Rules {
+    bool trains_model = false;  // LoRA's matrices are trained in any case
+    AxisPlace tensor_rank = {};
+    std::optional<Lora> lora = {};
+  };
 
-  Weight declare(std::string name, Shape shape, TensorSplit split = {},
-                 Origin origin = Origin::model);
+  explicit WeightTable(Rules rules) : rules_(std::move(rules)) {}
 
-  AxisPlace share() const { return share_; }
-  // For a width that may be cut anywhere: as much as suits matrix products, if there is enough.
+  Weight declare(WeightSpec spec);
+
+  AxisPlace tensor_rank() const { return rules_.tensor_rank; }
+  const std::optional<Lora>& lora() const { return rules_.lora; }
+  // For a width that may be split anywhere: a granule that suits matmuls, if the width allows it.
   int64_t granule_for(int64_t width) const;
 
-  int64_t stages() const { return std::ssize(stages_); }
   const std::vector<Weight>& weights() const { return weights_; }
-  // Of one stage, padding included.
-  int64_t trained_values() const { return trained_values_; }
-  int64_t frozen_values() const { return frozen_values_; }
-  // As a model or an adapter file has it.
-  std::string stored_name(int64_t stage, const Weight& weight) const;
-  // All stages have room for the largest rank of a LoRA matrix. A file has only a stage's own, and
-  // no tensor where that is 0. The rest is zero in both A and B, so its gradients are zero too.
-  Shape stored_shape(int64_t stage, const Weight& weight) const;
-  // Of the module that the weight belongs to. The table has LoRA.
-  Lora::Size lora_size(int64_t stage, const Weight& weight) const;
+  int64_t trained_values() const { return trained_values_; }  // padding included
 
  private:
-  std::string name_in_model(int64_t stage, const Weight& weight) const;
-
-  std::vector<std::string> stages_;
-  bool trains_model_;
-  AxisPlace share_;
-  std::optional<Lora> lora_;
+  Rules rules_;
   std::vector<Weight> weights_;
   int64_t trained_values_ = 0;
-  int64_t frozen_values_ = 0;
 };
 
 }  // namespace longtune

@@ -27,7 +27,7 @@ void hear_other_shares(const TileContext& context, Tensor own_logits, Tensor oth
   // The log-sum-exp is the first word's cross-entropy plus its logit.
   kernels.cross_entropy(sums.slice_columns(own), {}, own_logits, zeros.as(DType::int32), ones);
   kernels.add(sums.slice_columns(own), own_logits.slice_columns({0, 1}));
-  context.sum_shares(sums);
+  context.all_reduce(sums);
   kernels.fill(others, impossible);
   kernels.convert(others.slice_columns({0, shares.size}), sums);
   kernels.fill(others.slice_columns(own), impossible);
@@ -43,7 +43,7 @@ struct Scorer {
   void score(Tensor losses, Tensor hidden, Tensor weights, Direction direction) const {
     Kernels& kernels = head.kernels();
     const bool backward = direction == Direction::backward;
-    const Span words{0, model.head.outputs()};
+    const Span words{0, model.head().outputs()};
     const Span others{words.end, words.end + columns_for_shares(head.pass.groups.tensor)};
     Scratch scratch = head.scratch();
     const Tensor normed = scratch.take("loss.normed", hidden.columns());
@@ -52,17 +52,16 @@ struct Scorer {
     const Tensor d_logits =
         logits.dtype() == normed.dtype() ? logits : scratch.take("loss.d_logits", others.end);
 
-    model.final_norm.forward(norm, normed, hidden);
-    model.head.forward(head, logits.slice_columns(words), normed);
+    model.final_norm().forward(norm, normed, hidden);
+    model.head().forward(head, logits.slice_columns(words), normed);
     if (!others.empty()) {
       hear_other_shares(head, logits.slice_columns(words), logits.slice_columns(others));
     }
     kernels.cross_entropy(losses, backward ? d_logits : Tensor{}, logits, head.tokens.targets(),
                           weights);
     if (!backward) return;
-    model.head.backward(head, d_normed, d_logits.slice_columns(words), normed);
-    head.sum_shares(d_normed);
-    model.final_norm.backward(norm, d_normed, d_normed, hidden, Write::assign);
+    model.head().backward(head, d_normed, d_logits.slice_columns(words), normed);
+    model.final_norm().backward(norm, d_normed, d_normed, hidden, Write::assign);
     kernels.convert(hidden, d_normed);
   }
 };

@@ -3,7 +3,7 @@
 namespace longtune {
 
 void pool_tokens(Store& terms, const Pass& pass, Decoder& decoder, Direction direction) {
-  const Norm& final_norm = decoder.model().final_norm;
+  const Norm& final_norm = decoder.model().final_norm();
   const StageWeights weights = decoder.weights().final_norm().acquire({0}, direction);
   const bool backward = direction == Direction::backward;
   Kernels& kernels = pass.kernels();

@@ -16,10 +16,6 @@ struct TileTargets {
   Span terms;  // its rows among those that the step's summaries are sums of
 };
 
-// Attention of one layer's tile over a cache, which takes its keys and values first.
-using CachedAttention =
-    std::function<void(int64_t layer, Tensor out, Tensor queries, Tensor keys_values)>;
-
 // One row's way through the model.
 struct Pass {
   Device& device;
@@ -31,7 +27,6 @@ struct Pass {
   std::span<const TileTargets> tile_targets;  // of each tile; none in a rehearsal, which trains all
   std::optional<uint64_t> dropout_key;        // of the step; none in evaluation
   const std::function<void()>& may_stop;      // throws to abandon the step
-  CachedAttention cached_attention = {};      // in place of attention within the row
 
   Kernels& kernels() const { return device.kernels(); }
 

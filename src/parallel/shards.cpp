@@ -3,30 +3,40 @@
 namespace longtune {
 namespace {
 
-// Kernels do not write float16, but they copy its bits as bfloat16's, NaN apart.
-Tensor as_bits(Tensor values) {
-  return values.dtype() == DType::float16 ? values.as(DType::bfloat16).flat() : values.flat();
+// Kernels do not take bytes, but converting float32 to float32 copies any bits unchanged.
+Tensor as_words(Tensor shard) {
+  return (shard.dtype() == DType::byte ? shard.bytes_as(DType::float32) : shard).flat();
 }
 
 }  // namespace
 
-Sharding::Sharding(Group group, int64_t stages, int64_t stage_values)
-    : group_(group),
-      stages_(stages),
-      shard_values_(round_up(divide_up(stage_values, group.size), aligned_values)) {}
+Sharding::Sharding(Group group, const std::vector<int64_t>& stage_lengths, int64_t alignment)
+    : group_(group) {
+  for (const int64_t length : stage_lengths) {
+    const int64_t shard = round_up(divide_up(length, group.size), alignment);
+    starts_.push_back(starts_.back() + shard);
+    longest_shard_ = std::max(longest_shard_, shard);
+  }
+}
 
 Shards::Shards(Device& device, const Sharding& sharding, const Spec& spec)
     : device_(device),
       sharding_(sharding),
-      own_(device, {spec.name, spec.part, spec.home, spec.dtype,
-                    sharding.stages() * sharding.shard_values(), 1, sharding.shard_values(),
-                    spec.slots, spec.resident_stages * sharding.shard_values()}) {
+      own_(device, {.name = spec.name,
+                    .part = spec.part,
+                    .home = spec.home,
+                    .dtype = spec.dtype,
+                    .rows = sharding.stored_rows(),
+                    .columns = 1,
+                    .piece_rows = sharding.longest_shard(),
+                    .slots = spec.slots,
+                    .resident_rows = sharding.rows_of_last(spec.resident_stages)}) {
   if (sharding.group().alone() || own_.empty()) return;
   wholes_.resize(static_cast<size_t>(spec.slots));
   for (Tensor& whole : wholes_) {
     whole = device.arena(Space::device)
                 .take(Part::transfers, spec.name, spec.dtype,
-                      sharding.group().size * sharding.shard_values(), 1);
+                      sharding.group().size * sharding.longest_shard(), 1);
   }
 }
 
@@ -54,16 +64,16 @@ void GatheredShards::gather(Stage stage) {
   if (content.stage == stage.index) return;
   device_.network().wait(content.ticket);
   const Tensor whole = wholes_[slot_of(stage.index)];
-  const Tensor own = whole.slice(sharding_.own());
-  device_.kernels().convert(as_bits(own),
-                            as_bits(own_.acquire(sharding_.piece(stage), Access::read)));
+  const Tensor own = whole.slice(sharding_.own(stage.index));
+  device_.kernels().convert(as_words(own),
+                            as_words(own_.acquire(sharding_.piece(stage), Access::read)));
 
   const Group& group = sharding_.group();
   Exchange exchange{.blocking = wholes_.size() == 1};
   for (int64_t hop = 1; hop < group.size; ++hop) {
     const int64_t member = group.onward(hop);
     exchange.send(group.rank_of(member), own);
-    exchange.receive(group.rank_of(member), whole.slice(sharding_.shard(member)));
+    exchange.receive(group.rank_of(member), whole.slice(sharding_.shard(stage.index, member)));
   }
   content = {stage.index, device_.network().start(exchange)};
 }
@@ -74,7 +84,7 @@ SummedShards::SummedShards(Device& device, const Sharding& sharding, const Spec&
   if (wholes_.empty()) return;
   constexpr int64_t small_inbox_values = 1 << 24;
   const int64_t others = sharding.group().size - 1;
-  int64_t part = sharding.shard_values();
+  int64_t part = sharding.longest_shard();
   if (spec.slots == 1) part = std::min(part, round_up(small_inbox_values / others, aligned_values));
   inbox_ = device.arena(Space::device).take(Part::transfers, spec.name, spec.dtype, others, part);
 }
@@ -83,15 +93,17 @@ Lease SummedShards::acquire(Stage stage) {
   if (wholes_.empty()) return own_.acquire(sharding_.piece(stage), Access::update);
   const size_t slot = slot_of(stage.index);
   if (on_its_way_ && slot_of(on_its_way_->stage.index) == slot) settle();
-  device_.kernels().fill(wholes_[slot].flat(), 0);
+  const Tensor whole =
+      wholes_[slot].first(sharding_.group().size * sharding_.shard_length(stage.index));
+  device_.kernels().fill(whole.flat(), 0);
   lent_ = stage;
-  return Lease{wholes_[slot], this, slot};
+  return Lease{whole, this, slot};
 }
 
 void SummedShards::release(size_t /*slot*/, bool completed) {
   if (!completed) return;
   const Group& group = sharding_.group();
-  device_.repeat(Parts{{0, sharding_.shard_values()}, inbox_.columns()}, [&](Span part) {
+  device_.repeat(Parts{{0, sharding_.shard_length(lent_.index)}, inbox_.columns()}, [&](Span part) {
     settle();
     Delivery delivery{lent_, part};
     Exchange exchange{.blocking = wholes_.size() == 1};
@@ -120,7 +132,7 @@ void SummedShards::settle() {
 
 Tensor SummedShards::addend_for(int64_t member, const Delivery& delivery) const {
   return wholes_[slot_of(delivery.stage.index)]
-      .slice(sharding_.shard(member))
+      .slice(sharding_.shard(delivery.stage.index, member))
       .slice(delivery.part)
       .flat();
 }

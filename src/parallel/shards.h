@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "parallel/group.h"
 #include "parallel/store.h"
@@ -13,33 +14,39 @@ struct Stage {
   std::optional<int64_t> next;
 };
 
-// How a group shares out one column of values for each stage: every member has one equal run of
-// each, and stores its runs one after another.
+// How the ranks of a group divide a series of stages, as in ZeRO-3. A stage is one column of values
+// or of bytes. Every member has an equally long shard of it, and stores its shards end to end.
 class Sharding {
  public:
-  Sharding(Group group, int64_t stages, int64_t stage_values);
+  // A shard's length is a multiple of `alignment`.
+  Sharding(Group group, const std::vector<int64_t>& stage_lengths, int64_t alignment);
 
   const Group& group() const { return group_; }
-  int64_t stages() const { return stages_; }
-  int64_t shard_values() const { return shard_values_; }
+  int64_t stages() const { return std::ssize(starts_) - 1; }
+  int64_t shard_length(int64_t stage) const { return starts_[stage + 1] - starts_[stage]; }
+  int64_t longest_shard() const { return longest_shard_; }
+  // The rows of a store that holds this rank's shards: of all stages, and of the last few.
+  int64_t stored_rows() const { return starts_.back(); }
+  int64_t rows_of_last(int64_t count) const { return stored_rows() - starts_[stages() - count]; }
 
-  // Of a stage's values, those that a member has.
-  Span shard(int64_t member) const {
-    return Span{0, shard_values_}.shifted(member * shard_values_);
+  // The part of a stage that a member has.
+  Span shard(int64_t stage, int64_t member) const {
+    return Span{0, shard_length(stage)}.shifted(member * shard_length(stage));
   }
-  Span own() const { return shard(group_.index); }
-  // Where this rank stores some of its own values of a stage.
-  Span rows(int64_t stage, Span values) const {
-    return values.shifted(stage * shard_values_ - own().begin);
+  Span own(int64_t stage) const { return shard(stage, group_.index); }
+  // Where this rank stores some of its own part of a stage.
+  Span rows(int64_t stage, Span part) const {
+    return part.shifted(starts_[stage] - own(stage).begin);
   }
   Piece piece(Stage stage) const {
-    return {rows(stage.index, own()), stage.next ? rows(*stage.next, own()) : Span{}};
+    return {.rows = rows(stage.index, own(stage.index)),
+            .next = stage.next ? rows(*stage.next, own(*stage.next)) : Span{}};
   }
 
  private:
   Group group_;
-  int64_t stages_;
-  int64_t shard_values_;
+  std::vector<int64_t> starts_{0};  // of each stage's shard in the store, and then the end
+  int64_t longest_shard_ = 0;
 };
 
 // This rank's shards, in a store, and room on the device for whole stages. A rank that is alone

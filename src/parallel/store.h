@@ -18,6 +18,7 @@ enum class Access {
 struct Piece {
   Span rows;
   Span next;
+  int64_t fold = 1;  // so many rows of the store make one row of the lease
 };
 
 // Whatever hands out leases on slots.

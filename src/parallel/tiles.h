@@ -16,9 +16,10 @@ struct Tile {
 // A matrix with a row for each of the rank's tokens, reached tile by tile.
 class Tiled {
  public:
-  // The tokens are the store's rows from `first_row` on. Without a first row the store holds only
-  // the tile in use.
-  Tiled(Store& store, std::optional<int64_t> first_row) : store_(&store), first_row_(first_row) {}
+  // Each token takes `rows_a_token` rows of the store, from `first_row` on. Without a first row the
+  // store holds only the tile in use.
+  Tiled(Store& store, std::optional<int64_t> first_row, int64_t rows_a_token = 1)
+      : store_(&store), first_row_(first_row), rows_a_token_(rows_a_token) {}
 
   Lease read(const Tile& tile) const { return store_->acquire(piece(tile), Access::read); }
   Lease write(const Tile& tile) const { return store_->acquire(piece(tile), Access::write); }
@@ -26,12 +27,17 @@ class Tiled {
 
  private:
   Piece piece(const Tile& tile) const {
-    if (!first_row_) return {{0, tile.rows()}, {}};
-    return {tile.held.shifted(*first_row_), tile.next.shifted(*first_row_)};
+    const auto rows_of = [&](Span tokens) {
+      return Span{tokens.begin * rows_a_token_, tokens.end * rows_a_token_}.shifted(
+          first_row_.value_or(0));
+    };
+    if (!first_row_) return {.rows = rows_of({0, tile.rows()}), .fold = rows_a_token_};
+    return {.rows = rows_of(tile.held), .next = rows_of(tile.next), .fold = rows_a_token_};
   }
 
   Store* store_;
   std::optional<int64_t> first_row_;
+  int64_t rows_a_token_;
 };
 
 }  // namespace longtune

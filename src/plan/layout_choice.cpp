@@ -36,9 +36,9 @@ void refuse_unknown_keys(const Fields& fields, const Json& known) {
 std::vector<Mesh> meshes_for(Mesh chosen, int64_t devices, const Job& job) {
   const bool generates = job.task == Task::generation;
   std::vector<Mesh> meshes;
-  for (int64_t line = generates ? std::min(devices, job.model.config.layers()) : devices; line >= 1;
-       --line) {
-    for (int64_t tensor = 1; tensor <= job.model.most_shares(); ++tensor) {
+  for (int64_t line = generates ? std::min(devices, job.model.config.layer_count()) : devices;
+       line >= 1; --line) {
+    for (int64_t tensor = 1; tensor <= job.model.tensor_parallel_limit().ranks; ++tensor) {
       const Mesh mesh{devices / (line * tensor), generates ? 1 : line, tensor,
                       generates ? line : 1};
       const auto agrees = [&](const auto& axis) {

@@ -83,14 +83,12 @@ std::vector<std::string> reasons_for(const Candidate& chosen, const Search& sear
 // What the model sets against these axes, as the end of a sentence.
 std::string models_limits(Mesh chosen, const Architecture& model) {
   const ModelConfig& config = model.config;
-  const int64_t most = model.most_shares();
-  const char* narrowest = most == config.key_heads      ? "key-value heads allow"
-                          : most == config.intermediate ? "MLP width allows"
-                                                        : "vocabulary allows";
-  std::string text =
-      fmt::format(", and this model's {} a tensor axis of at most {}", narrowest, most);
-  if (chosen.pipeline > config.layers())
-    text += fmt::format(", and its layers allow a pipeline axis of at most {}", config.layers());
+  const TensorParallelLimit limit = model.tensor_parallel_limit();
+  std::string text = fmt::format(", and this model's {} allows a tensor axis of at most {}",
+                                 limit.cause, limit.ranks);
+  if (chosen.pipeline > config.layer_count())
+    text +=
+        fmt::format(", and its layers allow a pipeline axis of at most {}", config.layer_count());
   return text;
 }
 
@@ -127,7 +125,7 @@ void check_mesh(Mesh chosen, int64_t devices, const Job& job) {
 
 void check_choice(const Request& request) {
   const LayoutChoice& choice = request.choice;
-  const int64_t layers = request.job.model.config.layers();
+  const int64_t layers = request.job.model.config.layer_count();
   if (choice.row_tokens && *choice.row_tokens < request.workload.length) {
     refuse(
         "--layout: row_tokens is {}, but a packed sequence must hold the longest sample, which has "

@@ -7,8 +7,11 @@ namespace {
 
 StepSizes step_sizes(const Architecture& model, const KernelShapes& shapes, const Layout& layout) {
   const int64_t vocabulary = model.config.vocabulary;
-  const int64_t trained =
-      std::max(model.layer_table.trained_values(), model.vocabulary_table.trained_values());
+  int64_t trained = 0;  // in the largest stage
+  for (const auto stages : {model.vocabulary_stages(), model.layer_stages()}) {
+    for (const ModelStage& stage : stages)
+      trained = std::max(trained, stage.table().trained_values());
+  }
   return {.shapes = shapes,
           .tile_tokens = layout.tile_tokens,
           .learns = layout.learns(),

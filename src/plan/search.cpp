@@ -178,7 +178,7 @@ Layout Search::filled(Layout layout) const {
     const Needs needs = needs_of(layout);
     return needs.device.holds() && needs.shared.holds();
   };
-  layout.resident_layers = last_that(0, request_.job.model.config.layers(), has_room);
+  layout.resident_layers = last_that(0, request_.job.model.config.layer_count(), has_room);
   return layout;
 }
 

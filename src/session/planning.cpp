@@ -18,7 +18,7 @@ std::string beyond_reach(const ModelConfig& config, int64_t length) {
   std::string text =
       fmt::format("Samples are longer than the model's max_position_embeddings of {}.",
                   grouped(config.trained_positions));
-  if (config.rotary.scaled) return text;
+  if (config.has_rotary_scaling()) return text;
   return text +
          fmt::format(
              R"( YaRN reaches that far: --rope_scaling '{{"rope_type": "yarn", "factor": {}}}'.)",
@@ -103,12 +103,13 @@ Planning::Planning(const Settings& settings, const ModelSource& source, Demand d
       source_(source),
       hardware_(std::move(hardware)),
       demand_(std::move(demand)) {
-  const int64_t head_dim = source.model().config.head_dim;
   const int64_t multiple = hardware_.traits.attention.front().head_multiple;
-  if (head_dim % multiple != 0) {
+  for (const LayerSpec& layer : source.model().config.layers) {
+    const auto* attention = std::get_if<AttentionSpec>(&layer.mixer);
+    if (attention == nullptr || attention->head_dim % multiple == 0) continue;
     refuse(
         "The model's head_dim is {}, but on a GPU it must be a multiple of {}. Use --device cpu.",
-        head_dim, multiple);
+        attention->head_dim, multiple);
   }
 }
 

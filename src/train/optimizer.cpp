@@ -10,40 +10,49 @@ Optimizer::Optimizer(Device& device, WeightBank& bank, OptimizerKind rule, const
       host_(host),
       mean_(device, bank.optimizer_spec("mean", moments_kept_by(rule) > 1)),
       square_(device, bank.optimizer_spec("square", moments_kept_by(rule) > 0)) {
+  for (int64_t stage = 0; stage < std::ssize(bank.stages()); ++stage) {
+    if (bank.kind_of(stage) == stage) chunks_[stage] = chunks_of(stage);
+  }
+}
+
+std::vector<Optimizer::Chunk> Optimizer::chunks_of(int64_t stage) const {
   // Neighbours that are treated alike are joined, with their padding.
   std::vector<Chunk> runs;
-  for (const Weight& weight : bank.table().weights()) {
+  for (const Weight& weight : bank_.stages()[stage].weights()) {
     if (!weight.trained) continue;
-    const bool split = weight.split != TensorSplit::none || shares.alone();
+    const bool split = weight.is_split() || shares_.alone();
     if (runs.empty() || runs.back().decays != weight.decays() || runs.back().split != split) {
-      runs.push_back({weight.room, weight.decays(), split});
+      runs.push_back({.values = weight.room,
+                      .decays = weight.decays(),
+                      .split = split,
+                      .on_host = host_ != nullptr && !bank_.is_resident(stage)});
     }
     runs.back().values.end = weight.room.end;
   }
-  // Plain kernels make copies of their tensors, and the shares' sums go through a small buffer.
+  // Plain kernels make copies of their tensors, and the all-reduce goes through a small buffer.
+  std::vector<Chunk> chunks;
   for (const Chunk& run : runs) {
-    const Span own = run.values.overlap(bank.trained_sharding().own());
-    const bool is_cut = !run.split || device.backend().traits().plain_row_kernels;
+    const Span own = run.values.overlap(bank_.trained_sharding().own(stage));
+    const bool is_cut = !run.split || device_.backend().traits().plain_row_kernels;
     for (const Span part : Parts{own, is_cut ? chunk_values : own.size()})
-      chunks_.push_back({part, run.decays, run.split});
+      chunks.emplace_back(run).values = part;
   }
+  return chunks;
 }
 
 template <typename Body>
 void Optimizer::each_chunk(Body body) {
-  const int64_t count = std::ssize(chunks_);
-  const auto rows = [&](int64_t index) {
-    if (index == count * bank_.table().stages()) return Span{};
-    return bank_.trained_sharding().rows(index / count,
-                                         chunks_[static_cast<size_t>(index % count)].values);
+  const Span stages{0, std::ssize(bank_.stages())};
+  const auto kind = [&](int64_t stage) { return bank_.kind_of(stage); };
+  const auto rows = [&](int64_t stage, size_t index) {
+    if (stage == stages.end || index >= chunks_.at(kind(stage)).size()) return Span{};
+    return bank_.trained_sharding().rows(stage, chunks_.at(kind(stage))[index].values);
   };
-  const auto home = [&](int64_t stage) { return bank_.is_resident(stage); };
-  device_.repeat({0, bank_.table().stages()}, home, [&](int64_t stage) {
-    int64_t index = stage * count;
-    for (Chunk chunk : chunks_) {
-      chunk.on_host = host_ != nullptr && !bank_.is_resident(stage);
-      body(Piece{rows(index), rows(index + 1)}, chunk);
-      ++index;
+  device_.repeat_scattered(stages, kind, [&](int64_t stage) {
+    const std::vector<Chunk>& chunks = chunks_.at(kind(stage));
+    for (size_t index = 0; index < chunks.size(); ++index) {
+      const Span next = index + 1 < chunks.size() ? rows(stage, index + 1) : rows(stage + 1, 0);
+      body(Piece{.rows = rows(stage, index), .next = next}, chunks[index]);
     }
   });
 }
@@ -72,7 +81,7 @@ void Optimizer::clear_gradients() {
 
 void Optimizer::complete_gradients(Tensor total) {
   Store& store = bank_.gradients();
-  const int64_t capacity = std::min(bank_.trained_sharding().shard_values(), chunk_values);
+  const int64_t capacity = std::min(bank_.trained_sharding().longest_shard(), chunk_values);
   // This shard may have nothing to sum, and the plan is for all of them.
   sum_over(device_, shares_, {Space::device, 0, store.dtype(), 0, 0}, capacity);
   each_chunk([&](Piece piece, const Chunk& chunk) {

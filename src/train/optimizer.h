@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include <array>
 #include <vector>
 
@@ -41,9 +43,10 @@ class Optimizer {
     Span values;  // within a stage
     bool decays;
     bool split;
-    bool on_host = false;  // of one stage
+    bool on_host;
   };
 
+  std::vector<Chunk> chunks_of(int64_t stage) const;
   // Calls `body(piece, chunk)` for each chunk of each stage.
   template <typename Body>
   void each_chunk(Body body);
@@ -57,7 +60,7 @@ class Optimizer {
   HostStep* host_;
   Store mean_;
   Store square_;
-  std::vector<Chunk> chunks_;
+  std::map<int64_t, std::vector<Chunk>> chunks_;  // for each kind of stage
 };
 
 }  // namespace longtune

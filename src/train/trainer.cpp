@@ -36,7 +36,7 @@ Trainer::Trainer(ModelWeights& weights, const Job& job, const Layout& layout)
   if (layout.homes.optimizer != Home::device) {
     int64_t largest = 0;
     for (WeightBank* bank : weights.banks()) {
-      largest = std::max(largest, bank->trained_sharding().shard_values());
+      largest = std::max(largest, bank->trained_sharding().longest_shard());
     }
     host_step_.emplace(device_, job.precision, std::min(largest, chunk_values), job.host_threads);
   }
@@ -81,7 +81,7 @@ bool Trainer::cut_into_rows(std::span<const Sample> samples) {
   const auto cost = [&](int64_t length) { return model_.cost_of(length); };
   summaries_.begin(std::ssize(samples));
   rows_.begin(rows_of(groups_.data.index, samples, layout_, cost, stay_together ? coupled : 1),
-              {samples, 1 / static_cast<float>(divisor), model_.embedding.own_rows,
+              {samples, 1 / static_cast<float>(divisor), model_.embedding().matrix().own_rows,
                model_.config.padding_token, model_.config.pooling},
               summaries_);
   return stay_together;

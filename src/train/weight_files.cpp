@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/random.h"
+#include "format/families/family.h"
 #include "model/weight_check.h"
 
 namespace longtune {
@@ -22,16 +23,33 @@ struct Place {
   bool is_padded() const { return shape != weight->shape; }
 };
 
-// Calls `visit(place without homes, its rows in a store)` for each weight of each stage.
+Place place_of(const ModelStage& stage, const Weight& weight, int64_t first) {
+  return {.name = stage.stored_name(weight),
+          .shape = stage.stored_shape(weight),
+          .weight = &weight,
+          .first = first};
+}
+
+// Calls `visit(place without homes, its rows in a store)` for each trained weight of each stage.
 template <typename Visit>
-void each_held(const WeightBank& bank, Visit visit) {
-  const WeightTable& table = bank.table();
-  for (int64_t stage = 0; stage < table.stages(); ++stage) {
-    for (const Weight& weight : table.weights()) {
-      const WeightBank::Held held = bank.held(stage, weight);
-      visit(Place{table.stored_name(stage, weight), table.stored_shape(stage, weight), &weight,
-                  held.first},
-            held.rows);
+void each_trained(const WeightBank& bank, Visit visit) {
+  for (int64_t index = 0; index < std::ssize(bank.stages()); ++index) {
+    const ModelStage& stage = bank.stages()[index];
+    for (const Weight& weight : stage.weights()) {
+      if (!weight.trained) continue;
+      const WeightBank::Held held = bank.held(index, weight);
+      visit(place_of(stage, weight, held.first), held.rows);
+    }
+  }
+}
+
+void add_frozen_places(std::vector<Place>& places, WeightBank& bank) {
+  for (int64_t index = 0; index < std::ssize(bank.stages()); ++index) {
+    const ModelStage& stage = bank.stages()[index];
+    for (const Weight& weight : stage.weights()) {
+      if (weight.trained) continue;
+      const FrozenWeights::Held held = bank.frozen().held(index, weight);
+      places.emplace_back(place_of(stage, weight, held.first)).homes = {held.home};
     }
   }
 }
@@ -39,10 +57,10 @@ void each_held(const WeightBank& bank, Visit visit) {
 std::vector<Place> weight_places(ModelWeights& weights) {
   std::vector<Place> places;
   for (WeightBank* bank : weights.banks()) {
-    each_held(*bank, [&](Place place, Span rows) {
-      const bool trained = place.weight->trained;
-      place.homes.push_back((trained ? bank->masters() : bank->frozen()).at_home(rows));
-      if (trained && bank->has_masters()) place.homes.push_back(bank->trained().at_home(rows));
+    add_frozen_places(places, *bank);
+    each_trained(*bank, [&](Place place, Span rows) {
+      place.homes.push_back(bank->masters().at_home(rows));
+      if (bank->has_masters()) place.homes.push_back(bank->trained().at_home(rows));
       places.push_back(std::move(place));
     });
   }
@@ -52,9 +70,9 @@ std::vector<Place> weight_places(ModelWeights& weights) {
 std::vector<Place> moment_places(Trainer& trainer) {
   std::vector<Place> places;
   for (Optimizer& optimizer : trainer.optimizers()) {
-    each_held(optimizer.bank(), [&](const Place& place, Span rows) {
+    each_trained(optimizer.bank(), [&](const Place& place, Span rows) {
       for (const auto& [moment, store] : optimizer.moments()) {
-        if (!place.weight->trained || store->empty()) continue;
+        if (store->empty()) continue;
         places.push_back(place);
         places.back().name = fmt::format("{}.{}", place.name, moment);
         places.back().homes = {store->at_home(rows)};
@@ -154,11 +172,10 @@ void save(const ModelWeights& weights, std::vector<Place> places, const Path& pa
   collectives.host_by_host([&] {
     const StoredTensors file =
         path.filename() == model_file
-            ? create_model_file(draft_of(path), weights.model().config, entries)
+            ? weights.model().config.family->create_file(draft_of(path), entries)
             : StoredTensors::create(draft_of(path), entries);
     for (const Place& place : places) {
-      if (place.weight->split == TensorSplit::none && weights.model().partition.tensor.index > 0)
-        continue;
+      if (!place.weight->is_split() && weights.model().partition.tensor.index > 0) continue;
       write_place(weights.device(), place, file);
     }
     if (copied != nullptr && collectives.leads())

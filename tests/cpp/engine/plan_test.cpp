@@ -47,7 +47,8 @@ TEST(Rehearsal, CountsAttentionOverMillionsOfTokens) {
       rehearse({model, {}, OptimizerKind::sgd, 0, length}, {8192, length}, {}, std::array{length})
           .step;
   const double pairs = length * (length + 1.0) / 2;
-  const auto width = static_cast<double>(model.config.layers() * model.config.query_width());
+  const auto width = static_cast<double>(model.config.layer_count() *
+                                         model.config.layers[0].attention().query_width());
   EXPECT_DOUBLE_EQ(step.attention_operations, (2 + 5) * 2 * pairs * width);
 }
 

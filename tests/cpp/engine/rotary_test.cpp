@@ -13,7 +13,8 @@ namespace {
 TEST(Rotary, IsExactAtPositionOneMillion) {
   constexpr int64_t pairs = 64;
   const int32_t position = 1'000'000;
-  const Rotary rotary = tiny_model({}, R"({"head_dim": 128, "rope_theta": 500000})").config.rotary;
+  const Rotary rotary =
+      tiny_model({}, R"({"head_dim": 128, "rope_theta": 500000})").config.rotaries[0];
   const auto cpu = make_cpu_backend(1);
   const Device device{*cpu, {8 << 20, 8 << 20}};
   std::array<float, 2 * pairs> table{};

@@ -66,7 +66,7 @@ TEST_P(Step, GivesTheSameBitsWithAnyOneThingAway) {
 
 TEST_P(Step, GivesTheSameBitsWithAnyHomesForAnyLayers) {
   Draws draws;
-  for (int64_t resident = 0; resident <= model_.config.layers(); ++resident) {
+  for (int64_t resident = 0; resident <= model_.config.layer_count(); ++resident) {
     Layout layout{tile_tokens, row_tokens, static_cast<Keep>(draws.below(3))};
     for (const auto& field : home_fields)
       layout.homes.*field.second = static_cast<Home>(draws.below(3));

@@ -18,8 +18,8 @@ namespace {
 template <typename Visit>
 void each_weight(ModelWeights& weights, Visit visit) {
   for (WeightBank* bank : weights.banks()) {
-    for (int64_t stage = 0; stage < bank->table().stages(); ++stage) {
-      for (const Weight& weight : bank->table().weights()) visit(*bank, stage, weight);
+    for (int64_t stage = 0; stage < std::ssize(bank->stages()); ++stage) {
+      for (const Weight& weight : bank->stages()[stage].weights()) visit(*bank, stage, weight);
     }
   }
 }
@@ -29,9 +29,9 @@ Tensor view_of(const std::vector<double>& values) {
 }
 
 // The places in the whole weight of the values that a rank stores.
-std::vector<int64_t> indices_of(const Weight& weight, WeightBank::Held held) {
+std::vector<int64_t> indices_of(const Weight& weight, int64_t first, int64_t count) {
   std::vector<int64_t> indices;
-  for (int64_t own = held.first; own < held.first + held.rows.size(); ++own) {
+  for (int64_t own = first; own < first + count; ++own) {
     indices.push_back((weight.own_rows.begin + own / weight.columns()) * weight.shape.back() +
                       weight.own_columns.begin + own % weight.columns());
   }
@@ -62,12 +62,12 @@ void append_state(Outcome& outcome, Trainer& trainer) {
   each_weight(trainer.weights(), [&](WeightBank& bank, int64_t stage, const Weight& weight) {
     if (!weight.trained) return;
     const WeightBank::Held held = bank.held(stage, weight);
-    const std::vector<int64_t> indices = indices_of(weight, held);
+    const std::vector<int64_t> indices = indices_of(weight, held.first, held.rows.size());
     for (Store* store : {&bank.gradients(), &bank.masters()}) {
       const Span tensor = Span{0, weight.whole_size()}.shifted(std::ssize(outcome.numbers));
       outcome.tensors.push_back(tensor);
       outcome.numbers.resize(tensor.end);
-      if (weight.split == TensorSplit::none && trainer.groups().tensor.index > 0) continue;
+      if (!weight.is_split() && trainer.groups().tensor.index > 0) continue;
       const std::vector<double> values(indices.size());
       trainer.device().download(view_of(values), store->at_home(held.rows));
       for (size_t own = 0; own < values.size(); ++own) {
@@ -113,15 +113,20 @@ Batch::Batch(const std::vector<int64_t>& lengths, int64_t vocabulary) {
 
 void randomise(ModelWeights& weights) {
   each_weight(weights, [&](WeightBank& bank, int64_t stage, const Weight& weight) {
-    const WeightBank::Held held = bank.held(stage, weight);
-    const uint64_t key = derive(0, bank.table().stored_name(stage, weight));
-    std::vector<double> values;
-    for (const int64_t index : indices_of(weight, held)) {
-      values.push_back(uniform(derive(key, index)) - 0.5);
-    }
-    for (Store* store : {&bank.masters(), &bank.trained(), &bank.frozen()}) {
-      if (weight.trained == (store == &bank.frozen())) continue;
-      weights.device().upload(store->at_home(held.rows), view_of(values));
+    const uint64_t key = derive(0, bank.stages()[stage].stored_name(weight));
+    const auto fill = [&](Tensor home, int64_t first) {
+      std::vector<double> values;
+      for (const int64_t index : indices_of(weight, first, home.size()))
+        values.push_back(uniform(derive(key, index)) - 0.5);
+      if (!home.empty()) weights.device().upload(home, view_of(values));
+    };
+    if (weight.trained) {
+      const WeightBank::Held held = bank.held(stage, weight);
+      fill(bank.masters().at_home(held.rows), held.first);
+      fill(bank.trained().at_home(held.rows), held.first);
+    } else {
+      const FrozenWeights::Held held = bank.frozen().held(stage, weight);
+      fill(held.home, held.first);
     }
   });
 }

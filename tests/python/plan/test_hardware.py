@@ -184,7 +184,7 @@ def test_a_budget_that_the_card_has_is_an_ordinary_remedy(plan):
 @pytest.mark.parametrize(
     ("narrow", "limit"),
     [
-        ({"num_key_value_heads": 1}, "key-value heads allow"),
+        ({"num_key_value_heads": 1}, "number of key-value heads allows"),
         ({"intermediate_size": 1}, "MLP width allows"),
     ],
 )

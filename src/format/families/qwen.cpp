@@ -1,15 +1,16 @@
-#include "format/first_qwen.h"
+// The first generation of Qwen computes what Qwen2 does. It spells its config and its tensors'
+// names differently, and stores queries, keys and values as one tensor.
 
 #include <nlohmann/json.hpp>
 
-#include "core/error.h"
+#include "format/families/family.h"
 
-namespace longtune {
+namespace longtune::families {
 namespace {
 
 using Renaming = std::pair<std::string_view, std::string_view>;
 
-// Its own, and Qwen2's.
+// Each pair is its own spelling and that of Qwen2.
 constexpr std::array<Renaming, 10> qwen_names{{
     {"transformer.wte.", "model.embed_tokens."},
     {"transformer.ln_f.", "model.norm."},
@@ -31,8 +32,6 @@ std::string replaced_in(std::string name, std::string_view from, std::string_vie
 bool mentions(const StoredTensor& tensor, std::string_view part) {
   return tensor.name.find(part) != std::string::npos;
 }
-
-}  // namespace
 
 // Its dynamic NTK and log-n scaling act only outside training, and only past seq_length.
 Json as_qwen2_config(const Fields& config) {
@@ -89,4 +88,15 @@ std::vector<StoredTensor> as_first_qwen_tensors(const std::vector<StoredTensor>&
   return found;
 }
 
-}  // namespace longtune
+ModelConfig read_qwen(const Fields& config) {
+  return read_model_config({as_qwen2_config(config), config.source()});
+}
+
+}  // namespace
+
+extern const Family qwen{.model_type = "qwen",
+                         .read_config = read_qwen,
+                         .from_disk = as_qwen2_tensors,
+                         .to_disk = as_first_qwen_tensors};
+
+}  // namespace longtune::families

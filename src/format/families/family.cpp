@@ -1,0 +1,32 @@
+#include "format/families/family.h"
+
+#include "core/error.h"
+
+namespace longtune {
+namespace families {
+
+extern const Family llama, mistral, qwen, qwen2, qwen3;
+constexpr std::array all{&llama, &mistral, &qwen, &qwen2, &qwen3};
+
+}  // namespace families
+
+StoredTensors Family::view(const StoredTensors& files) const {
+  return from_disk == nullptr ? files : files.viewed_as(from_disk);
+}
+
+StoredTensors Family::create_file(const Path& path,
+                                  const std::vector<StoredTensor>& tensors) const {
+  return view(StoredTensors::create(path, to_disk == nullptr ? tensors : to_disk(tensors)));
+}
+
+const Family& family_of(const Fields& config) {
+  const std::string type = config.text("model_type");
+  std::vector<std::string_view> names;
+  for (const Family* family : families::all) {
+    if (family->model_type == type) return *family;
+    names.push_back(family->model_type);
+  }
+  config.reject("model_type", fmt::format("the families supported are {}", fmt::join(names, ", ")));
+}
+
+}  // namespace longtune

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "format/model_config.h"
+#include "format/safetensors.h"
+
+namespace longtune {
+
+// All that is particular to one model_type. Each family is one file in this folder, and is listed
+// in family.cpp. Inside the engine, every family's weights have the names of a ...ForCausalLM.
+struct Family {
+  std::string_view model_type;
+  // Of its classes in Transformers. Empty for a family that only the model's own code runs.
+  std::string_view class_prefix = {};
+  ModelConfig (*read_config)(const Fields& config) = nullptr;
+
+  // For a family whose files name or group the tensors differently. The first gives views of a
+  // stored tensor under the engine's names, and the second the header of a new file.
+  std::vector<StoredTensor> (*from_disk)(const StoredTensor& tensor) = nullptr;
+  std::vector<StoredTensor> (*to_disk)(const std::vector<StoredTensor>& tensors) = nullptr;
+
+  bool is_in_transformers() const { return !class_prefix.empty(); }
+
+  // A model's files, under the engine's names.
+  StoredTensors view(const StoredTensors& files) const;
+  // Writes the header of a new model file, as StoredTensors::create does, and returns its view.
+  StoredTensors create_file(const Path& path, const std::vector<StoredTensor>& tensors) const;
+};
+
+// Refuses a model_type that is not supported.
+const Family& family_of(const Fields& config);
+
+}  // namespace longtune

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <functional>
+
+#include "format/families/family.h"
+
+// The parts of a config.json that most families spell as Llama does. A family starts from
+// `read_llama_like`, and then changes the layers where it differs.
+namespace longtune::families {
+
+// What a family's config class in Transformers assumes where config.json has no such key.
+struct Defaults {
+  int64_t positions = 2048;
+  std::optional<int64_t> key_heads = {};  // otherwise one for each query head
+  std::optional<int64_t> head_dim = {};   // otherwise hidden_size / num_attention_heads
+  double rope_theta = usual_rope_theta;
+  bool tied_embeddings = false;
+  std::optional<int64_t> padding_token = {};
+};
+
+// A model of equal layers, each with full attention and an MLP, a norm before both, and no biases.
+ModelConfig read_llama_like(const Fields& config, const Defaults& defaults = {});
+
+// These follow the keys attention_bias and mlp_bias.
+void read_attention_bias(ModelConfig& model, const Fields& config);
+void read_mlp_bias(ModelConfig& model, const Fields& config);
+// Notes those of the keys that are set, although Transformers does not read them for this family.
+void note_ignored(ModelConfig& model, const Fields& config,
+                  std::initializer_list<const char*> keys);
+
+// The key sliding_window. If it is null, there is no window.
+Window read_window(const Fields& config, Window if_absent = 4096);
+// Gives the window to the layers that layer_types lists as sliding_attention. Without that key, it
+// goes to those for which `slides(index)` is true.
+void place_window(ModelConfig& model, const Fields& config, Window window,
+                  const std::function<bool(int64_t)>& slides);
+// Qwen's rule: with use_sliding_window, the layers from max_window_layers on have the window.
+void read_window_of_later_layers(ModelConfig& model, const Fields& config);
+// For a family that attends to everything, whatever its config says.
+void ignore_window(ModelConfig& model, const Fields& config);
+
+}  // namespace longtune::families
