@@ -1,5 +1,6 @@
 """Fixtures for the tests that use longtune from end to end."""
 
+import gc
 import itertools
 import os
 import shutil
@@ -14,6 +15,7 @@ import transformers
 pytest.register_assert_rewrite("probes", "runs", "tolerance")
 
 import runs  # noqa: E402
+import sums  # noqa: E402
 import tiny  # noqa: E402
 from longtune import cli  # noqa: E402
 from longtune.front import Front  # noqa: E402
@@ -34,6 +36,11 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
+    thinned = [item for item in items if item.get_closest_marker("each_value_once")]
+    for _, cases in itertools.groupby(thinned, lambda item: item.function):
+        for item in sums.beyond_each_value_once(cases):
+            item.add_marker("slow")
+
     def is_chosen(item):
         if config.getoption("gpu"):
             return "gpu" in item.fixturenames
@@ -41,6 +48,11 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not is_chosen(item)])
     items[:] = filter(is_chosen, items)
+
+
+def pytest_collection_finish():
+    """The collector would otherwise walk PyTorch's and Transformers' objects again and again."""
+    gc.freeze()
 
 
 def pytest_terminal_summary(terminalreporter):

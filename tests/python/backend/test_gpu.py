@@ -24,8 +24,6 @@ SETTINGS = {
     "plain-host": {"backend": "torch", "layout": ON_HOST},
 }
 METHODS = ["full", "lora"]
-# Between them, these reach every kernel. The stand-in is too slow to try each family quickly.
-RICHEST = ["llama-biases", "qwen2", "llama-one-key-head", "qwen3-biases-windows"]
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +51,7 @@ def plan(gpu_model):
 @pytest.mark.parametrize(
     ("family", "method", "setting"),
     sums.product(
-        tiny.FAMILIES, METHODS, SETTINGS, quick=sums.each_once(RICHEST, METHODS, SETTINGS)
+        tiny.FAMILIES, METHODS, SETTINGS, quick=sums.each_once(tiny.RICHEST, METHODS, SETTINGS)
     ),
 )
 def test_every_family(gpu, parity_of, record_ratio, out, family, method, setting):

@@ -12,6 +12,7 @@ import pytest
 
 import recorder
 import runs
+import sums
 import tiny
 
 MIB = 2**20
@@ -107,6 +108,8 @@ JOBS = {
     "chat": chat(),
     "chat-pipeline": chat(2, pipeline_parallel=2),
 }
+# Between them, the other jobs have each command, each kind of layout and each home.
+SLOW = {"sft-lora-disk", "dpo-ring", "spin-ring", "contrast", "mntp-tensor", "encode-ring", "chat"}
 FUSED = [name for name, each in JOBS.items() if "backend" not in each["options"]]
 ON_TWO_RANKS = [name for name, each in JOBS.items() if each["ranks"] == 2]
 
@@ -124,8 +127,12 @@ FAULTS = {
 FAULTY = {"faulty": sft(max_steps=len(FAULTS)) | {"faults": list(FAULTS.values())}}
 
 
+def cases(names):
+    return [sums.slow(name) if name in SLOW else name for name in names]
+
+
 @pytest.fixture(scope="module")
-def recordings(tmp_path_factory):
+def recordings(tmp_path_factory, pytestconfig):
     folder = tmp_path_factory.mktemp("recorded")
     # All logits are 0, so a greedy answer is token 0 again and again.
     small = tiny.FAMILIES["qwen3-biases-windows"] | {"num_hidden_layers": 2, "eos_token_id": 1}
@@ -144,6 +151,8 @@ def recordings(tmp_path_factory):
         return each | {"options": options}
 
     jobs = SELF_TESTS | JOBS | FAULTY
+    if not pytestconfig.getoption("all"):
+        jobs = {name: each for name, each in jobs.items() if name not in SLOW}
     return recorder.record(folder, {name: placed(name, each) for name, each in jobs.items()})
 
 
@@ -209,7 +218,7 @@ def bytes_over_the_plan(rank):
     return max(itertools.accumulate(changes)) - planned
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", cases(JOBS))
 def test_pytorch_accepts_every_call_and_matmuls_sum_in_float32(ranks):
     for card, rank in enumerate(ranks):
         assert of_kind(rank.calls, "context") == [("context", str(card))]
@@ -218,20 +227,20 @@ def test_pytorch_accepts_every_call_and_matmuls_sum_in_float32(ranks):
             assert set(of_kind(step, "matmul")) == {("matmul", "compute", "float32")}
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", cases(JOBS))
 def test_the_host_waits_only_for_a_steps_results(ranks, name):
     for rank in ranks:
         assert tuple(map(host_waits, rank.steps)) == JOBS[name]["waits"]
 
 
-@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize("name", cases(FUSED))
 def test_pytorch_copies_nothing_unasked(ranks):
     for rank in ranks:
         assert of_kind(rank.calls, "fused"), rank.output
         assert unasked_work(rank.calls) == []
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", cases(JOBS))
 def test_pytorchs_allocator_stays_within_the_reserve(ranks):
     for rank in ranks:
         assert bytes_over_the_plan(rank) <= 0
@@ -240,7 +249,7 @@ def test_pytorchs_allocator_stays_within_the_reserve(ranks):
         assert not any(map(allocations, rank.steps[1:]))
 
 
-@pytest.mark.parametrize("name", ON_TWO_RANKS)
+@pytest.mark.parametrize("name", cases(ON_TWO_RANKS))
 def test_what_one_rank_sends_the_other_receives(ranks):
     assert all(of_kind(step, "send", "receive") for step in ranks[0].steps[-3:])
     for own, other in itertools.permutations(range(2)):

@@ -113,8 +113,10 @@ def start(tmp_path, out):
 
 
 @pytest.fixture
-def own_launcher(start, job):
-    [running] = start([*runs.PROGRAM, "sft", *job, *ENDLESS, "--devices=3"])
+def own_launcher(start, job, request):
+    """Each rank takes seconds to import PyTorch, so only --all has a third one."""
+    devices = 3 if request.config.getoption("all") else 2
+    [running] = start([*runs.PROGRAM, "sft", *job, *ENDLESS, f"--devices={devices}"])
     return running
 
 

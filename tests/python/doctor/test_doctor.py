@@ -11,6 +11,7 @@ import pytest
 import ranks
 import runs
 import stand_in
+import sums
 from stand_in import GIB
 
 NVML = stand_in.LIBRARY.with_name("liblongtune_nvml_stand_in.so")
@@ -71,6 +72,7 @@ def causes(report, *, blocks=True):
     return {problem["cause"] for problem in report["problems"] if problem["blocks"] == blocks}
 
 
+COMMANDS = ["sft", "chat"]
 FAULTS = {
     "job 3": ([card(**FULL)] * 2, {}, [], "other_process", "Process 4100"),
     "job 3 in a container": ([card(used=43 * GIB)], {}, [], "other_process", "43.00 GiB"),
@@ -113,17 +115,28 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_is_named_by_the_doctor_and_before_every_run(tmp_path, fault):
+def test_a_fault_is_named_by_the_doctor(tmp_path, fault):
     cards, changes, words, cause, said = FAULTS[fault]
-    machine = Machine(tmp_path, cards, **changes)
-    report = machine.doctor(*words)
+    report = Machine(tmp_path, cards, **changes).doctor(*words)
     assert causes(report) == {cause}
     assert said in report["error"]
-    for command in ("sft", "chat"):
-        done = machine.run(*runs.PROGRAM, command, "--model_name_or_path=nothing", *words)
-        assert done.returncode == 4
-        assert f"({cause})" in done.stderr
-        assert "\x1b" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("fault", "command"),
+    sums.product(
+        FAULTS,
+        COMMANDS,
+        quick=sums.each_once(["job 3", "job 4's ordinal", "old driver", "no libcuda"], COMMANDS),
+    ),
+)
+def test_a_fault_is_named_before_every_run(tmp_path, fault, command):
+    cards, changes, words, cause, _ = FAULTS[fault]
+    machine = Machine(tmp_path, cards, **changes)
+    done = machine.run(*runs.PROGRAM, command, "--model_name_or_path=nothing", *words)
+    assert done.returncode == 4
+    assert f"({cause})" in done.stderr
+    assert "\x1b" not in done.stderr
 
 
 def test_with_no_driver_it_reports_the_cpu(tmp_path):

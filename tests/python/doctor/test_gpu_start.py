@@ -19,13 +19,18 @@ FUSED_KERNELS = ["add_and_norm", "merge_attention", "optimize"]
 def new_card(stand_in):
     """A stand-in that has had no self-test. Compiled kernels stay in the cache."""
 
-    def forget():
-        for record in Path(os.environ["XDG_CACHE_HOME"]).glob("longtune/self-test-*"):
-            record.unlink()
+    def take_records():
+        paths = Path(os.environ["XDG_CACHE_HOME"]).glob("longtune/self-test-*")
+        records = {path: path.read_bytes() for path in paths}
+        for path in records:
+            path.unlink()
+        return records
 
-    forget()
+    earlier = take_records()
     yield stand_in
-    forget()
+    take_records()
+    for path, record in earlier.items():  # Later tests then need no self-test of their own.
+        path.write_bytes(record)
 
 
 @pytest.fixture

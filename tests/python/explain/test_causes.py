@@ -23,6 +23,7 @@ from trainer_logs import (
 )
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize(
     ("cause", "size", "frame", "arithmetic"),
     [

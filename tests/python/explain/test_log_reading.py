@@ -87,6 +87,7 @@ def test_a_log_from_windows_reads_the_same(explain, encoding):
     assert explain(log.replace("\n", "\r\n").encode(encoding)) == explain(log)
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("filler", ["step 12, rate 1.5\n", "x"])
 @pytest.mark.parametrize("shift", [-300, -190, -150, 0])
 def test_a_failure_is_found_anywhere_in_a_long_log(explain, filler, shift):

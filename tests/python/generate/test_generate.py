@@ -67,11 +67,8 @@ def test_greedy_answers_are_those_of_transformers(generate, families, family):
 def test_so_they_are_on_several_ranks(families, tmp_path, devices, names):
     def meshes(folder):
         heads = json.loads((folder / "config.json").read_text())["num_key_value_heads"]
-        return [
-            {"data": devices},
-            {"pipeline": devices},
-            *[{"tensor": devices}] * (heads >= devices),
-        ]
+        axes = ["data", "pipeline", "tensor"] if heads >= devices else ["data", "pipeline"]
+        return [{axis: devices} for axis in axes]
 
     jobs = [
         {

@@ -177,6 +177,7 @@ def test_what_came_from_a_mirror_loads_offline(hub, go_offline, own_model, train
     tolerance.assert_same_bits(trained(model_name_or_path=name), expected)
 
 
+@pytest.mark.slow
 def test_other_cached_weights_are_not_taken_for_the_models(hub, own_model, trained):
     as_pickled_shards(own_model)
     add_clutter(own_model)
@@ -254,7 +255,7 @@ def publish_adapter(hub, own_model, own_adapter):
     return publish
 
 
-@pytest.mark.parametrize("pickled", [False, True], ids=["safetensors", "pickle"])
+@pytest.mark.parametrize("pickled", [False, sums.slow(True)], ids=["safetensors", "pickle"])
 def test_an_adapter_loads_from_no_more_files_than_in_peft(
     hub, publish_adapter, adapter, trained, empty_the_cache, pickled
 ):

@@ -6,6 +6,7 @@ import pytest
 
 import longtune
 import runs
+import sums
 import tiny
 from longtune.front import Front
 
@@ -61,7 +62,7 @@ def saved_files(folder):
         ("embed", {"dataset": PAIRS, "use_peft": False}, [], overwrite),
         ("embed", {"dataset": PAIRS}, ["peft_model_name_or_path"], overwrite),
         ("spin", SELF_PLAY, [], overwrite),
-        ("spin", SELF_PLAY | {"use_peft": True}, [], move),
+        sums.slow("spin", SELF_PLAY | {"use_peft": True}, [], move),
         ("spin", SELF_PLAY, ["adapter"], empty),
     ],
 )

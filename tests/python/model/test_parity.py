@@ -52,6 +52,7 @@ def write(tmp_path):
     return lambda name="model", **fields: tiny.write_model(tmp_path / name, **fields)
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family(check, write, family):
     check(write(**FAMILIES[family]))
@@ -75,6 +76,7 @@ def test_every_keep_and_home(check, write, family, keep, homes):
     check(write(**FAMILIES[family]), layout=layout)
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize(
     "options",
     cases(
@@ -100,12 +102,14 @@ def test_the_padding_token_may_occur_in_the_data(check, write, tied):
     check(write(pad_token_id=3, tie_word_embeddings=tied), tiny.rows(tokens=range(8)))
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("length", [WINDOW - 1, WINDOW, WINDOW + 1, 6 * WINDOW])
 def test_pitfall_9_the_window_reaches_the_kernel(check, write, length):
     # The last token of a sample is only a target, so `length` tokens attend.
     check(write(**FAMILIES["mistral-window"]), tiny.rows([length + 1, length]))
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("scaling", cases(SCALINGS))
 def test_pitfall_18_rope_parameters_are_read(check, write, scaling):
     check(write(rope_parameters={"rope_theta": THETA, **scaling}))
@@ -124,6 +128,7 @@ def test_pitfall_18_the_older_rope_scaling_is_read(check, write, name, type_key)
     check(older, like=write("newer", rope_parameters=scaled))
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("name", ["linear", "llama3", "yarn"])
 def test_the_rope_scaling_option_replaces_the_scaling_and_keeps_theta(check, write, name):
     own = write(rope_parameters={"rope_theta": THETA, "rope_type": "linear", "factor": 2.0})

@@ -98,6 +98,7 @@ class SecondStep:
         )
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("loss_type", ["sigmoid", "hinge", "ipo"])
 def test_loss_and_gradients(model, adapter_or_none, tmp_path, record_property, loss_type):
     step = SecondStep(model, adapter_or_none, tmp_path, loss_type)
@@ -144,7 +145,7 @@ def test_on_a_gpu_it_is_as_close_as_the_cpu_in_bfloat16(gpu, gpu_model, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("rows", "loss_type"), [(CHATS, "sigmoid"), (STRINGS, "hinge"), (STRINGS, "ipo")]
+    ("rows", "loss_type"), [(CHATS, "sigmoid"), (STRINGS, "hinge"), sums.slow(STRINGS, "ipo")]
 )
 def test_ten_steps_follow_trl(dpo, model, tmp_path, record_property, rows, loss_type):
     import datasets  # The GPU tests of this file must run without these two.

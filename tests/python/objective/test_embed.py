@@ -83,6 +83,7 @@ def check_step(options, record, expected=None):
     record("error", max(tolerance.relative_error(gradients[n], g) for n, g in expected[1].items()))
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("passes", PASSES)
 @pytest.mark.parametrize("objective", [*POOLINGS, "mntp"])
 def test_loss_and_gradients(model, adapter_or_none, out, record_property, objective, passes):

@@ -92,10 +92,14 @@ def test_every_mesh_has_the_loss_and_gradients_of_one_device(
         )
 
 
-def test_every_family_on_a_mixed_layout(tmp_path):
+@pytest.mark.parametrize(
+    "families", sums.first_is_quick([tiny.RICHEST, tiny.FAMILIES]), ids=["the richest", "all"]
+)
+def test_every_family_on_a_mixed_layout(tmp_path, families):
     """A ring of two, with the heads split in two where they can be, recomputed and offloaded."""
     rows, jobs = tiny.rows([37, 5]), {}
-    for family, fields in tiny.FAMILIES.items():
+    for family in families:
+        fields = tiny.FAMILIES[family]
         model = tiny.write_model(tmp_path / family, **fields)
         mesh = (2, 2, 1) if fields.get("num_key_value_heads") == 1 else (1, 2, 2)
         mixed = layout(mesh, tile_tokens=16, keep="input", homes="host")

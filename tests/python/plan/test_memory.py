@@ -30,6 +30,7 @@ def arenas(plan):
     return plan["device"]["arena_bytes"] + plan["host"]["arena_bytes"]
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("homes", ["device", "host", "disk"])
 @pytest.mark.parametrize("keep", ["all", "attention", "input"])
 def test_the_measured_peak_equals_the_plan(train, adapter_or_none, keep, homes):

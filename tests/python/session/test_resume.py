@@ -41,6 +41,7 @@ def assert_same_run(resumed, unbroken):
         assert resumed.logged(key) == unbroken.logged(key)
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("how", [True, "auto", "path"])
 @pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)
 def test_resuming_gives_the_bits_and_the_log_of_an_unbroken_run(train, out, method, how):

@@ -19,7 +19,13 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 # A new interpreter takes seconds to import these, so ranks are forked from one that has.
 _FORK_SERVER = multiprocessing.get_context("forkserver")
 _FORK_SERVER.set_forkserver_preload(
-    ["longtune", "pytest", "torch.distributed", "transformers.models.auto.tokenization_auto"]
+    [
+        "longtune",
+        "pytest",
+        "torch.distributed",
+        "transformers.models.auto.tokenization_auto",
+        "transformers.models.llama.configuration_llama",
+    ]
 )
 
 

@@ -1,6 +1,7 @@
 """Cases that grow as the sum of their axes in the quick suite, and as the product with --all."""
 
 import itertools
+from collections import Counter
 
 import pytest
 
@@ -31,3 +32,17 @@ def in_one_launch(*axes):
     quick = each_once(*axes)
     others = [case for case in itertools.product(*axes) if case not in quick]
     return [pytest.param(quick, id="each once"), slow(others, id="the others")]
+
+
+def beyond_each_value_once(items):
+    """Those of a test's cases that remain once every value of every parameter has been used."""
+    uses, remaining = Counter(), list(items)
+
+    def counts(item):
+        return [uses[name, id(value)] for name, value in item.callspec.params.items()]
+
+    while new := [item for item in remaining if 0 in counts(item)]:
+        chosen = min(new, key=lambda item: (-counts(item).count(0), sum(counts(item))))
+        uses.update((name, id(value)) for name, value in chosen.callspec.params.items())
+        remaining.remove(chosen)
+    return remaining

@@ -41,6 +41,8 @@ FAMILIES = {
     "qwen3-wide-heads": {"model_type": "qwen3", "head_dim": 18},
     "qwen3-biases-windows": {"model_type": "qwen3", "attention_bias": True, **LATER_WINDOWS},
 }
+# Between them, these reach every kernel. Tests that are too slow to try each family try these.
+RICHEST = ["llama-biases", "qwen2", "llama-one-key-head", "qwen3-biases-windows"]
 CHAT_TEMPLATE = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"

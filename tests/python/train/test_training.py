@@ -35,6 +35,7 @@ RULES = {
 }
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
 def test_two_epochs_with_short_last_batches_follow_torch(train, model, adapter_or_none, rule):
     run = train(adapter=adapter_or_none, batch_size=2, num_train_epochs=2, **rule)
