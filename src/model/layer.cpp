@@ -92,7 +92,6 @@ void Layer::feed_forward_backward(const LayerTile& tile, Tensor gradient, Tensor
   const Tensor d_normed = scratch.take("d_normed", h.columns());
   const Tensor normed = scratch.take("normed", h.columns());
   if (feed_forward_->backward_needs_input()) before_feed_forward_.forward(tile, normed, h);
-  feed_forward_->backward_needs_input() ? before_feed_forward_(tile, h) : Temporary{h};
   feed_forward_->backward(tile, d_normed, d_out, inner, normed);
   before_feed_forward_.backward(tile, gradient, d_normed, h);
 }
