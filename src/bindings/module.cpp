@@ -30,7 +30,7 @@ nb::object as_text(std::string_view bytes) {
   return nb::steal(PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "replace"));
 }
 
-// From any buffer that holds int32s.
+// Copies the tokens from any Python buffer of int32.
 std::vector<int32_t> tokens_in(nb::handle buffer) {
   const nb::object view = nb::steal(PyMemoryView_FromObject(buffer.ptr()));
   if (!view.is_valid()) throw nb::python_error();
@@ -44,7 +44,7 @@ nb::bytes as_bytes(std::span<const int32_t> tokens) {
 }
 
 // Hands each call to the method of the same name in longtune.front. The engine runs without the
-// interpreter's lock.
+// GIL, so each call acquires it.
 class PythonFront final : public Front, public PrivateCalls {
  public:
   explicit PythonFront(nb::handle front) : front_(front) {}
@@ -67,7 +67,7 @@ class PythonFront final : public Front, public PrivateCalls {
     using Samples = std::vector<std::pair<nb::object, nb::object>>;
     const std::function add = [&](const Samples& samples, std::string place,
                                   std::optional<int32_t> group, bool is_masked) {
-      DataRow row{{}, std::move(place), group, is_masked};
+      DataRow row{.samples = {}, .place = std::move(place), .group = group, .is_masked = is_masked};
       for (const auto& [ids, labels] : samples)
         row.samples.push_back({tokens_in(ids), tokens_in(labels.is_none() ? ids : labels)});
       sink(row);
@@ -105,7 +105,7 @@ class PythonFront final : public Front, public PrivateCalls {
 
   MaskWords mask_words(const Path& tokenizer_folder) override {
     const auto [mask, count] = call<std::pair<int32_t, int32_t>>("mask_words", tokenizer_folder);
-    return {mask, count};
+    return {.mask = mask, .count = count};
   }
 
   bool save_changed_tokenizer(const Path& tokenizer_folder, const Path& to_folder) override {
@@ -149,7 +149,10 @@ class PythonFront final : public Front, public PrivateCalls {
 
   Rank rank() override {
     const auto place = call<std::vector<int64_t>>("rank");
-    return {place.at(0), place.at(1), place.at(2), place.at(3)};
+    return {.index = place.at(0),
+            .count = place.at(1),
+            .local_index = place.at(2),
+            .local_count = place.at(3)};
   }
 
   std::string open_group() override { return call<std::string>("open_group"); }
@@ -168,7 +171,7 @@ class PythonFront final : public Front, public PrivateCalls {
     try {
       const nb::object result = front_.attr(method)(arguments...);
       if constexpr (!std::is_void_v<Result>) return nb::cast<Result>(result);
-    } catch (const nb::python_error& error) {  // Our own errors may have to reach other ranks.
+    } catch (const nb::python_error& error) {  // As an Error, ours can reach other ranks.
       if (!error.matches(nb::module_::import_("longtune.errors").attr("LongtuneError"))) throw;
       const nb::object text = nb::str(error.value()).attr("encode")("utf-8", "replace");
       throw Error{static_cast<Failure>(nb::cast<int>(error.value().attr("exit_code"))),

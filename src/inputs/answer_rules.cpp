@@ -8,7 +8,8 @@
 namespace longtune {
 namespace {
 
-// Settings that would change Transformers' answers, each with the value that does not.
+// Keys of a generation config that longtune does not apply, although they would change
+// Transformers' answers. Each comes with the value that changes nothing.
 constexpr std::array<std::pair<const char*, double>, 14> unapplied_settings{
     {{"num_beams", 1},
      {"typical_p", 1},

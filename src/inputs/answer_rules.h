@@ -5,15 +5,15 @@
 
 namespace longtune {
 
-// The options, and where they are silent the model's generation config. Only the leader's front is
-// asked for a token.
+// From the options, and where they are left out from the model's generation config. Only the leader
+// asks the tokenizer for its end token.
 AnswerRules chosen_answer_rules(const Settings& settings, const ModelSource& source,
                                 const Services& services, const HostCollectives& collectives);
 
-// None if only the cache limits an answer.
+// The most tokens of an answer. No value if only the KV cache's size limits it.
 std::optional<int64_t> chosen_new_tokens(const Settings& settings, const ModelSource& source);
 
-// The most tokens of a prompt with its answer. None if the prompts decide.
+// The most tokens of a prompt with its answer. No value if that follows from the prompts.
 std::optional<int64_t> chosen_room(const Settings& settings, const ModelSource& source);
 
 }  // namespace longtune

@@ -5,7 +5,8 @@
 
 namespace longtune {
 
-// The options, and where they are silent what is `recorded`. A model may have several `names`.
+// From the options, and where they are left out from what the model has `recorded`. The model's
+// `names` choose the default template.
 Encoding chosen_encoding(const EncoderSettings& settings, Encoding recorded,
                          std::span<const std::string> names);
 

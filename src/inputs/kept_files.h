@@ -10,9 +10,9 @@ namespace longtune {
 // folder may be moved, emptied or overwritten while a run trains.
 class KeptFiles {
  public:
-  // Of the folder's files and folders, those that `wanted` chooses.
+  // Reads those of the folder's files and subfolders that `wanted` chooses.
   void keep(const Path& folder, bool (*wanted)(const Path&));
-  // The copies are writable, and no links, unlike the hub's.
+  // The copies are plain writable files, even where the originals are links into the hub's cache.
   void write(const Path& folder) const;
 
  private:

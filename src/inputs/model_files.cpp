@@ -31,7 +31,7 @@ bool is_for_llama_cpp(const Path& path) {
   return magic == "GGUF" || magic == "lmgg" || magic == "fmgg" || magic == "tjgg";
 }
 
-// `model` is the file, or a folder that has no weights of another kind.
+// `model` is such a file, or a folder that has no weights in another format.
 void refuse_llama_cpp(const Path& model) {
   std::error_code unreachable;
   std::vector<Path> files{std::filesystem::directory_iterator{model, unreachable}, {}};
@@ -44,7 +44,7 @@ void refuse_llama_cpp(const Path& model) {
       found->string());
 }
 
-// As the hub spells it: no dots, and no slash at either end.
+// The subfolder as the hub writes it: with no dots, and no slash at either end.
 std::string plain_subfolder(const std::string& subfolder) {
   Path plain;
   for (const Path& part : Path{subfolder}) {
@@ -90,7 +90,7 @@ Path config_path(const Path& model, Call call) {
   if (is_directory(model)) {
     if (!exists(model / config_file) && exists(model / adapter_config_file)) {
       refuse(
-          "{} is an adapter, and cannot be the model of another. Make a model of it with "
+          "{} is an adapter, and cannot be the base model of another. Turn it into a model with "
           "longtune merge --adapter, or name its own base model.",
           model.string());
     }

@@ -6,10 +6,11 @@
 
 namespace longtune {
 
-// The model's `fingerprint`. All ranks call this together, and those of a host share the reading.
+// The model's `fingerprint`. All ranks call this together, and the ranks of a host each read a
+// part.
 uint64_t shared_fingerprint(const StoredModel& model, const HostCollectives& collectives);
 
-// None if any rank lacks them. All ranks call this together.
+// No value if any rank cannot open the weights. All ranks call this together.
 std::optional<StoredModel> weights_if_at_hand(ModelSource& source,
                                               const HostCollectives& collectives);
 

@@ -14,11 +14,12 @@ namespace {
 
 ModelUse use_in(const Settings& settings) {
   const Call call = settings.call;
-  return {call.is_among(training), !call.is_among(embedding | set_of(Command::merge)),
-          settings.model.trust_remote_code};
+  return {.trains = call.is_among(training),
+          .needs_causal = !call.is_among(embedding | set_of(Command::merge)),
+          .trusts_code = settings.model.trust_remote_code};
 }
 
-// The first few.
+// The first few names, and how many more there are.
 std::string some_of(const std::vector<std::string>& names) {
   constexpr int64_t most = 12;
   const int64_t count = std::min<int64_t>(std::ssize(names), most);
@@ -53,7 +54,8 @@ ModelSource::ModelSource(const Settings& settings, const Services& services)
   }
   const Path path = find_model(settings);
   tokenizer_folder_ = folder_;
-  for (const Path& folder : folders()) take_tokenizer_from(folder);  // An adapter's own win.
+  // The adapter's folder comes last, so its own tokenizer wins.
+  for (const Path& folder : folders()) take_tokenizer_from(folder);
 
   ModelConfig config = read_config(path, settings);
   services.tokenizer.set_model_type(Fields{*config_, path.string()}.text("model_type", ""));
@@ -83,7 +85,7 @@ ModelSource::ModelSource(const Settings& settings, const Services& services, con
 
 void ModelSource::find_adapter(const Settings& settings) {
   if (settings.model.adapter) {
-    read_adapter(locate(services_.hub, {*settings.model.adapter}, Wanted::adapter));
+    read_adapter(locate(services_.hub, {.name = *settings.model.adapter}, Wanted::adapter));
   } else if (settings.lora.enabled.value) {
     adapter_.lora = chosen_lora(settings.lora);
   } else if (!settings.lora.enabled.given &&
@@ -96,7 +98,9 @@ void ModelSource::find_adapter(const Settings& settings) {
 void ModelSource::read_adapter(const Path& folder) {
   const PeftConfig& config = adapter_files_.emplace(services_.hub, folder).config;
   extras_ = read_extras(folder);
-  set_base_model({config.base_model(), config.base_revision(), extras_.subfolder});
+  set_base_model({.name = config.base_model(),
+                  .revision = config.base_revision(),
+                  .subfolder = extras_.subfolder});
 }
 
 void ModelSource::find_merged_adapter(const Settings& settings) {
@@ -105,26 +109,33 @@ void ModelSource::find_merged_adapter(const Settings& settings) {
   if (name.empty() || (settings.call.plans && !adapter_.base_model.empty())) return;
   if (!settings.model.merged_adapter && Path{name}.is_absolute() && !exists(Path{name})) {
     refuse(
-        "{} was trained over the adapter {}, which is not there. Name its place with "
+        "{} was trained on top of the adapter {}, which no longer exists. Give its new path with "
         "--peft_model_name_or_path.",
         adapter_files_->folder.string(), name);
   }
-  const Path folder = locate(services_.hub, {name}, Wanted::adapter);
+  const Path folder = locate(services_.hub, {.name = name}, Wanted::adapter);
   if (folder == name) name = canonical(folder).string();
   const PeftConfig& merged = merged_files_.emplace(services_.hub, folder).config;
   const Extras recorded = read_extras(folder);
   if (!recorded.merged_adapter.empty()) {
-    refuse("{} lies over a merged adapter itself. Make a model of it with longtune merge first.",
-           name);
+    refuse(
+        "{} was itself trained on top of another adapter. Turn it into a model with longtune merge "
+        "first.",
+        name);
   }
-  if (adapter_.base_model.empty())
-    set_base_model({merged.base_model(), merged.base_revision(), recorded.subfolder});
+  if (adapter_.base_model.empty()) {
+    set_base_model({.name = merged.base_model(),
+                    .revision = merged.base_revision(),
+                    .subfolder = recorded.subfolder});
+  }
   if (extras_.rope_scaling.empty()) extras_.rope_scaling = recorded.rope_scaling;
   if (!extras_.encoding) extras_.encoding = recorded.encoding;
 }
 
 ModelAddress ModelSource::base_model() const {
-  return {adapter_.base_model, adapter_.base_revision, extras_.subfolder};
+  return {.name = adapter_.base_model,
+          .revision = adapter_.base_revision,
+          .subfolder = extras_.subfolder};
 }
 
 void ModelSource::set_base_model(ModelAddress address) {
@@ -133,7 +144,7 @@ void ModelSource::set_base_model(ModelAddress address) {
   extras_.subfolder = std::move(address.subfolder);
 }
 
-// Returns the path of its config.
+// Returns the path of the model's config.
 Path ModelSource::find_model(const Settings& settings) {
   if (adapter_.base_model.empty()) refuse("Name the model with --model_name_or_path.");
   const Path found = locate(services_.hub, base_model(), Wanted::description);
@@ -142,7 +153,7 @@ Path ModelSource::find_model(const Settings& settings) {
   folder_ = absolute(path).parent_path();
   // An adapter must find a local model again from any working directory.
   if (base_model().is_local())
-    set_base_model({canonical(folder_).string(), adapter_.base_revision});
+    set_base_model({.name = canonical(folder_).string(), .revision = adapter_.base_revision});
   const auto lies_here = [&](const std::optional<AdapterFiles>& files) {
     return files && equivalent(files->folder, folder_);
   };
@@ -195,7 +206,7 @@ void ModelSource::keep_files_to_save(const Settings& settings) {
       merges_ || (settings.call.is_among(training) && !settings.call.plans && !settings.previews);
   if (!saves || services_.cluster.rank().index > 0) return;
   tokenizer_files_.keep(tokenizer_folder_, is_tokenizer_file);
-  // The code that its config names is copied, and never run.
+  // The custom code that the config names is copied, and never run.
   if (config_->contains("auto_map"))
     code_files_.keep(folder_, [](const Path& file) { return file.extension() == ".py"; });
 }

@@ -17,28 +17,27 @@ namespace longtune {
 class ModelSource {
  public:
   ModelSource(const Settings& settings, const Services& services);
-  // With no files at all, which is enough for a plan.
+  // From a config alone, with no files. That is enough for a plan.
   ModelSource(const Settings& settings, const Services& services, const Json& config);
 
   const Architecture& model() const { return *model_; }
   const Json& config() const { return *config_; }  // with --rope_scaling in place
   Json generation_config() const;                  // empty without one
   const Path& tokenizer_folder() const { return tokenizer_folder_; }
-  uint64_t tokenizer_fingerprint() const {
-    return tokenizer_fingerprint_;
-  }  // of its files at first
-  // The generation config's, or else the config's.
+  // Of the tokenizer's files as they were when the command began.
+  uint64_t tokenizer_fingerprint() const { return tokenizer_fingerprint_; }
+  // The generation config's stop tokens, or else the model config's.
   std::vector<int32_t> stop_tokens() const;
-  // The result is to stop at these too, since its data ends answers with them.
+  // Makes the saved model stop at these tokens too, since its training data ends answers with them.
   void learn_to_stop_at(std::span<const int32_t> tokens);
   bool is_a_lone_config() const { return is_a_lone_config_; }
   const std::optional<Encoding>& encoding() const { return extras_.encoding; }
   // What is trained, in words.
   std::string method() const;
-  // The folders that are read, and so must not be written. Those that are gone are left out.
+  // The folders that are read, and so must not be written. Any that no longer exist are left out.
   std::vector<Path> folders() const;
 
-  // The type of the weight files if they are at hand, and else what the config claims.
+  // The dtype of the weight files if they are on the disk, and else the one that the config names.
   DType stored_dtype() const;
   // Downloads the weights if need be, and checks their names and shapes.
   StoredModel open_model();
@@ -46,11 +45,11 @@ class ModelSource {
 
   // For self-play, whose stages read the model again. The weights' files stay open from now on.
   void hold_model();
-  // The source for a stage's options. It takes from this one all that they share.
+  // The source for a stage's settings. It reuses whatever they have in common with this one's.
   ModelSource for_stage(const Settings& settings) const;
 
-  // Write all files of a model or an adapter folder, but for the weights. They read no file, so
-  // the folders that the run began with may be gone.
+  // These write all files of a model's or an adapter's folder except the weights. They read no
+  // file, so the folders that the run began with may be gone.
   void describe_model(const Path& folder, DType dtype) const;
   void describe_adapter(const Path& folder) const;
 

@@ -27,8 +27,8 @@ std::optional<Prompts> tokenize_prompts(const Settings& settings, const ModelSou
     }
     if (room && prompt.length >= *room) {
       refuse(
-          "{}: the prompt has {}, and the cache has room for {} with the answer. Shorten it, or "
-          "raise --max_length to {}.",
+          "{}: the prompt has {}, and the KV cache has room for {}, including the answer. Shorten "
+          "it, or raise --max_length to {}.",
           place, counted(prompt.length, "token"), grouped(*room), prompt.length + new_tokens);
     }
     prompts.ids.add(prompt);

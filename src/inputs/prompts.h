@@ -9,11 +9,11 @@ namespace longtune {
 // The prompts of one split, as every rank has them.
 struct Prompts {
   TokenStore ids;
-  std::vector<int64_t> lengths;  // the most of each with its answer
-  std::string longest;           // a sentence on where that one stands
+  std::vector<int64_t> lengths;  // the most tokens of each prompt with its answer
+  std::string longest;           // a sentence that says where the longest prompt is
 };
 
-// None if there is no such data. Refuses a prompt that leaves no room for an answer.
+// No value if the split does not exist. Refuses a prompt that leaves no room for an answer.
 std::optional<Prompts> read_prompts(const Settings& settings, const ModelSource& source,
                                     const Services& services, const HostCollectives& collectives,
                                     DataSplit split);

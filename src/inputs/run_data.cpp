@@ -32,7 +32,8 @@ DataRules chosen_rules(const Settings& settings, const ModelConfig& model, bool 
                   .kind = row_kind(settings),
                   .max_prompt_length = chosen_prompt_length(settings)};
   if (settings.data.packs) {
-    if (!rules.max_length) refuse("--packing needs --max_length: the tokens in a packed row.");
+    if (!rules.max_length)
+      refuse("--packing needs --max_length, which is the length of a packed sequence.");
     rules.packing = settings.data.packing_strategy;
   }
   if (settings.masks() && !is_masked) {
@@ -67,7 +68,7 @@ Dataset first_share_of(const Dataset& all, const Settings& settings, Reporter& r
   return all.drawn(count, derive(settings.seed, "split"));
 }
 
-// The first row of all says whether the data is masked already.
+// Reads the splits. The very first row says whether the data comes masked already.
 class SplitReader {
  public:
   SplitReader(const Settings& settings, const ModelSource& source, const Services& services,
@@ -117,12 +118,12 @@ class SplitReader {
 
 std::optional<RunData> read_data(const Settings& settings, const ModelSource& source,
                                  const Services& services, const HostCollectives& collectives) {
-  chosen_rules(settings, source.model().config, false);  // A plan without data refuses the same.
+  chosen_rules(settings, source.model().config, false);  // Refuses bad options even without data.
   SplitReader reader{settings, source, services, collectives};
   std::optional<Dataset> first = reader.read(
       DataSplit::training, settings.call.is_among(training) ? "The training data" : "The data");
   if (!first) return {};
-  RunData data{std::move(*first), {}, reader.is_masked()};
+  RunData data{.training = std::move(*first), .evaluation = {}, .is_masked = reader.is_masked()};
   if (settings.evaluates()) {
     data.evaluation = reader.read(DataSplit::evaluation, "The evaluation data");
     if (!data.evaluation) data.evaluation = hold_out(data.training, settings, services.reporter);
@@ -149,7 +150,7 @@ Order chosen_order(const Settings& settings, const Dataset& data, int64_t batch_
   if (data.groups().empty()) return {{{0, data.units()}}, batch_size, seed, alone > 0 ? 2 : 1};
   Order order{data.groups(), batch_size, seed, batch_size};
   if (order.steps_per_epoch() > 0) return order;
-  refuse("Each step takes its {} from one file, and no file has so many. Lower the batch size.",
+  refuse("Each step takes its {} from one file, and no file has that many. Lower the batch size.",
          counted(batch_size, "row"));
 }
 
@@ -168,7 +169,8 @@ std::optional<int64_t> chosen_prompt_length(const Settings& settings) {
            *whole);
   }
   if (prompt && !whole)
-    refuse("--max_prompt_length says how to cut a pair to --max_length. Give that too.");
+    refuse(
+        "--max_prompt_length says how to truncate a pair to --max_length. Give --max_length too.");
   if (prompt || settings.command() != Command::spin) return prompt;
   return std::min(usual_in_self_play, *whole / 2);
 }

@@ -13,18 +13,17 @@ struct RunData {
   bool is_masked = false;  // as the rows say
 };
 
-// Has the front tokenize what the cache lacks, and says what was cut or dropped. None if it has no
-// data. Only the leader's front is asked.
+// Has the front tokenize what is not cached, and reports what was truncated or dropped. No value if
+// there is no data. Only the leader's front is asked.
 std::optional<RunData> read_data(const Settings& settings, const ModelSource& source,
                                  const Services& services, const HostCollectives& collectives);
 
-// Refuses batches that nothing could be learnt from.
+// Refuses batches that nothing could be learned from.
 Order chosen_order(const Settings& settings, const Dataset& data, int64_t batch_size);
-// For retrieval, it is how many rows' texts a query is ranked among.
+// For retrieval, this is the number of rows among whose texts each query's match is ranked.
 int64_t evaluation_batch_size(const Settings& settings, const Dataset& data, int64_t batch_size);
 
-// --max_prompt_length, with SPIN's default filled in. Refuses one that leaves no room for an
-// answer.
+// --max_prompt_length, or SPIN's default. Refuses one that leaves no room for an answer.
 std::optional<int64_t> chosen_prompt_length(const Settings& settings);
 
 }  // namespace longtune

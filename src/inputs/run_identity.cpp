@@ -66,7 +66,7 @@ Provenance identity_of(const Settings& settings, const ModelSource& source, cons
       {"seed", std::to_string(settings.seed)},
       {"order", settings.data.shuffles ? "shuffled" : "the data's own"},
       {"optimizer", std::string{name_in(optimizer_names, settings.optimizer.kind)}}};
-  // The model that they would need is gone once training has begun.
+  // The evaluation pairs are scored by the reference model, which is gone once training has begun.
   if (settings.call.is_among(preferring)) {
     identity[evaluation_part] = data.evaluation ? data_description(*data.evaluation) : "none";
   }

@@ -18,7 +18,7 @@ Tokens find_cached(std::string_view key) {
   return TokenFile::open(std::make_unique<File>(cached_path(key), File::Mode::read));
 }
 
-// It may be full, or impossible to make: the files that begin there are movable.
+// This folder may be full or impossible to create. Scratch files then move to another folder.
 Path working_folder() {
   Path folder = cached_path("").parent_path();
   std::error_code ignored;
@@ -39,8 +39,8 @@ void keep_in_cache(const File& tokens, std::string_view key, Reporter& reporter)
   } catch (const std::runtime_error& error) {
     std::error_code ignored;
     remove(draft, ignored);
-    reporter.warn(fmt::format("The tokens are not cached. {} XDG_CACHE_HOME names another place.",
-                              error.what()));
+    reporter.warn(fmt::format(
+        "The tokens are not cached. {} Set XDG_CACHE_HOME to cache them elsewhere.", error.what()));
   }
 }
 
@@ -49,7 +49,8 @@ Tokens read_from_front(const TokenSource& source, std::string_view key) {
   const auto notes =
       source.rows.read_rows(source.split, source.tokenizer_folder, [&](const DataRow& row) {
         const std::vector<Sample> samples = samples_in(row);
-        const RowView view{samples, row.place, row.group, row.is_masked};
+        const RowView view{
+            .samples = samples, .place = row.place, .group = row.group, .is_masked = row.is_masked};
         source.check(view);
         writer.add(view);
       });
@@ -61,7 +62,7 @@ Tokens read_from_front(const TokenSource& source, std::string_view key) {
   return cached ? cached : TokenFile::open(std::move(file));
 }
 
-// Rows that fail a check are read again, for the message to name their place.
+// If cached rows fail a check, the data is read again so that the message can name the row.
 Tokens leaders_tokens(const TokenSource& source, std::string_view key) {
   try {
     if (Tokens cached = find_cached(key)) {
@@ -75,7 +76,7 @@ Tokens leaders_tokens(const TokenSource& source, std::string_view key) {
   return read_from_front(source, key);
 }
 
-// Returns the leader's tokens to a rank that has none.
+// Broadcasts the leader's tokens. A rank that has no `own` tokens returns its copy of them.
 Tokens hand_round(const Tokens& own, const HostCollectives& collectives) {
   constexpr int64_t piece_bytes = 1 << 22;
   std::unique_ptr<File> copy = own ? nullptr : working_file();

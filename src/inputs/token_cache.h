@@ -16,7 +16,7 @@ struct TokenSource {
   // Sees each row, and may refuse it.
   std::function<void(const RowView&)> check;
 
-  // Null if there is no such data. All ranks call this together.
+  // Null if the split does not exist. All ranks call this together.
   std::shared_ptr<const TokenFile> open() const;
 };
 

@@ -7,7 +7,7 @@ namespace {
 
 int64_t round_upwards(double value) { return std::llround(std::ceil(value)); }
 
-// Below 1, a number of steps is a share of all of them.
+// A number of steps below 1 means a fraction of all steps.
 int64_t as_steps(double value, int64_t steps) {
   return value < 1 ? round_upwards(value * static_cast<double>(steps))
                    : static_cast<int64_t>(value);
@@ -39,7 +39,8 @@ OptimizerStep chosen_update(const OptimizerSettings& settings, int64_t step, dou
                             double gradient_norm) {
   constexpr double rmsprop_alpha = 0.99;
   constexpr double clipping_epsilon = 1e-6;
-  OptimizerStep update{settings.kind, step, 1, rate, settings.weight_decay};
+  OptimizerStep update{
+      .kind = settings.kind, .step = step, .rate = rate, .decay = settings.weight_decay};
   if (const double limit = settings.max_gradient_norm; limit > 0) {
     update.gradient_scale = std::min(1.0, limit / (gradient_norm + clipping_epsilon));
   }
@@ -61,7 +62,7 @@ int64_t checkpoints_at_once(const CheckpointSettings& checkpoints, const Schedul
   const int64_t last_step = last_step_of(length, schedule);
   const int64_t saves = divide_up(last_step, interval) - first_step / interval;
   if (saves <= 0) return 0;
-  // An old checkpoint goes only once the new one is whole.
+  // An old checkpoint is deleted only once the new one is complete.
   const int64_t asked = std::min(saves, checkpoints.limit.value_or(saves) + 1);
   const bool has_steps_between = std::min(interval, last_step) > 1;
   return asked + (checkpoints.saves_by_the_clock() && has_steps_between ? 1 : 0);

@@ -7,7 +7,7 @@
 
 namespace longtune {
 
-// What the options say of a run's steps.
+// The schedule, the optimizer's steps and the intervals that follow from the settings.
 
 Schedule chosen_schedule(const ScheduleSettings& settings, const Order& order);
 int64_t last_step_of(const ScheduleSettings& settings, const Schedule& schedule);
@@ -15,7 +15,8 @@ int64_t last_step_of(const ScheduleSettings& settings, const Schedule& schedule)
 int64_t steps_between(Interval interval, const Schedule& schedule);
 OptimizerStep chosen_update(const OptimizerSettings& settings, int64_t step, double rate,
                             double gradient_norm);
-// The most that the run has on the disk at once, but for one that a stop adds.
+// The most checkpoints that are on the disk at once, not counting one saved when the run is
+// stopped.
 int64_t checkpoints_at_once(const CheckpointSettings& checkpoints, const ScheduleSettings& length,
                             const Order& order, int64_t first_step);
 

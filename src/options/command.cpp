@@ -23,7 +23,7 @@ Call find_call(std::string_view name) {
     refuse("There is no command \"{}\". The commands are: {}; and plan before any of {}.", name,
            fmt::join(command_names, ", "), names_of(planned));
   }
-  return {*command, plans};
+  return {.command = *command, .plans = plans};
 }
 
 std::string names_of(Commands commands) {

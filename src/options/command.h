@@ -23,12 +23,12 @@ inline constexpr Commands preferring = set_of(Command::dpo, Command::spin);
 inline constexpr Commands training = set_of(Command::sft, Command::embed) | preferring;
 inline constexpr Commands answering = set_of(Command::chat, Command::generate);
 inline constexpr Commands embedding = set_of(Command::embed, Command::encode);
-// Those that have a plan, and may run on several devices.
+// The commands that have a plan, and may run on several devices.
 inline constexpr Commands planned = training | answering | embedding;
-// Stands for `plan` with any of them.
+// Stands for `plan` followed by any of those commands.
 inline constexpr Commands any_plan = 1U << 31U;
 
-// A command, or its plan alone.
+// A command to run, or only to plan.
 struct Call {
   Command command;
   bool plans = false;
@@ -43,7 +43,7 @@ struct Call {
 // From a name such as "sft" or "plan sft".
 Call find_call(std::string_view name);
 
-// With commas between them.
+// The commands' names, separated by commas.
 std::string names_of(Commands commands);
 
 }  // namespace longtune

@@ -21,7 +21,7 @@ bool names_yaml(const std::string& word) {
 
 bool names_a_config(const std::string& word) { return names_yaml(word) || word.ends_with(".json"); }
 
-// Another tool's option may be a bare flag, which a config file follows.
+// Another tool's option may be a flag without a value, and the next word a config file.
 bool is_value_of(const Spelling& spelling, const std::string& word) {
   const bool needs_a_value = spelling.kind == Spelling::Kind::lacking && spelling.ours != "true";
   const bool takes_a_file =
@@ -55,7 +55,7 @@ Json take_values(const Meaning& meaning, Words& words) {
   if (option.type == Type::flag) {
     return !words.empty() && as_flag(words.front()) ? take_word(words) : "true";
   }
-  // DeepSpeed-Chat's is a flag.
+  // DeepSpeed-Chat's --offload is a flag without a value.
   if (option.name == "offload" && (words.empty() || is_option(words.front()))) return "auto";
   std::string value = take_value(option.name, words);
   while ((option.type == Type::list || option.type == Type::numbers) && !words.empty() &&

@@ -5,11 +5,11 @@
 
 namespace longtune {
 
-// The command that runs what was planned. Capitals stand for what the plan was not told, such as
-// the model behind a lone config.
+// The command that runs what was planned. Words in capitals are placeholders for what the plan was
+// not told, such as the model when it was given only a config.json.
 std::string command_to_run(const Settings& settings, DeviceCount device_count, bool has_model);
 
-// The command that prints its plan.
+// The `longtune plan` command for these settings.
 std::string command_to_plan(const Settings& settings);
 
 }  // namespace longtune

@@ -70,7 +70,7 @@ Defaults of_deepspeed_chat(const Options& options) {
   return {{"adam_beta2", "0.95"}};
 }
 
-// From its own file, or from Accelerate's section for it.
+// DeepSpeed's settings, from its own config file or from its section in Accelerate's.
 Json deepspeed_settings(const Options& options) {
   Json settings =
       options.as_spelled(options.spelled("deepspeed") ? "deepspeed" : "deepspeed_config");
@@ -80,7 +80,7 @@ Json deepspeed_settings(const Options& options) {
   return names_a_file ? read_json(settings.get<std::string>()) : settings;
 }
 
-// Whatever else they hold is about memory, or is "auto".
+// All other DeepSpeed settings are only about memory, or are "auto".
 Defaults of_deepspeed(const Options& options) {
   const Json settings = deepspeed_settings(options).flatten();
   const auto at = [&](const char* place) {

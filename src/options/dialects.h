@@ -4,13 +4,14 @@
 
 namespace longtune {
 
-// The defaults that come with another tool's spellings, as they could be typed.
+// Another tool's defaults, which apply when the user writes that tool's option names. The values
+// are text, as they could be typed.
 struct Dialect {
   std::string_view tool;
   std::vector<std::pair<std::string_view, std::string>> defaults;
 };
 
-// Those that the given options speak.
+// Each tool, with the defaults that the given option names bring from it.
 std::vector<Dialect> dialects_of(const Options& options);
 
 }  // namespace longtune

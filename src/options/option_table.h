@@ -21,12 +21,12 @@ enum class Through { files, model, sampling, prompts };
 struct Option {
   std::string_view name;
   Type type;
-  std::string_view fallback;  // as it would be typed; empty for none
+  std::string_view fallback;  // the default, as it would be typed; empty for none
   std::string_view help;
   double least = 0;
   double most = std::numeric_limits<double>::max();
   std::vector<std::string_view> choices = {};
-  Commands commands = 0;  // those of its group, if none
+  Commands commands = 0;  // that take it; 0 means those of its group
   // Set if it changes the tokens of the same rows. The token cache's key lists such options in
   // this order, so a new one takes the next number.
   std::optional<int> place_in_token_key = {};
@@ -50,12 +50,12 @@ struct OptionGroup {
 // docs/options.md all follow it.
 std::span<const OptionGroup> option_table();
 
-// Those of the table that a call takes.
+// The options that a command takes.
 std::vector<const Option*> options_of(Call call);
 
 // In the order of the token cache's key.
 std::vector<std::string_view> options_that_change_tokens();
-// Those of a command, in the order of the `ways` and then of the table.
+// A command's options, in the order of the `ways` and then of the table.
 std::vector<std::string_view> options_that_change_answers(Command command,
                                                           std::initializer_list<Through> ways);
 

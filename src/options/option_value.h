@@ -7,7 +7,7 @@
 
 namespace longtune {
 
-// The value in the option's own type. Refuses one that the option does not take.
+// Converts a value to the option's type. Refuses a value that the option does not accept.
 Json read_value(const Option& option, const Json& value);
 
 std::string as_typed(const Json& value);

@@ -10,7 +10,7 @@
 namespace longtune {
 namespace {
 
-// Adds the message to the others, if the work is refused.
+// Runs the action. If it refuses the user's input, the message is collected and not thrown.
 template <typename Action>
 void note_refusal(std::vector<std::string>& refusals, Action action) try {
   action();
@@ -26,7 +26,7 @@ Options::Options(Call call, const Json& given) : call_(call), values_(std::make_
     (*values_)[std::string{option.name}] =
         option.fallback.empty() ? Json{} : read_value(option, option.fallback);
   };
-  // An option that the call lacks is as it is for the first command that has it.
+  // An option that this command does not take gets the default of its first row in the table.
   for (const OptionGroup& group : option_table()) {
     for (const Option& option : group.options) {
       if (call.is_among(option.commands) || !values_->contains(option.name)) set_default(option);
@@ -46,7 +46,7 @@ void Options::give(const Option& option, const Json& value) {
 }
 
 std::vector<std::string> Options::read_given(const Fields& given) {
-  constexpr size_t most_refusals = 200;  // A file with more is no config.
+  constexpr size_t most_refusals = 200;  // A file with more mistakes is not a config.
   std::vector<std::string> refusals;
   std::map<Spelling::Kind, std::vector<std::string_view>> unused;
   for (const std::string& name : given.keys()) {

@@ -12,7 +12,7 @@ namespace longtune {
 // as it would be typed. Other folders see them only as `Settings`.
 class Options {
  public:
-  // Refuses all that are unknown or wrong in one message, with a line for each.
+  // Refuses all unknown options and wrong values in one message, with a line for each.
   Options(Call call, const Json& given);
 
   // A copy with these values in place of its own. What counts as given stays the same.
@@ -23,12 +23,12 @@ class Options {
   // Lines about other tools' options: those that have no effect here, and the defaults they bring.
   const std::vector<std::string>& notes() const { return notes_; }
   const Json& json() const { return *values_; }
-  // Whether the user set it, and whether it has any value.
+  // Whether the user set the option, and whether it has any value, given or default.
   bool given(std::string_view name) const { return given_.contains(name); }
   bool has(std::string_view name) const;
   // Whether the user wrote this name, which may be another tool's.
   bool spelled(std::string_view name) const { return spelled_.contains(name); }
-  Json as_spelled(std::string_view name) const;  // its value there, or null
+  Json as_spelled(std::string_view name) const;  // the value given under that name, or null
 
   // The options that were given and that the command takes, as they could be typed.
   std::vector<std::string> words_for(Call call) const;

@@ -15,11 +15,11 @@ Options current_options(const Settings& settings);
 
 // Every option of every command, as a front gets them.
 Json all_options(const Settings& settings);
-// Those that the command takes.
+// The options that the command takes.
 Json own_options(const Settings& settings);
-// Of those, the ones that every host must be given alike. Paths, memory and threads may differ.
+// The command's options that must be equal on all hosts. Paths, memory and threads may differ.
 Json options_that_hosts_share(const Settings& settings);
-// Of those, the ones that change how answers are sampled.
+// The command's options that change how answers are sampled.
 Json sampling_options(const Settings& settings);
 
 }  // namespace longtune

@@ -18,7 +18,7 @@ class SpellingRows {
   void lacking(std::string_view feature, Names names, std::string_view ours = "") {
     add({Spelling::Kind::lacking, "", ours, {}, feature}, names);
   }
-  // The dialects read it.
+  // dialects.cpp reads this option.
   void telling(Names names) { add({Spelling::Kind::telling}, names); }
 
  private:

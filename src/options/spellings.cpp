@@ -29,8 +29,8 @@ bool applies_to(Call call, const Spelling& spelling) {
          (spelling.kind != Spelling::Kind::renamed || own_option(call, spelling.ours) != nullptr);
 }
 
-// Only a name that sets an option is offered. A slip for a name that sets none gets no offer, since
-// the next nearest means something else.
+// The name to suggest for a misspelled one. Only names that set an option are suggested. A typo of
+// a name that sets none gets no suggestion, since the next nearest name means something else.
 std::string_view name_like(Call call, std::string_view name) {
   constexpr size_t slip = 2;
   constexpr size_t shortest_stem = 4;
@@ -48,7 +48,7 @@ std::string_view name_like(Call call, std::string_view name) {
       gap <= name.size() / 3 &&
       std::ranges::none_of(idle, [&](std::string_view known) { return distance(known) < gap; });
   if (is_near && gap <= slip) return nearest;
-  // One name may spell out the other, as lora_rank does lora_r.
+  // One name may be a prefix of the other, as lora_r is of lora_rank.
   std::erase_if(names, [&](std::string_view known) {
     return std::min(known.size(), name.size()) < shortest_stem ||
            !(name.starts_with(known) || known.starts_with(name));

@@ -18,28 +18,27 @@ struct Spelling {
   Kind kind;
   std::string_view name;
   std::string_view ours = {};
-  // Where ours has other values: theirs, and ours.
+  // Pairs of their value and ours, where our option names its values differently.
   std::vector<std::pair<std::string_view, std::string_view>> values = {};
-  std::string_view feature = {};  // which we lack
+  std::string_view feature = {};  // for `lacking`: what longtune does not support
 };
 
-// The one list of them, for TRL, run_clm.py, llama-recipes, DeepSpeed-Chat, SPIN, LLM2Vec and
-// Accelerate.
+// All such options of TRL, run_clm.py, llama-recipes, DeepSpeed-Chat, SPIN, LLM2Vec and Accelerate.
 std::span<const Spelling> spelling_table();
 
-// What a name means to a call.
+// What an option's name means to a command.
 struct Meaning {
-  const Option* option = nullptr;      // null if it sets none
+  const Option* option = nullptr;      // null if the name sets no option of ours
   const Spelling* spelling = nullptr;  // null if the name is our own
 
   std::string_view name() const { return spelling != nullptr ? spelling->name : option->name; }
-  // The option's value. Refuses one that we lack.
+  // The given value as our option names it. Refuses one that longtune does not support.
   Json translate(const Json& value) const;
 };
 
-// Takes `-` for `_`.
+// The name may have `-` in place of `_`.
 std::optional<Meaning> find_meaning(Call call, std::string_view name);
-// The same, but refuses a name that means nothing, and offers a like one that has an effect.
+// The same, but refuses an unknown name, and suggests a similar one that has an effect.
 Meaning meaning_of(Call call, std::string_view name);
 
 }  // namespace longtune

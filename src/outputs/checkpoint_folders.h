@@ -8,11 +8,11 @@
 namespace longtune {
 
 Path checkpoint_of(const Path& folder, int64_t step);
-// By its name alone.
+// The step in a checkpoint folder's name. The folder is not opened.
 std::optional<int64_t> step_of(const Path& checkpoint);
-// With their steps, the oldest first.
+// A folder's checkpoints with their steps, the oldest first.
 std::vector<std::pair<int64_t, Path>> checkpoints_in(const Path& folder);
-// A kill in the middle leaves no half of a checkpoint under its name.
+// Renames the checkpoint before deleting it, so a kill leaves no partial checkpoint under its name.
 void discard(const Path& checkpoint);
 
 // A timed checkpoint is one that only --save_minutes asked for. The mark is an empty file outside
@@ -20,8 +20,9 @@ void discard(const Path& checkpoint);
 void mark_as_timed(const Path& checkpoint);
 bool is_timed(const Path& checkpoint);
 
-// Keeps the newest timed checkpoint, and the newest `limit` of the others. The timed one never
-// pushes one of those out, and it goes too if they are as many as the limit and one is newer.
+// Keeps the newest timed checkpoint, and the newest `limit` of the others. The timed one does not
+// count towards the limit. It is deleted too if the others reach the limit and one of them is
+// newer.
 void discard_old_checkpoints(const Path& folder, std::optional<int64_t> limit);
 
 }  // namespace longtune

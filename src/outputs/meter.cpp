@@ -19,7 +19,8 @@ void Meter::show(int64_t done, int64_t tokens) {
   const double speed = static_cast<double>(tokens) / seconds;
   const double left =
       seconds * static_cast<double>(all_ - done) / static_cast<double>(done - first_);
-  reporter_.progress({done, all_, NAN, speed, left});
+  reporter_.progress(
+      {.step = done, .steps = all_, .loss = NAN, .tokens_per_second = speed, .seconds_left = left});
   if (done < all_ && seconds < said_at_ + seconds_between_lines) return;
   said_at_ = seconds;
   reporter_.say(fmt::format("{} {} of {}, {} tokens a second{}.", what_, grouped(done),

@@ -9,14 +9,14 @@ namespace longtune {
 
 double seconds_since(std::chrono::steady_clock::time_point start);
 
-// Shows how far a pass over some rows has come: as progress, and now and then as a line.
+// Reports how far a pass over some rows has come: as progress, and once a minute as a line of text.
 class Meter {
  public:
-  // `what` is done to them, as in "Answered".
+  // `what` says what is done to the rows, such as "Answered".
   Meter(Reporter& reporter, std::string what, int64_t done, int64_t all)
       : reporter_(reporter), what_(std::move(what)), first_(done), all_(all) {}
 
-  // `tokens` count from when this was made.
+  // `tokens` are counted from when the meter was created.
   void show(int64_t done, int64_t tokens);
 
  private:

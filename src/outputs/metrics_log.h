@@ -10,11 +10,11 @@ namespace longtune {
 
 inline constexpr std::string_view metrics_file = "metrics.jsonl";
 
-// Visits the whole lines of a folder's metrics.jsonl.
+// Visits each complete line of a folder's metrics.jsonl.
 void each_logged(const Path& folder, const std::function<void(Json&)>& visit);
 
-// A run's own copy of metrics.jsonl, from which the file gets whatever it has missed or lost. The
-// copy lies in a temporary file, so the process does not grow with it.
+// A run's own copy of metrics.jsonl, from which lines are restored that could not be written or
+// were deleted. The copy is in a temporary file, so the process's memory does not grow with it.
 class MetricsLog {
  public:
   // Begins with the folder's lines up to `step`, and removes the later ones there.
@@ -32,7 +32,7 @@ class MetricsLog {
 
   std::optional<File> stored_;
   int64_t stored_bytes_ = 0;
-  std::string unstored_;  // follows them
+  std::string unstored_;  // the rest of the log, which is not in the temporary file
   int64_t bytes_taken_over_ = 0;
   int64_t bytes_written_ = 0;  // to the folder's file
 };

@@ -48,7 +48,7 @@ bool appears(const Path& path) {
 
 }  // namespace
 
-// Left beside a new result, any of these would make loaders read the old one.
+// If any of these files stayed beside a new result, loaders would read the old one.
 bool belongs_to_a_result(const Path& path) {
   const std::array names{
       model_index_file, config_file, generation_config_file, adapter_config_file, extras_file,
@@ -99,13 +99,13 @@ void OutputFolder::verify_checkpoint(Reporter& reporter) {
   whole = collectives_.share(whole).front();
   const std::string message = fmt::format("{} is damaged: {}.", resumed_->string(), damage);
   if (is_automatic_ && whole < candidates.size()) {
-    if (collectives_.leads()) reporter.warn(message + " The one before it is taken.");
+    if (collectives_.leads()) reporter.warn(message + " The one before it is used instead.");
     resumed_ = candidates[whole];
     return;
   }
   collectives_.lead([&] {
-    if (whole == candidates.size()) refuse("{} No whole checkpoint comes before it.", message);
-    refuse("{} The one before it is whole: --resume_from_checkpoint {}", message,
+    if (whole == candidates.size()) refuse("{} There is no intact checkpoint before it.", message);
+    refuse("{} The one before it is intact: --resume_from_checkpoint {}", message,
            shell_word(candidates[whole].string()));
   });
 }
@@ -126,8 +126,8 @@ int64_t OutputFolder::bytes_to_be_freed() const {
   return bytes;
 }
 
-// By a run that was killed as it saved. A result's weights come last, so without them its other
-// files are of no use.
+// Whether a run that was killed while saving left this entry. A result's weights are moved in last,
+// so without them its other files are useless.
 bool OutputFolder::is_left_over(const Path& entry) const {
   const bool describes_a_model = belongs_to_a_result(entry) || entry.extension() == ".py";
   return was_abandoned_ && (is_draft(entry) || (describes_a_model && !has_weights(path_)));
@@ -199,7 +199,8 @@ void OutputFolder::keep_history_until(int64_t step) {
       discard(checkpoint);
       continue;
     }
-    // Nobody asked for these to go, but the next resume must not take them for this run's.
+    // The user did not ask to delete these, but the next resume must not mistake them for this
+    // run's.
     Path aside = checkpoint;
     while (exists(aside)) aside.replace_filename("superseded-" + aside.filename().string());
     fs::rename(checkpoint, aside);
@@ -214,7 +215,7 @@ void OutputFolder::log(const Json& metrics, Reporter& reporter) {
   write_log(reporter);
 }
 
-// It does not make the folder again, which would get in the way of a removal that is going on.
+// This does not recreate the folder, since that would disturb a removal that is in progress.
 void OutputFolder::write_log(Reporter& reporter) {
   try {
     if (!lock_.is_ours(path_)) {
@@ -237,14 +238,14 @@ bool OutputFolder::has_logged(int64_t step, const std::string& key) const {
   return collectives_.any(found);
 }
 
-// Where to save, the best first. The real path serves where the given one leads through a link or
-// a working directory that has gone.
+// The places to save in, numbered by preference. The real path is for when the given one leads
+// through a link or a working directory that no longer exists.
 Path OutputFolder::place(int64_t number) const {
   if (number < 2) return number == 0 ? path_ : real_path_;
   return fmt::format("{}-rescued-{}", real_path_.string(), number - 1);
 }
 
-// Returns its number.
+// Locks the first place that is free, and returns its number.
 int64_t OutputFolder::take_a_place() {
   for (int64_t number = 0;; ++number) {
     const Path folder = place(number);
@@ -271,7 +272,7 @@ void OutputFolder::make_sure_of_the_folder(Reporter& reporter) {
   if (collectives_.leads()) write_log(reporter);
 }
 
-// The folder may be removed in the very middle of a save, so a failure of files is not yet final.
+// The folder may be removed in the middle of a save, so a save that fails on a file is retried.
 void OutputFolder::save(const Path& name, Reporter& reporter, const Write& write,
                         const Write& put_in_place) {
   const auto draft = [&] { return draft_of(path_ / name); };

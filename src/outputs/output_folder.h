@@ -17,33 +17,35 @@ namespace longtune {
 // calls, and only `write` runs on any but the leader.
 class OutputFolder {
  public:
-  // Fills a folder. What only some ranks do in it goes through `Team::lead` or `host_by_host`, so
-  // that all ranks hear of a failure and can try again.
+  // Writes the files of a folder. Work that only some ranks do must go through
+  // `HostCollectives::lead` or `host_by_host`, so that all ranks learn of a failure and can retry.
   using Write = std::function<void(const Path&)>;
 
-  // Changes nothing. Refuses a folder that is among the `inputs`, or that holds anything and was
+  // Writes nothing. Refuses a folder that is among the `inputs`, or that is not empty and is
   // neither to be overwritten nor resumed. A run may also be resumed from its `progress_file`,
-  // which holds work other than steps.
+  // which records work other than training steps.
   OutputFolder(const OutputSettings& settings, const std::vector<Path>& inputs,
                HostCollectives collectives, std::string_view progress_file = "");
 
   const Path& path() const { return path_; }
   const std::optional<Path>& checkpoint_to_resume() const { return resumed_; }
-  // Refuses it if it is damaged, and names the one before. With `auto`, that one takes its place.
+  // Refuses a damaged checkpoint, and names the last intact one. With `auto`, resumes from that
+  // one.
   void verify_checkpoint(Reporter& reporter);
 
   bool has_progress() const { return !progress_file_.empty() && exists(path_ / progress_file_); }
   bool resumes_here() const;
-  // Of the checkpoints that are here now, and that this run will remove.
+  // The size of the checkpoints that are here now and that this run will remove.
   int64_t bytes_to_be_freed() const;
 
-  // Makes the folder and keeps other runs out of it. Of its history, there stays only what led to
-  // `step`: that of the resumed checkpoint, or 0.
+  // Creates and locks the folder. Only checkpoints and log lines up to `step` stay in use: that is
+  // the resumed checkpoint's step, or 0.
   void claim(int64_t step);
-  // A log that cannot be written gets one warning, and its missing lines when it can be again.
+  // If the log cannot be written, this warns once, and adds the missing lines when writing works
+  // again.
   void log(const Json& metrics, Reporter& reporter);
   bool has_logged(int64_t step, const std::string& key) const;
-  // By this run.
+  // The lines that this run has logged.
   Json logged_lines() const { return log_.added(); }
 
   // `write` fills a new folder, which becomes checkpoint-STEP only once it is whole. If the output
@@ -53,7 +55,8 @@ class OutputFolder {
   bool has_checkpoint(int64_t step) const;
   // The same, but the files then replace the model or adapter in this folder.
   void save_result(Reporter& reporter, const Write& write);
-  // Once all is written. A folder that was never released is that of a dead run.
+  // Call this once everything is written. A folder that was never released belongs to a run that
+  // died.
   void release() const;
 
  private:
