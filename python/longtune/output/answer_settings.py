@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from longtune import _engine
 from longtune.options.settings import Settings
 
 Record = dict[str, Any]
@@ -72,6 +73,6 @@ def changed_option(earlier: Record, settings: Settings) -> str | None:
 
 def changed_contents(earlier: Record, contents: Mapping[str, str]) -> str | None:
     """Describes which parts of the model differ, in the same way."""
-    before = earlier.get("contents", {})
-    parts = [part for part, now in contents.items() if before.get(part, now) != now]
+    before = {part: str(value) for part, value in earlier.get("contents", {}).items()}
+    parts = _engine.changed_parts(before, dict(contents))
     return f"another model: there is a change of {' and '.join(parts)}" if parts else None
