@@ -49,7 +49,7 @@ def test_no_name_without_an_effect_is_ever_offered():
     idle = {
         name
         for names, effect in rows
-        if re.match("refused|nothing|no effect|the planner", effect, re.IGNORECASE)
+        if re.match("refused|nothing|no effect|ignored", effect, re.IGNORECASE)
         for name in re.findall(r"`([^`]+)`", names)
     }
     assert idle >= {"local_rank", "fp16", "gradient_checkpointing"}
