@@ -25,13 +25,12 @@ void count(std::string_view title, const std::optional<Lora>& lora, std::string_
   const Hardware hardware = named_hardware(machine);
   const std::vector<int64_t> lengths(static_cast<size_t>(hardware.device_count.devices),
                                      sample_tokens);
-  const Job job{model,
-                {DType::bfloat16, DType::bfloat16},
-                OptimizerKind::adamw,
-                0,
-                sample_tokens * std::ssize(lengths)};
-  const Workload workload{sample_tokens, 1, lengths};
-  const Plan plan = make_plan({job, workload, hardware, {}});
+  const Job job{.model = model,
+                .workload = {.length = sample_tokens,
+                             .step_tokens = sample_tokens * std::ssize(lengths),
+                             .typical_step = lengths},
+                .precision = {.narrow = DType::bfloat16, .frozen = DType::bfloat16}};
+  const Plan plan = make_plan({.job = job, .hardware = hardware});
   const Tally step =
       rehearse(job, plan.chosen.layout, hardware.traits, lengths, hardware.first_rank()).step;
   fmt::print(

@@ -42,8 +42,9 @@ Device::Device(Backend& backend, ArenaBytes sizes, Network& network, Path disk_f
                                            backend.traits().workspace_bytes));
 }
 
-// Nothing may be in flight when the arenas go.
-Device::~Device() {
+Device::~Device() { drain(); }
+
+void Device::drain() noexcept {
   try {
     network_.wait_for_all();
   } catch (const std::exception&) {  // Neither a broken link nor a broken device has anything.
@@ -56,13 +57,16 @@ Device::~Device() {
 
 Arena& Device::arena(Space space) {
   if (space != Space::disk) return space == Space::device ? device_arena_ : host_arena_;
-  if (disk_staging_.empty()) {
-    disk_staging_ = host_arena_.take(Part::transfers, "disk", DType::byte, 1, 4 * buffer_bytes);
-    if (holds_data() && disk_bytes_ > 0) {
-      disk_.emplace(backend_, disk_folder_, disk_bytes_, disk_staging_);
-    }
-  }
+  open_disk();
   return disk_arena_;
+}
+
+void Device::open_disk() {
+  if (!disk_staging_.empty()) return;
+  disk_staging_ = host_arena_.take(Part::transfers, "disk", DType::byte, 1, 4 * buffer_bytes);
+  if (holds_data() && disk_bytes_ > 0) {
+    disk_.emplace(backend_, disk_folder_, disk_bytes_, disk_staging_);
+  }
 }
 
 Event Device::copy(Tensor to, Tensor from) {
@@ -100,5 +104,18 @@ void Device::download(Tensor to_host, Tensor from) {
 }
 
 Tensor Device::file_buffer(DType dtype) const { return typed(file_buffer_, dtype); }
+
+Phase::Phase(Device& device)
+    : device_(device),
+      before_{.device = device.device_arena_.lasting(),
+              .host = device.host_arena_.lasting(),
+              .disk = device.disk_arena_.lasting()} {}
+
+Phase::~Phase() {
+  if (device_.holds_data()) device_.drain();
+  device_.device_arena_.rewind_to(before_.device);
+  device_.host_arena_.rewind_to(before_.host);
+  device_.disk_arena_.rewind_to(before_.disk);
+}
 
 }  // namespace longtune

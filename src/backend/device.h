@@ -38,8 +38,9 @@ class Device {
   Backend& backend() const { return backend_; }
   Network& network() const { return network_; }
   Kernels& kernels() const { return backend_.kernels(); }
-  // The disk's is opened when it is first asked for.
+  // The disk is opened when its arena is first asked for, which must be before any phase.
   Arena& arena(Space space);
+  void open_disk();
   Footprint peak() const { return {device_arena_.peak(), host_arena_.peak(), disk_arena_.peak()}; }
   bool holds_data() const { return backend_.rehearsal() == nullptr; }
 
@@ -98,6 +99,11 @@ class Device {
   }
 
  private:
+  friend class Phase;
+
+  // Waits until nothing is in flight, so that memory can be given back.
+  void drain() noexcept;
+
   template <typename Kind, typename Body, typename Fold>
   void each_run(Span range, Kind kind, Body body, Fold fold) const {
     Rehearsal* rehearsal = backend_.rehearsal();
@@ -134,6 +140,20 @@ class Device {
   std::optional<Disk> disk_;
   Tensor staging_;
   Tensor file_buffer_;
+};
+
+// The lasting buffers that are taken from a device's arenas while a phase lives are given back when
+// it ends, so that the next phase can use the same memory. Phases nest.
+class Phase {
+ public:
+  explicit Phase(Device& device);
+  Phase(const Phase&) = delete;
+  Phase& operator=(const Phase&) = delete;
+  ~Phase();
+
+ private:
+  Device& device_;
+  Footprint before_;
 };
 
 }  // namespace longtune

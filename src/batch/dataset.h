@@ -4,8 +4,8 @@
 
 namespace longtune {
 
-// Samples, gathered into the units that a batch size counts: a row of the data, or a packed row.
-// Their tokens stay in their file.
+// Samples, gathered into the units that a batch size counts: a row of the data, or with packing
+// several rows. Their tokens stay in their file.
 class Dataset {
  public:
   explicit Dataset(std::shared_ptr<const TokenFile> file) : file_(std::move(file)) {}
@@ -16,7 +16,7 @@ class Dataset {
 
   int64_t units() const { return std::ssize(unit_ends_); }
   int64_t tokens() const;
-  // Differs, all but surely, between data sets that hold anything different.
+  // Differs almost surely between data sets that hold anything different.
   uint64_t fingerprint() const;
   std::vector<int32_t> stop_tokens() const { return file_->stop_tokens(); }
 
@@ -33,13 +33,13 @@ class Dataset {
 
   // Best fit decreasing: the longest sample first, each into the fullest unit with room for it.
   Dataset packed(int64_t capacity) const;
-  // So many units, chosen by the seed, in their own order.
+  // This many units, chosen by the seed, in their original order.
   Dataset drawn(int64_t count, uint64_t seed) const;
   // Moves a few units, chosen by the seed, to a data set of their own. None moves if none would
   // stay.
   Dataset hold_out(uint64_t seed, int64_t least = 1);
-  // The same, but the units of a prompt stay together, and the prompts alone decide which move: by
-  // their last tokens, where some are cut to those.
+  // The same, but units with the same prompt stay together, and only the prompts decide which move.
+  // Where prompts are truncated to their last tokens, they are compared by those.
   Dataset hold_out_prompts(uint64_t seed, std::optional<int64_t> last_tokens);
 
  private:

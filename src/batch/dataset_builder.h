@@ -15,7 +15,8 @@ struct DataRules {
   Truncation truncation = Truncation::keep_start;
   Packing packing = Packing::none;
   RowKind kind = RowKind::sample;
-  // If set, a pair that is too long keeps so many of its prompt's last tokens, and then the start.
+  // If set, a pair that is too long first loses all but this many of its prompt's last tokens. If
+  // it is still too long, its end is cut off.
   std::optional<int64_t> max_prompt_length;
 };
 
@@ -30,7 +31,7 @@ class DatasetBuilder {
       : rules_(rules), data_(std::move(file)) {}
 
   void add(const RowView& row);
-  // Refuses data with nothing to train on, under this name.
+  // Refuses data that has nothing to train on. The message calls it by this name.
   Dataset finish(std::string_view name);
   // What was read, cut and dropped to make the finished data set.
   std::string summary(std::string_view name, const Dataset& finished) const;

@@ -16,13 +16,13 @@ std::vector<int64_t> shuffled(int64_t count, uint64_t key);
 // run goes on where the first one stopped.
 class Order {
  public:
-  // Without a seed, every epoch has the data's own order. A batch comes from one of the `groups` of
-  // units, and a group's short last batch is a step if it has the `least` units.
+  // Without a seed, nothing is shuffled. A batch comes from one of the `groups` of units. A group's
+  // short last batch is a step only if it has `least` units or more.
   Order(std::vector<Span> groups, int64_t batch_size, std::optional<uint64_t> seed,
         int64_t least = 1);
 
   int64_t steps_per_epoch() const { return first_batches_.back(); }
-  // Those in no batch of an epoch.
+  // How many units of each epoch are in no batch.
   int64_t units_left_out() const { return left_out_; }
   // Steps count from 1. Valid until the next call.
   std::span<const int64_t> units_of(int64_t step);
@@ -37,7 +37,7 @@ class Order {
   int64_t left_out_ = 0;
   int64_t epoch_ = -1;
   std::vector<int64_t> unit_order_;   // within each group
-  std::vector<int64_t> batch_order_;  // empty for their own
+  std::vector<int64_t> batch_order_;  // empty if they are not shuffled
 };
 
 }  // namespace longtune

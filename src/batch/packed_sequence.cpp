@@ -14,7 +14,7 @@ struct Bin {
   double cost = 0;
 };
 
-// The longest unit first, each into the cheapest row that has room for it.
+// The longest unit first, each into the cheapest bin that has room for it.
 std::vector<Bin> fill_bins(std::vector<Bin> units, const Layout& layout) {
   std::ranges::stable_sort(units, std::greater<>{}, &Bin::tokens);
   int64_t tokens = 0;
@@ -28,11 +28,12 @@ std::vector<Bin> fill_bins(std::vector<Bin> units, const Layout& layout) {
       bins.emplace_back();
     }
   };
-  add_bins(divide_up(tokens, layout.row_tokens));
+  add_bins(divide_up(tokens, layout.sequence_tokens));
   for (const Bin& unit : units) {
-    ensure(unit.tokens > 0 && unit.tokens <= layout.row_tokens, "every sample fits a row");
+    ensure(unit.tokens > 0 && unit.tokens <= layout.sequence_tokens,
+           "every sample fits a packed sequence");
     const auto has_room = [&](const auto& entry) {
-      return bins[entry.second].tokens + unit.tokens <= layout.row_tokens;
+      return bins[entry.second].tokens + unit.tokens <= layout.sequence_tokens;
     };
     if (std::none_of(open.begin(), open.end(), has_room)) add_bins(1);
     const size_t index =
@@ -41,14 +42,14 @@ std::vector<Bin> fill_bins(std::vector<Bin> units, const Layout& layout) {
     bin.members.insert(bin.members.end(), unit.members.begin(), unit.members.end());
     bin.tokens += unit.tokens;
     bin.cost += unit.cost;
-    if (bin.tokens + units.back().tokens <= layout.row_tokens) open.emplace(bin.cost, index);
+    if (bin.tokens + units.back().tokens <= layout.sequence_tokens) open.emplace(bin.cost, index);
   }
   return bins;
 }
 
-// Of one place on the data axis. Rows are added only when all others are over half full.
-int64_t room_in_rows(int64_t step_tokens, const Layout& layout) {
-  return 2 * divide_up(step_tokens, layout.mesh.data) + layout.row_tokens;
+// Of one data-parallel rank. Sequences are added only when all others are over half full.
+int64_t room_in_sequences(int64_t step_tokens, const Layout& layout) {
+  return 2 * divide_up(step_tokens, layout.mesh.data) + layout.sequence_tokens;
 }
 
 std::vector<int64_t> boundaries_of(std::span<const Sample> step, std::span<const int64_t> members) {
@@ -67,8 +68,8 @@ PackedSequence::PackedSequence(std::span<const Sample> step, std::vector<int64_t
       boundaries_(boundaries_of(step, members_)),
       zigzag_(boundaries_.back(), layout) {}
 
-std::vector<PackedSequence> rows_of(int64_t place, std::span<const Sample> step,
-                                    const Layout& layout, const Cost& cost, int64_t together) {
+std::vector<PackedSequence> pack_samples(int64_t data_rank, std::span<const Sample> step,
+                                         const Layout& layout, const Cost& cost, int64_t together) {
   std::vector<Bin> units(static_cast<size_t>(divide_up(std::ssize(step), together)));
   for (int64_t sample = 0; sample < std::ssize(step); ++sample) {
     Bin& unit = units[sample / together];
@@ -79,23 +80,23 @@ std::vector<PackedSequence> rows_of(int64_t place, std::span<const Sample> step,
   std::vector<Bin> bins = fill_bins(std::move(units), layout);
   std::stable_sort(bins.begin(), bins.end(),
                    [](const Bin& a, const Bin& b) { return a.cost > b.cost; });
-  std::vector<PackedSequence> rows;
-  for (int64_t index = place; index < std::ssize(bins); index += layout.mesh.data) {
-    rows.emplace_back(step, std::move(bins[static_cast<size_t>(index)].members), layout);
+  std::vector<PackedSequence> sequences;
+  for (int64_t index = data_rank; index < std::ssize(bins); index += layout.mesh.data) {
+    sequences.emplace_back(step, std::move(bins[static_cast<size_t>(index)].members), layout);
   }
-  return rows;
+  return sequences;
 }
 
-// A rank's share of each row is rounded up.
+// A context-parallel rank's part of each sequence is rounded up.
 int64_t most_held_of_step(int64_t step_tokens, const Layout& layout) {
-  const int64_t room = room_in_rows(step_tokens, layout);
-  const int64_t rounding = layout.mesh.context > 1 ? divide_up(room, layout.row_tokens) : 0;
+  const int64_t room = room_in_sequences(step_tokens, layout);
+  const int64_t rounding = layout.mesh.context > 1 ? divide_up(room, layout.sequence_tokens) : 0;
   return std::min(step_tokens, room) / layout.mesh.context + rounding;
 }
 
 int64_t most_tiles_of_step(int64_t step_tokens, const Layout& layout) {
-  return divide_up(room_in_rows(step_tokens, layout), layout.row_tokens) *
-         Zigzag{layout.row_tokens, layout}.rounds().size();
+  return divide_up(room_in_sequences(step_tokens, layout), layout.sequence_tokens) *
+         Zigzag{layout.sequence_tokens, layout}.rounds().size();
 }
 
 }  // namespace longtune

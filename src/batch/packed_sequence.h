@@ -29,15 +29,16 @@ class PackedSequence {
 // The relative cost of a sample of so many tokens.
 using Cost = std::function<double(int64_t)>;
 
-// The rows of a step that fall to one place on the data axis. All places get equally many, and the
-// rows that run side by side cost about the same. The first place has the costliest. Each run of
-// `together` samples stays in one row, which must have room for it.
-std::vector<PackedSequence> rows_of(int64_t place, std::span<const Sample> step,
-                                    const Layout& layout, const Cost& cost, int64_t together = 1);
+// Packs a step's samples, and returns the sequences of one data-parallel rank. All ranks get
+// equally many, and those that run side by side cost about the same; the first rank's cost the
+// most. Each run of `together` samples stays in one sequence, which must have room for it.
+std::vector<PackedSequence> pack_samples(int64_t data_rank, std::span<const Sample> step,
+                                         const Layout& layout, const Cost& cost,
+                                         int64_t together = 1);
 
-// The most tokens that one rank holds of all its rows, in a step of so many.
+// The most tokens that one rank holds of all its packed sequences, in a step of `step_tokens`.
 int64_t most_held_of_step(int64_t step_tokens, const Layout& layout);
-// The same for its tiles.
+// The same, counted in tiles.
 int64_t most_tiles_of_step(int64_t step_tokens, const Layout& layout);
 
 }  // namespace longtune

@@ -16,15 +16,15 @@ float weight_in_pool(Pooling pooling, Span pooled, int64_t position) {
 
 }  // namespace
 
-int64_t TokenWriter::write(Tensor table, const PackedSequence& row, Span tile) const {
+int64_t TokenWriter::write(Tensor table, const PackedSequence& sequence, Span tile) const {
   const auto first_id = static_cast<int32_t>(vocabulary.begin);
-  const auto boundaries = row.boundaries();
+  const auto boundaries = sequence.boundaries();
   auto start = std::upper_bound(boundaries.begin(), boundaries.end(), tile.begin) - 1;
   int32_t trained = 0;
   Span pooled;
   for (int32_t at = 0; at < tile.size(); ++at) {
     if (tile.begin + at == *(start + 1)) ++start;
-    const int64_t member = row.members()[static_cast<size_t>(start - boundaries.begin())];
+    const int64_t member = sequence.members()[static_cast<size_t>(start - boundaries.begin())];
     const Sample& sample = step[static_cast<size_t>(member)];
     const int64_t position = tile.begin + at - *start;
 

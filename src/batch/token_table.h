@@ -7,8 +7,8 @@
 namespace longtune {
 
 // A view of what kernels need to know about each token of a tile. It is one int32 matrix, so that a
-// tile of it travels as one piece. Ids and targets count within the rank's own share of the
-// vocabulary.
+// tile of it travels as one piece. Ids and targets count within the tensor-parallel rank's
+// own part of the vocabulary.
 class TokenTable {
  public:
   enum Column : int64_t {
@@ -32,8 +32,8 @@ class TokenTable {
   explicit TokenTable(Tensor table) : table_(table) {}
 
   int64_t rows() const { return table_.rows(); }
-  Tensor ids() const { return column(id); }  // 0 for another share's token
-  // These two skip another share's token, and the first the padding token too.
+  Tensor ids() const { return column(id); }  // 0 for another rank's token
+  // These two skip another rank's token, and the first the padding token too.
   Tensor learned_ids() const { return column(learned_id); }
   Tensor own_rows() const { return column(own_row); }
   Tensor positions() const { return column(position); }  // within the sample
@@ -43,12 +43,12 @@ class TokenTable {
   Tensor terms() const { return column(term); }  // which of the tile's samples
   Tensor pool_weights() const { return column(pool_weight).as(DType::float32); }
 
-  // The rest list only the tile's trained tokens, from the top; an encoder's tile lists the first
-  // token that it has of each sample.
+  // The remaining columns list only the tile's trained tokens, from the top. An encoder's tile
+  // lists the first token that it has of each sample.
   Tensor trained_rows() const { return column(trained_row); }
-  Tensor targets() const { return column(target); }  // just past the share for another's
+  Tensor targets() const { return column(target); }  // just past the rank's part, for another's
   Tensor loss_weights() const { return column(loss_weight).as(DType::float32); }
-  Tensor own_losses() const { return column(own_loss); }  // places in the list; skips another's
+  Tensor own_losses() const { return column(own_loss); }  // list indices; skips another rank's
 
   TokenTable slice(Span rows) const { return TokenTable{table_.slice(rows)}; }
 
@@ -62,13 +62,13 @@ class TokenTable {
 struct TokenWriter {
   std::span<const Sample> step;
   float loss_weight;
-  Span vocabulary;  // the rank's share
+  Span vocabulary;  // the rank's part
   int32_t padding_token;
   std::optional<Pooling> pooling;
 
-  // Fills the host tensor `table` for these tokens of the row. Returns how many it lists.
-  int64_t write(Tensor table, const PackedSequence& row, Span tile) const;
-  // One row of it, but for the list of trained tokens.
+  // Fills the host tensor `table` for these tokens of the sequence. Returns how many it lists.
+  int64_t write(Tensor table, const PackedSequence& sequence, Span tile) const;
+  // Writes one token's row of the table, except the columns that list trained tokens.
   void write_token(Tensor table, int32_t at, int32_t id, int64_t position, int64_t sample) const;
 };
 

@@ -4,9 +4,9 @@
 
 namespace longtune {
 
-// A row's tokens, cut into near-equal tiles and dealt to the ranks of a ring. In each round every
-// rank gets one tile, and the rounds go back and forth (0 1 2, 2 1 0), so that after each pair of
-// them all ranks have the same causal work. A short row's last tiles are empty.
+// A packed sequence, cut into near-equal tiles that are dealt to the ranks of a ring. In each round
+// every rank gets one tile, and the rounds go back and forth (0 1 2, 2 1 0), so that after each
+// pair of rounds all ranks have the same causal work. A short sequence's last tiles are empty.
 class Zigzag {
  public:
   Zigzag(int64_t tokens, const Layout& layout)
@@ -22,7 +22,7 @@ class Zigzag {
            ranks_;
   }
 
-  // These give tokens of the row: one rank's in a round, and those of all ranks in some rounds.
+  // Tokens of the sequence: one rank's in a round, and those of all ranks in some rounds.
   Span tile(int64_t rank, int64_t round) const { return tile(round * ranks_ + turn(rank, round)); }
   Span tokens(Span rounds) const {
     return {tile(rounds.begin * ranks_).begin, tile(rounds.end * ranks_ - 1).end};

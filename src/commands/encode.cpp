@@ -23,7 +23,7 @@ uint64_t key_of(const Dataset& texts, const ModelSource& source, const PlannedMo
 }
 
 // Only the leader has the file.
-void encode_all(const Dataset& texts, int64_t batch_size, Trainer& model,
+void encode_all(const Dataset& texts, int64_t batch_size, ModelRunner& model,
                 const std::optional<VectorFile>& file, const Services& services) {
   const HostCollectives collectives = model.collectives();
   int64_t done =
@@ -39,7 +39,7 @@ void encode_all(const Dataset& texts, int64_t batch_size, Trainer& model,
   Meter meter{services.reporter, "Encoded", done, texts.units()};
   for (int64_t tokens = 0; done < texts.units();) {
     const std::vector<Sample> samples = texts.samples_of(order.units_of(done / batch_size + 1));
-    model.evaluate(samples, [&](auto /*gradients*/, std::span<const double> vectors) {
+    model.trainer().evaluate(samples, [&](auto /*gradients*/, std::span<const double> vectors) {
       if (!std::ranges::all_of(vectors, [](double value) { return std::isfinite(value); }))
         fail(Failure::run, "The model's vectors are not finite. Check its weights.");
       if (file) file->write(done, vectors);
@@ -77,9 +77,9 @@ Json encode(const Settings& settings, const Services& services, Network& network
                  key_of(texts, source, planned_model, *settings.model.dtype));
   }
   const std::unique_ptr<Device> device = rank_context.take_memory(settings, planned_model.plan);
-  ModelWeights weights{*device, planning.job().weights_under(planned_model.plan.chosen.layout)};
-  Trainer model{weights, planning.job(), planned_model.plan.chosen.layout};
-  planned_model.load(weights);
+  const Job job = planning.job();
+  ModelRunner model{*device, job, planned_model.plan.chosen.layout};
+  planned_model.load(model.weights());
   encode_all(texts, batch_size, model, file, services);
   if (file) file->finish();
   services.reporter.say(fmt::format("Saved {} of {} values in {}.",

@@ -40,7 +40,7 @@ Hardware with_budgets(Hardware hardware, const MachineSettings& machine) {
   return hardware;
 }
 
-void draw_chart(const Settings& settings, const ModelSource& source, const Request& request) {
+void draw_chart(const Settings& settings, const ModelSource& source, const PlanRequest& request) {
   const Path path = *settings.output.chart;
   if (path.extension() != ".svg") refuse("--chart {} must end in .svg.", path.string());
   const Path model = settings.model.name.value_or(settings.model.adapter.value_or(""));
@@ -51,7 +51,7 @@ void draw_chart(const Settings& settings, const ModelSource& source, const Reque
       scaling_chart(
           request, fmt::format("{}, {}, on {}",
                                (source.is_a_lone_config() ? name.stem() : name.filename()).string(),
-                               request.job.learns()
+                               request.job.task.learns
                                    ? method
                                    : std::string{name_in(command_names, settings.command())},
                                request.hardware.name)));

@@ -116,11 +116,11 @@ struct StartingPoint {
     moments = StoredTensors::of_file(*checkpoint / moments_file);
   }
 
-  void load(Trainer& trainer, uint64_t seed) const {
-    load_model(trainer.weights(), *model);
-    adapter ? load_adapter(trainer.weights(), *adapter) : start_adapter(trainer.weights(), seed);
-    if (moments) return load_moments(trainer, *moments);
-    for (Optimizer& optimizer : trainer.optimizers()) optimizer.clear_moments();
+  void load(ModelRunner& runner, uint64_t seed) const {
+    load_model(runner.weights(), *model);
+    adapter ? load_adapter(runner.weights(), *adapter) : start_adapter(runner.weights(), seed);
+    if (moments) return load_moments(runner.optimizer(), *moments);
+    runner.optimizer().clear_moments();
   }
 };
 
@@ -146,9 +146,9 @@ StartingPoint first_start(ModelSource& source, const Path& checkpoint,
 // The run does not have its folder yet, so a stop saves nothing.
 std::vector<double> scored_again(const StartingPoint& reference, const RunParts& parts,
                                  int64_t batch_size) {
-  reference.load(parts.trainer, parts.settings.seed);
-  parts.trainer.let_stop([&] {
-    if (!parts.trainer.collectives().any(parts.services.control.stop_requested())) return;
+  reference.load(parts.runner, parts.settings.seed);
+  parts.runner.let_stop([&] {
+    if (!parts.runner.collectives().any(parts.services.control.stop_requested())) return;
     fail(Failure::stopped, "Stopped while the pairs were scored again. The checkpoint is kept.");
   });
   return reference_surprisals(parts, batch_size);
@@ -159,7 +159,7 @@ Json finish(const RunParts& parts, const Plan& plan, const Json& measured) {
   const Path& folder = parts.output.path();
   const Architecture& model = parts.source.model();
   Json result{{"format", run_format}, {"plan", plan_json(plan, model)}, {"measured", measured}};
-  parts.trainer.collectives().lead([&] {
+  parts.runner.collectives().lead([&] {
     write_json(folder / run_file, result);
     if (parts.settings.call.is_among(preferring)) remove(folder / reference_file);
     remove(folder / reference_date_file);
@@ -240,17 +240,15 @@ Json train_at(RankContext& rank_context, const Settings& settings) {
   std::vector<double> surprisals;
   if (reference) {  // A trainer keeps copies of the weights that it has used, so this has its own.
     const std::unique_ptr<Device> device = rank_context.take_memory(settings, plan);
-    ModelWeights weights{*device, job.weights_under(plan.chosen.layout)};
-    Trainer scorer{weights, job, plan.chosen.layout};
+    ModelRunner scorer{*device, job, plan.chosen.layout};
     const RunParts parts{settings, services, source, *reference->model, *data, output, scorer};
     surprisals = scored_again(*reference, parts, state.batch_size);
   }
   const std::unique_ptr<Device> device = rank_context.take_memory(settings, plan);
-  ModelWeights weights{*device, job.weights_under(plan.chosen.layout)};
-  Trainer trainer{weights, job, plan.chosen.layout};
-  start.load(trainer, job.seed);
-  const StoredModel started = set_head_aside(weights, *start.model, output.path());
-  const RunParts parts{steps, services, source, started, *data, output, trainer};
+  ModelRunner runner{*device, job, plan.chosen.layout};
+  start.load(runner, job.seed);
+  const StoredModel started = set_head_aside(runner.weights(), *start.model, output.path());
+  const RunParts parts{steps, services, source, started, *data, output, runner};
   const std::unique_ptr<Objective> objective =
       chosen_objective(parts, state, start, std::move(surprisals));
   TrainingLoop{parts, *objective, state}.run();

@@ -8,6 +8,8 @@ namespace longtune {
 
 int64_t Usage::bytes() const { return std::accumulate(parts.begin(), parts.end(), int64_t{0}); }
 
+Usage larger(const Usage& a, const Usage& b) { return b.bytes() > a.bytes() ? b : a; }
+
 Tensor Arena::take(Part part, std::string_view name, DType dtype, int64_t rows, int64_t columns) {
   ensure(open_scopes_ == 0, "lasting buffers are taken below all scratch");
   const int64_t before = top_;
@@ -16,10 +18,17 @@ Tensor Arena::take(Part part, std::string_view name, DType dtype, int64_t rows, 
   return buffer;
 }
 
+void Arena::rewind_to(const Usage& earlier) {
+  earlier_peak_ = peak();
+  lasting_ = earlier;
+  pop_to(lasting_.bytes());
+  peak_ = top_;
+}
+
 Usage Arena::peak() const {
   Usage usage = lasting_;
   usage.parts.at(static_cast<size_t>(Part::scratch)) += peak_ - lasting_.bytes();
-  return usage;
+  return larger(earlier_peak_, usage);
 }
 
 Tensor Arena::push(std::string_view name, DType dtype, int64_t rows, int64_t columns) {

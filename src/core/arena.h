@@ -10,7 +10,7 @@
 
 namespace longtune {
 
-// What a plan says the memory is for.
+// The categories by which a plan reports memory.
 enum class Part { weights, gradients, optimizer, activations, attention, transfers, scratch };
 inline constexpr std::array<std::string_view, 7> part_names{
     "weights", "gradients", "optimizer", "activations", "attention", "transfers", "scratch"};
@@ -22,26 +22,33 @@ struct Usage {
   bool operator==(const Usage&) const = default;
 };
 
+// The one with more bytes, or else the first.
+Usage larger(const Usage& a, const Usage& b);
+
 // One allocation of a back end.
 struct Memory {
   Space space = Space::device;
   uintptr_t address = 0;
   int64_t bytes = 0;
   std::shared_ptr<void> owner;
-  // Optional. Told of each range of bytes whose scope has ended.
+  // Optional. Called with each range of bytes that is given back.
   std::function<void(Tensor)> on_release;
 };
 
-// Hands out one block of memory from the bottom up: first the buffers that live as long as it
-// does, then a stack of scopes. It never grows.
+// Hands out one block of memory from the bottom up: first lasting buffers, then a stack of scopes.
+// It never grows.
 class Arena {
  public:
   static constexpr int64_t alignment = 256;
 
   explicit Arena(Memory memory) : memory_(std::move(memory)) {}
 
-  // A buffer that lives as long as the arena. No scope may be open.
+  // A lasting buffer: it lives until the arena is rewound past it. No scope may be open.
   Tensor take(Part part, std::string_view name, DType dtype, int64_t rows, int64_t columns);
+
+  const Usage& lasting() const { return lasting_; }
+  // Gives back all buffers that were taken since `lasting()` had this value. No scope may be open.
+  void rewind_to(const Usage& earlier);
 
   // The most that has been in use at once.
   Usage peak() const;
@@ -55,7 +62,8 @@ class Arena {
   Memory memory_;
   Usage lasting_;
   int64_t top_ = 0;
-  int64_t peak_ = 0;
+  int64_t peak_ = 0;  // since the last rewind
+  Usage earlier_peak_;
   int open_scopes_ = 0;
 };
 
@@ -75,7 +83,7 @@ class Scope {
   int depth_;
 };
 
-// So many values keep that alignment in any type that weights have.
+// A multiple of this many values keeps that alignment, whichever type the weights have.
 inline constexpr int64_t aligned_values = Arena::alignment / size_of(DType::bfloat16);
 
 }  // namespace longtune

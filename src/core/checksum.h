@@ -4,8 +4,8 @@
 
 namespace longtune {
 
-// Tells damaged bytes from whole ones, all but surely. It is the sum of `derive(word, its index)`
-// over the 64-bit words, the last filled up with zeros, and is no defence against a forger.
+// Detects accidental damage almost surely, but not forgery. It is the sum of `derive(word, its
+// index)` over the 64-bit words, with the last one padded with zeros.
 uint64_t checksum_of(const File& file, int64_t offset, int64_t bytes);
 
 }  // namespace longtune

@@ -20,7 +20,7 @@ template <typename... Args>
   fail(Failure::input, format, std::forward<Args>(args)...);
 }
 
-// For what only a fault of ours can break. `claim` says what should have held.
+// For what only a bug in longtune can break. `claim` says what should have held.
 inline void ensure(bool holds, const char* claim) {
   if (!holds) fail(Failure::run, "A fault in longtune: expected that {}.", claim);
 }

@@ -106,7 +106,7 @@ void File::reserve(int64_t bytes) const {
 }
 
 void File::sync() const {
-  // EINVAL: the file system has no such thing, as some network mounts do for folders.
+  // EINVAL: the file system cannot sync this. Some network mounts cannot sync folders.
   if (fsync(descriptor_) == 0 || errno == EINVAL) return;
   fail(Failure::machine, "Cannot write {}: {}.", path_.string(),
        std::generic_category().message(errno));

@@ -15,7 +15,7 @@ using Path = std::filesystem::path;
 // An open file. A failure to read is the input's fault, and a failure to write the machine's.
 class File {
  public:
-  // For `scratch` the path is a folder. The file has no name, so it goes however the process ends.
+  // For `scratch` the path is a folder. The file has no name, so it cannot be left behind.
   // A `movable_scratch` file begins in the cache, and moves to the temporary folder if the cache is
   // full or cannot be written.
   enum class Mode { read, create, append, scratch, movable_scratch };
@@ -31,15 +31,15 @@ class File {
   void write(int64_t offset, const void* data, int64_t bytes) const;
   void append(std::string_view text) const;
   void append(const File& other) const;
-  // All of it, to be read for as long as the pointer lives.
+  // Maps the whole file for reading, for as long as the pointer lives.
   std::shared_ptr<const char> map() const;
-  // Takes the room for so many bytes now, so that no later write lacks it.
+  // Allocates this many bytes on the disk now, so that no later write runs out of space.
   void reserve(int64_t bytes) const;
-  // Returns once the disk has everything.
+  // Returns once all writes have reached the disk.
   void sync() const;
   // False if another process has the lock. It ends with this object, or with the process.
   bool try_lock() const;
-  // False once it was removed, moved or replaced.
+  // False once the file was removed, moved or replaced.
   bool has_its_name() const;
 
  private:
@@ -64,15 +64,15 @@ Path temporary_folder();
 // The path itself if it exists, or else the nearest folder above it that does.
 Path nearest_existing(const Path& path);
 
-// Whether it names a file within a folder, and leads nowhere else.
+// Whether the name is that of a file directly in a folder, and cannot lead out of it.
 bool is_a_plain_name(std::string_view name);
-// The same, but the file may lie in a folder below.
+// The same, but the file may be in a subfolder.
 bool stays_inside(const Path& relative);
 
-// Names the usual stand-in for a file that was never downloaded.
+// Recognises a Git LFS pointer, which stands in for a file that was never downloaded.
 void refuse_a_pointer(const File& file);
 
-// Of a vector or a span.
+// The bytes of a vector or a span.
 template <typename Values>
 std::string_view bytes_in(const Values& values) {
   return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(*values.data())};
@@ -81,7 +81,7 @@ std::string_view bytes_in(const Values& values) {
 // For small files; one over 128 MiB is refused.
 std::string read_text(const Path& path);
 
-// Replaces the file at once: a reader sees the old text or the new.
+// Replaces the file atomically: a reader sees the old text or the new.
 void write_text(const Path& path, std::string_view text);
 
 // Where a file or folder is written before `publish` gives it its name.

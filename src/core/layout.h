@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <limits>
@@ -9,15 +10,15 @@
 
 namespace longtune {
 
-// Of a row, since positions are int32.
+// The longest packed sequence, since positions are int32.
 inline constexpr int64_t most_tokens = std::numeric_limits<int32_t>::max();
 
-// What a layer keeps from forward for backward. The rest is computed again.
+// Gradient checkpointing: what a layer keeps for the backward pass. The rest is recomputed.
 enum class Keep {
-  all,        // whatever took a matrix product to make
+  all,        // every result of a matmul
   attention,  // its input, and attention's output and log-sum-exp
   input,
-  nothing,  // There is no backward.
+  nothing,  // There is no backward pass.
 };
 inline constexpr std::array<std::string_view, 4> keep_names{"all", "attention", "input", "nothing"};
 
@@ -28,17 +29,20 @@ inline constexpr std::array<std::string_view, 3> home_names{"device", "host", "d
 struct Homes {
   Home weights = Home::device;
   Home gradients = Home::device;
-  Home optimizer = Home::device;    // moments, and masters where they differ from the weights
-  Home activations = Home::device;  // what layers keep
+  Home optimizer = Home::device;    // moments, and master weights in mixed precision
+  Home activations = Home::device;  // what layers keep for the backward pass
   Home attention = Home::device;    // the working set of the current layer
 
+  Home farthest() const {
+    return std::max({weights, gradients, optimizer, activations, attention});
+  }
   bool operator==(const Homes&) const = default;
 };
 
-// How many devices share each kind of work. Their product is all devices.
+// How many devices divide each kind of work between them. The product is the number of devices.
 struct Mesh {
-  int64_t data = 1;      // the rows of a step
-  int64_t context = 1;   // the tokens of a row
+  int64_t data = 1;      // the packed sequences of a step
+  int64_t context = 1;   // the tokens of a packed sequence
   int64_t tensor = 1;    // the heads, the MLP's width and the vocabulary
   int64_t pipeline = 1;  // the layers; only in generation
 
@@ -48,24 +52,24 @@ struct Mesh {
 
 // How a job is laid out in memory. It decides speed and size, and never the answer.
 struct Layout {
-  int64_t tile_tokens = 0;  // the most that row-wise work and an attention block take at once
-  int64_t row_tokens = 0;   // the most that go through the layers together, or are cached
+  int64_t tile_tokens = 0;      // the most that row-wise work and an attention block take at once
+  int64_t sequence_tokens = 0;  // of a packed sequence, or of the cache in generation
   Keep keep = Keep::all;
   Homes homes;
   Mesh mesh;
-  int64_t query_tiles = 1;  // that stay on the device while the keys stream past
-  // So many of the last layers have the device as their home, whatever `homes` says of the rest.
+  int64_t query_tiles = 1;  // how many stay on the device while the keys stream past
+  // This many of the last layers are not offloaded, whatever `homes` says.
   int64_t resident_layers = 0;
 
   bool learns() const { return keep != Keep::nothing; }
 
-  // The tiles of keys that travel together. A ring's come in pairs, of which every rank sees
-  // equally much.
+  // A hand is the tiles of keys that travel together. On a ring it is a pair from two zigzag
+  // rounds, of which every rank's queries see equally much.
   int64_t hand_tiles() const { return mesh.context > 1 ? 2 : 1; }
   int64_t group_tiles() const { return round_up(query_tiles, hand_tiles()); }
 
-  // The most tokens that one rank has of a row, of a hand and of a group of queries.
-  int64_t held_tokens() const { return divide_up(row_tokens, mesh.context); }
+  // The most tokens that one rank has of a packed sequence, a hand and a group of queries.
+  int64_t held_tokens() const { return divide_up(sequence_tokens, mesh.context); }
   int64_t hand_tokens() const { return std::min(hand_tiles() * tile_tokens, held_tokens()); }
   int64_t group_tokens() const { return std::min(group_tiles() * tile_tokens, held_tokens()); }
 
@@ -75,7 +79,7 @@ struct Layout {
 struct Precision {
   DType narrow = DType::float32;  // activations, and trained weights as kernels read them
   DType frozen = DType::float32;  // weights that are not trained
-  DType wide = DType::float32;    // masters, moments, sums of gradients, logits
+  DType wide = DType::float32;    // master weights, moments, sums of gradients, logits
 };
 
 }  // namespace longtune

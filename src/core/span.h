@@ -23,7 +23,7 @@ struct Span {
   Span part(int64_t index, int64_t step) const {
     return overlap({begin + index * step, begin + (index + 1) * step});
   }
-  // Share number `index` of `count` near-equal ones, the larger first, in whole granules.
+  // Part number `index` of `count` near-equal parts, the larger first, in whole granules.
   Span share(int64_t index, int64_t count, int64_t granule = 1) const {
     const int64_t granules = divide_up(size(), granule);
     const auto start = [&](int64_t at) {

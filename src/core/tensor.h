@@ -7,12 +7,12 @@
 
 namespace longtune {
 
-// Whose memory an address belongs to. Only kernels and copies may touch the device's, and only
-// copies the disk's.
+// Whose memory an address belongs to. Only kernels and copies may touch device memory, and only
+// copies may touch the disk.
 enum class Space { device, host, disk };
 
 // A view of a matrix whose rows are `stride` elements apart. It owns nothing. The address is a
-// number, because on a GPU or in a rehearsal it is not one that the host could follow.
+// number, because on a GPU or in a rehearsal the host cannot dereference it.
 class Tensor {
  public:
   Tensor() = default;

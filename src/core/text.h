@@ -14,11 +14,11 @@ inline constexpr int64_t gibibyte = 1 << 30;
 std::string grouped(int64_t number);        // 1,048,576
 std::string size_text(int64_t bytes);       // 1.50 GiB
 std::string duration_text(double seconds);  // 2 min 5 s
-// As one word of a shell command.
+// Quoted, if need be, as one word of a shell command.
 std::string shell_word(std::string_view text);
 // "1 sample", "2,000 samples".
 std::string counted(int64_t number, std::string_view noun);
-// PyTorch's messages go on with a stack trace.
+// For PyTorch's messages, whose further lines are a stack trace.
 inline std::string_view first_line(std::string_view text) {
   return text.substr(0, text.find('\n'));
 }

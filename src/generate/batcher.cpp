@@ -34,7 +34,7 @@ void Batcher::Copy::release(int64_t number) {
 }
 
 bool Batcher::admit(int64_t number, std::span<const int32_t> prompt, int64_t length_limit) {
-  const int64_t cache_tokens = generator_.layout().row_tokens;
+  const int64_t cache_tokens = generator_.layout().sequence_tokens;
   ensure(!prompt.empty() && std::ssize(prompt) < length_limit && length_limit <= cache_tokens,
          "a prompt leaves room for an answer in the cache");
   Copy* emptiest = nullptr;
@@ -48,8 +48,9 @@ bool Batcher::admit(int64_t number, std::span<const int32_t> prompt, int64_t len
   }
   if (emptiest == nullptr) return false;
 
-  Sequence sequence{
-      number, {prompt.begin(), prompt.end()}, *emptiest->room_for(length_limit, cache_tokens)};
+  Sequence sequence{.number = number,
+                    .ids = {prompt.begin(), prompt.end()},
+                    .rows = *emptiest->room_for(length_limit, cache_tokens)};
   if (sequence.rows.begin == 0) {  // The prompt's last token goes through again, for its logits.
     const std::span known = prompt.first(prompt.size() - 1);
     sequence.cached = std::ranges::mismatch(known, emptiest->left_behind).in1 - known.begin();
@@ -77,7 +78,10 @@ Batcher::Turn Batcher::next_turn(Copy& copy) {
       const int64_t count = std::min(waiting, room);
       if (count == 0 || (waiting == 1) != decoding) continue;
       const Span positions{sequence.cached, sequence.cached + count};
-      turn.feeds.push_back({sequence.ids.data(), positions, sequence.rows.begin, count == waiting});
+      turn.feeds.push_back({.ids = sequence.ids.data(),
+                            .positions = positions,
+                            .first_row = sequence.rows.begin,
+                            .predicts = count == waiting});
       if (count == waiting) turn.predicting.push_back(&sequence);
       sequence.cached += count;
       fed_tokens_ += count;
@@ -121,8 +125,11 @@ Batcher::Step Batcher::step(bool asked_to_stop) {
     for (Sequence* sequence : turns[copy].predicting) {
       sequence->ids.push_back(*id++);
       const bool is_stop = rules_.stop_tokens.contains(sequence->ids.back());
-      step.tokens.push_back({sequence->number, sequence->ids.back(), is_stop,
-                             is_stop || std::ssize(sequence->ids) == sequence->rows.size()});
+      step.tokens.push_back(
+          {.number = sequence->number,
+           .id = sequence->ids.back(),
+           .is_stop = is_stop,
+           .is_last = is_stop || std::ssize(sequence->ids) == sequence->rows.size()});
     }
     for (const Token& token : std::span{step.tokens}.subspan(first)) {
       if (token.is_last) copies_[copy].release(token.number);

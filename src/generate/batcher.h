@@ -26,16 +26,17 @@ class Batcher {
   };
   struct Step {
     std::vector<Token> tokens;
-    bool stopped = false;  // whether any rank was asked to
+    bool stopped = false;  // whether any rank was asked to stop
   };
 
   Batcher(Generator& generator, AnswerRules rules, int threads);
 
-  // False if there is no room for it now. The number keys its random draws, and the answer ends at
-  // the latest when the sequence has `length_limit`.
+  // False if there is no room for it now. `number` seeds its random draws. The answer ends at the
+  // latest when the sequence has `length_limit` tokens.
   bool admit(int64_t number, std::span<const int32_t> prompt, int64_t length_limit);
   bool is_idle() const;
-  // A token for each sequence that is through its prompt, and the rest of a tile for the others.
+  // Decodes one token for each sequence whose prompt is cached, and fills the rest of a tile with
+  // the other sequences' prompts.
   Step step(bool asked_to_stop);
   void abandon_all();
 
@@ -51,7 +52,7 @@ class Batcher {
   };
   struct Copy {
     std::vector<Sequence> sequences;  // the oldest first
-    // What the last sequence to end at the top of the cache left there: a chat's history.
+    // The tokens that the last sequence at the start of the cache left there: a chat's history.
     std::vector<int32_t> left_behind;
 
     std::optional<Span> room_for(int64_t tokens, int64_t cache_tokens) const;

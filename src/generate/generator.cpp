@@ -4,9 +4,7 @@ namespace longtune {
 namespace {
 
 Layout for_one_step(Layout layout) {
-  layout.row_tokens = layout.tile_tokens;
-  layout.keep = Keep::nothing;
-  layout.homes = {.weights = layout.homes.weights};
+  layout.sequence_tokens = layout.tile_tokens;
   return layout;
 }
 
@@ -24,11 +22,16 @@ Generator::Generator(ModelWeights& weights, const Job& job, const Layout& layout
       step_layout_(for_one_step(layout)),
       groups_(layout.mesh, device_.network().rank().index),
       model_(weights.model()),
-      most_sequences_(std::min(job.step_samples, layout.tile_tokens)),
+      most_sequences_(std::min(job.workload.step_samples, layout.tile_tokens)),
       decoder_(weights, precision_, with_at_most(model_.config.layer_count(), step_layout_)),
-      caches_(take_caches(device_, model_, precision_.narrow, layout.row_tokens)),
-      tokens_(device_, {"tokens", Part::attention, Home::device, DType::int32, layout.tile_tokens,
-                        TokenTable::columns, layout.tile_tokens}) {
+      caches_(take_caches(device_, model_, precision_.narrow, layout.sequence_tokens)),
+      tokens_(device_, {.name = "tokens",
+                        .part = Part::attention,
+                        .home = Home::device,
+                        .dtype = DType::int32,
+                        .rows = layout.tile_tokens,
+                        .columns = TokenTable::columns,
+                        .piece_rows = layout.tile_tokens}) {
   ensure(layout.mesh.devices() == device_.network().rank().count && layout.mesh.context == 1,
          "the mesh has every rank, and no ring");
   Arena& host = device_.arena(Space::host);
@@ -42,10 +45,15 @@ void Generator::forward(std::span<const Feed> feeds) {
   predicted_ = std::ranges::count(feeds, true, &Feed::predicts);
   if (feeds.empty()) return;
   const Sample all{write_tokens(feeds)};
-  const PackedSequence row{{&all, 1}, {0}, step_layout_};
+  const PackedSequence sequence{{&all, 1}, {0}, step_layout_};
   const std::function<void()> never_stops;
-  const Pass pass{device_,      step_layout_, precision_, groups_,    row,
-                  {tokens_, 0}, {},           {},         never_stops};
+  const Pass pass{.device = device_,
+                  .layout = step_layout_,
+                  .precision = precision_,
+                  .groups = groups_,
+                  .sequence = sequence,
+                  .token_table = {tokens_, 0},
+                  .may_stop = never_stops};
   const Group& pipeline = groups_.pipeline;
   const Lease stream = decoder_.stream().update(pass.tile({0, 1}, {}));
   if (!model_.embeds())
@@ -59,7 +67,7 @@ void Generator::forward(std::span<const Feed> feeds) {
   device_.finish();
 }
 
-// Returns their number. The list of trained tokens names those that predict.
+// Returns the number of tokens. The table's list of trained tokens holds those that predict.
 int64_t Generator::write_tokens(std::span<const Feed> feeds) {
   const TokenWriter writer{.vocabulary = model_.embedding().matrix().own_rows};
   int64_t count = 0;

@@ -8,11 +8,10 @@
 namespace longtune {
 
 // One rank's part in taking tokens through a copy of the model. The ranks of a copy make the same
-// calls. As the trainer does, it takes its lasting memory when it is made, and planning runs it as
-// it is.
+// calls. It takes the memory for its cache when it is made, and a rehearsal runs it as it is.
 class Generator {
  public:
-  // The layout's row is the cache, and its tile the most tokens of a step.
+  // The layout's `sequence_tokens` is the size of the cache, and a step takes at most one tile.
   Generator(ModelWeights& weights, const Job& job, const Layout& layout);
 
   Device& device() const { return device_; }
@@ -23,9 +22,9 @@ class Generator {
   // Feeds of one token come first. The host waits until the step is done.
   void forward(std::span<const Feed> feeds);
 
-  // The rank of each copy that has its logits.
+  // The rank that ends up with a copy's logits.
   int64_t predicting_rank(int64_t copy) const;
-  // On that rank, after the last step's nth feed of those that predict.
+  // On that rank: the logits after the nth predicting feed of the last step.
   void read_logits(std::vector<float>& logits, int64_t nth) const;
 
  private:
@@ -37,7 +36,7 @@ class Generator {
   Device& device_;
   Precision precision_;
   Layout layout_;
-  Layout step_layout_;  // whose row is one tile
+  Layout step_layout_;  // whose packed sequence is one tile
   Groups groups_;
   const Architecture& model_;  // this rank's partition
   int64_t most_sequences_;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
+#include <vector>
 
 #include "core/error.h"
 #include "core/random.h"
@@ -29,7 +31,7 @@ double sum_from(float least, std::span<const float> weights) {
   return sum;
 }
 
-// The least of the fewest largest weights that make up a share of the total.
+// Top-p: of the fewest weights that make up this share of the total, the smallest.
 float least_of_nucleus(std::span<const float> weights, double share) {
   const double total = sum_from(0, weights);
   // All smaller ones together are less than what is left out, so they need no sorting.
@@ -69,7 +71,7 @@ int32_t Sampling::choose(std::span<float> logits, std::span<const int32_t> so_fa
   const float least =
       std::max(static_cast<float>(min_p), top_p < 1 ? least_of_nucleus(weights, top_p) : 0);
 
-  // In the vocabulary's order, where rounding moves only the edges between tokens.
+  // The draw walks the vocabulary in order, so rounding can only move the edges between tokens.
   double rest = uniform(key) * sum_from(least, weights);
   for (int32_t id = 0; id < std::ssize(weights) && rest >= 0; ++id) {
     if (weights[id] < least || weights[id] == 0) continue;

@@ -80,7 +80,7 @@ std::optional<int64_t> chosen_new_tokens(const Settings& settings, const ModelSo
 std::optional<int64_t> chosen_room(const Settings& settings, const ModelSource& source) {
   constexpr int64_t usual_chat = 8192;
   if (settings.data.max_length) return settings.data.max_length;
-  if (const auto cache = settings.layout.choice().row_tokens) return cache;
+  if (const auto cache = settings.layout.choice().sequence_tokens) return cache;
   if (settings.command() != Command::chat) return {};
   return std::clamp<int64_t>(source.model().config.trained_positions, 2, usual_chat);
 }

@@ -96,7 +96,7 @@ class Similarities {
     }
   }
 
-  // Threads share out the vectors' coordinates, so each sum has one order.
+  // Each thread takes some of the vectors' coordinates, so every sum has a fixed order.
   void add_gradients(std::span<const int64_t> queries) {
     constexpr int64_t strip_width = 64;
     const Span all{0, static_cast<int64_t>(width_)};
@@ -121,7 +121,7 @@ class Similarities {
   size_t width_;
   cpu::ThreadPool pool_;
   std::vector<double> norms_;    // of each sample
-  std::vector<uint64_t> texts_;  // the same, as a key of its tokens
+  std::vector<uint64_t> texts_;  // a hash of each sample's tokens
   std::vector<int64_t> candidates_;
   std::vector<double> scores_;
 };

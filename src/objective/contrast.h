@@ -7,8 +7,8 @@
 namespace longtune {
 
 // The contrastive loss of a step: each query's cross-entropy over its scaled cosines with all
-// positives and negatives. A sample's summary is its vector. The ranks' hosts share the queries
-// out, and have the cosines of a few at a time, in float64.
+// positives and negatives. A sample's summary is its vector. The ranks divide the queries between
+// them, and compute the cosines of a few at a time, on the host and in float64.
 struct Contrast {
   std::span<const Sample> samples;
   // Which samples are queries. Each is followed by its positive, and then by any negatives.
@@ -19,7 +19,8 @@ struct Contrast {
   bool needs_gradients = true;
 
   // As a SampleLoss. Leaves in `metrics` how often the positive ranks first, and the mean
-  // reciprocal of its rank. Copies of its text do not count against it, and ties do.
+  // reciprocal of its rank. Candidates with the positive's text do not lower its rank; other ties
+  // do.
   double loss(std::span<double> gradients, std::span<const double> vectors, Metrics& metrics) const;
 };
 

@@ -15,7 +15,8 @@ void Masking::add_masked(TokenStore& to, Sample sample, uint64_t key) const {
     labels[position] = sample.labels[position];
     const double fate = hides_all ? 0 : uniform(derive(lot, 0));
     if (fate < changed_share) {
-      ids[position] = fate < hidden_share ? mask : static_cast<int32_t>(derive(lot, 1) % words);
+      ids[position] =
+          fate < hidden_share ? mask : static_cast<int32_t>(derive(lot, 1) % vocabulary);
     }
   }
   to.add({sample.length, ids.data(), labels.data()});

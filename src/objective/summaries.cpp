@@ -6,8 +6,14 @@ namespace longtune {
 
 Summaries::Summaries(Device& device, Size size)
     : device_(device),
-      terms_(device, {"terms", Part::activations, Home::host, DType::float32,
-                      std::max(size.terms, size.tile_terms), size.width, size.tile_terms, 1}) {
+      terms_(device, {.name = "terms",
+                      .part = Part::activations,
+                      .home = Home::host,
+                      .dtype = DType::float32,
+                      .rows = std::max(size.terms, size.tile_terms),
+                      .columns = size.width,
+                      .piece_rows = size.tile_terms,
+                      .slots = 1}) {
   for (Tensor* matrix : {&summaries_, &gradients_}) {
     *matrix = device.arena(Space::host)
                   .take(Part::activations, "summaries", DType::float64, size.samples, size.width);

@@ -36,8 +36,8 @@ class Summaries {
   void add_term(int32_t sample) { owners_.push_back(sample); }
   int64_t term_count() const { return std::ssize(owners_); }
 
-  // Adds in the terms that are new on any rank, and turns them into gradients. Those are right for
-  // samples whose loss needs no later term. The host waits. Returns the loss.
+  // Adds in the terms that are new on any rank, and replaces them by gradients. Those are right for
+  // samples whose loss needs no later term. The host waits for the device. Returns the loss.
   double settle(const HostCollectives& collectives, const SampleLoss& loss);
 
  private:

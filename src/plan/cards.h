@@ -23,13 +23,13 @@ struct CardModel {
   Speeds speeds() const;
 };
 
-// In any case, and with or without dashes. Refuses a name that is unknown or fits several cards.
+// Ignores letter case and dashes. Refuses a name that is unknown or fits several cards.
 const CardModel& card_named(std::string_view name);
 
 // The one whose memory is this large, to about a percent, or null.
 const CardModel* card_holding(int64_t bytes);
 
-// The table's nearest to a real card.
+// The entry of the table that is closest to a real card.
 const CardModel& model_like(const Card& card);
 
 }  // namespace longtune

@@ -28,13 +28,13 @@ std::string label(int64_t x, int64_t y, std::string_view attributes, std::string
 
 }  // namespace
 
-std::string scaling_chart(const Request& request, std::string_view title) {
+std::string scaling_chart(const PlanRequest& request, std::string_view title) {
   const std::vector<DeviceCount> device_counts = request.hardware.device_counts_up_to(
       std::max<int64_t>(request.hardware.device_count.devices, 8));
   std::vector<int64_t> lengths;
   for (const DeviceCount& device_count : device_counts) {
-    Request other = request.with(device_count);
-    if (request.job.task != Task::generation) other.choice.mesh.data = 1;
+    PlanRequest other = request.with(device_count);
+    if (!request.job.task.generates) other.choice.mesh.data = 1;
     lengths.push_back(Search{other}.longest_length());
   }
 

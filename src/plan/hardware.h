@@ -10,7 +10,7 @@
 
 namespace longtune {
 
-// For estimating time. All are a second's worth, but the last two.
+// For estimating time. All are rates per second, except the last two.
 struct Speeds {
   double gemm_operations;
   double attention_operations;
@@ -45,7 +45,7 @@ struct Hardware {
   int64_t host_bytes = 0;            // for all ranks of a host, as is the next
   int64_t disk_bytes = 0;
   int64_t host_reserve_bytes = 0;  // a rank's interpreter and its libraries
-  // Where the devices' memory is the host's: what all its arenas may take together.
+  // On a CPU, where device memory is host memory: what all arenas of a host may take together.
   std::optional<int64_t> shared_bytes;
 
   // What the machine can give whatever the budgets say, where that is known.
@@ -62,9 +62,9 @@ struct Hardware {
   // As --hardware names a machine of such cards.
   std::string option_text() const;
 
-  // Such a machine with other ranks. What they take to start is estimated.
+  // Such a machine with another number of devices. The memory that they take to start is estimated.
   Hardware with(DeviceCount other) const;
-  // The crews of such machines, from one device up to so many.
+  // The device counts that such machines come in, from one up to this many.
   std::vector<DeviceCount> device_counts_up_to(int64_t devices) const;
 };
 

@@ -32,15 +32,17 @@ void refuse_unknown_keys(const Fields& fields, const Json& known) {
 
 }  // namespace
 
-// Training shares a row's tokens out, and generation the layers.
+// Training has context parallelism and no pipeline. Generation has it the other way round.
 std::vector<Mesh> meshes_for(Mesh chosen, int64_t devices, const Job& job) {
-  const bool generates = job.task == Task::generation;
+  const bool generates = job.task.generates;
   std::vector<Mesh> meshes;
   for (int64_t line = generates ? std::min(devices, job.model.config.layer_count()) : devices;
        line >= 1; --line) {
     for (int64_t tensor = 1; tensor <= job.model.tensor_parallel_limit().ranks; ++tensor) {
-      const Mesh mesh{devices / (line * tensor), generates ? 1 : line, tensor,
-                      generates ? line : 1};
+      const Mesh mesh{.data = devices / (line * tensor),
+                      .context = generates ? 1 : line,
+                      .tensor = tensor,
+                      .pipeline = generates ? line : 1};
       const auto agrees = [&](const auto& axis) {
         return chosen.*axis.second == 0 || chosen.*axis.second == mesh.*axis.second;
       };
@@ -55,9 +57,10 @@ std::vector<Mesh> meshes_for(Mesh chosen, int64_t devices, const Job& job) {
 LayoutChoice read_layout_choice(const Fields& layout) {
   const Json known = layout_json({.keep = Keep::nothing});
   refuse_unknown_keys(layout, known);
-  LayoutChoice choice{read_count(layout, "tile_tokens"), read_count(layout, "row_tokens"),
-                      read_count(layout, "query_tiles"),
-                      read_name<Keep>(layout, "keep", keep_names)};
+  LayoutChoice choice{.tile_tokens = read_count(layout, "tile_tokens"),
+                      .sequence_tokens = read_count(layout, "row_tokens"),
+                      .query_tiles = read_count(layout, "query_tiles"),
+                      .keep = read_name<Keep>(layout, "keep", keep_names)};
   for (const auto& [name, axis] : mesh_axes)
     choice.mesh.*axis = read_count(layout, name).value_or(0);
   if (layout.has("homes") && layout.at("homes").is_object()) {
@@ -82,7 +85,7 @@ Json layout_json(const Layout& layout) {
   for (const auto& [name, axis] : mesh_axes) json[name] = layout.mesh.*axis;
   if (layout.learns()) json.erase("pipeline");
   json["tile_tokens"] = layout.tile_tokens;
-  json["row_tokens"] = layout.row_tokens;
+  json["row_tokens"] = layout.sequence_tokens;
   json["query_tiles"] = layout.group_tiles();
   json["keep"] = name_in(keep_names, layout.keep);
   for (const auto& [name, field] : home_fields) {

@@ -29,7 +29,7 @@ inline constexpr Mesh open_mesh{0, 0, 0, 0};
 // The fields of a layout that the user has fixed. The planner chooses the rest.
 struct LayoutChoice {
   std::optional<int64_t> tile_tokens;
-  std::optional<int64_t> row_tokens;
+  std::optional<int64_t> sequence_tokens;
   std::optional<int64_t> query_tiles;
   std::optional<Keep> keep;
   std::array<std::optional<Home>, home_fields.size()> homes;
@@ -38,7 +38,8 @@ struct LayoutChoice {
   Home farthest = Home::host;              // for the homes left open
 };
 
-// The meshes of so many devices that the choice leaves, those with the longest rows first.
+// The meshes of this many devices that agree with the chosen axes, those with room for the longest
+// packed sequences first.
 std::vector<Mesh> meshes_for(Mesh chosen, int64_t devices, const Job& job);
 
 // Reads any part of what `layout_json` writes.

@@ -12,7 +12,7 @@ namespace longtune {
 // The memory that it could take now without swapping: what is available on the host, and within the
 // limits of its container.
 int64_t free_memory_bytes(const Path& root = "/");
-// The least limit of its containers, if it is in any.
+// The smallest memory limit of its containers, if it is in any.
 std::optional<int64_t> memory_limit_bytes(const Path& root = "/");
 // The processors that it may run on, within its container's quota.
 int usable_threads(const Path& root = "/");

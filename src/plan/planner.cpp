@@ -80,7 +80,7 @@ std::vector<std::string> reasons_for(const Candidate& chosen, const Search& sear
   return reasons;
 }
 
-// What the model sets against these axes, as the end of a sentence.
+// The model's limits on the mesh's axes, as the end of a sentence.
 std::string models_limits(Mesh chosen, const Architecture& model) {
   const ModelConfig& config = model.config;
   const TensorParallelLimit limit = model.tensor_parallel_limit();
@@ -123,16 +123,16 @@ void check_mesh(Mesh chosen, int64_t devices, const Job& job) {
       fmt::join(nearest, ", or "));
 }
 
-void check_choice(const Request& request) {
+void check_choice(const PlanRequest& request) {
   const LayoutChoice& choice = request.choice;
   const int64_t layers = request.job.model.config.layer_count();
-  if (choice.row_tokens && *choice.row_tokens < request.workload.length) {
+  if (choice.sequence_tokens && *choice.sequence_tokens < request.job.workload.length) {
     refuse(
         "--layout: row_tokens is {}, but a packed sequence must hold the longest sample, which has "
         "{}.",
-        *choice.row_tokens, counted(request.workload.length, "token"));
+        *choice.sequence_tokens, counted(request.job.workload.length, "token"));
   }
-  if (choice.keep && (choice.keep == Keep::nothing) == request.job.learns()) {
+  if (choice.keep && (choice.keep == Keep::nothing) == request.job.task.learns) {
     refuse(
         "--layout: keep must be \"nothing\" for commands that do not train, and cannot be "
         "\"nothing\" for those that do. Leave it out.");
@@ -152,13 +152,13 @@ std::vector<std::string> Plan::all_advice() const {
   return lines;
 }
 
-Plan make_plan(const Request& request) {
+Plan make_plan(const PlanRequest& request) {
   check_choice(request);
   const Search search{request};
   const std::vector<Candidate> fitting = with_the_best_filled(search.fitting(), search);
   Plan plan{.task = request.job.task,
             .fits = !fitting.empty(),
-            .length = request.workload.length,
+            .length = request.job.workload.length,
             .longest_length = search.longest_length(),
             .hardware = request.hardware};
   if (!plan.fits) {

@@ -8,7 +8,7 @@
 namespace longtune {
 
 struct Plan {
-  Task task = Task::next_token;
+  Task task = tasks::next_token;
   bool fits = false;
   int64_t length = 0;
   int64_t longest_length = 0;
@@ -16,14 +16,14 @@ struct Plan {
   Hardware hardware;
   std::vector<std::string> reasons;         // why no other layout
   std::vector<std::string> advice;          // when nothing fits, what is short and what would help
-  std::string command;                      // that trains so, where the caller knows one
-  std::vector<std::string> larger_machine;  // the remedies that this one cannot follow
+  std::string command;                      // that runs this plan, if the caller knows one
+  std::vector<std::string> larger_machine;  // remedies that need a larger machine
 
-  // For the user, who gets those last.
+  // The advice, and then the remedies that need a larger machine.
   std::vector<std::string> all_advice() const;
 };
 
 // Refuses a choice that no layout of this job could have.
-Plan make_plan(const Request& request);
+Plan make_plan(const PlanRequest& request);
 
 }  // namespace longtune

@@ -1,36 +1,35 @@
 #include "plan/rehearse.h"
 
 #include <numeric>
-
-#include "generate/generator.h"
+#include <set>
 
 namespace longtune {
 namespace {
 
-void rehearse_step(Device& device, const Job& job, const Layout& layout,
-                   std::span<const int64_t> lengths) {
+void rehearse_step(ModelRunner& runner, const Job& job, std::span<const int64_t> lengths) {
   std::vector<Sample> samples;
   for (const int64_t length : lengths) samples.push_back({length});
-  ModelWeights weights{device, job.weights_under(layout)};
-  Trainer trainer{weights, job, layout};
-  if (!job.learns()) return void(trainer.evaluate(samples));
-  trainer.compute_gradients(samples, 1);
-  trainer.apply({job.optimizer});
+  if (!job.task.learns) {
+    runner.trainer().evaluate(samples);
+    return;
+  }
+  runner.trainer().compute_gradients(samples, 1);
+  runner.optimizer().apply({job.optimizer});
 }
 
-// Sequences of the mean length stand for all, and steps halfway through their prompts and their
-// answers for every step.
-void rehearse_answers(Device& device, const Job& job, const Layout& layout,
-                      std::span<const int64_t> lengths) {
-  ModelWeights weights{device, job.weights_under(layout)};
-  Generator generator{weights, job, layout};
+// Sequences of the mean length stand for all sequences. A step halfway through their prompts and
+// one halfway through their answers stand for all steps.
+void rehearse_answers(Generator& generator, std::span<const int64_t> lengths, int64_t new_tokens) {
+  const Layout& layout = generator.layout();
+  Rehearsal& rehearsal = *generator.device().backend().rehearsal();
   const int64_t length =
       divide_up(std::reduce(lengths.begin(), lengths.end()), std::ssize(lengths));
-  const int64_t answer = std::clamp<int64_t>(job.new_tokens, 1, length);
+  const int64_t answer = std::clamp<int64_t>(new_tokens, 1, length);
   const int64_t own = divide_up(std::ssize(lengths), layout.mesh.data);
-  const int64_t at_once = std::min({own, generator.most_sequences(), layout.row_tokens / length});
+  const int64_t at_once =
+      std::min({own, generator.most_sequences(), layout.sequence_tokens / length});
   const auto take_steps = [&](double steps, const std::vector<Feed>& feeds) {
-    device.backend().rehearsal()->multiplied(steps, [&] { generator.forward(feeds); });
+    rehearsal.multiplied(steps, [&] { generator.forward(feeds); });
   };
 
   const int64_t prompt = length - answer;
@@ -44,7 +43,35 @@ void rehearse_answers(Device& device, const Job& job, const Layout& layout,
              std::vector<Feed>(at_once, {.positions = {end - 1, end}, .predicts = true}));
 }
 
-Usage larger(const Usage& a, const Usage& b) { return b.bytes() > a.bytes() ? b : a; }
+// The least work that takes all of a generator's memory. A prompt of one token would be decoded,
+// which takes less.
+void rehearse_shortest_answer(Generator& generator) {
+  rehearse_answers(generator, std::array{std::min<int64_t>(3, generator.layout().sequence_tokens)},
+                   1);
+}
+
+void rehearse_shortest_step(ModelRunner& runner, const Job& job) {
+  rehearse_step(runner, job, std::array<int64_t, 1>{1});
+}
+
+// The most that `work(runner)` takes on any rank.
+template <typename Work>
+Footprint fullest_footprint(const Job& job, const Layout& layout, const Traits& traits, Work work) {
+  const Mesh& mesh = layout.mesh;
+  Footprint fullest;
+  for (const int64_t stage :
+       std::set<int64_t>{0, std::min<int64_t>(1, mesh.pipeline - 1), mesh.pipeline - 1}) {
+    Rehearsal rehearsal{traits, {stage * mesh.tensor, mesh.devices()}};
+    Device device{rehearsal, {}, rehearsal};
+    ModelRunner runner{device, job, layout};
+    work(runner);
+    const Footprint own = device.peak();
+    fullest = {.device = larger(fullest.device, own.device),
+               .host = larger(fullest.host, own.host),
+               .disk = larger(fullest.disk, own.disk)};
+  }
+  return fullest;
+}
 
 }  // namespace
 
@@ -52,32 +79,38 @@ Rehearsed rehearse(const Job& job, const Layout& layout, const Traits& traits,
                    std::span<const int64_t> lengths, Rank rank, Loops loops) {
   Rehearsal rehearsal{traits, rank, loops};
   Device device{rehearsal, {}, rehearsal};
-  (job.task == Task::generation ? rehearse_answers : rehearse_step)(device, job, layout, lengths);
-  return {device.peak(), rehearsal.tally(), rehearsal.shapes()};
+  ModelRunner runner{device, job, layout};
+  if (job.task.generates) {
+    rehearse_answers(runner.start_generating(job, layout), lengths, job.workload.new_tokens);
+  } else {
+    rehearse_step(runner, job, lengths);
+  }
+  return {.footprint = device.peak(), .step = rehearsal.tally(), .shapes = rehearsal.shapes()};
 }
 
 Footprint footprint_of(const Job& job, const Layout& layout, const Traits& traits) {
-  const Mesh& mesh = layout.mesh;
-  Job shortest = job;
-  shortest.new_tokens = 1;
-  // A prompt of one token would be decoded, and so take less than others.
-  const std::array lengths{job.task == Task::generation ? std::min<int64_t>(3, layout.row_tokens)
-                                                        : 1};
-  Footprint fullest;
-  for (const int64_t place :
-       std::set<int64_t>{0, std::min<int64_t>(1, mesh.pipeline - 1), mesh.pipeline - 1}) {
-    const Footprint own =
-        rehearse(shortest, layout, traits, lengths, {place * mesh.tensor, mesh.devices()})
-            .footprint;
-    fullest = {larger(fullest.device, own.device), larger(fullest.host, own.host),
-               larger(fullest.disk, own.disk)};
-  }
-  return fullest;
+  return fullest_footprint(job, layout, traits, [&](ModelRunner& runner) {
+    if (job.task.generates) {
+      rehearse_shortest_answer(runner.start_generating(job, layout));
+    } else {
+      rehearse_shortest_step(runner, job);
+    }
+  });
+}
+
+Footprint footprint_of_turns(const Job& training, const Layout& training_layout,
+                             const Job& generation, const Layout& generation_layout,
+                             Afterwards afterwards, const Traits& traits) {
+  return fullest_footprint(training, training_layout, traits, [&](ModelRunner& runner) {
+    rehearse_shortest_step(runner, training);
+    if (afterwards == Afterwards::training_is_over) runner.end_training();
+    rehearse_shortest_answer(runner.start_generating(generation, generation_layout));
+  });
 }
 
 KernelShapes kernel_shapes_of(const Job& job, const Traits& traits) {
   const Layout smallest{
-      .tile_tokens = 1, .row_tokens = 1, .keep = job.learns() ? Keep::all : Keep::nothing};
+      .tile_tokens = 1, .sequence_tokens = 1, .keep = job.task.learns ? Keep::all : Keep::nothing};
   return rehearse(job, smallest, traits, std::array<int64_t, 1>{1}).shapes;
 }
 

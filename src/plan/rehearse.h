@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backend/rehearsal.h"
-#include "train/trainer.h"
+#include "generate/model_runner.h"
 
 namespace longtune {
 
@@ -12,16 +12,24 @@ struct Rehearsed {
 };
 
 // Runs one rank's real trainer on a back end that only counts, for a step on samples of these
-// lengths. Evaluating, loading and saving take no memory beyond that. For generation it runs the
+// lengths. Evaluating, loading and saving need no further memory. For generation it runs the
 // real generator, until sequences of these lengths are answered.
 Rehearsed rehearse(const Job& job, const Layout& layout, const Traits& traits,
                    std::span<const int64_t> lengths, Rank rank = {}, Loops loops = Loops::folded);
 
 // Every buffer is taken at capacity, so the shortest step shows the memory of all. No rank takes
-// more than the first, but for the second and the last of a pipeline.
+// more than the first, except the second and the last of a pipeline.
 Footprint footprint_of(const Job& job, const Layout& layout, const Traits& traits);
 
 // What the job's kernels are called with, when one device holds the whole model.
 KernelShapes kernel_shapes_of(const Job& job, const Traits& traits);
+
+// Whether more steps follow a generation, which decides if the optimizer's state stays in memory.
+enum class Afterwards { training_goes_on, training_is_over };
+
+// The memory for training and then generating on the same weights. The jobs `can_share_weights`.
+Footprint footprint_of_turns(const Job& training, const Layout& training_layout,
+                             const Job& generation, const Layout& generation_layout,
+                             Afterwards afterwards, const Traits& traits);
 
 }  // namespace longtune

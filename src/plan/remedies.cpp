@@ -7,10 +7,10 @@
 namespace longtune {
 namespace {
 
-// The data axis makes no room, so a search for room need not try it.
-Request without_data_axis(Request request) {
+// Data parallelism makes no room for longer samples, so a search for room need not try it.
+PlanRequest without_data_axis(PlanRequest request) {
   Mesh& mesh = request.choice.mesh;
-  if (mesh.data == 0 && mesh.context == 0 && request.job.task != Task::generation) mesh.data = 1;
+  if (mesh.data == 0 && mesh.context == 0 && !request.job.task.generates) mesh.data = 1;
   return request;
 }
 
@@ -21,11 +21,11 @@ struct Raised {
   int64_t bytes = 0;  // that the limit must have
 };
 
-// To a percent. `resize(hardware, bytes)` puts a size in place.
+// Finds the size to within a percent. `resize(hardware, bytes)` sets the limit.
 template <typename Resize>
-std::optional<Raised> raised(const Request& asked, Limit Needs::*limit, int64_t now,
+std::optional<Raised> raised(const PlanRequest& asked, Limit Needs::*limit, int64_t now,
                              Resize resize) {
-  Request request = without_data_axis(asked);
+  PlanRequest request = without_data_axis(asked);
   const auto fitting = [&](int64_t bytes) {
     resize(request.hardware, bytes);
     return Search{request}.first_fitting();
@@ -47,14 +47,14 @@ std::optional<Raised> raised(const Request& asked, Limit Needs::*limit, int64_t 
   return Raised{{layout, needs}, passed, fitting(passed.needed) ? passed.needed : enough};
 }
 
-std::optional<Raised> larger_budget(const Request& request, Limit Needs::*limit,
+std::optional<Raised> larger_budget(const PlanRequest& request, Limit Needs::*limit,
                                     int64_t Hardware::*budget) {
   return raised(request, limit, request.hardware.*budget,
                 [&](Hardware& hardware, int64_t bytes) { hardware.*budget = bytes; });
 }
 
-// For a CPU. Only a budget that is all that is free grows with that.
-std::optional<Raised> more_free_memory(const Request& request) {
+// For a CPU. A budget grows with the free memory only if it was all of the free memory.
+std::optional<Raised> more_free_memory(const PlanRequest& request) {
   const Hardware& now = request.hardware;
   if (!now.shared_bytes) return {};
   const int64_t free = *now.shared_bytes;
@@ -79,7 +79,7 @@ struct MoreMemory {
 };
 
 // Each may have another layout: what the device has no room for, the host must hold.
-std::vector<MoreMemory> more_memory(const Request& request) {
+std::vector<MoreMemory> more_memory(const PlanRequest& request) {
   const Hardware& hardware = request.hardware;
   std::vector<MoreMemory> all;
   if (const auto one = more_free_memory(request))
@@ -103,7 +103,7 @@ std::vector<MoreMemory> more_memory(const Request& request) {
   return all;
 }
 
-std::optional<DeviceCount> larger_device_count(const Request& request) {
+std::optional<DeviceCount> larger_device_count(const PlanRequest& request) {
   constexpr int64_t most_worth_naming = 128;
   std::vector<DeviceCount> device_counts = request.hardware.device_counts_up_to(most_worth_naming);
   std::erase_if(device_counts, [&](DeviceCount device_count) {
@@ -121,7 +121,7 @@ std::optional<DeviceCount> larger_device_count(const Request& request) {
   return found == device_counts.end() ? std::nullopt : std::optional{*found};
 }
 
-std::string device_count_text(DeviceCount device_count, const Request& request) {
+std::string device_count_text(DeviceCount device_count, const PlanRequest& request) {
   const int64_t hosts = device_count.devices / device_count.devices_a_host;
   std::string text = request.hardware.is_cpu()
                          ? fmt::format("--devices {}", device_count.devices)
@@ -132,7 +132,7 @@ std::string device_count_text(DeviceCount device_count, const Request& request) 
              : text + ", if you let the planner choose the parallel sizes";
 }
 
-std::optional<std::string> farther_home(Request request) {
+std::optional<std::string> farther_home(PlanRequest request) {
   while (request.choice.farthest != Home::disk) {
     Home& farthest = request.choice.farthest;
     farthest = farthest == Home::device ? Home::host : Home::disk;
@@ -166,7 +166,7 @@ std::string what_is_short(const std::vector<Limit>& passed, int64_t length) {
                      fmt::join(parts, ", and "));
 }
 
-// Where no one limit is all that stands in the way.
+// For when raising any one limit is not enough.
 Candidate closest_to_fitting(const Search& search) {
   std::vector<Candidate> all;
   for (const Layout& layout : search.leanest_layouts()) {
@@ -180,8 +180,8 @@ Candidate closest_to_fitting(const Search& search) {
 }
 
 // The shortfall is that of a remedy, so that the two figures agree.
-Remedies shortfall_of(const Request& request, const std::vector<MoreMemory>& memory) {
-  const int64_t length = request.workload.length;
+Remedies shortfall_of(const PlanRequest& request, const std::vector<MoreMemory>& memory) {
+  const int64_t length = request.job.workload.length;
   if (memory.empty()) {
     const Candidate closest = closest_to_fitting(Search{request});
     return {closest, {what_is_short(limits_passed(closest.needs), length)}};
@@ -194,7 +194,7 @@ Remedies shortfall_of(const Request& request, const std::vector<MoreMemory>& mem
 
 }  // namespace
 
-Remedies remedies(const Request& request, int64_t longest_length) {
+Remedies remedies(const PlanRequest& request, int64_t longest_length) {
   const std::vector<MoreMemory> memory = more_memory(request);
   Remedies found = shortfall_of(request, memory);
   const auto offer = [&](const std::string& change, bool is_available = true) {
@@ -208,7 +208,7 @@ Remedies remedies(const Request& request, int64_t longest_length) {
   if (const auto home = farther_home(request)) offer(*home);
 
   const LayoutChoice open{.farthest = request.choice.farthest};
-  if (Search{{request.job, request.workload, request.hardware, open}}.any_fits()) {
+  if (Search{{.job = request.job, .hardware = request.hardware, .choice = open}}.any_fits()) {
     found.advice.emplace_back(
         request.choice.mesh == open.mesh
             ? "It fits without --layout."

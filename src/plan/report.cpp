@@ -38,7 +38,7 @@ std::string bar_line(std::string_view name, int64_t bytes, int64_t largest) {
 std::string chart(const Usage& usage, int64_t largest, Task task) {
   const std::array<std::string_view, part_names.size()> labels{
       "weights",           "gradients",
-      "optimizer state",   task == Task::generation ? "key-value cache" : "activations",
+      "optimizer state",   task.generates ? "key-value cache" : "activations",
       "attention buffers", "transfer buffers",
       "temporary tensors"};
   std::string text;
@@ -67,10 +67,9 @@ std::string layout_text(const Layout& layout, Task task) {
     if (layout.mesh.*axis > 1)
       text += fmt::format("    Split {} ways by {} parallelism.\n", layout.mesh.*axis, name);
   }
-  text += fmt::format(
-      "    {} up to {}, computed in tiles of {}.\n",
-      task == Task::generation ? "The key-value cache holds" : "A packed sequence holds",
-      counted(layout.row_tokens, "token"), grouped(layout.tile_tokens));
+  text += fmt::format("    {} up to {}, computed in tiles of {}.\n",
+                      task.generates ? "The key-value cache holds" : "A packed sequence holds",
+                      counted(layout.sequence_tokens, "token"), grouped(layout.tile_tokens));
   if (layout.learns())
     text += fmt::format("    Gradient checkpointing: {}.\n", name_in(checkpointing, layout.keep));
   for (const Home home : {Home::host, Home::disk}) {
@@ -150,8 +149,8 @@ std::string plan_text(const Plan& plan, const Architecture& model) {
   std::string method = model.lora ? fmt::format("LoRA ({} trained parameters) on",
                                                 grouped(model.trained_parameters()))
                                   : "full fine-tuning of";
-  if (plan.task == Task::generation) method = "generation with";
-  if (plan.task == Task::encoding) method = "encoding with";
+  if (plan.task.generates) method = "generation with";
+  if (!plan.task.learns && !plan.task.generates) method = "encoding with";
   std::string text =
       fmt::format("Plan: {} a model of {} parameters, for samples of up to {}. It {}.\n", method,
                   grouped(model.model_parameters()), counted(plan.length, "token"),

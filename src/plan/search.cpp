@@ -32,8 +32,8 @@ constexpr std::array<Homes, 17> homes_to_try{{
     {far, far, far, far, far},
 }};
 
-// The last number up to `most` for which a condition holds that holds for `least`, and never again
-// once it has failed.
+// The largest number up to `most` for which a condition holds. It must hold for `least`, and once
+// it has failed it must fail for all larger numbers.
 template <typename Condition>
 int64_t last_that(int64_t least, int64_t most, Condition holds) {
   const auto advance = [&](int64_t stride) {
@@ -47,12 +47,13 @@ int64_t last_that(int64_t least, int64_t most, Condition holds) {
   return least;
 }
 
-std::span<const int64_t> first_rows(std::span<const int64_t> lengths, const Layout& layout) {
+std::span<const int64_t> first_samples(std::span<const int64_t> lengths, const Layout& layout) {
   constexpr size_t few_samples = 512;
-  constexpr int64_t few_rows = 4;
+  constexpr int64_t few_sequences = 4;
   size_t count = 0;
   for (int64_t tokens = 0; count < lengths.size(); tokens += lengths[count++]) {
-    if (count >= few_samples && tokens >= few_rows * layout.mesh.data * layout.row_tokens) break;
+    if (count >= few_samples && tokens >= few_sequences * layout.mesh.data * layout.sequence_tokens)
+      break;
   }
   return lengths.first(count);
 }
@@ -74,31 +75,42 @@ Limit Needs::tightest() const {
   return tightest;
 }
 
-Search::Search(Request request)
+Search::Search(PlanRequest request)
     : request_(std::move(request)),
       shapes_(kernel_shapes_of(request_.job, request_.hardware.traits)) {}
 
-Search::Search(Request request, KernelShapes shapes)
+Search::Search(PlanRequest request, KernelShapes shapes)
     : request_(std::move(request)), shapes_(std::move(shapes)) {}
 
 Needs Search::needs_of(const Layout& layout) const {
+  return needs_of(layout, footprint_of(request_.job, layout, request_.hardware.traits));
+}
+
+Needs Search::needs_of(const Layout& layout, const Footprint& footprint) const {
   const Hardware& hardware = request_.hardware;
   const int64_t ranks = hardware.device_count.devices_a_host;
-  const Footprint footprint = footprint_of(request_.job, layout, hardware.traits);
   const ArenaBytes arenas = footprint.bytes();
   const Reserve reserve = reserve_for(request_.job.model, shapes_, layout, hardware, arenas.host);
   const int64_t both = hardware.is_cpu() ? arenas.device + arenas.host + reserve.temporaries : 0;
-  return {footprint,
-          reserve,
-          {hardware.device_count.devices == 1 ? "on the device" : "on each device",
-           arenas.device + reserve.device, hardware.device_bytes},
-          {"of host RAM", ranks * (arenas.host + reserve.host), hardware.host_bytes},
-          {"of disk space", ranks * arenas.disk, hardware.disk_bytes},
-          {"of this machine's memory", ranks * both, hardware.shared_bytes.value_or(0)}};
+  return {
+      .footprint = footprint,
+      .reserve = reserve,
+      .device = {.where = hardware.device_count.devices == 1 ? "on the device" : "on each device",
+                 .needed = arenas.device + reserve.device,
+                 .allowed = hardware.device_bytes},
+      .host = {.where = "of host RAM",
+               .needed = ranks * (arenas.host + reserve.host),
+               .allowed = hardware.host_bytes},
+      .disk = {.where = "of disk space",
+               .needed = ranks * arenas.disk,
+               .allowed = hardware.disk_bytes},
+      .shared = {.where = "of this machine's memory",
+                 .needed = ranks * both,
+                 .allowed = hardware.shared_bytes.value_or(0)}};
 }
 
-// What is done once a step, such as the optimizer's work, overlaps with no row. Of a step with very
-// many rows, the first few stand for all.
+// What is done once a step, such as the optimizer's work, overlaps with no packed sequence. In a
+// step with very many of those, the first few stand for all.
 Candidate Search::timed(const Layout& layout) const {
   const Hardware& hardware = request_.hardware;
   const auto tally_of = [&](std::span<const int64_t> lengths) {
@@ -107,20 +119,20 @@ Candidate Search::timed(const Layout& layout) const {
   const auto seconds = [&](const Tally& tally) {
     return hardware.speeds.seconds(tally, hardware.device_count.devices_a_host);
   };
-  const std::span<const int64_t> all = request_.workload.typical_step;
-  if (request_.job.task == Task::generation) {  // A pipeline's ranks take turns.
+  const std::span<const int64_t> all = request_.job.workload.typical_step;
+  if (request_.job.task.generates) {  // A pipeline's ranks take turns.
     return {layout, needs_of(layout),
             static_cast<double>(layout.mesh.pipeline) * seconds(tally_of(all))};
   }
-  const std::span<const int64_t> some = first_rows(all, layout);
+  const std::span<const int64_t> some = first_samples(all, layout);
   const Tally once = tally_of({});
-  const double rows = seconds(without(tally_of(some), once));
+  const double passes = seconds(without(tally_of(some), once));
   return {layout, needs_of(layout),
-          seconds(once) + rows * std::reduce(all.begin(), all.end(), 0.0) /
+          seconds(once) + passes * std::reduce(all.begin(), all.end(), 0.0) /
                               std::reduce(some.begin(), some.end(), 0.0)};
 }
 
-// Farther homes are worth their time only for sizes that nearer ones have no room for.
+// Offloading further costs time, so it is tried only for sizes that do not fit otherwise.
 std::vector<Candidate> Search::fitting() const {
   std::vector<Candidate> found;
   std::vector<Layout> sizes_found;
@@ -130,9 +142,10 @@ std::vector<Candidate> Search::fitting() const {
     return layout;
   };
   for (const Layout& kind : kinds()) {
-    const Layout largest = sized(kind, request_.hardware.tile_sizes.front(), row_wishes().back());
+    const Layout largest =
+        sized(kind, request_.hardware.tile_sizes.front(), sequence_sizes().back());
     if (std::ranges::count(sizes_found, without_homes(largest)) > 0) continue;
-    const bool generates = request_.job.task == Task::generation;
+    const bool generates = request_.job.task.generates;
     for (const Layout& layout : generates ? caches_that_fit(kind) : sizes_that_fit(kind)) {
       if (add_if_new(sizes_found, without_homes(layout))) found.push_back(timed(layout));
     }
@@ -149,7 +162,7 @@ std::optional<Layout> Search::first_fitting() const {
 
 // Each kind's memory only grows with length.
 int64_t Search::longest_length() const {
-  const int64_t most = request_.choice.row_tokens.value_or(most_tokens);
+  const int64_t most = request_.choice.sequence_tokens.value_or(most_tokens);
   std::vector<Layout> all = kinds();
   // Those that are likely to reach furthest come first, and the others then need one try each.
   std::stable_partition(all.begin(), all.end(), [&](const Layout& kind) {
@@ -182,26 +195,27 @@ Layout Search::filled(Layout layout) const {
   return layout;
 }
 
-// A row of several tiles fills them better, and fetches each weight less often. One that holds all
-// the samples that a loss couples spares them a second forward.
-std::vector<Search::RowWish> Search::row_wishes() const {
+// A packed sequence of several tiles fills them better, and fetches each weight less often. One
+// that holds all the samples that a loss couples spares them a second forward pass.
+std::vector<Search::SequenceSize> Search::sequence_sizes() const {
   const Job& job = request_.job;
-  std::vector<RowWish> wishes{{0}, {2}, {8}};
-  const bool couples_all = job.task == Task::generation || job.task == Task::contrast;
-  const int64_t samples = couples_all ? job.step_samples : job.coupled_samples();
-  if (samples > 1) wishes.insert(wishes.end(), {{0, samples}, {8, samples}});
-  return wishes;
+  std::vector<SequenceSize> sizes{{0}, {2}, {8}};
+  const bool holds_all = job.task.generates || job.task.coupling == Task::Coupling::step;
+  const int64_t samples = holds_all ? job.workload.step_samples : job.task.samples_kept_together();
+  if (samples > 1) sizes.insert(sizes.end(), {{0, samples}, {8, samples}});
+  return sizes;
 }
 
-Layout Search::sized(Layout kind, int64_t tile, RowWish row) const {
+Layout Search::sized(Layout kind, int64_t tile, SequenceSize size) const {
   const LayoutChoice& choice = request_.choice;
-  const int64_t length = request_.workload.length;
-  const int64_t step = request_.job.step_tokens;
-  const int64_t unparted = request_.job.task == Task::contrast ? 1 : row.samples;
-  const int64_t useful = std::min(step, step / kind.mesh.data + unparted * length);
+  const int64_t length = request_.job.workload.length;
+  const int64_t step = request_.job.workload.step_tokens;
+  const int64_t together = request_.job.task.coupling == Task::Coupling::step ? 1 : size.samples;
+  const int64_t useful = std::min(step, step / kind.mesh.data + together * length);
   const int64_t wanted = std::max(
-      row.samples * length, choice.tile_tokens.value_or(tile) * row.tiles * kind.mesh.context);
-  kind.row_tokens = choice.row_tokens.value_or(std::max(length, std::min(wanted, useful)));
+      size.samples * length, choice.tile_tokens.value_or(tile) * size.tiles * kind.mesh.context);
+  kind.sequence_tokens =
+      choice.sequence_tokens.value_or(std::max(length, std::min(wanted, useful)));
   kind.tile_tokens =
       choice.tile_tokens.value_or(std::min(tile, divide_up(kind.held_tokens(), kind.hand_tiles())));
   return kind;
@@ -211,7 +225,7 @@ Layout Search::leanest(const Layout& kind) const {
   return sized(kind, request_.hardware.tile_sizes.back(), {});
 }
 
-// Where the host or the disk is short, the device may take some layers off it.
+// Where the host or the disk is short of room, keeping some layers on the device may help.
 std::optional<Layout> Search::made_to_fit(const Layout& layout) const {
   const Needs needs = needs_of(layout);
   if (needs.fit()) return layout;
@@ -220,14 +234,14 @@ std::optional<Layout> Search::made_to_fit(const Layout& layout) const {
   return full != layout && needs_of(full).fit() ? std::optional{full} : std::nullopt;
 }
 
-// For each size of row, the largest tile.
+// For each size of packed sequence, the largest tile.
 std::vector<Layout> Search::sizes_that_fit(const Layout& kind) const {
   if (!made_to_fit(leanest(kind))) return {};
   std::vector<Layout> layouts;
   std::vector<Layout> tried;
-  for (const RowWish row : row_wishes()) {
+  for (const SequenceSize size : sequence_sizes()) {
     for (const int64_t tile : request_.hardware.tile_sizes) {
-      const Layout asked = sized(kind, tile, row);
+      const Layout asked = sized(kind, tile, size);
       if (std::count(tried.begin(), tried.end(), asked) > 0) continue;
       const std::optional<Layout> layout = made_to_fit(asked);
       if (!layout) {
@@ -250,12 +264,13 @@ std::vector<Layout> Search::caches_that_fit(const Layout& kind) const {
   for (const int64_t tile : request_.hardware.tile_sizes) {
     if (!with_room(tile, 1)) continue;
     const auto fits = [&](int64_t sequences) { return with_room(tile, sequences).has_value(); };
-    add_if_new(layouts, *with_room(tile, last_that(1, request_.job.step_samples, fits)));
+    add_if_new(layouts, *with_room(tile, last_that(1, request_.job.workload.step_samples, fits)));
   }
   return layouts;
 }
 
-// Keys that come from elsewhere come once for each group of queries.
+// Keys from another rank or from the host travel once for each group of queries, so larger groups
+// mean less traffic.
 Layout Search::with_more_queries(Layout layout) const {
   const bool keys_travel = layout.mesh.context > 1 || layout.homes.attention != Home::device;
   while (keys_travel && !request_.choice.query_tiles && layout.group_tiles() < most_query_tiles &&
@@ -278,11 +293,10 @@ std::vector<Layout> Search::kinds() const {
       Home& home = homes.*home_fields.at(index).second;
       home = choice.homes.at(index).value_or(std::min(home, choice.farthest));
     }
-    if (job.task == Task::generation) homes = {.weights = homes.weights};
-    if (job.task == Task::encoding)
-      homes = {.weights = homes.weights, .attention = homes.attention};
+    if (!job.task.learns) homes = {.weights = homes.weights, .attention = homes.attention};
+    if (job.task.generates) homes.attention = Home::device;
     for (const Keep keep : {Keep::input, Keep::attention, Keep::all}) {
-      add_if_new(on_any_mesh, {.keep = job.learns() ? choice.keep.value_or(keep) : Keep::nothing,
+      add_if_new(on_any_mesh, {.keep = job.task.learns ? choice.keep.value_or(keep) : Keep::nothing,
                                .homes = homes,
                                .query_tiles = choice.query_tiles.value_or(1),
                                .resident_layers = choice.resident_layers.value_or(0)});

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "plan/plan_request.h"
 #include "plan/rehearse.h"
-#include "plan/request.h"
 #include "plan/reserve.h"
 
 namespace longtune {
@@ -15,7 +15,7 @@ struct Limit {
   bool holds() const { return needed <= allowed; }
 };
 
-// What a layout takes, against what there is.
+// The memory that a layout needs, and the limits on it.
 struct Needs {
   Footprint footprint;  // of the fullest rank
   Reserve reserve;
@@ -37,12 +37,14 @@ struct Candidate {
 // Tries layouts by rehearsing them.
 class Search {
  public:
-  explicit Search(Request request);
+  explicit Search(PlanRequest request);
 
   Needs needs_of(const Layout& layout) const;
+  // The same in larger arenas, which other work needs too.
+  Needs needs_of(const Layout& layout, const Footprint& footprint) const;
   Candidate timed(const Layout& layout) const;
 
-  // Those worth comparing of the layouts that fit.
+  // The layouts that fit and are worth comparing.
   std::vector<Candidate> fitting() const;
   std::optional<Layout> first_fitting() const;
   bool any_fits() const { return first_fitting().has_value(); }
@@ -50,29 +52,29 @@ class Search {
 
   // For each mesh, each choice of what is kept and each set of homes, the smallest layout.
   std::vector<Layout> leanest_layouts() const;
-  // With as many layers on the device as it has room for, unless that was fixed.
+  // With as many resident layers as the device has room for, unless the user fixed their number.
   Layout filled(Layout layout) const;
 
  private:
-  // A row has room for so many tiles on each rank, or so many of the longest samples if that is
-  // more.
-  struct RowWish {
+  // A packed sequence has room for this many tiles on each rank, or for this many of the longest
+  // samples if that is more.
+  struct SequenceSize {
     int64_t tiles = 0;
     int64_t samples = 1;
   };
 
-  Search(Request request, KernelShapes shapes);
+  Search(PlanRequest request, KernelShapes shapes);
 
-  Layout sized(Layout kind, int64_t tile, RowWish row) const;
+  Layout sized(Layout kind, int64_t tile, SequenceSize size) const;
   Layout leanest(const Layout& kind) const;
   std::optional<Layout> made_to_fit(const Layout& layout) const;
   std::vector<Layout> sizes_that_fit(const Layout& kind) const;
   std::vector<Layout> caches_that_fit(const Layout& kind) const;
-  std::vector<RowWish> row_wishes() const;
+  std::vector<SequenceSize> sequence_sizes() const;
   Layout with_more_queries(Layout layout) const;
   std::vector<Layout> kinds() const;
 
-  Request request_;
+  PlanRequest request_;
   KernelShapes shapes_;
 };
 

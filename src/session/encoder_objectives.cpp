@@ -21,13 +21,14 @@ class ContrastObjective final : public Objective {
     const Contrast contrast{batch.samples,
                             queries,
                             parts_.settings.encoder.loss_scale,
-                            parts_.trainer.collectives(),
+                            parts_.runner.collectives(),
                             parts_.settings.machine.threads,
                             step.has_value()};
     Scores scores{.weight = static_cast<double>(queries.size())};
-    scores.result = run_batch(parts_.trainer, batch, step, [&](auto gradients, auto vectors) {
-      return contrast.loss(gradients, vectors, scores.metrics);
-    });
+    scores.result =
+        run_batch(parts_.runner.trainer(), batch, step, [&](auto gradients, auto vectors) {
+          return contrast.loss(gradients, vectors, scores.metrics);
+        });
     return scores;
   }
 
@@ -36,7 +37,7 @@ class ContrastObjective final : public Objective {
 };
 
 Masking chosen_masking(const RunParts& parts) {
-  const HostCollectives collectives = parts.trainer.collectives();
+  const HostCollectives collectives = parts.runner.collectives();
   const MaskWords words =
       collectives
           .share(collectives.leads()

@@ -19,12 +19,12 @@ GenerationSession::GenerationSession(RankContext& rank_context, const Settings& 
       plan_and_open(planning, source, rank_context.reporter(), advice);
   if (check) check(planned_model.weights);
   plan_ = planned_model.plan;
-  const Job job = planning.job();
+  const Job& job = job_.emplace(planning.job());
   device_ = rank_context.take_memory(settings, plan_);
-  weights_.emplace(*device_, job.weights_under(plan_.chosen.layout));
-  generator_.emplace(*weights_, job, plan_.chosen.layout);
-  planned_model.load(*weights_);
-  batcher_.emplace(*generator_, std::move(rules), job.host_threads);
+  runner_.emplace(*device_, job, plan_.chosen.layout);
+  planned_model.load(runner_->weights());
+  batcher_.emplace(runner_->start_generating(job, plan_.chosen.layout), std::move(rules),
+                   job.host_threads);
 }
 
 Json GenerationSession::report() const {

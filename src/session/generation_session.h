@@ -25,8 +25,8 @@ class GenerationSession {
   const Architecture& model_;
   Plan plan_;
   std::unique_ptr<Device> device_;
-  std::optional<ModelWeights> weights_;
-  std::optional<Generator> generator_;
+  std::optional<Job> job_;
+  std::optional<ModelRunner> runner_;
   std::optional<Batcher> batcher_;
 };
 

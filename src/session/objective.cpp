@@ -25,7 +25,7 @@ StepResult run_batch(Trainer& trainer, const StepBatch& batch, std::optional<int
 }
 
 std::unique_ptr<Objective> next_token_objective(const RunParts& parts) {
-  return std::make_unique<NextTokenObjective>(parts.trainer);
+  return std::make_unique<NextTokenObjective>(parts.runner.trainer());
 }
 
 }  // namespace longtune

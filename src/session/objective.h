@@ -1,9 +1,9 @@
 #pragma once
 
+#include "generate/model_runner.h"
 #include "inputs/run_data.h"
 #include "objective/metrics.h"
 #include "outputs/output_folder.h"
-#include "train/trainer.h"
 
 namespace longtune {
 
@@ -15,7 +15,7 @@ struct RunParts {
   const StoredModel& started;  // from these files
   const RunData& data;
   OutputFolder& output;
-  Trainer& trainer;
+  ModelRunner& runner;
 };
 
 // Some units of the training or the evaluation data.

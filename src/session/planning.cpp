@@ -27,9 +27,9 @@ std::string beyond_reach(const ModelConfig& config, int64_t length) {
 
 // With the samples that a row is taken to have where there is no data.
 std::pair<Task, int64_t> task_of(const Settings& settings) {
-  if (settings.call.is_among(preferring)) return {Task::preference, 2};
-  if (settings.command() == Command::encode) return {Task::encoding, 1};
-  return settings.pools() ? std::pair{Task::contrast, 3} : std::pair{Task::next_token, 1};
+  if (settings.call.is_among(preferring)) return {tasks::preference, 2};
+  if (settings.command() == Command::encode) return {tasks::encoding, 1};
+  return settings.pools() ? std::pair{tasks::contrast, 3} : std::pair{tasks::next_token, 1};
 }
 
 Home farthest_home(const MachineSettings& machine) {
@@ -91,9 +91,10 @@ Demand generation_demand(const Settings& settings, std::vector<int64_t> lengths,
                          int64_t new_tokens) {
   const int64_t at_once = std::min(settings.batch.size.value_or(1), std::ssize(lengths));
   const int64_t on_all = std::min(at_once * settings.machine.devices.value, std::ssize(lengths));
-  Workload workload{std::ranges::max(lengths), 1, {lengths.begin(), lengths.begin() + on_all}};
+  Workload workload{.length = std::ranges::max(lengths),
+                    .typical_step = {lengths.begin(), lengths.begin() + on_all}};
   std::ranges::nth_element(lengths, lengths.begin() + at_once, std::greater<>{});
-  return {Task::generation, std::move(workload),
+  return {tasks::generation, std::move(workload),
           std::reduce(lengths.begin(), lengths.begin() + at_once), at_once, new_tokens};
 }
 
@@ -117,18 +118,20 @@ Job Planning::job_for(const Architecture& model) const {
   const DType narrow = *settings_.model.dtype;
   const DType stored = source_.stored_dtype();
   const bool stays_as_stored = hardware_.traits.mixes_types && size_of(stored) <= size_of(narrow);
-  return {model,
-          {narrow, stays_as_stored ? stored : narrow},
-          settings_.optimizer.kind,
-          settings_.seed,
-          demand_.step_tokens,
-          settings_.machine.threads,
-          demand_.task,
-          demand_.step_samples,
-          demand_.new_tokens};
+  Workload workload = demand_.workload;
+  workload.step_tokens = demand_.step_tokens;
+  workload.step_samples = demand_.step_samples;
+  workload.new_tokens = demand_.new_tokens;
+  return {.model = model,
+          .task = demand_.task,
+          .workload = std::move(workload),
+          .precision = {.narrow = narrow, .frozen = stays_as_stored ? stored : narrow},
+          .optimizer = settings_.optimizer.kind,
+          .seed = settings_.seed,
+          .host_threads = settings_.machine.threads};
 }
 
-Request Planning::request() const {
+PlanRequest Planning::request() const {
   LayoutChoice choice = settings_.layout.choice();
   const Mesh in_layout = std::exchange(choice.mesh, with_chosen_axes(choice.mesh));
   for (const auto& [name, axis] : mesh_axes) {
@@ -152,9 +155,9 @@ std::optional<Plan> Planning::plan_with(const std::string& layout) const {
       with_chosen_axes(choice.mesh) != choice.mesh) {
     return {};
   }
-  choice.row_tokens = std::max(choice.row_tokens.value_or(0), demand_.workload.length);
+  choice.sequence_tokens = std::max(choice.sequence_tokens.value_or(0), demand_.workload.length);
   if (!Search{request_with(choice)}.any_fits()) choice.resident_layers.reset();
-  const Request same = request_with(choice);
+  const PlanRequest same = request_with(choice);
   const auto is_allowed = [&](std::optional<Home> home) { return home <= same.choice.farthest; };
   if (!std::ranges::all_of(choice.homes, is_allowed) || !Search{same}.any_fits()) return {};
   return plan_for(same);
@@ -166,17 +169,17 @@ Mesh Planning::with_chosen_axes(Mesh mesh) const {
           settings_.layout.pipeline_parallel.value_or(mesh.pipeline)};
 }
 
-Request Planning::request_with(LayoutChoice choice) const {
+PlanRequest Planning::request_with(LayoutChoice choice) const {
   choice.farthest = farthest_home(settings_.machine);
-  return {job(), demand_.workload, hardware_, choice};
+  return {job(), hardware_, choice};
 }
 
-Plan Planning::plan_for(const Request& request) const {
+Plan Planning::plan_for(const PlanRequest& request) const {
   Plan plan = make_plan(request);
   const ModelConfig& config = source_.model().config;
-  if (!plan.fits && request.job.learns() && !source_.model().lora) {
+  if (!plan.fits && request.job.task.learns && !source_.model().lora) {
     const Architecture adapted{config, chosen_lora(settings_.lora)};
-    if (Search{{job_for(adapted), demand_.workload, hardware_, request.choice}}.any_fits()) {
+    if (Search{{job_for(adapted), hardware_, request.choice}}.any_fits()) {
       plan.advice.emplace_back("It fits with --use_peft.");
     }
   }

@@ -9,7 +9,7 @@ int64_t chosen_batch_size(const Settings& settings);
 
 // What a job must have room for.
 struct Demand {
-  Task task = Task::next_token;
+  Task task = tasks::next_token;
   Workload workload;
   int64_t step_tokens = 0;  // as a Job has them
   int64_t step_samples = 0;
@@ -29,7 +29,7 @@ class Planning {
 
   // These follow the type of the weight files, once the source has them.
   Job job() const { return job_for(source_.model()); }
-  Request request() const;
+  PlanRequest request() const;
   Plan plan() const { return plan_for(request()); }
   // Fails if it does not fit, with this line after the plan's own advice.
   Plan fitting_plan(const std::string& advice = "") const;
@@ -39,8 +39,8 @@ class Planning {
  private:
   Job job_for(const Architecture& model) const;
   Mesh with_chosen_axes(Mesh mesh) const;
-  Request request_with(LayoutChoice choice) const;
-  Plan plan_for(const Request& request) const;
+  PlanRequest request_with(LayoutChoice choice) const;
+  Plan plan_for(const PlanRequest& request) const;
 
   const Settings& settings_;
   const ModelSource& source_;

@@ -16,7 +16,7 @@ class PreferenceObjective final : public Objective {
  public:
   PreferenceObjective(const RunParts& parts, int64_t batch_size, ReferenceStart start)
       : parts_(parts),
-        collectives_(parts.trainer.collectives()),
+        collectives_(parts.runner.collectives()),
         batch_size_(batch_size),
         first_release_start_(start.first_release_key),
         reference_{start.key, std::move(start.surprisals)} {}
@@ -49,9 +49,10 @@ class PreferenceObjective final : public Objective {
     const Preference preference{parts_.settings.preference.loss, parts_.settings.preference.beta,
                                 batch.samples, reference};
     Scores scores{.weight = static_cast<double>(batch.units.size())};
-    scores.result = run_batch(parts_.trainer, batch, step, [&](auto gradients, auto surprisals) {
-      return preference.loss(gradients, surprisals, scores.metrics);
-    });
+    scores.result =
+        run_batch(parts_.runner.trainer(), batch, step, [&](auto gradients, auto surprisals) {
+          return preference.loss(gradients, surprisals, scores.metrics);
+        });
     return scores;
   }
 
@@ -118,7 +119,7 @@ class PreferenceObjective final : public Objective {
     const std::vector<Sample> samples = data.samples_of(units);
 
     std::vector<double> found;
-    parts_.trainer.evaluate(samples, [&](auto /*gradients*/, auto surprisals) {
+    parts_.runner.trainer().evaluate(samples, [&](auto /*gradients*/, auto surprisals) {
       found.assign(surprisals.begin(), surprisals.end());
       return 0.0;
     });

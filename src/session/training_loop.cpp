@@ -46,8 +46,8 @@ TrainingLoop::TrainingLoop(RunParts parts, Objective& objective, RunState state)
       schedule_(chosen_schedule(parts.settings.schedule, order_)),
       first_step_(state_.step),
       last_step_(last_step_of(parts.settings.schedule, schedule_)) {
-  parts_.trainer.let_stop([this] {
-    if (parts_.trainer.collectives().any(parts_.services.control.stop_requested()))
+  parts_.runner.let_stop([this] {
+    if (parts_.runner.collectives().any(parts_.services.control.stop_requested()))
       throw Error{Failure::stopped, ""};
   });
 }
@@ -115,7 +115,8 @@ Json TrainingLoop::take_step() {
          step == 1 ? "Check the model's weights." : "Lower --learning_rate.");
   }
   const double rate = schedule_.rate_at(step);
-  parts_.trainer.apply(chosen_update(parts_.settings.optimizer, step, rate, result.gradient_norm));
+  parts_.runner.optimizer().apply(
+      chosen_update(parts_.settings.optimizer, step, rate, result.gradient_norm));
   state_.step = step;
 
   const int64_t tokens = all_tokens(batch.samples);
@@ -182,7 +183,7 @@ void TrainingLoop::save_checkpoint_if_due() {
       checkpoints.saves_by_the_clock() && seconds_since(saved_) >= 60 * checkpoints.minutes;
   if (is_due(checkpoints.interval)) {
     save_checkpoint(Reason::asked);
-  } else if (parts_.trainer.collectives().any(is_time)) {
+  } else if (parts_.runner.collectives().any(is_time)) {
     save_checkpoint(Reason::timed);
   }
 }
@@ -190,8 +191,8 @@ void TrainingLoop::save_checkpoint_if_due() {
 void TrainingLoop::save_checkpoint(Reason reason) {
   parts_.output.save_checkpoint(state_.step, parts_.services.reporter, [&](const Path& folder) {
     save_weights(folder, DType::float32);
-    save_moments(parts_.trainer, folder / moments_file);
-    parts_.trainer.collectives().lead([&] {
+    save_moments(parts_.runner.optimizer(), folder / moments_file);
+    parts_.runner.collectives().lead([&] {
       objective_.save(folder);
       write_run_state(folder, state_);
       if (reason == Reason::timed) mark_as_timed(folder);
@@ -203,9 +204,9 @@ void TrainingLoop::save_checkpoint(Reason reason) {
 void TrainingLoop::save_weights(const Path& folder, DType model_dtype) const {
   const ModelSource& source = parts_.source;
   const bool adapts = source.model().lora.has_value();
-  save_trained(parts_.trainer.weights(), folder / (adapts ? adapter_file : model_file),
+  save_trained(parts_.runner.weights(), folder / (adapts ? adapter_file : model_file),
                adapts ? DType::float32 : model_dtype, parts_.started);
-  parts_.trainer.collectives().lead([&] {
+  parts_.runner.collectives().lead([&] {
     adapts ? source.describe_adapter(folder) : source.describe_model(folder, model_dtype);
   });
 }

@@ -79,7 +79,7 @@ std::string damage_in(const Path& checkpoint) {
     const Json json = read_json(checkpoint / checkpoint_file);
     const Fields fields{json, std::string{checkpoint_file}};
     if (fields.text("checksum") != own_checksum(json)) {
-      // A later format is for `read_run_state` to name.
+      // `read_run_state` reports a newer format.
       return fields.integer("format", 1, most) > checkpoint_format
                  ? ""
                  : fmt::format("{} does not match its checksum", checkpoint_file);

@@ -21,8 +21,8 @@ struct Unlogged {
   std::map<std::string, double> metric_sums;
 };
 
-// The version of the rules by which rows become tokens. The first release's were 1, and its files
-// name none.
+// The version of the rules by which rows become tokens. The first release had version 1, and did
+// not record it.
 inline constexpr int64_t todays_token_rules = 2;
 
 // What a resumed run must share with this one, each part under the name that a user knows it by.
@@ -43,7 +43,7 @@ RunState read_run_state(const Path& checkpoint);
 // Comes last, since it records the checksums of all other files.
 void write_run_state(const Path& checkpoint, const RunState& state);
 
-// What is wrong with its files. Empty if they are as they were written.
+// What is wrong with a checkpoint's files. Empty if they are as they were written.
 std::string damage_in(const Path& checkpoint);
 
 }  // namespace longtune

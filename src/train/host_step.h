@@ -7,8 +7,8 @@
 
 namespace longtune {
 
-// What the optimizer has of one chunk of trained values, wherever each lives. Those that a rule or
-// a precision does without are empty.
+// What the optimizer has of one chunk of trained values, wherever each lives. Those that this
+// optimizer or precision does not need are empty.
 struct ChunkState {
   Tensor masters;
   Moments moments;
@@ -16,9 +16,12 @@ struct ChunkState {
   Tensor weights;  // the masters, rounded
 };
 
-// The optimizer's arithmetic on the host's vector kernels, for state that lives away from the
-// device. Only gradients and rounded weights then cross the link. The work takes its turn among the
-// device's copies, so the caller does not wait for it.
+// The optimizer's arithmetic on the host's vector kernels, for offloaded state. Only gradients and
+// rounded weights then travel to or from the device. The work is queued among the device's copies,
+// so the caller does not wait for it.
+//
+// It has a thread pool of its own: it runs on the copy thread while the caller goes on with
+// kernels, and a pool serves one caller at a time.
 class HostStep {
  public:
   // It has buffers for chunks of `capacity` values.
@@ -32,7 +35,7 @@ class HostStep {
  private:
   enum Buffer { masters, mean, square, gradients, weights, buffers };
 
-  // The tensor itself if it is the host's, and else its place in a buffer.
+  // The tensor itself if it is in host memory, and otherwise its place in a buffer.
   Tensor on_host(Tensor home, Buffer buffer) const;
   void copy(Tensor to, Tensor from);
   void run(std::function<void(Kernels&)> work, int64_t bytes);

@@ -1,35 +1,35 @@
 #pragma once
 
-#include "model/model_weights.h"
+#include <vector>
+
+#include "backend/kernels.h"
+#include "core/layout.h"
+#include "model/architecture.h"
+#include "objective/task.h"
 
 namespace longtune {
 
-enum class Task { next_token, preference, contrast, encoding, generation };
+// How much data a job must have room for.
+struct Workload {
+  int64_t length = 0;             // of the longest sample
+  int64_t longest_in_a_step = 1;  // how many samples of one step may be that long
+  int64_t step_tokens = 0;        // the most in a step
+  int64_t step_samples = 0;       // the most in a step; in generation, on each copy of the model
 
-// What is computed, and how. With a layout, this fixes all memory.
+  // These two serve only to estimate time.
+  std::vector<int64_t> typical_step;  // the lengths of its samples
+  int64_t new_tokens = 0;             // of a typical answer
+};
+
+// What is computed, with which model and on how much data. A job and a layout fix all memory.
 struct Job {
   const Architecture& model;
+  Task task = tasks::next_token;
+  Workload workload;
   Precision precision;
   OptimizerKind optimizer = OptimizerKind::adamw;
   uint64_t seed = 0;
-  int64_t step_tokens = 0;  // the most that any step holds
-  int host_threads = 1;     // for sampling, and for an optimizer on the host
-  Task task = Task::next_token;
-  int64_t step_samples = 0;  // the most in a step; in generation, on each copy of the model
-  int64_t new_tokens = 0;    // of a typical answer, for estimates
-
-  bool learns() const { return task != Task::encoding && task != Task::generation; }
-  // So many samples in a row of the step are best kept in one row, as their loss needs no other.
-  int64_t coupled_samples() const { return task == Task::preference ? 2 : 1; }
-  // In generation nothing is trained, and each copy of the model has all its weights.
-  ModelWeights::Spec weights_under(Layout layout) const {
-    const bool generates = task == Task::generation;
-    if (generates) {
-      layout.keep = Keep::nothing;
-      layout.homes = {.weights = layout.homes.weights};
-    }
-    return {.model = model, .precision = precision, .layout = layout, .sharded = !generates};
-  }
+  int host_threads = 1;  // for sampling, and for an offloaded optimizer
 };
 
 }  // namespace longtune

@@ -26,7 +26,7 @@ struct Schedule {
   int64_t warmup_steps = 0;
   int64_t steps = 0;
   int64_t steps_per_epoch = 1;
-  double factor = 1;  // of each epoch, for the last kind, which is llama-recipes'
+  double factor = 1;  // for each epoch, in the last kind of schedule, from llama-recipes
 
   // Steps count from 1, so the first of a warm-up has rate 0.
   double rate_at(int64_t step) const;

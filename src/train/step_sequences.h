@@ -5,26 +5,27 @@
 
 namespace longtune {
 
-// A rank's rows of one step, and their tokens' way to the device.
+// A rank's packed sequences of one step. It writes their token tables and brings them to the
+// device.
 class StepSequences {
  public:
   using Visit =
       std::function<void(const PackedSequence&, Tiled tokens, std::span<const TileTargets>)>;
 
-  // `place` is the rank's on the context axis.
-  StepSequences(Device& device, const Layout& layout, int64_t place, int64_t step_tokens);
+  StepSequences(Device& device, const Layout& layout, int64_t context_rank, int64_t step_tokens);
 
   // Each listed token gets a term in `summaries`, if that has room for any.
-  void begin(std::vector<PackedSequence> rows, const TokenWriter& writer, Summaries& summaries);
-  int64_t count() const { return std::ssize(rows_); }
+  void begin(std::vector<PackedSequence> sequences, const TokenWriter& writer,
+             Summaries& summaries);
+  int64_t count() const { return std::ssize(entries_); }
 
-  // A row may be visited again.
-  void each(Span rows, const Visit& visit);
+  // A sequence may be visited again.
+  void each(Span indices, const Visit& visit);
 
  private:
   struct Entry {
-    PackedSequence row;
-    int64_t kind;  // Neighbouring rows of equally long samples do the same work.
+    PackedSequence sequence;
+    int64_t kind;  // Neighbouring sequences of equally long samples do the same work.
     Span place;    // in the step's table
     std::vector<TileTargets> tile_targets;
   };
@@ -33,10 +34,10 @@ class StepSequences {
   Tiled place_tokens(Span place);
 
   Device& device_;
-  int64_t place_;
-  Store step_table_;  // all rows' tokens on the host, so that no row waits for the one before
-  Store row_table_;   // the current row's on the device, unless the working set lives elsewhere
-  std::vector<Entry> rows_;
+  int64_t context_rank_;
+  Store step_table_;      // all tokens, on the host, so that no sequence waits for the one before
+  Store sequence_table_;  // the current sequence's, on the device; empty if attention is offloaded
+  std::vector<Entry> entries_;
   TokenWriter writer_{};
   Summaries* summaries_ = nullptr;
 };

@@ -1,5 +1,6 @@
 #include "train/trainer.h"
 
+#include <array>
 #include <cmath>
 
 #include "core/error.h"
@@ -10,121 +11,164 @@
 namespace longtune {
 namespace {
 
+// Each trained token gives a term. With pooling, each piece of a sample in a tile does.
 Summaries::Size summaries_for(const Job& job, const Layout& layout) {
-  if (job.task == Task::next_token) return {};
-  const int64_t tokens = most_held_of_step(job.step_tokens, layout);
-  if (job.task == Task::preference) return {1, job.step_samples, tokens, layout.tile_tokens};
-  const int64_t pieces = job.step_samples + most_tiles_of_step(job.step_tokens, layout);
-  return {job.model.config.hidden, job.step_samples, std::min(tokens, pieces), layout.tile_tokens};
+  if (!job.task.summarizes) return {};
+  const Workload& workload = job.workload;
+  const int64_t tokens = most_held_of_step(workload.step_tokens, layout);
+  const int64_t pieces = workload.step_samples + most_tiles_of_step(workload.step_tokens, layout);
+  return {.width = job.task.summary_width(job.model.config.hidden),
+          .samples = workload.step_samples,
+          .terms = job.task.head == Task::Head::pooling ? std::min(tokens, pieces) : tokens,
+          .tile_terms = layout.tile_tokens};
+}
+
+// Whether each run of `together` samples fits one packed sequence.
+bool fit_together(std::span<const Sample> samples, int64_t together, const Layout& layout) {
+  for (const Span some : Parts{{0, std::ssize(samples)}, together}) {
+    if (all_tokens(samples.subspan(some.begin, some.size())) > layout.sequence_tokens) return false;
+  }
+  return true;
 }
 
 }  // namespace
 
-Trainer::Trainer(ModelWeights& weights, const Job& job, const Layout& layout)
+Trainer::Trainer(ModelWeights& weights, Optimizer* optimizer, const Job& job, const Layout& layout,
+                 const StopCheck& may_stop)
     : device_(weights.device()),
+      weights_(weights),
+      optimizer_(optimizer),
       job_(job),
       layout_(layout),
+      may_stop_(may_stop),
       groups_(layout.mesh, device_.network().rank().index),
-      model_(weights.model()),
       decoder_(weights, job.precision, layout),
-      rows_(device_, layout, groups_.context.index, job.step_tokens),
+      sequences_(device_, layout, groups_.context.index, job.workload.step_tokens),
       summaries_(device_, summaries_for(job, layout)),
       totals_(
           device_.arena(Space::device).take(Part::scratch, "totals", job.precision.wide, 1, 2)) {
   ensure(layout.mesh.devices() == device_.network().rank().count, "the mesh has every rank");
-  if (!job.learns()) return;
-  if (layout.homes.optimizer != Home::device) {
-    int64_t largest = 0;
-    for (WeightBank* bank : weights.banks()) {
-      largest = std::max(largest, bank->trained_sharding().longest_shard());
-    }
-    host_step_.emplace(device_, job.precision, std::min(largest, chunk_values), job.host_threads);
-  }
-  for (WeightBank* bank : weights.banks()) {
-    bank->take_masters();
-    bank->take_gradients();
-    optimizers_.emplace_back(device_, *bank, job.optimizer, groups_.tensor,
-                             host_step_ ? &*host_step_ : nullptr);
-  }
+  if (!job.task.learns) return;
+  for (WeightBank* bank : weights.banks()) bank->take_gradients();
+}
+
+Trainer::~Trainer() {
+  for (WeightBank* bank : weights_.banks()) bank->drop_gradients();
 }
 
 StepResult Trainer::compute_gradients(std::span<const Sample> samples, int64_t step,
                                       const SampleLoss& loss) {
-  for (Optimizer& optimizer : optimizers_) optimizer.clear_gradients();
-  const uint64_t dropout_key = derive(derive(job_.seed, "dropout"), static_cast<uint64_t>(step));
-  const bool drops = job_.task != Task::preference;
-  const double on_host = run_rows(samples, Direction::backward,
-                                  drops ? std::optional{dropout_key} : std::nullopt, loss);
-  for (Optimizer& optimizer : optimizers_) optimizer.complete_gradients(squares_total());
+  ensure(optimizer_ != nullptr, "only a job that learns computes gradients");
+  optimizer_->clear_gradients();
+  Run run{.direction = Direction::backward, .loss = loss};
+  if (job_.task.uses_dropout)
+    run.dropout_key = derive(derive(job_.seed, "dropout"), static_cast<uint64_t>(step));
+  const double on_host = run_step(samples, run);
+  optimizer_->complete_gradients(squares_total());
   const StepResult on_devices = read_totals();
-  return {on_host + on_devices.loss, on_devices.gradient_norm};
-}
-
-void Trainer::apply(const OptimizerStep& update) {
-  for (Optimizer& optimizer : optimizers_) optimizer.apply(update);
+  return {.loss = on_host + on_devices.loss, .gradient_norm = on_devices.gradient_norm};
 }
 
 double Trainer::evaluate(std::span<const Sample> samples, const SampleLoss& loss) {
-  const double on_host = run_rows(samples, Direction::forward, std::nullopt, loss);
+  const double on_host = run_step(samples, {.direction = Direction::forward, .loss = loss});
   return on_host + read_totals().loss;
 }
 
-bool Trainer::cut_into_rows(std::span<const Sample> samples) {
-  const int64_t coupled = job_.coupled_samples();
-  bool stay_together = job_.task != Task::contrast;
-  for (int64_t index = 0, tokens = 0; index < std::ssize(samples); ++index) {
-    tokens = samples[index].length + (index % coupled == 0 ? 0 : tokens);
-    stay_together = stay_together && tokens <= layout_.row_tokens;
-  }
-  const int64_t divisor =
-      summaries_.terms().empty() ? std::max<int64_t>(trained_tokens(samples), 1) : 1;
-  const auto cost = [&](int64_t length) { return model_.cost_of(length); };
-  summaries_.begin(std::ssize(samples));
-  rows_.begin(rows_of(groups_.data.index, samples, layout_, cost, stay_together ? coupled : 1),
-              {samples, 1 / static_cast<float>(divisor), model_.embedding().matrix().own_rows,
-               model_.config.padding_token, model_.config.pooling},
-              summaries_);
-  return stay_together;
-}
-
-// Where a loss couples rows, all but the last go forward twice: for their summaries, and again once
-// the loss has given those a gradient. That is exact.
-double Trainer::run_rows(std::span<const Sample> samples, Direction direction,
-                         std::optional<uint64_t> dropout_key, const SampleLoss& loss) {
+double Trainer::run_step(std::span<const Sample> samples, const Run& run) {
   device_.kernels().fill(totals_, 0);
-  const bool stand_alone = cut_into_rows(samples);
-  const bool backward = direction == Direction::backward;
-  const bool summarizes = !summaries_.terms().empty();
-  const auto forward_then = [&](Span some, auto body) {
-    rows_.each(some, [&](const PackedSequence& row, Tiled tokens,
-                         std::span<const TileTargets> tile_targets) {
-      const Pass pass{device_, layout_,      job_.precision, groups_,  row,
-                      tokens,  tile_targets, dropout_key,    may_stop_};
-      decoder_.forward(pass);
-      body(pass);
-    });
-  };
-  const auto learn = [&](const Pass& pass) {
-    score(pass, Direction::backward);
-    decoder_.backward(pass);
-  };
-
-  const bool some_wait = summarizes && !(stand_alone && backward);
-  const Span waiting{0, some_wait ? std::max<int64_t>(rows_.count() - 1, 0) : 0};
-  double on_host = 0;
-  forward_then(waiting, [&](const Pass& pass) { score(pass, Direction::forward); });
-  forward_then({waiting.end, rows_.count()}, [&](const Pass& pass) {
-    if (summarizes || !backward) score(pass, Direction::forward);
-    if (summarizes) on_host = summaries_.settle(collectives(), loss);
-    if (backward) learn(pass);
-  });
-  if (backward) forward_then(waiting, learn);
-  return on_host;
+  const LossTiming timing = pack(samples);
+  if (timing == LossTiming::per_token) return run_per_token(run);
+  // Without a backward pass nothing waits for the loss, so it is computed only once.
+  if (timing == LossTiming::per_step || run.direction == Direction::forward)
+    return run_per_step(run);
+  return run_per_sequence(run);
 }
 
-void Trainer::score(const Pass& pass, Direction direction) {
-  if (model_.config.pooling) return pool_tokens(summaries_.terms(), pass, decoder_, direction);
-  score_tokens(loss_total(), summaries_.terms(), pass, decoder_, direction);
+Trainer::LossTiming Trainer::pack(std::span<const Sample> samples) {
+  const Task& task = job_.task;
+  const Architecture& model = weights_.model();
+  const bool independent = task.coupling != Task::Coupling::step &&
+                           fit_together(samples, task.samples_kept_together(), layout_);
+  const auto cost = [&](int64_t length) { return model.cost_of(length); };
+  const int64_t divisor = task.summarizes ? 1 : std::max<int64_t>(trained_tokens(samples), 1);
+  summaries_.begin(std::ssize(samples));
+  sequences_.begin(pack_samples(groups_.data.index, samples, layout_, cost,
+                                independent ? task.samples_kept_together() : 1),
+                   {.step = samples,
+                    .loss_weight = 1 / static_cast<float>(divisor),
+                    .vocabulary = model.embedding().matrix().own_rows,
+                    .padding_token = model.config.padding_token,
+                    .pooling = model.config.pooling},
+                   summaries_);
+  if (!task.summarizes) return LossTiming::per_token;
+  return independent ? LossTiming::per_sequence : LossTiming::per_step;
+}
+
+template <typename Then>
+void Trainer::forward(Span sequences, const Run& run, Then then) {
+  sequences_.each(sequences, [&](const PackedSequence& sequence, Tiled tokens,
+                                 std::span<const TileTargets> tile_targets) {
+    const Pass pass{.device = device_,
+                    .layout = layout_,
+                    .precision = job_.precision,
+                    .groups = groups_,
+                    .sequence = sequence,
+                    .token_table = tokens,
+                    .tile_targets = tile_targets,
+                    .dropout_key = run.dropout_key,
+                    .may_stop = may_stop_};
+    decoder_.forward(pass);
+    then(pass);
+  });
+}
+
+void Trainer::backward(const Pass& pass) {
+  apply_head(pass, Direction::backward);
+  decoder_.backward(pass);
+}
+
+// The devices add up the whole loss.
+double Trainer::run_per_token(const Run& run) {
+  forward({0, sequences_.count()}, run, [&](const Pass& pass) {
+    apply_head(pass, run.direction);
+    if (run.direction == Direction::backward) decoder_.backward(pass);
+  });
+  return 0;
+}
+
+// The loss is computed after every sequence. The last value covers all samples.
+double Trainer::run_per_sequence(const Run& run) {
+  double loss = 0;
+  forward({0, sequences_.count()}, run, [&](const Pass& pass) {
+    apply_head(pass, Direction::forward);
+    loss = summaries_.settle(collectives(), run.loss);
+    backward(pass);
+  });
+  return loss;
+}
+
+// All sequences but the last go forward twice: for their summaries, and again for the backward
+// pass, once the loss has given the summaries a gradient. The result is exact.
+double Trainer::run_per_step(const Run& run) {
+  const bool learns = run.direction == Direction::backward;
+  const Span earlier{0, std::max<int64_t>(sequences_.count() - 1, 0)};
+  double loss = 0;
+  forward(earlier, run, [&](const Pass& pass) { apply_head(pass, Direction::forward); });
+  forward({earlier.end, sequences_.count()}, run, [&](const Pass& pass) {
+    apply_head(pass, Direction::forward);
+    loss = summaries_.settle(collectives(), run.loss);
+    if (learns) backward(pass);
+  });
+  if (learns) forward(earlier, run, [&](const Pass& pass) { backward(pass); });
+  return loss;
+}
+
+void Trainer::apply_head(const Pass& pass, Direction direction) {
+  if (job_.task.head == Task::Head::pooling) {
+    pool_tokens(summaries_.terms(), pass, decoder_, direction);
+  } else {
+    score_tokens(loss_total(), summaries_.terms(), pass, decoder_, direction);
+  }
 }
 
 StepResult Trainer::read_totals() {
@@ -137,7 +181,7 @@ StepResult Trainer::read_totals() {
     loss += totals[0];
     squares += totals[1];
   }
-  return {loss, std::sqrt(squares)};
+  return {.loss = loss, .gradient_norm = std::sqrt(squares)};
 }
 
 }  // namespace longtune

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <deque>
 #include <functional>
 #include <span>
 
@@ -17,55 +16,70 @@ struct StepResult {
   double gradient_norm = 0;
 };
 
-// One rank's part in the training step. All ranks make the same calls, with the same samples. It
-// takes all its lasting memory when it is made, and planning runs it as it is on a device that only
-// counts.
+// Called often during a step, and equally often on every rank. If it throws on all of them, the
+// step is abandoned and the weights are as before.
+using StopCheck = std::function<void()>;
+
+// One rank's forward and backward passes. All ranks make the same calls, with the same samples. It
+// takes the memory for gradients and activations when it is made, and a rehearsal runs it as it is.
 class Trainer {
  public:
-  Trainer(ModelWeights& weights, const Job& job, const Layout& layout);
+  // `optimizer` is null for a job that does not learn. All arguments must outlive the trainer.
+  Trainer(ModelWeights& weights, Optimizer* optimizer, const Job& job, const Layout& layout,
+          const StopCheck& may_stop);
+  Trainer(const Trainer&) = delete;
+  Trainer& operator=(const Trainer&) = delete;
+  ~Trainer();
 
-  Device& device() const { return device_; }
-  HostCollectives collectives() const { return HostCollectives{device_.network()}; }
-  const Groups& groups() const { return groups_; }
-  ModelWeights& weights() const { return decoder_.weights(); }
-  std::deque<Optimizer>& optimizers() { return optimizers_; }
-
-  // Called often, and equally often on every rank. If it throws on all of them, the step is
-  // abandoned and the weights are as before.
-  void let_stop(std::function<void()> hook) { may_stop_ = std::move(hook); }
-
-  // Replaces the gradients by those of the samples' loss: their trained tokens' mean cross-entropy,
-  // or for a job with summaries `loss`. `step` keys dropout. The host waits to read the result, and
-  // for summaries.
+  // Replaces the gradients by those of the samples' loss: the mean cross-entropy of their trained
+  // tokens, or `loss` if the task summarizes. `step` seeds dropout. The host waits for the device
+  // to read the result, and for summaries.
   StepResult compute_gradients(std::span<const Sample> samples, int64_t step,
                                const SampleLoss& loss = {});
-  void apply(const OptimizerStep& update);
-  // The loss alone, without dropout. It is all that a job which does not learn may ask for.
+  // The loss alone, without dropout. A job that does not learn may ask only for this.
   double evaluate(std::span<const Sample> samples, const SampleLoss& loss = {});
 
  private:
-  // Returns whether each row holds all that its samples' loss needs.
-  bool cut_into_rows(std::span<const Sample> samples);
-  // Returns the part of the loss that the host has computed.
-  double run_rows(std::span<const Sample> samples, Direction direction,
-                  std::optional<uint64_t> dropout_key, const SampleLoss& loss);
-  void score(const Pass& pass, Direction direction);
+  // When the loss's gradient is known, and so when a packed sequence can go backward.
+  enum class LossTiming {
+    per_token,     // as each token is scored
+    per_sequence,  // once the sequence has gone forward
+    per_step,      // once all sequences of the step have gone forward
+  };
+  struct Run {
+    Direction direction;
+    std::optional<uint64_t> dropout_key;
+    const SampleLoss& loss;
+  };
+
+  // These return the part of the loss that the host has computed.
+  double run_step(std::span<const Sample> samples, const Run& run);
+  double run_per_token(const Run& run);
+  double run_per_sequence(const Run& run);
+  double run_per_step(const Run& run);
+
+  LossTiming pack(std::span<const Sample> samples);
+  // Takes some of the step's packed sequences forward, and calls `then(pass)` after each.
+  template <typename Then>
+  void forward(Span sequences, const Run& run, Then then);
+  void backward(const Pass& pass);
+  void apply_head(const Pass& pass, Direction direction);
   StepResult read_totals();
+  HostCollectives collectives() const { return HostCollectives{device_.network()}; }
   Tensor loss_total() const { return totals_.slice_columns({0, 1}); }
   Tensor squares_total() const { return totals_.slice_columns({1, 2}); }
 
   Device& device_;
-  Job job_;
-  Layout layout_;
+  ModelWeights& weights_;
+  Optimizer* optimizer_;
+  const Job& job_;
+  const Layout& layout_;
+  const StopCheck& may_stop_;
   Groups groups_;
-  const Architecture& model_;  // this rank's partition
   Decoder decoder_;
-  std::optional<HostStep> host_step_;
-  std::deque<Optimizer> optimizers_;  // one for each bank
-  StepSequences rows_;
+  StepSequences sequences_;
   Summaries summaries_;
   Tensor totals_;
-  std::function<void()> may_stop_;
 };
 
 }  // namespace longtune

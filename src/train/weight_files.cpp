@@ -7,6 +7,7 @@
 #include "core/random.h"
 #include "format/families/family.h"
 #include "model/weight_check.h"
+#include "parallel/host_collectives.h"
 
 namespace longtune {
 namespace {
@@ -67,11 +68,11 @@ std::vector<Place> weight_places(ModelWeights& weights) {
   return places;
 }
 
-std::vector<Place> moment_places(Trainer& trainer) {
+std::vector<Place> moment_places(Optimizer& optimizer) {
   std::vector<Place> places;
-  for (Optimizer& optimizer : trainer.optimizers()) {
-    each_trained(optimizer.bank(), [&](const Place& place, Span rows) {
-      for (const auto& [moment, store] : optimizer.moments()) {
+  for (BankOptimizer& bank_optimizer : optimizer.banks()) {
+    each_trained(bank_optimizer.bank(), [&](const Place& place, Span rows) {
+      for (const auto& [moment, store] : bank_optimizer.moments()) {
         if (store->empty()) continue;
         places.push_back(place);
         places.back().name = fmt::format("{}.{}", place.name, moment);
@@ -224,9 +225,10 @@ void start_adapter(ModelWeights& weights, uint64_t seed) {
   }
 }
 
-void load_moments(Trainer& trainer, const StoredTensors& file) {
+void load_moments(Optimizer& optimizer, const StoredTensors& file) {
   const StoredModel moments{file};
-  for (const Place& place : moment_places(trainer)) read_place(trainer.device(), place, moments);
+  for (const Place& place : moment_places(optimizer))
+    read_place(optimizer.weights().device(), place, moments);
 }
 
 StoredModel set_head_aside(const ModelWeights& weights, const StoredModel& files,
@@ -248,8 +250,8 @@ void save_trained(ModelWeights& weights, const Path& path, DType dtype,
   save(weights, weight_places(weights), path, dtype, unused_head(weights, started));
 }
 
-void save_moments(Trainer& trainer, const Path& path) {
-  save(trainer.weights(), moment_places(trainer), path, DType::float32);
+void save_moments(Optimizer& optimizer, const Path& path) {
+  save(optimizer.weights(), moment_places(optimizer), path, DType::float32);
 }
 
 }  // namespace longtune

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "format/stored_model.h"
-#include "train/trainer.h"
+#include "train/optimizer.h"
 
 namespace longtune {
 
@@ -12,7 +12,7 @@ void load_model(ModelWeights& weights, const StoredModel& files);
 void load_adapter(ModelWeights& weights, const StoredTensors& file);
 // As PEFT starts one: A uniform within 1 / sqrt(inputs), and B zero.
 void start_adapter(ModelWeights& weights, uint64_t seed);
-void load_moments(Trainer& trainer, const StoredTensors& file);
+void load_moments(Optimizer& optimizer, const StoredTensors& file);
 
 // The files, with a head that `save_trained` must copy moved to a nameless file in `folder`. The
 // model's own may be overwritten during the run.
@@ -21,6 +21,6 @@ StoredModel set_head_aside(const ModelWeights& weights, const StoredModel& files
 // The model or the adapter, whichever is trained, from its masters. An encoder has no use for its
 // model's head, which is copied from the files that it `started` from.
 void save_trained(ModelWeights& weights, const Path& path, DType dtype, const StoredModel& started);
-void save_moments(Trainer& trainer, const Path& path);
+void save_moments(Optimizer& optimizer, const Path& path);
 
 }  // namespace longtune

@@ -91,7 +91,10 @@ std::unique_ptr<Network> network_over(Wires& wires, Rank rank, bool coalesces = 
 TEST(NcclRules, HoldThroughWholeStepsOnEveryAxis) {
   const Architecture model = tiny_model({});
   const Batch batch{{70, 3, 9, 41, 2}, model.config.vocabulary};
-  const Job job{model, {}, OptimizerKind::sgd, 7, batch.tokens()};
+  const Job job{.model = model,
+                .workload = {.step_tokens = batch.tokens()},
+                .optimizer = OptimizerKind::sgd,
+                .seed = 7};
   const Outcome alone = train(*make_cpu_backend(1), job, {128, 128}, batch);
   for (const Mesh mesh : {Mesh{1, 7, 1}, Mesh{3, 1, 1}, Mesh{1, 1, 2}, Mesh{2, 3, 2}}) {
     Wires wires;

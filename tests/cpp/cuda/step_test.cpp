@@ -75,7 +75,10 @@ class GpuStep : public OnStandIn, public testing::WithParamInterface<Method> {
 
   Architecture model_ = GetParam().model(R"({"num_hidden_layers": 2, "max_window_layers": 1})");
   Batch batch_{lengths(), model_.config.vocabulary};
-  Job job_{model_, gpu_precision, OptimizerKind::adamw, 7, batch_.tokens()};
+  Job job_{.model = model_,
+           .workload = {.step_tokens = batch_.tokens()},
+           .precision = gpu_precision,
+           .seed = 7};
   std::unique_ptr<Backend> gpu_ = stand_in::make_backend(GetParam().fused);
 };
 
@@ -121,7 +124,10 @@ class GpuReserve : public OnStandIn, public testing::WithParamInterface<Method> 
                      const std::vector<int64_t>& lengths) {
     const Architecture model = GetParam().model(changes);
     const Batch batch{lengths, model.config.vocabulary};
-    const Job job{model, gpu_precision, OptimizerKind::adamw, 7, batch.tokens()};
+    const Job job{.model = model,
+                  .workload = {.step_tokens = batch.tokens()},
+                  .precision = gpu_precision,
+                  .seed = 7};
     const Layout layout{tile_tokens, batch.tokens(), Keep::all};
     const auto gpu = stand_in::make_backend(GetParam().fused);
     const Hardware hardware = this_gpu(*gpu->card(), gpu->traits());

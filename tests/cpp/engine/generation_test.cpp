@@ -35,9 +35,9 @@ class Generation : public testing::Test {
       DeferringNetwork network{wired, deferring};
       Device device{deferring, footprint_of(job_, layout, cpu->traits()).bytes(), network,
                     testing::TempDir()};
-      ModelWeights weights{device, job_.weights_under(layout)};
-      Generator generator{weights, job_, layout};
-      randomise(weights);
+      ModelRunner runner{device, job_, layout};
+      randomise(runner.weights());
+      Generator& generator = runner.start_generating(job_, layout);
       Batcher batcher{generator, {{.temperature = 1}, {3}, 5}, 1};
       use(batcher, rank);
       peaks[rank.index] = device.peak().bytes().device;
@@ -67,7 +67,7 @@ class Generation : public testing::Test {
   Architecture model_ =
       tiny_model(tiny_lora(), R"({"num_hidden_layers": 5, "tie_word_embeddings": true})");
   Batch prompts_{{41, 1, 2, 17, 30, 5, 23, 8}, model_.config.vocabulary};
-  Job job_{model_, {}, OptimizerKind::sgd, 0, 0, 1, Task::generation, 3};
+  Job job_{.model = model_, .task = tasks::generation, .workload = {.step_samples = 3}};
 };
 
 TEST_F(Generation, SamplesTheSameAnswersUnderEveryLayoutInThePlannedMemory) {

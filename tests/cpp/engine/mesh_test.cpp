@@ -26,7 +26,10 @@ class OnMesh : public testing::TestWithParam<Mesh> {
  protected:
   static void check(const Architecture& model, const std::vector<int64_t>& lengths, Layout layout) {
     const Batch batch{lengths, model.config.vocabulary};
-    const Job job{model, {}, OptimizerKind::sgd, 7, batch.tokens()};
+    const Job job{.model = model,
+                  .workload = {.step_tokens = batch.tokens()},
+                  .optimizer = OptimizerKind::sgd,
+                  .seed = 7};
     const Outcome alone = train(*make_cpu_backend(1), job, {256, 256}, batch);
     layout.mesh = GetParam();
     const Outcome together = train_deferred(job, layout, batch);
@@ -56,7 +59,10 @@ TEST_P(OnMesh, RanksMayHaveNoToken) {
 TEST_P(OnMesh, GivesTheSameBitsWhateverIsKeptAndWherever) {
   const Architecture model = uneven_model(false);
   const Batch batch{{47, 3, 40, 22}, model.config.vocabulary};
-  const Job job{model, {DType::bfloat16, DType::bfloat16}, OptimizerKind::adamw, 7, batch.tokens()};
+  const Job job{.model = model,
+                .workload = {.step_tokens = batch.tokens()},
+                .precision = {DType::bfloat16, DType::bfloat16},
+                .seed = 7};
   const Outcome near = train_deferred(job, {4, 50, Keep::all, {}, GetParam()}, batch);
   const Layout on_host{4, 50, Keep::input, all_at(Home::host), GetParam()};
   EXPECT_TRUE(same_bits(train_deferred(job, on_host, batch), near));
@@ -97,9 +103,9 @@ TEST(Balance, NoRankOfARingHasOverFivePercentMoreAttention) {
     const Architecture model = tiny_model({}, changes);
     for (const int64_t ranks : {2, 3, 7, 10}) {
       for (const int64_t length : {50'000, 1'000'003}) {
-        const double ratio =
-            imbalance({model, {}, OptimizerKind::sgd, 0, length},
-                      {8192, length, Keep::all, {}, {1, ranks, 1}}, {length}, attention);
+        const double ratio = imbalance(
+            {.model = model, .workload = {.step_tokens = length}, .optimizer = OptimizerKind::sgd},
+            {8192, length, Keep::all, {}, {1, ranks, 1}}, {length}, attention);
         RecordProperty(fmt::format("{} {} {}", changes, ranks, length), std::to_string(ratio));
         EXPECT_LE(ratio, 1.05) << changes << ranks << " ranks, " << length;
       }
@@ -115,9 +121,11 @@ TEST(Balance, TheDataAxisSharesWorkAndNotSamples) {
   const auto operations = [](const Tally& tally) {
     return tally.gemm_operations + tally.attention_operations;
   };
-  EXPECT_LE(imbalance({model, {}, OptimizerKind::sgd, 0, 29'000},
-                      {512, 29'000, Keep::all, {}, {3, 1, 1}}, lengths, operations),
-            1.1);
+  EXPECT_LE(
+      imbalance(
+          {.model = model, .workload = {.step_tokens = 29'000}, .optimizer = OptimizerKind::sgd},
+          {512, 29'000, Keep::all, {}, {3, 1, 1}}, lengths, operations),
+      1.1);
 }
 
 TEST(Rows, HoldEverySampleOnceWithinThePlannedRoom) {
@@ -127,13 +135,13 @@ TEST(Rows, HoldEverySampleOnceWithinThePlannedRoom) {
         draws.up_to(9), draws.up_to(60), Keep::all, {}, {draws.up_to(4), draws.up_to(7), 1}};
     std::vector<Sample> step(draws.up_to(40));
     int64_t tokens = 0;
-    for (Sample& sample : step) tokens += sample.length = draws.up_to(layout.row_tokens);
+    for (Sample& sample : step) tokens += sample.length = draws.up_to(layout.sequence_tokens);
     const auto cost = [](int64_t length) { return static_cast<double>(length * length); };
 
     std::vector<int> seen(step.size());
     for (int64_t place = 0; place < layout.mesh.data; ++place) {
-      const std::vector<PackedSequence> rows = rows_of(place, step, layout, cost);
-      ASSERT_EQ(rows.size(), rows_of(0, step, layout, cost).size());
+      const std::vector<PackedSequence> rows = pack_samples(place, step, layout, cost);
+      ASSERT_EQ(rows.size(), pack_samples(0, step, layout, cost).size());
       for (int64_t rank = 0; rank < layout.mesh.context; ++rank) {
         int64_t held = 0;
         for (const PackedSequence& row : rows) {

@@ -29,8 +29,9 @@ TEST(Rehearsal, CountsTheSameFoldedAsUnrolled) {
     for (const auto& field : home_fields)
       layout.homes.*field.second = static_cast<Home>(draws.below(3));
     layout.resident_layers = draws.below(6);
-    const Job job{
-        models.at(trial % 3), {DType::bfloat16, DType::bfloat16}, OptimizerKind::adamw, 0, 2000};
+    const Job job{.model = models.at(trial % 3),
+                  .workload = {.step_tokens = 2000},
+                  .precision = {DType::bfloat16, DType::bfloat16}};
 
     const Rehearsed folded = rehearse(job, layout, {}, lengths, rank);
     const Rehearsed unrolled = rehearse(job, layout, {}, lengths, rank, Loops::unrolled);
@@ -44,7 +45,9 @@ TEST(Rehearsal, CountsAttentionOverMillionsOfTokens) {
   constexpr int64_t length = 6'000'000;
   const Architecture model = tiny_model({}, R"({"use_sliding_window": false})");
   const Tally step =
-      rehearse({model, {}, OptimizerKind::sgd, 0, length}, {8192, length}, {}, std::array{length})
+      rehearse(
+          {.model = model, .workload = {.step_tokens = length}, .optimizer = OptimizerKind::sgd},
+          {8192, length}, {}, std::array{length})
           .step;
   const double pairs = length * (length + 1.0) / 2;
   const auto width = static_cast<double>(model.config.layer_count() *
@@ -54,13 +57,15 @@ TEST(Rehearsal, CountsAttentionOverMillionsOfTokens) {
 
 class Planner : public testing::Test {
  protected:
+  Job job_for(int64_t length) const {
+    return {.model = model_,
+            .workload = {.length = length, .step_tokens = length, .typical_step = {length}}};
+  }
+
   Plan plan(int64_t length, int64_t device_bytes, Home farthest = Home::device) const {
     Hardware hardware = this_cpu(1, cpu_traits(1));
     hardware.device_bytes = device_bytes;
-    return make_plan({{model_, {}, OptimizerKind::adamw, 0, length},
-                      {length, 1, {length}},
-                      hardware,
-                      {.farthest = farthest}});
+    return make_plan({job_for(length), hardware, {.farthest = farthest}});
   }
 
   Architecture model_ = tiny_model({});
@@ -85,10 +90,7 @@ TEST_F(Planner, KeepsLessAsMemoryShrinksAndThenOffloads) {
 TEST_F(Planner, KeepsSomeLayersOnTheDeviceWhenTheHostIsShort) {
   constexpr int64_t length = 50000;
   Hardware hardware = this_cpu(1, cpu_traits(1));
-  Request request{{model_, {}, OptimizerKind::adamw, 0, length},
-                  {length, 1, {length}},
-                  hardware,
-                  {.keep = Keep::all}};
+  PlanRequest request{job_for(length), hardware, {.keep = Keep::all}};
   request.hardware.device_bytes = 160 << 20;
   request.hardware.host_bytes = hardware.host_reserve_bytes + (160 << 20);
   EXPECT_GT(make_plan(request).chosen.layout.resident_layers, 0);
@@ -109,15 +111,17 @@ Architecture random_model(Draws& draws) {
 }
 
 // The budgets leave up to a megabyte each beyond what the shortest sample takes.
-Request random_request(Draws& draws, const Architecture& model) {
+PlanRequest random_request(Draws& draws, const Architecture& model) {
   const int64_t devices = draws.up_to(4);
   const std::vector<Mesh> meshes = meshes_for(open_mesh, devices, {model});
   const DType narrow = draws.below(2) == 0 ? DType::float32 : DType::bfloat16;
-  Request request{{model, {narrow, narrow}, static_cast<OptimizerKind>(draws.below(3)), 0, 2},
-                  {2, 1, {2}},
-                  this_cpu(1, cpu_traits(1), {devices, devices}),
-                  {.mesh = meshes[draws.below(std::ssize(meshes))],
-                   .farthest = static_cast<Home>(draws.below(3))}};
+  PlanRequest request{{.model = model,
+                       .workload = {.length = 2, .step_tokens = 2, .typical_step = {2}},
+                       .precision = {narrow, narrow},
+                       .optimizer = static_cast<OptimizerKind>(draws.below(3))},
+                      this_cpu(1, cpu_traits(1), {devices, devices}),
+                      {.mesh = meshes[draws.below(std::ssize(meshes))],
+                       .farthest = static_cast<Home>(draws.below(3))}};
   const Search search{request};
   const Needs least = search.needs_of(search.leanest_layouts().back());
   request.hardware.device_bytes = least.device.needed + draws.up_to(1 << 20);
@@ -136,11 +140,11 @@ TEST_P(RandomPlans, ThatAreAcceptedTrainWithinTheirBudgetsUpToTheLongestLength) 
   Draws draws;
   for (int trial = 0; trial < GetParam(); ++trial) {
     const Architecture model = random_model(draws);
-    const Request shortest = random_request(draws, model);
+    const PlanRequest shortest = random_request(draws, model);
     const int64_t longest = make_plan(shortest).longest_length;
     const auto plan_for = [&](int64_t length) {
-      Request request = shortest.with_length(length);
-      request.workload.typical_step = {length};
+      PlanRequest request = shortest.with_length(length);
+      request.job.workload.typical_step = {length};
       return make_plan(request);
     };
     ASSERT_FALSE(plan_for(longest + 1).fits) << "trial " << trial;

@@ -30,7 +30,10 @@ class Step : public testing::TestWithParam<Method> {
   Architecture model_ = tiny_model(GetParam().lora ? std::optional{tiny_lora()} : std::nullopt,
                                    GetParam().tied ? R"({"tie_word_embeddings": true})" : "{}");
   Batch batch_{{70, 3, 9, 41, 2, 17, 88}, model_.config.vocabulary};  // three rows
-  Job job_{model_, {GetParam().narrow, DType::bfloat16}, OptimizerKind::adamw, 7, batch_.tokens()};
+  Job job_{.model = model_,
+           .workload = {.step_tokens = batch_.tokens()},
+           .precision = {GetParam().narrow, DType::bfloat16},
+           .seed = 7};
   std::unique_ptr<Backend> cpu_ = make_cpu_backend(2);
   Outcome plain_ = run(*cpu_, Keep::all, {});
 };
@@ -123,7 +126,7 @@ INSTANTIATE_TEST_SUITE_P(SlowMethods, Step,
 TEST(Dropout, IsTheSameUnderOtherTilesAndRows) {
   const Architecture model = tiny_model(tiny_lora());
   const Batch batch{{70, 3, 9, 41, 88}, model.config.vocabulary};
-  Job job{model, {}, OptimizerKind::adamw, 7, batch.tokens()};
+  Job job{.model = model, .workload = {.step_tokens = batch.tokens()}, .seed = 7};
   const auto cpu = make_cpu_backend(1);
   const auto first_norm = [&](Layout layout) { return train(*cpu, job, layout, batch).numbers[1]; };
   const double whole = first_norm({256, 256});

@@ -20,14 +20,18 @@ class Summarized : public testing::TestWithParam<Task> {
 
   static ModelConfig config() {
     ModelConfig config = tiny_model(std::nullopt).config;
-    config.bidirectional = GetParam() == Task::contrast;
+    config.bidirectional = GetParam().head == Task::Head::pooling;
     if (config.bidirectional) config.pooling = Pooling::weighted_mean;
     return config;
   }
 
   Architecture model_{config(), std::nullopt};
   Batch batch_{{longest, 33, 5, 9, 17, 20}, model_.config.vocabulary};
-  Job job_{model_, {}, OptimizerKind::sgd, 7, batch_.tokens(), 1, GetParam(), 6};
+  Job job_{.model = model_,
+           .task = GetParam(),
+           .workload = {.step_tokens = batch_.tokens(), .step_samples = 6},
+           .optimizer = OptimizerKind::sgd,
+           .seed = 7};
 };
 
 TEST_P(Summarized, IsTheSameInRowsOfAnySizeOnEveryMesh) {
@@ -56,10 +60,10 @@ TEST_P(Summarized, HasTheSameBitsFromEveryHomeInThePlannedMemory) {
 
 TEST_P(Summarized, GoesForwardTwiceOnlyWhereTheLossCouplesRows) {
   EXPECT_GT(products_in(10), 1.2 * products_in(60));
-  EXPECT_EQ(products_in(20) == products_in(60), GetParam() == Task::preference);
+  EXPECT_EQ(products_in(20) == products_in(60), GetParam().coupling == Task::Coupling::pair);
 }
 
-INSTANTIATE_TEST_SUITE_P(Tasks, Summarized, testing::Values(Task::preference, Task::contrast));
+INSTANTIATE_TEST_SUITE_P(Tasks, Summarized, testing::Values(tasks::preference, tasks::contrast));
 
 }  // namespace
 

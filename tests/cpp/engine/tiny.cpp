@@ -40,8 +40,8 @@ std::vector<int64_t> indices_of(const Weight& weight, int64_t first, int64_t cou
 
 // The reference is about as surprised as a random model.
 SampleLoss loss_for(const Job& job, const Batch& batch, HostCollectives collectives) {
-  if (job.task == Task::next_token) return {};
-  if (job.task == Task::contrast) {
+  if (!job.task.summarizes) return {};
+  if (job.task.head == Task::Head::pooling) {
     return [&batch, collectives](auto gradients, auto vectors) {
       Metrics metrics;
       const std::array<int64_t, 2> queries{0, 2};
@@ -58,8 +58,8 @@ SampleLoss loss_for(const Job& job, const Batch& batch, HostCollectives collecti
   };
 }
 
-void append_state(Outcome& outcome, Trainer& trainer) {
-  each_weight(trainer.weights(), [&](WeightBank& bank, int64_t stage, const Weight& weight) {
+void append_state(Outcome& outcome, ModelWeights& weights) {
+  each_weight(weights, [&](WeightBank& bank, int64_t stage, const Weight& weight) {
     if (!weight.trained) return;
     const WeightBank::Held held = bank.held(stage, weight);
     const std::vector<int64_t> indices = indices_of(weight, held.first, held.rows.size());
@@ -67,9 +67,9 @@ void append_state(Outcome& outcome, Trainer& trainer) {
       const Span tensor = Span{0, weight.whole_size()}.shifted(std::ssize(outcome.numbers));
       outcome.tensors.push_back(tensor);
       outcome.numbers.resize(tensor.end);
-      if (!weight.is_split() && trainer.groups().tensor.index > 0) continue;
+      if (!weight.is_split() && weights.model().partition.tensor.index > 0) continue;
       const std::vector<double> values(indices.size());
-      trainer.device().download(view_of(values), store->at_home(held.rows));
+      weights.device().download(view_of(values), store->at_home(held.rows));
       for (size_t own = 0; own < values.size(); ++own) {
         outcome.numbers[tensor.begin + indices[own]] = values[own];
       }
@@ -135,22 +135,22 @@ Outcome train(Backend& backend, const Job& job, const Layout& layout, const Batc
               const std::function<void()>& around_steps, Network& network) {
   Device device{backend, footprint_of(job, layout, backend.traits()).bytes(), network,
                 testing::TempDir()};
-  ModelWeights weights{device, job.weights_under(layout)};
-  Trainer trainer{weights, job, layout};
-  randomise(weights);
-  for (Optimizer& optimizer : trainer.optimizers()) optimizer.clear_moments();
-  const SampleLoss loss = loss_for(job, batch, trainer.collectives());
+  ModelRunner runner{device, job, layout};
+  Trainer& trainer = runner.trainer();
+  randomise(runner.weights());
+  runner.optimizer().clear_moments();
+  const SampleLoss loss = loss_for(job, batch, HostCollectives{network});
   Outcome outcome;
   std::vector<double>& numbers = outcome.numbers;
   if (around_steps) around_steps();
   for (const int64_t step : {1, 2}) {
     const StepResult result = trainer.compute_gradients(batch.samples(), step, loss);
-    trainer.apply({.kind = job.optimizer, .step = step, .rate = 0.01, .decay = 0.1});
+    runner.optimizer().apply({.kind = job.optimizer, .step = step, .rate = 0.01, .decay = 0.1});
     numbers.insert(numbers.end(), {result.loss, result.gradient_norm});
     if (around_steps) around_steps();
   }
   numbers.push_back(trainer.evaluate(batch.samples(), loss));
-  append_state(outcome, trainer);
+  append_state(outcome, runner.weights());
   outcome.peak = device.peak();
   return outcome;
 }
