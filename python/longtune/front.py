@@ -95,10 +95,12 @@ class Front:
         runs_users_code = settings.tokenizer.trust_remote_code or settings.data.custom_dataset_file
         TRANSFORMERS.is_only_for_tokenizers = self._as_program and not runs_users_code
 
+    def catch_stop_signals(self) -> None:
+        self._stop.catch_signals()
+
     def stop_requested(self) -> bool:
         if self._settings.command == "chat":
             return self._conversation is not None and self._conversation.interrupted
-        self._stop.catch_signals()
         return self._stop.is_made()
 
     def result_additions(self) -> dict[str, Any]:
@@ -120,6 +122,10 @@ class Front:
     def progress(self, step: int, steps: int, loss: float, speed: float, left: float) -> None:
         if self._is_first_rank:
             self._terminal.progress(step, steps, loss, speed, left)
+
+    def open_loggers(self) -> None:
+        if self._loggers is None and not self._settings.output.preview:
+            self._loggers = Loggers(self._settings, self.warn)
 
     def report(self, line: str) -> None:
         if self._loggers is not None:
@@ -195,8 +201,6 @@ class Front:
         return summary.as_text()
 
     def _open_split(self, evaluation: bool, folder: Path) -> OpenSplit:
-        if self._loggers is None and not self._settings.output.preview:
-            self._loggers = Loggers(self._settings, self.warn)
         return OpenSplit(self._settings, self._tokenizers, folder, self.say, evaluation=evaluation)
 
     # Resuming

@@ -101,6 +101,7 @@ class PythonFront final : public Front, public PrivateCalls {
     return call<Path>("convert_weights", folder, cache_folder());
   }
 
+  void open_loggers() override { call("open_loggers"); }
   void report(std::string_view line_json) override { call("report", line_json); }
 
   MaskWords mask_words(const Path& tokenizer_folder) override {
@@ -135,6 +136,7 @@ class PythonFront final : public Front, public PrivateCalls {
     call("progress", now.step, now.steps, now.loss, now.tokens_per_second, now.seconds_left);
   }
 
+  void catch_stop_signals() override { call("catch_stop_signals"); }
   bool stop_requested() override { return call<bool>("stop_requested"); }
   Path torch_library() override { return call<Path>("torch_library"); }
 

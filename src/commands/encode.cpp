@@ -30,6 +30,7 @@ void encode_all(const Dataset& texts, int64_t batch_size, ModelRunner& model,
       collectives.share(file ? file->rows_written() : 0).front() / batch_size * batch_size;
   if (done > 0)
     services.reporter.say(fmt::format("An earlier run had encoded {}.", counted(done, "row")));
+  services.control.catch_stop_signals();
   model.let_stop([&] {
     if (!collectives.any(services.control.stop_requested())) return;
     fail(Failure::stopped, "Stopped, with {} of {} kept. To go on, run the same command again.",

@@ -66,6 +66,7 @@ void answer_from(AnswerQueue& queue, const Prompts& prompts, Batcher& batcher,
     return batcher.admit(number, {prompt.ids, static_cast<size_t>(prompt.length)},
                          prompts.lengths[number]);
   };
+  services.control.catch_stop_signals();
   for (int64_t next = queue.handed_over(); queue.handed_over() < all;) {
     while (next < all && admit(next)) ++next;
     const Batcher::Step step = batcher.step(services.control.stop_requested());

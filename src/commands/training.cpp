@@ -147,6 +147,7 @@ StartingPoint first_start(ModelSource& source, const Path& checkpoint,
 std::vector<double> scored_again(const StartingPoint& reference, const RunParts& parts,
                                  int64_t batch_size) {
   reference.load(parts.runner, parts.settings.seed);
+  parts.services.control.catch_stop_signals();
   parts.runner.let_stop([&] {
     if (!parts.runner.collectives().any(parts.services.control.stop_requested())) return;
     fail(Failure::stopped, "Stopped while the pairs were scored again. The checkpoint is kept.");

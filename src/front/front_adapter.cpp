@@ -27,11 +27,13 @@ class FrontAdapter::Forwarder final : public Control,
   explicit Forwarder(Front& front) : front_(front), private_(private_calls_of(front)) {}
 
   void begin(const Settings& settings) override { front_.begin(json_text(all_options(settings))); }
+  void catch_stop_signals() override { private_.catch_stop_signals(); }
   bool stop_requested() override { return front_.stop_requested(); }
 
   void say(std::string_view text) override { front_.say(text); }
   void warn(std::string_view text) override { front_.warn(text); }
   void progress(const Progress& after_a_step) override { front_.progress(after_a_step); }
+  void open_loggers() override { private_.open_loggers(); }
   void report(std::string_view line_json) override { front_.report(line_json); }
 
   Path fetch(const ModelAddress& address, Wanted wanted) override {

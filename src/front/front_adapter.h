@@ -12,6 +12,8 @@ namespace longtune {
 class PrivateCalls {
  public:
   virtual ~PrivateCalls() = default;
+  virtual void catch_stop_signals() {}
+  virtual void open_loggers() {}
   virtual std::optional<Path> fetch(const ModelAddress& /*address*/, Wanted /*wanted*/) {
     return {};
   }

@@ -21,6 +21,9 @@ class Control {
  public:
   virtual ~Control() = default;
   virtual void begin(const Settings& settings) = 0;
+  // Called when work that can be saved begins. Until then a signal such as Ctrl-C ends the process
+  // at once, and from then on it makes `stop_requested` true.
+  virtual void catch_stop_signals() = 0;
   virtual bool stop_requested() = 0;
 };
 
@@ -30,6 +33,9 @@ class Reporter {
   virtual void say(std::string_view text) = 0;
   virtual void warn(std::string_view text) = 0;
   virtual void progress(const Progress& after_a_step) = 0;
+  // Loads the loggers of --report_to, on the leader. It comes before the plan, which must count
+  // their memory. They stay until the next `begin`.
+  virtual void open_loggers() = 0;
   virtual void report(std::string_view line_json) = 0;
 };
 

@@ -54,6 +54,7 @@ std::optional<Prompts> tokenize_prompts(const Settings& settings, const ModelSou
 std::optional<Prompts> read_prompts(const Settings& settings, const ModelSource& source,
                                     const Services& services, const HostCollectives& collectives,
                                     DataSplit split) {
+  if (collectives.leads()) services.reporter.open_loggers();
   std::optional<Prompts> prompts =
       collectives.leads() ? tokenize_prompts(settings, source, services, split) : Prompts{};
   if (collectives.any(!prompts)) return {};

@@ -119,6 +119,7 @@ class SplitReader {
 std::optional<RunData> read_data(const Settings& settings, const ModelSource& source,
                                  const Services& services, const HostCollectives& collectives) {
   chosen_rules(settings, source.model().config, false);  // Refuses bad options even without data.
+  if (collectives.leads()) services.reporter.open_loggers();
   SplitReader reader{settings, source, services, collectives};
   std::optional<Dataset> first = reader.read(
       DataSplit::training, settings.call.is_among(training) ? "The training data" : "The data");

@@ -68,6 +68,7 @@ void TrainingLoop::run() {
                                                  : "the files' partial batches"));
   }
   const auto record = [&](const Json& line) { parts_.output.log(line, parts_.services.reporter); };
+  parts_.services.control.catch_stop_signals();
   try {
     objective_.prepare();
     // A stop may have cut the resumed step's evaluation short.

@@ -13,13 +13,6 @@ from longtune.options.settings import Settings
 
 Record = dict[str, Any]
 
-_OPTIONS = (
-    "rope_scaling eos_token seed max_length max_new_tokens temperature top_p top_k min_p "
-    "repetition_penalty dataset_text_field dataset_columns sample_by"
-)
-# Compared only where the contents of these files are not recorded, as by the first release.
-_PLACES = "model_name_or_path model_revision subfolder adapter chat_template_path"
-
 
 def path_of(answers: Path) -> Path:
     return answers.parent / f".{answers.name}.settings"
@@ -27,8 +20,9 @@ def path_of(answers: Path) -> Path:
 
 def of_run(settings: Settings, contents: Mapping[str, str]) -> Record:
     """`contents` has a fingerprint of each part of the model, under its name in messages."""
-    names = [*_PLACES.split(), *_OPTIONS.split(), "template_date"]
-    return {name: settings.options[name] for name in names} | {"contents": contents}
+    names = _engine.options_that_name_model_files() + _engine.options_that_change_answers()
+    options = {name: settings.options[name] for name in names}
+    return options | {"template_date": settings.template_date, "contents": contents}
 
 
 def read(answers: Path) -> Record:
@@ -63,8 +57,10 @@ def date_to_resume_with(settings: Settings) -> str | None:
 
 def changed_option(earlier: Record, settings: Settings) -> str | None:
     """Describes the first option that differs, to follow "It was begun with". None if none does."""
-    places = [] if "contents" in earlier else _PLACES.split()
-    for name in places + _OPTIONS.split():
+    names = _engine.options_that_change_answers()
+    if "contents" not in earlier:  # The first release recorded only the names of the model's files.
+        names = _engine.options_that_name_model_files() + names
+    for name in names:
         before, now = earlier.get(name), settings.options[name]
         if earlier and before != now:
             return f"--{name} {before!r}, and this run has {now!r}"

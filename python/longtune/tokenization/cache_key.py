@@ -5,16 +5,13 @@ import importlib.metadata
 import json
 from pathlib import Path
 
+from longtune import _engine
 from longtune.data.sources import Rows, digest
 from longtune.options.settings import Settings
 from longtune.tokenization.chat_template import DATE_FUNCTION
 
 # Raise it when the same rows are to give other tokens, so that cached ones are not used.
 _RULES_VERSION = 2
-_TOKEN_OPTIONS = (
-    "command dataset_text_field completion_only_loss assistant_only_loss append_eos eos_token "
-    "objective text_template trust_remote_code dataset_columns sample_by"
-)
 _TOKENIZER_ENDINGS = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 _OTHER_FILES = ("checkpoint.json", "run.json", "adapter_config.json", "longtune.json")
 
@@ -34,7 +31,8 @@ def cache_key(
             return ""
         parts.append({path.name: digest(path) for path in files})
         parts.append(any(map(_writes_the_date, files)) and settings.template_date)
-    parts += [settings.options[name] for name in _TOKEN_OPTIONS.split()]
+    parts.append(settings.command)
+    parts += [settings.options[name] for name in _engine.options_that_change_tokens()]
     parts += [settings.samples.iterations is None, model_type, _RULES_VERSION]
     parts += map(importlib.metadata.version, ("transformers", "tokenizers"))
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()

@@ -153,7 +153,7 @@ def test_a_chat_ends_with_its_streams(model, kill_streams, monkeypatch):
 
 def test_the_command_line_does_not_gather_the_metrics(job, monkeypatch):
     options = dict(word.removeprefix("--").split("=", 1) for word in job)
-    monkeypatch.setattr(Front, "stop_requested", lambda _: False)
+    monkeypatch.setattr(Front, "catch_stop_signals", lambda _: None)  # A program keeps them.
     assert "metrics" not in longtune.commands.run("sft", options, as_program=True)
 
 
