@@ -51,6 +51,15 @@ std::string name_in_adapter(std::string_view name, bool on_bare_model) {
   return fmt::format("base_model.model.{}", name_in_peft(name, on_bare_model));
 }
 
+std::vector<std::string> LoraSites::projections() const {
+  std::vector<std::string> names;
+  for (const std::string& module : modules) {
+    if (std::ranges::count(names, projection_of(module)) == 0)
+      names.emplace_back(projection_of(module));
+  }
+  return names;
+}
+
 Lora::Size Lora::size_in(std::string_view module) const {
   if (modules.empty()) return targets.contains(projection_of(module)) ? Size{rank, alpha} : Size{};
   const auto found = modules.find(module);

@@ -5,6 +5,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "format/json.h"
 #include "format/safetensors.h"
@@ -13,9 +14,6 @@ namespace longtune {
 
 inline constexpr std::string_view adapter_file = "adapter_model.safetensors";
 inline constexpr std::string_view adapter_config_file = "adapter_config.json";
-
-inline constexpr std::array<std::string_view, 7> projection_names{
-    "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"};
 
 // Of all names but the head's. A model that was saved without its head lacks it.
 inline constexpr std::string_view decoder_prefix = "model.";
@@ -33,6 +31,15 @@ std::string lora_name(std::string_view weight, char matrix);
 std::string_view name_in_peft(std::string_view name, bool on_bare_model);
 std::string name_in_adapter(std::string_view name, bool on_bare_model);
 
+// The modules of a model to which LoRA can be applied, as its weight tables declare them.
+struct LoraSites {
+  std::vector<std::string> modules;  // such as "model.layers.0.self_attn.q_proj"
+  bool has_biases = false;
+
+  // The last parts of those names, each once.
+  std::vector<std::string> projections() const;
+};
+
 struct Lora {
   struct Size {
     int64_t rank = 0;  // 0 for a module that is not adapted
@@ -45,7 +52,7 @@ struct Lora {
   double alpha = 0;
   double dropout = 0;
   bool rank_stabilized = false;
-  std::set<std::string, std::less<>> targets;  // of projection_names, in at least one layer
+  std::set<std::string, std::less<>> targets;  // such as q_proj; each in at least one layer
   // PEFT wrapped the decoder without its head, as llm2vec does, so the names lack its "model.".
   bool on_bare_model = false;
   // Empty if each target has `rank` and `alpha` in every layer. Otherwise every adapted module,

@@ -93,7 +93,8 @@ std::vector<std::string> unknown_fields(const Fields& config) {
   return unknown;
 }
 
-void read_targets(Lora& lora, const StoredTensors& tensors) {
+void read_targets(Lora& lora, const LoraSites& sites, const StoredTensors& tensors) {
+  const std::vector<std::string> projections = sites.projections();
   const Path& path = tensors.source();
   for (const auto& item : tensors.all()) {
     const std::string_view projection = projection_of(module_of(item.first));
@@ -101,27 +102,14 @@ void read_targets(Lora& lora, const StoredTensors& tensors) {
       refuse("{} holds {}, which is a whole weight, and longtune reads only LoRA's matrices. {}.",
              path.string(), item.first, merge_in_peft);
     }
-    if (!named<int>(projection_names, projection)) {
+    if (std::ranges::count(projections, projection) == 0) {
       refuse("{} holds {}, but LoRA is supported only on {}. {}.", path.string(), item.first,
-             fmt::join(projection_names, ", "), merge_in_peft);
+             fmt::join(projections, ", "), merge_in_peft);
     }
     lora.targets.emplace(projection);
     lora.on_bare_model = !item.first.starts_with(name_in_adapter(decoder_prefix, false));
   }
   if (lora.targets.empty()) refuse("{} holds no tensors.", path.string());
-}
-
-// The targets in every layer, under their names in the model.
-std::vector<std::string> candidates(const Lora& lora, int64_t layers) {
-  std::vector<std::string> names;
-  for (int64_t layer = 0; layer < layers; ++layer) {
-    for (const std::string& target : lora.targets) {
-      const bool attends = target != "gate_proj" && target != "up_proj" && target != "down_proj";
-      names.push_back(fmt::format("{}layers.{}.{}.{}", decoder_prefix, layer,
-                                  attends ? "self_attn" : "mlp", target));
-    }
-  }
-  return names;
 }
 
 Lora::Size configured_size(const PeftModule& module, const Fields& config, const Lora& lora) {
@@ -134,9 +122,11 @@ Lora::Size configured_size(const PeftModule& module, const Fields& config, const
 }
 
 // Returns the fields that could not be followed. The tensors then say what is adapted.
-std::vector<std::string> read_modules(Lora& lora, const Fields& config, int64_t layers,
+std::vector<std::string> read_modules(Lora& lora, const Fields& config, const LoraSites& sites,
                                       const StoredTensors& tensors) {
-  const std::vector<std::string> names = candidates(lora, layers);
+  std::vector<std::string> names = sites.modules;
+  std::erase_if(
+      names, [&](const std::string& name) { return !lora.targets.contains(projection_of(name)); });
   std::vector<PeftModule> modules;
   modules.reserve(names.size());
   for (const std::string& name : names)
@@ -169,12 +159,10 @@ PeftConfig::PeftConfig(const Path& folder)
   refuse_other_methods(fields());
 }
 
-Lora PeftConfig::lora_on(const ModelConfig& model, const StoredTensors& tensors,
+Lora PeftConfig::lora_on(const LoraSites& sites, const StoredTensors& tensors,
                          std::vector<std::string>& warnings) const {
   const Fields config = fields();
-  LayerSpec layer = model.layers.front();
-  const bool has_biases = layer.attention().query_key_value_bias || layer.mlp().bias;
-  if (config.text("bias", "none") != "none" && has_biases)
+  if (config.text("bias", "none") != "none" && sites.has_biases)
     reject_method(config, "bias", "a model's biases in an adapter");
   Lora lora{config.integer("r", 1, highest_rank, default_rank_and_alpha),
             config.positive("lora_alpha", default_rank_and_alpha),
@@ -183,8 +171,8 @@ Lora PeftConfig::lora_on(const ModelConfig& model, const StoredTensors& tensors,
             {}};
   if (lora.dropout < 0 || lora.dropout >= 1)
     config.reject("lora_dropout", "must be at least 0 and below 1");
-  read_targets(lora, tensors);
-  for (const std::string& field : read_modules(lora, config, model.layer_count(), tensors)) {
+  read_targets(lora, sites, tensors);
+  for (const std::string& field : read_modules(lora, config, sites, tensors)) {
     warnings.push_back(
         fmt::format("{}: longtune cannot read the pattern in {}, and applies every tensor of the "
                     "adapter. So does PEFT, unless the config was edited.",

@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "format/adapter.h"
-#include "format/model_config.h"
+#include "format/json.h"
 #include "format/safetensors.h"
 
 namespace longtune {
@@ -18,7 +18,7 @@ class PeftConfig {
   std::string base_revision() const { return fields().text("revision", ""); }
 
   // Refuses tensors that PEFT would leave out, and adds what the user should know to `warnings`.
-  Lora lora_on(const ModelConfig& model, const StoredTensors& tensors,
+  Lora lora_on(const LoraSites& sites, const StoredTensors& tensors,
                std::vector<std::string>& warnings) const;
 
  private:

@@ -7,16 +7,18 @@
 namespace longtune {
 namespace {
 
-std::set<std::string, std::less<>> chosen_targets(const std::vector<std::string>& names) {
+std::set<std::string, std::less<>> chosen_targets(const std::vector<std::string>& names,
+                                                  const LoraSites& sites) {
+  const std::vector<std::string> projections = sites.projections();
   std::set<std::string, std::less<>> targets;
   for (const std::string& name : names) {
     if (name == "all-linear") {
-      for (const std::string_view projection : projection_names) targets.emplace(projection);
-    } else if (std::count(projection_names.begin(), projection_names.end(), name) > 0) {
+      targets.insert(projections.begin(), projections.end());
+    } else if (std::ranges::count(projections, name) > 0) {
       targets.insert(name);
     } else {
       refuse("--lora_target_modules names {}, but LoRA is supported on {}, or all-linear.",
-             shown(name), fmt::join(projection_names, ", "));
+             shown(name), fmt::join(projections, ", "));
     }
   }
   return targets;
@@ -24,17 +26,17 @@ std::set<std::string, std::less<>> chosen_targets(const std::vector<std::string>
 
 }  // namespace
 
-Lora chosen_lora(const LoraSettings& settings) {
+Lora chosen_lora(const LoraSettings& settings, const LoraSites& sites) {
   return {.rank = settings.rank.value,
           .alpha = settings.alpha.value,
           .dropout = settings.dropout.value,
           .rank_stabilized = settings.rank_stabilized.value,
-          .targets = chosen_targets(settings.targets.value),
+          .targets = chosen_targets(settings.targets.value, sites),
           .on_bare_model = settings.on_bare_model};
 }
 
-void reconcile(Lora& stored, const LoraSettings& settings) {
-  const Lora asked = chosen_lora(settings);
+void reconcile(Lora& stored, const LoraSettings& settings, const LoraSites& sites) {
+  const Lora asked = chosen_lora(settings, sites);
   const auto agree = [](const char* option, bool given, const Json& own, const Json& chosen) {
     if (!given || own == chosen) return;
     refuse("--{} is {}, but --adapter has {}. Leave the option out.", option, shown(chosen),

@@ -78,17 +78,15 @@ void ModelSource::build_model(const ModelConfig& config) {
 
 ModelSource::ModelSource(const Settings& settings, const Services& services, const Json& config)
     : services_(services), is_a_lone_config_(true), config_(std::make_shared<Json>(config)) {
-  model_.emplace(
-      read_model_config({config, std::string{config_file}}),
-      settings.lora.enabled.value ? std::optional{chosen_lora(settings.lora)} : std::nullopt);
+  const ModelConfig model = read_model_config({config, std::string{config_file}});
+  fit_adapters(model, settings);
+  build_model(model);
 }
 
 void ModelSource::find_adapter(const Settings& settings) {
   if (settings.model.adapter) {
     read_adapter(locate(services_.hub, {.name = *settings.model.adapter}, Wanted::adapter));
-  } else if (settings.lora.enabled.value) {
-    adapter_.lora = chosen_lora(settings.lora);
-  } else if (!settings.lora.enabled.given &&
+  } else if (!settings.lora.enabled.value && !settings.lora.enabled.given &&
              (settings.lora.rank.given || settings.lora.targets.given)) {
     services_.reporter.say(
         "Without --use_peft the LoRA options have no effect: the whole model is trained.");
@@ -191,13 +189,16 @@ ModelConfig ModelSource::read_config(const Path& path, const Settings& settings)
 }
 
 void ModelSource::fit_adapters(const ModelConfig& model, const Settings& settings) {
+  const LoraSites sites = Architecture{model, {}}.lora_sites();
   std::vector<std::string> warnings;
   if (adapter_files_) {
-    adapter_.lora = adapter_files_->config.lora_on(model, adapter_files_->tensors, warnings);
-    reconcile(adapter_.lora, settings.lora);
+    adapter_.lora = adapter_files_->config.lora_on(sites, adapter_files_->tensors, warnings);
+    reconcile(adapter_.lora, settings.lora, sites);
+  } else if (settings.lora.enabled.value) {
+    adapter_.lora = chosen_lora(settings.lora, sites);
   }
   if (merged_files_)
-    merged_lora_ = merged_files_->config.lora_on(model, merged_files_->tensors, warnings);
+    merged_lora_ = merged_files_->config.lora_on(sites, merged_files_->tensors, warnings);
   for (const std::string& warning : warnings) warn(warning);
 }
 

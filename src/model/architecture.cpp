@@ -63,6 +63,15 @@ void Architecture::make_layers(int64_t first_index) {
   }
 }
 
+LoraSites Architecture::lora_sites() const {
+  LoraSites sites;
+  each_weight([&](const ModelStage& stage, const Weight& weight) {
+    if (weight.is_projection) sites.modules.emplace_back(module_of(stage.name_in_model(weight)));
+    sites.has_biases |= weight.name.ends_with(".bias");
+  });
+  return sites;
+}
+
 int64_t Architecture::model_parameters() const {
   int64_t count = 0;
   each_weight([&](const ModelStage& /*stage*/, const Weight& weight) {

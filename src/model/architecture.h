@@ -52,6 +52,7 @@ class Architecture {
     }
   }
 
+  LoraSites lora_sites() const;
   int64_t model_parameters() const;
   int64_t trained_parameters() const;
   TensorParallelLimit tensor_parallel_limit() const;

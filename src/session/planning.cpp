@@ -178,7 +178,7 @@ Plan Planning::plan_for(const PlanRequest& request) const {
   Plan plan = make_plan(request);
   const ModelConfig& config = source_.model().config;
   if (!plan.fits && request.job.task.learns && !source_.model().lora) {
-    const Architecture adapted{config, chosen_lora(settings_.lora)};
+    const Architecture adapted{config, chosen_lora(settings_.lora, source_.model().lora_sites())};
     if (Search{{job_for(adapted), hardware_, request.choice}}.any_fits()) {
       plan.advice.emplace_back("It fits with --use_peft.");
     }

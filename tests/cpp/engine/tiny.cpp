@@ -92,7 +92,10 @@ Architecture tiny_model(std::optional<Lora> lora, const std::string& changes) {
   return {model, std::move(lora)};
 }
 
-Lora tiny_lora() { return {4, 8, 0.1, false, {projection_names.begin(), projection_names.end()}}; }
+Lora tiny_lora() {
+  const std::vector<std::string> all = tiny_model({}).lora_sites().projections();
+  return {.rank = 4, .alpha = 8, .dropout = 0.1, .targets = {all.begin(), all.end()}};
+}
 
 Homes all_at(Home home) { return {home, home, home, home, home}; }
 
