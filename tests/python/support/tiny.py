@@ -40,6 +40,13 @@ FAMILIES = {
     "qwen2-later-windows": {"model_type": "qwen2", **LATER_WINDOWS},
     "qwen3-wide-heads": {"model_type": "qwen3", "head_dim": 18},
     "qwen3-biases-windows": {"model_type": "qwen3", "attention_bias": True, **LATER_WINDOWS},
+    "smollm3-windows": {
+        "model_type": "smollm3",
+        "pad_token_id": 3,
+        "no_rope_layer_interval": 2,
+        "use_sliding_window": True,
+        "sliding_window": WINDOW,
+    },
 }
 # Between them, these reach every kernel. Tests that are too slow to try each family try these.
 RICHEST = ["llama-biases", "qwen2", "llama-one-key-head", "qwen3-biases-windows"]
