@@ -5,8 +5,8 @@
 namespace longtune {
 namespace families {
 
-extern const Family llama, mistral, qwen, qwen2, qwen3, smollm3;
-constexpr std::array all{&llama, &mistral, &qwen, &qwen2, &qwen3, &smollm3};
+extern const Family granite, llama, mistral, qwen, qwen2, qwen3, smollm3;
+constexpr std::array all{&granite, &llama, &mistral, &qwen, &qwen2, &qwen3, &smollm3};
 
 }  // namespace families
 

@@ -47,6 +47,15 @@ FAMILIES = {
         "use_sliding_window": True,
         "sliding_window": WINDOW,
     },
+    "granite-biases": {
+        "model_type": "granite",
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.2,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 1.7,
+        "attention_bias": True,
+        "mlp_bias": True,
+    },
 }
 # Between them, these reach every kernel. Tests that are too slow to try each family try these.
 RICHEST = ["llama-biases", "qwen2", "llama-one-key-head", "qwen3-biases-windows"]
