@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "format/adapter.h"
 
 namespace longtune {

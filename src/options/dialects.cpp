@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "options/option_value.h"
 
 namespace longtune {
 namespace {

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/text.h"
 #include "options/dialects.h"
 #include "options/option_value.h"
 #include "options/spellings.h"

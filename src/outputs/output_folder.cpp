@@ -238,6 +238,8 @@ bool OutputFolder::has_logged(int64_t step, const std::string& key) const {
   return collectives_.any(found);
 }
 
+Json OutputFolder::logged_lines() const { return log_.added(); }
+
 // The places to save in, numbered by preference. The real path is for when the given one leads
 // through a link or a working directory that no longer exists.
 Path OutputFolder::place(int64_t number) const {

@@ -46,7 +46,7 @@ class OutputFolder {
   void log(const Json& metrics, Reporter& reporter);
   bool has_logged(int64_t step, const std::string& key) const;
   // The lines that this run has logged.
-  Json logged_lines() const { return log_.added(); }
+  Json logged_lines() const;
 
   // `write` fills a new folder, which becomes checkpoint-STEP only once it is whole. If the output
   // folder was removed or moved, it is made again. If another run has taken its name meanwhile,
