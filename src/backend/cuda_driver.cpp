@@ -33,7 +33,7 @@ Driver::Driver(const std::string& library) : library_(open_driver(library)) {
   check(result, "cuInit");
 }
 
-// A driver that is there but broken counts: its user wants to hear of it, not to train on the CPU.
+// A broken driver counts as present: its user wants to hear of it, and not to train on the CPU.
 bool Driver::has_gpu(const std::string& library) {
   const SharedLibrary driver{library};
   if (!driver.is_open()) return false;

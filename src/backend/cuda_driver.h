@@ -26,8 +26,8 @@ struct Shown {
     bool is_open_here = false;
   };
 
-  int error = 0;                         // of its start, unless that only found no GPU
-  std::optional<std::vector<Gpu>> gpus;  // without a value if it does not say
+  int error = 0;                         // from cuInit; 0 if it only found no GPU
+  std::optional<std::vector<Gpu>> gpus;  // none if the driver cannot list them
 };
 
 // The few functions of NVIDIA's driver that we call. They are found at run time, so that neither
@@ -41,7 +41,7 @@ class Driver {
 
   // False, and no error, on a machine without a driver or without a GPU.
   static bool has_gpu(const std::string& library);
-  // It opens none of them.
+  // It opens none of the GPUs.
   static Shown shown(const std::string& library);
 
  private:

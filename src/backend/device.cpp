@@ -47,7 +47,7 @@ Device::~Device() { drain(); }
 void Device::drain() noexcept {
   try {
     network_.wait_for_all();
-  } catch (const std::exception&) {  // Neither a broken link nor a broken device has anything.
+  } catch (const std::exception&) {  // A broken link or device has nothing in flight.
   }
   try {
     backend_.finish();

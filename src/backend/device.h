@@ -44,11 +44,12 @@ class Device {
   Footprint peak() const { return {device_arena_.peak(), host_arena_.peak(), disk_arena_.peak()}; }
   bool holds_data() const { return backend_.rehearsal() == nullptr; }
 
-  // As Backend has them, for the disk too. `finish` throws if the disk has failed.
+  // As in Backend, but either side of a copy may be the disk. `finish` throws if the disk has
+  // failed.
   [[nodiscard]] Event copy(Tensor to, Tensor from);
   void finish();
 
-  // Between a contiguous tensor of any arena and any host memory of the same size, converting
+  // Copy between a contiguous tensor of any arena and any host memory of the same size, and convert
   // types. Both block the host, and neither moves anything in a rehearsal.
   void upload(Tensor to, Tensor from_host);
   void download(Tensor to_host, Tensor from);
@@ -75,7 +76,7 @@ class Device {
         [&](int64_t index) { body(part(index)); });
   }
 
-  // As the first, but indices of one kind may stand apart. A rehearsal still runs only one of them.
+  // Like `repeat`, but indices of one kind need not be adjacent. A rehearsal still runs only one.
   template <typename Kind, typename Body>
   void repeat_scattered(Span range, Kind kind, Body body) const {
     std::vector<int64_t> order(static_cast<size_t>(range.size()));
@@ -86,8 +87,8 @@ class Device {
         [&](int64_t at) { body(order[at]); });
   }
 
-  // As the first, but from one index of a kind to the next the work may grow by a constant. A
-  // rehearsal runs the first and the last.
+  // Like `repeat`, but from one index of a kind to the next the work may grow by a constant. A
+  // rehearsal runs the first and the last index of each kind.
   template <typename Kind, typename Body>
   void repeat_growing(Span range, Kind kind, Body body) const {
     each_run(range, kind, body, [&](Rehearsal& rehearsal, Span run) {

@@ -11,13 +11,14 @@ namespace longtune {
 // the back end, so they keep their place among its copies.
 class Disk {
  public:
-  // Takes all its room at once. `staging` is host memory that the device's bytes pass through.
+  // Allocates the whole file at once. `staging` is host memory that the device's bytes pass
+  // through.
   Disk(Backend& backend, const Path& folder, int64_t bytes, Tensor staging);
 
   // As Backend::copy, with one side on the disk.
   Event copy(Tensor to, Tensor from);
 
-  // Throws the first failure of a transfer. None may be in flight.
+  // Throws the first failure of any transfer. Call it only when no transfer is in flight.
   void check();
 
  private:

@@ -13,8 +13,8 @@ namespace longtune {
 // Host memory with every page touched.
 Memory allocate_pages(Space space, int64_t bytes);
 
-// Memory and copies for a back end whose device is the host's own processor. Tasks have a thread of
-// their own. A copy is done when it returns, unless it must wait for one of them.
+// Memory and copies for a back end whose device is the CPU. Tasks run on a thread of their own. A
+// copy has finished when its call returns, unless it is queued behind a task.
 class HostBackend : public Backend {
  public:
   HostBackend() = default;
@@ -27,7 +27,7 @@ class HostBackend : public Backend {
   void finish() override { wait({started_}); }
 
  private:
-  // On the thread that calls the kernels, between flat tensors.
+  // Copies between flat tensors, on the thread that calls the kernels.
   virtual void copy_now(Tensor to, Tensor from);
   void serve();
 

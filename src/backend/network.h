@@ -19,9 +19,9 @@ struct Exchange {
 
   std::vector<Transfer> sends;
   std::vector<Transfer> receives;
-  bool blocking = false;  // no work overlaps it, which only estimates care about
+  bool blocking = false;  // no computation overlaps it; only time estimates use this
 
-  // An empty tensor is left out, at both ends alike.
+  // Both ends leave out an empty tensor.
   void send(int64_t peer, Tensor tensor) {
     if (!tensor.empty()) sends.push_back({peer, tensor});
   }
@@ -31,19 +31,19 @@ struct Exchange {
   bool empty() const { return sends.empty() && receives.empty(); }
 };
 
-// Names an exchange that was started. The default names none.
+// Identifies an exchange that was started. A default Ticket stands for no exchange.
 struct Ticket {
   int64_t number = 0;
 };
 
-// The other end of an exchange has gone. Which rank is to blame is for the watch to find.
+// The other end of an exchange has gone. The watchdog finds out which rank is to blame.
 class BrokenLink : public Error {
  public:
   explicit BrokenLink(const std::string& message) : Error(Failure::run, message) {}
 };
 
-// What lies between the ranks. Every collective is made of its exchanges, which all ranks start in
-// one order. They have no tags: between two ranks, the nth send meets the nth receive.
+// Communication between ranks. Every collective is made of exchanges, which all ranks must start in
+// the same order. Messages have no tags: between two ranks, the nth send meets the nth receive.
 class Network {
  public:
   explicit Network(Rank rank) : rank_(rank) {}
@@ -57,8 +57,8 @@ class Network {
   // be written, and what it receives neither read nor written.
   [[nodiscard]] virtual Ticket start(const Exchange& exchange) = 0;
 
-  // Makes later kernels run after that exchange and all earlier ones. One of host tensors blocks
-  // the host.
+  // Makes later kernels run after that exchange and all earlier ones. For an exchange of host
+  // tensors, it blocks the host.
   virtual void wait(Ticket ticket) = 0;
 
   void run(Exchange exchange) {
@@ -74,14 +74,15 @@ class Network {
 // For a run on one device.
 Network& no_network();
 
-// Counters and texts that all ranks see, apart from the network. A call may throw, or never return.
+// Counters and texts that all ranks see, on a connection separate from the network. A call may
+// throw, or never return.
 class SharedStore {
  public:
   virtual ~SharedStore() = default;
 
   // Returns the new count.
   virtual int64_t add(const std::string& key, int64_t amount) = 0;
-  // Sets the text if it is still empty. Returns what it then is.
+  // Sets the text if it is still empty, and returns the text that is then stored.
   virtual std::string claim(const std::string& key, const std::string& text) = 0;
 };
 

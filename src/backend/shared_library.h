@@ -15,7 +15,7 @@ class SharedLibrary {
 
   bool has(const char* function) const;
 
-  // Fails as the machine's fault if the library or the function is not there.
+  // Throws Failure::machine if the library or the function is missing.
   template <typename Signature>
   Signature* function(const char* name) const {
     return reinterpret_cast<Signature*>(symbol(name));

@@ -12,7 +12,8 @@ class Zigzag {
   Zigzag(int64_t tokens, const Layout& layout)
       : tokens_(tokens),
         ranks_(layout.mesh.context),
-        tiles_(round_up(divide_up(tokens, layout.tile_tokens), layout.hand_tiles() * ranks_)) {}
+        tiles_(round_up(divide_up(tokens, layout.tile_tokens), layout.key_chunk_tiles() * ranks_)) {
+  }
 
   Span rounds() const { return {0, tiles_ / ranks_}; }
   int64_t round_of(int64_t token) const {

@@ -63,14 +63,16 @@ struct Layout {
 
   bool learns() const { return keep != Keep::nothing; }
 
-  // A hand is the tiles of keys that travel together. On a ring it is a pair from two zigzag
+  // A chunk is the tiles of keys that travel together. On a ring it is a pair from two zigzag
   // rounds, of which every rank's queries see equally much.
-  int64_t hand_tiles() const { return mesh.context > 1 ? 2 : 1; }
-  int64_t group_tiles() const { return round_up(query_tiles, hand_tiles()); }
+  int64_t key_chunk_tiles() const { return mesh.context > 1 ? 2 : 1; }
+  int64_t group_tiles() const { return round_up(query_tiles, key_chunk_tiles()); }
 
-  // The most tokens that one rank has of a packed sequence, a hand and a group of queries.
+  // The most tokens that one rank has of a packed sequence, a key chunk and a group of queries.
   int64_t held_tokens() const { return divide_up(sequence_tokens, mesh.context); }
-  int64_t hand_tokens() const { return std::min(hand_tiles() * tile_tokens, held_tokens()); }
+  int64_t key_chunk_tokens() const {
+    return std::min(key_chunk_tiles() * tile_tokens, held_tokens());
+  }
   int64_t group_tokens() const { return std::min(group_tiles() * tile_tokens, held_tokens()); }
 
   bool operator==(const Layout&) const = default;

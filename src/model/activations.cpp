@@ -8,8 +8,8 @@ namespace {
 int64_t tokens_in(Activation::Piece piece, const Layout& layout) {
   if (piece == Activation::Piece::query_group)
     return std::max(layout.tile_tokens, layout.group_tokens());
-  if (piece == Activation::Piece::key_run)
-    return std::max(layout.tile_tokens, layout.hand_tokens());
+  if (piece == Activation::Piece::key_chunk)
+    return std::max(layout.tile_tokens, layout.key_chunk_tokens());
   return layout.tile_tokens;
 }
 

@@ -13,7 +13,7 @@ struct Activation {
   // How long it lives if it is not kept for the backward pass.
   enum class Lifetime { tile, layer };
   // The most tokens of it that are in use at once.
-  enum class Piece { tile, query_group, key_run };
+  enum class Piece { tile, query_group, key_chunk };
 
   std::string_view name;
   int64_t width = 0;

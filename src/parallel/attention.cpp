@@ -7,7 +7,7 @@
 namespace longtune {
 namespace {
 
-// A block's part of a matrix (keys | values).
+// A block's keys (`which` is 0) or values (1), from a matrix (keys | values).
 Tensor half_of(Tensor both, const Block& block, int64_t which) {
   return both.slice(block.keys).slice_columns(Span{0, both.columns()}.share(which, 2));
 }
@@ -24,7 +24,7 @@ AttentionInputs inputs_of(const RingAttention& attention, const Block& block, Te
 
 }  // namespace
 
-// A rank with no queries still hands its keys round.
+// A rank that has no queries still sends its keys to the others.
 void RingAttention::forward(const Pass& pass) const {
   Kernels& kernels = pass.kernels();
   const Ring ring{pass, reach};
@@ -39,16 +39,16 @@ void RingAttention::forward(const Pass& pass) const {
       kernels.fill(sums, -std::numeric_limits<double>::infinity());
     }
     const auto attend = [&](const KeyExchange::Keys& keys) {
-      ring.each_block({own, group.rounds}, keys.hand, [&](const Block& block) {
+      ring.each_block({own, group.rounds}, keys.tiles, [&](const Block& block) {
         kernels.attention({merged.slice(block.queries), sums.slice(block.queries)},
                           inputs_of(*this, block, q, keys.values));
       });
     };
 
-    ring.each_hand(group, [&](const Tile& hand) {
-      const Lease kv = keys_values.read(hand);
-      KeyExchange key_exchange{ring, group, hand, kv};
-      attend({{own, hand.rounds}, kv});
+    ring.each_key_chunk(group, [&](const Tile& chunk) {
+      const Lease kv = keys_values.read(chunk);
+      KeyExchange key_exchange{ring, group, chunk, kv};
+      attend({{own, chunk.rounds}, kv});
       for (int64_t hop = 1; hop < ring.members().size; ++hop) attend(key_exchange.receive(hop));
     });
     if (!q.empty()) kernels.convert(outputs.write(group), merged);
@@ -70,7 +70,7 @@ void RingAttention::backward(const Pass& pass, Tiled gradients, Tiled d_keys_val
     const Tensor d_q = scratch.take_wide("attention.d_queries", q.columns());
     if (!q.empty()) kernels.fill(d_q, 0);
     const auto attend = [&](const KeyExchange::Keys& keys, Tensor d_kv) {
-      ring.each_block({own, group.rounds}, keys.hand, [&](const Block& block) {
+      ring.each_block({own, group.rounds}, keys.tiles, [&](const Block& block) {
         const Span rows = block.queries;
         kernels.attention_backward(
             {d_q.slice(rows), half_of(d_kv, block, 0), half_of(d_kv, block, 1)},
@@ -79,14 +79,14 @@ void RingAttention::backward(const Pass& pass, Tiled gradients, Tiled d_keys_val
       });
     };
 
-    ring.each_hand(group, [&](const Tile& hand) {
-      const Lease kv = keys_values.read(hand);
-      const Lease d_kv = d_keys_values.update(hand);
-      KeyExchange key_exchange{ring, group, hand, kv};
+    ring.each_key_chunk(group, [&](const Tile& chunk) {
+      const Lease kv = keys_values.read(chunk);
+      const Lease d_kv = d_keys_values.update(chunk);
+      KeyExchange key_exchange{ring, group, chunk, kv};
       GradientReturn gradient_return{ring, key_exchange, d_kv};
       // The rank's own two tiles come first and last, to overlap the first and the last transfer.
       const auto attend_own = [&](int64_t which) {
-        const Hand part{own, hand.rounds.part(which, 1)};
+        const RankTiles part{own, chunk.rounds.part(which, 1)};
         attend({part, key_exchange.rows_of(kv, part)}, key_exchange.rows_of(d_kv, part));
       };
       attend_own(0);

@@ -5,7 +5,7 @@
 
 namespace longtune {
 
-// Attention over a whole row, as a sum of blocks in the ring's order.
+// Attention over a whole packed sequence, as a sum of blocks in the order of the ring.
 struct RingAttention {
   Tiled queries;
   Tiled keys_values;  // (keys | values)
@@ -17,7 +17,8 @@ struct RingAttention {
 
   void forward(const Pass& pass) const;
 
-  // `gradients` holds the outputs' on entry and the queries' on return. d_keys_values is wide.
+  // On entry `gradients` holds the gradients of the outputs, and on return those of the queries.
+  // d_keys_values is wide.
   void backward(const Pass& pass, Tiled gradients, Tiled d_keys_values) const;
 };
 

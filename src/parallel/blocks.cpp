@@ -5,7 +5,7 @@
 namespace longtune {
 namespace {
 
-// Only here can a call hold several samples.
+// A tile's attention to itself. This is the only call that can hold several samples.
 Block diagonal(std::span<const int64_t> boundaries, Span tile, Reach reach) {
   Block block{tile, tile};
   if (reach.window && *reach.window < tile.size()) block.left = *reach.window - 1;
@@ -21,8 +21,9 @@ Block diagonal(std::span<const int64_t> boundaries, Span tile, Reach reach) {
   return block;
 }
 
-// Queries that see every key go apart from those that the window cuts. Flash attention masks
-// wrongly when a call with a window has more queries than keys, and this way none has.
+// Queries that see every key get one call, and those that the window cuts get another. Flash
+// attention masks wrongly when a call with a window has more queries than keys, and this split
+// avoids such calls.
 std::vector<Block> through_window(Span queries, Span keys, int64_t window) {
   Block whole{queries.overlap({keys.end - window, keys.begin + window}), keys};
   Block cut{{}, keys};

@@ -8,7 +8,7 @@
 
 namespace longtune {
 
-// One call of the attention kernel, in tokens of the row.
+// One call of the attention kernel. Its spans count tokens of the packed sequence.
 struct Block {
   Span queries;
   Span keys;
@@ -25,9 +25,9 @@ struct Reach {
   bool bidirectional = false;
 };
 
-// Attention's mask over a row, in terms of runs of its tokens.
+// Attention's mask over a packed sequence, described by spans of its tokens.
 struct PackedMask {
-  std::span<const int64_t> boundaries;  // of the row's samples
+  std::span<const int64_t> boundaries;  // of the sequence's samples
   Reach reach;
 
   Span sample_around(int64_t token) const;
@@ -35,8 +35,8 @@ struct PackedMask {
   // The tokens that any of these queries sees.
   Span seen_by(Span queries) const;
 
-  // The calls that make up attention from one tile to itself or to another. Each pair of a query
-  // and a key that it sees lies in exactly one, and no call has a query that sees nothing.
+  // The calls that make up attention from one tile to itself or to another. Each visible pair of a
+  // query and a key lies in exactly one call, and every query of a call sees some key.
   std::vector<Block> blocks_between(Span queries, Span keys) const;
 };
 

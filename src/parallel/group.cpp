@@ -17,14 +17,14 @@ Groups::Groups(Mesh mesh, int64_t rank)
       pipeline(group_around(rank, mesh.pipeline, mesh.tensor)),
       shards(group_around(rank, mesh.data * mesh.context, mesh.pipeline * mesh.tensor)) {}
 
-// Each member sums one share in float32, and sends it round.
+// Each member sums one slice in float32, and sends the result to all the others.
 void sum_over(Device& device, const Group& group, Tensor values, int64_t capacity) {
   if (group.alone()) return;
-  constexpr int64_t granule = 8;  // keeps every share aligned for vector loads
-  const auto share = [&](int64_t member) {
+  constexpr int64_t granule = 8;  // keeps every slice aligned for vector loads
+  const auto slice_of = [&](int64_t member) {
     return values.flat().slice_columns(Span{0, values.size()}.share(member, group.size, granule));
   };
-  const Tensor own = share(group.index);
+  const Tensor own = slice_of(group.index);
   const int64_t room = round_up(divide_up(capacity, group.size), granule);
   Scope scope{device.arena(Space::device)};
   const auto take = [&](std::string_view name, DType dtype, int64_t rows) {
@@ -37,10 +37,10 @@ void sum_over(Device& device, const Group& group, Tensor values, int64_t capacit
   Exchange sums;
   for (int64_t hop = 1; hop < group.size; ++hop) {
     const int64_t member = group.onward(hop);
-    addends.send(group.rank_of(member), share(member));
+    addends.send(group.rank_of(member), slice_of(member));
     addends.receive(group.rank_of(member), inbox.slice({hop - 1, hop}));
     sums.send(group.rank_of(member), own);
-    sums.receive(group.rank_of(member), share(member));
+    sums.receive(group.rank_of(member), slice_of(member));
   }
   device.network().run(addends);
   if (!own.empty()) {

@@ -14,11 +14,11 @@ struct Group {
 
   bool alone() const { return size == 1; }
   int64_t rank_of(int64_t member) const { return first_rank + member * stride; }
-  // The member so many places further on, or back, round the group.
+  // The member that is so many places ahead of this one (behind, if negative), wrapping around.
   int64_t onward(int64_t places) const { return (index + size + places) % size; }
 };
 
-// A rank's groups in a mesh. Neighbouring ranks share the tensor axis, which talks the most.
+// A rank's groups in a mesh. Tensor-parallel ranks are neighbours, since they exchange the most.
 struct Groups {
   Groups(Mesh mesh, int64_t rank);
 
@@ -29,8 +29,8 @@ struct Groups {
   Group shards;  // data and context together: those that compute with the same weights
 };
 
-// Replaces a contiguous tensor by its sum over the group, with the same bits on every member. The
-// scratch that it takes is for `capacity` values, however many there are.
+// An all-reduce: replaces a contiguous tensor by its sum over the group, with the same bits on
+// every member. It always takes scratch for `capacity` values, even if there are fewer.
 void sum_over(Device& device, const Group& group, Tensor values, int64_t capacity);
 
 }  // namespace longtune

@@ -6,7 +6,7 @@
 
 namespace longtune {
 
-// Through the leader, so that the number of messages grows only as that of the ranks.
+// Rows go through the leader, so that the number of messages is linear in the number of ranks.
 void HostCollectives::share_rows(Tensor all) const {
   Exchange rows;
   for (int64_t other = 1; other < rank().count; ++other) {
@@ -26,7 +26,7 @@ void HostCollectives::broadcast_bytes(Tensor bytes) const {
   network_->run(copies);
 }
 
-// A piece at a time, so that the leader needs little room for the addends.
+// The values go a piece at a time, so that the leader needs little memory for what it receives.
 void HostCollectives::sum(std::span<double> values) const {
   constexpr size_t piece_values = 1 << 18;
   const auto view = [](std::span<double> some) {

@@ -9,13 +9,15 @@
 
 namespace longtune {
 
-// Another rank's action has failed, and that rank throws the cause. The ranks are still in step.
+// Another rank's action has failed, and that rank throws the cause. All ranks have made the same
+// calls so far, so they can still communicate.
 class FailedElsewhere : public BrokenLink {
  public:
   FailedElsewhere() : BrokenLink("Another rank has failed.") {}
 };
 
-// What the ranks' hosts say to each other. All ranks make the same calls, and each call blocks.
+// Collectives on host memory. All ranks must make the same calls, and each call blocks. The leader
+// is rank 0.
 class HostCollectives {
  public:
   explicit HostCollectives(Network& network) : network_(&network) {}
@@ -23,7 +25,7 @@ class HostCollectives {
   const Rank& rank() const { return network_->rank(); }
   bool leads() const { return rank().index == 0; }
 
-  // Every rank's value, in their order.
+  // An all-gather: every rank's value, in the order of the ranks.
   template <typename Value>
   std::vector<Value> share(const Value& own) const {
     std::vector<Value> all(static_cast<size_t>(rank().count), own);
@@ -31,7 +33,7 @@ class HostCollectives {
     return all;
   }
 
-  // The same for equally many values of each.
+  // The same for several values. Every rank gives equally many.
   template <typename Value>
   std::vector<Value> share_all(const std::vector<Value>& own) const {
     std::vector<Value> all;
@@ -53,9 +55,10 @@ class HostCollectives {
 
   bool any(bool own) const;
   void meet() const { any(false); }
-  // The leader acts once all ranks have come, and the others wait for it. If it fails, all throw.
+  // Once all ranks have arrived, the leader runs the action and the others wait for it. If it
+  // fails, all ranks throw.
   void lead(const std::function<void()>& action) const;
-  // All ranks act, but those of one host at a time. If one fails, all throw.
+  // All ranks run the action, one host after another. If it fails on any, all ranks throw.
   void host_by_host(const std::function<void()>& action) const;
 
  private:

@@ -13,10 +13,10 @@ namespace longtune {
 // What the host knows of a tile's token table.
 struct TileTargets {
   int64_t trained_tokens = 0;
-  Span terms;  // its rows among those that the step's summaries are sums of
+  Span terms;  // its rows among the terms that add up to the step's summaries
 };
 
-// One row's way through the model.
+// One packed sequence's pass through the model.
 struct Pass {
   Device& device;
   const Layout& layout;
@@ -24,12 +24,13 @@ struct Pass {
   const Groups& groups;
   const PackedSequence& sequence;
   Tiled token_table;
-  std::span<const TileTargets> tile_targets;  // of each tile; none in a rehearsal, which trains all
+  std::span<const TileTargets> tile_targets;  // of each tile; empty in a rehearsal
   std::optional<uint64_t> dropout_key;        // of the step; none in evaluation
   const std::function<void()>& may_stop;      // throws to abandon the step
 
   Kernels& kernels() const { return device.kernels(); }
 
+  // A rehearsal trains on every token.
   TileTargets targets_of(const Tile& tile) const {
     return tile_targets.empty() ? TileTargets{tile.rows(), {0, tile.rows()}}
                                 : tile_targets[tile.rounds.begin];
@@ -41,7 +42,8 @@ struct Pass {
             zigzag.held(groups.context.index, next_rounds.overlap(zigzag.rounds()))};
   }
 
-  // Ranks stop together, and between layers is where all of them pass equally often.
+  // Ranks must stop together, and they all come to a boundary between layers equally often. Only a
+  // single device may also stop between tiles.
   void between_layers() const {
     if (may_stop) may_stop();
   }
@@ -49,7 +51,8 @@ struct Pass {
     if (layout.mesh.devices() == 1) between_layers();
   }
 
-  // For row-wise work, which is the same for tiles of one size. It leaves out the empty ones.
+  // Calls `body(tile)` for each tile that is not empty. The body must be per-token work, which
+  // costs the same for all tiles of one size.
   template <typename Body>
   void each_tile(Body body) const {
     const auto tile_of = [&](int64_t round) {
@@ -64,7 +67,7 @@ struct Pass {
 };
 
 // Scratch matrices of `rows` rows. Each takes room for `capacity` rows, so that memory never
-// depends on what a row holds.
+// depends on what a packed sequence holds.
 class Scratch {
  public:
   Scratch(const Pass& pass, int64_t rows, int64_t capacity)

@@ -7,15 +7,16 @@
 
 namespace longtune {
 
-// Some rank's tiles of some rounds.
-struct Hand {
-  int64_t holder = 0;  // in the context group
+// One rank's tiles in some consecutive rounds of the zigzag.
+struct RankTiles {
+  int64_t rank = 0;  // in the context group
   Span rounds;
 };
 
-// The order of attention over a row. A group of query tiles stays on each rank while the keys pass
-// by, a hand at a time: first the rank's own, and then at hop h that of the rank h places back.
-// Every rank of the ring goes through the same groups and hands. One rank is a ring of one.
+// The order of attention over a packed sequence. A group of query tiles stays on each rank while
+// the keys pass by, one chunk at a time. A chunk is the key tiles that travel together. The rank's
+// own come first, and then at hop h those of the rank h places back. Every rank goes through the
+// same groups and chunks. A single device is a ring of one.
 class Ring {
  public:
   Ring(const Pass& pass, Reach reach)
@@ -23,54 +24,67 @@ class Ring {
 
   const Pass& pass() const { return pass_; }
   const Group& members() const { return pass_.groups.context; }
-  Span held(Hand hand) const { return zigzag_.held(hand.holder, hand.rounds); }
+  Span held(RankTiles tiles) const { return zigzag_.held(tiles.rank, tiles.rounds); }
 
-  // Both call `body(tile)`: for each group of queries, and for each hand that any rank's group
-  // sees.
+  // Both call `body(tile)`: one for each group of queries, and the other for each chunk of keys
+  // that the group sees on any rank.
   void each_group(const std::function<void(const Tile&)>& body) const;
-  void each_hand(const Tile& group, const std::function<void(const Tile&)>& body) const;
+  void each_key_chunk(const Tile& group, const std::function<void(const Tile&)>& body) const;
 
-  // The tiles of a hand that a rank's group of queries sees.
-  Hand seen(Hand queries, Hand keys) const;
+  // Those of the key tiles that the queries see.
+  RankTiles seen(RankTiles queries, RankTiles keys) const;
 
-  // Calls `body(block)` for each block between them. Its spans count from the first of each.
-  void each_block(Hand queries, Hand keys, const std::function<void(const Block&)>& body) const;
+  // Calls `body(block)` for each block between these tiles. Its spans count from the first query
+  // and the first key.
+  void each_block(RankTiles queries, RankTiles keys,
+                  const std::function<void(const Block&)>& body) const;
 
  private:
-  using Kind = std::array<int64_t, 3>;
+  // Groups of queries, or chunks of keys, whose work is of one kind are rehearsed as one.
+  struct WorkKind {
+    enum class Pattern { irregular, growing, sliding, before_queries, after_queries };
+
+    Pattern pattern = Pattern::irregular;
+    int64_t first_token = 0;  // of the sample that the tiles lie in
+    int64_t tile_tokens = 0;
+    int64_t index = 0;  // of an irregular group or chunk, which is like no other
+
+    bool operator==(const WorkKind&) const = default;
+  };
 
   Span group_rounds(int64_t group) const;
-  Span hands_seen_by(Span rounds) const;
-  Span rounds_of(Span hands) const;
+  Span chunks_seen_by(Span rounds) const;
+  Span rounds_of(Span chunks) const;
   bool within_window(Span tokens) const;
-  Kind group_kind(int64_t group) const;
-  Kind hand_kind(Span queries, int64_t hand) const;
+  WorkKind group_kind(int64_t group) const;
+  WorkKind chunk_kind(Span queries, int64_t chunk) const;
 
   const Pass& pass_;
   const Zigzag& zigzag_;
   PackedMask mask_;
 };
 
-// One hand's way round the ring. Each rank sends its own keys straight to whichever rank needs them
-// next, while it computes with those that came before.
+// Passes one chunk of keys around the ring. Each rank sends its own keys straight to the rank that
+// needs them next, while it computes with those that it has just received.
 class KeyExchange {
  public:
   struct Keys {
-    Hand hand;
+    RankTiles tiles;
     Tensor values;  // (keys | values)
   };
 
-  // `own` are this rank's keys of the hand. They must last until the last hop has been received.
-  KeyExchange(const Ring& ring, const Tile& group, const Tile& hand, Tensor own);
+  // `own` holds this rank's keys of the chunk. It must last until the last hop has been received.
+  KeyExchange(const Ring& ring, const Tile& group, const Tile& chunk, Tensor own);
 
-  // For each hop from 1 on, in turn. The keys last until the next call, and may be none.
+  // Call it for each hop in turn, from 1 on. The keys are valid until the next call, and may be
+  // empty.
   Keys receive(int64_t hop);
 
-  // What this rank gets at a hop, and what it gives.
-  Hand coming(int64_t hop) const;
-  Hand going(int64_t hop) const;
-  // Of a matrix with a row for each of this rank's tokens of the hand, those of a part of it.
-  Tensor rows_of(Tensor matrix, Hand part) const;
+  // The tiles that this rank receives at a hop, and those that it sends.
+  RankTiles coming(int64_t hop) const;
+  RankTiles going(int64_t hop) const;
+  // The rows of `part`, in a matrix that has a row for each of this rank's tokens of the chunk.
+  Tensor rows_of(Tensor matrix, RankTiles part) const;
 
  private:
   void start(int64_t hop);
@@ -78,23 +92,24 @@ class KeyExchange {
 
   const Ring& ring_;
   Span group_;
-  Tile hand_;
+  Tile chunk_;
   Tensor own_;
   Scratch scratch_;
   std::array<Tensor, 2> inboxes_;
   Ticket ticket_;
 };
 
-// The way back of a circuit's gradients, each while the next hop is computed.
+// Sends the gradients of a KeyExchange's keys back to their owners, each while the next hop is
+// computed.
 class GradientReturn {
  public:
-  // `own` are the gradients of this rank's keys of the hand, wide.
+  // `own` is wide, and holds the gradients of this rank's keys of the chunk.
   GradientReturn(const Ring& ring, const KeyExchange& key_exchange, Tensor own);
 
-  // Zeros, for the gradients of the keys that came at this hop.
+  // A buffer of zeros, for the gradients of the keys that came at this hop.
   Tensor begin(int64_t hop) const;
   void send(int64_t hop);
-  // Adds what has come back so far.
+  // Adds the gradients that have come back so far.
   void settle();
 
  private:

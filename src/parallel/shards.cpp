@@ -40,7 +40,8 @@ Shards::Shards(Device& device, const Sharding& sharding, const Spec& spec)
   }
 }
 
-// A rehearsal skips stages, so it counts each one's traffic when it is asked for.
+// A rehearsal skips stages, so it does not prefetch. It counts a stage's traffic when that is
+// acquired.
 Lease GatheredShards::acquire(Stage stage) {
   if (wholes_.empty()) return own_.acquire(sharding_.piece(stage), Access::read);
   if (!device_.holds_data()) forget_gathered();
@@ -78,7 +79,8 @@ void GatheredShards::gather(Stage stage) {
   content = {stage.index, device_.network().start(exchange)};
 }
 
-// With one slot nothing can overlap, so a stage goes in parts through a small inbox.
+// With one slot no transfer can overlap computation, so a stage is sent in parts through a small
+// inbox.
 SummedShards::SummedShards(Device& device, const Sharding& sharding, const Spec& spec)
     : Shards(device, sharding, spec) {
   if (wholes_.empty()) return;

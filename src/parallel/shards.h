@@ -49,8 +49,8 @@ class Sharding {
   int64_t longest_shard_ = 0;
 };
 
-// This rank's shards, in a store, and room on the device for whole stages. A rank that is alone
-// needs no such room.
+// This rank's shards in a store, and buffers on the device for whole stages. A group of one rank
+// needs no such buffers.
 class Shards {
  public:
   struct Spec {
@@ -82,7 +82,7 @@ class GatheredShards final : public Shards {
       : Shards(device, sharding, spec), contents_(wholes_.size()) {}
 
   Lease acquire(Stage stage);
-  // The shards have changed.
+  // Call this when the shards have changed.
   void forget_gathered();
 
  private:
@@ -96,15 +96,15 @@ class GatheredShards final : public Shards {
   std::vector<Content> contents_;
 };
 
-// Gradients: each member adds up a whole stage's, and while the next stage is in use they travel to
-// their shards and are added there.
+// Gradients: each member accumulates those of a whole stage. While the next stage is in use, they
+// are sent to the owners of their shards and added there (a reduce-scatter).
 class SummedShards final : public Shards, private Lender {
  public:
   SummedShards(Device& device, const Sharding& sharding, const Spec& spec);
 
-  // To be added to.
+  // The stage's gradients, for kernels to add to.
   Lease acquire(Stage stage);
-  // Adds what is still on its way. Until then the store is incomplete.
+  // Adds the gradients that are still in transit. Until then the store is incomplete.
   void settle();
 
  private:

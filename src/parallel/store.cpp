@@ -83,12 +83,13 @@ Store::Slot* Store::oldest(Slot::State state) {
   return oldest;
 }
 
-// Copies run in order, so this needs no wait for the slot's last contents to reach home.
+// Copies run in order, so this need not wait for the write-back of the slot's last contents.
 void Store::fetch(Slot& slot, Span rows) {
   slot.last_copy = device_.copy(slot.buffer.first(rows.size()), home_.slice(rows));
 }
 
-// A rehearsal skips indices, so it counts each copy when its piece is asked for.
+// A rehearsal skips iterations of loops, so it does not prefetch. It counts each copy when its
+// piece is acquired.
 void Store::fetch_ahead(Span rows) {
   if (rows.empty() || rows.end > home_.rows() || !device_.holds_data()) return;
   const bool being_written = std::any_of(slots_.begin(), slots_.end(), [&](const Slot& slot) {

@@ -21,7 +21,7 @@ struct Piece {
   int64_t fold = 1;  // so many rows of the store make one row of the lease
 };
 
-// Whatever hands out leases on slots.
+// The owner of the slots that leases use.
 class Lender {
  public:
   Lender() = default;
@@ -29,7 +29,7 @@ class Lender {
   Lender& operator=(const Lender&) = delete;
   virtual ~Lender() = default;
 
-  // Not `completed` if an error ended the lease.
+  // `completed` is false if an exception ended the lease.
   virtual void release(size_t slot, bool completed) = 0;
 };
 
@@ -49,9 +49,9 @@ class Lease : public Tensor {
   size_t slot_ = 0;
 };
 
-// A long-lived matrix with a home, which kernels reach only piece by piece. At home on the device,
-// a lease is a view. From elsewhere it is a copy into a fixed slot, started while the piece before
-// is in use.
+// A long-lived matrix with a home, which kernels reach only piece by piece. If its home is the
+// device, a lease is a view. If it is offloaded, a lease is a copy in a fixed slot on the device,
+// which is prefetched while the piece before it is in use.
 class Store final : private Lender {
  public:
   struct Spec {
@@ -63,7 +63,7 @@ class Store final : private Lender {
     int64_t columns;
     int64_t piece_rows;         // of the largest piece
     int slots = 2;              // the piece in use, and the next
-    int64_t resident_rows = 0;  // so many of the last live on the device; no piece has both kinds
+    int64_t resident_rows = 0;  // the last rows, never offloaded; no piece spans their start
   };
 
   Store(Device& device, const Spec& spec);
@@ -74,7 +74,7 @@ class Store final : private Lender {
   // An empty store gives empty leases.
   Lease acquire(Piece piece, Access access);
 
-  // The rows where they live, for loading and saving. Call `Device::finish` before the host
+  // A view of the rows at their home, for loading and saving. Call `Device::finish` before the host
   // touches rows that were leased, as `Device::upload` and `Device::download` do.
   Tensor at_home(Span rows);
 

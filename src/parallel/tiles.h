@@ -4,11 +4,11 @@
 
 namespace longtune {
 
-// A rank's tiles of some rounds of the deal, usually of one.
+// This rank's tiles in some rounds of the zigzag, usually in one.
 struct Tile {
   Span rounds;
-  Span held;  // among the rank's own tokens
-  Span next;  // the same, of what its loop visits next
+  Span held;  // where they lie among the rank's own tokens
+  Span next;  // the same for the tile that comes next, which is prefetched
 
   int64_t rows() const { return held.size(); }
 };

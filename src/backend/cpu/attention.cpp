@@ -227,26 +227,26 @@ class Backward {
   std::array<float, query_step> mean_d_weights_{};  // under the softmax over all of a query's keys
 };
 
-// Queries and keys are each dealt out in steps, like cards, into equally many hands. That gives
-// every pair of hands about the same work under any mask.
-struct Hands {
+// The steps of queries, and those of keys, are divided round-robin into equally many stripes. Every
+// pair of a query stripe and a key stripe then has about the same work, under any mask.
+struct Stripes {
   int64_t count = 1;
   int64_t of_queries = 0;
   int64_t of_keys = 0;
 };
 
-void backward_hands(const AttentionBlock& block, const BackwardArguments& arguments, int64_t head,
-                    Hands hands, ThreadBuffers scratch) {
+void backward_stripes(const AttentionBlock& block, const BackwardArguments& arguments, int64_t head,
+                      Stripes stripes, ThreadBuffers scratch) {
   constexpr int64_t step = Backward::key_step;
-  for (int64_t i = hands.of_queries; i * Backward::query_step < block.queries().end;
-       i += hands.count) {
+  for (int64_t i = stripes.of_queries; i * Backward::query_step < block.queries().end;
+       i += stripes.count) {
     const Span queries = block.queries().part(i, Backward::query_step);
     const Span seen = block.keys_seen(queries);
-    int64_t j = hands.of_keys;
-    while ((j + 1) * step <= seen.begin) j += hands.count;
+    int64_t j = stripes.of_keys;
+    while ((j + 1) * step <= seen.begin) j += stripes.count;
     if (j * step >= seen.end) continue;
     Backward backward{block, arguments, head, queries, scratch};
-    for (; j * step < seen.end; j += hands.count) {
+    for (; j * step < seen.end; j += stripes.count) {
       backward.add_keys(block.keys().part(j, step).overlap(seen));
     }
   }
@@ -271,8 +271,8 @@ void VectorKernels::attention(AttentionOutputs merged, AttentionInputs block) {
   });
 }
 
-// Tasks that run together must share neither queries nor keys. So in each round every hand of keys
-// meets a different hand of queries, and the order of the rounds is the order of the sums.
+// Tasks that run together must share neither queries nor keys. So in each round every stripe of
+// keys meets a different stripe of queries. The order of the rounds fixes the order of the sums.
 void VectorKernels::attention_backward(AttentionGradients gradients, Tensor d_values,
                                        AttentionOutputs merged, AttentionInputs block) {
   const AttentionBlock checked{block, merged};
@@ -284,15 +284,15 @@ void VectorKernels::attention_backward(AttentionGradients gradients, Tensor d_va
   const BackwardArguments arguments{gradients, d_values, merged};
   const int64_t threads = workers_.threads_for(checked.multiply_adds());
   const int64_t tokens = std::min(checked.queries().size(), checked.keys().size());
-  const int64_t hands = std::min(threads / std::gcd(threads, checked.key_heads()),
-                                 divide_up(tokens, Backward::query_step));
-  const int64_t tasks = checked.key_heads() * hands;
-  for (int64_t round = 0; round < hands; ++round) {
+  const int64_t stripes = std::min(threads / std::gcd(threads, checked.key_heads()),
+                                   divide_up(tokens, Backward::query_step));
+  const int64_t tasks = checked.key_heads() * stripes;
+  for (int64_t round = 0; round < stripes; ++round) {
     workers_.for_each_task(tasks, threads, [&](int64_t task, ThreadBuffers scratch) {
-      const Span group = Span{0, checked.heads()}.part(task / hands, checked.group_size());
+      const Span group = Span{0, checked.heads()}.part(task / stripes, checked.group_size());
       for (int64_t head = group.begin; head < group.end; ++head) {
-        backward_hands(checked, arguments, head, {hands, (task + round) % hands, task % hands},
-                       scratch);
+        backward_stripes(checked, arguments, head,
+                         {stripes, (task + round) % stripes, task % stripes}, scratch);
       }
     });
   }

@@ -22,7 +22,7 @@ class AttentionBlock {
   int64_t group_size() const { return heads() / key_heads(); }
   float scale() const { return static_cast<float>(inputs_.scale); }
 
-  // Of one product of all queries with all keys.
+  // The work of one matmul of all queries with all keys.
   int64_t multiply_adds() const { return inputs_.queries.size() * keys().size(); }
 
   // Some rows of one head of a tensor.
@@ -39,7 +39,7 @@ class AttentionBlock {
   void apply_mask(Tensor scores, Span keys, Span queries) const;
 
  private:
-  // Neither end falls as the query rises.
+  // Neither end of the span moves back from one query to the next.
   Span keys_seen_by(int64_t query) const;
 
   AttentionInputs inputs_;

@@ -10,7 +10,8 @@ HWY_BEFORE_NAMESPACE();
 namespace longtune::cpu::HWY_NAMESPACE {
 namespace {
 
-// With four rows of `a`, the sums, these and one of those fill sixteen registers.
+// With four rows of `a` there are twelve sums. Those, three vectors of `b` and one of `a` fill
+// sixteen registers.
 constexpr int64_t dot_columns = 3;
 
 // The type is a constant here, so that the loop has no branch on it.
@@ -19,7 +20,7 @@ HWY_INLINE Floats load_as(const std::byte* row, int64_t column) {
   return Row::load_whole(row + column * size_of(dtype), dtype);
 }
 
-// Past the last column, the last is computed again and left out.
+// Past the last column, that column is computed again and the result is dropped.
 template <DType dtype, int64_t rows>
 HWY_INLINE void dot_patch(const Tensor& out, const Tensor& a, const Tensor& b, int64_t row,
                           int64_t column) {

@@ -49,8 +49,8 @@ struct Rectangle {
   int64_t columns = 0;
 };
 
-// The size of task that ends soonest. Small tasks keep all threads busy, but each packs its own
-// share of both factors.
+// The size of task that finishes the matmul soonest. Small tasks keep all threads busy, but each
+// packs its own part of both factors.
 Rectangle task_size(const Product& product, int64_t threads) {
   // What fetching a value of a factor costs, in multiply-adds.
   constexpr int64_t packing_cost = 16;
@@ -76,7 +76,8 @@ Rectangle task_size(const Product& product, int64_t threads) {
   return best;
 }
 
-// A copy that lies as its source does, since a patch reads its left factor value by value anyway.
+// The copy keeps its source's orientation, since a patch reads its left factor value by value
+// anyway.
 Factor staged(Tensor buffer, Factor left) {
   left.tensor = stage(buffer, left.tensor);
   return left;

@@ -9,7 +9,7 @@
 
 namespace longtune::cpu {
 
-// One thread's share of the workspace, handed out from the bottom up. It holds garbage.
+// One thread's part of the workspace, allocated from the bottom up. Its contents are undefined.
 class ThreadBuffers {
  public:
   static constexpr int64_t bytes = int64_t{1} << 20;
@@ -96,7 +96,7 @@ class Workers {
 
  private:
   ThreadPool pool_;
-  Tensor shares_;  // [threads, Scratch::bytes]
+  Tensor shares_;  // [threads, ThreadBuffers::bytes]
 };
 
 }  // namespace longtune::cpu

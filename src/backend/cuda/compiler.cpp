@@ -126,7 +126,7 @@ std::optional<std::string> read_cached(const fs::path& path, uint64_t key) {
   return cubin.str();
 }
 
-// Several processes may do this at once, so each writes a draft of its own.
+// Several processes may do this at once, so each writes a temporary file of its own.
 void write_cached(const fs::path& path, uint64_t key, std::string_view cubin) {
   std::error_code ignored;
   fs::create_directories(path.parent_path(), ignored);

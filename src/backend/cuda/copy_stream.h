@@ -19,7 +19,7 @@ class CopyStream {
   // The same pages, pinned for as long as they last.
   Memory pinned(Memory pages) const;
 
-  // As Backend has them.
+  // These do what the methods of Backend with the same names do.
   Event copy(Tensor to, Tensor from);
   Event run_on_host(std::function<void()> task);
   void wait(Event event);

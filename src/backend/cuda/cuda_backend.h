@@ -15,7 +15,7 @@ struct CudaRequest {
   std::function<void(std::string_view)> warn;
 };
 
-// What tests put in the place of a GPU.
+// The mock that tests use in place of a GPU.
 struct StandIn {
   // Its device memory is the host's, so PyTorch's tensors are the CPU's.
   std::string driver_library;

@@ -51,9 +51,9 @@ struct CudaKernels::Call {
   at::Tensor values;
   at::Tensor query_offsets;
   at::Tensor key_offsets;
-  // Upper bounds. One of 2 or more keeps flash attention off its decoding path, which lays the
-  // log-sum-exp out otherwise. An open side of a window is taken to be `most_keys` wide, so that
-  // covers the queries too.
+  // Upper bounds on a sample's length. With `most_queries` at 2 or more, flash attention avoids its
+  // decoding path, whose log-sum-exp has another layout. It takes the open side of a window to be
+  // `most_keys` wide, so that must cover the queries too.
   int64_t most_queries;
   int64_t most_keys;
 };
@@ -85,7 +85,7 @@ void CudaKernels::gemm(Tensor out, Factor a, Factor b, Write write, double scale
   const auto factor = [&](Factor matrix) {
     return matrix.transposed ? view(matrix.tensor).t() : view(matrix.tensor);
   };
-  // As both the addend and the output, one object is summed into in place.
+  // Passing one object as both the addend and the output makes PyTorch sum in place.
   at::Tensor sums = view(out);
   const int kept = write == Write::add ? 1 : 0;
   if (out.dtype() == DType::bfloat16) {
@@ -95,7 +95,7 @@ void CudaKernels::gemm(Tensor out, Factor a, Factor b, Write write, double scale
   }
 }
 
-// Setting words is ordered on the stream and reads no host memory, so the host never waits.
+// A memset is ordered on the stream and reads no host memory, so the host never waits.
 at::Tensor CudaKernels::write_offsets(Offsets& offsets, std::span<const int32_t> boundaries) {
   for (int64_t index = 0; index < std::ssize(boundaries); ++index) {
     const int32_t offset = boundaries[index] - boundaries.front();

@@ -13,7 +13,8 @@ namespace {
 using fused::block_threads;
 using fused::packs_in;
 
-// About what the largest cards run at once. Where each block leaves a sum, more would only cost.
+// About as many as the largest cards run at once. In a kernel whose blocks each leave a partial
+// sum, more blocks would only be slower.
 constexpr int64_t enough_blocks = 1024;
 
 fused::Format format_of(DType dtype) {
@@ -59,7 +60,8 @@ int64_t blocks_for(const fused::Runs& runs) {
   return divide_up(runs.count * runs.team_threads, block_threads);
 }
 
-// Narrow strips leave most of a block's threads to share the rows. This is still a cache line.
+// With narrow strips, most of a block's threads are free to share the rows. Eight packs still fill
+// a cache line.
 int strip_packs_of(Tensor tensor) { return power_of_two_for(packs_in(tensor.columns()), 8); }
 
 fused::RmsNorm norm_arguments(Tensor out, Tensor x, Tensor weight, double epsilon) {

@@ -10,7 +10,7 @@ namespace {
 
 using Work = c10::intrusive_ptr<c10d::Work>;
 
-// NCCL names only a kind of error at first.
+// The first line of an NCCL error names only its kind.
 std::string cause_in(std::string_view message) {
   constexpr std::string_view mark = "Last error:\n";
   const size_t detail = message.find(mark);

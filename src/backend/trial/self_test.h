@@ -11,15 +11,15 @@ namespace longtune {
 struct Finding {
   std::string kernel;
   std::string fault;
-  bool was_fused = false;  // and is plain from now on
-  bool cured = false;      // by that
+  bool was_fused = false;  // if so, it runs in its plain form from now on
+  bool cured = false;      // the plain form passes
 };
 
-// Holds each row kernel, the GEMM and attention against `reference`, in the types of a GPU run.
+// Compares each row kernel, the matmul and attention with `reference`, in the types of a GPU run.
 // Stops at the first failure that a plain form does not cure.
 std::vector<Finding> self_test(Backend& subject, Backend& reference);
 
-// Runs the same cases unchecked, so that libraries take what they take on first use.
+// Runs the same cases unchecked, so that libraries allocate what they need on first use.
 void warm_up(Backend& backend);
 
 }  // namespace longtune

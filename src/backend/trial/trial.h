@@ -50,7 +50,7 @@ class Trial {
   Sum bound(Sum tight, Sum on_gpu = in_any_order) const { return gpu_bounds_ ? on_gpu : tight; }
   void use_gpu_bounds() { gpu_bounds_ = true; }
 
-  // Uniform, and new at each call.
+  // Uniform values, different at each call.
   Values random(double low = -1, double high = 1);
 
   // Kernels must leave it as it is. Without `values` it holds `random()`.

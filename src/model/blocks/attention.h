@@ -71,7 +71,7 @@ class Attention final : public Mixer {
   Activation keys_values_{.name = "keys_values",
                           .width = 2 * key_.outputs(),
                           .kept_by = Keep::all,
-                          .piece = Activation::Piece::key_run};
+                          .piece = Activation::Piece::key_chunk};
   Activation attended_{.name = "attended",
                        .width = query_.outputs(),
                        .kept_by = Keep::attention,
@@ -88,7 +88,7 @@ class Attention final : public Mixer {
                           .is_gradient = true};
   Activation d_keys_values_{.name = "d_keys_values",
                             .width = 2 * key_.outputs(),
-                            .piece = Activation::Piece::key_run,
+                            .piece = Activation::Piece::key_chunk,
                             .is_wide = true,
                             .is_gradient = true};
 };

@@ -5,11 +5,11 @@
 namespace longtune {
 namespace {
 
-using SlowFusedKernels = OnStandIn;
+using FusedKernels = OnStandIn;
 
 // cuBLAS and flash attention round more than the table's tight tolerances allow, and have tests of
 // their own.
-TEST_F(SlowFusedKernels, PassEveryCaseOfTheTable) {
+TEST_F(FusedKernels, PassEveryCaseOfTheTable) {
   const auto reference = make_torch_backend(1);
   const auto gpu = stand_in::make_backend();
   const Memory workspace = lend_workspace(*gpu);

@@ -38,7 +38,7 @@ struct Plus {
   float operator()(float a, float b) const { return a + b; }
 };
 
-// Passes over NaN.
+// Ignores NaN.
 struct Larger {
   float operator()(float a, float b) const { return fmaxf(a, b); }
 };
