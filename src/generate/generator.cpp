@@ -97,7 +97,7 @@ void Generator::predict(const Pass& pass) {
   const Tensor hidden = scratch.take("last.hidden", model_.config.hidden);
   const Tensor normed = scratch.take("last.normed", model_.config.hidden);
   const Tensor logits = scratch.take_wide("last.logits", model_.config.vocabulary).flat();
-  pass.kernels().gather_rows(hidden, decoder_.stream().read(tile), tokens.trained_rows());
+  pass.kernels().gather_rows(hidden, Lease{decoder_.stream().read(tile)}, tokens.trained_rows());
   model_.final_norm().forward({pass, norm, tokens, most_sequences_}, normed, hidden);
   model_.head().forward({pass, head, tokens, most_sequences_}, logits_of(logits, shares.index),
                         normed);

@@ -51,7 +51,7 @@ void Decoder::backward(const Pass& pass) {
   const StageWeights weights =
       weights_.vocabulary().acquire({Architecture::embedding_stage}, Direction::backward);
   each_tile(pass, weights, [&](const TileContext& context, const Tile& tile) {
-    model_.embedding().backward(context, stream().read(tile));
+    model_.embedding().backward(context, Lease{stream().read(tile)});
   });
 }
 
@@ -60,7 +60,7 @@ void Decoder::embed(const Pass& pass) {
   const StageWeights weights =
       weights_.vocabulary().acquire({Architecture::embedding_stage}, Direction::forward);
   each_tile(pass, weights, [&](const TileContext& context, const Tile& tile) {
-    model_.embedding().forward(context, activations_.input_of(0).write(tile));
+    model_.embedding().forward(context, Lease{activations_.input_of(0).write(tile)});
   });
 }
 

@@ -20,7 +20,7 @@ class FrozenWeights {
   FrozenWeights(Device& device, std::span<const ModelStage> stages, const Group& shards,
                 const Shards::Spec& spec);
 
-  Lease acquire(Stage stage) { return bytes_.acquire(stage); }
+  PendingLease acquire(Stage stage) { return bytes_.acquire(stage); }
   // A matrix for each weight of a stage whose bytes are leased, empty for the trained ones. Those
   // that had to be dequantized last until the next call.
   std::vector<Tensor> matrices_in(Tensor bytes, int64_t stage) const;

@@ -51,13 +51,15 @@ struct LayerTile : TileContext {
   const LayerPass& layer;
   const Tile& tile;
 
-  Lease read(const Activation& activation) const { return layer[activation].read(tile); }
-  Lease write(const Activation& activation) const { return layer[activation].write(tile); }
+  PendingLease read(const Activation& activation) const { return layer[activation].read(tile); }
+  PendingLease write(const Activation& activation) const { return layer[activation].write(tile); }
 
-  Lease input() const { return layer.activations.input_of(weights.index()).read(tile); }
-  Lease output() const { return layer.activations.input_of(weights.index() + 1).write(tile); }
+  PendingLease input() const { return layer.activations.input_of(weights.index()).read(tile); }
+  PendingLease output() const {
+    return layer.activations.input_of(weights.index() + 1).write(tile);
+  }
   // The gradient of the residual stream, which the backward pass updates in place.
-  Lease gradient() const { return layer.activations.stream().update(tile); }
+  PendingLease gradient() const { return layer.activations.stream().update(tile); }
 };
 
 template <typename Body>

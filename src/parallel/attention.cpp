@@ -51,13 +51,13 @@ void RingAttention::forward(const Pass& pass) const {
       attend({{own, chunk.rounds}, kv});
       for (int64_t hop = 1; hop < ring.members().size; ++hop) attend(key_exchange.receive(hop));
     });
-    if (!q.empty()) kernels.convert(outputs.write(group), merged);
+    if (!q.empty()) kernels.convert(Lease{outputs.write(group)}, merged);
   });
 }
 
 void RingAttention::backward(const Pass& pass, Tiled gradients, Tiled d_keys_values) const {
   Kernels& kernels = pass.kernels();
-  pass.each_tile([&](const Tile& tile) { kernels.fill(d_keys_values.write(tile), 0); });
+  pass.each_tile([&](const Tile& tile) { kernels.fill(Lease{d_keys_values.write(tile)}, 0); });
 
   const Ring ring{pass, reach};
   const int64_t own = ring.members().index;

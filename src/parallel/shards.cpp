@@ -42,7 +42,7 @@ Shards::Shards(Device& device, const Sharding& sharding, const Spec& spec)
 
 // A rehearsal skips stages, so it does not prefetch. It counts a stage's traffic when that is
 // acquired.
-Lease GatheredShards::acquire(Stage stage) {
+PendingLease GatheredShards::acquire(Stage stage) {
   if (wholes_.empty()) return own_.acquire(sharding_.piece(stage), Access::read);
   if (!device_.holds_data()) forget_gathered();
   gather(stage);
@@ -53,7 +53,7 @@ Lease GatheredShards::acquire(Stage stage) {
     gather({*stage.next, exists ? std::optional{after} : std::nullopt});
   }
   device_.network().wait(contents_[slot].ticket);
-  return Lease{wholes_[slot]};
+  return PendingLease{wholes_[slot]};
 }
 
 void GatheredShards::forget_gathered() {
@@ -67,7 +67,7 @@ void GatheredShards::gather(Stage stage) {
   const Tensor whole = wholes_[slot_of(stage.index)];
   const Tensor own = whole.slice(sharding_.own(stage.index));
   device_.kernels().convert(as_words(own),
-                            as_words(own_.acquire(sharding_.piece(stage), Access::read)));
+                            as_words(Lease{own_.acquire(sharding_.piece(stage), Access::read)}));
 
   const Group& group = sharding_.group();
   Exchange exchange{.blocking = wholes_.size() == 1};
@@ -91,7 +91,7 @@ SummedShards::SummedShards(Device& device, const Sharding& sharding, const Spec&
   inbox_ = device.arena(Space::device).take(Part::transfers, spec.name, spec.dtype, others, part);
 }
 
-Lease SummedShards::acquire(Stage stage) {
+PendingLease SummedShards::acquire(Stage stage) {
   if (wholes_.empty()) return own_.acquire(sharding_.piece(stage), Access::update);
   const size_t slot = slot_of(stage.index);
   if (on_its_way_ && slot_of(on_its_way_->stage.index) == slot) settle();
@@ -99,7 +99,7 @@ Lease SummedShards::acquire(Stage stage) {
       wholes_[slot].first(sharding_.group().size * sharding_.shard_length(stage.index));
   device_.kernels().fill(whole.flat(), 0);
   lent_ = stage;
-  return Lease{whole, this, slot};
+  return PendingLease{whole, this, slot};
 }
 
 void SummedShards::release(size_t /*slot*/, bool completed) {

@@ -81,7 +81,7 @@ class GatheredShards final : public Shards {
   GatheredShards(Device& device, const Sharding& sharding, const Spec& spec)
       : Shards(device, sharding, spec), contents_(wholes_.size()) {}
 
-  Lease acquire(Stage stage);
+  PendingLease acquire(Stage stage);
   // Call this when the shards have changed.
   void forget_gathered();
 
@@ -103,7 +103,7 @@ class SummedShards final : public Shards, private Lender {
   SummedShards(Device& device, const Sharding& sharding, const Spec& spec);
 
   // The stage's gradients, for kernels to add to.
-  Lease acquire(Stage stage);
+  PendingLease acquire(Stage stage);
   // Adds the gradients that are still in transit. Until then the store is incomplete.
   void settle();
 

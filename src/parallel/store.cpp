@@ -28,14 +28,14 @@ Store::Store(Device& device, const Spec& spec)
   }
 }
 
-Lease Store::acquire(Piece piece, Access access) {
-  if (empty()) return {};
+PendingLease Store::acquire(Piece piece, Access access) {
+  if (empty()) return PendingLease{};
   const auto folded = [&](Tensor rows) {
     return rows.reshaped(rows.rows() / piece.fold, rows.columns() * piece.fold);
   };
   if (const Tensor place = place_of(piece.rows); place.space() == Space::device || place.empty()) {
     if (access != Access::write) fetch_ahead(piece.next);
-    return Lease{folded(place)};
+    return PendingLease{folded(place)};
   }
 
   Slot* slot = find(Slot::State::fetched_ahead, piece.rows);
@@ -52,8 +52,8 @@ Lease Store::acquire(Piece piece, Access access) {
   if (access != Access::write) fetch_ahead(piece.next);
 
   device_.backend().wait(slot->last_copy);
-  return Lease{folded(slot->buffer.first(piece.rows.size())), this,
-               static_cast<size_t>(slot - slots_.data())};
+  return PendingLease{folded(slot->buffer.first(piece.rows.size())), this,
+                      static_cast<size_t>(slot - slots_.data())};
 }
 
 Tensor Store::at_home(Span rows) {

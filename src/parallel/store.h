@@ -33,15 +33,34 @@ class Lender {
   virtual void release(size_t slot, bool completed) = 0;
 };
 
-// A piece of a store, on the device for as long as the lease lasts.
+// What a store hands out. It must become a Lease at once, and is no Tensor itself, so that
+// `const Tensor t = store.read(tile);`, which would dangle when offloaded, does not compile. Write
+// `const Lease t = store.read(tile);`, or `Lease{store.read(tile)}` as the argument of one call.
+class [[nodiscard]] PendingLease {
+ public:
+  explicit PendingLease(Tensor view = {}, Lender* lender = nullptr, size_t slot = 0)
+      : view_(view), lender_(lender), slot_(slot) {}
+  PendingLease(const PendingLease&) = delete;
+  PendingLease& operator=(const PendingLease&) = delete;
+
+ private:
+  friend class Lease;
+
+  Tensor view_;
+  Lender* lender_;
+  size_t slot_;
+};
+
+// A piece of a store, which is on the device for as long as the lease lasts.
 class Lease : public Tensor {
  public:
   Lease() = default;
-  explicit Lease(Tensor view, Lender* lender = nullptr, size_t slot = 0)
-      : Tensor(view), lender_(lender), slot_(slot) {}
+  // NOLINTNEXTLINE(google-explicit-constructor): the one use of a pending lease
+  Lease(PendingLease&& pending)
+      : Tensor(pending.view_), lender_(pending.lender_), slot_(pending.slot_) {}
   Lease(const Lease&) = delete;
   Lease& operator=(const Lease&) = delete;
-  // Starts the way home of what was written.
+  // Starts to copy what was written back to its home.
   ~Lease() noexcept(false);
 
  private:
@@ -72,7 +91,7 @@ class Store final : private Lender {
   bool empty() const { return home_.empty() && resident_.empty(); }
 
   // An empty store gives empty leases.
-  Lease acquire(Piece piece, Access access);
+  PendingLease acquire(Piece piece, Access access);
 
   // A view of the rows at their home, for loading and saving. Call `Device::finish` before the host
   // touches rows that were leased, as `Device::upload` and `Device::download` do.

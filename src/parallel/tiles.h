@@ -21,9 +21,11 @@ class Tiled {
   Tiled(Store& store, std::optional<int64_t> first_row, int64_t rows_a_token = 1)
       : store_(&store), first_row_(first_row), rows_a_token_(rows_a_token) {}
 
-  Lease read(const Tile& tile) const { return store_->acquire(piece(tile), Access::read); }
-  Lease write(const Tile& tile) const { return store_->acquire(piece(tile), Access::write); }
-  Lease update(const Tile& tile) const { return store_->acquire(piece(tile), Access::update); }
+  PendingLease read(const Tile& tile) const { return store_->acquire(piece(tile), Access::read); }
+  PendingLease write(const Tile& tile) const { return store_->acquire(piece(tile), Access::write); }
+  PendingLease update(const Tile& tile) const {
+    return store_->acquire(piece(tile), Access::update);
+  }
 
  private:
   Piece piece(const Tile& tile) const {

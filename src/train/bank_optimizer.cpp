@@ -75,7 +75,7 @@ void BankOptimizer::clear_moments() {
 void BankOptimizer::clear_gradients() {
   Store& gradients = bank_.gradients();
   each_chunk([&](Piece piece, const Chunk& /*chunk*/) {
-    device_.kernels().fill(gradients.acquire(piece, Access::write).flat(), 0);
+    device_.kernels().fill(Lease{gradients.acquire(piece, Access::write)}.flat(), 0);
   });
 }
 
@@ -105,12 +105,13 @@ void BankOptimizer::apply(const OptimizerStep& update) {
 
 void BankOptimizer::apply_on_device(Piece piece, const OptimizerStep& update) {
   const Lease masters = bank_.masters().acquire(piece, Access::update);
-  device_.kernels().optimize(
-      masters.flat(),
-      {mean_.acquire(piece, Access::update).flat(), square_.acquire(piece, Access::update).flat()},
-      bank_.gradients().acquire(piece, Access::read).flat(), update);
+  device_.kernels().optimize(masters.flat(),
+                             {Lease{mean_.acquire(piece, Access::update)}.flat(),
+                              Lease{square_.acquire(piece, Access::update)}.flat()},
+                             Lease{bank_.gradients().acquire(piece, Access::read)}.flat(), update);
   if (!bank_.has_masters()) return;
-  device_.kernels().convert(bank_.trained().acquire(piece, Access::write).flat(), masters.flat());
+  device_.kernels().convert(Lease{bank_.trained().acquire(piece, Access::write)}.flat(),
+                            masters.flat());
 }
 
 void BankOptimizer::apply_on_host(Span rows, const OptimizerStep& update) {

@@ -82,8 +82,8 @@ void Attention::mix_sequence(const LayerPass& layer) const {
 
 void Attention::decode(const LayerPass& layer, const Decoding& decoding) const {
   layer.each_tile([&](const LayerTile& tile) {
-    attend_to_cache(tile, tile.write(attended_), tile.read(queries_), tile.read(keys_values_),
-                    decoding, spec_);
+    attend_to_cache(tile, Lease{tile.write(attended_)}, Lease{tile.read(queries_)},
+                    Lease{tile.read(keys_values_)}, decoding, spec_);
   });
 }
 
@@ -92,7 +92,7 @@ void Attention::project_out(const LayerTile& tile, Tensor y, Tensor attended) co
 }
 
 void Attention::project_out_backward(const LayerTile& tile, Tensor d_y, Tensor attended) const {
-  output_.backward(tile, tile.write(d_attention_), d_y, attended);
+  output_.backward(tile, Lease{tile.write(d_attention_)}, d_y, attended);
 }
 
 void Attention::mix_backward(const LayerPass& layer) const {
@@ -113,7 +113,7 @@ void Attention::project_in_backward(const LayerTile& tile, Tensor d_x, Tensor x)
     return d_heads;
   };
   const Lease d_keys_values = tile.read(d_keys_values_);
-  const Tensor d_queries = rotate_back("attention.d_queries", tile.read(d_attention_));
+  const Tensor d_queries = rotate_back("attention.d_queries", Lease{tile.read(d_attention_)});
   const Tensor d_keys = rotate_back("attention.d_keys", front(d_keys_values));
   const Tensor d_values = scratch.take("attention.d_values", value_.outputs());
   kernels.convert(d_values, back(d_keys_values));

@@ -12,6 +12,11 @@
 namespace longtune {
 namespace {
 
+// Only a Lease can keep a piece on the device, so nothing else may be made from what a store gives.
+using Acquired = decltype(std::declval<Store>().acquire({}, Access::read));
+static_assert(!std::is_constructible_v<Tensor, Acquired>);
+static_assert(std::is_convertible_v<Acquired, Lease> && std::is_convertible_v<Lease&, Tensor>);
+
 class DeferredCopies : public testing::Test {
  protected:
   std::unique_ptr<Backend> cpu_ = make_cpu_backend(1);
