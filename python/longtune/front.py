@@ -20,7 +20,7 @@ from longtune.output.answer_file import AnswerFile
 from longtune.output.conversation import Conversation
 from longtune.output.loggers import Loggers
 from longtune.output.terminal import Terminal
-from longtune.process.stop_request import StopRequest
+from longtune.process.signals import StopRequest
 from longtune.tokenization.embedding_encoder import mask_token_and_vocabulary_size
 from longtune.tokenization.tokenized_split import row_encoder_for
 from longtune.tokenization.tokenizer import (

@@ -38,9 +38,7 @@ def assistant_spans(template: Template, messages: Messages, text: str) -> list[S
     marks = _marks_of(template)
     # Once the row's own strings hold no marks, any that remain are the template's.
     given = template.variables, messages
-    variables, messages = _without_marks(
-        given, [mark.strip() for mark in (*marks.openings, marks.end)]
-    )
+    variables, messages = _unmarked(given, [mark.strip() for mark in (*marks.openings, marks.end)])
     template = replace(template, variables=variables)
     unmarked_text = text if (variables, messages) == given else template.render(messages)
     turns = list(marks.turns_in(unmarked_text))
@@ -173,16 +171,14 @@ def _common_start(text: str, other: str) -> str:
     return text[: shared_length(text, other)]
 
 
-def _without_marks(value: Any, marks: list[str]) -> Any:
+def _unmarked(value: Any, marks: list[str]) -> Any:
     """A copy in which each mark is overwritten by as many characters, so positions still hold."""
     if isinstance(value, Mapping):
-        copy = {
-            _without_marks(key, marks): _without_marks(item, marks) for key, item in value.items()
-        }
+        copy = {_unmarked(key, marks): _unmarked(item, marks) for key, item in value.items()}
         is_message = "role" in value and value["role"] in ROLES  # A role may be a mark itself.
         return copy | {"role": value["role"]} if is_message else copy
     if isinstance(value, list | tuple):
-        return [_without_marks(item, marks) for item in value]
+        return [_unmarked(item, marks) for item in value]
     if isinstance(value, str):
         for mark in marks:
             value = value.replace(mark, re.sub("[A-Za-z]", "x", mark))

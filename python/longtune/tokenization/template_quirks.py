@@ -100,9 +100,7 @@ class Quirks:
         message = dict(given)
         if calls := message.pop("tool_calls", None):  # Some templates fail on an empty list.
             message["tool_calls"] = [self._adapted_call(call, notes) for call in calls]
-            notes.differs_from_first_release = (
-                True  # The first release read only some forms of calls.
-            )
+            notes.differs_from_first_release = True  # It read only some forms of calls.
         content = message.get("content", "")
         if self.end_of_turn and content.rstrip().endswith(self.end_of_turn):
             content = message["content"] = content.rstrip().removesuffix(self.end_of_turn)

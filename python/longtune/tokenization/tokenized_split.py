@@ -58,17 +58,6 @@ def row_encoder_for(settings: Settings, get_tokenizer: Callable[[], Tokenizer]) 
     )
 
 
-def _embedding_encoder_for(
-    settings: Settings, get_tokenizer: Callable[[], Tokenizer]
-) -> EmbeddingEncoder:
-    return EmbeddingEncoder(
-        get_tokenizer,
-        field=settings.data.dataset_text_field,
-        template=settings.samples.text_template or "{}",
-        columns=settings.data.dataset_columns or [],
-    )
-
-
 class TokenizedSplit:
     """Its rows are in `groups`: one for each task of E5, and otherwise one for the whole split."""
 
@@ -107,7 +96,9 @@ class TokenizedSplit:
         settings = self._settings
         encoder: RowEncoder | EmbeddingEncoder = row_encoder_for(settings, self._tokenizer)
         if settings.command in ("embed", "encode"):
-            encoder = _embedding_encoder_for(settings, self._tokenizer)
+            field, columns = settings.data.dataset_text_field, settings.data.dataset_columns or []
+            template = settings.samples.text_template or "{}"
+            encoder = EmbeddingEncoder(self._tokenizer, field, template, columns)
         for group, rows in enumerate(self.groups):
             for row in rows:
                 set_place(row[0])

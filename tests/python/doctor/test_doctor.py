@@ -43,8 +43,9 @@ class Machine:
         (folder / "torch").mkdir(parents=True)
         (folder / "torch" / "__init__.py").write_text("raise SystemExit('PyTorch was imported')")
         (folder / "torch" / "version.py").write_text(f"cuda = {torch_cuda!r}")
-        for name in ["libnvidia-ml.so.1"] + ["libcuda.so.1"] * (cuda is not None):
-            (folder / name).symlink_to(NVML)
+        (folder / "libnvidia-ml.so.1").symlink_to(NVML)
+        if cuda is not None:
+            (folder / "libcuda.so.1").symlink_to(NVML)
         cards = [{"uuid": uuid(n), "bus": f"0:{n:02}:0"} | each for n, each in enumerate(cards)]
         described = {"driver": "580.65.06", "cards": cards, "cuda": cuda} | more
         self.variables = {

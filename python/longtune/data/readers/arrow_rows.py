@@ -25,9 +25,8 @@ def read_parquet(path: Path, context: ReadContext) -> Records:
     with _as_input_errors(path, "Parquet"), files.open_bytes(path) as file:
         table = pyarrow.parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
         _check_sizes(path, file, table.metadata, context)
-        context.differs_from_first_release |= _has_json_or_map(
-            table.schema_arrow
-        )  # They were strings and pairs.
+        # The first release read JSON values as strings, and maps as pairs.
+        context.differs_from_first_release |= _has_json_or_map(table.schema_arrow)
         release = pyarrow.default_memory_pool().release_unused
         yield from _records(path, _parquet_rows(table), table.schema_arrow, context, release)
 

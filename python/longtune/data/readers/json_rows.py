@@ -12,9 +12,7 @@ from longtune.data.readers.files import ReadContext, Records
 from longtune.errors import InputError
 
 _SPACE = re.compile(r"\s*")
-_LONGEST_WORD = len(
-    r"\ud83d\ude00"
-)  # An error this near the end of a text may be a word cut short.
+_LONGEST_WORD = len(r"\ud83d\ude00")  # An error this near the end may be a word cut short.
 # Python needs many times the bytes that a small object has in the file, so they are counted too.
 _BYTES_PER_OBJECT = 64
 
