@@ -4,6 +4,7 @@
 #include "core/error.h"
 #include "format/families/family.h"
 #include "inputs/model_source.h"
+#include "model/weight_check.h"
 #include "outputs/output_folder.h"
 
 namespace longtune {
@@ -22,6 +23,8 @@ Json merge(const Settings& settings, const Services& services) {
     if (weight.origin != Origin::model) return;
     entries.push_back({stage.stored_name(weight), dtype, weight.shape});
   });
+  std::ranges::copy(carried_tensors(source.model(), model.tensors, dtype),
+                    std::back_inserter(entries));
   output.claim(0);
   output.save_result(services.reporter, [&](const Path& folder) {
     const StoredTensors merged =

@@ -248,7 +248,7 @@ Json train_at(RankContext& rank_context, const Settings& settings) {
   const std::unique_ptr<Device> device = rank_context.take_memory(settings, plan);
   ModelRunner runner{*device, job, plan.chosen.layout};
   start.load(runner, job.seed);
-  const StoredModel started = set_head_aside(runner.weights(), *start.model, output.path());
+  const StoredModel started = set_carried_aside(runner.weights(), *start.model, output.path());
   const RunParts parts{steps, services, source, started, *data, output, runner};
   const std::unique_ptr<Objective> objective =
       chosen_objective(parts, state, start, std::move(surprisals));

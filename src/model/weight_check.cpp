@@ -33,7 +33,7 @@ void check(const Architecture& model, const StoredTensors& files, bool of_model,
     expected.insert(files.at(stage.stored_name(weight), shape).name);
   });
   for (const auto& [name, tensor] : files.all()) {
-    if (expected.contains(name)) continue;
+    if (expected.contains(name) || (of_model && model.config.family->carries(name))) continue;
     refuse("{} holds {}, for which its config has no place.", tensor.file->path().string(), name);
   }
 }
@@ -64,7 +64,8 @@ StoredTensors as_causal_model(const Architecture& model, const StoredTensors& on
       name.insert(0, decoder_prefix);
     }
     if (has_only_a_head && name == head) name = embedding;
-    const bool stays = !has_decoder || name == head || name.starts_with(decoder_prefix);
+    const bool stays = !has_decoder || name == head || name.starts_with(decoder_prefix) ||
+                       model.config.family->carries(name);
     if (!stays) left_out.push_back(name);
     return stays;
   });
@@ -73,6 +74,20 @@ StoredTensors as_causal_model(const Architecture& model, const StoredTensors& on
 bool lacks_head(const Architecture& model, const StoredTensors& files) {
   return !model.config.tied_embeddings && !files.all().contains(head_weight(model)) &&
          files.all().contains(embedding_weight(model));
+}
+
+std::vector<StoredTensor> carried_tensors(const Architecture& model, const StoredTensors& files,
+                                          DType dtype) {
+  const bool skips_head = !model.predicts() && !model.config.tied_embeddings;
+  std::vector<StoredTensor> entries;
+  for (const auto& [name, tensor] : files.all()) {
+    if (model.config.family->carries(name)) {
+      entries.push_back({.name = name, .dtype = tensor.dtype, .shape = tensor.shape});
+    } else if (skips_head && name == head_weight(model)) {
+      entries.push_back({.name = name, .dtype = dtype, .shape = tensor.shape});
+    }
+  }
+  return entries;
 }
 
 void check_model(const Architecture& model, const StoredTensors& files) {

@@ -12,6 +12,10 @@ std::string head_weight(const Architecture& model);
 StoredTensors as_causal_model(const Architecture& model, const StoredTensors& on_disk,
                               std::vector<std::string>& left_out);
 bool lacks_head(const Architecture& model, const StoredTensors& files);
+// The tensors of the files that the model does not use and saves again, as entries for a new file:
+// those that its family carries, and the head of an encoder, which is saved in `dtype`.
+std::vector<StoredTensor> carried_tensors(const Architecture& model, const StoredTensors& files,
+                                          DType dtype);
 
 // Refuse files that lack a weight, have one of another shape, or hold any that the model has not.
 void check_model(const Architecture& model, const StoredTensors& files);

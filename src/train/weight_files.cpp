@@ -162,13 +162,16 @@ void write_place(Device& device, const Place& place, const StoredTensors& file) 
 // Each rank writes its own values into the one file. Hosts take turns, since a network file system
 // need not merge what two of them write to one page.
 void save(const ModelWeights& weights, std::vector<Place> places, const Path& path, DType dtype,
-          const StoredTensor* copied = nullptr) {
+          const StoredModel* carried_from = nullptr) {
   std::erase_if(places,
                 [](const Place& place) { return !place.weight->trained || !place.is_stored(); });
   std::vector<StoredTensor> entries;
   entries.reserve(places.size());
   for (const Place& place : places) entries.push_back({place.name, dtype, place.shape});
-  if (copied != nullptr) entries.push_back({copied->name, dtype, copied->shape});
+  std::vector<StoredTensor> carried;
+  if (carried_from != nullptr)
+    carried = carried_tensors(weights.model(), carried_from->tensors, dtype);
+  entries.insert(entries.end(), carried.begin(), carried.end());
   const HostCollectives collectives{weights.device().network()};
   collectives.host_by_host([&] {
     const StoredTensors file =
@@ -179,8 +182,11 @@ void save(const ModelWeights& weights, std::vector<Place> places, const Path& pa
       if (!place.weight->is_split() && weights.model().partition.tensor.index > 0) continue;
       write_place(weights.device(), place, file);
     }
-    if (copied != nullptr && collectives.leads())
-      StoredWeight{*copied}.copy_to(file.at(copied->name, copied->shape));
+    for (const StoredTensor& entry : carried) {
+      if (!collectives.leads()) break;
+      StoredWeight{carried_from->tensors.at(entry.name, entry.shape)}.copy_to(
+          file.at(entry.name, entry.shape));
+    }
     File{draft_of(path), File::Mode::append}.sync();
   });
   collectives.lead([&] { publish(path); });
@@ -191,14 +197,6 @@ void load(ModelWeights& weights, const StoredModel& files, bool of_model) {
     if ((place.weight->origin == Origin::model) == of_model)
       read_place(weights.device(), place, files);
   }
-}
-
-// An encoder has no use for its model's head, and saves it as it was.
-const StoredTensor* unused_head(const ModelWeights& weights, const StoredModel& files) {
-  const Architecture& model = weights.model();
-  if (model.predicts() || model.lora || model.config.tied_embeddings) return nullptr;
-  const auto head = files.tensors.all().find(head_weight(model));
-  return head == files.tensors.all().end() ? nullptr : &head->second;
 }
 
 }  // namespace
@@ -231,23 +229,28 @@ void load_moments(Optimizer& optimizer, const StoredTensors& file) {
     read_place(optimizer.weights().device(), place, moments);
 }
 
-StoredModel set_head_aside(const ModelWeights& weights, const StoredModel& files,
-                           const Path& folder) {
-  const StoredTensor* head = unused_head(weights, files);
-  if (head == nullptr || !HostCollectives{weights.device().network()}.leads()) return files;
-  StoredTensor copy = *head;
-  copy.file = std::make_shared<const File>(nearest_existing(folder), File::Mode::scratch);
-  copy.offset = 0;
-  StoredWeight{*head}.copy_to(copy);
+StoredModel set_carried_aside(const ModelWeights& weights, const StoredModel& files,
+                              const Path& folder) {
+  if (weights.model().lora || !HostCollectives{weights.device().network()}.leads()) return files;
+  std::set<std::string> names;
+  for (const StoredTensor& entry : carried_tensors(weights.model(), files.tensors, DType::float32))
+    names.insert(entry.name);
+  if (names.empty()) return files;
+  const auto aside = std::make_shared<const File>(nearest_existing(folder), File::Mode::scratch);
+  int64_t end = 0;
   return {files.tensors.changed([&](StoredTensor& tensor) {
-    if (tensor.name == copy.name) tensor = copy;
+    if (!names.contains(tensor.name)) return true;
+    const StoredWeight original{tensor};
+    tensor.file = aside;
+    tensor.offset = std::exchange(end, end + tensor.size() * size_of(tensor.dtype));
+    original.copy_to(tensor);
     return true;
   })};
 }
 
 void save_trained(ModelWeights& weights, const Path& path, DType dtype,
                   const StoredModel& started) {
-  save(weights, weight_places(weights), path, dtype, unused_head(weights, started));
+  save(weights, weight_places(weights), path, dtype, weights.model().lora ? nullptr : &started);
 }
 
 void save_moments(Optimizer& optimizer, const Path& path) {

@@ -14,10 +14,10 @@ void load_adapter(ModelWeights& weights, const StoredTensors& file);
 void start_adapter(ModelWeights& weights, uint64_t seed);
 void load_moments(Optimizer& optimizer, const StoredTensors& file);
 
-// The files, with a head that `save_trained` must copy moved to a nameless file in `folder`. The
-// model's own may be overwritten during the run.
-StoredModel set_head_aside(const ModelWeights& weights, const StoredModel& files,
-                           const Path& folder);
+// The files, with the tensors that `save_trained` must carry along moved to a nameless file in
+// `folder`. The model's own files may be overwritten during the run.
+StoredModel set_carried_aside(const ModelWeights& weights, const StoredModel& files,
+                              const Path& folder);
 // The model or the adapter, whichever is trained, from its masters. An encoder has no use for its
 // model's head, which is copied from the files that it `started` from.
 void save_trained(ModelWeights& weights, const Path& path, DType dtype, const StoredModel& started);

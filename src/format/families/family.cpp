@@ -1,5 +1,7 @@
 #include "format/families/family.h"
 
+#include <algorithm>
+
 #include "core/error.h"
 
 namespace longtune {
@@ -9,6 +11,11 @@ extern const Family granite, llama, mistral, qwen, qwen2, qwen3, smollm3;
 constexpr std::array all{&granite, &llama, &mistral, &qwen, &qwen2, &qwen3, &smollm3};
 
 }  // namespace families
+
+bool Family::carries(std::string_view tensor) const {
+  return std::ranges::any_of(carried_prefixes,
+                             [&](std::string_view prefix) { return tensor.starts_with(prefix); });
+}
 
 StoredTensors Family::view(const StoredTensors& files) const {
   return from_disk == nullptr ? files : files.viewed_as(from_disk);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "format/model_config.h"
 #include "format/safetensors.h"
 
@@ -17,7 +19,11 @@ struct Family {
   // stored tensor under the engine's names, and the second the header of a new file.
   std::vector<StoredTensor> (*from_disk)(const StoredTensor& tensor) = nullptr;
   std::vector<StoredTensor> (*to_disk)(const std::vector<StoredTensor>& tensors) = nullptr;
+  // How the names begin of tensors that are never loaded, and are saved again as they came, such as
+  // those of a vision tower.
+  std::span<const std::string_view> carried_prefixes = {};
 
+  bool carries(std::string_view tensor) const;
   bool is_in_transformers() const { return !class_prefix.empty(); }
 
   // A model's files, under the engine's names.

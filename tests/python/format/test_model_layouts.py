@@ -34,6 +34,7 @@ EXTRA_FIELDS = {
     "mistral": {"attention_bias": True, "mlp_bias": True, "partial_rotary_factor": 0.5},
     "qwen2": {"mlp_bias": True, "partial_rotary_factor": 0.5},
     "qwen3": {"mlp_bias": True, "partial_rotary_factor": 0.5},
+    "granite": {"sliding_window": 4, "partial_rotary_factor": 0.5},
 }
 
 
