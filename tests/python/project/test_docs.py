@@ -108,3 +108,9 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     listed = set(re.findall(r"^\| \[.*\]\((docs/.*\.md)\)", PAGES[0].read_text(), re.MULTILINE))
     assert listed == {str(page.relative_to(ROOT)) for page in PAGES[1:]}
+
+
+def test_the_source_files_that_the_pages_name_exist():
+    named = {path for page in PAGES for path in re.findall(r"`(src/[\w/.]+)`", page.read_text())}
+    assert len(named) > 10
+    assert [path for path in named if not (ROOT / path).exists()] == []
