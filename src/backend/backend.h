@@ -10,6 +10,9 @@
 namespace longtune {
 
 class Rehearsal;
+namespace cpu {
+class ThreadPool;
+}
 
 // Identifies a copy that was started. A default Event stands for no copy.
 struct Event {
@@ -69,6 +72,10 @@ class Backend {
 
   // Runs the kernel of this name in its plain form from now on. Returns false if it was not fused.
   virtual bool stop_fusing(std::string_view /*kernel*/) { return false; }
+
+  // The threads that kernels run on, if they run on the host. Between kernels they are idle, and
+  // the caller may use them.
+  virtual cpu::ThreadPool* thread_pool() { return nullptr; }
 
   // Null for a real back end.
   virtual Rehearsal* rehearsal() { return nullptr; }

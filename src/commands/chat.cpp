@@ -3,7 +3,7 @@
 #include "commands/commands.h"
 #include "core/text.h"
 #include "inputs/answer_rules.h"
-#include "session/generation_session.h"
+#include "session/answering.h"
 
 namespace longtune {
 namespace {
@@ -23,59 +23,64 @@ std::vector<int32_t> next_fitting_prompt(const Services& services, const ModelSo
   }
 }
 
-// Until it ends, or the user has had enough. Returns whether the model ended it.
-bool stream_answer(std::vector<int32_t>& answer, Batcher& batcher, RankContext& rank_context) {
-  for (;;) {
-    const Batcher::Step step = batcher.step(rank_context.services().control.stop_requested());
-    for (const Batcher::Token& token : step.tokens) {
-      answer.push_back(token.id);
-      if (rank_context.collectives().leads() && !token.is_stop)
-        rank_context.services().answers.take_token(token.id);
-      if (token.is_last) return token.is_stop;
+struct ChatAnswer {
+  std::vector<int32_t> ids;
+  bool ended = false;  // by the model, and not by the user or a limit
+  int64_t computed_tokens = 0;
+};
+
+ChatAnswer stream_answer(Session& session, RankContext& rank, int64_t turn, Prompt prompt) {
+  ChatAnswer answer;
+  const auto take_tokens = [&](std::span<const Batcher::Token> tokens) {
+    for (const Batcher::Token& token : tokens) {
+      answer.ids.push_back(token.id);
+      answer.ended = token.is_stop;
+      if (rank.collectives().leads() && !token.is_stop)
+        rank.services().answers.take_token(token.id);
     }
-    if (!step.stopped) continue;
-    batcher.abandon_all();
-    return false;
-  }
+  };
+  const GenerationResult result = session.generate({.numbers = {turn, turn + 1},
+                                                    .prompt = [&](int64_t) { return prompt; },
+                                                    .take_tokens = take_tokens});
+  answer.computed_tokens = result.computed_tokens;
+  return answer;
 }
 
 }  // namespace
 
 Json chat(const Settings& settings, const Services& services, Network& network) {
-  RankContext rank_context{services, network};
-  const HostCollectives collectives = rank_context.collectives();
-  ModelSource source{settings, services};
+  RankContext rank{services, network};
+  const HostCollectives collectives = rank.collectives();
+  const std::shared_ptr<ModelSource> source = rank.source_for(settings);
   if (collectives.leads())
-    services.tokenizer.end_token(source.tokenizer_folder());  // A faulty tokenizer shows now.
-  const int64_t room = *chosen_room(settings, source);
-  const int64_t new_tokens = chosen_new_tokens(settings, source).value_or(room);
-  GenerationSession session{rank_context, settings, source,
-                            answer_demand(settings, source, nullptr)};
-  Batcher& batcher = session.batcher();
+    services.tokenizer.end_token(source->tokenizer_folder());  // Fails early if it is faulty.
+  const int64_t room = *chosen_room(settings, *source);
+  const int64_t new_tokens = chosen_new_tokens(settings, *source).value_or(room);
+  std::unique_ptr<Session> session;
+  prepare_to_answer(session, rank, settings, source,
+                    generation_workload(settings, *source, nullptr));
 
   Json turns = Json::array();
   for (;;) {
     std::vector<int32_t> prompt;
-    if (collectives.leads()) prompt = next_fitting_prompt(services, source, room);
+    if (collectives.leads()) prompt = next_fitting_prompt(services, *source, room);
     collectives.broadcast(prompt);
     if (prompt.empty()) break;
-    const int64_t fed_before = batcher.fed_tokens();
     const int64_t length = std::ssize(prompt);
-    ensure(batcher.admit(std::ssize(turns), prompt, std::min(length + new_tokens, room)),
-           "an idle cache has room");
-    std::vector<int32_t> answer;
-    const bool ended = stream_answer(answer, batcher, rank_context);
-    if (collectives.leads()) services.answers.take_answer(answer, ended);
-    if (collectives.leads() && !ended && length + std::ssize(answer) == room) {
+    const ChatAnswer answer =
+        stream_answer(*session, rank, std::ssize(turns),
+                      {.ids = prompt, .length_limit = std::min(length + new_tokens, room)});
+    if (collectives.leads()) services.answers.take_answer(answer.ids, answer.ended);
+    if (collectives.leads() && !answer.ended && length + std::ssize(answer.ids) == room) {
       services.reporter.warn(fmt::format(
           "The answer was cut, since the cache is full at {}. Start afresh with /reset.",
           counted(room, "token")));
     }
     turns.push_back({{"prompt_tokens", length},
-                     {"new_tokens", answer.size()},
-                     {"computed_tokens", batcher.fed_tokens() - fed_before}});
+                     {"new_tokens", answer.ids.size()},
+                     {"computed_tokens", answer.computed_tokens}});
   }
-  Json result = session.report();
+  Json result = session->report();
   result["turns"] = turns;
   return result;
 }

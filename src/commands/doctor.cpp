@@ -27,7 +27,7 @@ class Doctor {
   Doctor(const Settings& settings, const Checkup& checkup, const Services& services)
       : settings_(settings), checkup_(checkup), services_(services), problems_(checkup.problems) {}
 
-  // Empty on all ranks but the first. Ranks that this process starts give their first one's.
+  // Empty on all ranks but the first. If this process starts the ranks, it gets rank 0's.
   Json examine() {
     const bool tries_links =
         settings_.doctor.runs_self_test &&
@@ -198,7 +198,7 @@ class Doctor {
       problems_.push_back(*problem);
   }
 
-  // What blocks is the command's error message.
+  // Problems that would block a run become the command's error message.
   Json conclude() {
     report_["ok"] = !any_blocks(problems_);
     for (const Problem& problem : problems_) {

@@ -43,7 +43,7 @@ FoundModel model_from_option(const std::string& name, Hub& hub) {
   if (std::filesystem::is_regular_file(name, absent)) return model_at(name, true);
   if (std::filesystem::exists(name, absent)) return model_at(Path{name} / config_file);
   if (const auto found = model_on_this_machine(name)) return *found;
-  // Another publisher's model of a like name may have another vocabulary.
+  // Another publisher's model with a similar name may have another vocabulary.
   const PublicModel* like = public_model_like(name);
   if (like != nullptr && name.starts_with(like->name.substr(0, like->name.find('/') + 1)))
     return model_of(*like);

@@ -11,13 +11,13 @@ namespace longtune::logs {
 struct FoundModel {
   Json config;
   ModelShape shape;
-  std::string_view taken_for;  // the public model whose shape stands in
+  std::string_view taken_for;  // the public model whose shape is assumed
   bool is_a_lone_config = false;
 };
 
 FoundModel model_from_option(const std::string& name, Hub& hub);
 
-// A log's word is no reason to download anything, nor to refuse.
+// A model that only the log names is never downloaded, and it is no error if it cannot be found.
 std::optional<FoundModel> model_from_log(const std::string& name);
 
 }  // namespace longtune::logs

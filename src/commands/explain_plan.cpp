@@ -14,8 +14,8 @@ namespace {
 Search search_for(longtune::Settings job, const ModelSource& source, const Hardware& hardware) {
   job.model.dtype = DType::bfloat16;
   job.machine.threads = 1;
-  const Demand demand = step_demand(job, nullptr, chosen_batch_size(job));
-  return Search{Planning{job, source, demand, hardware}.request()};
+  const Workload workload = step_workload(job, nullptr, chosen_batch_size(job));
+  return Search{Planning{job, source, chosen_task(job), workload, hardware}.request()};
 }
 
 // `arguments` are those of `longtune plan sft`.

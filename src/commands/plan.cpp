@@ -1,13 +1,13 @@
 #include <nlohmann/json.hpp>
 
 #include "commands/commands.h"
-#include "commands/spin.h"
 #include "core/text.h"
 #include "options/command_text.h"
 #include "plan/chart.h"
 #include "plan/report.h"
+#include "self_play/stages.h"
 #include "session/backends.h"
-#include "session/generation_session.h"
+#include "session/planning.h"
 
 namespace longtune {
 namespace {
@@ -23,7 +23,7 @@ Hardware planned_hardware(const Settings& settings, const Services& services) {
   return devices == 1 ? here : here.with({devices, devices});
 }
 
-// A budget beyond what there is asks what a larger machine could do.
+// A budget above the machine's memory asks what a larger machine could do.
 Hardware with_budgets(Hardware hardware, const MachineSettings& machine) {
   const int64_t device = machine.device_bytes.value_or(hardware.device_bytes);
   const int64_t host = machine.host_bytes.value_or(hardware.host_bytes);
@@ -57,28 +57,30 @@ void draw_chart(const Settings& settings, const ModelSource& source, const PlanR
                                request.hardware.name)));
 }
 
-Demand demand_of(const Settings& settings, const ModelSource& source, const Services& services) {
+Workload planned_workload(const Settings& settings, const ModelSource& source,
+                          const Services& services) {
   const HostCollectives alone{no_network()};
   if (settings.call.is_among(answering)) {
     std::optional<Prompts> prompts;
     if (settings.data.origin.name)
       prompts = read_prompts(settings, source, services, alone, DataSplit::training);
-    return answer_demand(settings, source, prompts ? &*prompts : nullptr);
+    return generation_workload(settings, source, prompts ? &*prompts : nullptr);
   }
   // Self-play's pairs do not exist yet, and E5's millions of rows need not be read.
   const bool lacks_data =
       settings.self_play.iterations || (settings.data.e5_folder && settings.data.max_length);
   const std::optional<RunData> data =
       lacks_data ? std::nullopt : read_data(settings, source, services, alone);
-  return step_demand(settings, data ? &*data : nullptr, chosen_batch_size(settings));
+  return step_workload(settings, data ? &*data : nullptr, chosen_batch_size(settings));
 }
 
-// Self-play fits only if its answers do too.
+// Self-play fits only if its generation stage does too.
 Json with_generation(Plan& steps, const Settings& settings, const Services& services) {
   const Settings stage = generation_stage(settings);
   const ModelSource source{stage, services};
-  const Plan answers =
-      Planning{stage, source, answer_demand(stage, source, nullptr), steps.hardware}.plan();
+  const Plan answers = Planning{stage, source, tasks::generation,
+                                generation_workload(stage, source, nullptr), steps.hardware}
+                           .plan();
   services.reporter.say(plan_text(answers, source.model()));
   if (steps.fits && !answers.fits) steps.advice = answers.all_advice();
   steps.fits = steps.fits && answers.fits;
@@ -89,10 +91,11 @@ Json with_generation(Plan& steps, const Settings& settings, const Services& serv
 
 Json plan_alone(const Settings& settings, const Services& services) {
   const ModelSource source{settings, services};
-  Demand demand = demand_of(settings, source, services);
+  const Task task = settings.call.is_among(answering) ? tasks::generation : chosen_task(settings);
+  Workload workload = planned_workload(settings, source, services);
   const Hardware actual = planned_hardware(settings, services);
   const Hardware imagined = with_budgets(actual, settings.machine);
-  const Planning planning{settings, source, std::move(demand), imagined};
+  const Planning planning{settings, source, task, std::move(workload), imagined};
   Plan plan = planning.plan();
   const Json generation =
       settings.self_play.iterations ? with_generation(plan, settings, services) : Json{};

@@ -6,11 +6,11 @@
 
 namespace longtune {
 
-Batcher::Batcher(Generator& generator, AnswerRules rules, int threads)
+Batcher::Batcher(Generator& generator, AnswerRules rules, cpu::ThreadPool& pool)
     : generator_(generator),
       rules_(std::move(rules)),
-      pool_(threads),
-      logits_(static_cast<size_t>(threads)),
+      pool_(pool),
+      logits_(static_cast<size_t>(pool.threads())),
       copies_(static_cast<size_t>(generator.layout().mesh.data)) {}
 
 // The first gap that is large enough.

@@ -29,7 +29,7 @@ class Batcher {
     bool stopped = false;  // whether any rank was asked to stop
   };
 
-  Batcher(Generator& generator, AnswerRules rules, int threads);
+  Batcher(Generator& generator, AnswerRules rules, cpu::ThreadPool& pool);
 
   // False if there is no room for it now. `number` seeds its random draws. The answer ends at the
   // latest when the sequence has `length_limit` tokens.
@@ -68,7 +68,7 @@ class Batcher {
 
   Generator& generator_;
   AnswerRules rules_;
-  cpu::ThreadPool pool_;
+  cpu::ThreadPool& pool_;
   std::vector<std::vector<float>> logits_;  // a row for each thread
   std::vector<Copy> copies_;
   int64_t fed_tokens_ = 0;

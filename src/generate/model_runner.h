@@ -19,7 +19,6 @@ class ModelRunner {
   ModelRunner(Device& device, const Job& job, const Layout& layout);
 
   ModelWeights& weights() { return weights_; }
-  HostCollectives collectives() const { return HostCollectives{weights_.device().network()}; }
   Optimizer& optimizer();
   void let_stop(StopCheck may_stop) { may_stop_ = std::move(may_stop); }
 

@@ -55,8 +55,8 @@ std::optional<Prompts> read_prompts(const Settings& settings, const ModelSource&
                                     const Services& services, const HostCollectives& collectives,
                                     DataSplit split) {
   if (collectives.leads()) services.reporter.open_loggers();
-  std::optional<Prompts> prompts =
-      collectives.leads() ? tokenize_prompts(settings, source, services, split) : Prompts{};
+  std::optional<Prompts> prompts = Prompts{};
+  collectives.lead([&] { prompts = tokenize_prompts(settings, source, services, split); });
   if (collectives.any(!prompts)) return {};
   prompts->ids.each_array([&](auto& array) { collectives.broadcast(array); });
   collectives.broadcast(prompts->lengths);

@@ -14,6 +14,7 @@ struct Prompts {
 };
 
 // No value if the split does not exist. Refuses a prompt that leaves no room for an answer.
+// If reading fails, all ranks throw.
 std::optional<Prompts> read_prompts(const Settings& settings, const ModelSource& source,
                                     const Services& services, const HostCollectives& collectives,
                                     DataSplit split);

@@ -3,7 +3,6 @@
 #include <cmath>
 #include <numeric>
 
-#include "backend/cpu/thread_pool.h"
 #include "core/random.h"
 
 namespace longtune {
@@ -26,8 +25,7 @@ class Similarities {
       : step_(step),
         gradients_(gradients),
         vectors_(vectors),
-        width_(vectors.size() / step.samples.size()),
-        pool_(step.threads) {
+        width_(vectors.size() / step.samples.size()) {
     for (int64_t index = 0; index < std::ssize(step.samples); ++index) {
       const Sample& sample = step.samples[index];
       norms_.push_back(std::max(std::sqrt(dot(vector(index), vector(index))), least_norm));
@@ -39,7 +37,7 @@ class Similarities {
 
   void add_tile(std::span<const int64_t> queries, std::span<double> totals) {
     scores_.resize(queries.size() * candidates_.size());
-    pool_.run(std::ssize(candidates_), [&](int64_t column, int /*thread*/) {
+    step_.pool.run(std::ssize(candidates_), [&](int64_t column, int /*thread*/) {
       const int64_t candidate = candidates_[column];
       for (size_t row = 0; row < queries.size(); ++row) {
         scores(row)[column] =
@@ -52,7 +50,7 @@ class Similarities {
 
   // A cosine does not change with a vector's length.
   void remove_radial_gradients() {
-    pool_.run(std::ssize(norms_), [&](int64_t index, int /*thread*/) {
+    step_.pool.run(std::ssize(norms_), [&](int64_t index, int /*thread*/) {
       const double along = dot(gradient(index), vector(index)) / (norms_[index] * norms_[index]);
       add_scaled(gradient(index), -along, vector(index));
     });
@@ -100,7 +98,7 @@ class Similarities {
   void add_gradients(std::span<const int64_t> queries) {
     constexpr int64_t strip_width = 64;
     const Span all{0, static_cast<int64_t>(width_)};
-    pool_.run(divide_up(all.size(), strip_width), [&](int64_t part, int /*thread*/) {
+    step_.pool.run(divide_up(all.size(), strip_width), [&](int64_t part, int /*thread*/) {
       const Span strip = all.part(part, strip_width);
       const auto add = [&](int64_t to, double weight, int64_t from) {
         add_scaled(gradient(to).subspan(strip.begin, strip.size()), weight,
@@ -119,7 +117,6 @@ class Similarities {
   std::span<double> gradients_;
   std::span<const double> vectors_;
   size_t width_;
-  cpu::ThreadPool pool_;
   std::vector<double> norms_;    // of each sample
   std::vector<uint64_t> texts_;  // a hash of each sample's tokens
   std::vector<int64_t> candidates_;

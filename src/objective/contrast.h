@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backend/cpu/thread_pool.h"
 #include "format/token_store.h"
 #include "objective/metrics.h"
 #include "parallel/host_collectives.h"
@@ -15,7 +16,7 @@ struct Contrast {
   std::span<const int64_t> queries;
   double scale;
   HostCollectives collectives;
-  int threads;
+  cpu::ThreadPool& pool;
   bool needs_gradients = true;
 
   // As a SampleLoss. Leaves in `metrics` how often the positive ranks first, and the mean

@@ -65,10 +65,7 @@ Footprint fullest_footprint(const Job& job, const Layout& layout, const Traits& 
     Device device{rehearsal, {}, rehearsal};
     ModelRunner runner{device, job, layout};
     work(runner);
-    const Footprint own = device.peak();
-    fullest = {.device = larger(fullest.device, own.device),
-               .host = larger(fullest.host, own.host),
-               .disk = larger(fullest.disk, own.disk)};
+    fullest = larger_arenas(fullest, device.peak());
   }
   return fullest;
 }
@@ -96,6 +93,12 @@ Footprint footprint_of(const Job& job, const Layout& layout, const Traits& trait
       rehearse_shortest_step(runner, job);
     }
   });
+}
+
+Footprint larger_arenas(const Footprint& a, const Footprint& b) {
+  return {.device = larger(a.device, b.device),
+          .host = larger(a.host, b.host),
+          .disk = larger(a.disk, b.disk)};
 }
 
 Footprint footprint_of_turns(const Job& training, const Layout& training_layout,

@@ -24,6 +24,9 @@ Footprint footprint_of(const Job& job, const Layout& layout, const Traits& trait
 // What the job's kernels are called with, when one device holds the whole model.
 KernelShapes kernel_shapes_of(const Job& job, const Traits& traits);
 
+// Arenas that have room for either.
+Footprint larger_arenas(const Footprint& a, const Footprint& b);
+
 // Whether more steps follow a generation, which decides if the optimizer's state stays in memory.
 enum class Afterwards { training_goes_on, training_is_over };
 

@@ -26,7 +26,7 @@ void settle_named_hardware(MachineSettings& machine) {
   machine.devices.value = devices;
 }
 
-// Those of this host, if the user or a launcher has said.
+// The number of devices on this host, if the user or a launcher has set it.
 std::optional<int64_t> ranks_asked(Defaulted<int64_t> devices, Rank rank) {
   if (rank.count == 1) return devices.given ? std::optional{devices.value} : std::nullopt;
   if (!devices.given || devices.value == rank.count) return rank.local_count;
@@ -78,7 +78,7 @@ bool examine_gpus(Checkup& checkup, const Settings& settings, const Services& se
   return insists;
 }
 
-// Returns the ranks of this host.
+// Returns the number of ranks on this host.
 int64_t examine_machine(Checkup& checkup, Settings& settings, const Services& services) {
   const Rank rank = services.cluster.rank();
   const bool on_gpus =

@@ -7,7 +7,7 @@
 
 namespace longtune {
 
-// What is found of the machine before anything is read or opened.
+// What is known about the machine before anything is read or opened.
 struct Checkup {
   Survey survey;
   Visibility visibility;
@@ -15,7 +15,7 @@ struct Checkup {
   HostRoom host;
   Problems problems;
 
-  // Those that the cards need, in this process.
+  // Sets the environment variables that the cards need, in this process.
   void set_variables() const;
 };
 

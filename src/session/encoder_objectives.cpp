@@ -1,9 +1,10 @@
+#include "session/encoder_objectives.h"
+
 #include "core/error.h"
 #include "core/random.h"
 #include "core/text.h"
 #include "objective/contrast.h"
 #include "objective/masking.h"
-#include "session/objective.h"
 
 namespace longtune {
 namespace {
@@ -12,23 +13,23 @@ class ContrastObjective final : public Objective {
  public:
   explicit ContrastObjective(const RunParts& parts) : parts_(parts) {}
 
-  Scores measure(const StepBatch& batch, std::optional<int64_t> step) override {
-    const Dataset& data = step ? parts_.data.training : *parts_.data.evaluation;
+  Scores measure(const StepBatch& batch, const RunModel& run_model) override {
+    const Dataset& data =
+        batch.split == DataSplit::training ? parts_.data.training : *parts_.data.evaluation;
     std::vector<int64_t> queries;
     int64_t first = 0;
     for (const int64_t unit : batch.units)
       queries.push_back(std::exchange(first, first + data.samples_in(unit)));
-    const Contrast contrast{batch.samples,
-                            queries,
-                            parts_.settings.encoder.loss_scale,
-                            parts_.runner.collectives(),
-                            parts_.settings.machine.threads,
-                            step.has_value()};
+    const Contrast contrast{.samples = batch.samples,
+                            .queries = queries,
+                            .scale = parts_.settings.encoder.loss_scale,
+                            .collectives = parts_.rank.collectives(),
+                            .pool = parts_.rank.thread_pool(),
+                            .needs_gradients = batch.step.has_value()};
     Scores scores{.weight = static_cast<double>(queries.size())};
-    scores.result =
-        run_batch(parts_.runner.trainer(), batch, step, [&](auto gradients, auto vectors) {
-          return contrast.loss(gradients, vectors, scores.metrics);
-        });
+    scores.result = run_model(batch.samples, [&](auto gradients, auto vectors) {
+      return contrast.loss(gradients, vectors, scores.metrics);
+    });
     return scores;
   }
 
@@ -36,46 +37,42 @@ class ContrastObjective final : public Objective {
   RunParts parts_;
 };
 
+// Only the leader has a tokenizer.
 Masking chosen_masking(const RunParts& parts) {
-  const HostCollectives collectives = parts.runner.collectives();
-  const MaskWords words =
-      collectives
-          .share(collectives.leads()
-                     ? parts.services.tokenizer.mask_words(parts.source.tokenizer_folder())
-                     : MaskWords{})
-          .front();
+  const HostCollectives collectives = parts.rank.collectives();
+  MaskWords tokens;
+  if (collectives.leads())
+    tokens = parts.rank.services().tokenizer.mask_words(parts.source.tokenizer_folder());
+  tokens = collectives.share(tokens).front();
   const int64_t vocabulary = parts.source.model().config.vocabulary;
-  if (words.mask < 0 || words.mask >= vocabulary || words.count < 1) {
-    refuse("The mask token {} is outside the model's vocabulary of {}.", words.mask,
+  if (tokens.mask < 0 || tokens.mask >= vocabulary || tokens.count < 1) {
+    refuse("The mask token {} is outside the model's vocabulary of {}.", tokens.mask,
            grouped(vocabulary));
   }
-  return {parts.settings.encoder.mask_probability,
-          parts.settings.encoder.collator == Collator::all_mask, words.mask,
-          static_cast<int32_t>(std::min<int64_t>(words.count, vocabulary))};
+  return {.probability = parts.settings.encoder.mask_probability,
+          .hides_all = parts.settings.encoder.collator == Collator::all_mask,
+          .mask = tokens.mask,
+          .vocabulary = static_cast<int32_t>(std::min<int64_t>(tokens.count, vocabulary))};
 }
 
-// Each step masks anew, and every evaluation alike.
-class MaskedObjective final : public Objective {
+// Each step masks other tokens. Every evaluation masks the same ones.
+class MaskedObjective final : public NextTokenObjective {
  public:
   explicit MaskedObjective(const RunParts& parts)
-      : next_token_(next_token_objective(parts)),
-        masking_(chosen_masking(parts)),
-        seed_(derive(parts.settings.seed, "mask")) {}
+      : masking_(chosen_masking(parts)), seed_(derive(parts.settings.seed, "mask")) {}
 
-  Scores measure(const StepBatch& batch, std::optional<int64_t> step) override {
+  Scores measure(const StepBatch& batch, const RunModel& run_model) override {
     TokenStore masked;
     for (size_t index = 0; index < batch.samples.size(); ++index) {
       masking_.add_masked(masked, batch.samples[index],
-                          derive(derive(seed_, step.value_or(0)), batch.units[index]));
+                          derive(derive(seed_, batch.step.value_or(0)), batch.units[index]));
     }
-    StepBatch changed{batch.split, batch.units, {}};
-    for (int64_t index = 0; index < masked.size(); ++index)
-      changed.samples.push_back(masked[index]);
-    return next_token_->measure(changed, step);
+    StepBatch changed = batch;
+    for (int64_t index = 0; index < masked.size(); ++index) changed.samples[index] = masked[index];
+    return NextTokenObjective::measure(changed, run_model);
   }
 
  private:
-  std::unique_ptr<Objective> next_token_;
   Masking masking_;
   uint64_t seed_;
 };

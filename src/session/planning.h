@@ -1,37 +1,24 @@
 #pragma once
 
-#include "inputs/run_data.h"
+#include <memory>
+
 #include "plan/planner.h"
+#include "session/starting_point.h"
+#include "session/workload.h"
 
 namespace longtune {
 
-int64_t chosen_batch_size(const Settings& settings);
-
-// What a job must have room for.
-struct Demand {
-  Task task = tasks::next_token;
-  Workload workload;
-  int64_t step_tokens = 0;  // as a Job has them
-  int64_t step_samples = 0;
-  int64_t new_tokens = 0;
-};
-
-// Without data, every sample is taken to be --max_length long.
-Demand step_demand(const Settings& settings, const RunData* data, int64_t batch_size);
-// For sequences of these lengths, answers included.
-Demand generation_demand(const Settings& settings, std::vector<int64_t> lengths,
-                         int64_t new_tokens);
-
-// From options to a job and its plan. `plan` and the other commands share it, so they agree.
+// From settings to a job and its plan. `plan` and the other commands share it, so they agree.
 class Planning {
  public:
-  Planning(const Settings& settings, const ModelSource& source, Demand demand, Hardware hardware);
+  Planning(const Settings& settings, const ModelSource& source, Task task, Workload workload,
+           Hardware hardware);
 
-  // These follow the type of the weight files, once the source has them.
+  // These follow the type of the weight files, once the source has opened them.
   Job job() const { return job_for(source_.model()); }
   PlanRequest request() const;
   Plan plan() const { return plan_for(request()); }
-  // Fails if it does not fit, with this line after the plan's own advice.
+  // Fails if the job does not fit, with `advice` after the plan's own.
   Plan fitting_plan(const std::string& advice = "") const;
   // With a checkpoint's layout, as JSON. None if it does not fit, or is for another mesh.
   std::optional<Plan> plan_with(const std::string& layout) const;
@@ -44,21 +31,34 @@ class Planning {
 
   const Settings& settings_;
   const ModelSource& source_;
+  Task task_;
+  Workload workload_;
   Hardware hardware_;
-  Demand demand_;
 };
 
-// A plan that fits, with the files to load.
-struct PlannedModel {
+// A job with a plan that fits.
+struct PlannedJob {
+  std::shared_ptr<const ModelSource> source;  // owns the job's model
+  Job job;
   Plan plan;
-  StoredModel weights;
-  std::optional<StoredTensors> adapter;
 
-  void load(ModelWeights& into) const;
+  const Layout& layout() const { return plan.chosen.layout; }
+  const Footprint& footprint() const { return plan.chosen.needs.footprint; }
 };
 
-// Says the plan. `advice` is added to the message if the job does not fit.
-PlannedModel plan_and_open(const Planning& planning, ModelSource& source, Reporter& reporter,
-                           const std::string& advice = "");
+struct PlannedStart {
+  PlannedJob planned;
+  StartingPoint start;
+};
+
+// Plans, opens the source's files and shows the plan. `advice` is added to the message if the job
+// does not fit.
+PlannedStart plan_and_open(const Planning& planning, const std::shared_ptr<ModelSource>& source,
+                           Reporter& reporter, const std::string& advice = "");
+
+// Arenas of at least `room` in which the two jobs can take turns with one copy of the weights. None
+// if their layouts store the weights differently, or if such arenas would not fit.
+std::optional<Footprint> room_for_turns(const PlannedJob& steps, const PlannedJob& answers,
+                                        Afterwards afterwards, const Footprint& room);
 
 }  // namespace longtune

@@ -1,58 +1,68 @@
+#include "session/preference_objective.h"
+
 #include <cmath>
 
 #include "batch/order.h"
+#include "core/error.h"
 #include "core/text.h"
 #include "objective/preference.h"
 #include "outputs/meter.h"
-#include "session/objective.h"
+#include "session/session.h"
 #include "train/reference.h"
 
 namespace longtune {
 namespace {
 
-// The reference is the model that training starts from. It scores every pair before the first step,
-// those to train on and then those to evaluate on, so no second model is ever in memory.
+int64_t all_pairs(const RunData& data) {
+  return data.training.units() + (data.evaluation ? data.evaluation->units() : 0);
+}
+
+// The batch that starts at this pair. It does not reach from one split into the next.
+std::vector<Sample> pairs_from(int64_t pair, const RunData& data, int64_t batch_size) {
+  const bool evaluates = pair >= data.training.units();
+  const Dataset& split = evaluates ? *data.evaluation : data.training;
+  const int64_t first = pair - (evaluates ? data.training.units() : 0);
+  std::vector<int64_t> units = in_order(std::min(batch_size, split.units() - first));
+  for (int64_t& unit : units) unit += first;
+  return split.samples_of(units);
+}
+
 class PreferenceObjective final : public Objective {
  public:
   PreferenceObjective(const RunParts& parts, int64_t batch_size, ReferenceStart start)
       : parts_(parts),
-        collectives_(parts.runner.collectives()),
         batch_size_(batch_size),
         first_release_start_(start.first_release_key),
-        reference_{start.key, std::move(start.surprisals)} {}
+        reference_{.start = start.key, .surprisals = std::move(start.surprisals)} {}
 
-  std::vector<double> score_all() && {
-    score_the_rest([](auto /*surprisals*/) {});
-    return std::move(reference_.surprisals);
-  }
-
-  void prepare() override {
-    if (scored_pairs() == all_pairs()) return;
-    const std::optional<Path>& checkpoint = parts_.output.checkpoint_to_resume();
-    if (collectives_.leads())
-      checkpoint ? restore(*checkpoint / reference_file) : take_up_earlier_pass();
-    collectives_.broadcast(reference_.surprisals);
-    score_the_rest([this](std::span<const double> surprisals) {
+  void prepare(Session& session) override {
+    if (is_complete(reference_)) return;
+    const HostCollectives collectives = parts_.rank.collectives();
+    if (collectives.leads()) read_earlier_scores();
+    collectives.broadcast(reference_.surprisals);
+    const auto keep = [&](std::span<const double> surprisals) {
       // The output folder may have been removed, and checkpoints have their own copy.
-      if (collectives_.leads() && exists(progress_path()))
+      if (collectives.leads() && exists(progress_path()))
         append_to_reference(progress_path(), surprisals);
-    });
+    };
+    score_pairs(reference_.surprisals, session, parts_, batch_size_, keep);
   }
 
-  Scores measure(const StepBatch& batch, std::optional<int64_t> step) override {
+  Scores measure(const StepBatch& batch, const RunModel& run_model) override {
     const int64_t before = batch.split == DataSplit::training ? 0 : parts_.data.training.units();
     std::vector<double> reference;
     for (const int64_t unit : batch.units) {
       const auto pair = reference_.surprisals.begin() + 2 * (before + unit);
       reference.insert(reference.end(), pair, pair + 2);
     }
-    const Preference preference{parts_.settings.preference.loss, parts_.settings.preference.beta,
-                                batch.samples, reference};
+    const Preference preference{.kind = parts_.settings.preference.loss,
+                                .beta = parts_.settings.preference.beta,
+                                .samples = batch.samples,
+                                .reference = reference};
     Scores scores{.weight = static_cast<double>(batch.units.size())};
-    scores.result =
-        run_batch(parts_.runner.trainer(), batch, step, [&](auto gradients, auto surprisals) {
-          return preference.loss(gradients, surprisals, scores.metrics);
-        });
+    scores.result = run_model(batch.samples, [&](auto gradients, auto surprisals) {
+      return preference.loss(gradients, surprisals, scores.metrics);
+    });
     return scores;
   }
 
@@ -61,77 +71,49 @@ class PreferenceObjective final : public Objective {
   }
 
  private:
-  int64_t scored_pairs() const { return std::ssize(reference_.surprisals) / 2; }
-  int64_t all_pairs() const {
-    return parts_.data.training.units() +
-           (parts_.data.evaluation ? parts_.data.evaluation->units() : 0);
+  bool is_complete(const Reference& reference) const {
+    return std::ssize(reference.surprisals) == 2 * all_pairs(parts_.data);
   }
   Path progress_path() const { return parts_.output.path() / reference_file; }
 
+  void read_earlier_scores() {
+    if (const std::optional<Path>& checkpoint = parts_.output.checkpoint_to_resume()) {
+      restore(*checkpoint / reference_file);
+    } else {
+      resume_interrupted_pass();
+    }
+  }
+
   void restore(const Path& path) {
     std::optional<Reference> stored = read_reference(path);
-    if (!stored || std::ssize(stored->surprisals) != 2 * all_pairs()) {
+    if (!stored || !is_complete(*stored)) {
       refuse(
           "{} is missing or damaged: it must have the reference's scores of {}. Resume from "
           "another checkpoint.",
-          path.string(), counted(all_pairs(), "pair"));
+          path.string(), counted(all_pairs(parts_.data), "pair"));
     }
     reference_ = std::move(*stored);
   }
 
-  // Only whole batches count, so that the rest are those of an unbroken pass.
-  void take_up_earlier_pass() {
+  // Only whole batches are kept, so that the remaining batches are those of an unbroken pass.
+  void resume_interrupted_pass() {
     const std::optional<Reference> earlier = read_reference(progress_path());
     if (earlier && (earlier->start == reference_.start || earlier->start == first_release_start_)) {
-      int64_t pairs = std::min(std::ssize(earlier->surprisals) / 2, all_pairs());
+      int64_t pairs = std::min(std::ssize(earlier->surprisals) / 2, all_pairs(parts_.data));
       const int64_t to_train_on = parts_.data.training.units();
-      if (pairs < all_pairs())
+      if (pairs < all_pairs(parts_.data))
         pairs -= (pairs < to_train_on ? pairs : pairs - to_train_on) % batch_size_;
       reference_.surprisals.assign(earlier->surprisals.begin(),
                                    earlier->surprisals.begin() + 2 * pairs);
-      parts_.services.reporter.say(
+      parts_.rank.reporter().say(
           fmt::format("The reference model had scored {} already.", counted(pairs, "pair")));
     }
-    write_text(parts_.output.path() / reference_date_file, parts_.services.data.template_date());
+    write_text(parts_.output.path() / reference_date_file,
+               parts_.rank.services().data.template_date());
     write_reference(progress_path(), reference_);
   }
 
-  // `keep` gets each batch's surprisals.
-  void score_the_rest(const std::function<void(std::span<const double>)>& keep) {
-    Meter meter{parts_.services.reporter, "Scored with the reference model", scored_pairs(),
-                all_pairs()};
-    for (int64_t tokens = 0; scored_pairs() < all_pairs();) {
-      const size_t before = reference_.surprisals.size();
-      tokens += score_next_batch();
-      keep(std::span{reference_.surprisals}.subspan(before));
-      meter.show(scored_pairs(), tokens);
-    }
-  }
-
-  // Returns its tokens.
-  int64_t score_next_batch() {
-    const int64_t to_train_on = parts_.data.training.units();
-    const bool evaluates = scored_pairs() >= to_train_on;
-    const Dataset& data = evaluates ? *parts_.data.evaluation : parts_.data.training;
-    const int64_t first = scored_pairs() - (evaluates ? to_train_on : 0);
-    std::vector<int64_t> units = in_order(std::min(batch_size_, data.units() - first));
-    for (int64_t& unit : units) unit += first;
-    const std::vector<Sample> samples = data.samples_of(units);
-
-    std::vector<double> found;
-    parts_.runner.trainer().evaluate(samples, [&](auto /*gradients*/, auto surprisals) {
-      found.assign(surprisals.begin(), surprisals.end());
-      return 0.0;
-    });
-    if (!std::ranges::all_of(found, [](double value) { return std::isfinite(value); })) {
-      fail(Failure::run, "The model's log-probabilities are not finite. Check its weights.");
-    }
-    reference_.surprisals.insert(reference_.surprisals.end(), found.begin(), found.end());
-    return all_tokens(samples);
-  }
-
   RunParts parts_;
-  HostCollectives collectives_;
   int64_t batch_size_;
   uint64_t first_release_start_;
   Reference reference_;
@@ -144,8 +126,22 @@ std::unique_ptr<Objective> preference_objective(const RunParts& parts, int64_t b
   return std::make_unique<PreferenceObjective>(parts, batch_size, std::move(start));
 }
 
-std::vector<double> reference_surprisals(const RunParts& parts, int64_t batch_size) {
-  return PreferenceObjective{parts, batch_size, {}}.score_all();
+void score_pairs(std::vector<double>& surprisals, Session& session, const RunParts& parts,
+                 int64_t batch_size, const std::function<void(std::span<const double>)>& keep) {
+  const auto scored = [&] { return std::ssize(surprisals) / 2; };
+  Meter meter{parts.rank.reporter(), "Scored with the reference model", scored(),
+              all_pairs(parts.data)};
+  for (int64_t tokens = 0; scored() < all_pairs(parts.data);) {
+    const std::vector<Sample> samples = pairs_from(scored(), parts.data, batch_size);
+    std::vector<double> found;
+    session.summarize(samples, [&](auto values) { found.assign(values.begin(), values.end()); });
+    if (!std::ranges::all_of(found, [](double value) { return std::isfinite(value); }))
+      fail(Failure::run, "The model's log-probabilities are not finite. Check its weights.");
+    surprisals.insert(surprisals.end(), found.begin(), found.end());
+    if (keep) keep(found);
+    tokens += all_tokens(samples);
+    meter.show(scored(), tokens);
+  }
 }
 
 }  // namespace longtune

@@ -9,6 +9,7 @@ namespace longtune {
 const Hardware& RankContext::hardware(const Settings& settings) {
   if (backend_) return hardware_;
   backend_ = open_backend(settings.machine, services_);
+  threads_ = settings.machine.threads;
   Hardware own = this_hardware(settings, *backend_, network_);
   own.device_bytes =
       std::min(own.device_bytes, settings.machine.device_bytes.value_or(own.device_bytes));
@@ -17,18 +18,28 @@ const Hardware& RankContext::hardware(const Settings& settings) {
   return hardware_;
 }
 
-std::unique_ptr<Device> RankContext::take_memory(const Settings& settings, const Plan& plan) {
-  const Needs& needs = plan.chosen.needs;
+cpu::ThreadPool& RankContext::thread_pool() {
+  if (cpu::ThreadPool* pool = backend_->thread_pool()) return *pool;
+  return own_pool_ ? *own_pool_ : own_pool_.emplace(threads_);
+}
+
+std::shared_ptr<ModelSource> RankContext::source_for(const Settings& settings) const {
+  if (held_) return std::make_shared<ModelSource>(held_->for_stage(settings));
+  return std::make_shared<ModelSource>(settings, services_);
+}
+
+std::unique_ptr<Device> RankContext::take_memory(const Settings& settings, ArenaBytes arenas,
+                                                 const Reserve& reserve) {
   const Path folder = offload_folder(settings);
-  backend_->reserve_temporaries(needs.reserve.temporaries);
-  if (needs.disk.needed > 0) std::filesystem::create_directories(folder);
-  if (needs.disk.needed > 0 && network_.rank().local_index == 0 && is_in_memory(folder)) {
+  backend_->reserve_temporaries(reserve.temporaries);
+  if (arenas.disk > 0) std::filesystem::create_directories(folder);
+  if (arenas.disk > 0 && network_.rank().local_index == 0 && is_in_memory(folder)) {
     services_.reporter.warn(
         fmt::format("{} is held in memory, so offloading there frees none. Give --offload_dir a "
                     "folder on a disk.",
                     folder.string()));
   }
-  return std::make_unique<Device>(*backend_, needs.footprint.bytes(), network_, folder);
+  return std::make_unique<Device>(*backend_, arenas, network_, folder);
 }
 
 Json RankContext::measured(const Device& device) const {

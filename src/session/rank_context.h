@@ -1,13 +1,17 @@
 #pragma once
 
+#include <memory>
+
+#include "backend/cpu/thread_pool.h"
 #include "inputs/model_source.h"
 #include "plan/planner.h"
 #include "session/backends.h"
 
 namespace longtune {
 
-// A rank's device, from when a command first needs it until the command ends. What is free is
-// measured once, so every stage of the command plans for the same machine.
+// A rank's back end and services, for as long as a command runs. The back end is opened when it is
+// first needed. Free memory is measured once, so every stage of the command plans for the same
+// machine.
 class RankContext {
  public:
   RankContext(const Services& services, Network& network)
@@ -19,18 +23,20 @@ class RankContext {
 
   // Within the budgets, and the same on all ranks, which call this together.
   const Hardware& hardware(const Settings& settings);
+  // For work on the host between kernels, once `hardware` has been called. It is the back end's own
+  // pool if there is one.
+  cpu::ThreadPool& thread_pool();
 
-  // Later stages take their model from this one, even if its folder is gone by then.
+  // Later stages take their model from this source, even if its folder is gone by then.
   void hold(ModelSource& source) {
     source.hold_model();
     held_.emplace(source);
   }
-  ModelSource source_for(const Settings& settings) const {
-    return held_ ? held_->for_stage(settings) : ModelSource{settings, services_};
-  }
+  std::shared_ptr<ModelSource> source_for(const Settings& settings) const;
 
-  // Takes the memory of a plan for that hardware. One such device lives at a time.
-  std::unique_ptr<Device> take_memory(const Settings& settings, const Plan& plan);
+  // Allocates the arenas and the reserved temporaries. Only one such device lives at a time.
+  std::unique_ptr<Device> take_memory(const Settings& settings, ArenaBytes arenas,
+                                      const Reserve& reserve);
 
   // Every rank's peaks, as run.json has them.
   Json measured(const Device& device) const;
@@ -40,6 +46,8 @@ class RankContext {
   Network& network_;
   std::unique_ptr<Backend> backend_;
   Hardware hardware_;
+  int threads_ = 1;
+  std::optional<cpu::ThreadPool> own_pool_;
   std::optional<ModelSource> held_;
 };
 

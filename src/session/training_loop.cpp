@@ -9,7 +9,6 @@
 #include "inputs/training_options.h"
 #include "outputs/checkpoint_folders.h"
 #include "outputs/meter.h"
-#include "train/weight_files.h"
 
 namespace longtune {
 namespace {
@@ -38,22 +37,21 @@ std::string headline(const Json& line, const std::string& prefix) {
 
 }  // namespace
 
-TrainingLoop::TrainingLoop(RunParts parts, Objective& objective, RunState state)
+TrainingLoop::TrainingLoop(const RunParts& parts, const ScheduleSettings& schedule,
+                           Session& session, Objective& objective, RunState state)
     : parts_(parts),
+      reporter_(parts.rank.reporter()),
+      session_(session),
       objective_(objective),
       state_(std::move(state)),
       order_(chosen_order(parts.settings, parts.data.training, state_.batch_size)),
-      schedule_(chosen_schedule(parts.settings.schedule, order_)),
+      schedule_(chosen_schedule(schedule, order_)),
       first_step_(state_.step),
-      last_step_(last_step_of(parts.settings.schedule, schedule_)) {
-  parts_.runner.let_stop([this] {
-    if (parts_.runner.collectives().any(parts_.services.control.stop_requested()))
-      throw Error{Failure::stopped, ""};
-  });
+      last_step_(last_step_of(schedule, schedule_)) {
+  session_.on_stop([] { throw Error{Failure::stopped, ""}; });
 }
 
 void TrainingLoop::run() {
-  const Settings& settings = parts_.settings;
   if (state_.step > last_step_) {
     refuse("The checkpoint is at step {}, and this run ends at step {}. Raise {}.", state_.step,
            last_step_,
@@ -62,42 +60,46 @@ void TrainingLoop::run() {
   }
   parts_.output.claim(state_.step);
   if (const int64_t rows = order_.units_left_out(); rows > 0) {
-    parts_.services.reporter.say(fmt::format("Each epoch leaves out {}: {}.", counted(rows, "row"),
-                                             parts_.data.training.groups().empty()
-                                                 ? "a last batch of one could have no negative"
-                                                 : "the files' partial batches"));
+    reporter_.say(fmt::format("Each epoch leaves out {}: {}.", counted(rows, "row"),
+                              parts_.data.training.groups().empty()
+                                  ? "a last batch of one could have no negative"
+                                  : "the files' partial batches"));
   }
-  const auto record = [&](const Json& line) { parts_.output.log(line, parts_.services.reporter); };
-  parts_.services.control.catch_stop_signals();
+  parts_.rank.services().control.catch_stop_signals();
   try {
-    objective_.prepare();
-    // A stop may have cut the resumed step's evaluation short.
-    if (state_.step > 0 && parts_.output.resumes_here() && evaluation_is_due() &&
-        !parts_.output.has_logged(state_.step, "eval_loss")) {
-      record(evaluate());
-    }
-    started_ = saved_ = Clock::now();
-    while (state_.step < last_step_) {
-      const Json line = take_step();
-      if (is_due(settings.output.logging)) {
-        record(line);
-        state_.unlogged = {};
-        parts_.services.reporter.say(fmt::format(
-            "Step {} of {}: loss {:.4f}{}, {} tokens a second, {} left.", grouped(state_.step),
-            grouped(last_step_), line["loss"].get<double>(), headline(line, ""),
-            grouped(std::llround(line["tokens"].get<double>() / line["seconds"].get<double>())),
-            duration_text(progress_.seconds_left)));
-      }
-      if (evaluation_is_due()) record(evaluate());
-      save_checkpoint_if_due();
-    }
+    take_all_steps();
   } catch (const Error& error) {
     if (error.failure() == Failure::stopped) stop();
     throw;
   }
-  parts_.output.save_result(parts_.services.reporter, [&](const Path& folder) {
-    save_weights(folder, *settings.model.dtype);
-  });
+  parts_.output.save_result(
+      reporter_, [&](const Path& folder) { session_.save(folder, *parts_.settings.model.dtype); });
+}
+
+void TrainingLoop::take_all_steps() {
+  objective_.prepare(session_);
+  // A stop may have cut the resumed step's evaluation short.
+  if (state_.step > 0 && parts_.output.resumes_here() && evaluation_is_due() &&
+      !parts_.output.has_logged(state_.step, "eval_loss")) {
+    parts_.output.log(evaluate(), reporter_);
+  }
+  started_ = saved_ = Clock::now();
+  while (state_.step < last_step_) {
+    const Json line = take_step();
+    if (is_due(parts_.settings.output.logging)) log_step(line);
+    if (evaluation_is_due()) parts_.output.log(evaluate(), reporter_);
+    save_checkpoint_if_due();
+  }
+}
+
+void TrainingLoop::log_step(const Json& line) {
+  parts_.output.log(line, reporter_);
+  state_.unlogged = {};
+  reporter_.say(fmt::format(
+      "Step {} of {}: loss {:.4f}{}, {} tokens a second, {} left.", grouped(state_.step),
+      grouped(last_step_), line["loss"].get<double>(), headline(line, ""),
+      grouped(std::llround(line["tokens"].get<double>() / line["seconds"].get<double>())),
+      duration_text(progress_.seconds_left)));
 }
 
 // Returns the line that the log would get now.
@@ -105,30 +107,36 @@ Json TrainingLoop::take_step() {
   const auto began = Clock::now();
   const int64_t step = state_.step + 1;
   const std::span<const int64_t> units = order_.units_of(step);
-  const StepBatch batch{DataSplit::training, units, parts_.data.training.samples_of(units)};
-  const Scores scores = objective_.measure(batch, step);
+  const StepBatch batch{.split = DataSplit::training,
+                        .units = units,
+                        .samples = parts_.data.training.samples_of(units),
+                        .step = step};
+  const double rate = schedule_.rate_at(step);
+  const Scores scores = session_.step(objective_, batch, rate);
   const StepResult& result = scores.result;
-  if (!std::isfinite(result.loss) || !std::isfinite(result.gradient_norm)) {
+  if (!result.is_finite()) {
     fail(Failure::run,
          "Step {} has the loss {} and the gradient norm {}, and was not applied. Its samples are "
          "from {} of the training data. {}",
          step, result.loss, result.gradient_norm, rows_text(parts_.data.training.rows_of(units)),
          step == 1 ? "Check the model's weights." : "Lower --learning_rate.");
   }
-  const double rate = schedule_.rate_at(step);
-  parts_.runner.optimizer().apply(
-      chosen_update(parts_.settings.optimizer, step, rate, result.gradient_norm));
   state_.step = step;
 
   const int64_t tokens = all_tokens(batch.samples);
   const double seconds = seconds_since(began);
   Unlogged& since = state_.unlogged;
-  since = {since.steps + 1, since.tokens + tokens, since.loss_sum + result.loss,
-           since.seconds + seconds, since.metric_sums};
-  const double seconds_a_step = seconds_since(started_) / static_cast<double>(step - first_step_);
-  progress_ = {step, last_step_, result.loss, static_cast<double>(tokens) / seconds,
-               seconds_a_step * static_cast<double>(last_step_ - step)};
-  parts_.services.reporter.progress(progress_);
+  ++since.steps;
+  since.tokens += tokens;
+  since.loss_sum += result.loss;
+  since.seconds += seconds;
+  const double seconds_per_step = seconds_since(started_) / static_cast<double>(step - first_step_);
+  progress_ = {.step = step,
+               .steps = last_step_,
+               .loss = result.loss,
+               .tokens_per_second = static_cast<double>(tokens) / seconds,
+               .seconds_left = seconds_per_step * static_cast<double>(last_step_ - step)};
+  reporter_.progress(progress_);
   Json line{{"step", step},
             {"epoch", static_cast<double>(step) / static_cast<double>(order_.steps_per_epoch())},
             {"loss", since.loss_sum / static_cast<double>(since.steps)},
@@ -152,7 +160,9 @@ Json TrainingLoop::evaluate() {
   double weight = 0;
   for (int64_t batch = 1; batch <= order.steps_per_epoch(); ++batch) {
     const std::span<const int64_t> units = order.units_of(batch);
-    Scores scores = objective_.measure({DataSplit::evaluation, units, data.samples_of(units)}, {});
+    Scores scores = session_.evaluate(
+        objective_,
+        {.split = DataSplit::evaluation, .units = units, .samples = data.samples_of(units)});
     scores.metrics["loss"] = scores.result.loss;
     for (const auto& [name, value] : scores.metrics) sums[name] += scores.weight * value;
     weight += scores.weight;
@@ -160,9 +170,8 @@ Json TrainingLoop::evaluate() {
   weight = std::max(weight, 1.0);  // Masking may have chosen no token.
   Json line{{"step", state_.step}};
   for (const auto& [name, sum] : sums) line["eval_" + name] = sum / weight;
-  parts_.services.reporter.say(fmt::format("Step {}: evaluation loss {:.4f}{}.",
-                                           grouped(state_.step), sums["loss"] / weight,
-                                           headline(line, "eval_")));
+  reporter_.say(fmt::format("Step {}: evaluation loss {:.4f}{}.", grouped(state_.step),
+                            sums["loss"] / weight, headline(line, "eval_")));
   return line;
 }
 
@@ -184,32 +193,21 @@ void TrainingLoop::save_checkpoint_if_due() {
       checkpoints.saves_by_the_clock() && seconds_since(saved_) >= 60 * checkpoints.minutes;
   if (is_due(checkpoints.interval)) {
     save_checkpoint(Reason::asked);
-  } else if (parts_.runner.collectives().any(is_time)) {
+  } else if (parts_.rank.collectives().any(is_time)) {
     save_checkpoint(Reason::timed);
   }
 }
 
 void TrainingLoop::save_checkpoint(Reason reason) {
-  parts_.output.save_checkpoint(state_.step, parts_.services.reporter, [&](const Path& folder) {
-    save_weights(folder, DType::float32);
-    save_moments(parts_.runner.optimizer(), folder / moments_file);
-    parts_.runner.collectives().lead([&] {
+  parts_.output.save_checkpoint(state_.step, reporter_, [&](const Path& folder) {
+    session_.save_with_moments(folder);
+    parts_.rank.collectives().lead([&] {
       objective_.save(folder);
       write_run_state(folder, state_);
       if (reason == Reason::timed) mark_as_timed(folder);
     });
   });
   saved_ = Clock::now();
-}
-
-void TrainingLoop::save_weights(const Path& folder, DType model_dtype) const {
-  const ModelSource& source = parts_.source;
-  const bool adapts = source.model().lora.has_value();
-  save_trained(parts_.runner.weights(), folder / (adapts ? adapter_file : model_file),
-               adapts ? DType::float32 : model_dtype, parts_.started);
-  parts_.runner.collectives().lead([&] {
-    adapts ? source.describe_adapter(folder) : source.describe_model(folder, model_dtype);
-  });
 }
 
 void TrainingLoop::stop() {

@@ -2,16 +2,19 @@
 
 #include <chrono>
 
-#include "session/objective.h"
+#include "session/run_parts.h"
+#include "session/session.h"
 #include "train/checkpoint.h"
 #include "train/schedule.h"
 
 namespace longtune {
 
-// Steps from where `state` stands to the end, with the logs, evaluations and checkpoints between.
+// Drives a session from where `state` stands to the last step, with the logs, evaluations and
+// checkpoints in between.
 class TrainingLoop {
  public:
-  TrainingLoop(RunParts parts, Objective& objective, RunState state);
+  TrainingLoop(const RunParts& parts, const ScheduleSettings& schedule, Session& session,
+               Objective& objective, RunState state);
 
   // Saves the result too.
   void run();
@@ -20,16 +23,19 @@ class TrainingLoop {
   using Clock = std::chrono::steady_clock;
   enum class Reason { asked, timed };
 
+  void take_all_steps();
   Json take_step();
+  void log_step(const Json& line);
   Json evaluate();
   bool is_due(Interval interval) const;
   bool evaluation_is_due() const;
   void save_checkpoint_if_due();
   void save_checkpoint(Reason reason);
-  void save_weights(const Path& folder, DType model_dtype) const;
   [[noreturn]] void stop();
 
   RunParts parts_;
+  Reporter& reporter_;
+  Session& session_;
   Objective& objective_;
   RunState state_;
   Order order_;

@@ -21,10 +21,10 @@ constexpr int64_t silent_seconds = 20;
 constexpr int64_t silent_seconds_with_a_broken_link = 5;
 constexpr int64_t seconds_to_start = 300;
 constexpr int64_t seconds_to_leave = 3;
-// A rank that loses its launcher asks all to stop and save. torchrun would give them as long.
+// A rank that loses its launcher asks all ranks to stop and save, in as long as torchrun allows.
 constexpr int64_t seconds_to_save = 30;
 
-// python/longtune/launch.py reads the first of these keys, and takes the second for itself.
+// Python's launcher reads the first of these keys, and takes the second for itself.
 constexpr const char* failure_key = "failure";
 constexpr const char* speaker_key = "speaker";
 
@@ -74,7 +74,7 @@ struct Watchdog::State {
 
   bool has_lost_launcher() const { return launcher != 0 && getppid() != launcher; }
 
-  // Without the board, each host's first rank speaks for it.
+  // Without the shared store, each host's first rank speaks for it.
   void give_up_on_shared_store(std::string_view what_happened, int64_t seconds_left) {
     if (verdict) return;
     seconds_after_verdict = seconds_left;
@@ -142,7 +142,8 @@ void Watchdog::State::judge_until_the_end() {
       changed.notify_all();
     }
     if (!verdict) continue;
-    // The speaker leaves first, since a launcher ends all ranks once one has left.
+    // The rank that prints the message leaves first, since a launcher ends all ranks once one has
+    // left.
     const int64_t seconds = seconds_after_verdict + (verdict->ours_to_show ? 0 : 1);
     if (++ticks_since_verdict < seconds * ticks_a_second) continue;
     // Unlike fmt::print, this does not throw if standard error is closed or full.

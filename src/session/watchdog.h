@@ -14,10 +14,10 @@ struct TimeLimit {
   Error error;
 };
 
-// Sees to it that a run on several ranks ends whole, with one message, whatever befalls one of
-// them. Each rank's thread beats on the board and listens for the next rank's beat, so a slow step
-// is never taken for a death. The first failure on the board is the run's. A rank that is still
-// blocked a few seconds after that is ended from here.
+// Makes a run on several ranks end as a whole, with one message, whatever happens to one of them.
+// On each rank a thread posts a heartbeat to the shared store and watches the next rank's, so a
+// slow step is never mistaken for a dead rank. The first failure posted is the run's. A rank that
+// is still blocked a few seconds after that is ended from here.
 class Watchdog {
  public:
   struct Verdict {
@@ -37,7 +37,7 @@ class Watchdog {
   struct State;
 
   std::shared_ptr<State> state_;
-  std::thread courier_;  // talks to the board, and so may hang
+  std::thread courier_;  // talks to the shared store, and so may hang
   std::thread judge_;    // does not
 };
 

@@ -29,7 +29,7 @@ struct Job {
   Precision precision;
   OptimizerKind optimizer = OptimizerKind::adamw;
   uint64_t seed = 0;
-  int host_threads = 1;  // for sampling, and for an offloaded optimizer
+  int host_threads = 1;  // for an offloaded optimizer
 };
 
 }  // namespace longtune

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <functional>
 #include <span>
 
@@ -14,6 +15,8 @@ namespace longtune {
 struct StepResult {
   double loss = 0;
   double gradient_norm = 0;
+
+  bool is_finite() const { return std::isfinite(loss) && std::isfinite(gradient_norm); }
 };
 
 // Called often during a step, and equally often on every rank. If it throws on all of them, the

@@ -36,6 +36,7 @@ class CpuBackend final : public HostBackend {
   Traits traits() const override { return traits_; }
   void set_workspace(Tensor bytes) override { workers_.set_workspace(bytes); }
   Kernels& kernels() override { return *kernels_; }
+  ThreadPool* thread_pool() override { return &workers_.pool(); }
 
  private:
   void copy_now(Tensor to, Tensor from) override {

@@ -42,6 +42,8 @@ class Workers {
 
   explicit Workers(int threads) : pool_(threads) {}
 
+  ThreadPool& pool() { return pool_; }
+
   void set_workspace(Tensor bytes) {
     ensure(bytes.contiguous() && bytes.bytes() >= workspace_bytes(pool_.threads()),
            "the workspace is as large as the back end asked");

@@ -38,7 +38,7 @@ class Generation : public testing::Test {
       ModelRunner runner{device, job_, layout};
       randomise(runner.weights());
       Generator& generator = runner.start_generating(job_, layout);
-      Batcher batcher{generator, {{.temperature = 1}, {3}, 5}, 1};
+      Batcher batcher{generator, {{.temperature = 1}, {3}, 5}, *cpu->thread_pool()};
       use(batcher, rank);
       peaks[rank.index] = device.peak().bytes().device;
     });

@@ -46,8 +46,9 @@ SampleLoss loss_for(const Job& job, const Batch& batch, HostCollectives collecti
     return [&batch, collectives](auto gradients, auto vectors) {
       Metrics metrics;
       const std::array<int64_t, 2> queries{0, 2};
-      return Contrast{batch.samples(), queries, 5, collectives, 1}.loss(gradients, vectors,
-                                                                        metrics);
+      cpu::ThreadPool pool{1};
+      return Contrast{batch.samples(), queries, 5, collectives, pool}.loss(gradients, vectors,
+                                                                           metrics);
     };
   }
   std::vector<double> reference;

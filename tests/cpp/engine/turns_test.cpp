@@ -50,7 +50,8 @@ class Turns : public testing::TestWithParam<bool> {
   }
 
   std::vector<double> answer(ModelRunner& runner, const Layout& layout) const {
-    Batcher batcher{runner.start_generating(generation_, layout), {{.temperature = 1}}, 1};
+    cpu::ThreadPool pool{1};
+    Batcher batcher{runner.start_generating(generation_, layout), {{.temperature = 1}}, pool};
     EXPECT_TRUE(batcher.admit(0, {batch_.samples().front().ids, 20}, 40));
     std::vector<double> ids;
     while (!batcher.is_idle()) {

@@ -1,4 +1,4 @@
-#include "commands/spin_record.h"
+#include "self_play/spin_record.h"
 
 #include <limits>
 

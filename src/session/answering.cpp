@@ -1,0 +1,170 @@
+#include "session/answering.h"
+
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "inputs/answer_rules.h"
+#include "inputs/model_identity.h"
+#include "outputs/meter.h"
+#include "outputs/output_folder.h"
+
+namespace longtune {
+namespace {
+
+// Answers end in any order. This holds each back until all those before it are complete.
+class AnswerQueue {
+ public:
+  explicit AnswerQueue(int64_t first) : next_(first) {}
+
+  int64_t handed_over() const { return next_; }
+  int64_t tokens() const { return tokens_; }
+  int64_t unfinished() const { return unfinished_; }
+
+  void add(const Batcher::Token& token) {
+    Answer& answer = waiting_[token.number];
+    answer.ids.push_back(token.id);
+    answer.last = token;
+    ++tokens_;
+    unfinished_ += token.is_last && !token.is_stop ? 1 : 0;
+  }
+
+  template <typename Take>
+  void hand_over(Take take) {
+    for (auto first = waiting_.begin();
+         first != waiting_.end() && first->first == next_ && first->second.last.is_last; ++next_) {
+      take(first->second.ids, first->second.last.is_stop);
+      first = waiting_.erase(first);
+    }
+  }
+
+ private:
+  struct Answer {
+    std::vector<int32_t> ids;
+    Batcher::Token last;
+  };
+
+  std::map<int64_t, Answer> waiting_;
+  int64_t next_;
+  int64_t tokens_ = 0;
+  int64_t unfinished_ = 0;
+};
+
+std::string_view how_to_answer_the_rest(const Settings& settings, const AnswerQueue& queue) {
+  if (settings.command() == Command::spin) return how_to_go_on;
+  return settings.output.overwrites_file && queue.handed_over() > 0
+             ? "To go on, run the same command without --overwrite_output_file."
+             : "To go on, run the same command again.";
+}
+
+void answer_the_rest(AnswerQueue& queue, const Prompts& prompts, Session& session,
+                     RankContext& rank, const Settings& settings) {
+  const int64_t all = prompts.ids.size();
+  Meter meter{rank.reporter(), "Answered", queue.handed_over(), all};
+  const auto prompt = [&](int64_t number) {
+    const Sample sample = prompts.ids[number];
+    return Prompt{.ids = {sample.ids, static_cast<size_t>(sample.length)},
+                  .length_limit = prompts.lengths[number]};
+  };
+  const auto take_tokens = [&](std::span<const Batcher::Token> tokens) {
+    for (const Batcher::Token& token : tokens) queue.add(token);
+    queue.hand_over([&](std::span<const int32_t> ids, bool ended) {
+      if (rank.collectives().leads()) rank.services().answers.take_answer(ids, ended);
+    });
+    meter.show(queue.handed_over(), queue.tokens());
+  };
+  rank.services().control.catch_stop_signals();
+  const GenerationResult result = session.generate(
+      {.numbers = {queue.handed_over(), all}, .prompt = prompt, .take_tokens = take_tokens});
+  if (!result.stopped) return;
+  fail(Failure::stopped, "Stopped, with {} of {} in {}. {}", grouped(queue.handed_over()),
+       counted(all, "answer"), settings.output.file->string(),
+       how_to_answer_the_rest(settings, queue));
+}
+
+// Reading may use only the memory that is left. If it fails while a session holds some, the session
+// goes and the stage begins again. A failure with any other cause then simply recurs.
+std::optional<Prompts> read_prompts_beside(std::unique_ptr<Session>& session, RankContext& rank,
+                                           const Settings& settings, const ModelSource& source,
+                                           DataSplit split) {
+  const auto read = [&] {
+    return read_prompts(settings, source, rank.services(), rank.collectives(), split);
+  };
+  try {
+    return read();
+  } catch (const std::exception&) {
+    if (!session) throw;
+  }
+  session.reset();
+  rank.services().control.begin(settings);
+  return read();
+}
+
+}  // namespace
+
+void prepare_to_answer(std::unique_ptr<Session>& session, RankContext& rank,
+                       const Settings& settings, const std::shared_ptr<ModelSource>& source,
+                       Workload workload, const std::string& advice,
+                       const std::function<void(const StoredModel&)>& check) {
+  AnswerRules rules = chosen_answer_rules(settings, *source, rank.services(), rank.collectives());
+  const Planning planning{settings, *source, tasks::generation, std::move(workload),
+                          rank.hardware(settings)};
+  const auto [planned_job, start] = plan_and_open(planning, source, rank.reporter(), advice);
+  if (check) check(start.model);
+  if (session && session->can_generate(planned_job)) {
+    rank.reporter().say("Generating with the weights that training left in memory.");
+  } else {
+    session.reset();
+    session = std::make_unique<Session>(rank, settings, planned_job);
+    session->load(start);
+  }
+  session->set_generation(planned_job, std::move(rules));
+}
+
+Json answer_all(std::unique_ptr<Session>& session, RankContext& rank, const Settings& settings,
+                DataSplit split) {
+  AnswerSink& answers = rank.services().answers;
+  const HostCollectives collectives = rank.collectives();
+  const std::shared_ptr<ModelSource> source = rank.source_for(settings);
+  const std::optional<Prompts> prompts =
+      read_prompts_beside(session, rank, settings, *source, split);
+  if (!prompts) return {};
+  const int64_t all = prompts->ids.size();
+  AnswerQueue queue{collectives.share(collectives.leads() ? answers.open_answers() : 0).front()};
+  const auto check_author = [&](const std::optional<StoredModel>& weights) {
+    const Json identity = model_identity(*source, weights, collectives);
+    collectives.lead([&] { answers.hold_answers_to(json_text(identity)); });
+    if (queue.handed_over() == 0) return;
+    rank.reporter().say(fmt::format("{} has {} of {} already.", settings.output.file->string(),
+                                    grouped(queue.handed_over()), counted(all, "answer")));
+  };
+  Json result{{"output_file", settings.output.file->string()},
+              {"rows", all},
+              {"new_tokens", 0},
+              {"seconds", 0}};
+  if (queue.handed_over() == all) {
+    const std::optional<StoredModel> weights = weights_if_at_hand(*source, collectives);
+    check_author(weights);
+    if (!weights && collectives.leads())
+      rank.reporter().warn(
+          "The model's weights cannot be read, so nothing shows that they gave these answers.");
+    return result;
+  }
+
+  prepare_to_answer(session, rank, settings, source,
+                    generation_workload(settings, *source, &*prompts), prompts->longest,
+                    check_author);
+  const auto began = std::chrono::steady_clock::now();
+  answer_the_rest(queue, *prompts, *session, rank, settings);
+  result.update({{"new_tokens", queue.tokens()}, {"seconds", seconds_since(began)}});
+  if (queue.unfinished() > 0) {
+    rank.reporter().say(fmt::format("--max_new_tokens or --max_length cut {} short.",
+                                    counted(queue.unfinished(), "answer")));
+  }
+  result.update(session->report());
+  if (!session->task().learns) session.reset();
+  return result;
+}
+
+}  // namespace longtune

@@ -1,0 +1,148 @@
+#include "session/session.h"
+
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "inputs/training_options.h"
+#include "plan/report.h"
+#include "train/checkpoint.h"
+#include "train/weight_files.h"
+
+namespace longtune {
+
+Session::Session(RankContext& rank, const Settings& settings, PlannedJob planned_job,
+                 const Footprint& room)
+    : rank_(rank),
+      optimizer_settings_(settings.optimizer),
+      output_folder_(settings.output.folder),
+      planned_(std::move(planned_job)),
+      room_(larger_arenas(planned_.footprint(), room)),
+      device_(rank.take_memory(settings, room_.bytes(), planned_.plan.chosen.needs.reserve)),
+      runner_(*device_, planned_.job, planned_.layout()) {}
+
+void Session::load(const StartingPoint& start) {
+  ModelWeights& weights = runner_.weights();
+  load_model(weights, start.model);
+  if (start.adapter) {
+    load_adapter(weights, *start.adapter);
+  } else {
+    start_adapter(weights, planned_.job.seed);
+  }
+  if (!planned_.job.task.learns) return;
+  if (start.moments) {
+    load_moments(runner_.optimizer(), *start.moments);
+  } else {
+    runner_.optimizer().clear_moments();
+  }
+  started_from_ = set_carried_aside(weights, start.model, output_folder_);
+}
+
+void Session::on_stop(const std::function<void()>& action) {
+  runner_.let_stop([&rank = rank_, action] {
+    if (rank.collectives().any(rank.services().control.stop_requested())) action();
+  });
+}
+
+Scores Session::step(Objective& objective, const StepBatch& batch, double learning_rate) {
+  ensure(batch.step.has_value(), "a step has a number");
+  const int64_t number = *batch.step;
+  Scores scores = objective.measure(batch, [&](auto samples, const SampleLoss& loss) {
+    return trainer().compute_gradients(samples, number, loss);
+  });
+  if (scores.result.is_finite()) {
+    runner_.optimizer().apply(
+        chosen_update(optimizer_settings_, number, learning_rate, scores.result.gradient_norm));
+  }
+  return scores;
+}
+
+Scores Session::evaluate(Objective& objective, const StepBatch& batch) {
+  return objective.measure(batch, [&](auto samples, const SampleLoss& loss) {
+    return StepResult{.loss = trainer().evaluate(samples, loss)};
+  });
+}
+
+void Session::summarize(std::span<const Sample> samples,
+                        const std::function<void(std::span<const double>)>& take) {
+  trainer().evaluate(samples, [&](auto /*gradients*/, std::span<const double> summaries) {
+    take(summaries);
+    return 0.0;
+  });
+}
+
+void Session::end_training() {
+  batcher_.reset();
+  runner_.end_training();
+  started_from_.reset();
+  after_generating_ = Afterwards::training_is_over;
+}
+
+bool Session::can_generate(const PlannedJob& generation) const {
+  return room_for_turns(planned_, generation, after_generating_, room_) == room_;
+}
+
+void Session::set_generation(PlannedJob generation, AnswerRules rules) {
+  batcher_.reset();
+  generation_.emplace(Generation{.planned = std::move(generation), .rules = std::move(rules)});
+}
+
+GenerationResult Session::generate(const PromptBatch& prompts) {
+  Batcher& running = batcher();
+  const int64_t fed_before = running.fed_tokens();
+  const auto admit = [&](int64_t number) {
+    const Prompt prompt = prompts.prompt(number);
+    return running.admit(number, prompt.ids, prompt.length_limit);
+  };
+  bool stopped = false;
+  for (Span waiting = prompts.numbers; !stopped && !(waiting.empty() && running.is_idle());) {
+    while (!waiting.empty() && admit(waiting.begin)) ++waiting.begin;
+    ensure(!running.is_idle(), "an idle cache has room for a prompt");
+    const Batcher::Step decoded = running.step(rank_.services().control.stop_requested());
+    prompts.take_tokens(decoded.tokens);
+    stopped = decoded.stopped;
+  }
+  running.abandon_all();
+  return {.stopped = stopped, .computed_tokens = running.fed_tokens() - fed_before};
+}
+
+void Session::save(const Path& folder, DType model_dtype) {
+  ensure(started_from_.has_value(), "a session saves only while it trains");
+  const ModelSource& source = *planned_.source;
+  if (source.model().lora) {
+    save_trained(runner_.weights(), folder / adapter_file, DType::float32, *started_from_);
+    rank_.collectives().lead([&] { source.describe_adapter(folder); });
+  } else {
+    save_trained(runner_.weights(), folder / model_file, model_dtype, *started_from_);
+    rank_.collectives().lead([&] { source.describe_model(folder, model_dtype); });
+  }
+}
+
+void Session::save_with_moments(const Path& folder) {
+  save(folder, DType::float32);
+  save_moments(runner_.optimizer(), folder / moments_file);
+}
+
+Json Session::report() const {
+  return {{"plan", plan_json(planned_.plan, planned_.job.model)},
+          {"measured", rank_.measured(*device_)}};
+}
+
+Trainer& Session::trainer() {
+  if (batcher_) {
+    batcher_.reset();
+    device_->backend().reserve_temporaries(planned_.plan.chosen.needs.reserve.temporaries);
+  }
+  return runner_.trainer();
+}
+
+Batcher& Session::batcher() {
+  if (batcher_) return *batcher_;
+  ensure(generation_.has_value(), "a session is told how to generate");
+  const PlannedJob& planned_job = generation_->planned;
+  Generator& generator = runner_.start_generating(planned_job.job, planned_job.layout());
+  if (!planned_.job.task.generates)
+    device_->backend().reserve_temporaries(planned_job.plan.chosen.needs.reserve.temporaries);
+  return batcher_.emplace(generator, generation_->rules, rank_.thread_pool());
+}
+
+}  // namespace longtune

@@ -1,0 +1,254 @@
+#include "session/training_run.h"
+
+#include "core/error.h"
+#include "core/random.h"
+#include "core/text.h"
+#include "doctor/host.h"
+#include "inputs/model_identity.h"
+#include "inputs/run_identity.h"
+#include "inputs/training_options.h"
+#include "plan/report.h"
+#include "session/encoder_objectives.h"
+#include "session/preference_objective.h"
+#include "session/training_loop.h"
+#include "train/reference.h"
+
+namespace longtune {
+namespace {
+
+constexpr int run_format = 1;
+
+// Where the run stands. Also sets the data source up to tokenize as it did when the run began.
+RunState restore_state(const OutputFolder& output, DataSource& data) {
+  RunState state;
+  if (output.checkpoint_to_resume()) {
+    state = read_run_state(*output.checkpoint_to_resume());
+  } else if (output.resumes_here() && exists(output.path() / reference_date_file)) {
+    state.template_date = read_text(output.path() / reference_date_file);
+  }
+  if (!state.template_date.empty()) data.set_template_date(state.template_date);
+  state.template_date = data.template_date();
+  data.bypass_token_cache(state.token_rules != todays_token_rules);
+  return state;
+}
+
+// Everything from the opened folder and data to the finished run.
+class TrainingRun {
+ public:
+  TrainingRun(const RunParts& parts, std::shared_ptr<ModelSource> source, RunState state)
+      : parts_(parts),
+        settings_(parts.settings),
+        collectives_(parts.rank.collectives()),
+        reporter_(parts.rank.reporter()),
+        task_(chosen_task(parts.settings)),
+        source_(std::move(source)),
+        checkpoint_(parts.output.checkpoint_to_resume()),
+        state_(std::move(state)),
+        stored_identity_(state_.identity),
+        schedule_(parts.settings.schedule) {}
+
+  TrainingResult run(const ChooseRoom& choose_room) {
+    check_identity();
+    const auto [planned_job, start] = plan_and_open_files();
+    check_first_weights(start);
+    std::optional<StartingPoint> reference;
+    if (task_.needs_reference && was_retokenized()) reference = first_start();
+    if (was_retokenized()) reporter_.say(retokenized_note_);
+    reporter_.say(plan_text(planned_job.plan, source_->model()));
+    state_.layout = json_text(layout_json(planned_job.layout()));
+    check_that_ranks_agree();
+
+    std::vector<double> surprisals;
+    if (reference) surprisals = score_again(planned_job, *reference);
+    auto session = std::make_unique<Session>(parts_.rank, settings_, planned_job,
+                                             choose_room ? choose_room(planned_job) : Footprint{});
+    session->load(start);
+    const std::unique_ptr<Objective> objective = chosen_objective(start, std::move(surprisals));
+    TrainingLoop{parts_, schedule_, *session, *objective, state_}.run();
+    return {.report = finish(*session), .session = std::move(session)};
+  }
+
+ private:
+  // Whether the checkpoint is of the first release, which tokenized some of its rows differently.
+  bool was_retokenized() const { return !retokenized_note_.empty(); }
+
+  Order order() const { return chosen_order(settings_, parts_.data.training, state_.batch_size); }
+
+  void check_identity() {
+    retokenized_note_ = hold_to(state_, identity_of(settings_, *source_, parts_.data),
+                                parts_.rank.services().data, collectives_);
+    if (checkpoint_) reporter_.say(fmt::format("Resuming from {}.", checkpoint_->string()));
+    const int64_t asked = chosen_batch_size(settings_);
+    if (state_.batch_size == 0) state_.batch_size = asked;
+    if (state_.batch_size != asked)
+      reporter_.say(fmt::format("The batch size stays {}, as it was.", grouped(state_.batch_size)));
+    if (was_retokenized()) end_no_earlier_than_the_checkpoint();
+  }
+
+  // Fewer rows make shorter epochs, whose end the checkpoint may have passed already.
+  void end_no_earlier_than_the_checkpoint() {
+    const int64_t steps = chosen_schedule(schedule_, order()).steps;
+    if (schedule_.max_steps > 0 || steps >= state_.step) return;
+    retokenized_note_ +=
+        fmt::format(" The epochs now end at step {}, so the run ends at the checkpoint.", steps);
+    schedule_.max_steps = state_.step;
+  }
+
+  // As `plan_and_open`, but with a checkpoint's layout and files.
+  PlannedStart plan_and_open_files() const {
+    const Planning planning{settings_, *source_, task_,
+                            step_workload(settings_, &parts_.data, state_.batch_size),
+                            parts_.rank.hardware(settings_)};
+    const DType claimed = source_->stored_dtype();
+    Plan plan = plan_to_run(planning);
+    if (collectives_.leads()) check_room_to_save(plan);
+    StartingPoint start = checkpoint_ ? StartingPoint::of_checkpoint(*source_, *checkpoint_)
+                                      : StartingPoint::of_source(*source_);
+    if (source_->stored_dtype() != claimed) plan = plan_to_run(planning);
+    return {.planned = {.source = source_, .job = planning.job(), .plan = std::move(plan)},
+            .start = std::move(start)};
+  }
+
+  // A resumed run keeps its layout, and so its bits, if it can.
+  Plan plan_to_run(const Planning& planning) const {
+    if (state_.layout.empty() || settings_.layout.fields) return planning.fitting_plan();
+    if (std::optional<Plan> same = planning.plan_with(state_.layout)) return *same;
+    Plan plan = planning.fitting_plan();
+    plan.advice.emplace_back("The checkpoint's layout no longer fits; this is new.");
+    return plan;
+  }
+
+  void check_room_to_save(const Plan& plan) const {
+    constexpr int64_t other_files = 1 << 20;
+    const Architecture& model = source_->model();
+    const int64_t count =
+        checkpoints_at_once(settings_.output.checkpoints, settings_.schedule, order(), state_.step);
+    const int64_t values = model.trained_parameters();
+    const int64_t checkpoint = other_files + values * size_of(DType::float32) *
+                                                 (1 + moments_kept_by(settings_.optimizer.kind));
+    const int64_t result =
+        other_files + values * size_of(model.lora ? DType::float32 : *settings_.model.dtype);
+    const int64_t offloaded = settings_.machine.offload_folder ? 0 : plan.chosen.needs.disk.needed;
+    const std::string what = fmt::format("with {} of {} the run takes a further",
+                                         counted(count, "checkpoint"), size_text(checkpoint));
+    const auto problem = disk_problem(
+        parts_.output.path(),
+        result + offloaded + count * checkpoint - parts_.output.bytes_to_be_freed(), what,
+        count > 2 ? "give --save_total_limit 1 --save_minutes 0" : "give another --output_dir");
+    if (problem) fail(Failure::machine, "{}", problem->text());
+  }
+
+  // A full checkpoint has all weights, so the model that the run began with may be missing.
+  void check_first_weights(const StartingPoint& start) {
+    const std::optional<StoredModel> weights = checkpoint_ && !source_->model().lora
+                                                   ? weights_if_at_hand(*source_, collectives_)
+                                                   : start.model;
+    if (weights) insist_on_weights(state_.identity, *weights, collectives_);
+  }
+
+  // Each host reads the model and the checkpoint by itself.
+  void check_that_ranks_agree() const {
+    const uint64_t own = derive(state_.step, json_text(Json(state_.identity)) + state_.layout);
+    if (collectives_.share(own).front() == own) return;
+    refuse("Rank {} has another model or checkpoint than rank 0. Give all hosts the same files.",
+           collectives_.rank().index);
+  }
+
+  // The reference model of a checkpoint of the first release. Only the checkpoint's reference file
+  // records which adapter the run started from.
+  StartingPoint first_start() const {
+    constexpr std::string_view need =
+        "The checkpoint's pairs are tokenized differently today, so the model that the run started "
+        "from must score them again.";
+    std::optional<StartingPoint> start;
+    try {
+      start = StartingPoint::of_source(*source_);
+    } catch (const Error& error) {
+      fail(error.failure(), "{} {}", need, error.what());
+    }
+    const std::optional<Reference> stored = read_reference(*checkpoint_ / reference_file);
+    if (!stored ||
+        stored->start != first_release_start_key(stored_identity_, start->model, start->adapter))
+      refuse("{} Give the same model and --adapter as at first.", need);
+    return *start;
+  }
+
+  // In a session of its own, because a session keeps gathered copies of the weights that it has
+  // used. The run does not have its folder yet, so a stop saves nothing.
+  std::vector<double> score_again(const PlannedJob& planned_job,
+                                  const StartingPoint& reference) const {
+    Session session{parts_.rank, settings_, planned_job};
+    session.load(reference);
+    parts_.rank.services().control.catch_stop_signals();
+    session.on_stop([] {
+      fail(Failure::stopped, "Stopped while the pairs were scored again. The checkpoint is kept.");
+    });
+    std::vector<double> surprisals;
+    score_pairs(surprisals, session, parts_, state_.batch_size);
+    return surprisals;
+  }
+
+  std::unique_ptr<Objective> chosen_objective(const StartingPoint& start,
+                                              std::vector<double> surprisals) const {
+    if (task_.needs_reference) {
+      return preference_objective(parts_, state_.batch_size,
+                                  {.key = start_key(state_.identity, start.adapter),
+                                   .first_release_key = first_release_start_key(
+                                       state_.identity, start.model, start.adapter),
+                                   .surprisals = std::move(surprisals)});
+    }
+    if (settings_.pools()) return contrast_objective(parts_);
+    if (settings_.masks() && !parts_.data.is_masked) return masked_objective(parts_);
+    return std::make_unique<NextTokenObjective>();
+  }
+
+  // Writes run.json, which marks the run as finished, and returns the command's result.
+  Json finish(const Session& session) const {
+    const Path& folder = parts_.output.path();
+    Json result{{"format", run_format}};
+    result.update(session.report());
+    collectives_.lead([&] {
+      write_json(folder / run_file, result);
+      if (task_.needs_reference) remove(folder / reference_file);
+      remove(folder / reference_date_file);
+      parts_.output.release();
+    });
+    reporter_.say(fmt::format("Saved the {} in {}.", source_->model().lora ? "adapter" : "model",
+                              folder.string()));
+    result["output_dir"] = folder.string();
+    if (settings_.output.returns_details) result["metrics"] = parts_.output.logged_lines();
+    return result;
+  }
+
+  RunParts parts_;
+  const Settings& settings_;
+  HostCollectives collectives_;
+  Reporter& reporter_;
+  Task task_;
+  std::shared_ptr<ModelSource> source_;
+  std::optional<Path> checkpoint_;
+  RunState state_;
+  RunIdentity stored_identity_;  // as the checkpoint has it
+  ScheduleSettings schedule_;
+  std::string retokenized_note_;
+};
+
+}  // namespace
+
+TrainingResult run_training(RankContext& rank, const Settings& settings,
+                            const ChooseRoom& choose_room) {
+  const Services& services = rank.services();
+  const std::shared_ptr<ModelSource> source = rank.source_for(settings);
+  OutputFolder output{settings.output, source->folders(), rank.collectives(),
+                      chosen_task(settings).needs_reference ? reference_file : ""};
+  output.verify_checkpoint(services.reporter);
+  RunState state = restore_state(output, services.data);
+  const std::optional<RunData> data = read_data(settings, *source, services, rank.collectives());
+  if (!data) refuse("Name the data with --dataset_name.");
+  source->learn_to_stop_at(data->training.stop_tokens());
+  const RunParts parts{
+      .settings = settings, .rank = rank, .source = *source, .data = *data, .output = output};
+  return TrainingRun{parts, source, std::move(state)}.run(choose_room);
+}
+
+}  // namespace longtune
