@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import numpy
 
 Result = dict[str, Any]
-_PROGRAM_KEY = "from the command line"  # as in src/run/run.cpp
+_PROGRAM_KEY = "from the command line"  # as in src/commands/run.cpp
 
 
 def sft(**options: Any) -> Result:

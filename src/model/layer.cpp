@@ -31,18 +31,17 @@ Layer::Layer(const LayerSpec& spec, const BlockSetting& setting)
 //   h = x + after_mixer(mixer(before_mixer(x)))
 //   y = h + after_feed_forward(feed_forward(before_feed_forward(h)))
 void Layer::forward(const LayerPass& pass) const {
-  pass.each_tile([&](const LayerTile& tile) {
-    mixer_->project_in(tile, before_mixer_(tile, Lease{tile.input()}));
-  });
+  pass.each_tile(
+      [&](const LayerTile& tile) { mixer_->project_in(tile, before_mixer_(tile, tile.input())); });
   mixer_->mix(pass);
   pass.each_tile([&](const LayerTile& tile) {
     const Lease h = tile.write(middle_);
-    mixer_->project_out(tile, h, Lease{tile.read(mixer_->mixed())});
+    mixer_->project_out(tile, h, tile.read(mixer_->mixed()));
     after_mixer_(tile, h);
 
     const Lease inner = tile.write(feed_forward_->inner());
     feed_forward_->project_up(tile, inner,
-                              before_feed_forward_.after_adding(tile, h, Lease{tile.input()}));
+                              before_feed_forward_.after_adding(tile, h, tile.input()));
     const Lease y = tile.output();
     feed_forward_->project_down(tile, y, inner);
     after_feed_forward_(tile, y);
@@ -54,7 +53,7 @@ void Layer::forward(const LayerPass& pass) const {
 void Layer::backward(const LayerPass& pass) const {
   if (!pass.keeps(mixer_->projected())) {
     pass.each_tile([&](const LayerTile& tile) {
-      mixer_->project_in(tile, before_mixer_(tile, Lease{tile.input()}));
+      mixer_->project_in(tile, before_mixer_(tile, tile.input()));
     });
   }
   if (!pass.keeps(mixer_->mixed())) mixer_->mix(pass);
@@ -68,7 +67,7 @@ void Layer::backward(const LayerPass& pass) const {
       project_out(h);
       after_mixer_(tile, h);
       feed_forward_->project_up(tile, inner,
-                                before_feed_forward_.after_adding(tile, h, Lease{tile.input()}));
+                                before_feed_forward_.after_adding(tile, h, tile.input()));
     }
     const Lease gradient = tile.gradient();
     feed_forward_backward(tile, gradient, inner, h);

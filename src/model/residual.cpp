@@ -22,11 +22,12 @@ void BeforeBlock::forward(const TileContext& context, Tensor y, Tensor x) const 
   }
 }
 
-Temporary BeforeBlock::operator()(const TileContext& context, Tensor x) const {
+Temporary BeforeBlock::operator()(const TileContext& context, const Lease& x) const {
   return {context, "normed", x.columns(), [&](Tensor y) { forward(context, y, x); }};
 }
 
-Temporary BeforeBlock::after_adding(const TileContext& context, Tensor x, Tensor residual) const {
+Temporary BeforeBlock::after_adding(const TileContext& context, Tensor x,
+                                    const Lease& residual) const {
   if (!norm_) {
     context.kernels().add(x, residual);
     return Temporary{x};

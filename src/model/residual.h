@@ -12,9 +12,9 @@ class BeforeBlock {
   BeforeBlock(WeightTable& table, const ResidualSpec& spec, int64_t hidden);
 
   void forward(const TileContext& context, Tensor y, Tensor x) const;
-  Temporary operator()(const TileContext& context, Tensor x) const;
+  Temporary operator()(const TileContext& context, const Lease& x) const;
   // The same after x += residual, which a GPU does in the same pass over memory.
-  Temporary after_adding(const TileContext& context, Tensor x, Tensor residual) const;
+  Temporary after_adding(const TileContext& context, Tensor x, const Lease& residual) const;
   // Adds to d_x.
   void backward(const TileContext& context, Tensor d_x, Tensor d_y, Tensor x) const;
 

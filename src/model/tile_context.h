@@ -48,8 +48,11 @@ class Temporary {
   // For a step that turns out to change nothing.
   explicit Temporary(Tensor unchanged) : matrix_(unchanged) {}
 
+  // Only one that has a name gives a view, so that the view cannot outlive the memory by accident.
   // NOLINTNEXTLINE(google-explicit-constructor): it is made to be passed as a Tensor
-  operator Tensor() const { return matrix_; }
+  operator Tensor() const& { return matrix_; }
+  // NOLINTNEXTLINE(google-explicit-constructor): it rules that conversion out
+  operator Tensor() const&& = delete;
 
  private:
   std::optional<Scratch> scratch_;

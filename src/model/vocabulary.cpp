@@ -31,13 +31,12 @@ void Embedding::forward(const TileContext& context, Tensor x) const {
 }
 
 void Embedding::backward(const TileContext& context, Tensor d_x) const {
-  const auto add_to_gradient = [&](Tensor d_rows) {
-    context.kernels().scatter_add_rows(context.weights.gradient(matrix_), d_rows,
-                                       context.tokens.learned_ids(), TokenTable::skipped);
-  };
-  if (scale_ == 1) return add_to_gradient(d_x);
-  add_to_gradient(Temporary{context, "embedding.d_rows", d_x.columns(),
-                            [&](Tensor d_rows) { context.kernels().scale(d_rows, d_x, scale_); }});
+  Kernels& kernels = context.kernels();
+  const auto scaled = [&](Tensor d_rows) { kernels.scale(d_rows, d_x, scale_); };
+  const Temporary d_rows =
+      scale_ == 1 ? Temporary{d_x} : Temporary{context, "embedding.d_rows", d_x.columns(), scaled};
+  kernels.scatter_add_rows(context.weights.gradient(matrix_), d_rows, context.tokens.learned_ids(),
+                           TokenTable::skipped);
 }
 
 void Head::forward(const TileContext& context, Tensor logits, Tensor x) const {

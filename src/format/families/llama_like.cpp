@@ -145,8 +145,10 @@ void place_window(ModelConfig& model, const Fields& config, Window window,
   for (int64_t index = 0; index < model.layer_count(); ++index) {
     if (!(listed.empty() ? slides(index) : listed[index])) continue;
     if (!listed.empty() && !window) {
-      refuse("{}: layer_types asks for sliding_attention, but the model has no window.",
-             config.source());
+      refuse(
+          "{}: layer_types asks for sliding_attention, but sliding_window is null or "
+          "use_sliding_window is false.",
+          config.source());
     }
     model.layers[index].attention().window = window;
   }

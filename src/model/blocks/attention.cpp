@@ -53,7 +53,7 @@ int64_t Attention::multiply_adds(int64_t length) const {
          2 * keys_seen * spec_.query_width();
 }
 
-void Attention::project_in(const LayerTile& tile, Tensor x) const {
+void Attention::project_in(const LayerTile& tile, const Temporary& x) const {
   const Lease queries = tile.write(queries_);
   const Lease keys_values = tile.write(keys_values_);
   const Lease before_norm = head_norms_ ? tile.write(before_norm_) : Lease{};
@@ -87,11 +87,12 @@ void Attention::decode(const LayerPass& layer, const Decoding& decoding) const {
   });
 }
 
-void Attention::project_out(const LayerTile& tile, Tensor y, Tensor attended) const {
+void Attention::project_out(const LayerTile& tile, Tensor y, const Lease& attended) const {
   output_.forward(tile, y, attended);
 }
 
-void Attention::project_out_backward(const LayerTile& tile, Tensor d_y, Tensor attended) const {
+void Attention::project_out_backward(const LayerTile& tile, const Temporary& d_y,
+                                     Tensor attended) const {
   output_.backward(tile, Lease{tile.write(d_attention_)}, d_y, attended);
 }
 
@@ -99,7 +100,7 @@ void Attention::mix_backward(const LayerPass& layer) const {
   over_the_sequence(layer).backward(layer.pass, layer[d_attention_], layer[d_keys_values_]);
 }
 
-void Attention::project_in_backward(const LayerTile& tile, Tensor d_x, Tensor x) const {
+void Attention::project_in_backward(const LayerTile& tile, Tensor d_x, const Temporary& x) const {
   Kernels& kernels = tile.kernels();
   Scratch scratch = tile.scratch();
   const Tensor rotary = rotary_table(tile, scratch);

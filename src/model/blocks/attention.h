@@ -22,12 +22,13 @@ class Attention final : public Mixer {
   }
   int64_t multiply_adds(int64_t length) const override;
 
-  void project_in(const LayerTile& tile, Tensor x) const override;
-  void project_out(const LayerTile& tile, Tensor y, Tensor attended) const override;
+  void project_in(const LayerTile& tile, const Temporary& x) const override;
+  void project_out(const LayerTile& tile, Tensor y, const Lease& attended) const override;
 
-  void project_out_backward(const LayerTile& tile, Tensor d_y, Tensor attended) const override;
+  void project_out_backward(const LayerTile& tile, const Temporary& d_y,
+                            Tensor attended) const override;
   void mix_backward(const LayerPass& layer) const override;
-  void project_in_backward(const LayerTile& tile, Tensor d_x, Tensor x) const override;
+  void project_in_backward(const LayerTile& tile, Tensor d_x, const Temporary& x) const override;
 
  private:
   struct HeadNorms {

@@ -30,18 +30,19 @@ class Mixer {
   // Roughly, for one token of a sample of this length, on all tensor-parallel ranks together.
   virtual int64_t multiply_adds(int64_t length) const = 0;
 
-  virtual void project_in(const LayerTile& tile, Tensor x) const = 0;
+  virtual void project_in(const LayerTile& tile, const Temporary& x) const = 0;
   // Over the packed sequence, or in generation over the cache.
   void mix(const LayerPass& layer) const {
     if (layer.decoding) return decode(layer, *layer.decoding);
     mix_sequence(layer);
   }
-  virtual void project_out(const LayerTile& tile, Tensor y, Tensor mixed) const = 0;
+  virtual void project_out(const LayerTile& tile, Tensor y, const Lease& mixed) const = 0;
 
   // The gradients between these three are among the mixer's own activations.
-  virtual void project_out_backward(const LayerTile& tile, Tensor d_y, Tensor mixed) const = 0;
+  virtual void project_out_backward(const LayerTile& tile, const Temporary& d_y,
+                                    Tensor mixed) const = 0;
   virtual void mix_backward(const LayerPass& layer) const = 0;
-  virtual void project_in_backward(const LayerTile& tile, Tensor d_x, Tensor x) const = 0;
+  virtual void project_in_backward(const LayerTile& tile, Tensor d_x, const Temporary& x) const = 0;
 
  private:
   virtual void mix_sequence(const LayerPass& layer) const = 0;
@@ -61,7 +62,7 @@ class FeedForward {
   // For one token, on all tensor-parallel ranks together.
   virtual int64_t multiply_adds() const = 0;
 
-  virtual void project_up(const LayerTile& tile, Tensor inner, Tensor x) const = 0;
+  virtual void project_up(const LayerTile& tile, Tensor inner, const Temporary& x) const = 0;
   virtual void project_down(const LayerTile& tile, Tensor y, Tensor inner) const = 0;
 
   // If not, `backward` does not look at x, which saves recomputing it.

@@ -28,7 +28,7 @@ class Mlp final : public FeedForward {
   TensorParallelLimit tensor_parallel_limit() const override { return {spec_.width, "MLP width"}; }
   int64_t multiply_adds() const override { return 3 * hidden_ * spec_.width; }
 
-  void project_up(const LayerTile& tile, Tensor gate_up, Tensor x) const override {
+  void project_up(const LayerTile& tile, Tensor gate_up, const Temporary& x) const override {
     gate_.forward(tile, gate_of(gate_up), x);
     up_.forward(tile, up_of(gate_up), x);
   }
