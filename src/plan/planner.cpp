@@ -74,7 +74,7 @@ std::vector<std::string> reasons_for(const Candidate& chosen, const Search& sear
       [&](const Layout& other) { return other.mesh == own.mesh && other.keep > own.keep; },
       "save memory and ");
   if (own.homes != Homes{}) {
-    consider("Running without offloading",
+    consider("The fastest layout that fits without offloading",
              [](const Layout& other) { return other.homes == Homes{}; });
   }
   return reasons;

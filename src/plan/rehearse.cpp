@@ -54,13 +54,21 @@ void rehearse_shortest_step(ModelRunner& runner, const Job& job) {
   rehearse_step(runner, job, std::array<int64_t, 1>{1});
 }
 
+// If all layers are equal, no stage of a pipeline takes more memory than its two ends or its second
+// stage, which is the first to get a spare layer.
+std::set<int64_t> stages_that_may_be_fullest(const ModelConfig& model, int64_t stages) {
+  std::set<int64_t> chosen{0, std::min<int64_t>(1, stages - 1), stages - 1};
+  if (std::ranges::count(model.layers, model.layers.front()) == model.layer_count()) return chosen;
+  for (int64_t stage = 0; stage < stages; ++stage) chosen.insert(stage);
+  return chosen;
+}
+
 // The most that `work(runner)` takes on any rank.
 template <typename Work>
 Footprint fullest_footprint(const Job& job, const Layout& layout, const Traits& traits, Work work) {
   const Mesh& mesh = layout.mesh;
   Footprint fullest;
-  for (const int64_t stage :
-       std::set<int64_t>{0, std::min<int64_t>(1, mesh.pipeline - 1), mesh.pipeline - 1}) {
+  for (const int64_t stage : stages_that_may_be_fullest(job.model.config, mesh.pipeline)) {
     Rehearsal rehearsal{traits, {stage * mesh.tensor, mesh.devices()}};
     Device device{rehearsal, {}, rehearsal};
     ModelRunner runner{device, job, layout};

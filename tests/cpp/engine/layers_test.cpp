@@ -139,6 +139,18 @@ TEST_F(Layers, ARehearsalOfEachKindCountsAsOneOfAllLayers) {
   EXPECT_EQ(tally(Loops::folded).copied_bytes, tally(Loops::unrolled).copied_bytes);
 }
 
+TEST_F(Layers, ThePlanForAPipelineHasRoomForItsWidestStage) {
+  const auto device_bytes = [&](size_t wide_layer) {
+    ModelConfig config = tiny_model({}).config;
+    config.layers[wide_layer].mlp().width = 3000;
+    const Architecture model{config, {}};
+    const Job job{.model = model, .task = tasks::generation, .workload = {.step_samples = 1}};
+    return footprint_of(job, layout_with(Keep::nothing, Home::device, {.pipeline = 5}), {})
+        .device.bytes();
+  };
+  EXPECT_EQ(device_bytes(2), device_bytes(1));
+}
+
 // One layer is left as it is, as in checkpoints that quantize only some.
 TEST_F(Layers, QuantizedWeightsTrainAsTheirValuesDo) {
   const ScaledRows format;
