@@ -21,6 +21,8 @@ Memory allocate_pages(Space space, int64_t bytes) {
   }
   std::shared_ptr<void> owner{pages, [size](void* mapped) { munmap(mapped, size); }};
   madvise(pages, size, MADV_HUGEPAGE);  // Advice only: fewer page-table misses where it is taken.
+  // The process that reads data is forked, and a fork would copy pinned pages at once.
+  madvise(pages, size, MADV_DONTFORK);
   std::memset(pages, 0, size);
   return {space, reinterpret_cast<uintptr_t>(pages), bytes, std::move(owner), {}};
 }

@@ -29,6 +29,7 @@ void encode_all(const Dataset& texts, int64_t batch_size, Session& session,
   if (done > 0)
     rank.reporter().say(fmt::format("An earlier run had encoded {}.", counted(done, "row")));
   rank.services().control.catch_stop_signals();
+  // The session is not used after this function, so the action may refer to `done`.
   session.on_stop([&] {
     fail(Failure::stopped, "Stopped, with {} of {} kept. To go on, run the same command again.",
          grouped(done), counted(texts.units(), "vector"));

@@ -53,10 +53,24 @@ std::optional<Prompts> tokenize_prompts(const Settings& settings, const ModelSou
 
 std::optional<Prompts> read_prompts(const Settings& settings, const ModelSource& source,
                                     const Services& services, const HostCollectives& collectives,
-                                    DataSplit split) {
+                                    DataSplit split, const std::function<void()>& free_memory) {
   if (collectives.leads()) services.reporter.open_loggers();
   std::optional<Prompts> prompts = Prompts{};
-  collectives.lead([&] { prompts = tokenize_prompts(settings, source, services, split); });
+  const auto read = [&] { prompts = tokenize_prompts(settings, source, services, split); };
+  bool lacks_memory = false;
+  collectives.lead([&] {
+    try {
+      read();
+    } catch (const Error& error) {
+      lacks_memory =
+          error.failure() == Failure::does_not_fit || error.failure() == Failure::machine;
+      if (!lacks_memory || !free_memory) throw;
+    }
+  });
+  if (collectives.any(lacks_memory)) {
+    free_memory();
+    collectives.lead(read);
+  }
   if (collectives.any(!prompts)) return {};
   prompts->ids.each_array([&](auto& array) { collectives.broadcast(array); });
   collectives.broadcast(prompts->lengths);

@@ -15,8 +15,9 @@ struct Prompts {
 
 // No value if the split does not exist. Refuses a prompt that leaves no room for an answer.
 // If reading fails, all ranks throw.
+// If reading runs out of memory, all ranks call `free_memory` and it is tried once more.
 std::optional<Prompts> read_prompts(const Settings& settings, const ModelSource& source,
                                     const Services& services, const HostCollectives& collectives,
-                                    DataSplit split);
+                                    DataSplit split, const std::function<void()>& free_memory = {});
 
 }  // namespace longtune

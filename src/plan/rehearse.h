@@ -17,8 +17,8 @@ struct Rehearsed {
 Rehearsed rehearse(const Job& job, const Layout& layout, const Traits& traits,
                    std::span<const int64_t> lengths, Rank rank = {}, Loops loops = Loops::folded);
 
-// Every buffer is taken at capacity, so the shortest step shows the memory of all. No rank takes
-// more than the first, except the second and the last of a pipeline.
+// Every buffer is taken at capacity, so the shortest step shows the memory of all. It is that of
+// the fullest rank.
 Footprint footprint_of(const Job& job, const Layout& layout, const Traits& traits);
 
 // What the job's kernels are called with, when one device holds the whole model.

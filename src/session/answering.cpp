@@ -9,6 +9,7 @@
 #include "inputs/model_identity.h"
 #include "outputs/meter.h"
 #include "outputs/output_folder.h"
+#include "plan/machine.h"
 
 namespace longtune {
 namespace {
@@ -83,22 +84,20 @@ void answer_the_rest(AnswerQueue& queue, const Prompts& prompts, Session& sessio
        how_to_answer_the_rest(settings, queue));
 }
 
-// Reading may use only the memory that is left. If it fails while a session holds some, the session
-// goes and the stage begins again. A failure with any other cause then simply recurs.
+// Reading may use only the memory that a session leaves free, so the session goes if that is too
+// little: when reading fails, or at once if less than half of --host_memory is left.
 std::optional<Prompts> read_prompts_beside(std::unique_ptr<Session>& session, RankContext& rank,
                                            const Settings& settings, const ModelSource& source,
                                            DataSplit split) {
-  const auto read = [&] {
-    return read_prompts(settings, source, rank.services(), rank.collectives(), split);
-  };
-  try {
-    return read();
-  } catch (const std::exception&) {
-    if (!session) throw;
-  }
-  session.reset();
-  rank.services().control.begin(settings);
-  return read();
+  const HostCollectives collectives = rank.collectives();
+  const std::optional<int64_t>& budget = settings.machine.host_bytes;
+  if (collectives.any(budget && resident_bytes() * collectives.rank().local_count > *budget / 2))
+    session.reset();
+  if (!session) return read_prompts(settings, source, rank.services(), collectives, split);
+  return read_prompts(settings, source, rank.services(), collectives, split, [&] {
+    session.reset();
+    rank.services().control.begin(settings);
+  });
 }
 
 }  // namespace
@@ -113,7 +112,9 @@ void prepare_to_answer(std::unique_ptr<Session>& session, RankContext& rank,
   const auto [planned_job, start] = plan_and_open(planning, source, rank.reporter(), advice);
   if (check) check(start.model);
   if (session && session->can_generate(planned_job)) {
-    rank.reporter().say("Generating with the weights that training left in memory.");
+    rank.reporter().say(
+        "Generating with the weights that training left in memory, and inside the arenas of that "
+        "stage.");
   } else {
     session.reset();
     session = std::make_unique<Session>(rank, settings, planned_job);

@@ -60,8 +60,14 @@ class TrainingRun {
 
     std::vector<double> surprisals;
     if (reference) surprisals = score_again(planned_job, *reference);
-    auto session = std::make_unique<Session>(parts_.rank, settings_, planned_job,
-                                             choose_room ? choose_room(planned_job) : Footprint{});
+    const Footprint room = choose_room ? choose_room(planned_job) : planned_job.footprint();
+    if (room != planned_job.footprint()) {
+      reporter_.say(
+          fmt::format("To generate afterwards without loading the weights again, the arenas take "
+                      "{} on each device and {} of each rank's host RAM.",
+                      size_text(room.device.bytes()), size_text(room.host.bytes())));
+    }
+    auto session = std::make_unique<Session>(parts_.rank, settings_, planned_job, room);
     session->load(start);
     const std::unique_ptr<Objective> objective = chosen_objective(start, std::move(surprisals));
     TrainingLoop{parts_, schedule_, *session, *objective, state_}.run();

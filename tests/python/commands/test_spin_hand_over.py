@@ -1,6 +1,8 @@
 """Self-play generates with the weights that training left in memory, where the layouts allow it."""
 
+import mmap
 import shutil
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -10,7 +12,9 @@ import runs
 import tiny
 from longtune.front import Front
 
-IN_MEMORY = "Generating with the weights that training left in memory."
+IN_MEMORY = (
+    "Generating with the weights that training left in memory, and inside the arenas of that stage."
+)
 LOOP = {
     "dataset": [{"messages": tiny.conversation(f"Count to {n}.", "1 2")} for n in range(4)],
     "iterations": 2,
@@ -80,6 +84,26 @@ def test_they_are_loaded_if_only_training_offloads_its_weights(play, lora):
     pairs = play(**options)
     assert IN_MEMORY not in play.said
     assert play(spoils=True, **options) != pairs
+
+
+def test_they_are_loaded_if_little_of_the_host_budget_is_left(play):
+    resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
+    play(host_memory=resident_pages * mmap.PAGESIZE * 19 // 10)
+    assert IN_MEMORY not in play.said
+
+
+def test_a_stop_while_the_prompts_are_read_beside_them_ends_the_run(play, monkeypatch):
+    read, stops = Front.read_rows, []
+
+    def stopped_once(*arguments, **keywords):
+        if play.said and play.said[-1].startswith("Iteration 1") and not stops:
+            stops.append(longtune.StoppedError("Stopped while the data was read."))
+            raise stops[0]
+        return read(*arguments, **keywords)
+
+    monkeypatch.setattr(Front, "read_rows", stopped_once)
+    with pytest.raises(longtune.StoppedError):
+        play()
 
 
 def test_they_are_loaded_if_the_prompts_cannot_be_read_beside_them(play, monkeypatch):
