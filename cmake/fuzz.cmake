@@ -3,7 +3,7 @@ longtune_sources(src/core/*.cpp src/format/*.cpp src/format/families/*.cpp
   src/batch/dataset*.cpp src/batch/order.cpp
   src/train/checkpoint.cpp src/train/reference.cpp src/plan/layout_choice.cpp src/explain/log*.cpp
   src/explain/causes.cpp src/explain/memory_message.cpp src/explain/model_shape.cpp
-  src/explain/readings.cpp src/explain/tensor_sizes.cpp src/explain/traceback.cpp tests/fuzz/*.cpp)
+  src/explain/tensor_sizes.cpp src/explain/traceback.cpp tests/fuzz/*.cpp)
 add_executable(fuzzer ${sources})
 longtune_unify(fuzzer)
 target_include_directories(fuzzer PRIVATE src include)

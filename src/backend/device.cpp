@@ -1,6 +1,6 @@
 #include "backend/device.h"
 
-#include "core/convert.h"
+#include "core/tensor.h"
 
 namespace longtune {
 namespace {

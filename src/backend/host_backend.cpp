@@ -5,8 +5,8 @@
 #include <cstring>
 #include <utility>
 
-#include "core/convert.h"
 #include "core/error.h"
+#include "core/tensor.h"
 
 namespace longtune {
 

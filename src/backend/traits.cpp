@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "backend/flash_limits.h"
 #include "core/error.h"
 
 namespace longtune {

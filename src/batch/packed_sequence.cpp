@@ -78,8 +78,7 @@ std::vector<PackedSequence> pack_samples(int64_t data_rank, std::span<const Samp
     unit.cost += cost(step[sample].length);
   }
   std::vector<Bin> bins = fill_bins(std::move(units), layout);
-  std::stable_sort(bins.begin(), bins.end(),
-                   [](const Bin& a, const Bin& b) { return a.cost > b.cost; });
+  std::ranges::stable_sort(bins, std::greater<>{}, &Bin::cost);
   std::vector<PackedSequence> sequences;
   for (int64_t index = data_rank; index < std::ssize(bins); index += layout.mesh.data) {
     sequences.emplace_back(step, std::move(bins[static_cast<size_t>(index)].members), layout);

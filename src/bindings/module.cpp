@@ -11,8 +11,8 @@
 #include <nlohmann/json.hpp>
 
 #include "core/text.h"
+#include "format/provenance.h"
 #include "front/front_adapter.h"
-#include "inputs/provenance.h"
 #include "longtune/run.h"
 #include "options/command_line.h"
 #include "options/help.h"

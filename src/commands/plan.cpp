@@ -2,8 +2,7 @@
 
 #include "commands/commands.h"
 #include "core/text.h"
-#include "options/command_text.h"
-#include "plan/chart.h"
+#include "options/command_line.h"
 #include "plan/report.h"
 #include "self_play/stages.h"
 #include "session/backends.h"

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <string_view>
@@ -25,7 +26,10 @@ constexpr int64_t size_of(DType dtype) {
 }
 
 // The name that PyTorch and config.json use.
-std::string_view name_of(DType dtype);
+constexpr std::string_view name_of(DType dtype) {
+  constexpr std::array names{"float64", "float32", "bfloat16", "float16", "int32", "uint8"};
+  return names.at(static_cast<size_t>(dtype));
+}
 
 inline float from_bfloat16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16U); }
 

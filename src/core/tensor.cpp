@@ -1,5 +1,7 @@
 #include "core/tensor.h"
 
+#include <cstring>
+
 #include "core/error.h"
 
 namespace longtune {
@@ -7,6 +9,38 @@ namespace {
 
 bool within(Span span, int64_t extent) {
   return span.begin >= 0 && span.begin <= span.end && span.end <= extent;
+}
+
+template <typename Read>
+void write_row(DType dtype, void* out, int64_t count, Read read) {
+  const auto write = [&](auto* values, auto narrow) {
+    for (int64_t i = 0; i < count; ++i) values[i] = narrow(read(i));
+  };
+  if (dtype == DType::float64) {
+    write(static_cast<double*>(out), [](auto value) { return static_cast<double>(value); });
+  } else if (dtype == DType::float32) {
+    write(static_cast<float*>(out), [](auto value) { return static_cast<float>(value); });
+  } else {
+    ensure(dtype == DType::bfloat16, "a conversion ends in float64, float32 or bfloat16");
+    write(static_cast<uint16_t*>(out),
+          [](auto value) { return to_bfloat16(static_cast<float>(value)); });
+  }
+}
+
+void convert_row(DType to, void* out, DType from, const void* in, int64_t count) {
+  const auto* halves = static_cast<const uint16_t*>(in);
+  if (to == from) {
+    std::memcpy(out, in, static_cast<size_t>(count * size_of(to)));
+  } else if (from == DType::float64) {
+    write_row(to, out, count, [&](int64_t i) { return static_cast<const double*>(in)[i]; });
+  } else if (from == DType::float32) {
+    write_row(to, out, count, [&](int64_t i) { return static_cast<const float*>(in)[i]; });
+  } else if (from == DType::bfloat16) {
+    write_row(to, out, count, [&](int64_t i) { return from_bfloat16(halves[i]); });
+  } else {
+    ensure(from == DType::float16, "a conversion starts from a floating-point type");
+    write_row(to, out, count, [&](int64_t i) { return from_float16(halves[i]); });
+  }
 }
 
 }  // namespace
@@ -42,6 +76,18 @@ Tensor Tensor::as(DType dtype) const {
   Tensor view = *this;
   view.dtype_ = dtype;
   return view;
+}
+
+void convert_on_host(Tensor out, Tensor in) {
+  ensure(out.rows() == in.rows() && out.columns() == in.columns(), "a copy keeps its shape");
+  if (out.empty()) return;
+  if (out.contiguous() && in.contiguous()) {
+    convert_row(out.dtype(), out.data(), in.dtype(), in.data(), in.size());
+    return;
+  }
+  for (int64_t row = 0; row < in.rows(); ++row) {
+    convert_row(out.dtype(), out.row(row), in.dtype(), in.row(row), in.columns());
+  }
 }
 
 }  // namespace longtune

@@ -73,4 +73,8 @@ class Tensor {
   Space space_ = Space::device;
 };
 
+// Copies between equally shaped tensors that the host can address, converting between the
+// floating-point types. Nothing converts to float16.
+void convert_on_host(Tensor out, Tensor in);
+
 }  // namespace longtune

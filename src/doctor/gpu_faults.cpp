@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "backend/flash_limits.h"
+#include "backend/traits.h"
 #include "core/text.h"
 
 namespace longtune {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <fmt/format.h>
+
 #include "explain/log.h"
 #include "explain/model_shape.h"
 
@@ -26,7 +28,13 @@ inline bool site_is_open(const Case& failure) {
 }
 
 // Returns a sentence of evidence that says where the traceback ends.
-std::string where(const Case& failure, std::string_view doing);
+inline std::string where(const Case& failure, std::string_view doing) {
+  std::string_view clue = failure.event.traceback.clue;
+  if (clue.starts_with("in ")) clue.remove_prefix(3);
+  if (clue.ends_with('(')) clue.remove_suffix(1);
+  return fmt::format("The traceback ends {}: it shows \"{}\".", doing,
+                     clue.substr(0, clue.find('"')));
+}
 
 // The strength of the evidence for a cause, from 0 to 100. It orders causes, and is no probability.
 inline namespace strength {
@@ -64,6 +72,9 @@ Reading read_rank_timeout(const Case& failure);
 Reading read_host_ram(const Case& failure);
 
 // Whether the failed allocation was so small that the GPU must have been full already.
-bool is_last_straw(const MemoryMessage& memory);
+inline bool is_last_straw(const MemoryMessage& memory) {
+  return memory.request &&
+         memory.request->bytes < std::min(memory.capacity.value_or(12 * gib) / 50, 512 * mib);
+}
 
 }  // namespace longtune::logs

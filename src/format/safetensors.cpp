@@ -5,8 +5,8 @@
 #include <numeric>
 #include <set>
 
-#include "core/checksum.h"
 #include "core/error.h"
+#include "core/file.h"
 #include "core/random.h"
 #include "core/text.h"
 #include "format/json.h"

@@ -2,8 +2,8 @@
 
 #include <bit>
 
-#include "core/convert.h"
 #include "core/random.h"
+#include "core/tensor.h"
 
 namespace longtune {
 namespace {

@@ -5,8 +5,8 @@
 #include <iterator>
 #include <sstream>
 
-#include "core/checksum.h"
 #include "core/error.h"
+#include "core/file.h"
 
 namespace longtune {
 namespace {

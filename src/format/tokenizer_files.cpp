@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "core/checksum.h"
+#include "core/file.h"
 #include "core/random.h"
 #include "format/model_config.h"
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "generate/cache.h"
 #include "model/decoder.h"
 #include "parallel/host_collectives.h"
 #include "train/job.h"

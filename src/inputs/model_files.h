@@ -1,5 +1,8 @@
 #pragma once
 
+#include <map>
+
+#include "core/file.h"
 #include "format/safetensors.h"
 #include "front/services.h"
 #include "options/settings.h"
@@ -23,5 +26,18 @@ StoredTensors open_safetensors(const Path& folder, const Json& config);
 // These two have pickled weights converted if there are no safetensors.
 StoredTensors open_model_weights(Hub& hub, const Path& folder, const Json& config);
 StoredTensors open_adapter_weights(Hub& hub, const Path& folder);
+
+// Small files that are saved with a result. They are held in memory from the start, since their
+// folder may be moved, emptied or overwritten while a run trains.
+class KeptFiles {
+ public:
+  // Reads those of the folder's files and subfolders that `wanted` chooses.
+  void keep(const Path& folder, bool (*wanted)(const Path&));
+  // The copies are plain writable files, even where the originals are links into the hub's cache.
+  void write(const Path& folder) const;
+
+ private:
+  std::map<Path, std::string> texts_;  // by their paths within the folder
+};
 
 }  // namespace longtune

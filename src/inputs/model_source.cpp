@@ -5,8 +5,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "format/tokenizer_files.h"
-#include "inputs/encoding.h"
-#include "inputs/lora_options.h"
+#include "inputs/model_options.h"
 #include "model/weight_check.h"
 
 namespace longtune {

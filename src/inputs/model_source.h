@@ -6,7 +6,6 @@
 #include "format/peft_config.h"
 #include "format/stored_model.h"
 #include "front/services.h"
-#include "inputs/kept_files.h"
 #include "inputs/model_files.h"
 #include "model/architecture.h"
 

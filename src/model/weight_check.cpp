@@ -2,8 +2,8 @@
 
 #include <set>
 
-#include "core/convert.h"
 #include "core/error.h"
+#include "core/tensor.h"
 #include "format/families/family.h"
 
 namespace longtune {

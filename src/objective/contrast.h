@@ -2,7 +2,7 @@
 
 #include "backend/cpu/thread_pool.h"
 #include "format/token_store.h"
-#include "objective/metrics.h"
+#include "objective/summaries.h"
 #include "parallel/host_collectives.h"
 
 namespace longtune {

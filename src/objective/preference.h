@@ -5,7 +5,7 @@
 #include <string>
 
 #include "format/token_store.h"
-#include "objective/metrics.h"
+#include "objective/summaries.h"
 
 namespace longtune {
 

@@ -1,13 +1,18 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "parallel/host_collectives.h"
 #include "parallel/store.h"
 
 namespace longtune {
+
+// Means that are logged beside the loss, by their names in the log.
+using Metrics = std::map<std::string, double>;
 
 // A loss that depends on each sample only through its summary, such as a log-probability. It fills
 // in its gradient with respect to them. Both have the same number of values for each sample.

@@ -39,9 +39,7 @@ Defaults of_llama_recipes(const Options& options) {
   }
   const auto typed = [&](std::string_view name, const std::string& otherwise) {
     const Json value = options.as_spelled(name);
-    return value.is_null()     ? otherwise
-           : value.is_string() ? value.get<std::string>()
-                               : json_text(value);
+    return value.is_null() ? otherwise : as_typed(value);
   };
   const bool clips = as_flag(typed("gradient_clipping", "false")) == true;
   Defaults defaults{{"learning_rate", "1e-4"},

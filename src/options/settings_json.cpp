@@ -1,12 +1,87 @@
 #include "options/settings_json.h"
 
+#include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "core/text.h"
+#include "options/option_value.h"
 #include "options/options.h"
-#include "options/setting_value.h"
+#include "options/settings.h"
 
 namespace longtune {
 namespace {
+
+void read_setting(auto& field, const Json& value) { value.get_to(field); }
+Json setting_json(const auto& field) { return field; }
+
+// A word that names none of the values, such as adamw_torch_fused, means the field's initial one.
+template <typename Enum>
+requires std::is_enum_v<Enum>
+void read_setting(Enum& field, const Json& value, const auto& names) {
+  field = named<Enum>(names, value.get<std::string>()).value_or(field);
+}
+template <typename Enum>
+requires std::is_enum_v<Enum> Json setting_json(Enum field, const auto& names) {
+  return name_in(names, field);
+}
+
+void read_setting(Path& field, const Json& value) { field = value.get<std::string>(); }
+Json setting_json(const Path& field) { return field.string(); }
+
+void read_setting(JsonObject& field, const Json& value) {
+  field = std::make_shared<const Json>(value);
+}
+Json setting_json(const JsonObject& field) { return field ? *field : Json{}; }
+
+Json setting_json(const std::vector<std::string>& field) {
+  return field.empty() ? Json{} : Json(field);
+}
+
+void read_setting(std::optional<DType>& field, const Json& value) {
+  for (const DType dtype : {DType::float32, DType::bfloat16}) {
+    if (value.get<std::string>() == name_of(dtype)) field = dtype;
+  }
+}
+Json setting_json(DType field) { return name_of(field); }
+
+void read_setting(Resume& field, const Json& value) {
+  const auto word = value.get<std::string>();
+  if (word == "auto") {
+    field.from = Resume::From::newest_if_any;
+  } else if (const std::optional<bool> flag = as_flag(word)) {
+    field.from = *flag ? Resume::From::newest : Resume::From::nothing;
+  } else {
+    field = {.from = Resume::From::folder, .folder = word};
+  }
+}
+Json setting_json(const Resume& field) {
+  if (field.from == Resume::From::folder) return field.folder.string();
+  return name_in(std::array{"false", "true", "auto"}, field.from);
+}
+
+// Records of SPIN's answers have its neutral sampling values as 0 and 1, without a decimal point.
+Json setting_json(const std::optional<double>& field) {
+  if (field == 0.0 || field == 1.0) return std::llround(*field);
+  return field ? Json(*field) : Json{};
+}
+
+template <typename Value>
+void read_setting(std::optional<Value>& field, const Json& value, const auto&... names) {
+  read_setting(field.emplace(), value, names...);
+}
+template <typename Value>
+Json setting_json(const std::optional<Value>& field, const auto&... names) {
+  return field ? setting_json(*field, names...) : Json{};
+}
+
+template <typename Value>
+void read_setting(Defaulted<Value>& field, const Json& value) {
+  read_setting(field.value, value);
+}
+template <typename Value>
+Json setting_json(const Defaulted<Value>& field) {
+  return setting_json(field.value);
+}
 
 // Each `bind` pairs an option with its field. The same line reads the option and writes it back.
 

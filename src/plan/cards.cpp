@@ -88,8 +88,7 @@ const CardModel& model_like(const Card& card) {
                       !letters_and_digits(card.name).starts_with(letters_and_digits(model.name)),
                       std::abs(model.gibibytes - gibibytes)};
   };
-  return *std::min_element(card_models.begin(), card_models.end(),
-                           [&](const auto& a, const auto& b) { return distance(a) < distance(b); });
+  return *std::ranges::min_element(card_models, {}, distance);
 }
 
 }  // namespace longtune

@@ -2,7 +2,7 @@
 
 #include "core/error.h"
 #include "core/random.h"
-#include "inputs/model_identity.h"
+#include "inputs/identity.h"
 #include "options/settings_json.h"
 #include "self_play/stages.h"
 #include "session/planning.h"

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "self_play/spin_folder.h"
-#include "self_play/spin_record.h"
 #include "session/rank_context.h"
 
 namespace longtune {

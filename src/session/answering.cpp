@@ -6,7 +6,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "inputs/answer_rules.h"
-#include "inputs/model_identity.h"
+#include "inputs/identity.h"
 #include "outputs/meter.h"
 #include "outputs/output_folder.h"
 #include "plan/machine.h"

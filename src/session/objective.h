@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "front/services.h"
-#include "objective/metrics.h"
+#include "objective/summaries.h"
 #include "train/trainer.h"
 
 namespace longtune {

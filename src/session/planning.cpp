@@ -4,7 +4,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "inputs/lora_options.h"
+#include "inputs/model_options.h"
 #include "plan/report.h"
 
 namespace longtune {

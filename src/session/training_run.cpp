@@ -4,8 +4,7 @@
 #include "core/random.h"
 #include "core/text.h"
 #include "doctor/host.h"
-#include "inputs/model_identity.h"
-#include "inputs/run_identity.h"
+#include "inputs/identity.h"
 #include "inputs/training_options.h"
 #include "plan/report.h"
 #include "session/encoder_objectives.h"
@@ -234,7 +233,7 @@ class TrainingRun {
   std::shared_ptr<ModelSource> source_;
   std::optional<Path> checkpoint_;
   RunState state_;
-  RunIdentity stored_identity_;  // as the checkpoint has it
+  Provenance stored_identity_;  // as the checkpoint has it
   ScheduleSettings schedule_;
   std::string retokenized_note_;
 };

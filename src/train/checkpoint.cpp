@@ -4,8 +4,8 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "core/checksum.h"
 #include "core/error.h"
+#include "core/file.h"
 #include "core/random.h"
 #include "format/json.h"
 

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "core/file.h"
+#include "format/provenance.h"
 
 namespace longtune {
 
@@ -25,15 +26,12 @@ struct Unlogged {
 // not record it.
 inline constexpr int64_t todays_token_rules = 2;
 
-// What a resumed run must share with this one, each part under the name that a user knows it by.
-using RunIdentity = std::map<std::string, std::string>;
-
 // Where a run stands. With the weights and moments, it is all that a resume needs.
 struct RunState {
   int64_t step = 0;  // the last that is finished
   int64_t batch_size = 0;
   std::string layout;  // JSON
-  RunIdentity identity;
+  Provenance identity;  // what a resumed run must share with this one
   Unlogged unlogged;
   std::string template_date;  // of the run's first start, if that is known
   int64_t token_rules = todays_token_rules;

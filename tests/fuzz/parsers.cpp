@@ -6,7 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "batch/dataset_builder.h"
-#include "core/checksum.h"
+#include "core/file.h"
 #include "explain/causes.h"
 #include "format/model_config.h"
 #include "plan/layout_choice.h"

@@ -7,7 +7,7 @@
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/vector_kernels-inl.h"
 #include "backend/host_backend.h"
-#include "core/convert.h"
+#include "core/tensor.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace longtune::cpu::HWY_NAMESPACE {

@@ -6,7 +6,6 @@
 #include <string_view>
 
 #include "backend/cuda_driver.h"
-#include "backend/flash_limits.h"
 #include "backend/torch/torch_kernels.h"
 #include "backend/traits.h"
 

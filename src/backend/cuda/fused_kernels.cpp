@@ -96,7 +96,7 @@ Tensor CudaKernels::partial_sums(int64_t rows, int64_t columns) const {
 }
 
 void CudaKernels::convert(Tensor out, Tensor in) {
-  if (is_plain("convert") || out.dtype() == DType::float16) return TorchKernels::convert(out, in);
+  if (is_plain("convert")) return TorchKernels::convert(out, in);
   start(blocks_for(out), fused::Copy{writable(out), readable(in), /*adds=*/false});
 }
 

@@ -4,8 +4,8 @@
 #include <limits>
 #include <vector>
 
-#include "backend/flash_limits.h"
 #include "backend/torch/torch_kernels.h"
+#include "backend/traits.h"
 
 namespace longtune {
 namespace {

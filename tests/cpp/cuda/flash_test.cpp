@@ -1,8 +1,8 @@
 #include <cmath>
 #include <numeric>
 
-#include "backend/flash_limits.h"
 #include "backend/torch/torch_backend.h"
+#include "backend/traits.h"
 #include "backend/trial/trial.h"
 #include "cuda/on_stand_in.h"
 

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "backend/cpu/cpu_backend.h"
-#include "backend/flash_limits.h"
+#include "backend/traits.h"
 #include "cuda/on_stand_in.h"
 #include "engine/deferring.h"
 #include "engine/tiny.h"

@@ -6,8 +6,8 @@
 #include <nlohmann/json.hpp>
 
 #include "backend/cpu/cpu_backend.h"
-#include "core/convert.h"
 #include "core/random.h"
+#include "core/tensor.h"
 #include "engine/deferring.h"
 #include "engine/threads.h"
 #include "objective/contrast.h"

@@ -1,4 +1,4 @@
-#include "inputs/provenance.h"
+#include "format/provenance.h"
 
 #include <fmt/format.h>
 

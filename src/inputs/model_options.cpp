@@ -1,4 +1,4 @@
-#include "inputs/lora_options.h"
+#include "inputs/model_options.h"
 
 #include <nlohmann/json.hpp>
 
@@ -22,6 +22,24 @@ std::set<std::string, std::less<>> chosen_targets(const std::vector<std::string>
     }
   }
   return targets;
+}
+
+// The models whose texts llm2vec writes as a user's turn.
+constexpr std::array<std::pair<std::string_view, std::string_view>, 5> user_turns{{
+    {"Meta-Llama-3-8B-Instruct", "<|start_header_id|>user<|end_header_id|>\n\n{}<|eot_id|>"},
+    {"Mistral-7B-Instruct-v0.2", "[INST] {} [/INST]"},
+    {"Llama-2-7b-chat-hf", "[INST] {} [/INST]"},
+    {"Qwen2-1.5B-Instruct", "<|im_start|>user\n{}<|im_end|>"},
+    {"Qwen2-7B-Instruct", "<|im_start|>user\n{}<|im_end|>"},
+}};
+
+std::string_view usual_template(std::span<const std::string> names) {
+  for (const auto& [model, user_turn] : user_turns) {
+    for (const std::string& name : names) {
+      if (Path{name}.filename() == model) return user_turn;
+    }
+  }
+  return "{}";
 }
 
 }  // namespace
@@ -48,6 +66,21 @@ void reconcile(Lora& stored, const LoraSettings& settings, const LoraSites& site
   agree("lora_alpha", settings.alpha.given, stored.alpha, asked.alpha);
   agree("lora_target_modules", settings.targets.given, stored.targets, asked.targets);
   if (settings.dropout.given) stored.dropout = asked.dropout;
+}
+
+Encoding chosen_encoding(const EncoderSettings& settings, Encoding recorded,
+                         std::span<const std::string> names) {
+  Encoding chosen = std::move(recorded);
+  chosen.bidirectional = settings.bidirectional.value_or(chosen.bidirectional);
+  chosen.pooling = settings.pooling.value_or(chosen.pooling);
+  chosen.text_template = settings.text_template.value_or(chosen.text_template);
+  if (chosen.text_template.empty()) chosen.text_template = usual_template(names);
+  const size_t place = chosen.text_template.find("{}");
+  if (place == std::string::npos || place != chosen.text_template.rfind("{}")) {
+    refuse("--text_template is {}, but must hold {{}} once, where the text goes.",
+           shown(chosen.text_template));
+  }
+  return chosen;
 }
 
 }  // namespace longtune
