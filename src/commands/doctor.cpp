@@ -1,7 +1,6 @@
 #include <nlohmann/json.hpp>
 
 #include "commands/commands.h"
-#include "core/error.h"
 #include "core/text.h"
 #include "doctor/gpu_faults.h"
 #include "doctor/link_test.h"

@@ -3,7 +3,6 @@
 #include <nlohmann/json.hpp>
 
 #include "commands/commands.h"
-#include "core/error.h"
 #include "front/front_adapter.h"
 #include "options/settings_json.h"
 #include "session/checkup.h"

@@ -4,7 +4,6 @@
 
 #include "core/file.h"
 #include "core/random.h"
-#include "format/model_config.h"
 
 namespace longtune {
 

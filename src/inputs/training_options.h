@@ -2,7 +2,6 @@
 
 #include "batch/order.h"
 #include "options/settings.h"
-#include "train/optimizer.h"
 #include "train/schedule.h"
 
 namespace longtune {

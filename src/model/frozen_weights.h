@@ -1,6 +1,5 @@
 #pragma once
 
-#include "core/layout.h"
 #include "model/model_stage.h"
 #include "parallel/shards.h"
 

@@ -1,7 +1,5 @@
 #include "model/layer.h"
 
-#include <cmath>
-
 namespace longtune {
 namespace {
 

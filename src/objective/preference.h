@@ -2,7 +2,6 @@
 
 #include <array>
 #include <span>
-#include <string>
 
 #include "format/token_store.h"
 #include "objective/summaries.h"

@@ -4,7 +4,6 @@
 #include <string>
 
 #include "format/json.h"
-#include "options/option_table.h"
 #include "options/settings.h"
 #include "plan/hardware.h"
 

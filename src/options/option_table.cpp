@@ -3,9 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "core/error.h"
 #include "core/layout.h"
-#include "core/text.h"
 #include "options/settings.h"
 #include "plan/hardware.h"
 

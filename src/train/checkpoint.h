@@ -30,7 +30,7 @@ inline constexpr int64_t todays_token_rules = 2;
 struct RunState {
   int64_t step = 0;  // the last that is finished
   int64_t batch_size = 0;
-  std::string layout;  // JSON
+  std::string layout;   // JSON
   Provenance identity;  // what a resumed run must share with this one
   Unlogged unlogged;
   std::string template_date;  // of the run's first start, if that is known
