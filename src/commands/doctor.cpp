@@ -2,7 +2,7 @@
 
 #include "commands/commands.h"
 #include "core/text.h"
-#include "doctor/gpu_faults.h"
+#include "doctor/gpu_choice.h"
 #include "doctor/link_test.h"
 #include "options/settings_json.h"
 #include "plan/machine.h"

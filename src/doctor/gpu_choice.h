@@ -24,4 +24,7 @@ struct GpuChoice {
 
 GpuChoice choose_gpus(const Survey& survey, const Visibility& visibility, const GpuWish& wish);
 
+// Sentences such as "Process 4100 (python) holds 2.62 GiB." Empty if almost no memory is in use.
+std::string holders_text(const Gpu& gpu);
+
 }  // namespace longtune

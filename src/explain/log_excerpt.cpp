@@ -1,6 +1,5 @@
 #include "explain/log_excerpt.h"
 
-#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <cstring>

@@ -6,7 +6,6 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "format/json.h"
 
 namespace longtune {
 namespace {

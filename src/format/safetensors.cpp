@@ -6,7 +6,6 @@
 #include <set>
 
 #include "core/error.h"
-#include "core/file.h"
 #include "core/random.h"
 #include "core/text.h"
 #include "format/json.h"

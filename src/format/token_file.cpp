@@ -6,7 +6,6 @@
 #include <sstream>
 
 #include "core/error.h"
-#include "core/file.h"
 
 namespace longtune {
 namespace {

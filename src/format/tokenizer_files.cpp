@@ -2,7 +2,6 @@
 
 #include <nlohmann/json.hpp>
 
-#include "core/file.h"
 #include "core/random.h"
 
 namespace longtune {

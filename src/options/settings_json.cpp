@@ -6,7 +6,6 @@
 #include "core/text.h"
 #include "options/option_value.h"
 #include "options/options.h"
-#include "options/settings.h"
 
 namespace longtune {
 namespace {

@@ -1,7 +1,6 @@
 #include "self_play/spin_folder.h"
 
 #include <limits>
-#include <nlohmann/json.hpp>
 
 #include "core/error.h"
 #include "outputs/output_folder.h"

@@ -4,11 +4,13 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "format/families/family.h"
 #include "inputs/model_options.h"
+#include "model/weight_check.h"
 #include "plan/report.h"
+#include "train/checkpoint.h"
 
 namespace longtune {
-
 namespace {
 
 std::string too_long_for_the_model(const ModelConfig& config, int64_t length) {
@@ -30,6 +32,25 @@ Home farthest_home(const MachineSettings& machine) {
 }
 
 }  // namespace
+
+StartingPoint StartingPoint::of_source(ModelSource& source) {
+  return {.model = source.open_model(), .adapter = source.open_adapter()};
+}
+
+StartingPoint StartingPoint::of_checkpoint(ModelSource& source, const Path& checkpoint) {
+  const Architecture& architecture = source.model();
+  StartingPoint start{.model = architecture.lora ? source.open_model()
+                                                 : StoredModel{architecture.config.family->view(
+                                                       StoredTensors::of_model(checkpoint))}};
+  if (architecture.lora) {
+    start.adapter = StoredTensors::of_file(checkpoint / adapter_file);
+    check_adapter(architecture, *start.adapter);
+  } else {
+    check_model(architecture, start.model.tensors);
+  }
+  start.moments = StoredTensors::of_file(checkpoint / moments_file);
+  return start;
+}
 
 Planning::Planning(const Settings& settings, const ModelSource& source, Task task,
                    Workload workload, Hardware hardware)

@@ -1,12 +1,25 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
+#include "inputs/model_source.h"
 #include "plan/planner.h"
-#include "session/starting_point.h"
 #include "session/workload.h"
 
 namespace longtune {
+
+// The files that a session's weights and moments start from. They are opened and checked before
+// any memory is taken.
+struct StartingPoint {
+  StoredModel model;
+  std::optional<StoredTensors> adapter;  // Without it, a LoRA adapter starts afresh.
+  std::optional<StoredTensors> moments;  // Without them, they start at zero.
+
+  static StartingPoint of_source(ModelSource& source);
+  // A LoRA checkpoint has only the adapter, so the model still comes from the source.
+  static StartingPoint of_checkpoint(ModelSource& source, const Path& checkpoint);
+};
 
 // From settings to a job and its plan. `plan` and the other commands share it, so they agree.
 class Planning {

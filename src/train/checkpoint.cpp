@@ -5,7 +5,6 @@
 #include <set>
 
 #include "core/error.h"
-#include "core/file.h"
 #include "core/random.h"
 #include "format/json.h"
 

@@ -1,7 +1,6 @@
 #include "train/trainer.h"
 
 #include <array>
-#include <cmath>
 
 #include "core/error.h"
 #include "core/random.h"
