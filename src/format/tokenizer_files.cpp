@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "core/layout.h"
 #include "core/random.h"
 
 namespace longtune {
