@@ -13,7 +13,7 @@
 
 LONGTUNE_KERNEL(fill, (Tensor out, double value), touch({out}))
 
-// out = in, in out's type.
+// out = in, in out's type. From float32 to float32 it copies any bits unchanged.
 LONGTUNE_KERNEL(convert, (Tensor out, Tensor in), touch({out, in}))
 
 // out += in.

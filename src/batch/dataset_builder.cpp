@@ -31,9 +31,10 @@ void DatasetBuilder::add(const RowView& row) {
     add_pair(row.samples[0], row.samples[1], row.place);
   } else if (rules_.kind != RowKind::sample) {
     add_texts(row);
+  } else if (rules_.packing == Packing::wrapped) {
+    add_to_blocks(row.samples[0]);
   } else {
-    rules_.packing == Packing::wrapped ? add_to_blocks(row.samples[0])
-                                       : keep_if_trained(cut(row.samples[0]), rows_);
+    keep_if_trained(cut(row.samples[0]), rows_);
   }
   ++rows_;
 }
@@ -115,7 +116,7 @@ Dataset DatasetBuilder::finish(std::string_view name) {
 std::string DatasetBuilder::summary(std::string_view name, const Dataset& finished) const {
   const bool packed = rules_.packing != Packing::none;
   return fmt::format("{} has {}{} ({}).", name, counted(finished.tokens(), "token"),
-                     packed ? " in " + counted(finished.units(), "packed row") : "", counts());
+                     packed ? " in " + counted(finished.units(), "packed sequence") : "", counts());
 }
 
 std::string DatasetBuilder::counts() const {

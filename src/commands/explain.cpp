@@ -300,8 +300,8 @@ Json explain_log(const ExplainSettings& asked, const Services& services) {
 
 namespace longtune {
 
-Json explain(const ExplainSettings& asked, const Services& services) {
-  return logs::explain_log(asked, services);
+Json explain(const ExplainSettings& settings, const Services& services) {
+  return logs::explain_log(settings, services);
 }
 
 }  // namespace longtune

@@ -40,7 +40,8 @@ class Temporary {
  public:
   // `compute(matrix)` fills it.
   template <typename Compute>
-  Temporary(const TileContext& context, std::string_view name, int64_t columns, Compute compute)
+  Temporary(const TileContext& context, std::string_view name, int64_t columns,
+            const Compute& compute)
       : scratch_(std::in_place, context.pass, context.tokens.rows(), context.capacity),
         matrix_(scratch_->take(name, columns)) {
     compute(matrix_);

@@ -280,6 +280,7 @@ std::vector<std::string_view> options_that_change_tokens() {
     }
   }
   std::vector<std::string_view> names;
+  names.reserve(by_place.size());
   for (const auto& [place, name] : by_place) names.push_back(name);
   return names;
 }

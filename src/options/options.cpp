@@ -59,8 +59,11 @@ std::vector<std::string> Options::read_given(const Fields& given) {
       const Meaning meaning = meaning_of(call_, name);
       if (!given.has(name) || given.at(name) == "None") return;
       const Json value = meaning.translate(given.at(name));
-      meaning.option != nullptr ? give(*meaning.option, value)
-                                : unused[meaning.spelling->kind].push_back(meaning.name());
+      if (meaning.option != nullptr) {
+        give(*meaning.option, value);
+      } else {
+        unused[meaning.spelling->kind].push_back(meaning.name());
+      }
       spelled_[std::string{meaning.name()}] = json_text(given.at(name));
     });
   }

@@ -174,7 +174,11 @@ Watchdog::~Watchdog() {
   std::unique_lock lock{state_->mutex};
   const bool done = state_->changed.wait_for(lock, 4 * tick, [&] { return state_->courier_done; });
   lock.unlock();
-  done ? courier_.join() : courier_.detach();
+  if (done) {
+    courier_.join();
+  } else {
+    courier_.detach();
+  }
 }
 
 Watchdog::Verdict Watchdog::settle(const Error& own) {

@@ -156,7 +156,8 @@ void VectorKernels::gemm(Tensor out, Factor a, Factor b, Write write, double sca
     const Span columns = Span{0, out.columns()}.part(task % across, size.columns);
     const Product part{block_of(out, rows, columns).tensor, block_of(a, rows, depth),
                        block_of(b, depth, columns), write, whole.scale};
-    few ? compute_few_rows(part, scratch) : compute(part, scratch);
+    if (few) return compute_few_rows(part, scratch);
+    compute(part, scratch);
   });
 }
 

@@ -31,7 +31,8 @@ class SteppedSession : public testing::Test {
   void TearDown() override { remove_all(folder_); }
 
   PlannedJob planned(Task task, Workload workload) {
-    const Planning planning{settings_, *source_, task, workload, rank_.hardware(settings_)};
+    const Planning planning{settings_, *source_, task, std::move(workload),
+                            rank_.hardware(settings_)};
     return {.source = source_, .job = planning.job(), .plan = planning.fitting_plan()};
   }
   PlannedJob training() {
