@@ -135,8 +135,9 @@ Checkup settle_devices(Settings& settings, const Services& services) {
          settings.call.plans ? "\nWith --hardware, a plan does not look at this machine." : "");
   if (on_gpus && model.dtype != DType::bfloat16) {
     refuse(
-        "--dtype float32 is not supported on a GPU, where flash attention needs bfloat16; trained "
-        "weights have float32 masters all the same. Leave the option out, or use --device cpu.");
+        "--dtype float32 is not supported on a GPU, where flash attention needs bfloat16. The "
+        "optimizer still keeps float32 copies of the trained weights. Leave the option out, or use "
+        "--device cpu.");
   }
   return checkup;
 }

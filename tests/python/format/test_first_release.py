@@ -211,7 +211,7 @@ def test_ranks_learn_from_the_leader_that_rows_were_mended(mend, tmp_path):
     jobs = [JOBS[name] | {"resume_from_checkpoint": True} for name in ("dpo", "spin")]
     script = tmp_path / "mended.py"
     script.write_text(
-        "import sys, longtune.samples\n"
+        "import sys\n"
         "from longtune.commands import run\n"
         "from longtune.tokenization.tokenized_split import SplitSummary\n"
         "SplitSummary.differs_from_first_release = True\n"
