@@ -86,7 +86,7 @@ struct Sampling {
   }
 };
 
-enum class OptimizerKind { adamw, rmsprop, sgd };
+enum class OptimizerKind { adamw, rmsprop, sgd, adamw_8bit };
 
 // One optimizer step, as torch.optim defines it. RMSprop and SGD have no momentum and add their
 // decay to the gradient. RMSprop's alpha is `beta2`.

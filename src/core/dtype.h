@@ -7,7 +7,8 @@
 
 namespace longtune {
 
-enum class DType { float64, float32, bfloat16, float16, int32, byte };
+// float8 is E4M3, and only files hold it.
+enum class DType { float64, float32, bfloat16, float16, int32, byte, float8 };
 
 constexpr int64_t size_of(DType dtype) {
   switch (dtype) {
@@ -20,6 +21,7 @@ constexpr int64_t size_of(DType dtype) {
     case DType::float16:
       return 2;
     case DType::byte:
+    case DType::float8:
       break;
   }
   return 1;
@@ -27,7 +29,8 @@ constexpr int64_t size_of(DType dtype) {
 
 // The name that PyTorch and config.json use.
 constexpr std::string_view name_of(DType dtype) {
-  constexpr std::array names{"float64", "float32", "bfloat16", "float16", "int32", "uint8"};
+  constexpr std::array names{"float64", "float32", "bfloat16",     "float16",
+                             "int32",   "uint8",   "float8_e4m3fn"};
   return names.at(static_cast<size_t>(dtype));
 }
 

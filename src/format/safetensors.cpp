@@ -20,7 +20,8 @@ constexpr uint64_t largest_header_bytes = 16 << 20;
 constexpr int64_t largest_tensor_bytes = int64_t{1} << 44;
 constexpr std::string_view metadata_key = "__metadata__";
 // In the order of DType.
-constexpr std::array<std::string_view, 4> stored_dtype_names{"F64", "F32", "BF16", "F16"};
+constexpr std::array<std::string_view, 7> stored_dtype_names{"F64", "F32", "BF16",   "F16",
+                                                             "I32", "U8",  "F8_E4M3"};
 
 [[noreturn]] void refuse_damaged(const File& file, std::string_view cause) {
   refuse("{} is not a whole safetensors file: {}. Download or copy it again.", file.path().string(),

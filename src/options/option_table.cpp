@@ -42,6 +42,9 @@ OptionGroup model_options() {
     Option{"adapter", Type::text, "", "An existing PEFT adapter to continue training, to run or to merge."}.changes_answers(Through::files),
     choice("dtype", "auto", "The dtype of the activations and of the saved model. auto is bfloat16 on a GPU and float32 on a CPU.", {"auto", "float32", "bfloat16"}),
     {"bf16", Type::flag, "false", "Makes --dtype auto mean bfloat16."},
+    Option{"load_in_4bit", Type::flag, "false", "Quantizes the linear layers to 4 bits while loading, as bitsandbytes does. Training then needs --use_peft (QLoRA). A quantized checkpoint needs no option."}.changes_answers(Through::model),
+    choice("bnb_4bit_quant_type", "nf4", "The 4-bit type of --load_in_4bit.", four_bit_names).changes_answers(Through::model),
+    Option{"use_bnb_nested_quant", Type::flag, "false", "With --load_in_4bit, rounds the blocks' scales to 8 bits, as bitsandbytes' double quantization does."}.changes_answers(Through::model),
     Option{"rope_scaling", Type::object, "", "RoPE scaling to use instead of the model's own. It is saved with the result."}.changes_answers(Through::model),
     Option{"trust_remote_code", Type::flag, "false", "Allows the tokenizer's custom code to run. A model's custom code never runs."}.changes_tokens(8),
     Option{"chat_template_path", Type::text, "", "The chat template to use: a Jinja file, or another model to take it from."}.of(planned & ~embedding).changes_answers(Through::files),
@@ -88,7 +91,8 @@ OptionGroup data_options() {
 }
 
 OptionGroup training_options() {
-  const std::vector rules{optimizer_names[0], {"adamw_torch_fused"}, optimizer_names[1], optimizer_names[2]};
+  std::vector<std::string_view> rules{optimizer_names.begin(), optimizer_names.end()};
+  for (const auto& [alias, kind] : optimizer_aliases) rules.push_back(alias);
   return {"Training", training, {
     {"per_device_train_batch_size", Type::integer, "8", "Samples per device. One optimizer step takes this x gradient_accumulation_steps x devices.", 1, most_samples},
     {"gradient_accumulation_steps", Type::integer, "1", "Multiplies the samples per optimizer step. It does not save memory, because the planner chooses the micro-batches.", 1, most_samples},
@@ -103,7 +107,7 @@ OptionGroup training_options() {
     {"lr_gamma", Type::number, "0.85", "With the by_epoch schedule, the learning rate is multiplied by this after each epoch."},
     {"warmup_steps", Type::number, "0", "The number of warm-up steps. A value below 1 is a fraction of all steps.", 0, most_steps},
     Option{"warmup_ratio", Type::number, "0", "The warm-up as a fraction of all steps. Used if --warmup_steps is 0.", 0, 1}.of(but_spin),
-    choice("optim", "adamw_torch", "The optimizer. adamw_torch_fused is the same as adamw_torch.", rules).of(but_spin),
+    choice("optim", "adamw_torch", "The optimizer. adamw_8bit keeps its moments in 8 bits, as do the other names with 8bit. The remaining AdamW names mean adamw_torch.", rules).of(but_spin),
     choice("optim", "rmsprop", "The optimizer.", rules).of(for_spin),
     {"weight_decay", Type::number, "0", "Weight decay. It applies to weight matrices, and never to biases or norms."},
     {"max_grad_norm", Type::number, "1", "Clips the gradient to this norm. 0 turns clipping off."},

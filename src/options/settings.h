@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "batch/dataset_builder.h"
+#include "core/quantized.h"
 #include "format/model_config.h"
 #include "objective/preference.h"
 #include "options/command.h"
@@ -35,6 +36,9 @@ struct ModelSettings {
   std::optional<std::string> merged_adapter;
   std::optional<DType> dtype;  // none for auto, until `settle_devices` has chosen
   bool prefers_bfloat16 = false;
+  bool loads_in_4bit = false;
+  Code four_bit_code = Code::nf4;
+  bool quantizes_scales = false;
   JsonObject rope_scaling;
   bool trust_remote_code = false;
   std::optional<std::string> chat_template;
@@ -94,6 +98,14 @@ struct ScheduleSettings {
   double warmup_steps = 0;
   double warmup_ratio = 0;
 };
+
+// Further names that --optim takes. Paging is not needed where the planner offloads.
+inline constexpr std::array<std::pair<std::string_view, OptimizerKind>, 4> optimizer_aliases{{
+    {"adamw_torch_fused", OptimizerKind::adamw},
+    {"paged_adamw_32bit", OptimizerKind::adamw},
+    {"adamw_bnb_8bit", OptimizerKind::adamw_8bit},
+    {"paged_adamw_8bit", OptimizerKind::adamw_8bit},
+}};
 
 struct OptimizerSettings {
   OptimizerKind kind = OptimizerKind::adamw;

@@ -13,7 +13,7 @@ namespace {
 void read_setting(auto& field, const Json& value) { value.get_to(field); }
 Json setting_json(const auto& field) { return field; }
 
-// A word that names none of the values, such as adamw_torch_fused, means the field's initial one.
+// A word that names none of the values, such as auto, means the field's initial one.
 template <typename Enum>
 requires std::is_enum_v<Enum>
 void read_setting(Enum& field, const Json& value, const auto& names) {
@@ -23,6 +23,14 @@ template <typename Enum>
 requires std::is_enum_v<Enum> Json setting_json(Enum field, const auto& names) {
   return name_in(names, field);
 }
+
+void read_setting(OptimizerKind& field, const Json& value) {
+  read_setting(field, value, optimizer_names);
+  for (const auto& [alias, kind] : optimizer_aliases) {
+    if (alias == value.get<std::string>()) field = kind;
+  }
+}
+Json setting_json(OptimizerKind field) { return name_in(optimizer_names, field); }
 
 void read_setting(Path& field, const Json& value) { field = value.get<std::string>(); }
 Json setting_json(const Path& field) { return field.string(); }
@@ -92,6 +100,9 @@ void bind_model(auto& bind, auto& model, auto& lora) {
   bind("peft_model_name_or_path", model.merged_adapter);
   bind("dtype", model.dtype);
   bind("bf16", model.prefers_bfloat16);
+  bind("load_in_4bit", model.loads_in_4bit);
+  bind("bnb_4bit_quant_type", model.four_bit_code, four_bit_names);
+  bind("use_bnb_nested_quant", model.quantizes_scales);
   bind("rope_scaling", model.rope_scaling);
   bind("trust_remote_code", model.trust_remote_code);
   bind("chat_template_path", model.chat_template);
@@ -134,7 +145,7 @@ void bind_training(auto& bind, auto& batch, auto& schedule, auto& optimizer) {
   bind("lr_gamma", schedule.epoch_factor);
   bind("warmup_steps", schedule.warmup_steps);
   bind("warmup_ratio", schedule.warmup_ratio);
-  bind("optim", optimizer.kind, optimizer_names);
+  bind("optim", optimizer.kind);
   bind("weight_decay", optimizer.weight_decay);
   bind("max_grad_norm", optimizer.max_gradient_norm);
   bind("adam_beta1", optimizer.beta1);

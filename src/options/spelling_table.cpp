@@ -66,7 +66,7 @@ void add_without_effect(SpellingRows& table) {
       "fsdp_config.pure_bf16", "fsdp_config.sharding_strategy", "fsdp_transformer_layer_cls_to_wrap",
       "gradient_checkpointing", "gradient_checkpointing_kwargs", "low_cpu_fsdp", "low_cpu_mem_usage",
       "pad_to_multiple_of", "padding_free", "parallelism_config", "per_device_eval_batch_size",
-      "precompute_ref_batch_size", "precompute_ref_log_probs", "torch_compile", "torch_empty_cache_steps",
+      "bnb_4bit_quant_storage", "precompute_ref_batch_size", "precompute_ref_log_probs", "torch_compile", "torch_empty_cache_steps",
       "use_fast_kernels", "use_flash_attention_2", "use_liger", "use_liger_kernel", "val_batch_size", "zero_stage"});
   table.harmless({
       "average_tokens_across_devices", "bf16_full_eval", "cache_dir", "compute_environment", "data_output_path",
@@ -84,8 +84,8 @@ void add_without_effect(SpellingRows& table) {
 
 void add_lacking(SpellingRows& table) {
   table.lacking("float16", {"fp16", "use_fp16", "fp16_full_eval"});
-  table.lacking("quantized weights", {"load_in_4bit", "load_in_8bit", "quantization", "use_bnb_nested_quant"});
-  table.lacking("quantized weights", {"bnb_4bit_quant_type"}, "nf4");
+  table.lacking("bitsandbytes' 8-bit weights; see --load_in_4bit", {"load_in_8bit"});
+  table.lacking("this way to ask for quantized weights; see --load_in_4bit", {"quantization"});
   table.lacking("DoRA", {"use_dora"});
   table.lacking("training more than the adapter", {"lora_modules_to_save", "lora_target_parameters", "lora_config.bias"});
   table.lacking("adapters other than LoRA", {"peft_method"}, "lora");

@@ -83,7 +83,8 @@ class BankOptimizer {
   std::map<int64_t, std::vector<Chunk>> chunks_;  // for each kind of stage
 };
 
-inline constexpr std::array<std::string_view, 3> optimizer_names{"adamw_torch", "rmsprop", "sgd"};
+inline constexpr std::array<std::string_view, 4> optimizer_names{"adamw_torch", "rmsprop", "sgd",
+                                                                 "adamw_8bit"};
 
 // What training keeps from step to step beside the weights: master weights and moments, for all
 // banks of one rank. The gradients last only for a step, and belong to the trainer.

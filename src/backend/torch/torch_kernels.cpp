@@ -25,6 +25,7 @@ at::ScalarType scalar_type(DType dtype) {
     case DType::int32:
       return at::kInt;
     case DType::byte:
+    case DType::float8:
       break;
   }
   return at::kByte;
