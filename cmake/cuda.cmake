@@ -16,7 +16,8 @@ endfunction()
 
 longtune_embed(embedded/fused_source.inc
   cuda/device/primitives dropout cuda/device/arguments cuda/device/pack cuda/device/memory
-  cuda/device/team cuda/device/elementwise cuda/device/sums cuda/device/norms cuda/device/rotary
+  cuda/device/team cuda/device/quantized
+  cuda/device/elementwise cuda/device/sums cuda/device/norms cuda/device/rotary
   cuda/device/softmax cuda/device/decoding cuda/device/sampling cuda/device/gpu)
 
 longtune_library(longtune_cuda src/backend/cuda/*.cpp)

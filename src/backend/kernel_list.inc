@@ -26,6 +26,12 @@ LONGTUNE_KERNEL(scale, (Tensor out, Tensor in, double factor), touch({out, in}))
 LONGTUNE_KERNEL(gemm, (Tensor out, Factor a, Factor b, Write write, double scale),
                 count_gemm(out, a, b))
 
+// out = the values of a quantized matrix.
+LONGTUNE_KERNEL(dequantize, (Tensor out, QuantizedMatrix in), count_unpacking({out, in.words}, 0))
+// out = or += x w^T, straight from the codes. It is for a few rows of x, as in decoding.
+LONGTUNE_KERNEL(quantized_gemm, (Tensor out, Tensor x, QuantizedMatrix w, Write write),
+                count_unpacking({out, x, w.words}, out.size() * x.columns()))
+
 // out[i] += bias, a weight [1, columns].
 LONGTUNE_KERNEL(add_bias, (Tensor out, Tensor bias), touch({out, out, bias}))
 

@@ -8,6 +8,7 @@
 #include <span>
 
 #include "backend/dropout.h"
+#include "core/quantized.h"
 #include "core/tensor.h"
 
 namespace longtune {

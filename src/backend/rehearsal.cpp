@@ -134,6 +134,12 @@ void Rehearsal::count_gemm(Tensor out, Factor a, Factor b) {
   if (b.transposed) shapes_.widest_input = std::max(shapes_.widest_input, a.columns());
 }
 
+void Rehearsal::count_unpacking(std::initializer_list<Tensor> tensors, int64_t multiply_adds) {
+  touch(tensors);
+  count(&Tally::gemm_operations, 2 * multiply_adds);
+  shapes_.has_quantized_weights = true;
+}
+
 void Rehearsal::count_attention(const AttentionOutputs& merged, const AttentionInputs& block) {
   touch({merged.values, merged.values, block.queries, block.keys, block.values});
   count_scores(block, 2);

@@ -57,6 +57,7 @@ int64_t plain_row_bytes(const StepSizes& step) {
   constexpr int64_t copies_of_logits = 4;
   int64_t values = std::max({copies * step.tile_tokens * step.shapes.widest_input,
                              copies * step.optimized_values, copies_of_logits * step.logits});
+  if (step.shapes.has_quantized_weights) values += copies * plain_unpacked_values;
   for (const HeadShape& shape : step.shapes.heads) {
     const int64_t decoding = 4 * plain_decode_keys * shape.heads * shape.head_dim;
     if (!step.learns) values = std::max(values, decoding);

@@ -17,6 +17,8 @@ inline constexpr int64_t flash_samples_a_call = 32;
 
 // The keys that the plain form of decoding copies at once.
 inline constexpr int64_t plain_decode_keys = 512;
+// The values of a quantized matrix that the plain forms unpack at once. No row is longer.
+inline constexpr int64_t plain_unpacked_values = 1 << 18;
 
 inline constexpr int oldest_capability = 80;  // for bfloat16 too
 
@@ -45,6 +47,7 @@ HeadShape head_shape_of(const AttentionInputs& block);
 struct KernelShapes {
   std::vector<HeadShape> heads;  // each different one once
   int64_t widest_input = 0;      // of any linear module
+  bool has_quantized_weights = false;
 };
 
 // How large the arguments of a step's kernels may get, whatever the length of its samples.
@@ -87,6 +90,8 @@ struct Traits {
   int64_t workspace_bytes = 0;
   // Whether gemm takes a weight whose type differs from the other factor's.
   bool mixes_types = false;
+  // Up to so many tokens, quantized_gemm is faster than dequantize and gemm.
+  int64_t quantized_gemm_tokens = 16;
   // Whether these run in their plain form, as PyTorch operators that allocate temporaries.
   bool plain_row_kernels = false;
   bool plain_matmuls = false;

@@ -8,6 +8,19 @@
 #include "outputs/output_folder.h"
 
 namespace longtune {
+namespace {
+
+std::string weights_text(const StoredModel& model) {
+  if (model.four_bit)
+    return fmt::format("the unpacked values of the 4-bit weights that {} gives",
+                       model.four_bit->options());
+  const bool is_quantized = std::ranges::any_of(
+      model.tensors.all(), [](const auto& item) { return item.second.quantized != nullptr; });
+  return is_quantized ? "the unpacked values of the checkpoint's quantized weights"
+                      : "the model's original weights, without their quantization";
+}
+
+}  // namespace
 
 Json merge(const Settings& settings, const Services& services) {
   if (!settings.model.adapter && !adapter_named_as_model(settings.model, services.hub))
@@ -15,8 +28,15 @@ Json merge(const Settings& settings, const Services& services) {
   ModelSource source{settings, services};
   OutputFolder output{settings.output, source.folders(), HostCollectives{no_network()}};
   StoredModel model = source.open_model();
-  model.merged.push_back({*source.model().lora, *source.open_adapter()});
-  const DType dtype = *settings.model.dtype;
+  const StoredModel unmerged = model;
+  const StoredAdapter& adapter =
+      model.merged.emplace_back(StoredAdapter{*source.model().lora, *source.open_adapter()});
+  const bool in_16_bits = settings.model.prefers_bfloat16 || source.involves_quantization();
+  const DType dtype = settings.model.dtype.value_or(in_16_bits ? DType::bfloat16 : DType::float32);
+  const auto merged_weight = [&](const std::string& name, const Shape& shape) {
+    if (!source.storage().quantized.contains(name)) return model.at(name, shape);
+    return StoredWeight{unmerged.quantized_at(name, shape), {&adapter, 1}};
+  };
 
   std::vector<StoredTensor> entries;
   source.model().each_weight([&](const ModelStage& stage, const Weight& weight) {
@@ -29,11 +49,17 @@ Json merge(const Settings& settings, const Services& services) {
   output.save_result(services.reporter, [&](const Path& folder) {
     const StoredTensors merged =
         source.model().config.family->create_file(draft_of(folder / model_file), entries);
-    for (const auto& [name, tensor] : merged.all()) model.at(name, tensor.shape).copy_to(tensor);
+    for (const auto& [name, tensor] : merged.all())
+      merged_weight(name, tensor.shape).copy_to(tensor);
     publish(folder / model_file);
     source.describe_model(folder, dtype);
   });
   output.release();
+  if (source.involves_quantization()) {
+    services.reporter.say(
+        fmt::format("The adapter was merged into {}. The result is {}, and not quantized.",
+                    weights_text(unmerged), name_of(dtype)));
+  }
   services.reporter.say(fmt::format("Saved the merged model in {}.", output.path().string()));
   return {{"output_dir", output.path().string()}};
 }

@@ -27,6 +27,9 @@ constexpr int64_t size_of(DType dtype) {
   return 1;
 }
 
+// Whether it is a type that plain weights have.
+constexpr bool is_floating(DType dtype) { return dtype <= DType::float16; }
+
 // The name that PyTorch and config.json use.
 constexpr std::string_view name_of(DType dtype) {
   constexpr std::array names{"float64", "float32", "bfloat16",     "float16",

@@ -37,6 +37,11 @@ Extras read_extras(const Path& folder) {
                 fields.text("merged_adapter", ""),
                 {},
                 fields.text("subfolder", "")};
+  if (fields.has("bnb_4bit_quant_type")) {
+    const auto code = named<Code>(four_bit_names, fields.text("bnb_4bit_quant_type"));
+    if (!code) fields.reject("bnb_4bit_quant_type", "must be nf4 or fp4");
+    extras.four_bit = {*code, fields.flag("use_bnb_nested_quant", false)};
+  }
   if (exists(folder / llm2vec_file)) {
     const Json recorded = read_json(folder / llm2vec_file);
     const Fields config{recorded, (folder / llm2vec_file).string()};
@@ -53,6 +58,10 @@ void write_extras(const Path& folder, const Extras& extras, int64_t longest) {
   if (!extras.rope_scaling.empty()) json["rope_scaling"] = Json::parse(extras.rope_scaling);
   if (!extras.merged_adapter.empty()) json["merged_adapter"] = extras.merged_adapter;
   if (!extras.subfolder.empty()) json["subfolder"] = extras.subfolder;
+  if (const std::optional<FourBitRule>& rule = extras.four_bit) {
+    json["bnb_4bit_quant_type"] = name_in(four_bit_names, rule->code);
+    json["use_bnb_nested_quant"] = rule->quantizes_scales;
+  }
   if (const std::optional<Encoding>& encoding = extras.encoding) {
     json["bidirectional"] = encoding->bidirectional;
     json["text_template"] = encoding->text_template;

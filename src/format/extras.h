@@ -1,6 +1,7 @@
 #pragma once
 
 #include "format/model_config.h"
+#include "format/quantized/quantizer.h"
 
 namespace longtune {
 
@@ -23,6 +24,7 @@ struct Extras {
   std::string merged_adapter;  // which is part of the model that this adapter was trained on
   std::optional<Encoding> encoding;
   std::string subfolder;  // of the hub repository, where this adapter's model lies
+  std::optional<FourBitRule> four_bit = {};  // with which this adapter's model was loaded
 };
 
 Extras read_extras(const Path& folder);

@@ -39,12 +39,6 @@ bool ModelConfig::has_rotary_scaling() const {
 }
 
 ModelConfig read_model_config(const Fields& config, ModelUse use) {
-  if (config.is_set("quantization_config")) {
-    refuse(
-        "{} has a quantization_config, and quantized weights cannot be trained here. Name the "
-        "model that it was made from.",
-        config.source());
-  }
   const Family& family = family_of(config);
   ModelConfig model = family.read_config(config);
   model.family = &family;

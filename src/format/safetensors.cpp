@@ -9,6 +9,7 @@
 #include "core/random.h"
 #include "core/text.h"
 #include "format/json.h"
+#include "format/quantized/quantized_tensor.h"
 
 namespace longtune {
 namespace {
@@ -54,10 +55,13 @@ std::vector<int64_t> read_sizes(const Fields& entry, const std::string& key) {
 
 // The tensor's offset counts from the end of the header.
 StoredTensor read_entry(const std::string& name, const Fields& entry) {
-  const auto dtype = named<DType>(stored_dtype_names, entry.text("dtype"));
+  // FP8 checkpoints may have scales that are only an exponent.
+  const std::string type = entry.text("dtype");
+  const auto dtype = type == "F8_E8M0" ? DType::byte : named<DType>(stored_dtype_names, type);
   if (!dtype)
     entry.reject("dtype",
-                 "only float32, bfloat16 and float16 weights are supported, and no quantized ones");
+                 "only float32, bfloat16, float16, FP8 (E4M3) and bitsandbytes' 4-bit weights are "
+                 "supported");
   const Shape shape = read_sizes(entry, "shape");
   const auto offsets = read_sizes(entry, "data_offsets");
   int64_t bytes = size_of(*dtype);
@@ -103,7 +107,25 @@ int64_t StoredTensor::size() const {
 }
 
 void StoredTensor::read(Tensor into, int64_t first_element) const {
+  if (quantized) return quantized->read_values(into, first_element);
   file->read(offset_of(*this, into, first_element), into.data(), into.bytes());
+}
+
+std::vector<float> StoredTensor::floats(Span elements) const {
+  std::vector<float> values(elements.size());
+  const Tensor wide = Tensor::on_host(values.data(), DType::float32, 1, elements.size());
+  std::vector<uint8_t> room(dtype == DType::float32 ? 0 : elements.size() * size_of(dtype));
+  const Tensor stored = room.empty() ? wide : Tensor::on_host(room.data(), dtype, 1, wide.size());
+  read(stored, elements.begin);
+  if (!room.empty()) convert_on_host(wide, stored);
+  return values;
+}
+
+std::vector<uint8_t> StoredTensor::bytes(Span some) const {
+  ensure(!quantized && Span{0, bytes_of(*this)}.holds(some), "bytes lie inside their tensor");
+  std::vector<uint8_t> found(some.size());
+  file->read(offset + some.begin, found.data(), some.size());
+  return found;
 }
 
 void StoredTensor::write(Tensor from, int64_t first_element) const {
@@ -221,12 +243,21 @@ const StoredTensor& StoredTensors::at(const std::string& name, const Shape& shap
   return tensor;
 }
 
+std::vector<StoredTensor> StoredTensors::on_disk() const {
+  std::vector<StoredTensor> all;
+  for (const auto& [name, tensor] : tensors_) {
+    const auto parts = tensor.quantized ? tensor.quantized->parts() : std::vector{tensor};
+    all.insert(all.end(), parts.begin(), parts.end());
+  }
+  return all;
+}
+
 uint64_t StoredTensors::fingerprint(ReaderOfShare reader) const {
   constexpr int64_t piece_bytes = 16 << 20;
   uint64_t sum = 0;
   int64_t pieces = 0;
-  for (const auto& [name, tensor] : tensors_) {
-    const uint64_t key = derive(derive(0, name), name_in(stored_dtype_names, tensor.dtype));
+  for (const StoredTensor& tensor : on_disk()) {
+    const uint64_t key = derive(derive(0, tensor.name), name_in(stored_dtype_names, tensor.dtype));
     for (int64_t done = 0; done < bytes_of(tensor); done += piece_bytes) {
       if (pieces++ % reader.count != reader.index) continue;
       const int64_t bytes = std::min(piece_bytes, bytes_of(tensor) - done);
@@ -238,11 +269,8 @@ uint64_t StoredTensors::fingerprint(ReaderOfShare reader) const {
 
 uint64_t StoredTensors::first_bytes_fingerprint() const {
   uint64_t key = 0;
-  for (const auto& item : tensors_) {
-    std::string start(static_cast<size_t>(std::min<int64_t>(bytes_of(item.second), 1024)), '\0');
-    item.second.file->read(item.second.offset, start.data(), std::ssize(start));
-    key = derive(key, start);
-  }
+  for (const StoredTensor& tensor : on_disk())
+    key = derive(key, bytes_in(tensor.bytes({0, std::min<int64_t>(bytes_of(tensor), 1024)})));
   return key;
 }
 

@@ -11,6 +11,8 @@
 
 namespace longtune {
 
+class QuantizedTensor;
+
 using Shape = std::vector<int64_t>;
 
 // One tensor in an open file. Its pieces go to and from contiguous host tensors of its own type.
@@ -20,9 +22,14 @@ struct StoredTensor {
   Shape shape;
   std::shared_ptr<const File> file;
   int64_t offset = 0;  // in bytes, from the start of the file
+  // Set for a view of a quantized matrix, which reads as its float32 values.
+  std::shared_ptr<const QuantizedTensor> quantized = {};
 
   int64_t size() const;
   void read(Tensor into, int64_t first_element) const;
+  // Some elements of a floating-point tensor, and some bytes of any tensor that is no such view.
+  std::vector<float> floats(Span elements) const;
+  std::vector<uint8_t> bytes(Span some) const;
   void write(Tensor from, int64_t first_element) const;
 };
 
@@ -64,6 +71,8 @@ class StoredTensors {
 
  private:
   explicit StoredTensors(Path source) : source_(std::move(source)) {}
+  // As the files have them: a quantized matrix is its parts.
+  std::vector<StoredTensor> on_disk() const;
   void add_file(const Path& path);
   void add(const StoredTensor& tensor);
 

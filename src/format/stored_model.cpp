@@ -12,16 +12,8 @@ Tensor view_as(DType dtype, std::vector<float>& room) {
   return Tensor::on_host(room.data(), dtype, 1, std::ssize(room));
 }
 
-void read_as_floats(Tensor into, const StoredTensor& stored, int64_t first) {
-  std::vector<float> room(static_cast<size_t>(into.size()));
-  stored.read(view_as(stored.dtype, room), first);
-  convert_on_host(into, view_as(stored.dtype, room));
-}
-
 std::vector<float> all_as_floats(const StoredTensor& stored) {
-  std::vector<float> values(static_cast<size_t>(stored.size()));
-  read_as_floats(view_as(DType::float32, values), stored, 0);
-  return values;
+  return stored.floats({0, stored.size()});
 }
 
 }  // namespace
@@ -41,7 +33,7 @@ StoredWeight::StoredWeight(StoredTensor base, std::span<const StoredAdapter> ada
 
 void StoredWeight::read(Tensor into, int64_t first_element) const {
   if (updates_.empty()) return base_.read(into, first_element);
-  read_as_floats(into.flat(), base_, first_element);
+  std::ranges::copy(base_.floats(Span{0, into.size()}.shifted(first_element)), into.data<float>());
   const int64_t width = base_.shape.back();
   for (int64_t done = 0; done < into.size();) {
     const int64_t column = (first_element + done) % width;
@@ -64,20 +56,36 @@ void StoredWeight::add_updates(float* values, int64_t row, Span columns) const {
   std::transform(sums.begin(), sums.end(), values, values, std::plus<>{});
 }
 
+std::vector<float> StoredWeight::floats(Span elements) const {
+  if (updates_.empty()) return base_.floats(elements);
+  std::vector<float> values(static_cast<size_t>(elements.size()));
+  read(view_as(DType::float32, values), elements.begin);
+  return values;
+}
+
 void StoredWeight::copy_to(const StoredTensor& to) const {
   constexpr int64_t piece_values = 1 << 18;
-  for (int64_t first = 0; first < to.size(); first += piece_values) {
-    std::vector<float> found(static_cast<size_t>(std::min(piece_values, to.size() - first)));
-    std::vector<float> converted(found.size());
-    read(view_as(dtype(), found), first);
-    convert_on_host(view_as(to.dtype, converted), view_as(dtype(), found));
-    to.write(view_as(to.dtype, converted), first);
+  for (const Span piece : Parts{{0, to.size()}, piece_values}) {
+    std::vector<double> found(static_cast<size_t>(piece.size()));  // Either has room for any type.
+    std::vector<double> converted(found.size());
+    const Tensor from = Tensor::on_host(found.data(), dtype(), 1, piece.size());
+    const Tensor into = Tensor::on_host(converted.data(), to.dtype, 1, piece.size());
+    read(from, piece.begin);
+    convert_on_host(into, from);
+    to.write(into, piece.begin);
   }
+}
+
+StoredTensor StoredModel::quantized_at(const std::string& name, const Shape& shape) const {
+  const StoredTensor& stored = tensors.at(name, shape);
+  if (!four_bit) return stored;
+  return quantized_view(stored, std::bind_front(&StoredWeight::floats, at(name, shape)), *four_bit);
 }
 
 uint64_t StoredModel::fingerprint(ReaderOfShare reader) const {
   uint64_t sum = tensors.fingerprint(reader);
   if (reader.index > 0) return sum;
+  if (four_bit) sum += derive(0, four_bit->options());
   for (const StoredAdapter& adapter : merged) {
     sum += derive(adapter.tensors.fingerprint(), std::bit_cast<uint64_t>(adapter.lora.scale()));
     if (!adapter.lora.modules.empty()) sum += derive(0, adapter.lora.text());

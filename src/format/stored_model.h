@@ -3,6 +3,7 @@
 #include <span>
 
 #include "format/adapter.h"
+#include "format/quantized/quantizer.h"
 
 namespace longtune {
 
@@ -19,6 +20,7 @@ class StoredWeight {
   DType dtype() const { return updates_.empty() ? base_.dtype : DType::float32; }
   // As StoredTensor has it.
   void read(Tensor into, int64_t first_element) const;
+  std::vector<float> floats(Span elements) const;
   // In the type of `to`, a piece at a time.
   void copy_to(const StoredTensor& to) const;
 
@@ -40,10 +42,13 @@ class StoredWeight {
 struct StoredModel {
   StoredTensors tensors;
   std::vector<StoredAdapter> merged = {};
+  std::optional<FourBitRule> four_bit = {};  // for the linear layers, after those adapters
 
   StoredWeight at(const std::string& name, const Shape& shape) const {
     return StoredWeight{tensors.at(name, shape), merged};
   }
+  // A view of a linear layer's matrix that is quantized in the files, or by `four_bit`.
+  StoredTensor quantized_at(const std::string& name, const Shape& shape) const;
   // As StoredTensors has them.
   uint64_t fingerprint(ReaderOfShare reader = {}) const;
   uint64_t first_bytes_fingerprint() const;

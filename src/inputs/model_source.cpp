@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "format/quantized/checkpoints.h"
 #include "format/tokenizer_files.h"
 #include "inputs/model_options.h"
 #include "model/weight_check.h"
@@ -67,18 +68,42 @@ ModelSource::ModelSource(const Settings& settings, const Services& services)
   choose_encoding(settings);
   config.bidirectional = extras_.encoding && extras_.encoding->bidirectional;
   if (settings.pools()) config.pooling = extras_.encoding->pooling;
+  choose_storage(config, settings);
   build_model(config);
+}
+
+void ModelSource::choose_storage(const ModelConfig& config, const Settings& settings) {
+  adapter_was_quantized_ = extras_.four_bit.has_value();
+  quantization_.review(settings, !adapter_.lora.targets.empty(),
+                       std::exchange(extras_.four_bit, quantization_.asked()), services_.reporter);
+  storage_ = quantization_.storage_of(config, nullptr);
+  if (folder_.empty()) return;
+  try {
+    std::vector<std::string> left_out;
+    const StoredTensors files = viewed(open_safetensors(folder_, *config_), {config, {}}, left_out);
+    storage_ = quantization_.storage_of(config, &files);
+  } catch (const Error&) {  // A plan needs no weights, and `open_model` reports what is wrong.
+    return;
+  }
+}
+
+StoredTensors ModelSource::viewed(const StoredTensors& files, const Architecture& model,
+                                  std::vector<std::string>& left_out) const {
+  return as_causal_model(model, with_quantized_weights(files, quantization_.checkpoint()),
+                         left_out);
 }
 
 void ModelSource::build_model(const ModelConfig& config) {
   const bool has_lora = !adapter_.lora.targets.empty();
-  model_.emplace(config, has_lora ? std::optional{adapter_.lora} : std::nullopt);
+  model_.emplace(config, has_lora ? std::optional{adapter_.lora} : std::nullopt, storage_.rule());
 }
 
 ModelSource::ModelSource(const Settings& settings, const Services& services, const Json& config)
     : services_(services), is_a_lone_config_(true), config_(std::make_shared<Json>(config)) {
   const ModelConfig model = read_model_config({config, std::string{config_file}});
+  quantization_ = {settings.model, {config, std::string{config_file}}, false};
   fit_adapters(model, settings);
+  choose_storage(model, settings);
   build_model(model);
 }
 
@@ -179,6 +204,7 @@ ModelConfig ModelSource::read_config(const Path& path, const Settings& settings)
       services_.reporter.say(
           "--rope_scaling replaces the rotary scaling that the model was trained with.");
   }
+  quantization_ = {settings.model, fields, !extras_.merged_adapter.empty()};
   ModelConfig model = read_model_config(fields, use_in(settings));
   if (!model.ignored.empty()) {
     warn(fmt::format("{}: longtune ignores {}, as Transformers does for this model_type.",
@@ -273,7 +299,9 @@ void ModelSource::learn_to_stop_at(std::span<const int32_t> tokens) {
 
 std::string ModelSource::method() const {
   const std::optional<Lora>& lora = model().lora;
-  return lora ? lora->text() : "full fine-tuning";
+  if (!lora) return "full fine-tuning";
+  const std::optional<FourBitRule>& rule = quantization_.asked();
+  return rule ? fmt::format("{}, with {}", lora->text(), rule->options()) : lora->text();
 }
 
 std::vector<Path> ModelSource::folders() const {
@@ -284,15 +312,8 @@ std::vector<Path> ModelSource::folders() const {
   return paths;
 }
 
-DType ModelSource::stored_dtype() const {
-  if (!extras_.merged_adapter.empty()) return DType::float32;
-  if (opened_dtype_) return *opened_dtype_;
-  if (folder_.empty()) return model().config.stored_dtype;
-  try {
-    return open_safetensors(folder_, *config_).common_dtype();
-  } catch (const Error&) {  // A plan needs no weights, and `open_model` reports what is wrong.
-    return model().config.stored_dtype;
-  }
+bool ModelSource::involves_quantization() const {
+  return quantization_.asked() || quantization_.checkpoint() || adapter_was_quantized_;
 }
 
 void ModelSource::hold_model() {
@@ -329,7 +350,7 @@ StoredModel ModelSource::open_model() {
   folder_ = locate(services_.hub, base_model(), Wanted::model);
   std::vector<std::string> left_out;
   StoredModel files{
-      as_causal_model(model(), open_model_weights(services_.hub, folder_, *config_), left_out)};
+      viewed(open_model_weights(services_.hub, folder_, *config_), model(), left_out)};
   if (merges_ && lacks_head(model(), files.tensors)) {  // Then the result has none either.
     ModelConfig headless = model().config;
     headless.pooling = Pooling::mean;
@@ -341,7 +362,12 @@ StoredModel ModelSource::open_model() {
         fmt::format("{} also holds {}, outside the language model. That is neither used nor saved.",
                     folder_.string(), some_of(left_out)));
   }
-  opened_dtype_ = files.tensors.common_dtype();
+  files.four_bit = quantization_.rule_for(files.tensors);
+  if (WeightStorage found = quantization_.storage_of(model().config, &files.tensors);
+      found != storage_) {
+    storage_ = std::move(found);
+    build_model(ModelConfig{model().config});
+  }
   if (merged_files_) {
     check_adapter({model().config, merged_lora_}, merged_files_->tensors);
     files.merged.push_back({merged_lora_, merged_files_->tensors});
@@ -360,6 +386,7 @@ void ModelSource::describe_model(const Path& folder, DType dtype) const {
   set_stored_dtype(config, dtype);
   set_saved_class(config, model().config);
   config.erase(named_weights_key);
+  config.erase(quantization_key);
   write_json(folder / config_file, config);
   code_files_.write(folder);
   write_extras(folder, {.encoding = extras_.encoding}, longest_text_);

@@ -7,6 +7,7 @@
 #include "format/stored_model.h"
 #include "front/services.h"
 #include "inputs/model_files.h"
+#include "inputs/weight_storage.h"
 #include "model/architecture.h"
 
 namespace longtune {
@@ -36,8 +37,10 @@ class ModelSource {
   // The folders that are read, and so must not be written. Any that no longer exist are left out.
   std::vector<Path> folders() const;
 
-  // The dtype of the weight files if they are on the disk, and else the one that the config names.
-  DType stored_dtype() const;
+  // It goes by the weight files if they are on the disk, and else by what the config claims.
+  const WeightStorage& storage() const { return storage_; }
+  // Whether the weights are quantized, or were when the adapter was trained.
+  bool involves_quantization() const;
   // Downloads the weights if need be, and checks their names and shapes.
   StoredModel open_model();
   std::optional<StoredTensors> open_adapter() const;
@@ -72,6 +75,9 @@ class ModelSource {
   void fit_adapters(const ModelConfig& model, const Settings& settings);
   void choose_encoding(const Settings& settings);
   void keep_files_to_save(const Settings& settings);
+  void choose_storage(const ModelConfig& config, const Settings& settings);
+  StoredTensors viewed(const StoredTensors& files, const Architecture& model,
+                       std::vector<std::string>& left_out) const;
   void build_model(const ModelConfig& config);
   void save_tokenizer(const Path& folder) const;
   void warn(const std::string& text) const;
@@ -87,7 +93,9 @@ class ModelSource {
   Extras extras_;
   int64_t longest_text_ = 0;
   Path folder_;
-  std::optional<DType> opened_dtype_;
+  QuantizationChoice quantization_;
+  WeightStorage storage_;
+  bool adapter_was_quantized_ = false;
   std::optional<StoredModel> held_;
   uint64_t held_fingerprint_ = 0;
   bool is_a_lone_config_ = false;

@@ -88,6 +88,14 @@ int64_t Architecture::trained_parameters() const {
   return count;
 }
 
+int64_t Architecture::quantized_parameters() const {
+  int64_t count = 0;
+  each_weight([&](const ModelStage& stage, const Weight& weight) {
+    if (stage.quantization_of(weight)) count += weight.whole_size();
+  });
+  return count;
+}
+
 TensorParallelLimit Architecture::tensor_parallel_limit() const {
   std::vector<TensorParallelLimit> limits;
   for (const auto& layer : layers_) {

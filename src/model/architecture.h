@@ -55,6 +55,7 @@ class Architecture {
   LoraSites lora_sites() const;
   int64_t model_parameters() const;
   int64_t trained_parameters() const;
+  int64_t quantized_parameters() const;
   TensorParallelLimit tensor_parallel_limit() const;
   // Roughly the multiply-adds of a sample's forward pass.
   double cost_of(int64_t length) const;

@@ -31,21 +31,25 @@ Decoder::Decoder(ModelWeights& weights, const Precision& precision, const Layout
 
 void Decoder::forward(const Pass& pass) {
   embed(pass);
-  each_layer(pass, Direction::forward,
+  each_layer(pass, Direction::forward, Unpacking::all,
              [](const Layer& layer, LayerPass own) { layer.forward(own); });
 }
 
 void Decoder::decode(const Pass& pass, std::span<const Feed> feeds,
                      std::span<const Tensor> caches) {
   embed(pass);
-  each_layer(pass, Direction::forward, [&](const Layer& layer, LayerPass own) {
+  int64_t tokens = 0;
+  for (const Feed& feed : feeds) tokens += feed.positions.size();
+  const bool are_few = tokens <= pass.device.backend().traits().quantized_gemm_tokens;
+  const Unpacking unpacking = are_few ? Unpacking::none : Unpacking::all;
+  each_layer(pass, Direction::forward, unpacking, [&](const Layer& layer, LayerPass own) {
     own.decoding = {.feeds = feeds, .cache = caches[own.weights.index()]};
     layer.forward(own);
   });
 }
 
 void Decoder::backward(const Pass& pass) {
-  each_layer(pass, Direction::backward, [&](const Layer& layer, LayerPass own) {
+  each_layer(pass, Direction::backward, Unpacking::all, [&](const Layer& layer, LayerPass own) {
     layer.backward(own, input_gradient_of(own.weights.index()));
   });
   if (!model_.embedding().matrix().trained) return;
@@ -70,7 +74,7 @@ void Decoder::embed(const Pass& pass) {
   });
 }
 
-void Decoder::each_layer(const Pass& pass, Direction direction,
+void Decoder::each_layer(const Pass& pass, Direction direction, Unpacking unpacking,
                          const std::function<void(const Layer&, LayerPass)>& run) {
   WeightBank& bank = weights_.layers();
   const int64_t count = model_.config.layer_count();
@@ -89,7 +93,7 @@ void Decoder::each_layer(const Pass& pass, Direction direction,
     pass.between_layers();
     Stage stage{layer_at(turn)};
     if (turn + 1 < count) stage.next = layer_at(turn + 1);
-    const StageWeights weights = bank.acquire(stage, direction);
+    const StageWeights weights = bank.acquire(stage, direction, unpacking);
     run(model_.layer(stage.index),
         {.pass = pass, .weights = weights, .activations = activations_, .rotaries = rotaries_});
   });

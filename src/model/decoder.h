@@ -26,7 +26,7 @@ class Decoder {
   Layer::InputGradient input_gradient_of(int64_t layer) const;
   void embed(const Pass& pass);
   // Brings each layer's weights to the device in turn, and has `run` work with them.
-  void each_layer(const Pass& pass, Direction direction,
+  void each_layer(const Pass& pass, Direction direction, Unpacking unpacking,
                   const std::function<void(const Layer&, LayerPass)>& run);
 
   ModelWeights& weights_;

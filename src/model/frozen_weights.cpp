@@ -1,5 +1,7 @@
 #include "model/frozen_weights.h"
 
+#include <numeric>
+
 namespace longtune {
 namespace {
 
@@ -8,39 +10,74 @@ Shards::Spec as_bytes(Shards::Spec spec) {
   return spec;
 }
 
+// It has no words yet.
+QuantizedMatrix described(const Weight& weight, const Quantization& format) {
+  const int64_t width = weight.shape.back();
+  return {.code = format.code,
+          .columns = weight.columns(),
+          .block = format.block,
+          .first_lead = format.lead_of(weight.own_rows.begin, weight.own_columns.begin, width),
+          .lead_step = format.lead_of(1, 0, width)};
+}
+
+// A row that may begin inside a block, on any rank, has room for one more scale.
+int64_t words_a_row(const Weight& weight, const Quantization& format) {
+  QuantizedMatrix widest = described(weight, format);
+  widest.columns = weight.most_columns;
+  const int64_t split_step = weight.most_columns < weight.shape.back() ? weight.split.granule : 0;
+  const int64_t most_lead =
+      format.block - std::gcd(format.block, std::gcd(widest.lead_step, split_step));
+  return widest.code_words() + divide_up(most_lead + widest.columns, format.block);
+}
+
+int64_t bytes_a_row(const Weight& weight, const Quantization& format) {
+  return words_a_row(weight, format) * size_of(DType::int32);
+}
+
 }  // namespace
+
+QuantizedMatrix quantized_part(Tensor bytes, const Weight& weight, const Quantization& format) {
+  QuantizedMatrix matrix = described(weight, format);
+  matrix.words = {bytes.space(), bytes.address(), DType::int32, weight.rows(),
+                  words_a_row(weight, format)};
+  return matrix;
+}
 
 FrozenWeights::FrozenWeights(Device& device, std::span<const ModelStage> stages,
                              const Group& shards, int64_t replicated_stages,
-                             const Shards::Spec& spec)
+                             const Shards::Spec& spec, DType unpacked_dtype)
     : device_(device),
       stages_(stages),
       dtype_(spec.dtype),
       sharding_(shards, stage_bytes(), alignment(),
                 {.stages = replicated_stages, .keeps_shards = false}),
       bytes_(device, sharding_, as_bytes(spec)),
-      dequantized_(device.arena(Space::device)
-                       .take(Part::transfers, "dequantized weights", dtype_,
-                             most_dequantized_values(), 1)) {}
+      unpacked_(device.arena(Space::device)
+                    .take(Part::transfers, "unpacked weights", unpacked_dtype,
+                          most_unpacked_values(), 1)) {}
 
-std::vector<Tensor> FrozenWeights::matrices_in(Tensor bytes, int64_t stage) const {
+std::vector<Tensor> FrozenWeights::matrices_in(Tensor bytes, int64_t stage,
+                                               Unpacking unpacking) const {
   const ModelStage& own = stages_[stage];
   const std::vector<int64_t> offsets = offsets_in(own);
   std::vector<Tensor> matrices(own.weights().size());
-  int64_t dequantized_values = 0;
+  Span room;
   for (const Weight& weight : own.weights()) {
     if (weight.trained) continue;
     const Tensor stored = bytes.slice(bytes_of(own, weight, offsets[weight.index]));
+    const std::optional<Quantization>& format = own.quantization_of(weight);
     Tensor& matrix = matrices[weight.index];
-    if (const Quantization* quantization = own.quantization_of(weight)) {
-      matrix =
-          dequantized_.slice(Span{0, weight.rows() * weight.columns()}.shifted(dequantized_values))
-              .reshaped(weight.rows(), weight.columns());
-      dequantized_values += weight.padded_values;
-      quantization->dequantize(device_.kernels(), matrix, stored);
+    matrix = format ? stored : stored.bytes_as(dtype_).reshaped(weight.rows(), weight.columns());
+    if (unpacking == Unpacking::none || !own.is_unpacked(weight)) continue;
+    room = Span{0, weight.padded_values}.shifted(room.end);
+    const Tensor values = unpacked_.slice(room.part(0, weight.rows() * weight.columns()))
+                              .reshaped(weight.rows(), weight.columns());
+    if (format) {
+      device_.kernels().dequantize(values, quantized_part(stored, weight, *format));
     } else {
-      matrix = stored.bytes_as(dtype_).reshaped(weight.rows(), weight.columns());
+      device_.kernels().convert(values, matrix);
     }
+    matrix = values;
   }
   return matrices;
 }
@@ -48,7 +85,7 @@ std::vector<Tensor> FrozenWeights::matrices_in(Tensor bytes, int64_t stage) cons
 FrozenWeights::Held FrozenWeights::held(int64_t stage, const Weight& weight) {
   const ModelStage& own = stages_[stage];
   const Span all = bytes_of(own, weight, offsets_in(own)[weight.index]);
-  const DType unit = own.quantization_of(weight) != nullptr ? DType::byte : dtype_;
+  const DType unit = own.quantization_of(weight) ? DType::int32 : dtype_;
   if (sharding_.is_replicated(stage))
     return {.home = bytes_.whole(stage).slice(all).bytes_as(unit), .first = 0};
   const Span stored = all.overlap(sharding_.own(stage));
@@ -60,7 +97,7 @@ FrozenWeights::Held FrozenWeights::held(int64_t stage, const Weight& weight) {
 std::vector<Tensor> FrozenWeights::stages_in_place() {
   std::vector<Tensor> all;
   for (int64_t stage = 0; stage < sharding_.stages(); ++stage) {
-    if (sharding_.shard_length(stage) == 0) continue;
+    if (sharding_.shard_length(stage) == 0 || stages_[stage].has_quantized_weights()) continue;
     if (sharding_.is_replicated(stage)) {
       all.push_back(bytes_.whole(stage));
     } else if (sharding_.group().alone()) {
@@ -75,8 +112,12 @@ std::vector<int64_t> FrozenWeights::offsets_in(const ModelStage& stage) const {
   std::vector<int64_t> offsets{0};
   for (const Weight& weight : stage.weights()) {
     int64_t bytes = weight.trained ? 0 : weight.padded_values * size_of(dtype_);
-    if (const Quantization* quantization = stage.quantization_of(weight))
-      bytes = round_up(quantization->bytes_for(weight.most_rows, weight.most_columns), alignment());
+    if (stage.is_unpacked(weight)) {
+      const std::optional<Quantization>& format = stage.quantization_of(weight);
+      const int64_t row =
+          format ? bytes_a_row(weight, *format) : weight.most_columns * size_of(dtype_);
+      bytes = round_up(weight.most_rows * row, alignment());
+    }
     offsets.push_back(offsets.back() + bytes);
   }
   return offsets;
@@ -92,15 +133,17 @@ std::vector<int64_t> FrozenWeights::stage_bytes() const {
 }
 
 Span FrozenWeights::bytes_of(const ModelStage& stage, const Weight& weight, int64_t offset) const {
-  return {offset, offset + format_of(stage, weight).bytes_for(weight.rows(), weight.columns())};
+  const std::optional<Quantization>& format = stage.quantization_of(weight);
+  const int64_t row = format ? bytes_a_row(weight, *format) : weight.columns() * size_of(dtype_);
+  return {offset, offset + weight.rows() * row};
 }
 
-int64_t FrozenWeights::most_dequantized_values() const {
+int64_t FrozenWeights::most_unpacked_values() const {
   int64_t most = 0;
   for (const ModelStage& stage : stages_) {
     int64_t values = 0;
     for (const Weight& weight : stage.weights()) {
-      if (stage.quantization_of(weight) != nullptr) values += weight.padded_values;
+      if (stage.is_unpacked(weight)) values += weight.padded_values;
     }
     most = std::max(most, values);
   }

@@ -1,9 +1,21 @@
 #pragma once
 
+#include <span>
+
 #include "model/model_stage.h"
 #include "parallel/shards.h"
 
 namespace longtune {
+
+// What becomes of quantized weights when their stage is handed out.
+enum class Unpacking {
+  all,   // They are unpacked once, for all the tokens of a pass.
+  none,  // Kernels read their codes, which is faster for a few tokens.
+};
+
+// A tensor-parallel rank's part of a quantized weight, at the start of `bytes`. Its rows have the
+// same length on every rank.
+QuantizedMatrix quantized_part(Tensor bytes, const Weight& weight, const Quantization& format);
 
 // The frozen weights of some stages. They are stored, sharded, offloaded and gathered as raw bytes,
 // and become matrices only when a stage is handed out. Each rank loads all of a replicated stage,
@@ -12,42 +24,38 @@ class FrozenWeights {
  public:
   // The part of one weight that this rank stores. It may be empty.
   struct Held {
-    Tensor home;    // [count, 1]: values, or the bytes of a quantized weight
-    int64_t first;  // which of the tensor-parallel rank's values or bytes comes first
+    Tensor home;    // [count, 1]: values, or the int32 words of a quantized weight
+    int64_t first;  // which of the tensor-parallel rank's values or words comes first
   };
 
-  // Kernels read the weights in the dtype of `spec`.
+  // Plain weights have the dtype of `spec`, and quantized ones become `unpacked_dtype`.
   FrozenWeights(Device& device, std::span<const ModelStage> stages, const Group& shards,
-                int64_t replicated_stages, const Shards::Spec& spec);
+                int64_t replicated_stages, const Shards::Spec& spec, DType unpacked_dtype);
 
   PendingLease acquire(Stage stage) { return bytes_.acquire(stage); }
-  // A matrix for each weight of a stage whose bytes are leased, empty for the trained ones. Those
-  // that had to be dequantized last until the next call.
-  std::vector<Tensor> matrices_in(Tensor bytes, int64_t stage) const;
+  // A matrix for each weight of a stage whose bytes are leased. It is empty for a trained weight,
+  // and has the bytes of one that stays packed. Those that were unpacked last until the next call.
+  std::vector<Tensor> matrices_in(Tensor bytes, int64_t stage, Unpacking unpacking) const;
 
   Held held(int64_t stage, const Weight& weight);
-
   // The bytes of each stage that lies whole on the device, and is used where it lies.
   std::vector<Tensor> stages_in_place();
 
  private:
-  StorageFormat format_of(const ModelStage& stage, const Weight& weight) const {
-    return {dtype_, stage.quantization_of(weight)};
-  }
   // The alignment of each stack of weights and each shard, in bytes.
   int64_t alignment() const { return aligned_values * size_of(dtype_); }
   // Where each weight begins among the stage's bytes, and then where the last one ends.
   std::vector<int64_t> offsets_in(const ModelStage& stage) const;
   std::vector<int64_t> stage_bytes() const;
   Span bytes_of(const ModelStage& stage, const Weight& weight, int64_t offset) const;
-  int64_t most_dequantized_values() const;
+  int64_t most_unpacked_values() const;
 
   Device& device_;
   std::span<const ModelStage> stages_;
   DType dtype_;
   Sharding sharding_;
   GatheredShards bytes_;
-  Tensor dequantized_;  // room for one stage's quantized weights, as values
+  Tensor unpacked_;  // room for one stage's quantized weights, as values
 };
 
 }  // namespace longtune

@@ -14,7 +14,7 @@ Tensor stacked(const StageWeights& weights, const WeightStack& stack,
   for (const Weight& weight : stack) {
     const auto offset = static_cast<uintptr_t>(values * size_of(first.dtype()));
     ensure((weights.*matrix_of)(weight).address() == first.address() + offset,
-           "the weights of a stack have one storage format, and lie end to end");
+           "the weights of a stack lie end to end");
     values += weight.rows() * weight.columns();
   }
   return {first.space(), first.address(), first.dtype(), values / columns, columns};
@@ -99,8 +99,13 @@ void Linear::forward(const LayerTile& tile, Tensor y, Tensor x) const {
     if (!adapted) kernels.fill(y, 0);
     kernels.add_bias(y, values_of(biases_, tile, outputs()));
   }
-  kernels.gemm(y, x, transposed(matrix(tile)), adapted || adds_bias_ ? Write::add : Write::assign,
-               1);
+  const Write write = adapted || adds_bias_ ? Write::add : Write::assign;
+  if (tile.weights.stays_packed(matrices_.front())) {
+    for (size_t index = 0; index < matrices_.size(); ++index)
+      tile.weights.multiply(y.slice_columns(columns_of(index)), x, matrices_[index], write);
+  } else {
+    kernels.gemm(y, x, transposed(matrix(tile)), write, 1);
+  }
   if (matrices_.front().split.axis == TensorSplit::columns) tile.all_reduce(y);
 }
 

@@ -9,8 +9,9 @@ ModelStage::ModelStage(std::string name, std::shared_ptr<const WeightTable> tabl
       quantizations_(weights().size()),
       lora_scales_(weights().size()) {
   for (const Weight& weight : weights()) {
-    if (quantization && !weight.trained)
-      quantizations_[weight.index] = quantization(name_in_model(weight), weight);
+    if (quantization && weight.is_projection && !weight.trained)
+      quantizations_[weight.index] = quantization(name_in_model(weight));
+    if (quantization_of(weight)) unpacked_stacks_.insert(weight.stack);
     if (weight.origin == Origin::lora_down)
       lora_scales_[weight.index] = table_->lora()->scale(lora_size(weight));
   }

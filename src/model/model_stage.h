@@ -3,15 +3,14 @@
 #include <functional>
 #include <memory>
 
-#include "model/storage_format.h"
+#include "core/quantized.h"
 #include "model/weight_table.h"
 
 namespace longtune {
 
-// Says how the frozen weight with this name in the model is quantized. Null leaves it as plain
+// Says how the frozen weight with this name in the model is quantized. No value leaves it as plain
 // values.
-using QuantizationRule =
-    std::function<const Quantization*(const std::string& name, const Weight& weight)>;
+using QuantizationRule = std::function<std::optional<Quantization>(const std::string& name)>;
 
 // A part of the model whose weights come to the device together: the embedding, one layer, the
 // final norm or the head. Equal layers share their table, and differ in what is said here.
@@ -28,9 +27,13 @@ class ModelStage {
     return table_ == other.table_ && quantizations_ == other.quantizations_;
   }
 
-  const Quantization* quantization_of(const Weight& weight) const {
+  const std::optional<Quantization>& quantization_of(const Weight& weight) const {
     return quantizations_[weight.index];
   }
+  // Whether the weight or another of its stack is quantized. Kernels need a stack in one piece, so
+  // all of such a stack is unpacked together.
+  bool is_unpacked(const Weight& weight) const { return unpacked_stacks_.contains(weight.stack); }
+  bool has_quantized_weights() const { return !unpacked_stacks_.empty(); }
   // alpha / r of the module whose LoRA matrix A this is, or 0 if it is not adapted in this stage.
   double lora_scale(const Weight& down) const { return lora_scales_[down.index]; }
 
@@ -47,8 +50,9 @@ class ModelStage {
 
   std::string name_;
   std::shared_ptr<const WeightTable> table_;
-  std::vector<const Quantization*> quantizations_;  // for each weight, as is the next
+  std::vector<std::optional<Quantization>> quantizations_;  // for each weight, as is the next
   std::vector<double> lora_scales_;
+  std::set<size_t> unpacked_stacks_;
 };
 
 }  // namespace longtune

@@ -31,7 +31,8 @@ WeightBank::WeightBank(const Room& room, std::span<const ModelStage> stages)
       optimizer_home_(room.layout.homes.optimizer),
       resident_stages_(room.resident_stages),
       frozen_(room.device, stages, room.shards, room.replicated_stages,
-              shards_spec(room, "frozen weights", Part::weights, room.precision.frozen)),
+              shards_spec(room, "frozen weights", Part::weights, room.precision.frozen),
+              room.precision.narrow),
       trained_sharding_(room.shards, trained_values_of(stages), aligned_values,
                         {.stages = room.replicated_stages}),
       kinds_(find_kinds()),
@@ -53,14 +54,15 @@ std::vector<int64_t> WeightBank::find_kinds() const {
   return kinds;
 }
 
-StageWeights::StageWeights(WeightBank& bank, Stage stage, Direction direction)
+StageWeights::StageWeights(WeightBank& bank, Stage stage, Direction direction, Unpacking unpacking)
     : bank_(bank),
       index_(stage.index),
       stage_(bank.stages_[stage.index]),
+      unpacking_(unpacking),
       frozen_bytes_(bank.frozen_.acquire(stage)),
       trained_(bank.trained_.acquire(stage)),
       gradients_(direction == Direction::backward ? bank.acquire_gradients(stage) : Lease{}),
-      frozen_(bank.frozen_.matrices_in(frozen_bytes_, stage.index)) {
+      frozen_(bank.frozen_.matrices_in(frozen_bytes_, stage.index, unpacking)) {
   if (!gradients_.empty() && bank.stale_gradients_.erase(index_) > 0)
     bank.device_.kernels().fill(gradients_.flat(), 0);
 }
@@ -69,6 +71,15 @@ StageWeights::StageWeights(WeightBank& bank, Stage stage, Direction direction)
 StageWeights::~StageWeights() noexcept(false) {
   if (bank_.on_added_ && !gradients_.empty() && std::uncaught_exceptions() == 0)
     bank_.on_added_(index_, gradients_);
+}
+
+void StageWeights::multiply(Tensor y, Tensor x, const Weight& weight, Write write) const {
+  Kernels& kernels = bank_.device_.kernels();
+  if (const std::optional<Quantization>& format = stage_.quantization_of(weight)) {
+    kernels.quantized_gemm(y, x, quantized_part(value(weight), weight, *format), write);
+  } else {
+    kernels.gemm(y, x, transposed(value(weight)), write, 1);
+  }
 }
 
 void WeightBank::drop_gradients() {

@@ -12,7 +12,7 @@ class WeightBank;
 // One stage's weights, on the device for as long as this lives.
 class StageWeights {
  public:
-  StageWeights(WeightBank& bank, Stage stage, Direction direction);
+  StageWeights(WeightBank& bank, Stage stage, Direction direction, Unpacking unpacking);
   StageWeights(const StageWeights&) = delete;
   StageWeights& operator=(const StageWeights&) = delete;
   ~StageWeights() noexcept(false);
@@ -23,6 +23,12 @@ class StageWeights {
   Tensor value(const Weight& weight) const {
     return weight.trained ? within(trained_, weight) : frozen_[weight.index];
   }
+  // Whether the weight's stack was left as it is stored. Then only `multiply` can use it.
+  bool stays_packed(const Weight& weight) const {
+    return unpacking_ == Unpacking::none && stage_.is_unpacked(weight);
+  }
+  // y = or += x W^T, for a weight that stays packed.
+  void multiply(Tensor y, Tensor x, const Weight& weight, Write write) const;
   // To be added to, in the backward pass. Empty for a frozen weight.
   Tensor gradient(const Weight& weight) const {
     return weight.trained ? within(gradients_, weight) : Tensor{};
@@ -36,6 +42,7 @@ class StageWeights {
   WeightBank& bank_;
   int64_t index_;
   const ModelStage& stage_;
+  Unpacking unpacking_;
   Lease frozen_bytes_;
   Lease trained_;
   Lease gradients_;
@@ -73,7 +80,9 @@ class WeightBank {
   // Equal for stages that do the same work, have the same home, and are replicated alike.
   int64_t kind_of(int64_t stage) const { return kinds_[stage]; }
 
-  StageWeights acquire(Stage stage, Direction direction) { return {*this, stage, direction}; }
+  StageWeights acquire(Stage stage, Direction direction, Unpacking unpacking = Unpacking::all) {
+    return {*this, stage, direction, unpacking};
+  }
   // Every rank calls this when the weights change, whether or not it holds any of them.
   void forget_gathered() { trained_.forget_gathered(); }
   // Replicated stages exchange their trained weights only before a step's passes, and their

@@ -30,7 +30,12 @@ void check(const Architecture& model, const StoredTensors& files, bool of_model,
   model.each_weight([&](const ModelStage& stage, const Weight& weight) {
     const Shape shape = stage.stored_shape(weight);
     if ((weight.origin == Origin::model) != of_model || values_in(shape) == 0) return;
-    expected.insert(files.at(stage.stored_name(weight), shape).name);
+    const StoredTensor& tensor = files.at(stage.stored_name(weight), shape);
+    if (!is_floating(tensor.dtype)) {
+      refuse("{}: {} is {}, and has no scales that would make it a quantized weight.",
+             tensor.file->path().string(), tensor.name, name_of(tensor.dtype));
+    }
+    expected.insert(tensor.name);
   });
   for (const auto& [name, tensor] : files.all()) {
     if (expected.contains(name) || (of_model && model.config.family->carries(name))) continue;

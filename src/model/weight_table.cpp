@@ -33,6 +33,7 @@ WeightStack WeightTable::declare_stack(const std::vector<WeightSpec>& specs) {
   for (const WeightSpec& spec : specs) {
     Weight& weight = stack.emplace_back(own_part_of(spec));
     weight.index = weights_.size();
+    weight.stack = stack.front().index;
     weight.padded_values = weight.rows() * weight.columns();
     own_values += weight.padded_values;
     most_values += weight.most_rows * weight.most_columns;

@@ -42,6 +42,7 @@ struct WeightSpec {
 // A declared weight, as one tensor-parallel rank has it.
 struct Weight : WeightSpec {
   size_t index = 0;  // in its table
+  size_t stack = 0;  // the index of the first weight of its stack
   bool trained = false;
   Span own_rows;
   Span own_columns;

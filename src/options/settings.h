@@ -34,7 +34,7 @@ struct ModelSettings {
   std::optional<std::string> subfolder;
   std::optional<std::string> adapter;
   std::optional<std::string> merged_adapter;
-  std::optional<DType> dtype;  // none for auto, until `settle_devices` has chosen
+  std::optional<DType> dtype;  // none for auto, until `settle_devices` or merge has chosen
   bool prefers_bfloat16 = false;
   bool loads_in_4bit = false;
   Code four_bit_code = Code::nf4;

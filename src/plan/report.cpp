@@ -154,6 +154,11 @@ std::string label(int64_t x, int64_t y, std::string_view attributes, std::string
 
 }  // namespace
 
+// A whole model without LoRA counts as trained, but these plans freeze it.
+static int64_t quantized_parameters(const Plan& plan, const Architecture& model) {
+  return model.partitioned({.frozen = !plan.task.learns}).quantized_parameters();
+}
+
 Json plan_json(const Plan& plan, const Architecture& model) {
   const Needs& needs = plan.chosen.needs;
   const Footprint memory = memory_of(plan);
@@ -164,6 +169,7 @@ Json plan_json(const Plan& plan, const Architecture& model) {
           {"longest_length", plan.longest_length},
           {"parameters", model.model_parameters()},
           {"trained_parameters", plan.chosen.layout.learns() ? model.trained_parameters() : 0},
+          {"quantized_parameters", quantized_parameters(plan, model)},
           {"layout", layout_json(plan.chosen.layout)},
           {"device", memory_json(memory.device, needs.device)},
           {"host", memory_json(memory.host, needs.host)},
@@ -186,6 +192,8 @@ std::string plan_text(const Plan& plan, const Architecture& model) {
       fmt::format("Plan: {} a model of {} parameters, for samples of up to {}. It {}.\n", method,
                   grouped(model.model_parameters()), counted(plan.length, "token"),
                   plan.fits ? "fits" : "does not fit");
+  if (const int64_t count = quantized_parameters(plan, model); count > 0)
+    text += fmt::format("  {} of those parameters are quantized in memory.\n", grouped(count));
   text += memory_text(plan) + (plan.fits ? "  Layout:\n" : "  The layout that comes closest:\n") +
           layout_text(plan.chosen.layout, plan.task);
   if (!plan.reasons.empty()) text += "  Why not another layout:\n";

@@ -147,7 +147,7 @@ Checkup settle_devices(Settings& settings, const Services& services) {
   settle_threads(settings.machine, checkup.choice.gpus, services.cluster.rank(), ranks_here);
   const bool on_gpus = settings.machine.on_gpus();
   ModelSettings& model = settings.model;
-  if (!model.dtype)
+  if (!model.dtype && settings.command() != Command::merge)  // It goes by the model.
     model.dtype = on_gpus || model.prefers_bfloat16 ? DType::bfloat16 : DType::float32;
   if (settings.command() != Command::doctor && any_blocks(checkup.problems))
     fail(Failure::machine, "{}{}", blocking_text(checkup.problems),

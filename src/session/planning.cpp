@@ -81,7 +81,7 @@ Planning::Planning(const Settings& settings, const ModelSource& source, Task tas
 
 Job Planning::job_for(const Architecture& model) const {
   const DType narrow = *settings_.model.dtype;
-  const DType stored = source_.stored_dtype();
+  const DType stored = source_.storage().dtype;
   // A bfloat16 unit cannot read float16.
   const bool stays_as_stored = hardware_.traits.mixes_types && !hardware_.unit_for(narrow) &&
                                size_of(stored) <= size_of(narrow);
@@ -141,27 +141,38 @@ PlanRequest Planning::request_with(LayoutChoice choice) const {
   return {.job = job(), .hardware = hardware_, .choice = choice};
 }
 
+bool Planning::fits_in_4_bits(const PlanRequest& request) const {
+  if (!source_.storage().quantized.empty()) return false;
+  const Architecture quantized{source_.model().config, source_.model().lora,
+                               [](const std::string&) { return FourBitRule{}.format(); }};
+  return Search{{.job = job_for(quantized), .hardware = hardware_, .choice = request.choice}}
+      .any_fits();
+}
+
 Plan Planning::plan_for(const PlanRequest& request) const {
   Plan plan = make_plan(request);
   const ModelConfig& config = source_.model().config;
   if (!plan.fits && request.job.task.learns && !source_.model().lora) {
-    const Architecture adapted{config, chosen_lora(settings_.lora, source_.model().lora_sites())};
+    const Architecture adapted{config, chosen_lora(settings_.lora, source_.model().lora_sites()),
+                               source_.storage().rule()};
     const Search search{{.job = job_for(adapted), .hardware = hardware_, .choice = request.choice}};
     if (search.any_fits()) plan.advice.emplace_back("It fits with --use_peft.");
   }
+  if (!plan.fits && (source_.model().lora || !request.job.task.learns) && fits_in_4_bits(request))
+    plan.advice.emplace_back("It fits with --load_in_4bit.");
   if (plan.length > config.trained_positions)
     plan.advice.push_back(too_long_for_the_model(config, plan.length));
   return plan;
 }
 
-// Nothing is downloaded for a job that cannot fit. If the files then turn out to have another type
-// than their config claims, the job is planned again.
+// Nothing is downloaded for a job that cannot fit. If the files then turn out to be stored
+// otherwise than their config claims, the job is planned again.
 PlannedStart plan_and_open(const Planning& planning, const std::shared_ptr<ModelSource>& source,
                            Reporter& reporter, const std::string& advice) {
-  const DType claimed = source->stored_dtype();
+  const WeightStorage claimed = source->storage();
   Plan plan = planning.fitting_plan(advice);
   StartingPoint start = StartingPoint::of_source(*source);
-  if (source->stored_dtype() != claimed) plan = planning.fitting_plan(advice);
+  if (source->storage() != claimed) plan = planning.fitting_plan(advice);
   reporter.say(plan_text(plan, source->model()));
   return {.planned = {.source = source, .job = planning.job(), .plan = std::move(plan)},
           .start = std::move(start)};

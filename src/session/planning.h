@@ -40,6 +40,7 @@ class Planning {
   Job job_for(const Architecture& model) const;
   Mesh with_chosen_axes(Mesh mesh) const;
   PlanRequest request_with(LayoutChoice choice) const;
+  bool fits_in_4_bits(const PlanRequest& request) const;
   Plan plan_for(const PlanRequest& request) const;
 
   const Settings& settings_;

@@ -12,6 +12,9 @@
 
 namespace longtune {
 
+// Each takes up to 2 MiB outside the arenas.
+constexpr int most_loading_threads = 8;
+
 Session::Session(RankContext& rank, const Settings& settings, PlannedJob planned_job,
                  const Footprint& room)
     : rank_(rank),
@@ -26,7 +29,7 @@ Session::Session(RankContext& rank, const Settings& settings, PlannedJob planned
 
 void Session::load(const StartingPoint& start) {
   ModelWeights& weights = runner_.weights();
-  load_model(weights, start.model);
+  load_model(weights, start.model, std::min(planned_.job.host_threads, most_loading_threads));
   if (start.adapter) {
     load_adapter(weights, *start.adapter);
   } else {

@@ -105,12 +105,12 @@ class TrainingRun {
     const Planning planning{settings_, *source_, task_,
                             step_workload(settings_, &parts_.data, state_.batch_size),
                             parts_.rank.hardware(settings_)};
-    const DType claimed = source_->stored_dtype();
+    const WeightStorage claimed = source_->storage();
     Plan plan = plan_to_run(planning);
     if (collectives_.leads()) check_room_to_save(plan);
     StartingPoint start = checkpoint_ ? StartingPoint::of_checkpoint(*source_, *checkpoint_)
                                       : StartingPoint::of_source(*source_);
-    if (source_->stored_dtype() != claimed) plan = plan_to_run(planning);
+    if (source_->storage() != claimed) plan = plan_to_run(planning);
     return {.planned = {.source = source_, .job = planning.job(), .plan = std::move(plan)},
             .start = std::move(start)};
   }

@@ -5,7 +5,7 @@
 #include "core/random.h"
 #include "model/weight_check.h"
 #include "parallel/host_collectives.h"
-#include "train/places.h"
+#include "train/quantized_place.h"
 
 namespace longtune {
 namespace {
@@ -34,16 +34,23 @@ std::vector<Place> weight_places(ModelWeights& weights) {
   return places;
 }
 
-void load(ModelWeights& weights, const StoredModel& files, bool of_model) {
+void load(ModelWeights& weights, const StoredModel& files, bool of_model, int threads = 1) {
+  cpu::ThreadPool pool{threads};
   for (const Place& place : weight_places(weights)) {
-    if ((place.weight->origin == Origin::model) == of_model)
+    if ((place.weight->origin == Origin::model) != of_model) continue;
+    if (place.quantization) {
+      read_quantized_place(weights.device(), place, files, pool);
+    } else {
       read_place(weights.device(), place, files);
+    }
   }
 }
 
 }  // namespace
 
-void load_model(ModelWeights& weights, const StoredModel& files) { load(weights, files, true); }
+void load_model(ModelWeights& weights, const StoredModel& files, int threads) {
+  load(weights, files, true, threads);
+}
 
 void load_adapter(ModelWeights& weights, const StoredTensors& file) {
   load(weights, {file}, false);

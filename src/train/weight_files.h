@@ -6,7 +6,8 @@
 namespace longtune {
 
 // A model's and an adapter's weights, from and to their files.
-void load_model(ModelWeights& weights, const StoredModel& files);
+// The threads quantize.
+void load_model(ModelWeights& weights, const StoredModel& files, int threads = 1);
 void load_adapter(ModelWeights& weights, const StoredTensors& file);
 // As PEFT starts one: A uniform within 1 / sqrt(inputs), and B zero.
 void start_adapter(ModelWeights& weights, uint64_t seed);

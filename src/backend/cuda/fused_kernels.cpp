@@ -42,6 +42,18 @@ fused::Matrix readable(Tensor tensor) {
   return tensor.dtype() == DType::float16 ? matrix_of(tensor, DType::float16) : writable(tensor);
 }
 
+fused::Quantized quantized(const QuantizedMatrix& matrix) {
+  fused::Quantized arguments{.words = integers(matrix.words),
+                             .code_words = static_cast<int>(matrix.code_words()),
+                             .block = static_cast<int>(matrix.block),
+                             .first_lead = static_cast<int>(matrix.first_lead),
+                             .lead_step = static_cast<int>(matrix.lead_step),
+                             .has_four_bits = matrix.has_four_bits()};
+  if (matrix.has_four_bits())
+    std::ranges::copy(values_of_codes(matrix.code), std::begin(arguments.code_values));
+  return arguments;
+}
+
 int power_of_two_for(int64_t count, int most) {
   return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::min<int64_t>(count, most))));
 }
@@ -108,6 +120,21 @@ void CudaKernels::add(Tensor out, Tensor in) {
 void CudaKernels::scale(Tensor out, Tensor in, double factor) {
   if (is_plain("scale")) return TorchKernels::scale(out, in, factor);
   start(blocks_for(out), fused::Scale{writable(out), readable(in), static_cast<float>(factor)});
+}
+
+void CudaKernels::dequantize(Tensor out, QuantizedMatrix in) {
+  if (is_plain("dequantize")) return TorchKernels::dequantize(out, in);
+  start(blocks_for(out), fused::Dequantize{writable(out), quantized(in)});
+}
+
+// A team is at most a warp, which sums without a barrier.
+void CudaKernels::quantized_gemm(Tensor out, Tensor x, QuantizedMatrix w, Write write) {
+  if (is_plain("quantized_gemm")) return TorchKernels::quantized_gemm(out, x, w, write);
+  const int64_t teams_a_row = divide_up(x.rows(), fused::tokens_a_team);
+  const fused::Runs rows{w.rows() * teams_a_row, teams_a_row, w.columns,
+                         power_of_two_for(packs_in(w.columns), fused::warp_threads)};
+  start(blocks_for(rows),
+        fused::QuantizedGemm{rows, writable(out), readable(x), quantized(w), write == Write::add});
 }
 
 void CudaKernels::add_bias(Tensor out, Tensor bias) {

@@ -316,6 +316,7 @@ std::vector<NamedCase> real_size_cases(int64_t tokens) {
   CaseTable table{Coverage::self_test};
   add_real_row_cases(table, tokens);
   add_real_matmul_cases(table, tokens);
+  add_real_quantized_cases(table, tokens);
   return std::move(table.cases);
 }
 
@@ -324,6 +325,7 @@ std::vector<NamedCase> kernel_cases(Coverage coverage) {
   add_row_cases(table);
   add_sampling_cases(table);
   add_matmul_cases(table);
+  add_quantized_cases(table);
   add_attention_cases(table);
   return std::move(table.cases);
 }

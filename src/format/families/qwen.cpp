@@ -36,8 +36,9 @@ bool mentions(const StoredTensor& tensor, std::string_view part) {
 // Its dynamic NTK and log-n scaling act only outside training, and only past seq_length.
 Json as_qwen2_config(const Fields& config) {
   constexpr int64_t most = 1 << 30;
-  for (const char* key : {"attn_dropout_prob", "emb_dropout_prob", "use_cache_quantization",
-                          "visual", "audio", "rope_scaling", "rope_parameters"}) {
+  for (const char* key :
+       {"attn_dropout_prob", "emb_dropout_prob", "use_cache_quantization", "quantization_config",
+        "visual", "audio", "rope_scaling", "rope_parameters"}) {
     if (config.is_set(key)) config.reject(key, "longtune does not support that in this family");
   }
   for (const char* key : {"no_bias", "scale_attn_weights"}) {

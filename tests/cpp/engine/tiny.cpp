@@ -99,25 +99,6 @@ Lora tiny_lora() {
   return {.rank = 4, .alpha = 8, .dropout = 0.1, .targets = {all.begin(), all.end()}};
 }
 
-void ScaledRows::dequantize(Kernels& kernels, Tensor values, Tensor bytes) const {
-  const int64_t scale_bytes = 4 * values.rows();
-  const Tensor codes = bytes.slice({scale_bytes, bytes.rows()}).bytes_as(DType::bfloat16);
-  kernels.convert(values, codes.reshaped(values.rows(), values.columns()));
-  kernels.scale_rows(values, bytes.first(scale_bytes).bytes_as(DType::float32));
-}
-
-std::vector<std::byte> ScaledRows::quantize(std::vector<double> values, int64_t rows) {
-  const int64_t columns = std::ssize(values) / rows;
-  std::vector<double> scales(rows);
-  for (int64_t row = 0; row < rows; ++row) scales[row] = 1 << (row % 3);
-  for (int64_t at = 0; at < rows * columns; ++at) values[at] /= scales[at / columns];
-  std::vector<std::byte> bytes(ScaledRows{}.bytes_for(rows, columns));
-  convert_on_host(Tensor::on_host(bytes.data(), DType::float32, 1, rows), view_of(scales));
-  convert_on_host(Tensor::on_host(&bytes[4 * rows], DType::bfloat16, 1, rows * columns),
-                  view_of(values));
-  return bytes;
-}
-
 Homes all_at(Home home) { return {home, home, home, home, home}; }
 
 Batch::Batch(const std::vector<int64_t>& lengths, int64_t vocabulary) {

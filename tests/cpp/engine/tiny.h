@@ -14,17 +14,6 @@ namespace longtune {
 Architecture tiny_model(std::optional<Lora> lora, const std::string& changes = "{}");
 Lora tiny_lora();  // on every projection, with dropout
 
-// A quantization that loses nothing of a bfloat16 weight: a float32 scale for each row, and then
-// the values, divided by their scale, as bfloat16.
-class ScaledRows final : public Quantization {
- public:
-  int64_t bytes_for(int64_t rows, int64_t columns) const override {
-    return rows * (4 + 2 * columns);
-  }
-  void dequantize(Kernels& kernels, Tensor values, Tensor bytes) const override;
-  static std::vector<std::byte> quantize(std::vector<double> values, int64_t rows);
-};
-
 Homes all_at(Home home);
 
 // Random samples of these lengths, with about a third of their tokens untrained.

@@ -75,6 +75,19 @@ struct Drop {
   bool adds;
 };
 
+// As QuantizedMatrix in core/quantized.h.
+struct Quantized {
+  Matrix words;
+  int code_words, block, first_lead, lead_step;
+  bool has_four_bits;
+  float code_values[16];
+};
+
+struct Dequantize {
+  Matrix out;
+  Quantized in;
+};
+
 struct RunningMean {
   Matrix values;  // without rows if the rule does not keep it
   float kept;     // beta
@@ -139,6 +152,16 @@ struct Sample {
   int32_t no_token;
 };
 
+constexpr int tokens_a_team = 4;
+
+// Each row of w has a team for every few tokens.
+struct QuantizedGemm {
+  Runs rows;
+  Matrix out, x;
+  Quantized w;
+  bool adds;
+};
+
 struct MergeAttention {
   Runs heads;
   Matrix merged_values, merged_log_sum_exp, values, log_sum_exp;
@@ -187,6 +210,7 @@ struct SumColumns {
 
 // clang-format off
 #define LONGTUNE_EACH_FUSED_KERNEL(X)                                                           \
+  X(Dequantize) X(QuantizedGemm)                                                                \
   X(Copy) X(GatherRows) X(ScatterAddRows) X(Swiglu) X(SwigluBackward) X(Drop) X(Optimize)       \
   X(RmsNorm) X(AddAndNorm) X(NormAndRotate) X(Rotate) X(FrozenNormBackward)                     \
   X(TrainedNormBackward) X(CrossEntropy) X(MergeAttention) X(RotaryTable) X(SumSquares)         \

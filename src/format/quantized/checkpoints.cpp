@@ -1,0 +1,243 @@
+#include "format/quantized/checkpoints.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "format/quantized/quantized_tensor.h"
+
+namespace longtune {
+namespace {
+
+constexpr std::string_view state_infix = ".quant_state.bitsandbytes__";
+
+[[noreturn]] void refuse_part(const StoredTensor& tensor, std::string_view fault) {
+  refuse(
+      "{}: {} {}. The quantized checkpoint is damaged: download it again, or name the model that "
+      "it was made from.",
+      tensor.file->path().string(), tensor.name, fault);
+}
+
+const StoredTensor& part_beside(const StoredTensor& known, const StoredTensors& files,
+                                const std::string& name) {
+  const auto found = files.all().find(name);
+  if (found == files.all().end()) refuse_part(known, fmt::format("comes without {}", name));
+  return found->second;
+}
+
+enum class Holds { floats, bytes };
+
+// A part that is a list of so many numbers.
+const StoredTensor& checked(const StoredTensor& part, Holds holds, int64_t count) {
+  if (holds == Holds::bytes ? part.dtype != DType::byte : !is_floating(part.dtype)) {
+    refuse_part(part, fmt::format("is {}, and should be {}", name_of(part.dtype),
+                                  holds == Holds::bytes ? "uint8" : "float32"));
+  }
+  if (part.size() != count) {
+    refuse_part(part, fmt::format("has {}, and its weight needs {}", counted(part.size(), "value"),
+                                  grouped(count)));
+  }
+  return part;
+}
+
+// bitsandbytes' 4-bit weights. Two codes share a byte, the first in its high half.
+class FourBitTensor final : public QuantizedTensor {
+ public:
+  FourBitTensor(const StoredTensors& files, const StoredTensor& state, const Fields& fields)
+      : QuantizedTensor(format_in(fields), shape_in(fields)), state_(state) {
+    const std::string name = state.name.substr(0, state.name.rfind(state_infix));
+    const auto part = [&](const char* ending) { return part_beside(state, files, name + ending); };
+    if (!state.name.ends_with(fields.text("quant_type")))
+      fields.reject("quant_type", "the tensor's name says otherwise");
+    const int64_t values = shape().front() * shape().back();
+    const int64_t blocks = divide_up(values, format().block);
+    codes_ = part("");
+    // The bytes may be stored under a wider type, which FSDP needs.
+    if (codes_.size() != divide_up(values, 2 * size_of(codes_.dtype))) {
+      refuse_part(codes_,
+                  fmt::format("has {}, which is not 4 bits for each value of the shape {}",
+                              counted(codes_.size() * size_of(codes_.dtype), "byte"), shape()));
+    }
+    code_map_ = checked(part(".quant_map"), Holds::floats, 16);
+    const auto is_near = [](float a, float b) { return std::abs(a - b) < 0.004F; };  // in bfloat16
+    if (!std::ranges::equal(code_map_.floats({0, 16}), values_of_codes(format().code), is_near))
+      refuse_part(code_map_,
+                  fmt::format("does not hold the values of {}", fields.text("quant_type")));
+    const bool is_nested = fields.has("nested_blocksize");
+    scales_ = checked(part(".absmax"), is_nested ? Holds::bytes : Holds::floats, blocks);
+    if (!is_nested) return;
+    const int64_t group = fields.integer("nested_blocksize", 1, largest_block);
+    const double mean = fields.number("nested_offset");
+    if (std::abs(mean) > FLT_MAX) fields.reject("nested_offset", "must fit a float32");
+    nested_ = {.group = group,
+               .mean = static_cast<float>(mean),
+               .scales = checked(part(".nested_absmax"), Holds::floats, divide_up(blocks, group)),
+               .map = checked(part(".nested_quant_map"), Holds::floats, 256)};
+  }
+
+  std::vector<StoredTensor> parts() const override {
+    std::vector<StoredTensor> all{codes_, scales_, code_map_, state_};
+    if (nested_) all.insert(all.end(), {nested_->scales, nested_->map});
+    return all;
+  }
+
+ private:
+  static constexpr int64_t largest_block = 4096;
+
+  // Double quantization: the scales are bytes, and each group of them has a scale of its own.
+  struct Nested {
+    int64_t group;
+    float mean;
+    StoredTensor scales;
+    StoredTensor map;
+  };
+
+  static Quantization format_in(const Fields& fields) {
+    const std::optional<Code> code = named<Code>(four_bit_names, fields.text("quant_type"));
+    if (!code) fields.reject("quant_type", "must be nf4 or fp4");
+    return {.code = *code,
+            .block = fields.integer("blocksize", QuantizedMatrix::group, largest_block)};
+  }
+
+  static Shape shape_in(const Fields& fields) {
+    const auto is_size = [](const Json& size) {
+      return size.is_number_unsigned() && size > 0 && size <= 1 << 24;
+    };
+    const Json& shape = fields.at("shape");
+    if (!shape.is_array() || shape.size() != 2 || !std::all_of(shape.begin(), shape.end(), is_size))
+      fields.reject("shape", "must be the two sizes of a matrix");
+    return shape.get<Shape>();
+  }
+
+  void fill(QuantizedRows& rows) const override {
+    const Span values = rows.values();
+    const std::vector<uint8_t> pairs = codes_.bytes({values.begin / 2, divide_up(values.end, 2)});
+    rows.codes.resize(2 * pairs.size());
+    for (size_t at = 0; at < pairs.size(); ++at) {
+      rows.codes[2 * at] = pairs[at] / 16;
+      rows.codes[2 * at + 1] = pairs[at] % 16;
+    }
+    rows.codes.erase(rows.codes.begin(), rows.codes.begin() + values.begin % 2);
+    rows.codes.resize(values.size());
+    rows.scales = nested_ ? nested_scales(*nested_, rows.blocks()) : scales_.floats(rows.blocks());
+  }
+
+  std::vector<float> nested_scales(const Nested& nested, Span blocks) const {
+    const Span groups{blocks.begin / nested.group, divide_up(blocks.end, nested.group)};
+    const std::vector<float> group_scales = nested.scales.floats(groups);
+    const std::vector<float> map = nested.map.floats({0, nested.map.size()});
+    std::vector<float> scales;
+    for (const uint8_t code : scales_.bytes(blocks)) {
+      const int64_t group = (blocks.begin + std::ssize(scales)) / nested.group;
+      scales.push_back(nested_scale(map[code], group_scales[group - groups.begin], nested.mean));
+    }
+    return scales;
+  }
+
+  StoredTensor state_;
+  StoredTensor codes_;
+  StoredTensor code_map_;
+  StoredTensor scales_;
+  std::optional<Nested> nested_;
+};
+
+// The state is the text of a JSON object, and the only record of the weight's shape.
+std::shared_ptr<const QuantizedTensor> four_bit_tensor(const StoredTensors& files,
+                                                       const StoredTensor& state) {
+  constexpr int64_t longest_state = 1 << 16;
+  if (state.dtype != DType::byte || state.size() > longest_state)
+    refuse_part(state, "is not a short text");
+  const std::string source = fmt::format("{}: {}", state.file->path().string(), state.name);
+  const Json json = parse_json(bytes_in(state.bytes({0, state.size()})), source);
+  return std::make_shared<FourBitTensor>(files, state, Fields{json, source});
+}
+
+// A scale multiplies, in spite of the name weight_scale_inv. A scale of one byte is a power of two.
+class Fp8Tensor final : public QuantizedTensor {
+ public:
+  Fp8Tensor(const Quantization& format, StoredTensor codes, StoredTensor scales)
+      : QuantizedTensor(format, codes.shape), codes_(std::move(codes)), scales_(std::move(scales)) {
+    const Shape grid{divide_up(shape().front(), format.block_rows),
+                     divide_up(shape().back(), format.block)};
+    if (scales_.shape != grid && (scales_.size() > 1 || grid != Shape{1, 1})) {
+      refuse_part(scales_, fmt::format("has the shape {}, and weight_block_size calls for {}",
+                                       scales_.shape, grid));
+    }
+    if (scales_.dtype != DType::byte) checked(scales_, Holds::floats, scales_.size());
+  }
+
+  std::vector<StoredTensor> parts() const override { return {codes_, scales_}; }
+
+ private:
+  void fill(QuantizedRows& rows) const override {
+    rows.codes = codes_.bytes(rows.values());
+    if (scales_.dtype != DType::byte) {
+      rows.scales = scales_.floats(rows.blocks());
+      return;
+    }
+    for (const uint8_t exponent : scales_.bytes(rows.blocks()))
+      rows.scales.push_back(std::ldexp(1.0F, exponent - 127));
+  }
+
+  StoredTensor codes_;
+  StoredTensor scales_;
+};
+
+// Checkpoints that were made for vLLM call their one scale weight_scale, and name no block size.
+std::shared_ptr<const QuantizedTensor> fp8_tensor(const StoredTensors& files,
+                                                  const StoredTensor& codes,
+                                                  QuantizedConfig config) {
+  if (codes.shape.size() != 2) refuse_part(codes, "is FP8, but no matrix");
+  const std::string plain_name = codes.name + "_scale";
+  const StoredTensor& scales = part_beside(
+      codes, files, files.all().contains(plain_name) ? plain_name : plain_name + "_inv");
+  if (!config.fp8_block && scales.size() == 1) config.fp8_block.emplace();
+  return std::make_shared<Fp8Tensor>(config.fp8_format(codes.shape), codes, scales);
+}
+
+// Inference engines quantize activations and the key-value cache with these. We do neither.
+bool scales_activations(std::string_view name) {
+  return std::ranges::any_of(
+      std::array{".activation_scale", ".input_scale", ".k_scale", ".v_scale", ".kv_scale"},
+      [&](const char* ending) { return name.ends_with(ending); });
+}
+
+}  // namespace
+
+StoredTensors with_quantized_weights(const StoredTensors& files,
+                                     const std::optional<QuantizedConfig>& config) {
+  const bool is_fp8 = config && config->code == Code::fp8;
+  std::map<std::string, StoredTensor> views;
+  std::set<std::string> parts;
+  for (const auto& [name, tensor] : files.all()) {
+    const bool is_state = name.find(state_infix) != std::string::npos;
+    if (is_fp8 && scales_activations(name)) parts.insert(name);
+    if (!is_state && tensor.dtype != DType::float8) continue;
+    if (!config || is_state == is_fp8) {
+      refuse("{} holds {}, but the model's config has no {} for {} weights.",
+             tensor.file->path().string(), name, quantization_key, is_state ? "4-bit" : "FP8");
+    }
+    const StoredTensor view =
+        view_of(is_state ? four_bit_tensor(files, tensor) : fp8_tensor(files, tensor, *config));
+    if (!views.emplace(view.name, view).second) refuse_part(view, "has two quantization states");
+    for (const StoredTensor& part : view.quantized->parts()) parts.insert(part.name);
+  }
+  for (const auto& [name, tensor] : files.all()) {
+    if (config && name.ends_with(".absmax") && !parts.contains(name))
+      refuse_part(tensor, "comes without its weight's quant_state");
+  }
+  return files.changed([&](StoredTensor& tensor) {
+    const auto view = views.find(tensor.name);
+    if (view == views.end()) return !parts.contains(tensor.name);
+    tensor = view->second;
+    return true;
+  });
+}
+
+}  // namespace longtune

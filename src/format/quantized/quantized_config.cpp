@@ -1,0 +1,90 @@
+#include "format/quantized/quantized_config.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "format/adapter.h"
+#include "format/quantized/quantizer.h"
+
+namespace longtune {
+namespace {
+
+[[noreturn]] void refuse_method(const Fields& model_config, std::string_view method) {
+  refuse(
+      "{}: the weights are quantized with {}, and longtune reads only bitsandbytes' 4-bit weights "
+      "and FP8. Name the model that they were made from, and add --load_in_4bit to save memory.",
+      model_config.source(), method);
+}
+
+std::string method_name(const std::string& method) {
+  if (method == "gptq") return "GPTQ";
+  if (method == "awq") return "AWQ";
+  return method == "gguf" ? "GGUF" : shown(method);
+}
+
+std::vector<std::string> first_list_among(const Fields& config,
+                                          std::initializer_list<const char*> keys) {
+  for (const char* key : keys) {
+    if (config.has(key)) return config.texts(key);
+  }
+  return {};
+}
+
+QuantizedConfig read_bitsandbytes_config(const Fields& config) {
+  const std::string key = "bnb_4bit_quant_type";
+  const std::optional<Code> code = named<Code>(four_bit_names, config.text(key, "fp4"));
+  if (!code) config.reject(key, "must be nf4 or fp4");
+  return {.code = *code, .skipped_modules = first_list_among(config, {"llm_int8_skip_modules"})};
+}
+
+QuantizedConfig read_fp8_config(const Fields& config) {
+  if (config.text("fmt", "e4m3") != "e4m3") config.reject("fmt", "only e4m3 is supported");
+  QuantizedConfig fp8{
+      .code = Code::fp8,
+      .skipped_modules = first_list_among(config, {"modules_to_not_convert", "ignored_layers"})};
+  const std::string key = "weight_block_size";
+  if (config.contains(key)) fp8.fp8_block.emplace();
+  if (!config.has(key)) return fp8;
+  const auto is_size = [](const Json& size) {
+    return size.is_number_unsigned() && size > 0 && size <= 1 << 20;
+  };
+  const Json& block = config.at(key);
+  if (!block.is_array() || block.size() != 2 || !std::all_of(block.begin(), block.end(), is_size))
+    config.reject(key, "must be null or two sizes, such as [128, 128]");
+  fp8.fp8_block = block.get<Shape>();
+  return fp8;
+}
+
+}  // namespace
+
+Quantization QuantizedConfig::fp8_format(const Shape& shape) const {
+  Shape block = fp8_block.value_or(Shape{128, 128});
+  if (block.empty()) block = {shape.front(), round_up(shape.back(), QuantizedMatrix::group)};
+  return {.code = Code::fp8, .block = block.back(), .block_rows = block.front()};
+}
+
+std::optional<Quantization> QuantizedConfig::likely_format(std::string_view weight,
+                                                           const Shape& shape) const {
+  const std::string module = fmt::format(".{}.", module_of(weight));
+  for (const std::string& skipped : skipped_modules) {
+    if (module.find("." + skipped + ".") != std::string::npos) return {};
+  }
+  return code == Code::fp8 ? fp8_format(shape) : FourBitRule{code}.format();
+}
+
+std::optional<QuantizedConfig> read_quantized_config(const Fields& model_config) {
+  if (!model_config.is_set(quantization_key)) return {};
+  const Fields config = model_config.object(quantization_key);
+  if (config.flag("load_in_8bit", false))
+    refuse_method(model_config, "bitsandbytes' 8-bit method (LLM.int8)");
+  // Early checkpoints of bitsandbytes name no method.
+  const std::string method =
+      config.text("quant_method", config.is_set("load_in_4bit") ? "bitsandbytes" : "");
+  if (method == "bitsandbytes") return read_bitsandbytes_config(config);
+  if (method == "fp8") return read_fp8_config(config);
+  refuse_method(model_config, method.empty() ? "an unnamed method" : method_name(method));
+}
+
+}  // namespace longtune

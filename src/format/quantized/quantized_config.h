@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+
+#include "core/quantized.h"
+#include "format/json.h"
+#include "format/safetensors.h"
+
+namespace longtune {
+
+inline constexpr const char* quantization_key = "quantization_config";
+
+// What the quantization_config of a quantized checkpoint says.
+struct QuantizedConfig {
+  Code code = Code::nf4;
+  // FP8's block, as rows and columns. Empty for one scale a matrix, and no value if left unsaid.
+  std::optional<Shape> fp8_block = {};
+  std::vector<std::string> skipped_modules = {};
+
+  // The formats in the files decide. This is for a plan that has only the config.
+  std::optional<Quantization> likely_format(std::string_view weight, const Shape& shape) const;
+  Quantization fp8_format(const Shape& shape) const;
+  std::string_view name() const { return code == Code::fp8 ? "FP8" : "4-bit"; }
+};
+
+// From a model's config. No value for a plain model. Other methods are refused by name.
+std::optional<QuantizedConfig> read_quantized_config(const Fields& model_config);
+
+}  // namespace longtune

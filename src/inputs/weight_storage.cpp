@@ -1,0 +1,93 @@
+#include "inputs/weight_storage.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+
+namespace longtune {
+
+QuantizationRule WeightStorage::rule() const {
+  if (quantized.empty()) return {};
+  return [formats = std::make_shared<const std::map<std::string, Quantization>>(quantized)](
+             const std::string& name) -> std::optional<Quantization> {
+    const auto found = formats->find(name);
+    if (found == formats->end()) return {};
+    return found->second;
+  };
+}
+
+QuantizationChoice::QuantizationChoice(const ModelSettings& settings, const Fields& model_config,
+                                       bool merges_adapter)
+    : checkpoint_(read_quantized_config(model_config)), merges_adapter_(merges_adapter) {
+  if (settings.loads_in_4bit) asked_ = {settings.four_bit_code, settings.quantizes_scales};
+}
+
+void QuantizationChoice::review(const Settings& settings, bool has_lora,
+                                const std::optional<FourBitRule>& trained_with,
+                                Reporter& reporter) const {
+  const bool trains_all = settings.call.is_among(training) && !has_lora;
+  if (asked_ && trains_all) {
+    refuse(
+        "--load_in_4bit needs --use_peft, because quantized weights are frozen. Leave it out to "
+        "train the whole model.");
+  }
+  if (!asked_ && (settings.model.quantizes_scales || settings.model.four_bit_code != Code::nf4))
+    reporter.say("Without --load_in_4bit, the other 4-bit options have no effect.");
+  if (trained_with && trained_with != asked_) {
+    reporter.say(fmt::format(
+        "The adapter was trained with {}. Give the same options to use it on those 4-bit weights.",
+        trained_with->options()));
+  }
+  if (!checkpoint_) return;
+  if (trains_all || (merges_adapter_ && !asked_)) {
+    reporter.say(fmt::format(
+        "The checkpoint's {} weights are unpacked first, {}. They keep their quantization error.",
+        checkpoint_->name(),
+        trains_all ? "for full fine-tuning, and are saved unquantized" : "to add the adapter"));
+  } else if (asked_ && (merges_adapter_ || checkpoint_->code == Code::fp8)) {
+    reporter.say(fmt::format("The checkpoint's {} weights are quantized a second time, to 4 bits.",
+                             checkpoint_->name()));
+  } else if (asked_) {
+    reporter.say("The checkpoint is in 4 bits already, and its weights are used as they are.");
+  }
+  if (checkpoint_->code == Code::fp8)
+    reporter.say("Only the weights are FP8. Activations are not quantized, and need no scales.");
+}
+
+std::optional<FourBitRule> QuantizationChoice::rule_if(bool has_four_bit_weights) const {
+  return has_four_bit_weights && !merges_adapter_ ? std::nullopt : asked_;
+}
+
+std::optional<FourBitRule> QuantizationChoice::rule_for(const StoredTensors& files) const {
+  return rule_if(std::ranges::any_of(files.all(), [](const auto& item) {
+    return item.second.quantized && item.second.quantized->format().code != Code::fp8;
+  }));
+}
+
+WeightStorage QuantizationChoice::storage_of(const ModelConfig& config,
+                                             const StoredTensors* files) const {
+  const std::optional<FourBitRule> rule =
+      files != nullptr ? rule_for(*files) : rule_if(checkpoint_ && checkpoint_->code != Code::fp8);
+  const auto format_of = [&](const std::string& name,
+                             const Shape& shape) -> std::optional<Quantization> {
+    if (rule) return rule->format();
+    if (merges_adapter_ || !checkpoint_) return {};
+    if (files == nullptr) return checkpoint_->likely_format(name, shape);
+    const StoredTensor& stored = files->at(name, shape);
+    return stored.quantized ? std::optional{stored.quantized->format()} : std::nullopt;
+  };
+  WeightStorage storage{.dtype = config.stored_dtype};
+  Architecture{config, {}}.each_weight([&](const ModelStage& stage, const Weight& weight) {
+    if (!weight.is_projection) return;
+    const std::string name = stage.name_in_model(weight);
+    if (const auto format = format_of(name, weight.shape)) storage.quantized[name] = *format;
+  });
+  const auto is_plain = [&](const StoredTensor& tensor) {
+    return !storage.quantized.contains(tensor.name);
+  };
+  if (files != nullptr) storage.dtype = files->changed(is_plain).common_dtype();
+  if (merges_adapter_) storage.dtype = DType::float32;
+  return storage;
+}
+
+}  // namespace longtune
