@@ -24,7 +24,7 @@ import workload
 from cases import AGAINST_PEERS, Case, Turn, fits, longtunes_turn
 from workload import KEEP_FREED_PAGES, KIB, MIB, positive
 
-OTHER_CASES = ["wide", "kernels", "ranks", "offload", "planner", "start"]
+OTHER_CASES = ["wide", "qlora", "kernels", "ranks", "offload", "planner", "start"]
 PEERS = [name + how for name in ("transformers", "flattened", "trl") for how in ("", "-compiled")]
 ROOT = Path(__file__).parents[1]
 KERNEL_BENCH = ROOT / "build/release/kernel_bench"
@@ -119,6 +119,12 @@ class Bench:
         shape = whole | {"num_hidden_layers": layers, "vocab_size": vocabulary}
         with workload.random_model(shape) as model:
             Bench(model, self._types, self._options).against_peers(case)
+
+    def qlora(self) -> None:
+        case = Case("QLoRA, 2,048 tokens, against longtune's LoRA", 2048)
+        self._layout_against(case, ("QLoRA", {"load_in_4bit": True}), {"LoRA": {}})
+        quantized = Bench(replace(self._model, in_4_bits=True), self._types, self._options)
+        quantized.against_peers(Case("QLoRA, 2,048 tokens, against bitsandbytes", 2048))
 
     def kernels(self) -> None:
         print(flush=True)

@@ -2,6 +2,7 @@
 
 Both compute in float32, from the same files. The prompts are equally long and no answer ends
 early, so the peer needs no padding. The times are from the prompts to the last token.
+With --load_in_4bit, longtune on 4-bit weights is compared with longtune on the bfloat16 ones.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import shutil
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import huggingface_hub
@@ -38,7 +40,7 @@ def copy_without_stop_tokens(folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(config | {"eos_token_id": None}))
 
 
-def with_longtune(model: Path, count: int, options: argparse.Namespace) -> Answers:
+def with_longtune(model: Path, count: int, options: argparse.Namespace, **more: bool) -> Answers:
     import longtune
 
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
@@ -50,6 +52,7 @@ def with_longtune(model: Path, count: int, options: argparse.Namespace) -> Answe
             max_new_tokens=options.tokens,
             device="cpu",
             threads=options.threads,
+            **more,
         )
         rows = map(json.loads, path.read_text().splitlines())
         return result["seconds"], [row["completion_ids"] for row in rows]
@@ -74,16 +77,21 @@ def with_transformers(model: Path, count: int, options: argparse.Namespace) -> A
 
 
 def compare(model: Path, count: int, options: argparse.Namespace) -> None:
-    peers = [(with_longtune, {}), (with_transformers, workload.KEEP_FREED_PAGES)]
+    sides: list[tuple[Callable[..., Answers], dict[str, str]]] = [
+        (with_longtune, {}),
+        (with_transformers, workload.KEEP_FREED_PAGES),
+    ]
+    if options.load_in_4bit:
+        sides = [(functools.partial(with_longtune, load_in_4bit=True), {}), (with_longtune, {})]
     rounds = []
     for number in range(options.rounds):
         turns = {
             function: workload.in_fresh_process(
                 functools.partial(function, model, count, options), environment
             )
-            for function, environment in peers[:: -1 if number % 2 else 1]
+            for function, environment in sides[:: -1 if number % 2 else 1]
         }
-        rounds.append((turns[with_longtune], turns[with_transformers]))
+        rounds.append((turns[sides[0][0]], turns[sides[1][0]]))
     ours, theirs = (
         count * options.tokens / statistics.median(turn[0] for turn in side)
         for side in zip(*rounds, strict=True)
@@ -102,6 +110,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     parser.add_argument("--prompts", type=positive, nargs="+", default=[1, 16], help="at once")
+    parser.add_argument("--load_in_4bit", action="store_true", help="against bfloat16 weights")
     parser.add_argument("--tokens", type=positive, default=128, help="in each answer")
     parser.add_argument("--rounds", type=positive, default=3, help="turns that each takes")
     parser.add_argument(

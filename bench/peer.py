@@ -26,7 +26,7 @@ class Peer:
     ) -> None:
         transformers.logging.disable_progress_bar()
         base = transformers.AutoModelForCausalLM.from_pretrained(
-            model.folder, dtype=model.dtype, attn_implementation="sdpa"
+            model.folder, dtype=model.dtype, attn_implementation="sdpa", **_quantization(model)
         )
         if checkpointing:
             base.gradient_checkpointing_enable(
@@ -81,6 +81,15 @@ class Peer:
         targets = self._ids[0, 1:]
         chunks = zip(hidden.split(LOSS_CHUNK_TOKENS), targets.split(LOSS_CHUNK_TOKENS), strict=True)
         return sum(checkpoint(summed, *both, use_reentrant=False) for both in chunks) / len(targets)
+
+
+def _quantization(model: workload.Model) -> dict[str, Any]:
+    if not model.in_4_bits:
+        return {}
+    config = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=model.dtype
+    )
+    return {"quantization_config": config, "device_map": model.device}
 
 
 def _with_lora(base: transformers.PreTrainedModel) -> torch.nn.Module:

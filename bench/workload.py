@@ -57,6 +57,7 @@ class Model:
     shape: Mapping[str, Any]
     device: str
     dtype: str
+    in_4_bits: bool = False  # NF4, quantized while loading
 
     def sample(self, length: int) -> list[int]:
         return random.Random(0).choices(range(self.shape["vocab_size"]), k=length)
@@ -118,6 +119,7 @@ def longtune_options(model: Model, steps: int) -> dict[str, Any]:
         "device": model.device,
         "devices": 1,
         "dtype": model.dtype,
+        "load_in_4bit": model.in_4_bits,
         "batch_size": 1,
         "max_steps": steps,
         "learning_rate": LEARNING_RATE,

@@ -152,12 +152,12 @@ std::string label(int64_t x, int64_t y, std::string_view attributes, std::string
   return fmt::format("<text x=\"{}\" y=\"{}\"{}>{}</text>\n", x, y, attributes, as_markup(text));
 }
 
-}  // namespace
-
 // A whole model without LoRA counts as trained, but these plans freeze it.
-static int64_t quantized_parameters(const Plan& plan, const Architecture& model) {
+int64_t quantized_parameters(const Plan& plan, const Architecture& model) {
   return model.partitioned({.frozen = !plan.task.learns}).quantized_parameters();
 }
+
+}  // namespace
 
 Json plan_json(const Plan& plan, const Architecture& model) {
   const Needs& needs = plan.chosen.needs;

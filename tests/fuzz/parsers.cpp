@@ -9,6 +9,7 @@
 #include "core/file.h"
 #include "explain/causes.h"
 #include "format/model_config.h"
+#include "format/quantized/checkpoints.h"
 #include "plan/layout_choice.h"
 #include "train/checkpoint.h"
 #include "train/reference.h"
@@ -28,8 +29,25 @@ void safetensors(std::string_view bytes) {
   tensors.common_dtype();
 }
 
+// A file of either kind of checkpoint. Each weight is read at both ends.
+void quantized(std::string_view bytes) {
+  const StoredTensors files = StoredTensors::of_file(saved_as(model_file, bytes));
+  const bool is_fp8 = bytes.find("F8_E4M3") != std::string_view::npos;
+  QuantizedConfig checkpoint{.code = is_fp8 ? Code::fp8 : Code::nf4};
+  if (bytes.find("scale_inv") != std::string_view::npos) checkpoint.fp8_block = {4, 16};
+  const StoredTensors weights = with_quantized_weights(files, checkpoint);
+  weights.fingerprint();
+  for (const auto& [name, weight] : weights.all()) {
+    if (!weight.quantized) continue;
+    weight.floats(Span{0, weight.size()}.part(0, 1000));
+    weight.floats({weight.size() - 1, weight.size()});
+  }
+}
+
 void config(std::string_view bytes) {
   const Json json = parse_json(bytes, "config");
+  if (const auto checkpoint = read_quantized_config({json, "config"}))
+    checkpoint->likely_format("model.layers.0.mlp.up_proj.weight", {7, 5});
   read_model_config({json, "config"});
   logs::read_shape({json, "config"}).parameters();
 }
@@ -81,11 +99,9 @@ void log(std::string_view bytes) {
 // NOLINTNEXTLINE(readability-identifier-naming): the name is libFuzzer's
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   static const std::map<std::string, void (*)(std::string_view)> parsers{
-      {"safetensors", longtune::safetensors},
-      {"config", longtune::config},
-      {"tokens", longtune::tokens},
-      {"checkpoint", longtune::checkpoint},
-      {"log", longtune::log}};
+      {"safetensors", longtune::safetensors}, {"quantized", longtune::quantized},
+      {"config", longtune::config},           {"tokens", longtune::tokens},
+      {"checkpoint", longtune::checkpoint},   {"log", longtune::log}};
   const char* chosen = std::getenv("PARSER");
   try {
     parsers.at(chosen == nullptr ? "config" : chosen)({reinterpret_cast<const char*>(data), size});

@@ -193,22 +193,21 @@ TEST_F(Layers, ThePlanForAPipelineHasRoomForItsWidestStage) {
   EXPECT_EQ(device_bytes(2), device_bytes(1));
 }
 
-// One layer is left as it is, as in checkpoints that quantize only some.
-TEST_F(Layers, QuantizedWeightsTrainAsTheirValuesDo) {
-  const ScaledRows format;
-  const auto rule = [&](const std::string& name, const Weight& weight) {
-    return weight.is_projection && !name.starts_with("model.layers.4.") ? &format : nullptr;
+// One layer and one weight of a stack are left as they are, as in checkpoints that quantize some.
+TEST_F(Layers, QuantizedWeightsTrainAlikeUnderAnyLayout) {
+  const auto rule = [](const std::string& name) -> std::optional<Quantization> {
+    if (name.starts_with("model.layers.4.") || name.ends_with("k_proj.weight")) return {};
+    return FourBitRule{}.format();
   };
   const Architecture quantized{with_different_layers(), tiny_lora(), rule};
-  for (const Layout& layout :
-       {plain_, layout_with(Keep::input, Home::disk, {.context = 3, .tensor = 2})}) {
-    const Job job = job_for(quantized, DType::bfloat16);
-    const Outcome outcome = train_deferred(job, layout, batch_);
-    const Outcome plain = train_deferred(job_for(adapted_, DType::bfloat16), layout, batch_);
-    EXPECT_TRUE(same_bits(outcome, plain));
-    EXPECT_NE(outcome.peak, plain.peak);
-    EXPECT_EQ(outcome.peak, footprint_of(job, layout, cpu_->traits()));
-  }
+  const Job job = job_for(quantized, DType::bfloat16);
+  const Outcome alone = train(*cpu_, job, plain_, batch_);
+  EXPECT_TRUE(same_bits(train_deferred(job, layout_with(Keep::input, Home::disk), batch_), alone));
+  Layout mixed = layout_with(Keep::input, Home::host, {.context = 3, .tensor = 2});
+  mixed.replicated_layers = 2;
+  const Outcome together = train_deferred(job, mixed, batch_);
+  expect_parity(together, alone);
+  EXPECT_EQ(together.peak, footprint_of(job, mixed, cpu_->traits()));
 }
 
 TEST_F(Layers, AWeightOfThreeDimensionsIsSplitByItsFirst) {

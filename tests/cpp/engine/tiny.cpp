@@ -39,6 +39,25 @@ std::vector<int64_t> indices_of(const Weight& weight, int64_t first, int64_t cou
   return indices;
 }
 
+// A rank's part of a quantized weight whose codes and scales depend only on their places in it.
+std::vector<int32_t> random_words(const Weight& weight, const Quantization& format, uint64_t key) {
+  QuantizedMatrix part = quantized_part({}, weight, format);
+  std::vector<int32_t> words(part.words.size());
+  part.words = Tensor::on_host(words.data(), DType::int32, part.rows(), part.words.columns());
+  for (int64_t row = 0; row < part.rows(); ++row) {
+    std::vector<uint8_t> codes;
+    for (const int64_t index : indices_of(weight, row * part.columns, part.columns))
+      codes.push_back(derive(key, index) % 16);
+    const int64_t first =
+        format.block_of(weight.own_rows.begin + row, weight.own_columns.begin, weight.shape.back());
+    std::vector<float> scales(part.words.columns() - part.code_words());
+    for (int64_t at = 0; at < std::ssize(scales); ++at)
+      scales[at] = static_cast<float>(uniform(derive(key, first + at)) / 2);
+    part.write_row(row, codes, scales);
+  }
+  return words;
+}
+
 // The reference is about as surprised as a random model.
 SampleLoss loss_for(const Job& job, const Batch& batch, HostCollectives collectives) {
   if (!job.task.summarizes) return {};
@@ -127,11 +146,10 @@ void randomise(ModelWeights& weights) {
     };
     const auto fill = [&](Tensor home, int64_t first) {
       if (home.empty()) return;
-      if (home.dtype() != DType::byte)
-        return weights.device().upload(home, view_of(values(first, home.size())));
-      const auto bytes =
-          ScaledRows::quantize(values(0, weight.rows() * weight.columns()), weight.rows());
-      weights.device().upload(home, Tensor::on_host(&bytes[first], DType::byte, 1, home.size()));
+      const auto& format = bank.stages()[stage].quantization_of(weight);
+      if (!format) return weights.device().upload(home, view_of(values(first, home.size())));
+      const std::vector<int32_t> words = random_words(weight, *format, key);
+      weights.device().upload(home, Tensor::on_host(&words[first], DType::int32, 1, home.size()));
     };
     if (weight.trained) {
       const WeightBank::Held held = bank.held(stage, weight);

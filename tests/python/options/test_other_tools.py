@@ -131,7 +131,7 @@ def test_run_clm(sft, out, monkeypatch):
     ("words", "named"),
     [
         ("--fp16", "float16"),
-        ("--load_in_4bit true", "quantized"),
+        ("--load_in_8bit true", "--load_in_4bit"),
         ("--neftune_noise_alpha 5", "NEFTune"),
         ("--peft_method prefix", "other than LoRA"),
         ("--max_seq_lenght 5", "Did you mean --max_seq_length?"),

@@ -15,6 +15,7 @@ import runs
 import shapes
 
 LORA = {"use_peft": True}
+QLORA = LORA | {"load_in_4bit": True}
 NONE = {"offload": "none"}
 
 
@@ -44,6 +45,9 @@ def plan(tmp_path):
         ("Llama-3.1-8B", "RTX4090", LORA | host(128), 300_000),
         ("Llama-3.1-8B", "H100", host(1800), 4_000_000),
         ("Llama-3.1-8B", "8xH100", host(1800), 6_000_000),
+        ("Llama-3.1-70B", "RTX4090", QLORA | host(128), 60_000),
+        ("Llama-3.1-70B", "2xRTX4090", QLORA | host(64), 16_384),
+        ("Llama-3.1-70B", "H100", QLORA | host(256), 190_000),
     ],
 )
 def test_long_samples_fit(plan, name, hardware, options, length):
