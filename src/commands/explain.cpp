@@ -158,6 +158,7 @@ Json plan_for(const ExplainSettings& asked, const Settings& settings, const Diag
            {"devices", *settings.devices},
            {"hardware", hardware.option_text()}};
   if (settings.lora) job["use_peft"] = true;
+  if (settings.lora && settings.quantized) job["load_in_4bit"] = true;
   Json plan = plan_on(hardware, job, model->config, services);
   plan["length_is_assumed"] = !length;
   return plan;

@@ -64,7 +64,7 @@ class CpuBackend final : public HostBackend {
 Traits cpu_traits(int threads) {
   return {.workspace_bytes = cpu::Workers::workspace_bytes(threads),
           .mixes_types = true,
-          .quantized_gemm_tokens = 64,
+          .quantized_gemm_tokens = 48,
           .attention = {{.largest_head_dim = cpu::AttentionBlock::largest_head_dim}}};
 }
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 
 #include "backend/cpu/blocks-inl.h"
 #include "backend/cpu/checks.h"
@@ -21,13 +22,73 @@ HWY_INLINE Words load_bytes(const uint8_t* from) {
   return hn::PromoteTo(word_tag, hn::LoadU(hn::Rebind<uint8_t, FloatTag>{}, from));
 }
 
-// These two turn the codes of one block into values, a vector at a time. `first` is the first
+// What the codes of a 4-bit type stand for: as floats, and as four tables of one byte each.
+struct CodeTable {
+  std::array<float, 16> values{};
+  std::array<std::array<uint8_t, 16>, sizeof(float)> bytes{};
+
+  explicit CodeTable(Code code) {
+    std::ranges::copy(values_of_codes(code), values.begin());
+    for (size_t index = 0; index < values.size(); ++index) {
+      const auto own = std::bit_cast<std::array<uint8_t, sizeof(float)>>(values[index]);
+      for (size_t byte = 0; byte < own.size(); ++byte) bytes[byte][index] = own[byte];
+    }
+  }
+};
+
+// FP8 needs none, and may be given either.
+const CodeTable& table_of(Code code) {
+  static const std::array tables{CodeTable{Code::nf4}, CodeTable{Code::fp4}};
+  return tables[code == Code::fp4 ? 1 : 0];
+}
+
+// These classes turn the codes of one block into values, a vector at a time. `first` is the first
 // column of a group, and `at` a column within it.
+#if HWY_TARGET == HWY_AVX2
+// AVX2 looks up bytes much faster than floats. So each byte of a whole group's values is looked up,
+// and they are then interleaved. The compiler shares that work among the group's vectors.
 class FourBitBlock {
  public:
-  HWY_INLINE void begin(const float* code_values, float scale) {
+  HWY_INLINE void begin(const CodeTable& table, float scale) {
+    table_ = &table;
+    scale_ = hn::Set(float_tag, scale);
+  }
+
+  HWY_INLINE Floats values(const uint8_t* row, int64_t first, int64_t at) const {
+    constexpr hn::Repartition<uint8_t, FloatTag> byte_tag;
+    constexpr hn::Repartition<uint16_t, FloatTag> pair_tag;
+    // Interleaving stays within each half of a vector, so the halves take turns with four codes.
+    alignas(32) static constexpr std::array<uint32_t, 8> order{0x03020100, 0x0B0A0908, 0x03020100,
+                                                               0x0B0A0908, 0x07060504, 0x0F0E0D0C,
+                                                               0x07060504, 0x0F0E0D0C};
+    alignas(32) static constexpr std::array<uint32_t, 8> shifts{0, 0, 4, 4, 0, 0, 4, 4};
+    const Words both = hn::TableLookupBytes(hn::LoadDup128(byte_tag, row + (first >> 1)),
+                                            hn::Load(word_tag, order.data()));
+    const auto codes =
+        hn::BitCast(byte_tag, (both >> hn::Load(word_tag, shifts.data())) & splat_word(0x0F0F0F0F));
+    const auto pairs = [&](size_t byte) HWY_ATTR {
+      const auto low =
+          hn::TableLookupBytes(hn::LoadDup128(byte_tag, table_->bytes[byte].data()), codes);
+      const auto high =
+          hn::TableLookupBytes(hn::LoadDup128(byte_tag, table_->bytes[byte + 1].data()), codes);
+      return hn::BitCast(pair_tag, at < group / 2 ? hn::InterleaveLower(byte_tag, low, high)
+                                                  : hn::InterleaveUpper(byte_tag, low, high));
+    };
+    return scale_ * hn::BitCast(float_tag, at % (group / 2) == 0
+                                               ? hn::InterleaveLower(pair_tag, pairs(0), pairs(2))
+                                               : hn::InterleaveUpper(pair_tag, pairs(0), pairs(2)));
+  }
+
+ private:
+  const CodeTable* table_ = nullptr;
+  Floats scale_;
+};
+#else
+class FourBitBlock {
+ public:
+  HWY_INLINE void begin(const CodeTable& table, float scale) {
     for (int64_t part = 0; part < parts; ++part)
-      table_[part] = load(code_values + part * lanes) * hn::Set(float_tag, scale);
+      table_[part] = load(&table.values[part * lanes]) * hn::Set(float_tag, scale);
   }
 
   HWY_INLINE Floats values(const uint8_t* row, int64_t first, int64_t at) const {
@@ -48,10 +109,11 @@ class FourBitBlock {
   static constexpr int64_t parts = 16 / lanes;
   Registers<parts> table_;  // the 16 values of this block
 };
+#endif
 
 class Fp8Block {
  public:
-  HWY_INLINE void begin(const float* /*code_values*/, float scale) {
+  HWY_INLINE void begin(const CodeTable& /*table*/, float scale) {
     scale_ = hn::Set(float_tag, scale);
   }
 
@@ -80,7 +142,7 @@ bool has_whole_groups(const QuantizedMatrix& w) {
 // Calls `body(i, column, values)` for each vector of some columns of the rows from `row` on.
 template <typename Block, int64_t rows, typename Body>
 HWY_INLINE void each_vector(const QuantizedMatrix& w, int64_t row, Span columns, Body body) {
-  const float* code_values = values_of_codes(w.code).data();
+  const CodeTable& table = table_of(w.code);
   const uint8_t* codes = w.codes(row);
   const float* scales = w.scales(row);
   const int64_t stride = w.words.stride();
@@ -88,14 +150,14 @@ HWY_INLINE void each_vector(const QuantizedMatrix& w, int64_t row, Span columns,
   for (int64_t first = columns.begin; first < columns.end; ++index) {
     Block blocks[rows];
 #pragma GCC unroll 4
-    for (int64_t i = 0; i < rows; ++i) blocks[i].begin(code_values, scales[i * stride + index]);
+    for (int64_t i = 0; i < rows; ++i) blocks[i].begin(table, scales[i * stride + index]);
     const int64_t end = std::min(columns.end, (index + 1) * w.block - w.first_lead);
     for (; first < end; first += group) {
       __builtin_prefetch(codes + rows * (4 * stride + (w.has_four_bits() ? first >> 1 : first)));
-#pragma GCC unroll 8
-      for (int64_t at = 0; at < group; at += lanes) {
 #pragma GCC unroll 4
-        for (int64_t i = 0; i < rows; ++i)
+      for (int64_t i = 0; i < rows; ++i) {
+#pragma GCC unroll 8
+        for (int64_t at = 0; at < group; at += lanes)
           body(i, first + at, blocks[i].values(codes + 4 * i * stride, first, at));
       }
     }
@@ -123,34 +185,55 @@ void unpack(Row to, const QuantizedMatrix& w, int64_t row, Span columns) {
   }
 }
 
-// The terms are added as dot_rows adds them, so a token has the same bits alone as in a batch.
-template <typename Block, int64_t rows>
-HWY_INLINE void dot_some(float* out, const float* x, const QuantizedMatrix& w, int64_t row,
-                         Span columns) {
-  Registers<rows> sums;
+// A value's terms are added in one order, so a token has the same bits alone as in a batch.
+template <typename Block, int64_t tokens, int64_t rows>
+HWY_NOINLINE void dot_patch(const Tensor& out, const Tensor& x, const QuantizedMatrix& w,
+                            int64_t token, int64_t row, Span columns) {
+  const float* inputs = x.row<float>(token);
+  const int64_t stride = x.stride();
+  Registers<tokens * rows> sums;
+#pragma GCC unroll 16
   for (Floats& sum : sums) sum = splat(0);
   each_vector<Block, rows>(w, row, columns, [&](int64_t i, int64_t column, Floats values) HWY_ATTR {
-    sums[i] = hn::MulAdd(load(x + (column - columns.begin)), values, sums[i]);
-  });
 #pragma GCC unroll 4
-  for (int64_t i = 0; i < rows; ++i) out[row + i] = hn::GetLane(hn::SumOfLanes(float_tag, sums[i]));
+    for (int64_t j = 0; j < tokens; ++j) {
+      const Floats input = load(inputs + j * stride + (column - columns.begin));
+      sums[j * rows + i] = hn::MulAdd(input, values, sums[j * rows + i]);
+    }
+  });
+  float* to = out.row<float>(token) + row;
+#pragma GCC unroll 16
+  for (int64_t index = 0; index < tokens * rows; ++index)
+    to[index / rows * out.stride() + index % rows] =
+        hn::GetLane(hn::SumOfLanes(float_tag, sums[index]));
 }
 
+template <typename Block, int64_t rows>
+void dot_all_tokens(const Tensor& out, const Tensor& x, const QuantizedMatrix& w, int64_t row,
+                    Span columns) {
+  int64_t token = 0;
+  for (; token + 4 <= x.rows(); token += 4)
+    dot_patch<Block, 4, rows>(out, x, w, token, row, columns);
+  for (; token + 2 <= x.rows(); token += 2)
+    dot_patch<Block, 2, rows>(out, x, w, token, row, columns);
+  if (token < x.rows()) dot_patch<Block, 1, rows>(out, x, w, token, row, columns);
+}
+
+// The unpacked weights never leave the registers. Only AVX-512 has enough of them for four rows.
 template <typename Block>
-HWY_NOINLINE void dot_one_token(float* out, const float* x, const QuantizedMatrix& w,
-                                Span columns) {
+void dot_groups(const Tensor& out, const Tensor& x, const QuantizedMatrix& w, Span columns) {
+  constexpr int64_t rows = HWY_TARGET == HWY_AVX3 ? 4 : 2;
   int64_t row = 0;
-  for (; row + 4 <= w.rows(); row += 4) dot_some<Block, 4>(out, x, w, row, columns);
-  for (; row < w.rows(); ++row) dot_some<Block, 1>(out, x, w, row, columns);
+  for (; row + rows <= w.rows(); row += rows) dot_all_tokens<Block, rows>(out, x, w, row, columns);
+  for (; row < w.rows(); ++row) dot_all_tokens<Block, 1>(out, x, w, row, columns);
 }
 
-// out = x w[:, columns]^T, all float32. One token's weights never leave the registers. For several,
-// a few rows at a time are unpacked into the cache.
+// out = x w[:, columns]^T, where out and x are float32.
 void dot_columns(Tensor out, Tensor x, const QuantizedMatrix& w, Span columns,
                  ThreadBuffers scratch) {
-  if (x.rows() == 1 && has_whole_groups(w)) {
-    const auto dot = w.has_four_bits() ? dot_one_token<FourBitBlock> : dot_one_token<Fp8Block>;
-    return dot(out.data<float>(), x.data<float>(), w, columns);
+  if (has_whole_groups(w)) {
+    if (w.has_four_bits()) return dot_groups<FourBitBlock>(out, x, w, columns);
+    return dot_groups<Fp8Block>(out, x, w, columns);
   }
   const Tensor band = scratch.take(3, columns.size());
   for (const Span rows : Parts{{0, w.rows()}, band.rows()}) {

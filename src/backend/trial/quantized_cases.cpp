@@ -66,7 +66,7 @@ void add_quantized_cases(CaseTable& table) {
                                    {{7, 65}, fp8, 5, 3},
                                    {{5, 4224}, nf4, 4096, 32}}};
   table.add("dequantize", dequantize_case, parts, Axis<DType>{{narrow}, {narrow, wide}});
-  table.add("quantized_gemm", quantized_gemm_case, parts, Axis<int64_t>{{1, 6}},
+  table.add("quantized_gemm", quantized_gemm_case, parts, Axis<int64_t>{{1, 7}},
             Axis<DType>{{narrow}, {narrow, wide}}, Axis<Write>{{Write::add}});
   table.add("quantized_gemm", quantized_gemm_case, Axis<QuantizedPart>{{usual}},
             Axis<int64_t>{{1}, {1, 35}}, Axis<DType>{{narrow}}, Axis<Write>{{Write::assign}});

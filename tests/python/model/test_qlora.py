@@ -267,7 +267,7 @@ def test_a_quantized_weight_takes_four_and_a_half_bits(tmp_path):
 @pytest.mark.slow
 def test_the_process_shrinks_as_the_plan_does(job, tmp_path):
     """So the plain weights are never all in memory."""
-    wide = {"hidden_size": 1024, "intermediate_size": 4096, "head_dim": 64, "num_hidden_layers": 16}
+    wide = {"hidden_size": 1152, "intermediate_size": 4096, "head_dim": 64, "num_hidden_layers": 16}
     model = tiny.write_model(tmp_path / "wide", stored=torch.bfloat16, **wide)
 
     def measure(**options):
