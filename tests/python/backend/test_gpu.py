@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import longtune
+import probes
 import reference
 import runs
 import sums
@@ -48,6 +49,20 @@ def test_every_family(gpu, bfloat16_parity, record_ratio, out, family, method, s
 @pytest.mark.parametrize("method", sums.first_is_quick(METHODS))
 def test_the_layout_that_the_planner_chooses(gpu, bfloat16_parity, record_ratio, out, method):
     record_ratio(bfloat16_parity("qwen3-biases-windows", method).check(out, device="cuda"))
+
+
+@pytest.mark.parametrize("setting", sums.first_is_quick(["fused-host", "plain-device"]))
+def test_4_bit_weights_train_as_their_unpacked_values_do(gpu, gpu_model, tmp_path, setting):
+    nothing = tiny.write_adapter(tmp_path / "nothing", gpu_model, lora_alpha=1e-60)
+    longtune.merge(adapter=nothing, load_in_4bit=True, output_dir=tmp_path / "unpacked")
+    rows, options = tiny.rows([30]), {"device": "cuda", **SETTINGS[setting]}
+    options["adapter"] = tiny.write_adapter(tmp_path / "adapter", gpu_model)
+    packed = probes.loss_and_gradients(
+        gpu_model, rows, tmp_path / "a", load_in_4bit=True, **options
+    )
+    plain = probes.loss_and_gradients(tmp_path / "unpacked", rows, tmp_path / "b", **options)
+    assert packed[0] == pytest.approx(plain[0], abs=tolerance.LOSS)
+    tolerance.assert_tensors_close(packed[1], plain[1], tolerance.BFLOAT16_ROUNDING)
 
 
 @pytest.mark.parametrize(

@@ -95,6 +95,7 @@ JOBS = {
     "sft-lora": sft(use_peft=True, lora_dropout=0.1),
     "sft-host": sft(layout={**TILES, "keep": "input", "homes": "host"}),
     "sft-lora-disk": sft(use_peft=True, layout={**TILES, "keep": "attention", "homes": "disk"}),
+    "sft-qlora-ring": sft(2, use_peft=True, load_in_4bit=True, context_parallel=2),
     "sft-long": sft(**LONG),
     "sft-ragged": sft(**RAGGED),
     "sft-long-plain": sft(**LONG, backend="torch", use_peft=True, lora_dropout=0.1),
@@ -114,6 +115,8 @@ JOBS = {
     "generate-host": generate(layout={**TILES, "homes": {"weights": "host"}}),
     "generate-tensor": generate(2, tensor_parallel=2, **SAMPLING),
     "generate-plain": generate(backend="torch", **SAMPLING),
+    "generate-4-bit": generate(load_in_4bit=True),
+    "generate-4-bit-plain": generate(load_in_4bit=True, backend="torch"),
     "chat": chat(),
     "chat-pipeline": chat(2, pipeline_parallel=2),
 }

@@ -15,7 +15,6 @@ import ranks
 import reference
 import runs
 import shapes
-import sums
 import tiny
 import tolerance
 
@@ -130,19 +129,6 @@ def test_on_a_ring_of_three_and_split_three_ways(cases, tmp_path, record_propert
         record_property(
             "error", max(tolerance.relative_error(gradients[n], expected[n]) for n in expected)
         )
-
-
-@pytest.mark.parametrize("backend", ["auto", sums.slow("torch")])
-def test_on_a_gpu(gpu, cases, tmp_path, backend):
-    """Both runs multiply the same bfloat16 matrices."""
-    case, rows = cases["nf4"], tiny.rows([30])
-    options = {"adapter": case.adapter, "device": "cuda", "backend": backend}
-    loss, gradients = probes.loss_and_gradients(
-        case.model, rows, tmp_path / "packed", **options | case.options
-    )
-    plain = probes.loss_and_gradients(case.unpacked, rows, tmp_path / "plain", **options)
-    assert loss == pytest.approx(plain[0], abs=tolerance.LOSS)
-    tolerance.assert_tensors_close(gradients, plain[1], tolerance.BFLOAT16_ROUNDING)
 
 
 def test_greedy_answers_are_those_of_the_unpacked_model(case, tmp_path):
