@@ -1,9 +1,8 @@
 # The parsers alone, under libFuzzer and both sanitizers.
 longtune_sources(src/core/*.cpp src/format/*.cpp src/format/families/*.cpp src/format/quantized/*.cpp
   src/batch/dataset*.cpp src/batch/order.cpp
-  src/train/checkpoint.cpp src/train/reference.cpp src/plan/layout_choice.cpp src/explain/log*.cpp
-  src/explain/causes.cpp src/explain/memory_message.cpp src/explain/model_shape.cpp
-  src/explain/tensor_sizes.cpp src/explain/traceback.cpp tests/fuzz/*.cpp)
+  src/train/checkpoint.cpp src/train/reference.cpp src/plan/layout_choice.cpp
+  src/explain/*.cpp tests/fuzz/*.cpp)
 add_executable(fuzzer ${sources})
 longtune_unify(fuzzer)
 target_include_directories(fuzzer PRIVATE src include)

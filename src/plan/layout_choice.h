@@ -40,10 +40,6 @@ struct LayoutChoice {
   Home farthest = Home::host;  // for the homes left open
 };
 
-// The meshes of this many devices that agree with the chosen axes, those with room for the longest
-// packed sequences first.
-std::vector<Mesh> meshes_for(Mesh chosen, int64_t devices, const Job& job);
-
 // Reads any part of what `layout_json` writes.
 LayoutChoice read_layout_choice(const Fields& layout);
 Json layout_json(const Layout& layout);

@@ -390,4 +390,26 @@ std::vector<Layout> Search::kinds() const {
   return all;
 }
 
+// Training has context parallelism and no pipeline. Generation has it the other way round.
+std::vector<Mesh> meshes_for(Mesh chosen, int64_t devices, const Job& job) {
+  const bool generates = job.task.generates;
+  std::vector<Mesh> meshes;
+  for (int64_t line = generates ? std::min(devices, job.model.config.layer_count()) : devices;
+       line >= 1; --line) {
+    for (int64_t tensor = 1; tensor <= job.model.tensor_parallel_limit().ranks; ++tensor) {
+      const Mesh mesh{.data = devices / (line * tensor),
+                      .context = generates ? 1 : line,
+                      .tensor = tensor,
+                      .pipeline = generates ? line : 1};
+      const auto agrees = [&](const auto& axis) {
+        return chosen.*axis.second == 0 || chosen.*axis.second == mesh.*axis.second;
+      };
+      if (mesh.devices() == devices && std::all_of(mesh_axes.begin(), mesh_axes.end(), agrees)) {
+        meshes.push_back(mesh);
+      }
+    }
+  }
+  return meshes;
+}
+
 }  // namespace longtune

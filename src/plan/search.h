@@ -100,4 +100,8 @@ class Search {
   KernelShapes shapes_;
 };
 
+// The meshes of this many devices that agree with the chosen axes, those with room for the longest
+// packed sequences first.
+std::vector<Mesh> meshes_for(Mesh chosen, int64_t devices, const Job& job);
+
 }  // namespace longtune
