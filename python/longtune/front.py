@@ -159,10 +159,14 @@ class Front:
 
     @functools.cached_property
     def _tokenizers(self) -> Tokenizers:
-        return Tokenizers(self._settings.tokenizer)
+        return Tokenizers(self._settings.tokenizer, self.say)
 
     def set_model_type(self, name: str) -> None:
         self._tokenizers.model_type = name
+
+    def added_tokens(self, folder: Path) -> tuple[int, list[int]] | None:
+        tokenizer = self._tokenizers.get_if_any(folder)
+        return None if tokenizer is None else (len(tokenizer), self._tokenizers.added_ids(folder))
 
     def mask_words(self, folder: Path) -> tuple[int, int]:
         kind = self._settings.samples.mask_token_type

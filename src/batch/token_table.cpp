@@ -64,6 +64,12 @@ void TokenWriter::write_token(Tensor table, int32_t at, int32_t id, int64_t posi
   entry[TokenTable::own_row] = is_own ? at : TokenTable::skipped;
   entry[TokenTable::position] = static_cast<int32_t>(position);
   entry[TokenTable::sample] = static_cast<int32_t>(sample);
+  if (row_of_token == nullptr || row_of_token->empty()) return;
+  const auto trained = is_own ? row_of_token->find(id) : row_of_token->end();
+  const bool has_row = trained != row_of_token->end();
+  entry[TokenTable::learned_id] =
+      has_row ? trained->second : static_cast<int32_t>(row_of_token->size());
+  if (has_row) entry[TokenTable::own_row] = TokenTable::skipped;
 }
 
 }  // namespace longtune

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "batch/packed_sequence.h"
 #include "core/tensor.h"
 #include "format/model_config.h"
@@ -33,7 +35,9 @@ class TokenTable {
 
   int64_t rows() const { return table_.rows(); }
   Tensor ids() const { return column(id); }  // 0 for another rank's token
-  // These two skip another rank's token, and the first the padding token too.
+  // These two skip another rank's token, and the first the padding token too. If the embedding has
+  // trained rows, the first instead gives each token's row among those, or the one after the last,
+  // and the second skips the tokens that have one.
   Tensor learned_ids() const { return column(learned_id); }
   Tensor own_rows() const { return column(own_row); }
   Tensor positions() const { return column(position); }  // within the sample
@@ -65,6 +69,7 @@ struct TokenWriter {
   Span vocabulary;  // the rank's part
   int32_t padding_token;
   std::optional<Pooling> pooling;
+  const std::map<int32_t, int32_t>* row_of_token = nullptr;  // the embedding's trained rows
 
   // Fills the host tensor `table` for these tokens of the sequence. Returns how many it lists.
   int64_t write(Tensor table, const PackedSequence& sequence, Span tile) const;

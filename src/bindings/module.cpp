@@ -62,6 +62,13 @@ class PythonFront final : public Front, public PrivateCalls {
 
   void set_model_type(std::string_view name) override { tell("set_model_type", name); }
 
+  std::optional<AddedTokens> added_tokens(const Path& tokenizer_folder) override {
+    using Answer = std::optional<std::pair<int64_t, std::vector<int32_t>>>;
+    const auto added = call<Answer>("added_tokens", tokenizer_folder);
+    if (!added) return {};
+    return AddedTokens{.vocabulary = added->first, .ids = added->second};
+  }
+
   std::optional<std::string> read_rows(Split split, const Path& tokenizer_folder,
                                        const RowSink& sink) override {
     using Samples = std::vector<std::pair<nb::object, nb::object>>;

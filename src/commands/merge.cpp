@@ -20,8 +20,8 @@ Json merge(const Settings& settings, const Services& services) {
 
   std::vector<StoredTensor> entries;
   source.model().each_weight([&](const ModelStage& stage, const Weight& weight) {
-    if (weight.origin != Origin::model) return;
-    entries.push_back({stage.stored_name(weight), dtype, weight.shape});
+    if (!weight.is_in_model()) return;
+    entries.push_back({stage.name_in_model(weight), dtype, weight.shape});
   });
   std::ranges::copy(carried_tensors(source.model(), model.tensors, dtype),
                     std::back_inserter(entries));

@@ -51,6 +51,10 @@ std::string name_in_adapter(std::string_view name, bool on_bare_model) {
   return fmt::format("base_model.model.{}", name_in_peft(name, on_bare_model));
 }
 
+bool belongs_to(std::string_view tensor, std::string_view module, bool on_bare_model) {
+  return tensor.starts_with(name_in_adapter(module, on_bare_model) + ".");
+}
+
 std::vector<std::string> LoraSites::projections() const {
   std::vector<std::string> names;
   for (const std::string& module : modules) {
@@ -83,6 +87,7 @@ double Lora::scale(Size size) const {
 std::string Lora::text() const {
   std::string words =
       fmt::format("LoRA of rank {} and scale {} on {}", rank, scale(), fmt::join(targets, ", "));
+  if (!beside.empty()) words += ", beside " + beside.text();
   if (modules.empty()) return words;
   return fmt::format("{} in {} (fingerprint {:016x})", words,
                      counted(std::ssize(modules), "module"),
@@ -100,6 +105,7 @@ void write_adapter_config(const Path& folder, const AdapterConfig& adapter) {
               {"lora_dropout", lora.dropout},
               {"use_rslora", lora.rank_stabilized}};
   config.update(placement_of(lora));
+  config.update(beside_lora_json(lora.beside));
   config.update({{"bias", "none"}, {"inference_mode", true}});
   write_json(folder / adapter_config_file, config);
 }

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "format/beside_lora.h"
 #include "format/json.h"
 #include "format/safetensors.h"
 
@@ -29,10 +30,14 @@ std::string lora_name(std::string_view weight, char matrix);
 std::string_view name_in_peft(std::string_view name, bool on_bare_model);
 std::string name_in_adapter(std::string_view name, bool on_bare_model);
 
+// Whether a tensor's name in an adapter's file is that of something in this module.
+bool belongs_to(std::string_view tensor, std::string_view module, bool on_bare_model);
+
 // The modules of a model to which LoRA can be applied, as its weight tables declare them.
 struct LoraSites {
   std::vector<std::string> modules;  // such as "model.layers.0.self_attn.q_proj"
   bool has_biases = false;
+  std::vector<std::string> whole_modules;  // to train beside LoRA: the two ends, and the norms
 
   // The last parts of those names, each once.
   std::vector<std::string> projections() const;
@@ -56,6 +61,7 @@ struct Lora {
   // Empty if each target has `rank` and `alpha` in every layer. Otherwise every adapted module,
   // under its name in the model.
   std::map<std::string, Size, std::less<>> modules = {};
+  BesideLora beside = {};
 
   Size size_in(std::string_view module) const;
   int64_t largest_rank(std::string_view projection) const;

@@ -121,7 +121,7 @@ constexpr int64_t highest_rank = 1 << 16;
 constexpr int64_t default_rank_and_alpha = 8;
 
 // Fields that are read here, or that leave the arithmetic of a loaded adapter alone.
-constexpr std::array<std::string_view, 30> understood_fields{"alpha_pattern",
+constexpr std::array<std::string_view, 32> understood_fields{"alpha_pattern",
                                                              "astra_config",
                                                              "auto_mapping",
                                                              "base_model_name_or_path",
@@ -140,6 +140,7 @@ constexpr std::array<std::string_view, 30> understood_fields{"alpha_pattern",
                                                              "lora_dropout",
                                                              "lora_ga_config",
                                                              "megatron_core",
+                                                             "modules_to_save",
                                                              "peft_type",
                                                              "peft_version",
                                                              "qalora_group_size",
@@ -149,14 +150,13 @@ constexpr std::array<std::string_view, 30> understood_fields{"alpha_pattern",
                                                              "runtime_config",
                                                              "target_modules",
                                                              "task_type",
+                                                             "trainable_token_indices",
                                                              "use_qalora",
                                                              "use_rslora"};
 
 // LoraConfig's other fields, and what they ask for when they are set.
-constexpr std::array<std::pair<const char*, const char*>, 13> other_methods{{
+constexpr std::array<std::pair<const char*, const char*>, 11> other_methods{{
     {"use_dora", "DoRA"},
-    {"modules_to_save", "whole modules in an adapter"},
-    {"trainable_token_indices", "trained embeddings in an adapter"},
     {"lora_bias", "a bias on LoRA's matrices"},
     {"target_parameters", "LoRA on parameters in place of modules"},
     {"layer_replication", "repeated layers"},
@@ -207,8 +207,13 @@ void read_targets(Lora& lora, const LoraSites& sites, const StoredTensors& tenso
   for (const auto& item : tensors.all()) {
     const std::string_view projection = projection_of(module_of(item.first));
     if (item.first.find("lora_") == std::string::npos) {
-      refuse("{} holds {}, which is a whole weight, and longtune reads only LoRA's matrices. {}.",
-             path.string(), item.first, merge_in_peft);
+      const auto holds_it = [&](const std::string& module) {
+        return belongs_to(item.first, module, false) || belongs_to(item.first, module, true);
+      };
+      if (std::ranges::any_of(sites.whole_modules, holds_it)) continue;
+      refuse(
+          "{} holds {}, but beside LoRA longtune takes only the embedding, the head and norms. {}.",
+          path.string(), item.first, merge_in_peft);
     }
     if (std::ranges::count(projections, projection) == 0) {
       refuse("{} holds {}, but LoRA is supported only on {}. {}.", path.string(), item.first,
@@ -217,7 +222,7 @@ void read_targets(Lora& lora, const LoraSites& sites, const StoredTensors& tenso
     lora.targets.emplace(projection);
     lora.on_bare_model = !item.first.starts_with(name_in_adapter(decoder_prefix, false));
   }
-  if (lora.targets.empty()) refuse("{} holds no tensors.", path.string());
+  if (lora.targets.empty()) refuse("{} holds no tensors of LoRA.", path.string());
 }
 
 Lora::Size configured_size(const PeftModule& module, const Fields& config, const Lora& lora) {

@@ -9,7 +9,7 @@
 namespace longtune {
 
 // An adapter_config.json that has been read. Whatever it asks for beyond plain LoRA on the layers'
-// projections is refused by name.
+// projections, and what `BesideLora` describes, is refused by name.
 class PeftConfig {
  public:
   explicit PeftConfig(const Path& folder);
@@ -20,10 +20,10 @@ class PeftConfig {
   // Refuses tensors that PEFT would leave out, and adds what the user should know to `warnings`.
   Lora lora_on(const LoraSites& sites, const StoredTensors& tensors,
                std::vector<std::string>& warnings) const;
-
- private:
+  // `lora_on` leaves `Lora::beside` empty, because that depends on the adapters beneath this one.
   Fields fields() const { return {*json_, path_.string()}; }
 
+ private:
   Path path_;
   std::shared_ptr<const Json> json_;
 };

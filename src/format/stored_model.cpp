@@ -4,18 +4,13 @@
 
 #include "core/random.h"
 #include "core/tensor.h"
+#include "format/replaced_weights.h"
 
 namespace longtune {
 namespace {
 
 Tensor view_as(DType dtype, std::vector<float>& room) {
   return Tensor::on_host(room.data(), dtype, 1, std::ssize(room));
-}
-
-void read_as_floats(Tensor into, const StoredTensor& stored, int64_t first) {
-  std::vector<float> room(static_cast<size_t>(into.size()));
-  stored.read(view_as(stored.dtype, room), first);
-  convert_on_host(into, view_as(stored.dtype, room));
 }
 
 std::vector<float> all_as_floats(const StoredTensor& stored) {
@@ -26,9 +21,15 @@ std::vector<float> all_as_floats(const StoredTensor& stored) {
 
 }  // namespace
 
+void read_as_floats(Tensor into, const StoredTensor& stored, int64_t first) {
+  std::vector<float> room(static_cast<size_t>(into.size()));
+  stored.read(view_as(stored.dtype, room), first);
+  convert_on_host(into, view_as(stored.dtype, room));
+}
+
 StoredWeight::StoredWeight(StoredTensor base, std::span<const StoredAdapter> adapters)
     : base_(std::move(base)) {
-  for (const auto& [lora, tensors] : adapters) {
+  for (const auto& [lora, tensors, is_saved_again] : adapters) {
     const std::string name = name_in_adapter(base_.name, lora.on_bare_model);
     if (base_.shape.size() != 2 || !tensors.all().contains(lora_name(name, 'A'))) continue;
     const Lora::Size size = lora.size_in(module_of(base_.name));
@@ -40,6 +41,7 @@ StoredWeight::StoredWeight(StoredTensor base, std::span<const StoredAdapter> ada
 }
 
 void StoredWeight::read(Tensor into, int64_t first_element) const {
+  if (replacement_) return replacement_(into, first_element);
   if (updates_.empty()) return base_.read(into, first_element);
   read_as_floats(into.flat(), base_, first_element);
   const int64_t width = base_.shape.back();
@@ -75,12 +77,19 @@ void StoredWeight::copy_to(const StoredTensor& to) const {
   }
 }
 
+StoredWeight StoredModel::at(const std::string& name, const Shape& shape) const {
+  if (FloatReader replacement = replaced_weight(*this, name, shape))
+    return StoredWeight{std::move(replacement)};
+  return StoredWeight{tensors.at(name, shape), merged};
+}
+
 uint64_t StoredModel::fingerprint(ReaderOfShare reader) const {
   uint64_t sum = tensors.fingerprint(reader);
   if (reader.index > 0) return sum;
   for (const StoredAdapter& adapter : merged) {
     sum += derive(adapter.tensors.fingerprint(), std::bit_cast<uint64_t>(adapter.lora.scale()));
     if (!adapter.lora.modules.empty()) sum += derive(0, adapter.lora.text());
+    if (!adapter.lora.beside.empty()) sum += derive(0, adapter.lora.beside.text());
   }
   return sum;
 }

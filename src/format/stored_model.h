@@ -9,14 +9,20 @@ namespace longtune {
 struct StoredAdapter {
   Lora lora;
   StoredTensors tensors;
+  bool is_saved_again = false;  // as part of the adapter that is being trained
 };
+
+// Fills a float32 host tensor with a weight's elements from `first` on.
+using FloatReader = std::function<void(Tensor into, int64_t first)>;
+void read_as_floats(Tensor into, const StoredTensor& stored, int64_t first);
 
 // A weight of a model's files, with scale * B A added for each adapter that has it.
 class StoredWeight {
  public:
   explicit StoredWeight(StoredTensor base, std::span<const StoredAdapter> adapters = {});
+  explicit StoredWeight(FloatReader replacement) : replacement_(std::move(replacement)) {}
 
-  DType dtype() const { return updates_.empty() ? base_.dtype : DType::float32; }
+  DType dtype() const { return updates_.empty() && !replacement_ ? base_.dtype : DType::float32; }
   // As StoredTensor has it.
   void read(Tensor into, int64_t first_element) const;
   // In the type of `to`, a piece at a time.
@@ -34,6 +40,7 @@ class StoredWeight {
 
   StoredTensor base_;
   std::vector<LowRank> updates_;
+  FloatReader replacement_;
 };
 
 // A model's files, and the adapters that are merged into it as it is read.
@@ -41,9 +48,7 @@ struct StoredModel {
   StoredTensors tensors;
   std::vector<StoredAdapter> merged = {};
 
-  StoredWeight at(const std::string& name, const Shape& shape) const {
-    return StoredWeight{tensors.at(name, shape), merged};
-  }
+  StoredWeight at(const std::string& name, const Shape& shape) const;
   // As StoredTensors has them.
   uint64_t fingerprint(ReaderOfShare reader = {}) const;
   uint64_t first_bytes_fingerprint() const;

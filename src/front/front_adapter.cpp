@@ -49,6 +49,9 @@ class FrontAdapter::Forwarder final : public Control,
 
   void set_model_type(std::string_view name) override { private_.set_model_type(name); }
   std::optional<int32_t> end_token(const Path& folder) override { return front_.end_token(folder); }
+  std::optional<AddedTokens> added_tokens(const Path& folder) override {
+    return private_.added_tokens(folder);
+  }
   MaskWords mask_words(const Path& folder) override { return front_.mask_words(folder); }
   void show_sample(const DataRow::Tokens& sample, const Path& folder) override {
     front_.show_sample(sample, folder);

@@ -19,6 +19,7 @@ class PrivateCalls {
   }
   virtual std::optional<bool> has_model_weights(const ModelAddress& /*address*/) { return {}; }
   virtual void set_model_type(std::string_view /*name*/) {}
+  virtual std::optional<AddedTokens> added_tokens(const Path& /*folder*/) { return {}; }
   virtual std::string template_date() { return {}; }
   virtual void set_template_date(std::string_view /*date*/) {}
   virtual void bypass_token_cache(bool /*bypasses*/) {}

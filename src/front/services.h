@@ -64,12 +64,20 @@ class Hub {
   virtual Path convert_weights(const Path& folder) = 0;
 };
 
+// What the options have added to a tokenizer.
+struct AddedTokens {
+  int64_t vocabulary = 0;    // the tokenizer's size, with them
+  std::vector<int32_t> ids;  // also of those that it had already
+};
+
 class Tokenizer {
  public:
   virtual ~Tokenizer() = default;
   // Transformers chooses a tokenizer's class by it, and an adapter's folder does not give it.
   virtual void set_model_type(std::string_view name) = 0;
   virtual std::optional<int32_t> end_token(const Path& folder) = 0;
+  // No value if there is no tokenizer.
+  virtual std::optional<AddedTokens> added_tokens(const Path& folder) = 0;
   virtual MaskWords mask_words(const Path& folder) = 0;
   virtual void show_sample(const DataRow::Tokens& sample, const Path& folder) = 0;
   virtual bool save_changed_tokenizer(const Path& folder, const Path& to_folder) = 0;

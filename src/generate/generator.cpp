@@ -89,7 +89,8 @@ void Generator::forward(std::span<const Feed> feeds, const Sampling& sampling) {
 
 // Returns the number of tokens. The table's list of trained tokens holds those that predict.
 int64_t Generator::write_tokens(std::span<const Feed> feeds) {
-  const TokenWriter writer{.vocabulary = model_.embedding().matrix().own_rows};
+  const TokenWriter writer{.vocabulary = model_.embedding().matrix().own_rows,
+                           .row_of_token = &model_.embedding().weights().row_of_token};
   int64_t count = 0;
   int64_t listed = 0;
   for (const Feed& feed : feeds) {

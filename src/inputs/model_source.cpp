@@ -3,7 +3,9 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/random.h"
 #include "core/text.h"
+#include "format/replaced_weights.h"
 #include "format/tokenizer_files.h"
 #include "inputs/model_options.h"
 #include "model/weight_check.h"
@@ -60,6 +62,7 @@ ModelSource::ModelSource(const Settings& settings, const Services& services)
   services.tokenizer.set_model_type(Fields{*config_, path.string()}.text("model_type", ""));
   if (!settings.call.plans) tokenizer_fingerprint_ = fingerprint_of_tokenizer(tokenizer_folder_);
   fit_adapters(config, settings);
+  fit_vocabulary(config, settings);
   keep_files_to_save(settings);
   longest_text_ = settings.data.max_length.value_or(config.trained_positions);
   if (merges_ && extras_.encoding)
@@ -77,8 +80,9 @@ void ModelSource::build_model(const ModelConfig& config) {
 
 ModelSource::ModelSource(const Settings& settings, const Services& services, const Json& config)
     : services_(services), is_a_lone_config_(true), config_(std::make_shared<Json>(config)) {
-  const ModelConfig model = read_model_config({config, std::string{config_file}});
+  ModelConfig model = read_model_config({config, std::string{config_file}});
   fit_adapters(model, settings);
+  fit_vocabulary(model, settings);
   build_model(model);
 }
 
@@ -86,7 +90,8 @@ void ModelSource::find_adapter(const Settings& settings) {
   if (settings.model.adapter) {
     read_adapter(locate(services_.hub, {.name = *settings.model.adapter}, Wanted::adapter));
   } else if (!settings.lora.enabled.value && !settings.lora.enabled.given &&
-             (settings.lora.rank.given || settings.lora.targets.given)) {
+             (settings.lora.rank.given || settings.lora.targets.given ||
+              !settings.lora.modules_to_save.empty() || settings.lora.token_indices)) {
     services_.reporter.say(
         "Without --use_peft the LoRA options have no effect: the whole model is trained.");
   }
@@ -201,6 +206,30 @@ void ModelSource::fit_adapters(const ModelConfig& model, const Settings& setting
   for (const std::string& warning : warnings) warn(warning);
 }
 
+void ModelSource::fit_vocabulary(ModelConfig& model, const Settings& settings) {
+  VocabularyChange change{model, settings, services_,
+                          is_a_lone_config_ ? std::nullopt : std::optional{tokenizer_folder_}};
+  stored_ends_ = change.shape();
+  if (merged_files_) change.follow(merged_lora_, merged_files_->config, merged_files_->tensors);
+  merged_ends_ = change.shape();
+  if (adapter_files_) {
+    change.follow(adapter_.lora, adapter_files_->config, adapter_files_->tensors);
+    change.go_on_with(adapter_.lora);
+  } else if (settings.lora.enabled.value) {
+    change.start(adapter_.lora);
+  } else {
+    change.train_fully();
+  }
+  special_tokens_ = settings.model.special_tokens;
+  learns_tokens_ = change.adds_tokens() || adapter_.lora.beside.changes_an_end();
+  change.shape().write(*config_, stored_ends_);
+  model = change.shape().applied_to(std::move(model));
+}
+
+std::optional<StoredAdapter> ModelSource::frozen_ends() const {
+  return adapter_files_ ? frozen_ends_of({adapter_.lora, adapter_files_->tensors}) : std::nullopt;
+}
+
 void ModelSource::keep_files_to_save(const Settings& settings) {
   const bool saves =
       merges_ || (settings.call.is_among(training) && !settings.call.plans && !settings.previews);
@@ -273,7 +302,11 @@ void ModelSource::learn_to_stop_at(std::span<const int32_t> tokens) {
 
 std::string ModelSource::method() const {
   const std::optional<Lora>& lora = model().lora;
-  return lora ? lora->text() : "full fine-tuning";
+  if (lora) return lora->text();
+  if (special_tokens_.empty()) return "full fine-tuning";
+  return fmt::format("full fine-tuning with {} (fingerprint {:016x})",
+                     counted(std::ssize(special_tokens_), "special token"),
+                     derive(0, json_text(special_tokens_)));
 }
 
 std::vector<Path> ModelSource::folders() const {
@@ -285,7 +318,7 @@ std::vector<Path> ModelSource::folders() const {
 }
 
 DType ModelSource::stored_dtype() const {
-  if (!extras_.merged_adapter.empty()) return DType::float32;
+  if (!extras_.merged_adapter.empty() || frozen_ends()) return DType::float32;
   if (opened_dtype_) return *opened_dtype_;
   if (folder_.empty()) return model().config.stored_dtype;
   try {
@@ -308,6 +341,7 @@ ModelSource ModelSource::for_stage(const Settings& settings) const {
     const Path folder = *settings.model.adapter;
     stage.adapter_files_.emplace(services_.hub, folder);
     stage.fit_adapters(model().config, settings);
+    stage.adapter_.lora.beside = adapter_.lora.beside;  // An earlier stage has trained it.
     stage.take_tokenizer_from(folder);
     if (stage.tokenizer_folder_ == folder)
       stage.tokenizer_fingerprint_ = fingerprint_of_tokenizer(folder);
@@ -328,14 +362,17 @@ StoredModel ModelSource::open_model() {
   }
   folder_ = locate(services_.hub, base_model(), Wanted::model);
   std::vector<std::string> left_out;
+  const auto stored = [&] { return Architecture{stored_ends_.applied_to(model().config), {}}; };
   StoredModel files{
-      as_causal_model(model(), open_model_weights(services_.hub, folder_, *config_), left_out)};
-  if (merges_ && lacks_head(model(), files.tensors)) {  // Then the result has none either.
+      as_causal_model(stored(), open_model_weights(services_.hub, folder_, *config_), left_out)};
+  if (merges_ && lacks_head(stored(), files.tensors)) {  // Then the result has none either.
     ModelConfig headless = model().config;
     headless.pooling = Pooling::mean;
     build_model(headless);
   }
-  check_model(model(), files.tensors);
+  check_model(stored(), files.tensors);
+  if (stored_ends_.tied && !model().config.tied_embeddings)
+    files.tensors = with_own_head(files.tensors);
   if (!left_out.empty()) {
     warn(
         fmt::format("{} also holds {}, outside the language model. That is neither used nor saved.",
@@ -343,9 +380,10 @@ StoredModel ModelSource::open_model() {
   }
   opened_dtype_ = files.tensors.common_dtype();
   if (merged_files_) {
-    check_adapter({model().config, merged_lora_}, merged_files_->tensors);
+    check_adapter({merged_ends_.applied_to(model().config), merged_lora_}, merged_files_->tensors);
     files.merged.push_back({merged_lora_, merged_files_->tensors});
   }
+  if (std::optional<StoredAdapter> ends = frozen_ends()) files.merged.push_back(std::move(*ends));
   return files;
 }
 
@@ -364,6 +402,7 @@ void ModelSource::describe_model(const Path& folder, DType dtype) const {
   code_files_.write(folder);
   write_extras(folder, {.encoding = extras_.encoding}, longest_text_);
   save_tokenizer(folder);
+  if (learns_tokens_) copy_stop_tokens(folder);
 }
 
 void ModelSource::describe_adapter(const Path& folder) const {

@@ -7,6 +7,7 @@
 #include "format/stored_model.h"
 #include "front/services.h"
 #include "inputs/model_files.h"
+#include "inputs/vocabulary_change.h"
 #include "model/architecture.h"
 
 namespace longtune {
@@ -20,7 +21,7 @@ class ModelSource {
   ModelSource(const Settings& settings, const Services& services, const Json& config);
 
   const Architecture& model() const { return *model_; }
-  const Json& config() const { return *config_; }  // with --rope_scaling in place
+  const Json& config() const { return *config_; }  // with what the options change in place
   Json generation_config() const;                  // empty without one
   const Path& tokenizer_folder() const { return tokenizer_folder_; }
   // Of the tokenizer's files as they were when the command began.
@@ -70,6 +71,8 @@ class ModelSource {
   void take_tokenizer_from(const Path& folder);
   ModelConfig read_config(const Path& path, const Settings& settings);
   void fit_adapters(const ModelConfig& model, const Settings& settings);
+  void fit_vocabulary(ModelConfig& model, const Settings& settings);
+  std::optional<StoredAdapter> frozen_ends() const;
   void choose_encoding(const Settings& settings);
   void keep_files_to_save(const Settings& settings);
   void build_model(const ModelConfig& config);
@@ -84,6 +87,10 @@ class ModelSource {
   AdapterConfig adapter_;
   std::optional<AdapterFiles> merged_files_;
   Lora merged_lora_;
+  EndsShape stored_ends_;
+  EndsShape merged_ends_;
+  std::vector<std::string> special_tokens_;
+  bool learns_tokens_ = false;
   Extras extras_;
   int64_t longest_text_ = 0;
   Path folder_;

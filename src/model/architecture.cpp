@@ -31,43 +31,69 @@ Architecture::Architecture(const ModelConfig& model, std::optional<Lora> adapter
   if (embeds() || (predicts() && config.tied_embeddings))
     vocabulary_stages_.emplace_back(std::string{embedding_name}, vocabulary_table_, quantization_);
   if (predicts() && !config.tied_embeddings)
-    vocabulary_stages_.emplace_back(std::string{head_name}, vocabulary_table_, quantization_);
+    vocabulary_stages_.emplace_back(std::string{head_name}, head_table_, quantization_);
   make_layers(own_layers(model, part.pipeline).begin);
 }
 
-std::shared_ptr<WeightTable> Architecture::new_table() const {
-  return std::make_shared<WeightTable>(WeightTable::Rules{
-      .trains_model = !lora && !partition.frozen, .tensor_rank = partition.tensor, .lora = lora});
+std::set<std::string> Architecture::whole_copies_in(std::string_view stage) const {
+  std::set<std::string> names;
+  if (!lora) return names;
+  const std::string prefix = std::string{stage} + ".";
+  for (const std::string& module : lora->beside.whole) {
+    const std::string weight = module + ".weight";
+    if (weight.starts_with(prefix)) names.insert(weight.substr(prefix.size()));
+  }
+  return names;
+}
+
+bool Architecture::ends_differ() const {
+  return !config.tied_embeddings && lora && lora->beside.changes_an_end();
+}
+
+VocabularyMatrix Architecture::declare_end(WeightTable& table, std::string_view name) const {
+  return {table, config, lora ? lora->beside.tokens_of(name) : std::vector<int32_t>{}};
+}
+
+std::shared_ptr<WeightTable> Architecture::new_table(std::string_view stage) const {
+  return std::make_shared<WeightTable>(
+      WeightTable::Rules{.trains_model = !lora && !partition.frozen,
+                         .tensor_rank = partition.tensor,
+                         .lora = lora,
+                         .whole_copies = whole_copies_in(stage)});
 }
 
 // `first_index` is the place of the partition's first layer in the whole model.
 void Architecture::make_layers(int64_t first_index) {
   struct Kind {
-    LayerSpec spec;
+    std::pair<LayerSpec, std::set<std::string>> spec;  // with its whole copies
     std::shared_ptr<WeightTable> table;
     std::shared_ptr<const Layer> layer;
   };
   std::vector<Kind> kinds;
   for (const LayerSpec& spec : config.layers) {
-    auto kind = std::ranges::find(kinds, spec, &Kind::spec);
+    const std::string name = "model.layers." + std::to_string(first_index + std::ssize(layers_));
+    const std::pair own{spec, whole_copies_in(name)};
+    auto kind = std::ranges::find(kinds, own, &Kind::spec);
     if (kind == kinds.end()) {
-      const std::shared_ptr<WeightTable> table = new_table();
+      const std::shared_ptr<WeightTable> table = new_table(name);
       const BlockSetting setting{
           .table = *table, .hidden = config.hidden, .bidirectional = config.bidirectional};
       kind = kinds.insert(
-          kind, {.spec = spec, .table = table, .layer = std::make_shared<Layer>(spec, setting)});
+          kind, {.spec = own, .table = table, .layer = std::make_shared<Layer>(spec, setting)});
     }
-    const int64_t index = first_index + std::ssize(layers_);
-    layer_stages_.emplace_back("model.layers." + std::to_string(index), kind->table, quantization_);
+    layer_stages_.emplace_back(name, kind->table, quantization_);
     layers_.push_back(kind->layer);
   }
 }
 
 LoraSites Architecture::lora_sites() const {
-  LoraSites sites;
+  LoraSites sites{.whole_modules = {std::string{embedding_name}, std::string{head_name}}};
   each_weight([&](const ModelStage& stage, const Weight& weight) {
     if (weight.is_projection) sites.modules.emplace_back(module_of(stage.name_in_model(weight)));
-    sites.has_biases |= weight.name.ends_with(".bias");
+    const bool is_bias = weight.name.ends_with(".bias");
+    sites.has_biases |= is_bias;
+    if (weight.shape.size() == 1 && !is_bias)
+      sites.whole_modules.emplace_back(module_of(stage.name_in_model(weight)));
   });
   return sites;
 }
@@ -75,7 +101,7 @@ LoraSites Architecture::lora_sites() const {
 int64_t Architecture::model_parameters() const {
   int64_t count = 0;
   each_weight([&](const ModelStage& /*stage*/, const Weight& weight) {
-    if (weight.origin == Origin::model) count += weight.whole_size();
+    if (weight.is_in_model()) count += weight.whole_size();
   });
   return count;
 }

@@ -64,22 +64,30 @@ class Architecture {
   std::optional<Lora> lora;
 
  private:
+  static constexpr std::string_view final_norm_name = "model.norm";
+
   Architecture(const ModelConfig& model, std::optional<Lora> adapter, QuantizationRule quantization,
                ModelPartition part);
 
-  std::shared_ptr<WeightTable> new_table() const;
+  std::set<std::string> whole_copies_in(std::string_view stage) const;
+  std::shared_ptr<WeightTable> new_table(std::string_view stage) const;
+  bool ends_differ() const;
+  VocabularyMatrix declare_end(WeightTable& table, std::string_view name) const;
   void make_layers(int64_t first_index);
 
   QuantizationRule quantization_;
-  std::shared_ptr<WeightTable> vocabulary_table_ = new_table();
-  std::shared_ptr<WeightTable> final_norm_table_ = new_table();
-  Embedding embedding_{*vocabulary_table_, config};
+  std::shared_ptr<WeightTable> vocabulary_table_ = new_table(embedding_name);
+  std::shared_ptr<WeightTable> head_table_ =
+      ends_differ() ? new_table(head_name) : vocabulary_table_;
+  std::shared_ptr<WeightTable> final_norm_table_ = new_table(final_norm_name);
+  Embedding embedding_{declare_end(*vocabulary_table_, embedding_name), partition.tensor.count,
+                       config};
   Norm final_norm_{*final_norm_table_, "weight", config.hidden, config.final_norm_epsilon};
-  Head head_{embedding_, config};
+  Head head_{ends_differ() ? declare_end(*head_table_, head_name) : embedding_.weights(), config};
   std::vector<std::shared_ptr<const Layer>> layers_;
   std::vector<ModelStage> vocabulary_stages_;
   std::vector<ModelStage> layer_stages_;
-  ModelStage final_norm_stage_{"model.norm", final_norm_table_, quantization_};
+  ModelStage final_norm_stage_{std::string{final_norm_name}, final_norm_table_, quantization_};
 };
 
 }  // namespace longtune

@@ -48,7 +48,7 @@ void Decoder::backward(const Pass& pass) {
   each_layer(pass, Direction::backward, [&](const Layer& layer, LayerPass own) {
     layer.backward(own, input_gradient_of(own.weights.index()));
   });
-  if (!model_.embedding().matrix().trained) return;
+  if (!model_.embedding().weights().learns()) return;
   const StageWeights weights =
       weights_.vocabulary().acquire({Architecture::embedding_stage}, Direction::backward);
   each_tile(pass, weights, [&](const TileContext& context, const Tile& tile) {
@@ -56,8 +56,11 @@ void Decoder::backward(const Pass& pass) {
   });
 }
 
+// The gradient of a layer's first norm comes with that of its input.
 Layer::InputGradient Decoder::input_gradient_of(int64_t layer) const {
-  const bool is_needed = layer > 0 || model_.embedding().matrix().trained;
+  const auto is_copy = [](const Weight& weight) { return weight.origin == Origin::whole_copy; };
+  const bool is_needed = layer > 0 || model_.embedding().weights().learns() ||
+                         std::ranges::any_of(model_.layer_stages()[layer].weights(), is_copy);
   return is_needed ? Layer::InputGradient::needed : Layer::InputGradient::skipped;
 }
 

@@ -29,6 +29,7 @@ Shape ModelStage::stored_shape(const Weight& weight) const {
   Shape shape = weight.shape;
   if (weight.origin == Origin::lora_down) shape.front() = lora_size(weight).rank;
   if (weight.origin == Origin::lora_up) shape.back() = lora_size(weight).rank;
+  if (weight.origin == Origin::token_rows) --shape.front();  // See `VocabularyMatrix`.
   return shape;
 }
 

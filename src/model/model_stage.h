@@ -21,6 +21,7 @@ class ModelStage {
   ModelStage(std::string name, std::shared_ptr<const WeightTable> table,
              const QuantizationRule& quantization);
 
+  std::string_view name() const { return name_; }
   const WeightTable& table() const { return *table_; }
   const std::vector<Weight>& weights() const { return table_->weights(); }
   // Whether the two do the same work, in the same memory.

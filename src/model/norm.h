@@ -14,6 +14,8 @@ class Norm {
         epsilon_(epsilon),
         adds_gradient_(over == Over::heads || table.tensor_rank().index == 0) {}
 
+  bool learns() const { return weight_.trained; }
+
   void forward(const TileContext& context, Tensor y, Tensor x) const {
     context.kernels().rms_norm(y, x, context.weights.value(weight_), epsilon_);
   }

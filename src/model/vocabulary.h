@@ -7,15 +7,27 @@
 // has some rows.
 namespace longtune {
 
-inline constexpr std::string_view embedding_name = "model.embed_tokens";
-inline constexpr std::string_view head_name = "lm_head";
+// The weights of one end. An adapter may train the rows of some tokens, which then take the place
+// of the frozen matrix's own. Every tensor-parallel rank stores all of those rows, and uses the
+// ones in its part of the vocabulary.
+struct VocabularyMatrix {
+  VocabularyMatrix(WeightTable& table, const ModelConfig& model, std::span<const int32_t> tokens);
+
+  bool has_token_rows() const { return !row_of_token.empty(); }
+  bool learns() const { return matrix.trained || has_token_rows(); }
+
+  Weight matrix;
+  Weight token_rows;  // One more row of zeros follows them, which all other tokens look up.
+  std::map<int32_t, int32_t> row_of_token;
+};
 
 // x = scale * matrix[id]
 class Embedding {
  public:
-  Embedding(WeightTable& table, const ModelConfig& model);
+  Embedding(VocabularyMatrix weights, int64_t tensor_ranks, const ModelConfig& model);
 
-  const Weight& matrix() const { return matrix_; }
+  const VocabularyMatrix& weights() const { return weights_; }
+  const Weight& matrix() const { return weights_.matrix; }
   // The token ids that a tensor-parallel rank has, here and in the head.
   Span ids_of(int64_t rank) const;
 
@@ -23,19 +35,22 @@ class Embedding {
   void backward(const TileContext& context, Tensor d_x) const;
 
  private:
-  Weight matrix_;
+  void add_to_token_rows(const TileContext& context, Tensor d_x) const;
+
+  VocabularyMatrix weights_;
   int64_t tensor_ranks_;
+  int32_t padding_token_;
   double scale_;
 };
 
 // logits = scale * x matrix^T, for this tensor-parallel rank's token ids.
 class Head {
  public:
-  // The head's stage has the same table as the embedding's, and with tied weights it is that stage.
-  Head(const Embedding& input, const ModelConfig& model)
-      : matrix_(input.matrix()), scale_(model.logit_scale) {}
+  // With tied weights, the head's stage is the embedding's.
+  Head(VocabularyMatrix weights, const ModelConfig& model);
 
-  int64_t outputs() const { return matrix_.rows(); }
+  bool learns() const { return weights_.learns(); }
+  int64_t outputs() const { return weights_.matrix.rows(); }
   // The stride that logits and their gradient should have.
   static int64_t stride_for(int64_t columns) { return round_up(columns, aligned_words); }
 
@@ -46,10 +61,26 @@ class Head {
   // cuBLAS's fastest kernels need rows whose length and stride are multiples of 16 bytes.
   static constexpr int64_t aligned_words = 8;
 
-  // The few words that make a vocabulary odd have matmuls of their own. They come first.
-  std::vector<Span> parts() const;
+  // Trained rows are written into a copy of their neighbourhood, of at most this many words.
+  static constexpr int64_t patch_words = 128;
 
-  Weight matrix_;
+  // Consecutive words whose trained rows are consecutive too.
+  struct Run {
+    Span words;  // within their part
+    Span rows;
+  };
+  // The words of one matmul.
+  struct Part {
+    Span words;
+    std::vector<Run> runs = {};
+  };
+
+  void add_parts(Span words);
+  Scratch scratch_for_patches(const TileContext& context) const;
+  Tensor matrix_of(const Part& part, const TileContext& context, Tensor patch) const;
+
+  VocabularyMatrix weights_;
+  std::vector<Part> parts_;
   double scale_;
 };
 

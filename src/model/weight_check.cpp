@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/tensor.h"
 #include "format/families/family.h"
+#include "format/replaced_weights.h"
 
 namespace longtune {
 namespace {
@@ -81,10 +82,10 @@ std::vector<StoredTensor> carried_tensors(const Architecture& model, const Store
   const bool skips_head = !model.predicts() && !model.config.tied_embeddings;
   std::vector<StoredTensor> entries;
   for (const auto& [name, tensor] : files.all()) {
-    if (model.config.family->carries(name)) {
+    if (model.config.family->carries(name) || name.starts_with(name_in_adapter("", false))) {
       entries.push_back({.name = name, .dtype = tensor.dtype, .shape = tensor.shape});
     } else if (skips_head && name == head_weight(model)) {
-      entries.push_back({.name = name, .dtype = dtype, .shape = tensor.shape});
+      entries.push_back({.name = name, .dtype = dtype, .shape = model.embedding().matrix().shape});
     }
   }
   return entries;
@@ -110,7 +111,12 @@ void check_model(const Architecture& model, const StoredTensors& files) {
 }
 
 void check_adapter(const Architecture& model, const StoredTensors& file) {
-  check(model, file, false, {});
+  std::set<std::string> unused;
+  for (const auto& [name, tensor] : file.all()) {
+    const bool is_of_no_use = !model.predicts() && belongs_to(name, head_name, false);
+    if (is_of_no_use || is_never_trained(*model.lora, name)) unused.insert(name);
+  }
+  check(model, file, false, std::move(unused));
 }
 
 }  // namespace longtune

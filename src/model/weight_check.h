@@ -13,7 +13,8 @@ StoredTensors as_causal_model(const Architecture& model, const StoredTensors& on
                               std::vector<std::string>& left_out);
 bool lacks_head(const Architecture& model, const StoredTensors& files);
 // The tensors of the files that the model does not use and saves again, as entries for a new file:
-// those that its family carries, and the head of an encoder, which is saved in `dtype`.
+// those that its family carries, an adapter's frozen ends, and the head of an encoder, which is
+// saved in `dtype`.
 std::vector<StoredTensor> carried_tensors(const Architecture& model, const StoredTensors& files,
                                           DType dtype);
 

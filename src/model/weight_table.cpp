@@ -17,6 +17,7 @@ Weight WeightTable::own_part_of(const WeightSpec& spec) const {
     if (axis != weight.split.axis) return all;
     return all.share(rank, tensor_rank().count, weight.split.granule);
   };
+  if (rules_.whole_copies.contains(weight.name)) weight.origin = Origin::whole_copy;
   weight.trained = rules_.trains_model || weight.origin != Origin::model;
   weight.own_rows = part_of(TensorSplit::rows, tensor_rank().index);
   weight.own_columns = part_of(TensorSplit::columns, tensor_rank().index);

@@ -9,8 +9,9 @@
 
 namespace longtune {
 
-// Where a weight's first values come from.
-enum class Origin { model, lora_down, lora_up };
+// Where a weight's first values come from. All but the first belong to an adapter. The last two
+// are its own versions of a model's weight, and of some of its rows.
+enum class Origin { model, lora_down, lora_up, whole_copy, token_rows };
 
 // A rank's place among the tensor-parallel ranks, or among the stages of a pipeline.
 struct AxisPlace {
@@ -57,6 +58,9 @@ struct Weight : WeightSpec {
   int64_t whole_size() const { return values_in(shape); }
   // If not, every rank has all of it, and its gradient is the sum of theirs.
   bool is_split() const { return split.axis != TensorSplit::none; }
+  // Whether the model has it without the adapter too.
+  bool is_in_model() const { return origin == Origin::model || origin == Origin::whole_copy; }
+  bool is_lora() const { return origin == Origin::lora_down || origin == Origin::lora_up; }
   // Weight decay spares biases and norms.
   bool decays() const { return shape.size() > 1; }
 };
@@ -73,6 +77,7 @@ class WeightTable {
     bool trains_model = false;  // LoRA's matrices are trained in any case
     AxisPlace tensor_rank = {};
     std::optional<Lora> lora = {};
+    std::set<std::string> whole_copies = {};  // the weights that the adapter has its own copy of
   };
 
   explicit WeightTable(Rules rules) : rules_(std::move(rules)) {}

@@ -62,7 +62,8 @@ Json take_values(const Meaning& meaning, Words& words) {
   // DeepSpeed-Chat's --offload is a flag without a value.
   if (option.name == "offload" && (words.empty() || is_option(words.front()))) return "auto";
   std::string value = take_value(option.name, words);
-  while ((option.type == Type::list || option.type == Type::numbers) && !words.empty() &&
+  const std::array lists{Type::list, Type::numbers, Type::texts, Type::ids};
+  while (std::ranges::count(lists, option.type) > 0 && !words.empty() &&
          !is_option(words.front())) {
     value += "," + take_word(words);
   }

@@ -16,8 +16,8 @@ a YAML or JSON file, give its path, or repeat `--config FILE` for several files.
 earlier ones, and the command line overrides all files.)";
 
 std::string values_of(const Option& option, std::string_view separator) {
-  constexpr std::array<std::string_view, 9> types{"",     "N", "X",        "X ...", "SIZE",
-                                                  "TEXT", "",  "NAME ...", "JSON"};
+  constexpr std::array<std::string_view, 11> types{
+      "", "N", "X", "X ...", "SIZE", "TEXT", "", "NAME ...", "JSON", "TEXT ...", "N ..."};
   const std::string_view type = name_in(types, option.type);
   return fmt::format("{}{}{}", type, type.empty() || option.choices.empty() ? "" : " of ",
                      fmt::join(option.choices, separator));

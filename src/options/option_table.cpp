@@ -49,6 +49,7 @@ OptionGroup model_options() {
     Option{"trust_remote_code", Type::flag, "false", "Allows the tokenizer's custom code to run. A model's custom code never runs."}.changes_tokens(8),
     Option{"chat_template_path", Type::text, "", "The chat template to use: a Jinja file, or another model to take it from."}.of(planned & ~embedding).changes_answers(Through::files),
     Option{"eos_token", Type::text, "", "The token that ends a sample. Default: the tokenizer's EOS token."}.of(planned & ~embedding).changes_tokens(5).changes_answers(Through::model),
+    Option{"additional_special_tokens", Type::texts, "", "Special tokens to add to the tokenizer. The embedding and the head grow if they must, and these tokens' rows are trained, under LoRA too."}.of(training).changes_tokens(11),
   }};
 }
 
@@ -60,6 +61,9 @@ OptionGroup lora_options() {
     {"lora_dropout", Type::number, "0.05", "Dropout on the adapter's input. It is off in dpo and spin.", 0, below_one},
     {"use_rslora", Type::flag, "false", "Scales the adapter's output by lora_alpha / sqrt(lora_r) instead."},
     {"lora_target_modules", Type::list, "q_proj,v_proj", "The linear layers that get an adapter, or all-linear for all of them."},
+    {"lora_modules_to_save", Type::texts, "", "Modules to train fully and save with the adapter, by the ends of their names: embed_tokens, lm_head, or norms such as input_layernorm."},
+    {"trainable_token_indices", Type::ids, "", "The token ids whose rows of the embedding are trained with the adapter. A JSON object gives embed_tokens and lm_head a list each."},
+    {"ensure_weight_tying", Type::flag, "false", "Keeps a tied embedding and head tied, where --lora_modules_to_save would untie them."},
   }};
 }
 

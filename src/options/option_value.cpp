@@ -42,6 +42,10 @@ class Reader {
         return list();
       case Type::object:
         return object();
+      case Type::texts:
+        return asks_for_nothing() ? Json{} : texts();
+      case Type::ids:
+        return asks_for_nothing() ? Json{} : ids();
       case Type::text:
         break;
     }
@@ -135,6 +139,39 @@ class Reader {
       reject("a list of names");
     }
     return words;
+  }
+
+  bool asks_for_nothing() const {
+    const std::array<std::string_view, 5> nothing{"", "[]", "{}", "false", "none"};
+    return std::ranges::count(nothing, lower_case(text_)) > 0;
+  }
+
+  // The value as a list or an object, if it is one or is the JSON text of one.
+  std::optional<Json> structured() const {
+    if (value_.is_structured()) return std::optional<Json>{std::in_place, value_};
+    if (!Json::accept(text_)) return {};
+    Json json = parse_json(text_, fmt::format("--{}", option_.name));
+    if (!json.is_structured()) return {};
+    return std::optional<Json>{std::in_place, std::move(json)};
+  }
+
+  Json texts() const {
+    const auto is_text = [](const Json& item) { return item.is_string() && item != ""; };
+    const std::optional<Json> items = structured();
+    // On the command line, a token such as [1] is not a list.
+    if (items && items->is_array() && std::all_of(items->begin(), items->end(), is_text))
+      return *items;
+    if (!value_.is_string()) reject("a list of names");
+    return list();
+  }
+
+  // Whoever uses them checks the items, as they would those of an adapter's config.
+  Json ids() const {
+    if (const std::optional<Json> items = structured()) return *items;
+    const std::string listed =
+        fmt::format("[{}]", fmt::join(Reader{option_, Json(text_)}.list(), ","));
+    if (!Json::accept(listed)) reject("a list of token ids, or a JSON object of such lists");
+    return parse_json(listed, fmt::format("--{}", option_.name));
   }
 
   Json object() const {

@@ -43,6 +43,7 @@ struct ModelSettings {
   bool trust_remote_code = false;
   std::optional<std::string> chat_template;
   std::optional<std::string> eos_token;
+  std::vector<std::string> special_tokens;  // to add
 };
 
 struct LoraSettings {
@@ -52,6 +53,9 @@ struct LoraSettings {
   Defaulted<double> dropout;
   Defaulted<bool> rank_stabilized;
   Defaulted<std::vector<std::string>> targets;
+  std::vector<std::string> modules_to_save;
+  JsonObject token_indices;  // or a list
+  bool ensures_tying = false;
   bool on_bare_model = false;  // follows from the command; see `Lora`
 };
 

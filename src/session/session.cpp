@@ -31,6 +31,7 @@ void Session::load(const StartingPoint& start) {
     load_adapter(weights, *start.adapter);
   } else {
     start_adapter(weights, planned_.job.seed);
+    start_beside_lora(weights, start.model);
   }
   if (!planned_.job.task.learns) return;
   if (start.moments) {

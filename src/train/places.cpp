@@ -73,7 +73,8 @@ Place place_of(const ModelStage& stage, const Weight& weight, int64_t first) {
   return {.name = stage.stored_name(weight),
           .shape = stage.stored_shape(weight),
           .weight = &weight,
-          .first = first};
+          .first = first,
+          .stage = &stage};
 }
 
 void fill_place(Device& device, const Place& place, DType dtype, const RunSource& source) {

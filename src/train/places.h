@@ -14,6 +14,7 @@ struct Place {
   const Weight* weight;
   int64_t first;                   // among the values of the rank's share
   std::vector<Tensor> homes = {};  // of every copy, the most exact first
+  const ModelStage* stage = nullptr;
 
   bool is_stored() const { return values_in(shape) > 0; }
   bool is_padded() const { return shape != weight->shape; }

@@ -102,7 +102,8 @@ Trainer::LossTiming Trainer::pack(std::span<const Sample> samples) {
                     .loss_weight = 1 / static_cast<float>(divisor),
                     .vocabulary = model.embedding().matrix().own_rows,
                     .padding_token = model.config.padding_token,
-                    .pooling = model.config.pooling},
+                    .pooling = model.config.pooling,
+                    .row_of_token = &model.embedding().weights().row_of_token},
                    summaries_);
   if (!task.summarizes) return LossTiming::per_token;
   return independent ? LossTiming::per_sequence : LossTiming::per_step;
@@ -133,8 +134,8 @@ void Trainer::backward(const Pass& pass) {
 
 double Trainer::settle_and_go_backward(const Pass& pass, const Run& run) {
   const bool scores_once = job_.task.head != Task::Head::pooling &&
-                           weights_.vocabulary().trained().empty() &&
-                           weights_.final_norm().trained().empty();
+                           !weights_.model().head().learns() &&
+                           !weights_.model().final_norm().learns();
   if (scores_once) {
     clear_old_gradients();
     score_tokens(loss_total(), summaries_.terms(), pass, decoder_,

@@ -34,6 +34,36 @@ std::vector<Place> weight_places(ModelWeights& weights) {
   return places;
 }
 
+void start_token_rows(ModelWeights& weights, const Place& place, const StoredModel& files) {
+  const Weight& matrix = weights.model().embedding().matrix();
+  const std::string_view end = place.stage->name();
+  const std::vector<int32_t> tokens = weights.model().lora->beside.tokens_of(end);
+  const StoredWeight stored = files.at(place.stage->name_in_model(matrix), matrix.shape);
+  const int64_t width = matrix.columns();
+  // A padded place is read one row at a time.
+  fill_place(weights.device(), place, stored.dtype(), [&](Tensor run, int64_t first) {
+    stored.read(run, tokens[first / width] * width + first % width);
+  });
+}
+
+// Under LoRA, only the adapter's own frozen ends are carried along.
+StoredModel to_carry_from(const Architecture& model, const StoredModel& files) {
+  if (!model.lora) return files;
+  const auto ends = std::ranges::find_if(files.merged, &StoredAdapter::is_saved_again);
+  if (ends != files.merged.end()) return {ends->tensors};
+  return {files.tensors.changed([](const StoredTensor& /*tensor*/) { return false; })};
+}
+
+// PEFT reads a tied copy under the names of both ends.
+void add_tied_head(std::vector<Place>& places, const Architecture& model) {
+  if (!model.lora || !model.lora->beside.tied || !model.lora->beside.whole.contains(embedding_name))
+    return;
+  Place head = *std::ranges::find(places, embedding_name,
+                                  [](const Place& place) { return place.stage->name(); });
+  head.name = name_in_adapter(head_weight(model), false);
+  places.push_back(std::move(head));
+}
+
 void load(ModelWeights& weights, const StoredModel& files, bool of_model) {
   for (const Place& place : weight_places(weights)) {
     if ((place.weight->origin == Origin::model) == of_model)
@@ -52,7 +82,7 @@ void load_adapter(ModelWeights& weights, const StoredTensors& file) {
 void start_adapter(ModelWeights& weights, uint64_t seed) {
   for (const Place& place : weight_places(weights)) {
     const Weight& weight = *place.weight;
-    if (weight.origin == Origin::model) continue;
+    if (!weight.is_lora()) continue;
     const double bound =
         weight.origin == Origin::lora_down ? 1 / std::sqrt(weight.shape.back()) : 0;
     const uint64_t key = derive(seed, place.name);
@@ -65,18 +95,30 @@ void start_adapter(ModelWeights& weights, uint64_t seed) {
   }
 }
 
-StoredModel set_carried_aside(const ModelWeights& weights, const StoredModel& files,
+void start_beside_lora(ModelWeights& weights, const StoredModel& files) {
+  for (Place place : weight_places(weights)) {
+    if (place.weight->origin == Origin::token_rows) start_token_rows(weights, place, files);
+    if (place.weight->origin != Origin::whole_copy) continue;
+    place.name = place.stage->name_in_model(*place.weight);
+    read_place(weights.device(), place, files);
+  }
+}
+
+StoredModel set_carried_aside(const ModelWeights& weights, const StoredModel& all_files,
                               const Path& folder) {
-  if (weights.model().lora || !HostCollectives{weights.device().network()}.leads()) return files;
-  std::set<std::string> names;
+  StoredModel files = to_carry_from(weights.model(), all_files);
+  if (!HostCollectives{weights.device().network()}.leads()) return files;
+  std::map<std::string, Shape> shapes;
   for (const StoredTensor& entry : carried_tensors(weights.model(), files.tensors, DType::float32))
-    names.insert(entry.name);
-  if (names.empty()) return files;
+    shapes[entry.name] = entry.shape;
+  if (shapes.empty()) return files;
   const auto aside = std::make_shared<const File>(nearest_existing(folder), File::Mode::scratch);
   int64_t end = 0;
   return {files.tensors.changed([&](StoredTensor& tensor) {
-    if (!names.contains(tensor.name)) return true;
-    const StoredWeight original{tensor};
+    if (!shapes.contains(tensor.name)) return true;
+    tensor.shape = shapes.at(tensor.name);
+    const StoredWeight original = files.at(tensor.name, tensor.shape);
+    if (tensor.name == head_weight(weights.model())) tensor.dtype = original.dtype();
     tensor.file = aside;
     tensor.offset = std::exchange(end, end + tensor.size() * size_of(tensor.dtype));
     original.copy_to(tensor);
@@ -86,8 +128,9 @@ StoredModel set_carried_aside(const ModelWeights& weights, const StoredModel& fi
 
 void save_trained(ModelWeights& weights, const Path& path, DType dtype,
                   const StoredModel& started) {
-  save_places(weights, weight_places(weights), path, dtype,
-              weights.model().lora ? nullptr : &started);
+  std::vector<Place> places = weight_places(weights);
+  add_tied_head(places, weights.model());
+  save_places(weights, std::move(places), path, dtype, &started);
 }
 
 }  // namespace longtune

@@ -10,6 +10,8 @@ void load_model(ModelWeights& weights, const StoredModel& files);
 void load_adapter(ModelWeights& weights, const StoredTensors& file);
 // As PEFT starts one: A uniform within 1 / sqrt(inputs), and B zero.
 void start_adapter(ModelWeights& weights, uint64_t seed);
+// What a new adapter trains beside LoRA starts as the model has it.
+void start_beside_lora(ModelWeights& weights, const StoredModel& files);
 
 // The files, with the tensors that `save_trained` must carry along moved to a nameless file in
 // `folder`. The model's own files may be overwritten during the run.

@@ -1,9 +1,12 @@
 """Loads, uses and saves a model's tokenizer."""
 
+import contextlib
 import importlib
 import json
 import os
 import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -40,18 +43,38 @@ class _Transformers:
 TRANSFORMERS = _Transformers()
 
 
+@dataclass
+class Changes:
+    """What the options did to a tokenizer."""
+
+    tokens: list[str] = field(default_factory=list)  # to be trained, whether or not they are new
+    notes: list[str] = field(default_factory=list)
+
+
 class Tokenizers:
     """Loads each folder's tokenizer once, when it is first needed."""
 
-    def __init__(self, settings: TokenizerSettings) -> None:
+    def __init__(self, settings: TokenizerSettings, say: Callable[[str], None]) -> None:
         self.model_type: str | None = None
         self._settings = settings
+        self._say = say
         self._loaded: dict[Path, Tokenizer] = {}
+        self._changes: dict[Path, Changes] = {}
 
     def get(self, folder: Path) -> Tokenizer:
         if folder not in self._loaded:
-            self._loaded[folder] = load_tokenizer(str(folder), self._settings, self.model_type)
+            changes = self._changes[folder] = Changes()
+            self._loaded[folder] = load_tokenizer(
+                str(folder), self._settings, self.model_type, changes
+            )
+            for note in changes.notes:
+                self._say(note)
         return self._loaded[folder]
+
+    def added_ids(self, folder: Path) -> list[int]:
+        """The tokens whose rows the options ask to train."""
+        tokenizer = self.get(folder)
+        return sorted(set(tokenizer.convert_tokens_to_ids(self._changes[folder].tokens)))
 
     def get_if_any(self, folder: Path) -> Tokenizer | None:
         """A model may lack one, since rows of ids need none."""
@@ -63,21 +86,38 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def load_tokenizer(
-    folder: str, settings: TokenizerSettings, model_type: str | None = None
+    folder: str,
+    settings: TokenizerSettings,
+    model_type: str | None = None,
+    changes: Changes | None = None,
 ) -> Tokenizer:
-    """The model's own tokenizer, with another EOS or chat template if asked. No token is added.
+    """The model's own tokenizer, with more tokens, another EOS or a chat template if asked.
 
     Transformers chooses its class by the `model_type`, which an adapter's folder does not give.
     """
     model_type = None if Path(folder, "config.json").exists() else model_type
     tokenizer = from_pretrained(folder, settings.trust_remote_code, model_type)
+    changes = changes or Changes()
+    size = len(tokenizer)
     if settings.chat_template_path is not None:
-        _replace_template(tokenizer, settings.chat_template_path, settings.trust_remote_code)
+        _replace_template(tokenizer, settings.chat_template_path, settings, changes)
+    if tokens := settings.additional_special_tokens:
+        changes.tokens += tokens
+        with _adding_tokens("--additional_special_tokens"):
+            named = {"extra_special_tokens": list(dict.fromkeys(tokens))}
+            tokenizer.add_special_tokens(named, replace_extra_special_tokens=False)
+    if len(tokenizer) > size:
+        changes.notes.append(f"The tokenizer grows from {size:,} to {len(tokenizer):,} tokens.")
     if (eos_token := settings.eos_token) is not None:
         if eos_token not in tokenizer.get_vocab():
             raise InputError(
                 f"--eos_token {eos_token!r} is not in the vocabulary of {folder}. "
-                f"Choose a token that is, such as {tokenizer.eos_token!r}."
+                f"Choose a token that is, such as {tokenizer.eos_token!r}"
+                + (
+                    ", or add it with --additional_special_tokens."
+                    if settings.can_learn_tokens
+                    else "."
+                )
             )
         tokenizer.eos_token = eos_token
     return tokenizer
@@ -125,7 +165,19 @@ def from_pretrained(
     return tokenizer
 
 
-def _replace_template(tokenizer: Tokenizer, name: str, trust_remote_code: bool) -> None:
+@contextlib.contextmanager
+def _adding_tokens(option: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # A tokenizer's own code may refuse.
+        raise InputError(
+            f"{option}: the tokenizer takes no new tokens ({one_line(error)})."
+        ) from error
+
+
+def _replace_template(
+    tokenizer: Tokenizer, name: str, settings: TokenizerSettings, changes: Changes
+) -> None:
     option = f"--chat_template_path {name}"
     if os.path.isfile(name) or name.endswith((".jinja", ".j2")):
         try:
@@ -133,13 +185,33 @@ def _replace_template(tokenizer: Tokenizer, name: str, trust_remote_code: bool) 
         except (OSError, UnicodeError) as error:
             raise InputError(f"{option} cannot be read as a UTF-8 file: {error}.") from error
         return
-    source = from_pretrained(name, trust_remote_code)
+    source = from_pretrained(name, settings.trust_remote_code)
     if not source.chat_template:
         raise InputError(f"{option} has no chat template. Name a chat model or a Jinja file.")
-    if source.eos_token not in tokenizer.get_vocab():
+    if source.eos_token is None:
+        raise InputError(f"{option} has no EOS token. Name a chat model or a Jinja file.")
+    known = tokenizer.get_vocab()
+    missing = [
+        token for token in source.added_tokens_decoder.values() if token.content not in known
+    ]
+    if source.eos_token in known:
+        asked = settings.additional_special_tokens or []
+        used = [
+            str(t) for t in missing if str(t) in str(source.chat_template) and str(t) not in asked
+        ]
+        if used and settings.can_learn_tokens:
+            changes.notes.append(
+                f"The template's {' '.join(used)} are plain text to this tokenizer. To make them "
+                "tokens, give them as --additional_special_tokens."
+            )
+    elif settings.can_learn_tokens:
+        changes.tokens += [token.content for token in missing]
+        with _adding_tokens(option):
+            tokenizer.add_tokens(missing)
+    else:
         raise InputError(
             f"{option} ends its turns with {source.eos_token!r}, which the model's vocabulary "
-            "lacks, and longtune adds no tokens. Choose a template made for this vocabulary."
+            "lacks. Only training adds tokens: teach the model this template with sft first."
         )
     tokenizer.chat_template, tokenizer.eos_token = source.chat_template, source.eos_token
 

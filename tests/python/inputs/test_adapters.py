@@ -175,7 +175,10 @@ def test_every_field_of_pefts_config_is_known(command, own_adapter):
         assert outcome.code == 0 or field.name in outcome.err
 
 
-@pytest.mark.parametrize("fields", [{"use_dora": True}, {"modules_to_save": ["lm_head"]}])
-def test_another_method_is_named_before_its_tensors(command, job, model, tmp_path, fields):
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [({"use_dora": True}, "use_dora"), ({"modules_to_save": ["up_proj"]}, "up_proj")],
+)
+def test_another_method_is_named(command, job, model, tmp_path, fields, named):
     adapter = tiny.write_adapter(tmp_path / "adapter", model, **fields)
-    command("sft", *job, "--adapter", adapter).assert_refused(*fields, "merge_and_unload")
+    command("sft", *job, "--adapter", adapter).assert_refused(named, "merge_and_unload")

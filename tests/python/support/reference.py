@@ -21,7 +21,11 @@ def _load(model_folder, adapter, dtype):
 def trained(model):
     """The trained parameters, under the names that they have in files."""
     named = model.named_parameters()
-    return {name.replace(".default", ""): weight for name, weight in named if weight.requires_grad}
+    return {
+        name.replace(".default", "").replace(".modules_to_save", ""): weight
+        for name, weight in named
+        if weight.requires_grad
+    }
 
 
 def trained_tokens(rows):

@@ -245,7 +245,11 @@ def test_the_example_is_clean() -> None:
 def load(folder: Path, eos_token: str | None = None, template: Path | None = None) -> Any:
     path = str(template) if template else None
     settings = TokenizerSettings(
-        eos_token=eos_token, chat_template_path=path, trust_remote_code=False
+        eos_token=eos_token,
+        chat_template_path=path,
+        trust_remote_code=False,
+        additional_special_tokens=None,
+        command="chat",
     )
     return load_tokenizer(str(folder), settings)
 
@@ -266,7 +270,11 @@ def test_loading_changes_template_and_eos_but_adds_no_token(tmp_path: Path) -> N
     assert (loaded.chat_template, loaded.eos_token, len(loaded)) == ("own", "<|eot_id|>", size)
     with pytest.raises(InputError, match="not in the vocabulary"):
         load(tmp_path / "base", "<new>")
-    for name, message in (("foreign", "adds no"), ("base", "no chat"), ("x.jinja", "be read")):
+    for name, message in (
+        ("foreign", "Only training adds"),
+        ("base", "no chat"),
+        ("x.jinja", "be read"),
+    ):
         with pytest.raises(InputError, match=message):
             load(tmp_path / "base", template=tmp_path / name)
 

@@ -1,0 +1,181 @@
+#include "inputs/vocabulary_change.h"
+
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "format/replaced_weights.h"
+#include "format/tokenizer_files.h"
+#include "model/architecture.h"
+
+namespace longtune {
+namespace {
+
+std::set<int32_t> all_tokens_of(const BesideLora& beside) {
+  std::set<int32_t> tokens{beside.embedding_tokens.begin(), beside.embedding_tokens.end()};
+  tokens.insert(beside.head_tokens.begin(), beside.head_tokens.end());
+  return tokens;
+}
+
+void refuse_tokens_beyond(int64_t vocabulary, const BesideLora& beside, const Fields& config,
+                          const std::string& key) {
+  const std::set<int32_t> tokens = all_tokens_of(beside);
+  if (tokens.empty() || *tokens.rbegin() < vocabulary) return;
+  config.reject(key, fmt::format("the model has no token {}: its ids end at {}", *tokens.rbegin(),
+                                 vocabulary - 1));
+}
+
+}  // namespace
+
+ModelConfig EndsShape::applied_to(ModelConfig model) const {
+  model.vocabulary = vocabulary;
+  model.tied_embeddings = tied;
+  return model;
+}
+
+void EndsShape::write(Json& config, EndsShape before) const {
+  if (vocabulary != before.vocabulary) config["vocab_size"] = vocabulary;
+  if (tied != before.tied) config["tie_word_embeddings"] = tied;
+}
+
+VocabularyChange::VocabularyChange(const ModelConfig& model, const Settings& settings,
+                                   const Services& services, std::optional<Path> tokenizer)
+    : settings_(settings),
+      services_(services),
+      tokenizer_(std::move(tokenizer)),
+      whole_modules_(Architecture{model, {}}.lora_sites().whole_modules),
+      hidden_(model.hidden),
+      shape_(EndsShape::of(model)) {}
+
+std::optional<AddedTokens> VocabularyChange::ask_tokenizer() const {
+  return tokenizer_ ? services_.tokenizer.added_tokens(*tokenizer_) : std::nullopt;
+}
+
+void VocabularyChange::follow(Lora& lora, const PeftConfig& config, const StoredTensors& tensors) {
+  was_tied_ = shape_.tied;
+  lora.beside = read_beside_lora(
+      config.fields(), {},
+      {.modules = whole_modules_, .tied = shape_.tied, .on_bare_model = lora.on_bare_model});
+  shape_.tied = lora.beside.tied;
+  const StoredAdapter adapter{lora, tensors};
+  std::optional<int64_t> rows;
+  for (const std::string_view end : {embedding_name, head_name}) {
+    const StoredTensor* matrix = whole_module_in(adapter, end);
+    if (matrix == nullptr) continue;
+    if (!rows) rows = matrix->shape.size() == 2 ? matrix->shape.front() : shape_.vocabulary;
+    tensors.at(matrix->name, {*rows, hidden_});
+  }
+  if (rows) {
+    shape_.vocabulary = *rows;
+  } else {
+    grow_for_rows(lora.beside);
+  }
+  refuse_tokens_beyond(shape_.vocabulary, lora.beside, config.fields(), BesideLoraKeys{}.tokens);
+}
+
+// An adapter need not hold its resized ends. PEFT then takes their size from its tokenizer, which
+// is slow to load, and is not needed if the adapter has all the further rows.
+void VocabularyChange::grow_for_rows(const BesideLora& beside) {
+  const std::set<int32_t> tokens = all_tokens_of(beside);
+  while (tokens.contains(static_cast<int32_t>(shape_.vocabulary))) ++shape_.vocabulary;
+  if (tokens.empty() || *tokens.rbegin() < shape_.vocabulary) return;
+  if (const std::optional<AddedTokens> own = ask_tokenizer())
+    shape_.vocabulary = std::max(shape_.vocabulary, own->vocabulary);
+}
+
+void VocabularyChange::add_tokens() {
+  const ModelSettings& model = settings_.model;
+  const bool copies_a_template =
+      model.chat_template && !is_regular_file(Path{*model.chat_template});
+  if (!settings_.call.is_among(training) || (model.special_tokens.empty() && !copies_a_template))
+    return;
+  int64_t size = shape_.vocabulary + std::ssize(model.special_tokens);
+  if (const std::optional<AddedTokens> added = ask_tokenizer()) {
+    if (added->ids.empty()) return;
+    added_ = added->ids;
+    size = added->vocabulary;
+  } else if (!settings_.call.plans && !model.special_tokens.empty()) {
+    refuse("--additional_special_tokens needs a tokenizer to add them to, and the model has none.");
+  }
+  // Every new row is trained, or an adapter would not say what it holds.
+  const std::set<int32_t> named{added_.begin(), added_.end()};
+  for (; shape_.vocabulary < size; ++shape_.vocabulary) {
+    const auto id = static_cast<int32_t>(shape_.vocabulary);
+    if (!named.contains(id)) added_.push_back(id);
+  }
+}
+
+BesideLora VocabularyChange::asked_for(const Lora& lora, bool tied) const {
+  const LoraSettings& asked = settings_.lora;
+  const BesideLoraKeys keys{.modules = "--lora_modules_to_save",
+                            .tokens = "--trainable_token_indices",
+                            .tying = "--ensure_weight_tying"};
+  const Json json{{keys.modules, asked.modules_to_save},
+                  {keys.tokens, asked.token_indices ? *asked.token_indices : Json{}},
+                  {keys.tying, asked.ensures_tying}};
+  const Fields options{json, "The options"};
+  const BesideLoraSites sites{
+      .modules = whole_modules_, .tied = tied, .on_bare_model = lora.on_bare_model};
+  for (const std::string& ending : asked.modules_to_save) {
+    if (!sites.matching(ending).empty()) continue;
+    std::set<std::string_view> known;
+    for (const std::string& module : whole_modules_) {
+      if (!sites.matching(projection_of(module)).empty()) known.insert(projection_of(module));
+    }
+    refuse("{} names {}, but beside LoRA longtune can train only {}.", keys.modules, shown(ending),
+           fmt::join(known, ", "));
+  }
+  BesideLora beside = read_beside_lora(options, keys, sites, added_);
+  refuse_tokens_beyond(shape_.vocabulary, beside, options, keys.tokens);
+  return beside;
+}
+
+void VocabularyChange::start(Lora& lora) {
+  add_tokens();
+  lora.beside = asked_for(lora, shape_.tied);
+  if (shape_.tied && !lora.beside.tied && !lora.on_bare_model) {
+    services_.reporter.say(
+        "As in PEFT, this adapter unties the model's embedding and head, and so does merging it. "
+        "With --ensure_weight_tying, --lora_modules_to_save keeps them tied.");
+  }
+  shape_.tied = lora.beside.tied;
+}
+
+void VocabularyChange::go_on_with(const Lora& lora) {
+  if (!settings_.call.is_among(training)) return;
+  const bool has_own_head =
+      lora.beside.whole.contains(head_name) || !lora.beside.head_tokens.empty();
+  if (settings_.pools() && has_own_head) {
+    refuse(
+        "--adapter trains the model's head, which an encoder does not have. Give it as "
+        "--peft_model_name_or_path, and train a new adapter on top of it.");
+  }
+  const int64_t before = shape_.vocabulary;
+  add_tokens();
+  if (shape_.vocabulary == before && lora.beside.covers(asked_for(lora, was_tied_))) return;
+  refuse(
+      "--adapter does not train all the modules and tokens that {} for, and an adapter keeps its "
+      "shape. Leave that out, or merge the adapter with longtune merge and train a new one.",
+      adds_tokens() ? "--additional_special_tokens or --chat_template_path asks"
+                    : "--lora_modules_to_save or --trainable_token_indices asks");
+}
+
+StoredTensors with_own_head(const StoredTensors& files) {
+  return files.viewed_as([](const StoredTensor& tensor) {
+    const std::string_view module = module_of(tensor.name);
+    std::vector<StoredTensor> views(module == head_name ? 0 : 1, tensor);
+    if (module == embedding_name)
+      views.emplace_back(tensor).name.replace(0, module.size(), head_name);
+    return views;
+  });
+}
+
+void copy_stop_tokens(const Path& folder) {
+  if (!exists(folder / generation_config_file)) return;
+  const Json stops = read_json(folder / generation_config_file).value(stop_tokens_key, Json{});
+  if (stops.empty()) return;
+  Json config = read_json(folder / config_file);
+  config[stop_tokens_key] = stops.is_array() && stops.size() == 1 ? stops.front() : stops;
+  write_json(folder / config_file, config);
+}
+
+}  // namespace longtune
