@@ -101,6 +101,13 @@ JOBS = {
     "sft-ring": sft(2, context_parallel=2),
     "sft-sharded-disk": sft(2, layout={**TILES, "data": 2, "homes": "disk"}),
     "sft-lora-tensor": sft(2, use_peft=True, tensor_parallel=2),
+    "sft-beside-lora-ring": sft(
+        2,
+        use_peft=True,
+        context_parallel=2,
+        trainable_token_indices=[5, 9],
+        lora_modules_to_save=["norm"],
+    ),
     "dpo": dpo(rows=2, layout={**TILES, "row_tokens": 96}),
     "dpo-ring": dpo(2, rows=1, layout={**TILES, "context": 2, "row_tokens": 256}),
     "spin": spin(),

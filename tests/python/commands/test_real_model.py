@@ -25,6 +25,7 @@ import tolerance
 pytestmark = pytest.mark.slow
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BASE_MODEL = "HuggingFaceTB/SmolLM2-135M"
 EXAMPLE = Path(__file__).parents[3] / "examples" / "chat.jsonl"
 SHARED_OPTIONS = {
     "max_steps": 20,
@@ -126,3 +127,42 @@ def test_greedy_answers_are_those_of_transformers_on_one_two_and_three_ranks(tmp
     assert runs.completions(tmp_path / "texts.jsonl") == tokenizer.batch_decode(
         expected, skip_special_tokens=True
     )
+
+
+@pytest.mark.parametrize(
+    "tokens", [["<|im_start|>", "<|im_end|>"], ["<|turn|>", "<|done|>"]], ids=["known", "new"]
+)
+def test_a_base_model_learns_a_chat_template_and_stops(tmp_path, out, record_property, tokens):
+    start, end = tokens
+    (tmp_path / "chat.jinja").write_text(
+        f"{{% for m in messages %}}{start}{{{{ m.role }}}}\n{{{{ m.content }}}}{end}\n{{% endfor %}}"
+        f"{{% if add_generation_prompt %}}{start}assistant\n{{% endif %}}"
+    )
+    rows = [{"messages": row["messages"][1:3]} for row in runs.read_rows(EXAMPLE)]
+    run = runs.sft(
+        model_name_or_path=BASE_MODEL,
+        dataset=rows[:-8],
+        output_dir=out,
+        use_peft=True,
+        chat_template_path=tmp_path / "chat.jinja",
+        additional_special_tokens=tokens,
+        eos_token=end,
+        threads=2,
+        **SHARED_OPTIONS | {"max_steps": 60, "learning_rate": 2e-3},
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(out)
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(out, dtype=torch.float32)
+    model.generation_config = transformers.GenerationConfig.from_pretrained(out)
+    prompts = [{"prompt": row["messages"][:1]} for row in rows[-8:]]
+    longtune.generate(
+        adapter=out, dataset=prompts, output_file=tmp_path / "answers.jsonl", max_new_tokens=80
+    )
+    answers = runs.completions(tmp_path / "answers.jsonl")
+    record_property("losses", run.logged("loss")[::59])
+    record_property("answers", answers)
+    for row, ours in zip(prompts, answers, strict=True):
+        inputs = tokenizer.apply_chat_template(
+            row["prompt"], add_generation_prompt=True, return_tensors="pt"
+        )
+        theirs = model.generate(**inputs, max_new_tokens=80)[0, inputs["input_ids"].shape[1] :]
+        assert tokenizer.decode(theirs) == ours + end

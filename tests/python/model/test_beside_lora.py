@@ -13,6 +13,7 @@ import probes
 import ranks
 import reference
 import runs
+import sums
 import tiny
 import tolerance
 
@@ -104,7 +105,12 @@ def test_parity_when_offloaded_and_on_torch(made, out, tmp_path, name, how):
     assert_probe_is_right(job)
 
 
-def test_parity_on_three_ranks(made, tmp_path):
+@pytest.mark.parametrize(
+    "names",
+    sums.first_is_quick([["tied rows and norms", "untied rows, whole head"], CASES]),
+    ids=["two", "all"],
+)
+def test_parity_on_three_ranks(made, tmp_path, names):
     layouts = [
         {"context": 3, "tile_tokens": 7, "replicated_layers": 0},
         {"tensor": 3, "tile_tokens": 16},
@@ -113,7 +119,8 @@ def test_parity_on_three_ranks(made, tmp_path):
     jobs = [
         runs.DEFAULTS
         | probes.probe(model, ROWS, tmp_path / f"{name} {at}", adapter=adapter, layout=layout)
-        for number, (name, (model, adapter)) in enumerate(made.items())
+        for number, name in enumerate(names)
+        for model, adapter in [made[name]]
         for at, layout in enumerate([*layouts, others[number % 2]])
     ]
     ranks.run_all(3, tmp_path, jobs)
