@@ -159,7 +159,8 @@ class Front:
 
     @functools.cached_property
     def _tokenizers(self) -> Tokenizers:
-        return Tokenizers(self._settings.tokenizer, self.say)
+        trains = self._settings.command not in ("generate", "chat")
+        return Tokenizers(self._settings.tokenizer, self.say, trains=trains)
 
     def set_model_type(self, name: str) -> None:
         self._tokenizers.model_type = name

@@ -54,15 +54,10 @@ class TokenizerSettings:
     chat_template_path: str | None
     trust_remote_code: bool
     additional_special_tokens: list[str] | None
-    command: str
 
     @property
     def changes_tokenizer(self) -> bool:
         return bool(self.eos_token or self.chat_template_path or self.additional_special_tokens)
-
-    @property
-    def can_learn_tokens(self) -> bool:
-        return self.command not in ("generate", "chat")
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,7 @@ TRANSFORMERS = _Transformers()
 class Changes:
     """What the options did to a tokenizer."""
 
+    are_trained: bool = False  # If not, a chat template may add no tokens.
     tokens: list[str] = field(default_factory=list)  # to be trained, whether or not they are new
     notes: list[str] = field(default_factory=list)
 
@@ -54,16 +55,19 @@ class Changes:
 class Tokenizers:
     """Loads each folder's tokenizer once, when it is first needed."""
 
-    def __init__(self, settings: TokenizerSettings, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, settings: TokenizerSettings, say: Callable[[str], None], *, trains: bool
+    ) -> None:
         self.model_type: str | None = None
         self._settings = settings
         self._say = say
+        self._trains = trains
         self._loaded: dict[Path, Tokenizer] = {}
         self._changes: dict[Path, Changes] = {}
 
     def get(self, folder: Path) -> Tokenizer:
         if folder not in self._loaded:
-            changes = self._changes[folder] = Changes()
+            changes = self._changes[folder] = Changes(are_trained=self._trains)
             self._loaded[folder] = load_tokenizer(
                 str(folder), self._settings, self.model_type, changes
             )
@@ -113,11 +117,7 @@ def load_tokenizer(
             raise InputError(
                 f"--eos_token {eos_token!r} is not in the vocabulary of {folder}. "
                 f"Choose a token that is, such as {tokenizer.eos_token!r}"
-                + (
-                    ", or add it with --additional_special_tokens."
-                    if settings.can_learn_tokens
-                    else "."
-                )
+                + (", or add it with --additional_special_tokens." if changes.are_trained else ".")
             )
         tokenizer.eos_token = eos_token
     return tokenizer
@@ -199,12 +199,12 @@ def _replace_template(
         used = [
             str(t) for t in missing if str(t) in str(source.chat_template) and str(t) not in asked
         ]
-        if used and settings.can_learn_tokens:
+        if used and changes.are_trained:
             changes.notes.append(
                 f"The template's {' '.join(used)} are plain text to this tokenizer. To make them "
                 "tokens, give them as --additional_special_tokens."
             )
-    elif settings.can_learn_tokens:
+    elif changes.are_trained:
         changes.tokens += [token.content for token in missing]
         with _adding_tokens(option):
             tokenizer.add_tokens(missing)

@@ -249,7 +249,6 @@ def load(folder: Path, eos_token: str | None = None, template: Path | None = Non
         chat_template_path=path,
         trust_remote_code=False,
         additional_special_tokens=None,
-        command="chat",
     )
     return load_tokenizer(str(folder), settings)
 
