@@ -4,6 +4,7 @@
 
 #include "core/random.h"
 #include "core/tensor.h"
+#include "format/replaced_weights.h"
 
 namespace longtune {
 namespace {
@@ -18,9 +19,13 @@ std::vector<float> all_as_floats(const StoredTensor& stored) {
 
 }  // namespace
 
+void read_as_floats(Tensor into, const StoredTensor& stored, int64_t first) {
+  std::ranges::copy(stored.floats(Span{0, into.size()}.shifted(first)), into.data<float>());
+}
+
 StoredWeight::StoredWeight(StoredTensor base, std::span<const StoredAdapter> adapters)
     : base_(std::move(base)) {
-  for (const auto& [lora, tensors] : adapters) {
+  for (const auto& [lora, tensors, is_saved_again] : adapters) {
     const std::string name = name_in_adapter(base_.name, lora.on_bare_model);
     if (base_.shape.size() != 2 || !tensors.all().contains(lora_name(name, 'A'))) continue;
     const Lora::Size size = lora.size_in(module_of(base_.name));
@@ -32,8 +37,9 @@ StoredWeight::StoredWeight(StoredTensor base, std::span<const StoredAdapter> ada
 }
 
 void StoredWeight::read(Tensor into, int64_t first_element) const {
+  if (replacement_) return replacement_(into, first_element);
   if (updates_.empty()) return base_.read(into, first_element);
-  std::ranges::copy(base_.floats(Span{0, into.size()}.shifted(first_element)), into.data<float>());
+  read_as_floats(into, base_, first_element);
   const int64_t width = base_.shape.back();
   for (int64_t done = 0; done < into.size();) {
     const int64_t column = (first_element + done) % width;
@@ -57,7 +63,7 @@ void StoredWeight::add_updates(float* values, int64_t row, Span columns) const {
 }
 
 std::vector<float> StoredWeight::floats(Span elements) const {
-  if (updates_.empty()) return base_.floats(elements);
+  if (dtype() != DType::float32) return base_.floats(elements);
   std::vector<float> values(static_cast<size_t>(elements.size()));
   read(view_as(DType::float32, values), elements.begin);
   return values;
@@ -76,6 +82,12 @@ void StoredWeight::copy_to(const StoredTensor& to) const {
   }
 }
 
+StoredWeight StoredModel::at(const std::string& name, const Shape& shape) const {
+  if (FloatReader replacement = replaced_weight(*this, name, shape))
+    return StoredWeight{std::move(replacement)};
+  return StoredWeight{tensors.at(name, shape), merged};
+}
+
 StoredTensor StoredModel::quantized_at(const std::string& name, const Shape& shape) const {
   const StoredTensor& stored = tensors.at(name, shape);
   if (!four_bit) return stored;
@@ -89,6 +101,7 @@ uint64_t StoredModel::fingerprint(ReaderOfShare reader) const {
   for (const StoredAdapter& adapter : merged) {
     sum += derive(adapter.tensors.fingerprint(), std::bit_cast<uint64_t>(adapter.lora.scale()));
     if (!adapter.lora.modules.empty()) sum += derive(0, adapter.lora.text());
+    if (!adapter.lora.beside.empty()) sum += derive(0, adapter.lora.beside.text());
   }
   return sum;
 }

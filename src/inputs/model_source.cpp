@@ -3,8 +3,10 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/random.h"
 #include "core/text.h"
 #include "format/quantized/checkpoints.h"
+#include "format/replaced_weights.h"
 #include "format/tokenizer_files.h"
 #include "inputs/model_options.h"
 #include "model/weight_check.h"
@@ -61,6 +63,7 @@ ModelSource::ModelSource(const Settings& settings, const Services& services)
   services.tokenizer.set_model_type(Fields{*config_, path.string()}.text("model_type", ""));
   if (!settings.call.plans) tokenizer_fingerprint_ = fingerprint_of_tokenizer(tokenizer_folder_);
   fit_adapters(config, settings);
+  fit_vocabulary(config, settings);
   keep_files_to_save(settings);
   longest_text_ = settings.data.max_length.value_or(config.trained_positions);
   if (merges_ && extras_.encoding)
@@ -76,15 +79,22 @@ void ModelSource::choose_storage(const ModelConfig& config, const Settings& sett
   adapter_was_quantized_ = extras_.four_bit.has_value();
   quantization_.review(settings, !adapter_.lora.targets.empty(),
                        std::exchange(extras_.four_bit, quantization_.asked()), services_.reporter);
-  storage_ = quantization_.storage_of(config, nullptr);
+  storage_ = storage_of(config, nullptr);
   if (folder_.empty()) return;
   try {
     std::vector<std::string> left_out;
-    const StoredTensors files = viewed(open_safetensors(folder_, *config_), {config, {}}, left_out);
-    storage_ = quantization_.storage_of(config, &files);
+    const StoredTensors files = viewed(open_safetensors(folder_, *config_),
+                                       {stored_ends_.applied_to(config), {}}, left_out);
+    storage_ = storage_of(config, &files);
   } catch (const Error&) {  // A plan needs no weights, and `open_model` reports what is wrong.
     return;
   }
+}
+
+WeightStorage ModelSource::storage_of(const ModelConfig& config, const StoredTensors* files) const {
+  WeightStorage storage = quantization_.storage_of(config, files);
+  if (!extras_.merged_adapter.empty() || frozen_ends()) storage.dtype = DType::float32;
+  return storage;
 }
 
 StoredTensors ModelSource::viewed(const StoredTensors& files, const Architecture& model,
@@ -100,9 +110,10 @@ void ModelSource::build_model(const ModelConfig& config) {
 
 ModelSource::ModelSource(const Settings& settings, const Services& services, const Json& config)
     : services_(services), is_a_lone_config_(true), config_(std::make_shared<Json>(config)) {
-  const ModelConfig model = read_model_config({config, std::string{config_file}});
+  ModelConfig model = read_model_config({config, std::string{config_file}});
   quantization_ = {settings.model, {config, std::string{config_file}}, false};
   fit_adapters(model, settings);
+  fit_vocabulary(model, settings);
   choose_storage(model, settings);
   build_model(model);
 }
@@ -111,7 +122,8 @@ void ModelSource::find_adapter(const Settings& settings) {
   if (settings.model.adapter) {
     read_adapter(locate(services_.hub, {.name = *settings.model.adapter}, Wanted::adapter));
   } else if (!settings.lora.enabled.value && !settings.lora.enabled.given &&
-             (settings.lora.rank.given || settings.lora.targets.given)) {
+             (settings.lora.rank.given || settings.lora.targets.given ||
+              !settings.lora.modules_to_save.empty() || settings.lora.token_indices)) {
     services_.reporter.say(
         "Without --use_peft the LoRA options have no effect: the whole model is trained.");
   }
@@ -227,6 +239,30 @@ void ModelSource::fit_adapters(const ModelConfig& model, const Settings& setting
   for (const std::string& warning : warnings) warn(warning);
 }
 
+void ModelSource::fit_vocabulary(ModelConfig& model, const Settings& settings) {
+  VocabularyChange change{model, settings, services_,
+                          is_a_lone_config_ ? std::nullopt : std::optional{tokenizer_folder_}};
+  stored_ends_ = change.shape();
+  if (merged_files_) change.follow(merged_lora_, merged_files_->config, merged_files_->tensors);
+  merged_ends_ = change.shape();
+  if (adapter_files_) {
+    change.follow(adapter_.lora, adapter_files_->config, adapter_files_->tensors);
+    change.go_on_with(adapter_.lora);
+  } else if (settings.lora.enabled.value) {
+    change.start(adapter_.lora);
+  } else {
+    change.train_fully();
+  }
+  special_tokens_ = settings.model.special_tokens;
+  learns_tokens_ = change.adds_tokens() || adapter_.lora.beside.changes_an_end();
+  change.shape().write(*config_, stored_ends_);
+  model = change.shape().applied_to(std::move(model));
+}
+
+std::optional<StoredAdapter> ModelSource::frozen_ends() const {
+  return adapter_files_ ? frozen_ends_of({adapter_.lora, adapter_files_->tensors}) : std::nullopt;
+}
+
 void ModelSource::keep_files_to_save(const Settings& settings) {
   const bool saves =
       merges_ || (settings.call.is_among(training) && !settings.call.plans && !settings.previews);
@@ -299,9 +335,12 @@ void ModelSource::learn_to_stop_at(std::span<const int32_t> tokens) {
 
 std::string ModelSource::method() const {
   const std::optional<Lora>& lora = model().lora;
-  if (!lora) return "full fine-tuning";
   const std::optional<FourBitRule>& rule = quantization_.asked();
-  return rule ? fmt::format("{}, with {}", lora->text(), rule->options()) : lora->text();
+  if (lora) return rule ? fmt::format("{}, with {}", lora->text(), rule->options()) : lora->text();
+  if (special_tokens_.empty()) return "full fine-tuning";
+  return fmt::format("full fine-tuning with {} (fingerprint {:016x})",
+                     counted(std::ssize(special_tokens_), "special token"),
+                     derive(0, json_text(special_tokens_)));
 }
 
 std::vector<Path> ModelSource::folders() const {
@@ -329,6 +368,7 @@ ModelSource ModelSource::for_stage(const Settings& settings) const {
     const Path folder = *settings.model.adapter;
     stage.adapter_files_.emplace(services_.hub, folder);
     stage.fit_adapters(model().config, settings);
+    stage.adapter_.lora.beside = adapter_.lora.beside;  // An earlier stage has trained it.
     stage.take_tokenizer_from(folder);
     if (stage.tokenizer_folder_ == folder)
       stage.tokenizer_fingerprint_ = fingerprint_of_tokenizer(folder);
@@ -349,29 +389,32 @@ StoredModel ModelSource::open_model() {
   }
   folder_ = locate(services_.hub, base_model(), Wanted::model);
   std::vector<std::string> left_out;
+  const auto stored = [&] { return Architecture{stored_ends_.applied_to(model().config), {}}; };
   StoredModel files{
-      viewed(open_model_weights(services_.hub, folder_, *config_), model(), left_out)};
-  if (merges_ && lacks_head(model(), files.tensors)) {  // Then the result has none either.
+      viewed(open_model_weights(services_.hub, folder_, *config_), stored(), left_out)};
+  if (merges_ && lacks_head(stored(), files.tensors)) {  // Then the result has none either.
     ModelConfig headless = model().config;
     headless.pooling = Pooling::mean;
     build_model(headless);
   }
-  check_model(model(), files.tensors);
+  check_model(stored(), files.tensors);
+  if (stored_ends_.tied && !model().config.tied_embeddings)
+    files.tensors = with_own_head(files.tensors);
   if (!left_out.empty()) {
     warn(
         fmt::format("{} also holds {}, outside the language model. That is neither used nor saved.",
                     folder_.string(), some_of(left_out)));
   }
   files.four_bit = quantization_.rule_for(files.tensors);
-  if (WeightStorage found = quantization_.storage_of(model().config, &files.tensors);
-      found != storage_) {
+  if (WeightStorage found = storage_of(model().config, &files.tensors); found != storage_) {
     storage_ = std::move(found);
     build_model(ModelConfig{model().config});
   }
   if (merged_files_) {
-    check_adapter({model().config, merged_lora_}, merged_files_->tensors);
+    check_adapter({merged_ends_.applied_to(model().config), merged_lora_}, merged_files_->tensors);
     files.merged.push_back({merged_lora_, merged_files_->tensors});
   }
+  if (std::optional<StoredAdapter> ends = frozen_ends()) files.merged.push_back(std::move(*ends));
   return files;
 }
 
@@ -391,6 +434,7 @@ void ModelSource::describe_model(const Path& folder, DType dtype) const {
   code_files_.write(folder);
   write_extras(folder, {.encoding = extras_.encoding}, longest_text_);
   save_tokenizer(folder);
+  if (learns_tokens_) copy_stop_tokens(folder);
 }
 
 void ModelSource::describe_adapter(const Path& folder) const {

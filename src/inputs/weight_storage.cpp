@@ -86,7 +86,6 @@ WeightStorage QuantizationChoice::storage_of(const ModelConfig& config,
     return !storage.quantized.contains(tensor.name);
   };
   if (files != nullptr) storage.dtype = files->changed(is_plain).common_dtype();
-  if (merges_adapter_) storage.dtype = DType::float32;
   return storage;
 }
 

@@ -74,7 +74,7 @@ Place place_of(const ModelStage& stage, const Weight& weight, int64_t first) {
           .shape = stage.stored_shape(weight),
           .weight = &weight,
           .first = first,
-          .quantization = stage.quantization_of(weight)};
+          .stage = &stage};
 }
 
 void fill_place(Device& device, const Place& place, DType dtype, const RunSource& source) {

@@ -34,7 +34,7 @@ void read_quantized_place(Device& device, const Place& place, const StoredModel&
   if (home.empty() || !device.holds_data()) return;
   const Weight& weight = *place.weight;
   const StoredTensor stored = files.quantized_at(place.name, place.shape);
-  ensure(stored.quantized && stored.quantized->format() == place.quantization,
+  ensure(stored.quantized && stored.quantized->format() == place.stage->quantization_of(weight),
          "a weight is quantized as it was planned");
   const QuantizedMatrix part = quantized_part({}, weight, stored.quantized->format());
   const int64_t row_words = part.words.columns();

@@ -53,10 +53,11 @@ class TokenizerSettings:
     eos_token: str | None
     chat_template_path: str | None
     trust_remote_code: bool
+    additional_special_tokens: list[str] | None
 
     @property
     def changes_tokenizer(self) -> bool:
-        return bool(self.eos_token or self.chat_template_path)
+        return bool(self.eos_token or self.chat_template_path or self.additional_special_tokens)
 
 
 @dataclass(frozen=True)
