@@ -15,9 +15,11 @@ function(longtune_embed output)
 endfunction()
 
 longtune_embed(embedded/fused_source.inc
-  cuda/device/primitives dropout cuda/device/arguments cuda/device/pack cuda/device/memory
+  cuda/device/primitives dropout moment_blocks
+  cuda/device/arguments cuda/device/pack cuda/device/memory
   cuda/device/team cuda/device/elementwise cuda/device/sums cuda/device/norms cuda/device/rotary
-  cuda/device/softmax cuda/device/decoding cuda/device/sampling cuda/device/gpu)
+  cuda/device/softmax cuda/device/decoding cuda/device/sampling cuda/device/moments
+  cuda/device/gpu)
 
 longtune_library(longtune_cuda src/backend/cuda/*.cpp)
 target_include_directories(longtune_cuda PRIVATE "${PROJECT_BINARY_DIR}/embedded")

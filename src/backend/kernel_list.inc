@@ -120,9 +120,28 @@ LONGTUNE_KERNEL(sample,
                 (Tensor chosen, Tensor logits, Tensor draws, Tensor seen, Sampling sampling),
                 touch({chosen, logits, logits, draws, seen}))
 
-// One optimizer step. The tensors are all wide, contiguous and of one shape.
+// One optimizer step, of any kind but adamw_8bit. The tensors are all wide, contiguous and of one
+// shape.
 LONGTUNE_KERNEL(optimize, (Tensor weights, Moments moments, Tensor gradients, OptimizerStep update),
                 touch({weights, weights, moments.mean, moments.mean, moments.square, moments.square,
                        gradients}))
+
+// One step of AdamW, which takes the new moments before they are rounded. Weights and gradients are
+// wide, and shaped as the codes. A block's new scale is its largest magnitude, or its row of
+// `peaks` unless that is empty. Each new code names the nearest entry. A NaN reaches only the
+// weights.
+LONGTUNE_KERNEL(optimize_coded,
+                (Tensor weights, CodedMoments moments, Tensor gradients, Tensor peaks,
+                 OptimizerStep update),
+                touch({weights, weights, moments.mean, moments.mean, moments.square, moments.square,
+                       moments.scales, moments.scales, gradients, peaks}))
+
+// peaks = the scales that optimize_coded would find by itself: 0 for a block that has no values.
+LONGTUNE_KERNEL(find_moment_peaks,
+                (Tensor peaks, CodedMoments moments, Tensor gradients, OptimizerStep update),
+                touch({peaks, moments.mean, moments.square, moments.scales, gradients}))
+
+// out = max(out, in). Both are wide, and hold no NaN.
+LONGTUNE_KERNEL(keep_larger, (Tensor out, Tensor in), touch({out, out, in}))
 
 #undef LONGTUNE_KERNEL

@@ -8,6 +8,7 @@
 #include <span>
 
 #include "backend/dropout.h"
+#include "backend/moment_blocks.h"
 #include "core/tensor.h"
 
 namespace longtune {
@@ -105,6 +106,16 @@ struct OptimizerStep {
 struct Moments {
   Tensor mean;    // AdamW
   Tensor square;  // AdamW and RMSprop
+};
+
+// AdamW's running means in 8 bits, as bitsandbytes has them. A value is the entry of a dynamic map
+// that its code names, times its block's scale.
+struct CodedMoments {
+  Tensor mean;    // bytes [1, edges.count]
+  Tensor square;  // the same
+  Tensor scales;  // wide [edges.blocks, 2]: of the mean, and of the square
+  Tensor maps;    // wide [2, 256]: the signed dynamic map for the mean, and the unsigned one
+  BlockEdges edges;
 };
 
 // All the arithmetic of the engine. Kernels run in the order of their calls, and a call may return

@@ -44,7 +44,7 @@ OptimizerStep chosen_update(const OptimizerSettings& settings, int64_t step, dou
   if (const double limit = settings.max_gradient_norm; limit > 0) {
     update.gradient_scale = std::min(1.0, limit / (gradient_norm + clipping_epsilon));
   }
-  if (update.kind == OptimizerKind::adamw) {
+  if (update.kind == OptimizerKind::adamw || update.kind == OptimizerKind::adamw_8bit) {
     update.beta1 = settings.beta1;
     update.beta2 = settings.beta2;
     update.epsilon = settings.epsilon;

@@ -102,4 +102,22 @@ void sum_over(Device& device, const Group& group, Tensor values, int64_t capacit
   gather_directly(slices);
 }
 
+// Always on a ring, since the ranks that share weights may have no other links.
+void max_over(Device& device, const Group& group, Tensor values) {
+  if (group.alone()) return;
+  const Tensor rows = values.reshaped(group.size, values.size() / group.size);
+  const auto slice_of = [&](int64_t member) { return rows.slice({member, member + 1}); };
+  Scope scope{device.arena(Space::device)};
+  const Tensor inbox = scope.take("max.inbox", values.dtype(), 1, rows.columns());
+  device.repeat(Parts{{1, group.size}, 1}, [&](Span hop) {
+    Exchange exchange;
+    exchange.send(group.rank_of(group.onward(1)), slice_of(group.onward(-hop.begin)));
+    exchange.receive(group.rank_of(group.onward(-1)), inbox);
+    device.network().run(exchange);
+    device.kernels().keep_larger(slice_of(group.onward(-hop.end)), inbox);
+  });
+  const RingSlices slices{.device = device, .group = group, .slice_of = slice_of, .blocking = true};
+  device.network().wait(slices.start_gather());
+}
+
 }  // namespace longtune

@@ -50,4 +50,7 @@ struct RingSlices {
 // every member. It always takes scratch for `capacity` values, even if there are fewer.
 void sum_over(Device& device, const Group& group, Tensor values, int64_t capacity);
 
+// The same for the maximum of wide values, whose number is a multiple of the group's size.
+void max_over(Device& device, const Group& group, Tensor values);
+
 }  // namespace longtune

@@ -135,8 +135,8 @@ class TrainingRun {
     const int64_t count =
         checkpoints_at_once(settings_.output.checkpoints, settings_.schedule, order(), state_.step);
     const int64_t values = model.trained_parameters();
-    const int64_t checkpoint = other_files + values * size_of(DType::float32) *
-                                                 (1 + moments_kept_by(settings_.optimizer.kind));
+    const int64_t checkpoint = other_files + values * size_of(DType::float32) +
+                               stored_moment_bytes(model, settings_.optimizer.kind);
     const int64_t result =
         other_files + values * size_of(model.lora ? DType::float32 : *settings_.model.dtype);
     const int64_t offloaded = settings_.machine.offload_folder ? 0 : plan.chosen.needs.disk.needed;

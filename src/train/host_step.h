@@ -16,11 +16,24 @@ struct TrainedValues {
   Tensor square;
   Tensor gradients;
   Tensor weights;  // the masters, rounded
+  // If the moments are 8-bit codes. These two have a row for each block, as the kernels take them.
+  Tensor scales;
+  Tensor peaks;
+  BlockEdges edges;
 
-  TrainedValues slice(Span values) const;
-  // The weights as kernels read them.
-  Tensor result() const { return weights.empty() ? masters : weights; }
+  bool is_coded() const { return !scales.empty(); }
+  // In parts of at most so many values, for `slice`. With codes, they are ranges of blocks.
+  Parts parts(int64_t most_values) const;
+  TrainedValues slice(Span part) const;
+  // Updates the masters and the moments, where they are. `maps` are the dynamic maps.
+  void optimize(Kernels& kernels, Tensor maps, OptimizerStep update) const;
 };
+
+// The start of `room`, with the type and the shape of `tensor`.
+Tensor shaped_like(Tensor tensor, Tensor room);
+
+// The dynamic maps as the kernels take them, in host memory.
+Tensor dynamic_maps_on_host();
 
 // The optimizer's arithmetic on the host's vector kernels, for offloaded state. It works in chunks.
 // What is not in host memory passes through buffers, so that one chunk is fetched while the one

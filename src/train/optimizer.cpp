@@ -14,29 +14,42 @@ TrainedValues largest_stage(ModelWeights& weights, const Job& job, const Homes& 
   const Tensor state = at(homes.optimizer, job.precision.wide);
   const Tensor rounded = at(homes.weights, job.precision.narrow);
   const bool has_masters = rounded.dtype() != state.dtype();
+  const Tensor blocks = job.optimizer == OptimizerKind::adamw_8bit ? state : Tensor{};
   return {.masters = has_masters ? state : rounded,
           .mean = moments_kept_by(job.optimizer) > 1 ? state : Tensor{},
           .square = moments_kept_by(job.optimizer) > 0 ? state : Tensor{},
           .gradients = at(homes.gradients, job.precision.wide),
-          .weights = has_masters ? rounded : Tensor{}};
+          .weights = has_masters ? rounded : Tensor{},
+          .scales = blocks,
+          .peaks = blocks};
+}
+
+OptimizerStep update_of(const MomentChunk& chunk, OptimizerStep update) {
+  if (!chunk.decays) update.decay = 0;
+  return update;
 }
 
 }  // namespace
 
-BankOptimizer::BankOptimizer(Device& device, WeightBank& bank, OptimizerKind optimizer,
+BankOptimizer::BankOptimizer(ModelWeights& weights, WeightBank& bank, OptimizerKind optimizer,
                              const Group& tensor_ranks, const Homes& homes)
-    : device_(device),
+    : device_(weights.device()),
       bank_(bank),
       tensor_ranks_(tensor_ranks),
       homes_(homes),
-      mean_(device, bank.optimizer_spec("mean", moments_kept_by(optimizer) > 1)),
-      square_(device, bank.optimizer_spec("square", moments_kept_by(optimizer) > 0)),
-      stage_sums_(device.arena(Space::device)
-                      .take(Part::scratch, "stages' sums", mean_.dtype(),
-                            bank.trained().empty() ? 0 : std::ssize(bank.stages()), 1)) {
-  for (int64_t stage = 0; stage < std::ssize(bank.stages()); ++stage) {
-    if (bank.kind_of(stage) == stage) chunks_[stage] = chunks_of(stage);
+      chunks_(find_chunks()),
+      moments_(device_, bank, weights.model(), optimizer,
+               [&](int64_t stage) { return lay_out_moments(weights.model(), optimizer, stage); }),
+      stage_sums_(device_.arena(Space::device)
+                      .take(Part::scratch, "stages' sums", bank.masters().dtype(),
+                            bank.trained().empty() ? 0 : std::ssize(bank.stages()), 1)) {}
+
+std::map<int64_t, std::vector<BankOptimizer::Chunk>> BankOptimizer::find_chunks() const {
+  std::map<int64_t, std::vector<Chunk>> chunks;
+  for (int64_t stage = 0; stage < std::ssize(bank_.stages()); ++stage) {
+    if (bank_.kind_of(stage) == stage) chunks[stage] = chunks_of(stage);
   }
+  return chunks;
 }
 
 std::vector<BankOptimizer::Chunk> BankOptimizer::chunks_of(int64_t stage) const {
@@ -61,16 +74,29 @@ std::vector<BankOptimizer::Chunk> BankOptimizer::chunks_of(int64_t stage) const 
   return chunks;
 }
 
-template <typename Body>
-void BankOptimizer::each_chunk(Body body) {
+StageMoments BankOptimizer::lay_out_moments(const Architecture& model, OptimizerKind optimizer,
+                                            int64_t stage) const {
+  if (optimizer == OptimizerKind::adamw_8bit)
+    return coded_layout_of(model, bank_, stage, device_.backend().traits().plain_row_kernels);
+  const Span own = bank_.trained_sharding().own(stage);
+  StageMoments layout{.rows = {.wide = own.size()}};
+  for (const Chunk& chunk : chunks_.at(bank_.kind_of(stage))) {
+    layout.chunks.push_back(
+        {.values = chunk.values, .decays = chunk.decays, .row = chunk.values.begin - own.begin});
+  }
+  return layout;
+}
+
+template <typename ChunksIn, typename Body>
+void BankOptimizer::each_of(ChunksIn chunks_in, Body body) {
   const Span stages{0, std::ssize(bank_.stages())};
-  const auto kind = [&](int64_t stage) { return bank_.kind_of(stage); };
+  const auto kind = [&](int64_t stage) { return moments_.kind_of(stage); };
   const auto rows = [&](int64_t stage, size_t index) {
-    if (stage == stages.end || index >= chunks_.at(kind(stage)).size()) return Span{};
-    return bank_.trained_sharding().rows(stage, chunks_.at(kind(stage))[index].values);
+    if (stage == stages.end || index >= chunks_in(stage).size()) return Span{};
+    return bank_.trained_sharding().rows(stage, chunks_in(stage)[index].values);
   };
   device_.repeat_scattered(stages, kind, [&](int64_t stage) {
-    const std::vector<Chunk>& chunks = chunks_.at(kind(stage));
+    const auto chunks = chunks_in(stage);
     for (size_t index = 0; index < chunks.size(); ++index) {
       const Span next = index + 1 < chunks.size() ? rows(stage, index + 1) : rows(stage + 1, 0);
       body(stage, Piece{.rows = rows(stage, index), .next = next}, chunks[index]);
@@ -78,36 +104,46 @@ void BankOptimizer::each_chunk(Body body) {
   });
 }
 
-Tensor BankOptimizer::shard_in(Store& store, int64_t stage) const {
-  if (store.empty()) return {};
-  return store.at_home(bank_.trained_sharding().piece({stage}).rows).flat();
+template <typename Body>
+void BankOptimizer::each_chunk(Body body) {
+  each_of([&](int64_t stage) { return std::span{chunks_.at(bank_.kind_of(stage))}; }, body);
 }
 
-TrainedValues BankOptimizer::state_of(int64_t stage) {
-  return {.masters = shard_in(bank_.masters(), stage),
-          .mean = shard_in(mean_, stage),
-          .square = shard_in(square_, stage),
-          .weights = bank_.has_masters() ? shard_in(bank_.trained(), stage) : Tensor{}};
+template <typename Body>
+void BankOptimizer::each_moment_chunk(Body body) {
+  each_of([&](int64_t stage) { return std::span{moments_.chunks_of(stage)}; }, body);
+}
+
+Tensor BankOptimizer::values_in(Store& store, int64_t stage, Span values) const {
+  return store.at_home(bank_.trained_sharding().rows(stage, values)).flat();
+}
+
+TrainedValues BankOptimizer::state_of(int64_t stage, const MomentChunk& chunk) {
+  TrainedValues state = moments_.at_home(stage, chunk);
+  state.masters = values_in(bank_.masters(), stage, chunk.values);
+  if (bank_.has_masters()) state.weights = values_in(bank_.trained(), stage, chunk.values);
+  return state;
 }
 
 void BankOptimizer::clear_moments_on_device() {
-  each_chunk([&](int64_t stage, Piece piece, const Chunk& /*chunk*/) {
-    if (is_on_host(stage)) return;
-    for (Store* moment : {&mean_, &square_}) {
-      if (!moment->empty()) device_.kernels().fill(moment->at_home(piece.rows).flat(), 0);
+  each_moment_chunk([&](int64_t stage, Piece /*piece*/, const MomentChunk& chunk) {
+    if (is_on_host(stage) || chunk.scale_row) return;
+    const TrainedValues state = moments_.at_home(stage, chunk);
+    for (const Tensor moment : {state.mean, state.square}) {
+      if (!moment.empty()) device_.kernels().fill(moment, 0);
     }
   });
 }
 
-void BankOptimizer::apply_on_device(const OptimizerStep& update) {
-  each_chunk([&](int64_t stage, Piece piece, const Chunk& chunk) {
+void BankOptimizer::apply_on_device(const OptimizerStep& update, Tensor maps) {
+  each_moment_chunk([&](int64_t stage, Piece piece, const MomentChunk& chunk) {
     if (is_on_host(stage)) return;
     const Lease masters = bank_.masters().acquire(piece, Access::update);
-    device_.kernels().optimize(masters.flat(),
-                               {Lease{mean_.acquire(piece, Access::update)}.flat(),
-                                Lease{square_.acquire(piece, Access::update)}.flat()},
-                               Lease{bank_.gradients().acquire(piece, Access::read)}.flat(),
-                               chunk.own(update));
+    const Lease gradients = bank_.gradients().acquire(piece, Access::read);
+    TrainedValues state = moments_.at_home(stage, chunk);
+    state.masters = masters.flat();
+    state.gradients = gradients.flat();
+    state.optimize(device_.kernels(), maps, update_of(chunk, update));
     if (!bank_.has_masters()) return;
     device_.kernels().convert(Lease{bank_.trained().acquire(piece, Access::write)}.flat(),
                               masters.flat());
@@ -115,21 +151,25 @@ void BankOptimizer::apply_on_device(const OptimizerStep& update) {
 }
 
 void BankOptimizer::clear_moments_on_host(int64_t stage, HostStep& host) {
-  if (is_on_host(stage)) host.clear_moments(state_of(stage));
+  if (!is_on_host(stage)) return;
+  for (const MomentChunk& chunk : moments_.chunks_of(stage)) {
+    if (!chunk.scale_row) host.clear_moments(state_of(stage, chunk));
+  }
 }
 
 void BankOptimizer::apply_on_host(int64_t stage, HostStep& host, const OptimizerStep& update) {
-  const std::vector<Chunk>& chunks = chunks_.at(bank_.kind_of(stage));
-  if (!is_on_host(stage) || chunks.empty()) return;
-  TrainedValues shard = state_of(stage);
-  shard.gradients = shard_in(bank_.gradients(), stage);
-  const int64_t first = bank_.trained_sharding().own(stage).begin;
-  const auto start = [&host, &chunks, shard, first, update] {
-    for (const Chunk& chunk : chunks)
-      host.apply(shard.slice(chunk.values.shifted(-first)), chunk.own(update));
+  if (!is_on_host(stage) || moments_.chunks_of(stage).empty()) return;
+  std::vector<std::pair<TrainedValues, OptimizerStep>> work;
+  for (const MomentChunk& chunk : moments_.chunks_of(stage)) {
+    work.emplace_back(state_of(stage, chunk), update_of(chunk, update));
+    work.back().first.gradients = values_in(bank_.gradients(), stage, chunk.values);
+  }
+  const auto start = [&host, work] {
+    for (const auto& [values, own_update] : work) host.apply(values, own_update);
     return host.end();
   };
-  device_.backlog().add({.result = shard.result(), .start = start});
+  const Tensor result = values_in(bank_.trained(), stage, bank_.trained_sharding().own(stage));
+  device_.backlog().add({.result = result, .start = start});
 }
 
 bool BankOptimizer::is_summed_early(int64_t stage) const {
@@ -173,14 +213,20 @@ void BankOptimizer::complete_gradients(Tensor total) {
 }
 
 Optimizer::Optimizer(ModelWeights& weights, const Job& job, const Layout& layout)
-    : weights_(weights) {
+    : weights_(weights), kind_(job.optimizer) {
   Device& device = weights.device();
+  if (kind_ == OptimizerKind::adamw_8bit) {
+    const Tensor maps = dynamic_maps_on_host();
+    maps_ = device.arena(Space::device)
+                .take(Part::scratch, "maps", job.precision.wide, maps.rows(), maps.columns());
+    device.upload(maps_, maps);
+  }
   if (layout.homes.optimizer != Home::device)
     host_step_.emplace(device, largest_stage(weights, job, layout.homes), job.host_threads);
   const Groups groups{layout.mesh, device.network().rank().index};
   for (WeightBank* bank : weights.banks()) {
     bank->take_masters();
-    banks_.emplace_back(device, *bank, job.optimizer, groups.tensor, layout.homes);
+    banks_.emplace_back(weights, *bank, job.optimizer, groups.tensor, layout.homes);
   }
 }
 
@@ -207,7 +253,10 @@ void Optimizer::each_stage(Body body) {
 }
 
 void Optimizer::clear_moments() {
-  for (BankOptimizer& bank : banks_) bank.clear_moments_on_device();
+  for (BankOptimizer& bank : banks_) {
+    bank.moments().clear_scales();
+    bank.clear_moments_on_device();
+  }
   if (!host_step_) return;
   each_stage(
       [&](BankOptimizer& bank, int64_t stage) { bank.clear_moments_on_host(stage, *host_step_); });
@@ -224,6 +273,7 @@ void Optimizer::complete_gradients(Tensor total) {
 }
 
 void Optimizer::apply(const OptimizerStep& update) {
+  for (BankOptimizer& bank : banks_) bank.share_peaks(update, maps_);
   if (host_step_) {
     each_stage([&](BankOptimizer& bank, int64_t stage) {
       bank.apply_on_host(stage, *host_step_, update);
@@ -231,7 +281,7 @@ void Optimizer::apply(const OptimizerStep& update) {
   }
   for (BankOptimizer& bank : banks_) {
     bank.bank().forget_gathered();
-    bank.apply_on_device(update);
+    bank.apply_on_device(update, maps_);
   }
 }
 

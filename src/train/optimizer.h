@@ -8,32 +8,29 @@
 
 #include "model/model_weights.h"
 #include "model/weight_bank.h"
+#include "train/bank_moments.h"
 #include "train/host_step.h"
 #include "train/job.h"
 
 namespace longtune {
 
-// One moment is the mean of the squared gradients. A second is the mean of the gradients.
-constexpr int moments_kept_by(OptimizerKind optimizer) {
-  return optimizer == OptimizerKind::adamw ? 2 : optimizer == OptimizerKind::rmsprop ? 1 : 0;
-}
-
 // The moments of a rank's shards of one bank's trained weights, and all that is done to them once a
 // step. The work goes chunk by chunk, in the same chunks wherever the stores live.
 class BankOptimizer {
  public:
-  BankOptimizer(Device& device, WeightBank& bank, OptimizerKind optimizer,
+  BankOptimizer(ModelWeights& weights, WeightBank& bank, OptimizerKind optimizer,
                 const Group& tensor_ranks, const Homes& homes);
 
   WeightBank& bank() const { return bank_; }
-  // By their names in torch.optim. Those that the optimizer does not keep are empty.
-  std::array<std::pair<std::string_view, Store*>, 2> moments() {
-    return {{{"exp_avg", &mean_}, {"exp_avg_sq", &square_}}};
-  }
+  BankMoments& moments() { return moments_; }
 
+  // Comes before the update of any stage, wherever that is done. `maps` are the dynamic maps.
+  void share_peaks(const OptimizerStep& update, Tensor maps) {
+    moments_.share_peaks(update, maps, tensor_ranks_);
+  }
   // These two leave out the stages that the host updates, because their state is offloaded.
   void clear_moments_on_device();
-  void apply_on_device(const OptimizerStep& update);
+  void apply_on_device(const OptimizerStep& update, Tensor maps);
   // These two do nothing for any other stage. The update is added to the device's backlog.
   void clear_moments_on_host(int64_t stage, HostStep& host);
   void apply_on_host(int64_t stage, HostStep& host, const OptimizerStep& update);
@@ -49,14 +46,12 @@ class BankOptimizer {
     Span values;  // within a stage
     bool decays;
     bool split;
-
-    OptimizerStep own(OptimizerStep update) const {
-      if (!decays) update.decay = 0;
-      return update;
-    }
   };
 
   std::vector<Chunk> chunks_of(int64_t stage) const;
+  std::map<int64_t, std::vector<Chunk>> find_chunks() const;
+  StageMoments lay_out_moments(const Architecture& model, OptimizerKind optimizer,
+                               int64_t stage) const;
   bool is_offloaded(Home home, int64_t stage) const {
     return home != Home::device && !bank_.is_resident(stage);
   }
@@ -66,21 +61,25 @@ class BankOptimizer {
   bool is_summed_early(int64_t stage) const;
   void sum_early(int64_t stage, Tensor gradients);
   Tensor sum_of(int64_t stage) const { return stage_sums_.slice({stage, stage + 1}); }
-  // This rank's shard of a stage, in a store. Empty if the store is.
-  Tensor shard_in(Store& store, int64_t stage) const;
-  TrainedValues state_of(int64_t stage);
-  // Calls `body(stage, piece, chunk)` for each chunk of each stage.
+  // Some of this rank's values of a stage, in one of the bank's stores.
+  Tensor values_in(Store& store, int64_t stage, Span values) const;
+  TrainedValues state_of(int64_t stage, const MomentChunk& chunk);
+  // Calls `body(stage, piece, chunk)` for each of `chunks_in(stage)`, for each stage.
+  template <typename ChunksIn, typename Body>
+  void each_of(ChunksIn chunks_in, Body body);
+  // The same for the chunks of the gradients, and for those of the moments.
   template <typename Body>
   void each_chunk(Body body);
+  template <typename Body>
+  void each_moment_chunk(Body body);
 
   Device& device_;
   WeightBank& bank_;
   Group tensor_ranks_;
   Homes homes_;
-  Store mean_;
-  Store square_;
-  Tensor stage_sums_;                             // [stages, 1]: of the squared gradients
   std::map<int64_t, std::vector<Chunk>> chunks_;  // for each kind of stage
+  BankMoments moments_;
+  Tensor stage_sums_;  // [stages, 1]: of the squared gradients
 };
 
 inline constexpr std::array<std::string_view, 4> optimizer_names{"adamw_torch", "rmsprop", "sgd",
@@ -96,6 +95,7 @@ class Optimizer {
   ~Optimizer();
 
   ModelWeights& weights() const { return weights_; }
+  OptimizerKind kind() const { return kind_; }
   std::deque<BankOptimizer>& banks() { return banks_; }
 
   // These three do for all banks what BankOptimizer does for one.
@@ -112,6 +112,8 @@ class Optimizer {
   void each_stage(Body body);
 
   ModelWeights& weights_;
+  OptimizerKind kind_;
+  Tensor maps_;                        // the dynamic maps, for adamw_8bit
   std::optional<HostStep> host_step_;  // if any of the state is offloaded
   std::deque<BankOptimizer> banks_;
 };

@@ -69,10 +69,25 @@ fused::RmsNorm norm_arguments(Tensor out, Tensor x, Tensor weight, double epsilo
           static_cast<float>(epsilon)};
 }
 
-fused::RunningMean running_mean_of(Tensor moment, double beta, const OptimizerStep& update) {
-  const double bias = update.kind == OptimizerKind::adamw ? 1 - std::pow(beta, update.step) : 1;
-  return {wide(moment.flat()), static_cast<float>(beta), static_cast<float>(1 - beta),
+fused::RunningMean running_mean_of(fused::Matrix moment, double beta, const OptimizerStep& update) {
+  const double bias = update.kind == OptimizerKind::rmsprop ? 1 : 1 - std::pow(beta, update.step);
+  return {moment, static_cast<float>(beta), static_cast<float>(1 - beta),
           static_cast<float>(1 / bias)};
+}
+
+fused::CodedMeans coded_means_of(const CodedMoments& moments, Tensor gradients,
+                                 const OptimizerStep& update) {
+  return {.mean = running_mean_of(matrix_of(moments.mean, DType::byte), update.beta1, update),
+          .square = running_mean_of(matrix_of(moments.square, DType::byte), update.beta2, update),
+          .scales = wide(moments.scales),
+          .maps = wide(moments.maps),
+          .gradients = wide(gradients),
+          .edges = moments.edges,
+          .gradient_scale = static_cast<float>(update.gradient_scale)};
+}
+
+int64_t blocks_for(const BlockEdges& edges) {
+  return divide_up(edges.blocks * fused::warp_threads, block_threads);
 }
 
 }  // namespace
@@ -306,18 +321,42 @@ void CudaKernels::sample(Tensor chosen, Tensor logits, Tensor draws, Tensor seen
                                         .no_token = Sampling::no_token});
 }
 
+void CudaKernels::optimize_coded(Tensor weights, CodedMoments moments, Tensor gradients,
+                                 Tensor peaks, OptimizerStep update) {
+  if (is_plain("optimize_coded"))
+    return TorchKernels::optimize_coded(weights, moments, gradients, peaks, update);
+  start(blocks_for(moments.edges),
+        fused::OptimizeCoded{coded_means_of(moments, gradients, update), wide(weights), wide(peaks),
+                             static_cast<float>(update.rate), static_cast<float>(update.decay),
+                             static_cast<float>(update.epsilon)});
+}
+
+void CudaKernels::find_moment_peaks(Tensor peaks, CodedMoments moments, Tensor gradients,
+                                    OptimizerStep update) {
+  if (is_plain("find_moment_peaks"))
+    return TorchKernels::find_moment_peaks(peaks, moments, gradients, update);
+  start(blocks_for(moments.edges),
+        fused::FindMomentPeaks{coded_means_of(moments, gradients, update), wide(peaks)});
+}
+
+void CudaKernels::keep_larger(Tensor out, Tensor in) {
+  if (is_plain("keep_larger")) return TorchKernels::keep_larger(out, in);
+  start(blocks_for(out), fused::KeepLarger{wide(out), wide(in)});
+}
+
 void CudaKernels::optimize(Tensor weights, Moments moments, Tensor gradients,
                            OptimizerStep update) {
   if (is_plain("optimize")) return TorchKernels::optimize(weights, moments, gradients, update);
-  start(blocks_for(weights.flat()),
-        fused::Optimize{.weights = wide(weights.flat()),
-                        .gradients = wide(gradients.flat()),
-                        .mean = running_mean_of(moments.mean, update.beta1, update),
-                        .square = running_mean_of(moments.square, update.beta2, update),
-                        .gradient_scale = static_cast<float>(update.gradient_scale),
-                        .rate = static_cast<float>(update.rate),
-                        .decay = static_cast<float>(update.decay),
-                        .epsilon = static_cast<float>(update.epsilon)});
+  start(
+      blocks_for(weights.flat()),
+      fused::Optimize{.weights = wide(weights.flat()),
+                      .gradients = wide(gradients.flat()),
+                      .mean = running_mean_of(wide(moments.mean.flat()), update.beta1, update),
+                      .square = running_mean_of(wide(moments.square.flat()), update.beta2, update),
+                      .gradient_scale = static_cast<float>(update.gradient_scale),
+                      .rate = static_cast<float>(update.rate),
+                      .decay = static_cast<float>(update.decay),
+                      .epsilon = static_cast<float>(update.epsilon)});
 }
 
 }  // namespace longtune::cuda

@@ -52,6 +52,8 @@ struct CaseTable {
   }
 };
 
+void add_moment_cases(CaseTable& table);
+void add_real_moment_cases(CaseTable& table, int64_t tokens);
 void add_matmul_cases(CaseTable& table);
 void add_attention_cases(CaseTable& table);
 // Of the matmul and of attention.

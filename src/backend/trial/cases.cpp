@@ -315,6 +315,7 @@ void add_real_row_cases(CaseTable& table, int64_t tokens) {
 std::vector<NamedCase> real_size_cases(int64_t tokens) {
   CaseTable table{Coverage::self_test};
   add_real_row_cases(table, tokens);
+  add_real_moment_cases(table, tokens);
   add_real_matmul_cases(table, tokens);
   return std::move(table.cases);
 }
@@ -322,6 +323,7 @@ std::vector<NamedCase> real_size_cases(int64_t tokens) {
 std::vector<NamedCase> kernel_cases(Coverage coverage) {
   CaseTable table{coverage};
   add_row_cases(table);
+  add_moment_cases(table);
   add_sampling_cases(table);
   add_matmul_cases(table);
   add_attention_cases(table);

@@ -30,6 +30,8 @@ void set(Tensor tensor, int64_t row, int64_t column, double value) {
     tensor.row<float>(row)[column] = single;
   } else if (tensor.dtype() == DType::int32) {
     tensor.row<int32_t>(row)[column] = static_cast<int32_t>(value);
+  } else if (tensor.dtype() == DType::byte) {
+    tensor.row<uint8_t>(row)[column] = static_cast<uint8_t>(value);
   } else {
     tensor.row<uint16_t>(row)[column] =
         tensor.dtype() == DType::bfloat16 ? to_bfloat16(single) : to_float16(single);
@@ -40,6 +42,7 @@ double get(Tensor tensor, int64_t row, int64_t column) {
   if (tensor.dtype() == DType::float64) return tensor.row<double>(row)[column];
   if (tensor.dtype() == DType::float32) return tensor.row<float>(row)[column];
   if (tensor.dtype() == DType::int32) return tensor.row<int32_t>(row)[column];
+  if (tensor.dtype() == DType::byte) return tensor.row<uint8_t>(row)[column];
   const uint16_t bits = tensor.row<uint16_t>(row)[column];
   return tensor.dtype() == DType::bfloat16 ? from_bfloat16(bits) : from_float16(bits);
 }
@@ -109,7 +112,8 @@ bool Trial::Buffer::inside(int64_t row, int64_t column) const {
 Tensor Trial::make(DType dtype, Extent shape, Sum sum, const Values& values, double guard) {
   const int64_t margin = form_ == Form::strided ? 3 : 0;
   const Extent frame{shape.rows + 2, shape.columns + 2 * margin};
-  const DType held = form_ == Form::reference && dtype != DType::int32 ? DType::float64 : dtype;
+  const bool is_integer = dtype == DType::int32 || dtype == DType::byte;
+  const DType held = form_ == Form::reference && !is_integer ? DType::float64 : dtype;
   const int64_t bytes = frame.rows * frame.columns * size_of(held);
 
   Buffer& buffer = buffers_.emplace_back(Buffer{

@@ -27,6 +27,7 @@ TRIPLES = [{"query": f"q{n} " * n, "positive": "yes " * n, "negative": "no"} for
 EXAMPLES = [{"messages": tiny.conversation(f"question {n}", "answer " * n)} for n in range(1, 5)]
 PAIRS = tiny.pairs([(9, 30, 41), (25, 7, 20)])  # of 89 and 77 tokens
 SAMPLING = {"top_k": 20, "top_p": 0.9, "repetition_penalty": 1.2}
+EIGHT_BIT = {"optim": "adamw_8bit", "save_strategy": "steps"}
 # Temporaries are largest with a real model's heads, in a full tile of many samples.
 LONG = {
     "model": "wide",
@@ -98,6 +99,9 @@ JOBS = {
     "sft-long": sft(**LONG),
     "sft-ragged": sft(**RAGGED),
     "sft-long-plain": sft(**LONG, backend="torch", use_peft=True, lora_dropout=0.1),
+    "sft-8bit-tensor-host": sft(2, **EIGHT_BIT, layout={**TILES, "tensor": 2, "homes": "host"}),
+    "sft-8bit-sharded": sft(2, **EIGHT_BIT, layout={**TILES, "data": 2}),
+    "sft-8bit-plain": sft(2, **EIGHT_BIT, backend="torch", layout={**TILES, "tensor": 2}),
     "sft-ring": sft(2, context_parallel=2),
     "sft-sharded-disk": sft(2, layout={**TILES, "data": 2, "homes": "disk"}),
     "sft-lora-tensor": sft(2, use_peft=True, tensor_parallel=2),
@@ -150,7 +154,7 @@ BROKEN_LINKS = {
     "loses": sft(2) | {"link": "loses"},
     "hangs": generate(2, connect_timeout=3) | {"link": "hangs"},
 }
-SLOW.add("hangs")
+SLOW |= {"hangs", "sft-8bit-tensor-host", "sft-8bit-plain"}
 
 
 def cases(names):

@@ -5,6 +5,7 @@
 
 #include "backend/cuda/device/primitives.h"
 #include "backend/dropout.h"
+#include "backend/moment_blocks.h"
 
 namespace longtune::cuda::fused {
 
@@ -86,6 +87,31 @@ struct Optimize {
   Matrix weights, gradients;
   RunningMean mean, square;
   float gradient_scale, rate, decay, epsilon;
+};
+
+struct KeepLarger {
+  Matrix out, in;
+};
+
+// These have a warp for each block of 8-bit moments.
+
+// The values of the running means are their codes.
+struct CodedMeans {
+  RunningMean mean, square;
+  Matrix scales, maps, gradients;
+  BlockEdges edges;
+  float gradient_scale;
+};
+
+struct OptimizeCoded {
+  CodedMeans means;
+  Matrix weights, peaks;
+  float rate, decay, epsilon;
+};
+
+struct FindMomentPeaks {
+  CodedMeans means;
+  Matrix peaks;
 };
 
 // These have a team for each run.
@@ -187,6 +213,7 @@ struct SumColumns {
 
 // clang-format off
 #define LONGTUNE_EACH_FUSED_KERNEL(X)                                                           \
+  X(KeepLarger) X(OptimizeCoded) X(FindMomentPeaks)                                             \
   X(Copy) X(GatherRows) X(ScatterAddRows) X(Swiglu) X(SwigluBackward) X(Drop) X(Optimize)       \
   X(RmsNorm) X(AddAndNorm) X(NormAndRotate) X(Rotate) X(FrozenNormBackward)                     \
   X(TrainedNormBackward) X(CrossEntropy) X(MergeAttention) X(RotaryTable) X(SumSquares)         \
