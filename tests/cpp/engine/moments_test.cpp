@@ -158,14 +158,15 @@ TEST_F(EightBitMoments, GoOnFromAFileOnAnotherLayout) {
   EXPECT_TRUE(run(model, layout_of({}), {3, 4}).file == expected);
 }
 
-// The embedding is small here. A block of 256 values has two float32 scales.
+// The weights with float32 moments are a tiny share here. A block of 256 values has two float32
+// scales.
 TEST_F(EightBitMoments, TakeTwoBytesAValueInThePlan) {
-  const Architecture model = model_of(20'000);
+  const Architecture model = model_of(200'000);
   const auto values = static_cast<double>(model.trained_parameters());
   for (const int64_t ranks : {1, 3}) {
     const Usage usage = footprint_of(job_of(model), layout_of({.context = ranks}), {}).device;
     const int64_t bytes = ranks * usage.parts.at(static_cast<size_t>(Part::optimizer));
-    EXPECT_NEAR(static_cast<double>(bytes) / values, 4 + 2 + 8.0 / 256, 0.03) << ranks;
+    EXPECT_NEAR(static_cast<double>(bytes) / values, 4 + 2 + 8.0 / 256, 0.005) << ranks;
   }
 }
 

@@ -19,13 +19,11 @@ import tiny
 import tolerance
 
 BITSANDBYTES_LOSS = 1e-2
-# Its CPU quantizer misses the nearest entry for about 0.15% of the values.
-BITSANDBYTES_MISSES = 0.005
 # The share of codes that the rounding of the gradients may tip to a neighbour, over a few steps.
 FLIPS = 0.002
 
 # k_proj and v_proj are too small for codes. No matrix is a whole number of blocks.
-SHAPE = {"hidden_size": 70, "intermediate_size": 101, "num_key_value_heads": 3, "head_dim": 12}
+SHAPE = {"hidden_size": 66, "intermediate_size": 101, "num_key_value_heads": 3, "head_dim": 12}
 ROWS = tiny.rows()
 EIGHT_BIT = {"optim": "adamw_8bit", "learning_rate": 1e-3, "lr_scheduler_type": "constant"}
 SAVING = {"save_strategy": "steps", "save_steps": 1}
@@ -91,23 +89,33 @@ def test_twenty_steps_follow_bitsandbytes(train, model, adapter_or_none, record_
     runs.assert_peak_is_the_plan(run)
 
 
+def nearest_codes(values, scales, entries):
+    fractions = values.flatten() / scales.repeat_interleave(256)[: values.numel()]
+    return (fractions[:, None] - entries).abs().argmin(1).view(values.shape)
+
+
 def test_a_checkpoint_has_the_state_of_bitsandbytes(train, model):
+    """On a CPU its own codes are not always the nearest, so they are found from its maps."""
     moments = moments_in(train(max_steps=1, **EIGHT_BIT | SAVING).folder, 1)
-    _, states = train_with_bitsandbytes(reference.load(model), [ROWS])
-    misses = []
-    for name, state in states.items():
-        for own, theirs in (("exp_avg", "state1"), ("exp_avg_sq", "state2")):
-            got, expected = moments.pop(f"{name}.{own}"), state[theirs]
-            assert (got.dtype, got.shape) == (expected.dtype, expected.shape), name
+    peer = reference.load(model)
+    _, states = train_with_bitsandbytes(peer, [ROWS])
+    flips = []
+    for name, weight in reference.trained(peer).items():
+        state = states[name]
+        exact = {"exp_avg": 0.1 * weight.grad, "exp_avg_sq": 0.001 * weight.grad**2}
+        for number, (moment, values) in enumerate(exact.items(), 1):
+            got, theirs = moments.pop(f"{name}.{moment}"), state[f"state{number}"]
+            assert (got.dtype, got.shape) == (theirs.dtype, theirs.shape), name
             if got.dtype == torch.uint8:
-                misses.append((got.int() - expected.int()).abs().flatten())
-            elif "k_proj.bias" not in name:  # Its gradient is nearly all rounding.
-                assert tolerance.relative_error(got, expected) < tolerance.GRADIENT, name
+                codes = nearest_codes(values, state[f"absmax{number}"], state[f"qmap{number}"])
+                flips.append((got != codes).flatten())
+            else:
+                assert tolerance.relative_error(got, theirs) < tolerance.GRADIENT, name
         if "absmax1" in state:
             scales = torch.stack([state["absmax1"], state["absmax2"]], 1)
             assert torch.allclose(moments.pop(f"{name}.absmax"), scales, tolerance.GRADIENT, 0)
     assert moments == {}
-    assert torch.cat(misses).count_nonzero() < BITSANDBYTES_MISSES * len(torch.cat(misses))
+    assert torch.cat(flips).float().mean() < FLIPS
 
 
 @pytest.mark.each_value_once
@@ -124,6 +132,7 @@ def test_resuming_gives_the_bits_of_an_unbroken_run(train, adapter_or_none, out,
     runs.assert_peak_is_the_plan(resumed)
 
 
+@pytest.mark.slow
 def test_three_ranks_have_the_codes_of_one(train, model, tmp_path, record_property):
     options = runs.DEFAULTS | EIGHT_BIT | SAVING | {"max_steps": 3}
     alone = train(**options)
@@ -176,7 +185,7 @@ def test_the_plan_has_two_bytes_for_each_parameter_outside_the_embedding(tmp_pat
 
 def test_a_stored_checkpoint_still_resumes(out):
     stored = STORED / "adamw_8bit"
-    record = json.loads((stored / "run.json").read_text())
+    record = json.loads((stored / "job.json").read_text())
     shutil.copytree(stored / "checkpoint-2", out / "checkpoint-2")
     options = {"model_name_or_path": STORED / "model", "output_dir": out}
     run = runs.sft(resume_from_checkpoint=True, **options | record["options"])

@@ -42,10 +42,10 @@ template <typename Places>
 int nearest_code(float fraction, const Matrix& maps) {
   const float* entries = address_of<float>(maps, Places::index, Places::zero_code);
   const float magnitude = fabsf(fraction);
-  float lowest = Places::last_place - 1;  // which a NaN leaves as it is
+  float least = Places::last_place - 1;  // which a NaN leaves as it is
   for (int decade = 0; decade < Places::decades; ++decade)
-    lowest = fminf(lowest, Places::slope(decade) * magnitude + Places::offset(decade));
-  const int below = static_cast<int>(lowest);
+    least = fminf(least, Places::slope(decade) * magnitude + Places::offset(decade));
+  const int below = static_cast<int>(least);
   const int place = below + (2 * magnitude > entries[below] + entries[below + 1] ? 1 : 0);
   const int code = Places::zero_code + (fraction < 0 ? -place : place);
   return code < 0 ? 0 : code;  // The signed map has no -1.
