@@ -38,14 +38,25 @@ PackedCodes fetch_codes(const Matrix& matrix, Place place) {
       [&](int i) { return i < place.count ? int{from[i]} : int{Places::zero_code}; });
 }
 
+// In a loop, NVRTC would compute some of the slopes for every value.
+template <typename Places, int decade>
+float lowest_line(float magnitude) {
+  constexpr float slope = Places::slope(decade);
+  constexpr float offset = Places::offset(decade);
+  if constexpr (decade == 0) {
+    return slope * magnitude + offset;
+  } else {
+    return fminf(slope * magnitude + offset, lowest_line<Places, decade - 1>(magnitude));
+  }
+}
+
 template <typename Places>
 int nearest_code(float fraction, const Matrix& maps) {
   const float* entries = address_of<float>(maps, Places::index, Places::zero_code);
   const float magnitude = fabsf(fraction);
-  float least = Places::last_place - 1;  // which a NaN leaves as it is
-  for (int decade = 0; decade < Places::decades; ++decade)
-    least = fminf(least, Places::slope(decade) * magnitude + Places::offset(decade));
-  const int below = static_cast<int>(least);
+  // A NaN gets the last place too.
+  const auto below = static_cast<int>(
+      fminf(lowest_line<Places, Places::decades - 1>(magnitude), Places::last_place - 1));
   const int place = below + (2 * magnitude > entries[below] + entries[below + 1] ? 1 : 0);
   const int code = Places::zero_code + (fraction < 0 ? -place : place);
   return code < 0 ? 0 : code;  // The signed map has no -1.
