@@ -141,25 +141,29 @@ PlanRequest Planning::request_with(LayoutChoice choice) const {
   return {.job = job(), .hardware = hardware_, .choice = choice};
 }
 
-bool Planning::fits_in_4_bits(const PlanRequest& request) const {
-  if (!source_.storage().quantized.empty()) return false;
-  const Architecture quantized{source_.model().config, source_.model().lora,
-                               [](const std::string&) { return FourBitRule{}.format(); }};
-  return Search{{.job = job_for(quantized), .hardware = hardware_, .choice = request.choice}}
-      .any_fits();
+// The least of LoRA and 4-bit weights with which the job fits, as options. Empty if neither helps.
+std::string Planning::lighter_method(const PlanRequest& request) const {
+  const Architecture& model = source_.model();
+  const bool adds_lora = request.job.task.learns && !model.lora;
+  const std::optional<Lora> lora =
+      adds_lora ? chosen_lora(settings_.lora, model.lora_sites()) : model.lora;
+  const auto fits_with = [&](const QuantizationRule& rule) {
+    const Architecture lighter{model.config, lora, rule};
+    return Search{{.job = job_for(lighter), .hardware = hardware_, .choice = request.choice}}
+        .any_fits();
+  };
+  if (adds_lora && fits_with(source_.storage().rule())) return "--use_peft";
+  if (!source_.storage().quantized.empty() ||
+      !fits_with([](const std::string& /*name*/) { return FourBitRule{}.format(); }))
+    return "";
+  return adds_lora ? "--use_peft --load_in_4bit" : "--load_in_4bit";
 }
 
 Plan Planning::plan_for(const PlanRequest& request) const {
   Plan plan = make_plan(request);
   const ModelConfig& config = source_.model().config;
-  if (!plan.fits && request.job.task.learns && !source_.model().lora) {
-    const Architecture adapted{config, chosen_lora(settings_.lora, source_.model().lora_sites()),
-                               source_.storage().rule()};
-    const Search search{{.job = job_for(adapted), .hardware = hardware_, .choice = request.choice}};
-    if (search.any_fits()) plan.advice.emplace_back("It fits with --use_peft.");
-  }
-  if (!plan.fits && (source_.model().lora || !request.job.task.learns) && fits_in_4_bits(request))
-    plan.advice.emplace_back("It fits with --load_in_4bit.");
+  if (const std::string options = plan.fits ? "" : lighter_method(request); !options.empty())
+    plan.advice.push_back(fmt::format("It fits with {}.", options));
   if (plan.length > config.trained_positions)
     plan.advice.push_back(too_long_for_the_model(config, plan.length));
   return plan;

@@ -1,4 +1,4 @@
-#define HWY_TARGET_INCLUDE "backend/cpu/quantized.cpp"
+#define HWY_TARGET_INCLUDE "backend/cpu/quantized/weights.cpp"
 #include "backend/cpu/each_target.h"
 
 #include <algorithm>
