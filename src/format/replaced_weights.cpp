@@ -1,6 +1,7 @@
 #include "format/replaced_weights.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace longtune {
 namespace {
@@ -29,12 +30,15 @@ bool is_frozen_end(const Lora& lora, std::string_view tensor) {
   });
 }
 
-Tensor view_of(Row& row) { return Tensor::on_host(row.data(), DType::float32, 1, std::ssize(row)); }
-
 Row row_of(const StoredTensor& matrix, int64_t row) {
-  Row values(static_cast<size_t>(matrix.shape.back()));
-  read_as_floats(view_of(values), matrix, row * std::ssize(values));
-  return values;
+  return matrix.floats(Span{0, matrix.size()}.part(row, matrix.shape.back()));
+}
+
+float rounded_to(DType dtype, float value) {
+  if (dtype == DType::bfloat16) return from_bfloat16(to_bfloat16(value));
+  if (dtype != DType::float16 || !std::isnormal(value)) return value;
+  const int last_bit = std::max(std::ilogb(value), -14) - 10;
+  return std::ldexp(std::nearbyint(std::ldexp(value, -last_bit)), last_bit);
 }
 
 // It is rounded to the matrix's type, so every type that holds the matrix holds it too.
@@ -44,11 +48,9 @@ Row mean_row(const StoredTensor& matrix) {
     std::ranges::transform(sums, row_of(matrix, row), sums.begin(), std::plus<>{});
   Row mean(sums.size());
   std::ranges::transform(sums, mean.begin(), [&](double sum) {
-    return static_cast<float>(sum / static_cast<double>(matrix.shape.front()));
+    return rounded_to(matrix.dtype,
+                      static_cast<float>(sum / static_cast<double>(matrix.shape.front())));
   });
-  const Tensor rounded = Tensor::on_host(sums.data(), matrix.dtype, 1, std::ssize(mean));
-  convert_on_host(rounded, view_of(mean));
-  convert_on_host(view_of(mean), rounded);
   return mean;
 }
 

@@ -125,9 +125,16 @@ StoredTensors open_model_weights(Hub& hub, const Path& folder, const Json& confi
 }
 
 StoredTensors open_adapter_weights(Hub& hub, const Path& folder) {
-  if (!exists(folder / adapter_file) && exists(folder / adapter_pickle))
-    return StoredTensors::of_model(hub.convert_weights(folder / adapter_pickle));
-  return StoredTensors::of_file(folder / adapter_file);
+  const bool is_pickled = !exists(folder / adapter_file) && exists(folder / adapter_pickle);
+  StoredTensors tensors =
+      is_pickled ? StoredTensors::of_model(hub.convert_weights(folder / adapter_pickle))
+                 : StoredTensors::of_file(folder / adapter_file);
+  for (const auto& [name, tensor] : tensors.all()) {
+    if (is_floating(tensor.dtype)) continue;
+    refuse("{}: {} is {}, but an adapter's weights cannot be quantized.", tensors.source().string(),
+           name, name_of(tensor.dtype));
+  }
+  return tensors;
 }
 
 void KeptFiles::keep(const Path& folder, bool (*wanted)(const Path&)) {

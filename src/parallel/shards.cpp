@@ -69,7 +69,8 @@ Tensor Shards::whole(int64_t stage) const {
 // A rehearsal skips stages, so it does not prefetch. It counts a stage's traffic when that is
 // acquired.
 PendingLease GatheredShards::acquire(Stage stage) {
-  if (slots_.empty()) return own_.acquire(sharding_.piece(stage), Access::read);
+  if (slots_.empty() || sharding_.shard_length(stage.index) == 0)
+    return own_.acquire(sharding_.piece(stage), Access::read);
   if (!device_.holds_data()) forget_gathered();
   const bool is_in_slot = !sharding_.is_replicated(stage.index);
   const Stage now = sharding_.past_replicas(stage.index, stage.step());
@@ -122,7 +123,8 @@ SummedShards::SummedShards(Device& device, const Sharding& sharding, const Spec&
 }
 
 PendingLease SummedShards::acquire(Stage stage) {
-  if (slots_.empty()) return own_.acquire(sharding_.piece(stage), Access::update);
+  if (slots_.empty() || sharding_.shard_length(stage.index) == 0)
+    return own_.acquire(sharding_.piece(stage), Access::update);
   if (sharding_.is_replicated(stage.index)) return PendingLease{whole(stage.index)};
   const size_t slot = slot_of(stage.index);
   if (on_its_way_ && slot_of(on_its_way_->stage.index) == slot) settle();

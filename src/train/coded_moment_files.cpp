@@ -2,10 +2,9 @@
 
 #include <fmt/format.h>
 
-#include <cmath>
-
 #include "core/error.h"
 #include "parallel/host_collectives.h"
+#include "train/places.h"
 
 namespace longtune {
 namespace {
@@ -95,13 +94,7 @@ void write_held(Device& device, const HeldMoments& held) {
   for (const Span part : Parts{{0, held.home.size()}, room.size()}) {
     const Tensor buffer = room.slice_columns({0, part.size()});
     device.download(buffer, held.home.slice_columns(part));
-    if (buffer.dtype() == DType::float32 &&
-        !std::all_of(buffer.data<float>(), buffer.data<float>() + buffer.size(),
-                     [](float value) { return std::isfinite(value); })) {
-      fail(Failure::run,
-           "{} is no longer finite, and nothing of this step is saved. Lower --learning_rate.",
-           held.stored.name);
-    }
+    if (buffer.dtype() == DType::float32) insist_on_finite(buffer, held.stored.name);
     each_stored_run(held.edges, buffer, part.begin,
                     [&](Tensor run, int64_t first) { held.stored.write(run, first); });
   }

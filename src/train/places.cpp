@@ -41,7 +41,19 @@ void each_unbroken_run(const Place& place, Tensor buffer, int64_t offset, Body b
   }
 }
 
-// An update can overflow although its gradient was finite.
+void write_place(Device& device, const Place& place, const StoredTensors& file) {
+  const StoredTensor& stored = file.at(place.name, place.shape);
+  const auto write = [&](Tensor run, int64_t first) { stored.write(run, first); };
+  through_buffer(device, place.homes[0], stored.dtype,
+                 [&](Tensor buffer, Tensor piece, int64_t at) {
+                   device.download(buffer, piece);
+                   insist_on_finite(buffer, place.name);
+                   each_unbroken_run(place, buffer, at, write);
+                 });
+}
+
+}  // namespace
+
 void insist_on_finite(Tensor values, const std::string& name) {
   constexpr uint16_t exponent = 0x7F80;  // in the top half of a float32, which is a bfloat16
   const int64_t halves = size_of(values.dtype()) / 2;
@@ -55,19 +67,6 @@ void insist_on_finite(Tensor values, const std::string& name) {
     fail(Failure::run,
          "{} is no longer finite, and nothing of this step is saved. Lower --learning_rate.", name);
 }
-
-void write_place(Device& device, const Place& place, const StoredTensors& file) {
-  const StoredTensor& stored = file.at(place.name, place.shape);
-  const auto write = [&](Tensor run, int64_t first) { stored.write(run, first); };
-  through_buffer(device, place.homes[0], stored.dtype,
-                 [&](Tensor buffer, Tensor piece, int64_t at) {
-                   device.download(buffer, piece);
-                   insist_on_finite(buffer, place.name);
-                   each_unbroken_run(place, buffer, at, write);
-                 });
-}
-
-}  // namespace
 
 Place place_of(const ModelStage& stage, const Weight& weight, int64_t first) {
   return {.name = stage.stored_name(weight),

@@ -41,6 +41,10 @@ void fill_place(Device& device, const Place& place, DType dtype, const RunSource
 
 void read_place(Device& device, const Place& place, const StoredModel& files);
 
+// For float32 or bfloat16 values on the host that are about to be saved. An update can overflow
+// although its gradient was finite.
+void insist_on_finite(Tensor values, const std::string& name);
+
 // Writes the places of trained weights into one file, with the tensors that the model carries
 // along. All ranks call this together.
 void save_places(const ModelWeights& weights, std::vector<Place> places, const Path& path,

@@ -265,3 +265,21 @@ def test_bad_input(models, command, job, tmp_path):
     for tokens in ([1], ["a", ""], {"a": "b"}):
         with pytest.raises(longtune.InputError, match="additional_special_tokens"):
             longtune.plan(model_name_or_path=bare, additional_special_tokens=tokens)
+
+
+def test_qlora_with_new_tokens_and_a_whole_head(models, train, tmp_path):
+    job = {
+        "model_name_or_path": models["untied"],
+        "dataset": ROWS,
+        "max_steps": 1,
+        "load_in_4bit": True,
+    }
+    more = {"additional_special_tokens": NEW, "lora_modules_to_save": ["lm_head"]}
+    first = train(**job | LORA | more, learning_rate=0.1)
+    longtune.merge(
+        adapter=first.folder, output_dir=tmp_path / "merged", load_in_4bit=True, dtype="float32"
+    )
+    expected = reference.loss(reference.load(tmp_path / "merged"), ROWS)
+    assert train(**job, adapter=first.folder).logged("loss") == pytest.approx(
+        [expected], abs=tolerance.LOSS
+    )
