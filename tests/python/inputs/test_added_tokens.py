@@ -69,6 +69,17 @@ def in_peft(adapter):
     return peft.AutoPeftModelForCausalLM.from_pretrained(adapter).double()
 
 
+@pytest.mark.parametrize("stored", [torch.float16, torch.bfloat16])
+def test_new_rows_of_a_16_bit_model_are_its_rounded_mean(train, tmp_path, stored):
+    model = tiny.write_model(tmp_path / "half", stored=stored, **MODELS["untied"])
+    tiny.write_tokenizer(model)
+    run = train(
+        model_name_or_path=model, dataset=ROWS, additional_special_tokens=NEW, learning_rate=0
+    )
+    mean = runs.read_weights(model)["lm_head.weight"].double().mean(0).to(stored)
+    assert torch.equal(run.weights["lm_head.weight"][KNOWN], mean.float())
+
+
 def test_full_training_starts_from_the_mean_on_every_layout(models, tmp_path):
     layouts = [{"context": 3, "tile_tokens": 7}, {"tensor": 3}]
     jobs = [
