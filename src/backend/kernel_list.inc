@@ -28,8 +28,10 @@ LONGTUNE_KERNEL(gemm, (Tensor out, Factor a, Factor b, Write write, double scale
 
 // out = the values of a quantized matrix.
 LONGTUNE_KERNEL(dequantize, (Tensor out, QuantizedMatrix in), count_unpacking({out, in.words}, 0))
-// out = or += x w^T, straight from the codes. It is for a few rows of x, as in decoding.
-LONGTUNE_KERNEL(quantized_gemm, (Tensor out, Tensor x, QuantizedMatrix w, Write write),
+// out = or += x w^T, straight from the codes. It is for a few rows of x, as in decoding. With
+// `as_bfloat16`, w's values are rounded to that type first, as `dequantize` would round them.
+LONGTUNE_KERNEL(quantized_gemm,
+                (Tensor out, Tensor x, QuantizedMatrix w, bool as_bfloat16, Write write),
                 count_unpacking({out, x, w.words}, out.size() * x.columns()))
 
 // out[i] += bias, a weight [1, columns].

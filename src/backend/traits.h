@@ -90,8 +90,9 @@ struct Traits {
   int64_t workspace_bytes = 0;
   // Whether gemm takes a weight whose type differs from the other factor's.
   bool mixes_types = false;
-  // Up to so many tokens, quantized_gemm is faster than dequantize and gemm.
-  int64_t quantized_gemm_tokens = 16;
+  // Up to so many tokens, quantized_gemm takes the place of dequantize and gemm. For a GPU this is
+  // an estimate of where they break even.
+  int64_t quantized_gemm_tokens = 8;
   // Whether these run in their plain form, as PyTorch operators that allocate temporaries.
   bool plain_row_kernels = false;
   bool plain_matmuls = false;

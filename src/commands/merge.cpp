@@ -16,8 +16,9 @@ std::string weights_text(const StoredModel& model) {
                        model.four_bit->options());
   const bool is_quantized = std::ranges::any_of(
       model.tensors.all(), [](const auto& item) { return item.second.quantized != nullptr; });
-  return is_quantized ? "the unpacked values of the checkpoint's quantized weights"
-                      : "the model's original weights, without their quantization";
+  return is_quantized
+             ? "the unpacked values of the checkpoint's quantized weights"
+             : "the model's original weights, and not into the 4-bit ones that it was trained on";
 }
 
 }  // namespace
@@ -57,7 +58,7 @@ Json merge(const Settings& settings, const Services& services) {
   output.release();
   if (source.involves_quantization()) {
     services.reporter.say(
-        fmt::format("The adapter was merged into {}. The result is {}, and not quantized.",
+        fmt::format("The adapter was merged into {}. The result is a plain {} model.",
                     weights_text(unmerged), name_of(dtype)));
   }
   services.reporter.say(fmt::format("Saved the merged model in {}.", output.path().string()));

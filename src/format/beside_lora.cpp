@@ -37,9 +37,10 @@ void read_tokens(BesideLora& beside, const Fields& config, const std::string& ke
     const std::vector<std::string> modules = sites.matching(item.key());
     const std::string module = modules.empty() ? "" : modules.front();
     if (module != embedding_name && module != head_name) {
-      config.reject(key, fmt::format("{} is not {}", shown(item.key()),
-                                     sites.on_bare_model ? "embed_tokens, an encoder's only end"
-                                                         : "embed_tokens or lm_head"));
+      config.reject(key,
+                    fmt::format("{} is not {}", shown(item.key()),
+                                sites.on_bare_model ? "embed_tokens, and an encoder has no head"
+                                                    : "embed_tokens or lm_head"));
     }
     std::vector<int32_t>& tokens =
         module == head_name ? beside.head_tokens : beside.embedding_tokens;
@@ -62,8 +63,8 @@ void append_missing(std::vector<int32_t>& tokens, const std::vector<int32_t>& mo
                        [&](int32_t id) { return present.insert(id).second; });
 }
 
-void add_tokens(BesideLora& beside, const std::vector<int32_t>& tokens, bool head_follows,
-                const BesideLoraSites& sites) {
+void train_new_tokens(BesideLora& beside, const std::vector<int32_t>& tokens, bool head_follows,
+                      const BesideLoraSites& sites) {
   if (tokens.empty()) return;
   // PEFT cannot combine rows of a tied embedding with a whole head.
   if (head_follows && beside.whole.contains(head_name) &&
@@ -98,9 +99,11 @@ bool BesideLora::covers(const BesideLora& other) const {
 
 std::string BesideLora::text() const {
   std::vector<std::string> parts;
-  if (!whole.empty()) parts.push_back(counted(std::ssize(whole), "whole module"));
+  if (!whole.empty())
+    parts.push_back(counted(std::ssize(whole), "whole module") + " of modules_to_save");
   if (has_tokens())
-    parts.push_back(counted(std::ssize(embedding_tokens) + std::ssize(head_tokens), "token row"));
+    parts.push_back(counted(std::ssize(embedding_tokens) + std::ssize(head_tokens), "token row") +
+                    " of trainable_token_indices");
   const Json all = Json::array({whole, embedding_tokens, head_tokens, tied});
   return fmt::format("{} (fingerprint {:016x})", fmt::join(parts, " and "),
                      derive(0, json_text(all)));
@@ -133,11 +136,14 @@ BesideLora read_beside_lora(const Fields& config, const BesideLoraKeys& keys,
                   fmt::format("{} trains all of {}{}. Leave one of them out", keys.modules, end,
                               head_follows ? ", and this model ties its embedding and head" : ""));
   }
-  add_tokens(beside, new_tokens, head_follows, sites);
+  train_new_tokens(beside, new_tokens, head_follows, sites);
 
   const bool shares_rows = beside.embedding_tokens == beside.head_tokens;
-  if (head_follows && beside.ensures_tying && !shares_rows && !beside.embedding_tokens.empty())
-    config.reject(keys.tokens, fmt::format("{} needs the same tokens in both ends", keys.tying));
+  if (head_follows && beside.ensures_tying && !shares_rows)
+    config.reject(
+        keys.tokens,
+        fmt::format("{} needs the same tokens, in the same order, for embed_tokens and lm_head",
+                    keys.tying));
   const bool has_a_copy = beside.whole.contains(embedding_name) || beside.whole.contains(head_name);
   beside.tied = sites.tied && (shares_a_copy || (shares_rows && !has_a_copy));
   if (beside.tied) {

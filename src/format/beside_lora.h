@@ -30,6 +30,8 @@ struct BesideLora {
   bool empty() const { return whole.empty() && !has_tokens(); }
   bool has_tokens() const { return !embedding_tokens.empty() || !head_tokens.empty(); }
   bool changes_an_end() const;
+  // PEFT reads a tied matrix that is trained whole under the names of both ends.
+  bool saves_a_tied_copy() const { return tied && whole.contains(embedding_name); }
   // The module whose tensors hold this one's values.
   std::string_view holder_of(std::string_view module) const {
     return tied && module == head_name ? embedding_name : module;

@@ -73,12 +73,18 @@ ModelSource::ModelSource(const Settings& settings, const Services& services)
   if (settings.pools()) config.pooling = extras_.encoding->pooling;
   choose_storage(config, settings);
   build_model(config);
+  // TRL's adapters hold a new EOS token only in their tokenizer.
+  if (merges_ && learns_tokens_) {
+    if (const auto end = services.tokenizer.end_token(tokenizer_folder_))
+      learn_to_stop_at({&*end, 1});
+  }
 }
 
 void ModelSource::choose_storage(const ModelConfig& config, const Settings& settings) {
   adapter_was_quantized_ = extras_.four_bit.has_value();
-  quantization_.review(settings, !adapter_.lora.targets.empty(),
-                       std::exchange(extras_.four_bit, quantization_.asked()), services_.reporter);
+  quantization_.review(settings, !adapter_.lora.targets.empty(), extras_.four_bit,
+                       services_.reporter);
+  extras_.four_bit = quantization_.in_use();
   storage_ = storage_of(config, nullptr);
   if (folder_.empty()) return;
   try {
@@ -263,6 +269,16 @@ std::optional<StoredAdapter> ModelSource::frozen_ends() const {
   return adapter_files_ ? frozen_ends_of({adapter_.lora, adapter_files_->tensors}) : std::nullopt;
 }
 
+int64_t ModelSource::bytes_saved_along() const {
+  const std::optional<Lora>& lora = model().lora;
+  int64_t values = 0;
+  if (const std::optional<StoredAdapter> ends = frozen_ends()) {
+    for (const auto& item : ends->tensors.all()) values += item.second.size();
+  }
+  if (lora && lora->beside.saves_a_tied_copy()) values += model().embedding().matrix().whole_size();
+  return values * size_of(DType::float32);
+}
+
 void ModelSource::keep_files_to_save(const Settings& settings) {
   const bool saves =
       merges_ || (settings.call.is_among(training) && !settings.call.plans && !settings.previews);
@@ -335,12 +351,12 @@ void ModelSource::learn_to_stop_at(std::span<const int32_t> tokens) {
 
 std::string ModelSource::method() const {
   const std::optional<Lora>& lora = model().lora;
-  const std::optional<FourBitRule>& rule = quantization_.asked();
-  if (lora) return rule ? fmt::format("{}, with {}", lora->text(), rule->options()) : lora->text();
-  if (special_tokens_.empty()) return "full fine-tuning";
-  return fmt::format("full fine-tuning with {} (fingerprint {:016x})",
-                     counted(std::ssize(special_tokens_), "special token"),
-                     derive(0, json_text(special_tokens_)));
+  std::string text = lora ? lora->text() : "full fine-tuning";
+  if (const std::optional<FourBitRule> rule = quantization_.on_load())
+    text += fmt::format(", with {}", rule->options());
+  if (special_tokens_.empty()) return text;
+  return fmt::format("{}, with {} of --additional_special_tokens (fingerprint {:016x})", text,
+                     std::ssize(special_tokens_), derive(0, json_text(special_tokens_)));
 }
 
 std::vector<Path> ModelSource::folders() const {
@@ -352,7 +368,7 @@ std::vector<Path> ModelSource::folders() const {
 }
 
 bool ModelSource::involves_quantization() const {
-  return quantization_.asked() || quantization_.checkpoint() || adapter_was_quantized_;
+  return quantization_.in_use() || quantization_.checkpoint() || adapter_was_quantized_;
 }
 
 void ModelSource::hold_model() {
@@ -405,7 +421,7 @@ StoredModel ModelSource::open_model() {
         fmt::format("{} also holds {}, outside the language model. That is neither used nor saved.",
                     folder_.string(), some_of(left_out)));
   }
-  files.four_bit = quantization_.rule_for(files.tensors);
+  files.four_bit = quantization_.on_load();
   if (WeightStorage found = storage_of(model().config, &files.tensors); found != storage_) {
     storage_ = std::move(found);
     build_model(ModelConfig{model().config});

@@ -42,6 +42,9 @@ class ModelSource {
   const WeightStorage& storage() const { return storage_; }
   // Whether the weights are quantized, or were when the adapter was trained.
   bool involves_quantization() const;
+  // At most what an adapter's file holds beside its trained values: further copies of the ends.
+  int64_t bytes_saved_along() const;
+
   // Downloads the weights if need be, and checks their names and shapes.
   StoredModel open_model();
   std::optional<StoredTensors> open_adapter() const;

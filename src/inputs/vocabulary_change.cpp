@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/text.h"
 #include "format/replaced_weights.h"
 #include "format/tokenizer_files.h"
 #include "model/architecture.h"
@@ -22,6 +23,27 @@ void refuse_tokens_beyond(int64_t vocabulary, const BesideLora& beside, const Fi
   if (tokens.empty() || *tokens.rbegin() < vocabulary) return;
   config.reject(key, fmt::format("the model has no token {}: its ids end at {}", *tokens.rbegin(),
                                  vocabulary - 1));
+}
+
+std::string untying_note(const Lora& lora) {
+  const std::string note =
+      "This adapter unties the model's embedding and head, and so does merging it. ";
+  if (lora.on_bare_model) return note + "An encoder's adapter trains only the embedding.";
+  if (lora.beside.whole.contains(embedding_name) && lora.beside.whole.contains(head_name))
+    return note + "All of both is trained. --ensure_weight_tying would keep them one matrix.";
+  if (!lora.beside.has_tokens()) return note + "--ensure_weight_tying would keep them tied.";
+  return note +
+         "Merge it with longtune merge, because PEFT would add both ends' rows to one matrix.";
+}
+
+// Whether the adapter's file has all that both ends need to have so many rows.
+bool fills_both_ends(const StoredAdapter& adapter, int64_t before, int64_t rows) {
+  return std::ranges::all_of(std::array{embedding_name, head_name}, [&](std::string_view end) {
+    if (end == head_name && adapter.lora.on_bare_model) return true;
+    const auto is_new = [&](int32_t token) { return token >= before; };
+    return whole_module_in(adapter, end) != nullptr ||
+           std::ranges::count_if(adapter.lora.beside.tokens_of(end), is_new) == rows - before;
+  });
 }
 
 }  // namespace
@@ -64,12 +86,31 @@ void VocabularyChange::follow(Lora& lora, const PeftConfig& config, const Stored
     if (!rows) rows = matrix->shape.size() == 2 ? matrix->shape.front() : shape_.vocabulary;
     tensors.at(matrix->name, {*rows, hidden_});
   }
+  const int64_t before = shape_.vocabulary;
   if (rows) {
     shape_.vocabulary = *rows;
   } else {
     grow_for_rows(lora.beside);
   }
+  if (shape_.vocabulary != before) explain_resizing(adapter, before);
   refuse_tokens_beyond(shape_.vocabulary, lora.beside, config.fields(), BesideLoraKeys{}.tokens);
+}
+
+void VocabularyChange::explain_resizing(const StoredAdapter& adapter, int64_t before) const {
+  const std::string change =
+      fmt::format("{} changes the model's vocabulary from {} to {} tokens",
+                  adapter.tensors.source().string(), grouped(before), grouped(shape_.vocabulary));
+  if (fills_both_ends(adapter, before, shape_.vocabulary))
+    return services_.reporter.say(change + ".");
+  const std::optional<AddedTokens> own = ask_tokenizer();
+  if (shape_.vocabulary < before || !own || own->vocabulary != shape_.vocabulary) {
+    refuse(
+        "{}, but does not hold both the embedding and the head in that size. Name the model that "
+        "it was trained on.",
+        change);
+  }
+  services_.reporter.say(change +
+                         ". New rows that it does not hold start as the mean of the others.");
 }
 
 // An adapter need not hold its resized ends. PEFT then takes their size from its tokenizer, which
@@ -132,11 +173,7 @@ BesideLora VocabularyChange::asked_for(const Lora& lora, bool tied) const {
 void VocabularyChange::start(Lora& lora) {
   add_tokens();
   lora.beside = asked_for(lora, shape_.tied);
-  if (shape_.tied && !lora.beside.tied && !lora.on_bare_model) {
-    services_.reporter.say(
-        "As in PEFT, this adapter unties the model's embedding and head, and so does merging it. "
-        "With --ensure_weight_tying, --lora_modules_to_save keeps them tied.");
-  }
+  if (shape_.tied && !lora.beside.tied) services_.reporter.say(untying_note(lora));
   shape_.tied = lora.beside.tied;
 }
 
@@ -149,6 +186,8 @@ void VocabularyChange::go_on_with(const Lora& lora) {
         "--adapter trains the model's head, which an encoder does not have. Give it as "
         "--peft_model_name_or_path, and train a new adapter on top of it.");
   }
+  if (settings_.lora.ensures_tying && was_tied_ && !shape_.tied)
+    refuse("--adapter unties the embedding and the head. Leave --ensure_weight_tying out.");
   const int64_t before = shape_.vocabulary;
   add_tokens();
   if (shape_.vocabulary == before && lora.beside.covers(asked_for(lora, was_tied_))) return;

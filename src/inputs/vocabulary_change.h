@@ -41,6 +41,8 @@ class VocabularyChange {
 
  private:
   std::optional<AddedTokens> ask_tokenizer() const;
+  // Says so, or refuses an adapter that seems to be another model's.
+  void explain_resizing(const StoredAdapter& adapter, int64_t before) const;
   void grow_for_rows(const BesideLora& beside);
   void add_tokens();
   BesideLora asked_for(const Lora& lora, bool tied) const;

@@ -1,7 +1,5 @@
 #include "inputs/weight_storage.h"
 
-#include <algorithm>
-
 #include "core/error.h"
 
 namespace longtune {
@@ -33,9 +31,9 @@ void QuantizationChoice::review(const Settings& settings, bool has_lora,
   }
   if (!asked_ && (settings.model.quantizes_scales || settings.model.four_bit_code != Code::nf4))
     reporter.say("Without --load_in_4bit, the other 4-bit options have no effect.");
-  if (trained_with && trained_with != asked_) {
+  if (trained_with && trained_with != in_use()) {
     reporter.say(fmt::format(
-        "The adapter was trained with {}. Give the same options to use it on those 4-bit weights.",
+        "The adapter was trained on other weights: those that {} gives of the 16-bit model.",
         trained_with->options()));
   }
   if (!checkpoint_) return;
@@ -44,7 +42,7 @@ void QuantizationChoice::review(const Settings& settings, bool has_lora,
         "The checkpoint's {} weights are unpacked first, {}. They keep their quantization error.",
         checkpoint_->name(),
         trains_all ? "for full fine-tuning, and are saved unquantized" : "to add the adapter"));
-  } else if (asked_ && (merges_adapter_ || checkpoint_->code == Code::fp8)) {
+  } else if (on_load()) {
     reporter.say(fmt::format("The checkpoint's {} weights are quantized a second time, to 4 bits.",
                              checkpoint_->name()));
   } else if (asked_) {
@@ -54,20 +52,14 @@ void QuantizationChoice::review(const Settings& settings, bool has_lora,
     reporter.say("Only the weights are FP8. Activations are not quantized, and need no scales.");
 }
 
-std::optional<FourBitRule> QuantizationChoice::rule_if(bool has_four_bit_weights) const {
-  return has_four_bit_weights && !merges_adapter_ ? std::nullopt : asked_;
-}
-
-std::optional<FourBitRule> QuantizationChoice::rule_for(const StoredTensors& files) const {
-  return rule_if(std::ranges::any_of(files.all(), [](const auto& item) {
-    return item.second.quantized && item.second.quantized->format().code != Code::fp8;
-  }));
+std::optional<FourBitRule> QuantizationChoice::in_use() const {
+  if (!keeps_four_bits()) return asked_;
+  return FourBitRule{checkpoint_->code, checkpoint_->quantizes_scales};
 }
 
 WeightStorage QuantizationChoice::storage_of(const ModelConfig& config,
                                              const StoredTensors* files) const {
-  const std::optional<FourBitRule> rule =
-      files != nullptr ? rule_for(*files) : rule_if(checkpoint_ && checkpoint_->code != Code::fp8);
+  const std::optional<FourBitRule> rule = on_load();
   const auto format_of = [&](const std::string& name,
                              const Shape& shape) -> std::optional<Quantization> {
     if (rule) return rule->format();

@@ -27,8 +27,10 @@ class QuantizationChoice {
   QuantizationChoice(const ModelSettings& settings, const Fields& model_config,
                      bool merges_adapter);
 
-  // What --load_in_4bit asks for, if it is given.
-  const std::optional<FourBitRule>& asked() const { return asked_; }
+  // What is done to the linear layers as they are loaded, if anything.
+  std::optional<FourBitRule> on_load() const { return keeps_four_bits() ? std::nullopt : asked_; }
+  // The options that give the weights in use from a 16-bit model, if those weights have 4 bits.
+  std::optional<FourBitRule> in_use() const;
   const std::optional<QuantizedConfig>& checkpoint() const { return checkpoint_; }
 
   // Refuses what cannot be done, and says what the user might not expect. `trained_with` is what
@@ -36,13 +38,13 @@ class QuantizationChoice {
   void review(const Settings& settings, bool has_lora,
               const std::optional<FourBitRule>& trained_with, Reporter& reporter) const;
 
-  // What is done to these files as they are loaded.
-  std::optional<FourBitRule> rule_for(const StoredTensors& files) const;
   // Without files it goes by what the config claims.
   WeightStorage storage_of(const ModelConfig& config, const StoredTensors* files) const;
 
  private:
-  std::optional<FourBitRule> rule_if(bool has_four_bit_weights) const;
+  bool keeps_four_bits() const {
+    return checkpoint_ && checkpoint_->code != Code::fp8 && !merges_adapter_;
+  }
 
   std::optional<FourBitRule> asked_;
   std::optional<QuantizedConfig> checkpoint_;

@@ -76,7 +76,8 @@ StageWeights::~StageWeights() noexcept(false) {
 void StageWeights::multiply(Tensor y, Tensor x, const Weight& weight, Write write) const {
   Kernels& kernels = bank_.device_.kernels();
   if (const std::optional<Quantization>& format = stage_.quantization_of(weight)) {
-    kernels.quantized_gemm(y, x, quantized_part(value(weight), weight, *format), write);
+    kernels.quantized_gemm(y, x, quantized_part(value(weight), weight, *format),
+                           x.dtype() == DType::bfloat16, write);
   } else {
     kernels.gemm(y, x, transposed(value(weight)), write, 1);
   }

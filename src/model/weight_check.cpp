@@ -87,7 +87,8 @@ std::vector<StoredTensor> carried_tensors(const Architecture& model, const Store
   const bool skips_head = !model.predicts() && !model.config.tied_embeddings;
   std::vector<StoredTensor> entries;
   for (const auto& [name, tensor] : files.all()) {
-    if (model.config.family->carries(name) || name.starts_with(name_in_adapter("", false))) {
+    const bool is_frozen_end_of_adapter = name.starts_with(name_in_adapter("", false));
+    if (model.config.family->carries(name) || is_frozen_end_of_adapter) {
       entries.push_back({.name = name, .dtype = tensor.dtype, .shape = tensor.shape});
     } else if (skips_head && name == head_weight(model)) {
       entries.push_back({.name = name, .dtype = dtype, .shape = model.embedding().matrix().shape});

@@ -162,6 +162,8 @@ class Reader {
     if (items && items->is_array() && std::all_of(items->begin(), items->end(), is_text))
       return *items;
     if (!value_.is_string()) reject("a list of names");
+    if (text_.starts_with("['") || text_.starts_with("[\""))
+      reject(R"(words with spaces between them, or a JSON list of texts such as ["a", "b"])");
     return list();
   }
 

@@ -30,8 +30,9 @@ class SpellingRows {
 // clang-format off
 void add_renamed(SpellingRows& table) {
   table.renamed("model_name_or_path", {"model_name"});
-  table.renamed("dtype", {"torch_dtype"}, {{"auto", "auto"}, {"float32", "float32"}, {"fp32", "float32"}, {"bfloat16", "bfloat16"}, {"bf16", "bfloat16"}});
+  table.renamed("dtype", {"torch_dtype", "bnb_4bit_compute_dtype"}, {{"auto", "auto"}, {"float32", "float32"}, {"fp32", "float32"}, {"bfloat16", "bfloat16"}, {"bf16", "bfloat16"}});
   table.renamed("bf16", {"mixed_precision", "pure_bf16"}, {{"bf16", "true"}, {"true", "true"}, {"false", "false"}});
+  table.renamed("use_bnb_nested_quant", {"bnb_4bit_use_double_quant"});
   table.renamed("dataset_name", {"train_file", "data_path", "sft_only_data_path"});
   table.renamed("eval_dataset_name", {"validation_file", "eval_data_file"});
   table.renamed("dataset_config", {"dataset_config_name"});
@@ -67,10 +68,10 @@ void add_without_effect(SpellingRows& table) {
       "fsdp_config.pure_bf16", "fsdp_config.sharding_strategy", "fsdp_transformer_layer_cls_to_wrap",
       "gradient_checkpointing", "gradient_checkpointing_kwargs", "low_cpu_fsdp", "low_cpu_mem_usage",
       "pad_to_multiple_of", "padding_free", "parallelism_config", "per_device_eval_batch_size",
-      "bnb_4bit_quant_storage", "precompute_ref_batch_size", "precompute_ref_log_probs", "torch_compile", "torch_empty_cache_steps",
+      "precompute_ref_batch_size", "precompute_ref_log_probs", "torch_compile", "torch_empty_cache_steps",
       "use_fast_kernels", "use_flash_attention_2", "use_liger", "use_liger_kernel", "val_batch_size", "zero_stage"});
   table.harmless({
-      "average_tokens_across_devices", "bf16_full_eval", "cache_dir", "compute_environment", "data_output_path",
+      "average_tokens_across_devices", "bf16_full_eval", "bnb_4bit_quant_storage", "cache_dir", "compute_environment", "data_output_path",
       "dataloader_num_workers", "dataloader_persistent_workers", "dataloader_pin_memory", "dataloader_prefetch_factor",
       "dataset_num_proc", "ddp_backend", "ddp_find_unused_parameters", "ddp_timeout", "debug", "disable_tqdm",
       "dist_checkpoint_folder", "dist_checkpoint_root_folder", "downcast_bf16", "enable_cpu_affinity", "eval_on_start",

@@ -153,7 +153,8 @@ std::string Planning::lighter_method(const PlanRequest& request) const {
         .any_fits();
   };
   if (adds_lora && fits_with(source_.storage().rule())) return "--use_peft";
-  if (!source_.storage().quantized.empty() ||
+  const auto has_four_bits = [](const auto& item) { return item.second.code != Code::fp8; };
+  if (std::ranges::any_of(source_.storage().quantized, has_four_bits) ||
       !fits_with([](const std::string& /*name*/) { return FourBitRule{}.format(); }))
     return "";
   return adds_lora ? "--use_peft --load_in_4bit" : "--load_in_4bit";

@@ -130,7 +130,7 @@ class TrainingRun {
   }
 
   void check_room_to_save(const Plan& plan) const {
-    constexpr int64_t other_files = 1 << 20;
+    const int64_t other_files = mebibyte + source_->bytes_saved_along();
     const Architecture& model = source_->model();
     const int64_t count =
         checkpoints_at_once(settings_.output.checkpoints, settings_.schedule, order(), state_.step);

@@ -54,10 +54,8 @@ StoredModel to_carry_from(const Architecture& model, const StoredModel& files) {
   return {files.tensors.changed([](const StoredTensor& /*tensor*/) { return false; })};
 }
 
-// PEFT reads a tied copy under the names of both ends.
 void add_tied_head(std::vector<Place>& places, const Architecture& model) {
-  if (!model.lora || !model.lora->beside.tied || !model.lora->beside.whole.contains(embedding_name))
-    return;
+  if (!model.lora || !model.lora->beside.saves_a_tied_copy()) return;
   Place head = *std::ranges::find(places, embedding_name,
                                   [](const Place& place) { return place.stage->name(); });
   head.name = name_in_adapter(head_weight(model), false);

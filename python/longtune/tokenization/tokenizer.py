@@ -111,7 +111,11 @@ def load_tokenizer(
             named = {"extra_special_tokens": list(dict.fromkeys(tokens))}
             tokenizer.add_special_tokens(named, replace_extra_special_tokens=False)
     if len(tokenizer) > size:
-        changes.notes.append(f"The tokenizer grows from {size:,} to {len(tokenizer):,} tokens.")
+        new = tokenizer.convert_ids_to_tokens(list(range(size, len(tokenizer))))
+        names = ", ".join(map(repr, new[:8])) + (" and more" if new[8:] else "")
+        changes.notes.append(
+            f"The tokenizer grows from {size:,} to {len(tokenizer):,} tokens: {names}."
+        )
     if (eos_token := settings.eos_token) is not None:
         if eos_token not in tokenizer.get_vocab():
             raise InputError(

@@ -43,12 +43,15 @@ fused::Matrix readable(Tensor tensor) {
 }
 
 fused::Quantized quantized(const QuantizedMatrix& matrix) {
-  fused::Quantized arguments{.words = integers(matrix.words),
-                             .code_words = static_cast<int>(matrix.code_words()),
-                             .block = static_cast<int>(matrix.block),
-                             .first_lead = static_cast<int>(matrix.first_lead),
-                             .lead_step = static_cast<int>(matrix.lead_step),
-                             .has_four_bits = matrix.has_four_bits()};
+  const auto block = static_cast<uint64_t>(matrix.block);
+  fused::Quantized arguments{
+      .words = integers(matrix.words),
+      .code_words = static_cast<int>(matrix.code_words()),
+      .block = static_cast<int>(matrix.block),
+      .block_shift = std::has_single_bit(block) ? std::countr_zero(block) : -1,
+      .first_lead = static_cast<int>(matrix.first_lead),
+      .lead_step = static_cast<int>(matrix.lead_step),
+      .has_four_bits = matrix.has_four_bits()};
   if (matrix.has_four_bits())
     std::ranges::copy(values_of_codes(matrix.code), std::begin(arguments.code_values));
   return arguments;
@@ -143,13 +146,15 @@ void CudaKernels::dequantize(Tensor out, QuantizedMatrix in) {
 }
 
 // A team is at most a warp, which sums without a barrier.
-void CudaKernels::quantized_gemm(Tensor out, Tensor x, QuantizedMatrix w, Write write) {
-  if (is_plain("quantized_gemm")) return TorchKernels::quantized_gemm(out, x, w, write);
+void CudaKernels::quantized_gemm(Tensor out, Tensor x, QuantizedMatrix w, bool as_bfloat16,
+                                 Write write) {
+  if (is_plain("quantized_gemm"))
+    return TorchKernels::quantized_gemm(out, x, w, as_bfloat16, write);
   const int64_t teams_a_row = divide_up(x.rows(), fused::tokens_a_team);
   const fused::Runs rows{w.rows() * teams_a_row, teams_a_row, w.columns,
                          power_of_two_for(packs_in(w.columns), fused::warp_threads)};
-  start(blocks_for(rows),
-        fused::QuantizedGemm{rows, writable(out), readable(x), quantized(w), write == Write::add});
+  start(blocks_for(rows), fused::QuantizedGemm{rows, writable(out), readable(x), quantized(w),
+                                               as_bfloat16, write == Write::add});
 }
 
 void CudaKernels::add_bias(Tensor out, Tensor bias) {

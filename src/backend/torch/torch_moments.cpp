@@ -25,14 +25,16 @@ at::Tensor blocks_of(const BlockEdges& edges, const at::TensorOptions& options) 
 // Both moments after a step, before they are rounded.
 class NewMoments {
  public:
-  NewMoments(const std::array<at::Tensor, 2>& codes, const at::Tensor& scales, at::Tensor maps,
-             const BlockEdges& edges, const at::Tensor& gradients, const OptimizerStep& update)
-      : maps_(std::move(maps)), blocks_(blocks_of(edges, maps_.options())), count_(edges.blocks) {
-    const at::Tensor gradient = update.gradient_scale * gradients.flatten();
+  template <typename View>
+  NewMoments(const CodedMoments& old, Tensor gradients, const OptimizerStep& update, View view)
+      : maps_(view(old.maps)),
+        blocks_(blocks_of(old.edges, maps_.options())),
+        count_(old.edges.blocks) {
+    const at::Tensor gradient = update.gradient_scale * view(gradients).flatten();
     const auto advanced = [&](int moment, const at::Tensor& sample, double beta) {
-      const at::Tensor entries =
-          maps_[moment].index_select(0, codes.at(moment).flatten().to(at::kInt));
-      return entries.mul_(for_values(scales, moment)).mul_(beta).add_(sample, 1 - beta);
+      const Tensor codes = moment == MeanPlaces::index ? old.mean : old.square;
+      const at::Tensor entries = maps_[moment].index_select(0, view(codes).flatten().to(at::kInt));
+      return entries.mul_(for_values(view(old.scales), moment)).mul_(beta).add_(sample, 1 - beta);
     };
     values_ = {advanced(MeanPlaces::index, gradient, update.beta1),
                advanced(SquarePlaces::index, gradient.square(), update.beta2)};
@@ -70,12 +72,7 @@ class NewMoments {
 
 void TorchKernels::optimize_coded(Tensor weights, CodedMoments moments, Tensor gradients,
                                   Tensor peaks, OptimizerStep update) {
-  const NewMoments after{{view(moments.mean), view(moments.square)},
-                         load(moments.scales),
-                         load(moments.maps),
-                         moments.edges,
-                         view(gradients),
-                         update};
+  const NewMoments after{moments, gradients, update, [&](Tensor some) { return view(some); }};
   const auto bias = [&](double beta) { return 1 - std::pow(beta, update.step); };
   const at::Tensor spread = (after.square() / bias(update.beta2)).sqrt_().add_(update.epsilon);
   store(weights, load(weights)
@@ -89,12 +86,7 @@ void TorchKernels::optimize_coded(Tensor weights, CodedMoments moments, Tensor g
 
 void TorchKernels::find_moment_peaks(Tensor peaks, CodedMoments moments, Tensor gradients,
                                      OptimizerStep update) {
-  const NewMoments after{{view(moments.mean), view(moments.square)},
-                         load(moments.scales),
-                         load(moments.maps),
-                         moments.edges,
-                         view(gradients),
-                         update};
+  const NewMoments after{moments, gradients, update, [&](Tensor some) { return view(some); }};
   store(peaks, after.peaks());
 }
 

@@ -52,11 +52,13 @@ void TorchKernels::dequantize(Tensor out, QuantizedMatrix in) {
     store(out.slice(rows), unpacked(in.slice(rows), view(in.words.slice(rows)), table));
 }
 
-void TorchKernels::quantized_gemm(Tensor out, Tensor x, QuantizedMatrix w, Write write) {
+void TorchKernels::quantized_gemm(Tensor out, Tensor x, QuantizedMatrix w, bool as_bfloat16,
+                                  Write write) {
   const at::Tensor table = code_table(w.code, view(w.words));
   const at::Tensor inputs = load(x);
   for (const Span rows : bands_of(w)) {
-    const at::Tensor values = unpacked(w.slice(rows), view(w.words.slice(rows)), table);
+    at::Tensor values = unpacked(w.slice(rows), view(w.words.slice(rows)), table);
+    if (as_bfloat16) values = values.to(at::kBFloat16);
     store(out.slice_columns(rows), inputs.mm(values.to(inputs.scalar_type()).t()), write);
   }
 }

@@ -47,7 +47,7 @@ void quantized_gemm_case(Trial& t, QuantizedPart part, int64_t tokens, DType typ
   const Sum sum = t.bound(random_walk(part.shape.columns));
   const Tensor out = t.destination(type, {tokens, part.shape.rows}, sum, write);
   const Tensor x = t.input(type, {tokens, part.shape.columns});
-  t.kernels().quantized_gemm(out, x, part.made_in(t), write);
+  t.kernels().quantized_gemm(out, x, part.made_in(t), type == narrow, write);
 }
 
 }  // namespace

@@ -189,7 +189,8 @@ class Fp8Tensor final : public QuantizedTensor {
   StoredTensor scales_;
 };
 
-// Checkpoints that were made for vLLM call their one scale weight_scale, and name no block size.
+// Checkpoints that were made for vLLM name no block size, and have a weight_scale for the whole
+// matrix or for each row.
 std::shared_ptr<const QuantizedTensor> fp8_tensor(const StoredTensors& files,
                                                   const StoredTensor& codes,
                                                   QuantizedConfig config) {
@@ -198,14 +199,25 @@ std::shared_ptr<const QuantizedTensor> fp8_tensor(const StoredTensors& files,
   const StoredTensor& scales = part_beside(
       codes, files, files.all().contains(plain_name) ? plain_name : plain_name + "_inv");
   if (!config.fp8_block && scales.size() == 1) config.fp8_block.emplace();
+  if (!config.fp8_block && scales.shape == Shape{codes.shape.front(), 1})
+    config.fp8_block = {1, round_up(codes.shape.back(), QuantizedMatrix::group)};
   return std::make_shared<Fp8Tensor>(config.fp8_format(codes.shape), codes, scales);
 }
 
 // Inference engines quantize activations and the key-value cache with these. We do neither.
 bool scales_activations(std::string_view name) {
   return std::ranges::any_of(
-      std::array{".activation_scale", ".input_scale", ".k_scale", ".v_scale", ".kv_scale"},
+      std::array{".activation_scale", ".input_scale", ".output_scale", ".prob_scale", ".q_scale",
+                 ".k_scale", ".v_scale", ".kv_scale"},
       [&](const char* ending) { return name.ends_with(ending); });
+}
+
+void refuse_leftovers(const StoredTensors& files, const std::set<std::string>& parts) {
+  for (const auto& [name, tensor] : files.all()) {
+    const bool is_codes = tensor.dtype == DType::byte && name.ends_with(".weight");
+    if ((is_codes || name.ends_with(".absmax")) && !parts.contains(name))
+      refuse_part(tensor, "comes without its weight's quant_state");
+  }
 }
 
 }  // namespace
@@ -220,17 +232,22 @@ StoredTensors with_quantized_weights(const StoredTensors& files,
     if (is_fp8 && scales_activations(name)) parts.insert(name);
     if (!is_state && tensor.dtype != DType::float8) continue;
     if (!config || is_state == is_fp8) {
-      refuse("{} holds {}, but the model's config has no {} for {} weights.",
-             tensor.file->path().string(), name, quantization_key, is_state ? "4-bit" : "FP8");
+      refuse(
+          "{} holds {}, but the model's config has no {} for {} weights. Restore that config, or "
+          "name the model that this one was made from.",
+          tensor.file->path().string(), name, quantization_key, is_state ? "4-bit" : "FP8");
     }
     const StoredTensor view =
         view_of(is_state ? four_bit_tensor(files, tensor) : fp8_tensor(files, tensor, *config));
     if (!views.emplace(view.name, view).second) refuse_part(view, "has two quantization states");
     for (const StoredTensor& part : view.quantized->parts()) parts.insert(part.name);
   }
-  for (const auto& [name, tensor] : files.all()) {
-    if (config && name.ends_with(".absmax") && !parts.contains(name))
-      refuse_part(tensor, "comes without its weight's quant_state");
+  if (config) refuse_leftovers(files, parts);
+  if (config && views.empty()) {
+    refuse(
+        "{}: its config has a {}, but no weight is quantized. If these are plain weights, remove "
+        "that from the config.",
+        files.source().string(), quantization_key);
   }
   return files.changed([&](StoredTensor& tensor) {
     const auto view = views.find(tensor.name);

@@ -13,7 +13,8 @@ namespace {
 
 [[noreturn]] void refuse_method(const Fields& model_config, std::string_view method) {
   refuse(
-      "{}: the weights are quantized with {}, and longtune reads only bitsandbytes' 4-bit weights "
+      "{}: by its quantization_config, the model is quantized with {}, but longtune reads only "
+      "bitsandbytes' 4-bit weights "
       "and FP8. Name the model that they were made from, and add --load_in_4bit to save memory.",
       model_config.source(), method);
 }
@@ -36,7 +37,9 @@ QuantizedConfig read_bitsandbytes_config(const Fields& config) {
   const std::string key = "bnb_4bit_quant_type";
   const std::optional<Code> code = named<Code>(four_bit_names, config.text(key, "fp4"));
   if (!code) config.reject(key, "must be nf4 or fp4");
-  return {.code = *code, .skipped_modules = first_list_among(config, {"llm_int8_skip_modules"})};
+  return {.code = *code,
+          .quantizes_scales = config.flag("bnb_4bit_use_double_quant", false),
+          .skipped_modules = first_list_among(config, {"llm_int8_skip_modules"})};
 }
 
 QuantizedConfig read_fp8_config(const Fields& config) {

@@ -13,6 +13,7 @@ inline constexpr const char* quantization_key = "quantization_config";
 // What the quantization_config of a quantized checkpoint says.
 struct QuantizedConfig {
   Code code = Code::nf4;
+  bool quantizes_scales = false;
   // FP8's block, as rows and columns. Empty for one scale a matrix, and no value if left unsaid.
   std::optional<Shape> fp8_block = {};
   std::vector<std::string> skipped_modules = {};

@@ -75,6 +75,17 @@ def test_fp8_is_read_as_transformers_reads_it(unpack, tmp_path):
     tolerance.assert_same_bits(unpack(packed, model), expected.state_dict())
 
 
+def test_fp8_with_a_scale_for_each_row(unpack, model, tmp_path):
+    packed, unpacked = quantized.write_fp8(tmp_path / "packed", model, [1, 77])
+    with tiny.editing(packed / "config.json") as config:
+        del config["quantization_config"]["weight_block_size"]
+    with quantized.editing_tensors(packed) as tensors:
+        for name in list(tensors):
+            tensors[name.removesuffix("_inv")] = tensors.pop(name)
+        tensors["model.layers.0.self_attn.k_proj.output_scale"] = torch.tensor(0.5)
+    tolerance.assert_same_bits(unpack(packed, model), runs.read_weights(unpacked))
+
+
 @pytest.fixture(scope="module")
 def checkpoints(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("checkpoints")
@@ -168,6 +179,11 @@ def test_other_quantizations_are_refused_by_name(own_model, refusal, fields, nam
     with tiny.editing(own_model / "config.json") as config:
         config["quantization_config"] = fields
     refusal(own_model, name, "--load_in_4bit")
+
+
+def test_plain_weights_under_a_quantized_config(checkpoints, own_model, refusal):
+    shutil.copy(checkpoints["nf4"] / "config.json", own_model)
+    refusal(own_model, "no weight is quantized")
 
 
 def test_weights_that_are_not_finite_are_not_quantized(own_model, command, job):

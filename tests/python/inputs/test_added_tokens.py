@@ -278,6 +278,35 @@ def test_bad_input(models, command, job, tmp_path):
             longtune.plan(model_name_or_path=bare, additional_special_tokens=tokens)
 
 
+@pytest.mark.parametrize("text", ["['<a>','<b>']", '["<a>",1]'])
+def test_a_malformed_list_adds_no_tokens(command, job, text):
+    command("sft", *job, "--additional_special_tokens", text).assert_refused("JSON list")
+
+
+def test_a_run_does_not_resume_with_other_new_tokens(models, train):
+    job = LORA | {"model_name_or_path": models["untied"], "dataset": ROWS, "max_steps": 2}
+    first = train(**job, additional_special_tokens=NEW, save_strategy="steps", save_steps=1)
+    job["resume_from_checkpoint"] = first.folder / "checkpoint-1"
+    with pytest.raises(longtune.InputError, match="--additional_special_tokens"):
+        train(**job, additional_special_tokens=["<x>", "<y>"])
+
+
+@pytest.mark.parametrize(("own", "other"), [("untied", "padded"), ("padded", "one spare row")])
+def test_another_models_head_does_not_resize_the_model(models, command, tmp_path, own, other):
+    adapter = tiny.write_adapter(tmp_path / "adapter", models[own], modules_to_save=["lm_head"])
+    words = runs.words(adapter=adapter, model_name_or_path=models[other], output_dir="merged")
+    command("merge", *words).assert_refused("Name the model that it was trained on")
+
+
+def test_a_merged_model_stops_at_the_adapters_own_eos(models, chat_model, tmp_path, out):
+    """TRL saves it only in the tokenizer."""
+    config = peft.LoraConfig(task_type="CAUSAL_LM", modules_to_save=["lm_head"])
+    peft.get_peft_model(grown(models["untied"]).float(), config).save_pretrained(tmp_path / "a")
+    transformers.AutoTokenizer.from_pretrained(chat_model).save_pretrained(tmp_path / "a")
+    longtune.merge(adapter=tmp_path / "a", output_dir=out)
+    assert KNOWN + 1 in transformers.GenerationConfig.from_pretrained(out).eos_token_id
+
+
 def test_qlora_with_new_tokens_and_a_whole_head(models, train, tmp_path):
     job = {
         "model_name_or_path": models["untied"],

@@ -150,6 +150,19 @@ def test_greedy_answers_are_those_of_the_unpacked_model(case, tmp_path):
         assert runs.completions(path) == expected
 
 
+@pytest.mark.parametrize("name", ["nf4", "fp4-across-rows", "fp8-blocks"])
+def test_in_bfloat16_decoding_rounds_the_weights_as_training_does(cases, tmp_path, name):
+    """Without that rounding, about half of these answers would change."""
+
+    def answers(model, **options):
+        path, prompts = tmp_path / model.name, tiny.prompts([1] * 8)
+        options |= {"dtype": "bfloat16", "max_new_tokens": 40, "threads": 1}
+        longtune.generate(model_name_or_path=model, dataset=prompts, output_file=path, **options)
+        return runs.completions(path)
+
+    assert answers(cases[name].model, **cases[name].options) == answers(cases[name].unpacked)
+
+
 def test_generation_on_several_ranks(cases, tmp_path):
     case, prompts = cases["fp4-across-rows"], tiny.prompts((20, 3))
     expected = reference.greedy_answers(
@@ -207,10 +220,20 @@ def test_merge_adds_the_adapter_to_the_unpacked_values(case, command, out):
 def test_without_the_option_merge_takes_the_original_weights(train, model, command, out):
     adapter = train(load_in_4bit=True, use_peft=True, learning_rate=0.01).folder
     said = command("merge", "--adapter", adapter, "--output_dir", out)
-    assert "trained with --load_in_4bit" in said.out + said.err
+    assert "those that --load_in_4bit gives" in said.out + said.err
     assert "original weights" in said.out + said.err
     expected = reference.load(model, adapter).merge_and_unload().state_dict()
     tolerance.assert_tensors_close(runs.read_weights(out), expected, tolerance.BFLOAT16_ROUNDING)
+
+
+def test_an_adapter_records_the_quantization_that_was_used(cases, train, command, out):
+    ignored = {"load_in_4bit": True, "bnb_4bit_quant_type": "fp4"}
+    stored = cases["stored-nested-some-plain"].model
+    adapter = train(model_name_or_path=stored, use_peft=True, max_steps=1, **ignored).folder
+    words = runs.words(adapter=adapter, model_name_or_path=cases["nf4"].model, output_dir=out)
+    said = command("merge", *words)
+    assert "--load_in_4bit --use_bnb_nested_quant gives" in said.out + said.err
+    assert {weight.dtype for weight in runs.read_weights(out).values()} == {torch.bfloat16}
 
 
 @pytest.mark.parametrize("name", ["stored-nested-some-plain", "fp8-odd-blocks"])

@@ -66,7 +66,7 @@ def test_the_command_line_and_all_files_are_refused_in_one_message(command, job,
     (tmp_path / "ds.json").write_text('{"fp16": {"enabled": true}, "optimizer": {"type": "Lamb"}}')
     words = (
         "--lora_rank 8 --lora_target q_proj v_proj --rows_file rows.json --plot_loss a.yaml "
-        "--load_in_4bit --learning_rate=fast --config b.json absent.yaml --deepspeed ds.json"
+        "--load_in_8bit --learning_rate=fast --config b.json absent.yaml --deepspeed ds.json"
     )
     outcome = command("sft", *job, *words.split())
     lines = [
@@ -78,7 +78,7 @@ def test_the_command_line_and_all_files_are_refused_in_one_message(command, job,
         "--lora_target.",
         "--rows_file",
         "--plot_loss",
-        "--load_in_4bit",
+        "--load_in_8bit",
         "--learning_rate",
         '/fp16/enabled true and /optimizer/type "Lamb"',
     ]

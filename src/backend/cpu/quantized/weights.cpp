@@ -22,6 +22,15 @@ HWY_INLINE Words load_bytes(const uint8_t* from) {
   return hn::PromoteTo(word_tag, hn::LoadU(hn::Rebind<uint8_t, FloatTag>{}, from));
 }
 
+// For finite values.
+template <bool as_bfloat16>
+HWY_INLINE Floats rounded(Floats values) {
+  if constexpr (!as_bfloat16) return values;
+  const Words bits = hn::BitCast(word_tag, values);
+  const Words half = splat_word(0x7FFFU) + (hn::ShiftRight<16>(bits) & splat_word(1));
+  return hn::BitCast(float_tag, (bits + half) & splat_word(0xFFFF0000U));
+}
+
 // What the codes of a 4-bit type stand for: as floats, and as four tables of one byte each.
 struct CodeTable {
   std::array<float, 16> values{};
@@ -47,6 +56,7 @@ const CodeTable& table_of(Code code) {
 #if HWY_TARGET == HWY_AVX2
 // AVX2 looks up bytes much faster than floats. So each byte of a whole group's values is looked up,
 // and they are then interleaved. The compiler shares that work among the group's vectors.
+template <bool as_bfloat16>
 class FourBitBlock {
  public:
   HWY_INLINE void begin(const CodeTable& table, float scale) {
@@ -74,9 +84,9 @@ class FourBitBlock {
       return hn::BitCast(pair_tag, at < group / 2 ? hn::InterleaveLower(byte_tag, low, high)
                                                   : hn::InterleaveUpper(byte_tag, low, high));
     };
-    return scale_ * hn::BitCast(float_tag, at % (group / 2) == 0
-                                               ? hn::InterleaveLower(pair_tag, pairs(0), pairs(2))
-                                               : hn::InterleaveUpper(pair_tag, pairs(0), pairs(2)));
+    const auto floats = at % (group / 2) == 0 ? hn::InterleaveLower(pair_tag, pairs(0), pairs(2))
+                                              : hn::InterleaveUpper(pair_tag, pairs(0), pairs(2));
+    return rounded<as_bfloat16>(scale_ * hn::BitCast(float_tag, floats));
   }
 
  private:
@@ -84,11 +94,13 @@ class FourBitBlock {
   Floats scale_;
 };
 #else
+template <bool as_bfloat16>
 class FourBitBlock {
  public:
   HWY_INLINE void begin(const CodeTable& table, float scale) {
     for (int64_t part = 0; part < parts; ++part)
-      table_[part] = load(&table.values[part * lanes]) * hn::Set(float_tag, scale);
+      table_[part] =
+          rounded<as_bfloat16>(load(&table.values[part * lanes]) * hn::Set(float_tag, scale));
   }
 
   HWY_INLINE Floats values(const uint8_t* row, int64_t first, int64_t at) const {
@@ -111,6 +123,7 @@ class FourBitBlock {
 };
 #endif
 
+template <bool as_bfloat16>
 class Fp8Block {
  public:
   HWY_INLINE void begin(const CodeTable& /*table*/, float scale) {
@@ -125,7 +138,8 @@ class Fp8Block {
     // Below 2^-6 the exponent stays, and there is no leading 1.
     const Floats value =
         hn::IfThenElse(normal < splat(0x1p-6), normal + normal - splat(0x1p-6), normal);
-    return (value | hn::BitCast(float_tag, hn::ShiftLeft<24>(codes ^ magnitude))) * scale_;
+    const Floats sign = hn::BitCast(float_tag, hn::ShiftLeft<24>(codes ^ magnitude));
+    return rounded<as_bfloat16>((value | sign) * scale_);
   }
 
  private:
@@ -175,8 +189,8 @@ HWY_NOINLINE void unpack_groups(Row to, const QuantizedMatrix& w, int64_t row, S
 // `columns` begin with a group.
 void unpack(Row to, const QuantizedMatrix& w, int64_t row, Span columns) {
   if (has_whole_groups(w)) {
-    if (w.has_four_bits()) return unpack_groups<FourBitBlock>(to, w, row, columns);
-    return unpack_groups<Fp8Block>(to, w, row, columns);
+    if (w.has_four_bits()) return unpack_groups<FourBitBlock<false>>(to, w, row, columns);
+    return unpack_groups<Fp8Block<false>>(to, w, row, columns);
   }
   for (const Span at : Vectors{columns}) {
     std::array<float, lanes> values{};
@@ -229,13 +243,15 @@ void dot_groups(const Tensor& out, const Tensor& x, const QuantizedMatrix& w, Sp
 }
 
 // out = x w[:, columns]^T, where out and x are float32.
+template <bool as_bfloat16>
 void dot_columns(Tensor out, Tensor x, const QuantizedMatrix& w, Span columns,
                  ThreadBuffers scratch) {
   if (has_whole_groups(w)) {
-    if (w.has_four_bits()) return dot_groups<FourBitBlock>(out, x, w, columns);
-    return dot_groups<Fp8Block>(out, x, w, columns);
+    if (w.has_four_bits()) return dot_groups<FourBitBlock<as_bfloat16>>(out, x, w, columns);
+    return dot_groups<Fp8Block<as_bfloat16>>(out, x, w, columns);
   }
-  const Tensor band = scratch.take(3, columns.size());
+  const Tensor band =
+      scratch.take(3, columns.size(), as_bfloat16 ? DType::bfloat16 : DType::float32);
   for (const Span rows : Parts{{0, w.rows()}, band.rows()}) {
     for (int64_t i = 0; i < rows.size(); ++i) unpack({band, i}, w, rows.begin + i, columns);
     dot_rows(out.slice_columns(rows), x, band.first(rows.size()));
@@ -246,14 +262,16 @@ void dot_columns(Tensor out, Tensor x, const QuantizedMatrix& w, Span columns,
 constexpr Rectangle task{.rows = 32, .columns = 96};
 constexpr int64_t task_depth = 4096;
 
-void multiply_task(Tensor out, Tensor x, const QuantizedMatrix& w, Write write,
+void multiply_task(Tensor out, Tensor x, const QuantizedMatrix& w, bool as_bfloat16, Write write,
                    ThreadBuffers scratch) {
   const Tensor staged = scratch.take(x.rows(), task_depth);
   const Tensor terms = scratch.take(out.rows(), out.columns());
   const Tensor sums = scratch.take(out.rows(), out.columns());
   for (const Span columns : Parts{{0, w.columns}, task_depth}) {
     const Tensor part = x.slice_columns(columns);
-    dot_columns(terms, wide(x) ? part : stage(staged, part), w, columns, scratch);
+    (as_bfloat16 ? dot_columns<true> : dot_columns<false>)(terms,
+                                                           wide(x) ? part : stage(staged, part), w,
+                                                           columns, scratch);
     for (int64_t row = 0; row < out.rows(); ++row) {
       for (const Span at : Vectors{out.columns()}) {
         Floats sum = Row{terms, row}.load(at);
@@ -273,14 +291,15 @@ void VectorKernels::dequantize(Tensor out, QuantizedMatrix in) {
   workers_.for_each_row(out, [&](int64_t row) { unpack({out, row}, in, row, {0, in.columns}); });
 }
 
-void VectorKernels::quantized_gemm(Tensor out, Tensor x, QuantizedMatrix w, Write write) {
+void VectorKernels::quantized_gemm(Tensor out, Tensor x, QuantizedMatrix w, bool as_bfloat16,
+                                   Write write) {
   ensure(activations(out, x) && has_shape(out, x.rows(), w.rows()) && x.columns() == w.columns,
          "quantized_gemm gets activations whose shapes agree");
   const int64_t threads = workers_.threads_for((x.rows() + patch_rows) * w.rows() * w.columns);
   for_each_rectangle(workers_, out, task, threads,
                      [&](Span tokens, Span outputs, ThreadBuffers scratch) {
                        multiply_task(out.slice(tokens).slice_columns(outputs), x.slice(tokens),
-                                     w.slice(outputs), write, scratch);
+                                     w.slice(outputs), as_bfloat16, write, scratch);
                      });
 }
 

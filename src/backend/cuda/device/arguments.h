@@ -79,7 +79,9 @@ struct Drop {
 // As QuantizedMatrix in core/quantized.h.
 struct Quantized {
   Matrix words;
-  int code_words, block, first_lead, lead_step;
+  int code_words, block;
+  int block_shift;  // -1 unless the block is a power of two. A division would be slow.
+  int first_lead, lead_step;
   bool has_four_bits;
   float code_values[16];
 };
@@ -185,7 +187,7 @@ struct QuantizedGemm {
   Runs rows;
   Matrix out, x;
   Quantized w;
-  bool adds;
+  bool as_bfloat16, adds;
 };
 
 struct MergeAttention {

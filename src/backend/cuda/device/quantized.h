@@ -59,7 +59,8 @@ struct QuantizedRow {
     const int column = static_cast<int>(place.column);
     const Pack values = unscaled(column);
     const uint32_t* scales = words + matrix.code_words;
-    const int block = (lead + column) / matrix.block;
+    const int block = matrix.block_shift < 0 ? (lead + column) / matrix.block
+                                             : (lead + column) >> matrix.block_shift;
     if (place.count == pack_size && lead + column + pack_size <= (block + 1) * matrix.block)
       return float_of(scales[block]) * values;
     return pack_of([&](int i) {
@@ -86,7 +87,8 @@ inline void compute(const QuantizedGemm& call) {
   const QuantizedRow weights{call.w, code_values, team.spare() ? 0 : output};
   float sums[tokens_a_team] = {};
   team.each_place([&](Place place) {
-    const Pack values = weights.load(place);
+    Pack values = weights.load(place);
+    if (call.as_bfloat16) values = widen(rounded(values, Format::bfloat16));
     for (int i = 0; i < tokens_a_team; ++i) {
       if (i < tokens) sums[i] += sum(values * load(call.x, place.in_row(first_token + i)));
     }
