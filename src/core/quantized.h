@@ -57,7 +57,7 @@ struct QuantizedMatrix {
 
   int64_t rows() const { return words.rows(); }
   bool has_four_bits() const { return code != Code::fp8; }
-  int64_t code_words() const { return round_up(columns, group) / (has_four_bits() ? 8 : 4); }
+  int64_t code_words() const { return divide_up(columns, group) * (has_four_bits() ? 4 : 8); }
   int64_t lead(int64_t row) const { return (first_lead + row * lead_step) % block; }
   QuantizedMatrix slice(Span some_rows) const;
 

@@ -16,6 +16,7 @@ namespace longtune::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr int64_t group = QuantizedMatrix::group;
+constexpr int64_t prefetched_bytes = 3072;
 constexpr hn::RebindToSigned<FloatTag> index_tag;
 
 HWY_INLINE Words load_bytes(const uint8_t* from) {
@@ -160,14 +161,18 @@ HWY_INLINE void each_vector(const QuantizedMatrix& w, int64_t row, Span columns,
   const uint8_t* codes = w.codes(row);
   const float* scales = w.scales(row);
   const int64_t stride = w.words.stride();
-  int64_t index = (w.first_lead + columns.begin) / w.block;
+  // Memory is asked for the rows to come, at the pace at which these are read.
+  const uint8_t* ahead = codes + 4 * rows * stride + prefetched_bytes;
+  const int64_t bytes_a_step = rows * (w.has_four_bits() ? group / 2 + 2 : group + 1);
+  int64_t index = columns.begin == 0 ? 0 : (w.first_lead + columns.begin) / w.block;
   for (int64_t first = columns.begin; first < columns.end; ++index) {
     Block blocks[rows];
 #pragma GCC unroll 4
     for (int64_t i = 0; i < rows; ++i) blocks[i].begin(table, scales[i * stride + index]);
     const int64_t end = std::min(columns.end, (index + 1) * w.block - w.first_lead);
     for (; first < end; first += group) {
-      __builtin_prefetch(codes + rows * (4 * stride + (w.has_four_bits() ? first >> 1 : first)));
+      __builtin_prefetch(ahead);
+      ahead += bytes_a_step;
 #pragma GCC unroll 4
       for (int64_t i = 0; i < rows; ++i) {
 #pragma GCC unroll 8
