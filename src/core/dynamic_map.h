@@ -35,14 +35,14 @@ constexpr DynamicMap make_dynamic_map(bool with_negatives) {
 
 // From -0.993 to 1. Entry 127 is zero.
 inline const DynamicMap& signed_dynamic_map() {
-  static constexpr DynamicMap kMap = make_dynamic_map(true);
-  return kMap;
+  static constexpr DynamicMap map = make_dynamic_map(true);
+  return map;
 }
 
 // From 0 to 1.
 inline const DynamicMap& unsigned_dynamic_map() {
-  static constexpr DynamicMap kMap = make_dynamic_map(false);
-  return kMap;
+  static constexpr DynamicMap map = make_dynamic_map(false);
+  return map;
 }
 
 }  // namespace longtune

@@ -33,7 +33,7 @@ void QuantizationChoice::review(const Settings& settings, bool has_lora,
     reporter.say("Without --load_in_4bit, the other 4-bit options have no effect.");
   if (trained_with && trained_with != in_use()) {
     reporter.say(fmt::format(
-        "The adapter was trained on other weights: those that {} gives of the 16-bit model.",
+        "The adapter was trained on 4-bit weights ({}), and is now used on other weights.",
         trained_with->options()));
   }
   if (!checkpoint_) return;

@@ -156,7 +156,9 @@ class Reader {
   }
 
   Json texts() const {
-    const auto is_text = [](const Json& item) { return item.is_string() && item != ""; };
+    const auto is_text = [](const Json& item) {
+      return item.is_string() && !item.get_ref<const std::string&>().empty();
+    };
     const std::optional<Json> items = structured();
     // On the command line, a token such as [1] is not a list.
     if (items && items->is_array() && std::all_of(items->begin(), items->end(), is_text))

@@ -24,7 +24,7 @@ void through_buffer(Device& device, Tensor tensor, DType dtype, Body body) {
 // `buffer` stands for a place's values from `offset` on. Calls `body(run, its first element in the
 // file's tensor)` for each run of it that is unbroken there.
 template <typename Body>
-void each_unbroken_run(const Place& place, Tensor buffer, int64_t offset, Body body) {
+void each_unbroken_run(const Place& place, Tensor buffer, int64_t offset, const Body& body) {
   const Weight& weight = *place.weight;
   const int64_t stored_columns = place.shape.back();
   const bool breaks = weight.columns() < stored_columns || place.is_padded();

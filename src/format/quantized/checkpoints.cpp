@@ -34,7 +34,7 @@ const StoredTensor& part_beside(const StoredTensor& known, const StoredTensors& 
 enum class Holds { floats, bytes };
 
 // A part that is a list of so many numbers.
-const StoredTensor& checked(const StoredTensor& part, Holds holds, int64_t count) {
+StoredTensor checked(StoredTensor part, Holds holds, int64_t count) {
   if (holds == Holds::bytes ? part.dtype != DType::byte : !is_floating(part.dtype)) {
     refuse_part(part, fmt::format("is {}, and should be {}", name_of(part.dtype),
                                   holds == Holds::bytes ? "uint8" : "float32"));

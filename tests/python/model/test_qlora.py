@@ -220,7 +220,7 @@ def test_merge_adds_the_adapter_to_the_unpacked_values(case, command, out):
 def test_without_the_option_merge_takes_the_original_weights(train, model, command, out):
     adapter = train(load_in_4bit=True, use_peft=True, learning_rate=0.01).folder
     said = command("merge", "--adapter", adapter, "--output_dir", out)
-    assert "those that --load_in_4bit gives" in said.out + said.err
+    assert "trained on 4-bit weights (--load_in_4bit)" in said.out + said.err
     assert "original weights" in said.out + said.err
     expected = reference.load(model, adapter).merge_and_unload().state_dict()
     tolerance.assert_tensors_close(runs.read_weights(out), expected, tolerance.BFLOAT16_ROUNDING)
@@ -232,7 +232,7 @@ def test_an_adapter_records_the_quantization_that_was_used(cases, train, command
     adapter = train(model_name_or_path=stored, use_peft=True, max_steps=1, **ignored).folder
     words = runs.words(adapter=adapter, model_name_or_path=cases["nf4"].model, output_dir=out)
     said = command("merge", *words)
-    assert "--load_in_4bit --use_bnb_nested_quant gives" in said.out + said.err
+    assert "(--load_in_4bit --use_bnb_nested_quant)" in said.out + said.err
     assert {weight.dtype for weight in runs.read_weights(out).values()} == {torch.bfloat16}
 
 
