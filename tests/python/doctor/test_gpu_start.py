@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 
 import pytest
@@ -93,14 +94,14 @@ def test_the_self_test_runs_once_for_each_card_and_driver(new_card, sft):
 @pytest.mark.parametrize("kernel", sums.first_is_quick(FUSED_KERNELS))
 def test_a_broken_fused_kernel_is_replaced(new_card, gpu_model, tmp_path, capfd, kernel):
     parity = probes.Bfloat16Parity(gpu_model, None)
-    new_card.break_kernel(kernel)
+    new_card.break_kernel(kernel)  # and any other whose name begins so
+    broken = ["optimize", "optimize_coded"] if kernel == "optimize" else [kernel]
     for run in ("first", "next"):
         parity.check(tmp_path / run, device="cuda", layout={"tile_tokens": 32})
         said, warned = capfd.readouterr()
         assert (TESTING in said) == (run == "first")
-        assert [f"fused kernel {kernel} failed" in line for line in warned.splitlines()] == [
-            True
-        ] * len(parity.batches)
+        named = [re.findall(r"fused kernel (\w+) failed", line) for line in warned.splitlines()]
+        assert named == [[name] for name in broken] * len(parity.batches)
 
 
 @pytest.mark.slow
