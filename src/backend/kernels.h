@@ -17,6 +17,18 @@ namespace longtune {
 enum class Write { assign, add };
 enum class Direction { forward, backward };
 
+// The activation function of a gated MLP.
+enum class Gate { silu, gelu_tanh };
+
+// An RMS norm gives x / sqrt(mean(x^2) + epsilon) * (offset + weight). Gemma stores its weights
+// around 0, with an offset of 1. Adding that to a bfloat16 weight would lose its low bits.
+struct Normalization {
+  double epsilon = 0;
+  double offset = 0;
+
+  bool operator==(const Normalization&) const = default;
+};
+
 // A matrix as a factor of a matmul.
 struct Factor {
   Tensor tensor;

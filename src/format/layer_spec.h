@@ -5,6 +5,8 @@
 #include <string_view>
 #include <variant>
 
+#include "backend/kernels.h"
+
 namespace longtune {
 
 // The most tokens that a query sees on one side, itself included. Without a value, all.
@@ -13,35 +15,53 @@ using Window = std::optional<int64_t>;
 // An RMS norm with a learned weight.
 struct NormSpec {
   std::string_view name;  // of its module within the layer, such as "input_layernorm"
-  double epsilon = 0;
+  Normalization rule;
 
   bool operator==(const NormSpec&) const = default;
 };
+
+// The norms of queries and keys, which come before their rotation.
+struct HeadNormSpec {
+  Normalization rule;
+  bool spans_all_heads = false;    // Otherwise each head is normalised by itself.
+  bool normalizes_values = false;  // Each head of values is too, without a weight.
+
+  bool operator==(const HeadNormSpec&) const = default;
+};
+
+// Layers may attend to the keys and values of an earlier layer. A model has at most one layer with
+// a window that lends its own, and one without. Each lends to the layers of its own kind.
+enum class KeySharing { none, lends, borrows };
 
 // Softmax attention, in which groups of query heads share a key-value head.
 struct AttentionSpec {
   int64_t heads = 0;
   int64_t key_heads = 0;
   int64_t head_dim = 0;
-  double scale = 1;  // the factor on each product of a query and a key
+  double scale = 1;     // the factor on each product of a query and a key
+  double soft_cap = 0;  // Unless it is 0, a scaled score z becomes soft_cap * tanh(z / soft_cap).
   Window window = {};
   // Which of the model's rotary embeddings turns queries and keys. Without one they stay as they
   // are.
   std::optional<size_t> rotary = 0;
-  // With a value, each head of queries and of keys is normalised before it is rotated.
-  std::optional<double> head_norm_epsilon = {};
+  std::optional<HeadNormSpec> head_norms = {};
   bool query_key_value_bias = false;
   bool output_bias = false;
+  bool is_fused = false;         // One matrix, qkv_proj, gives queries, keys and values.
+  bool keys_are_values = false;  // There is no v_proj, and k_proj's output takes its place.
+  KeySharing sharing = KeySharing::none;
 
   int64_t query_width() const { return heads * head_dim; }
   int64_t key_width() const { return key_heads * head_dim; }
   bool operator==(const AttentionSpec&) const = default;
 };
 
-// down(silu(gate(x)) * up(x))
+// down(activation(gate(x)) * up(x))
 struct MlpSpec {
   int64_t width = 0;
+  Gate activation = Gate::silu;
   bool bias = false;
+  bool is_fused = false;  // One matrix, gate_up_proj, gives both.
 
   bool operator==(const MlpSpec&) const = default;
 };
@@ -60,18 +80,30 @@ struct ResidualSpec {
   bool operator==(const ResidualSpec&) const = default;
 };
 
+// Gemma 4's per-layer embeddings: a second, narrow embedding of each token for every layer, which
+// the layer mixes into the residual stream after its feed-forward.
+struct PerLayerEmbeddingSpec {
+  int64_t vocabulary = 0;  // at least the model's
+  int64_t width = 0;       // for one layer
+  Gate activation = Gate::gelu_tanh;
+  Normalization norm;
+
+  bool operator==(const PerLayerEmbeddingSpec&) const = default;
+};
+
 // The arithmetic of one layer.
 struct LayerSpec {
   MixerSpec mixer;
   ResidualSpec around_mixer;
   FeedForwardSpec feed_forward;
   ResidualSpec around_feed_forward;
+  // Whether its output is multiplied by layer_scalar, a stored number that is never trained.
+  bool has_scalar = false;
 
   // For a layer that is known to have these blocks.
   AttentionSpec& attention() { return std::get<AttentionSpec>(mixer); }
   const AttentionSpec& attention() const { return std::get<AttentionSpec>(mixer); }
   MlpSpec& mlp() { return std::get<MlpSpec>(feed_forward); }
-
   bool operator==(const LayerSpec&) const = default;
 };
 

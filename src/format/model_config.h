@@ -28,9 +28,12 @@ struct ModelConfig {
   int64_t hidden = 0;
   std::vector<LayerSpec> layers;
   std::vector<Rotary> rotaries;  // the layers refer to these by index
-  double final_norm_epsilon = 0;
+  Normalization final_norm;
   double embedding_scale = 1;
+  bool rounds_embedding_scale = false;  // to the type of the activations, as Gemma does
+  std::optional<PerLayerEmbeddingSpec> per_layer_embedding;
   double logit_scale = 1;
+  double logit_cap = 0;  // as attention's soft_cap
   bool tied_embeddings = false;
   int64_t trained_positions = 0;
   // Looking this token up sends no gradient to its embedding, as in Transformers. -1 for none.

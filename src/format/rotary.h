@@ -9,9 +9,16 @@ namespace longtune {
 
 // A model's rotary position embedding, with its scaling worked in.
 struct Rotary {
-  std::vector<double> frequencies;  // radians a position, one for each pair of a head's columns
-  double scale = 1;                 // on the cosines and sines (YaRN)
+  // Radians a position, for each pair of the columns that turn. Those are the first of each head.
+  std::vector<double> frequencies;
+  double scale = 1;  // on the cosines and sines (YaRN)
   bool scaled = false;
+  // LongRoPE: a sample that is longer than `original_positions` has these frequencies instead.
+  std::vector<double> long_frequencies;
+  // Ministral 3, whose whole heads turn: the query at position p is multiplied by
+  // 1 + query_growth * ln(1 + floor(p / original_positions)).
+  double query_growth = 0;
+  int64_t original_positions = 1;
 };
 
 inline constexpr double usual_rope_theta = 10000;

@@ -83,7 +83,7 @@ class Architecture {
   std::shared_ptr<WeightTable> final_norm_table_ = new_table(final_norm_name);
   Embedding embedding_{declare_end(*vocabulary_table_, embedding_name), partition.tensor.count,
                        config};
-  Norm final_norm_{*final_norm_table_, "weight", config.hidden, config.final_norm_epsilon};
+  Norm final_norm_{*final_norm_table_, "weight", config.hidden, config.final_norm.epsilon};
   Head head_{ends_differ() ? declare_end(*head_table_, head_name) : embedding_.weights(), config};
   std::vector<std::shared_ptr<const Layer>> layers_;
   std::vector<ModelStage> vocabulary_stages_;

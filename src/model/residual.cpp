@@ -6,7 +6,7 @@ namespace {
 std::optional<Norm> norm_for(WeightTable& table, const std::optional<NormSpec>& spec,
                              int64_t hidden) {
   if (!spec) return {};
-  return Norm{table, std::string{spec->name} + ".weight", hidden, spec->epsilon};
+  return Norm{table, std::string{spec->name} + ".weight", hidden, spec->rule.epsilon};
 }
 
 }  // namespace

@@ -38,6 +38,7 @@ struct WeightSpec {
   TensorSplit split = {};
   Origin origin = Origin::model;
   bool is_projection = false;  // the matrix of a Linear, to which LoRA can be applied
+  bool is_constant = false;    // a stored number that is no parameter, and is never trained
 };
 
 // A declared weight, as one tensor-parallel rank has it.

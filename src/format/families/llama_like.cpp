@@ -93,14 +93,14 @@ ModelConfig read_llama_like(const Fields& config, const Defaults& defaults) {
   model.hidden = config.integer("hidden_size", 1, widest);
   const MlpSpec mlp{.width = config.integer("intermediate_size", 1, widest)};
   const AttentionSpec attention = read_attention(config, model.hidden, defaults);
-  const double epsilon = config.positive("rms_norm_eps", 1e-6);
+  const Normalization norm{config.positive("rms_norm_eps", 1e-6)};
   model.layers.assign(
       static_cast<size_t>(config.integer("num_hidden_layers", 1, most_layers)),
       {.mixer = attention,
-       .around_mixer = {.before = NormSpec{"input_layernorm", epsilon}},
+       .around_mixer = {.before = NormSpec{"input_layernorm", norm}},
        .feed_forward = mlp,
-       .around_feed_forward = {.before = NormSpec{"post_attention_layernorm", epsilon}}});
-  model.final_norm_epsilon = epsilon;
+       .around_feed_forward = {.before = NormSpec{"post_attention_layernorm", norm}}});
+  model.final_norm = norm;
   model.trained_positions =
       config.integer("max_position_embeddings", 1, most_tokens, defaults.positions);
   model.rotaries = {read_rotary(config,

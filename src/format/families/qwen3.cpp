@@ -10,8 +10,7 @@ ModelConfig read_qwen3(const Fields& config) {
   note_ignored(model, config, {"mlp_bias"});
   read_attention_bias(model, config);
   read_window_of_later_layers(model, config);
-  for (LayerSpec& layer : model.layers)
-    layer.attention().head_norm_epsilon = model.final_norm_epsilon;
+  for (LayerSpec& layer : model.layers) layer.attention().head_norms = {model.final_norm};
   return model;
 }
 

@@ -34,9 +34,9 @@ Linear::Projection Attention::heads_of(const char* name, int64_t width) const {
 }
 
 std::optional<Attention::HeadNorms> Attention::head_norms_in(WeightTable& table) const {
-  if (!spec_.head_norm_epsilon) return {};
+  if (!spec_.head_norms) return {};
   const auto norm = [&](const char* name) {
-    return Norm{table, name, spec_.head_dim, *spec_.head_norm_epsilon, Norm::Over::heads};
+    return Norm{table, name, spec_.head_dim, spec_.head_norms->rule.epsilon, Norm::Over::heads};
   };
   return HeadNorms{.query = norm("self_attn.q_norm.weight"),
                    .key = norm("self_attn.k_norm.weight")};

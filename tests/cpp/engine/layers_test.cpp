@@ -25,8 +25,8 @@ ModelConfig with_different_layers() {
   wider.mixer = AttentionSpec{
       .heads = 6, .key_heads = 3, .head_dim = 12, .scale = 0.2, .window = 9, .rotary = 1};
 
-  const NormSpec after_mixer{"after_mixer", 1e-3};
-  const NormSpec after_feed_forward{"after_feed_forward", 1e-3};
+  const NormSpec after_mixer{"after_mixer", {1e-3}};
+  const NormSpec after_feed_forward{"after_feed_forward", {1e-3}};
   LayerSpec& normed_afterwards = config.layers[2];
   normed_afterwards.around_mixer = {.after = after_mixer};
   normed_afterwards.around_feed_forward = {.after = after_feed_forward};
