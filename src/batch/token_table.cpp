@@ -28,7 +28,11 @@ int64_t TokenWriter::write(Tensor table, const PackedSequence& sequence, Span ti
     const Sample& sample = step[static_cast<size_t>(member)];
     const int64_t position = tile.begin + at - *start;
 
-    write_token(table, at, sample.ids[position], position, member);
+    write_token(table, at,
+                {.id = sample.ids[position],
+                 .position = position,
+                 .length = sample.length,
+                 .sample = member});
     if (pooling) {
       if (at == 0 || position == 0) {
         table.row<int32_t>(trained++)[TokenTable::trained_row] = at;
@@ -54,16 +58,18 @@ int64_t TokenWriter::write(Tensor table, const PackedSequence& sequence, Span ti
   return trained;
 }
 
-void TokenWriter::write_token(Tensor table, int32_t at, int32_t id, int64_t position,
-                              int64_t sample) const {
+void TokenWriter::write_token(Tensor table, int32_t at, const Token& token) const {
+  const int32_t id = token.id;
   const bool is_own = vocabulary.holds({id, id + 1});
   const auto own_id = static_cast<int32_t>(id - vocabulary.begin);
   auto* entry = table.row<int32_t>(at);
   entry[TokenTable::id] = is_own ? own_id : 0;
   entry[TokenTable::learned_id] = is_own && id != padding_token ? own_id : TokenTable::skipped;
   entry[TokenTable::own_row] = is_own ? at : TokenTable::skipped;
-  entry[TokenTable::position] = static_cast<int32_t>(position);
-  entry[TokenTable::sample] = static_cast<int32_t>(sample);
+  entry[TokenTable::whole_id] = id;
+  entry[TokenTable::position] = static_cast<int32_t>(token.position);
+  entry[TokenTable::length] = static_cast<int32_t>(token.length);
+  entry[TokenTable::sample] = static_cast<int32_t>(token.sample);
   if (row_of_token == nullptr || row_of_token->empty()) return;
   const auto trained = is_own ? row_of_token->find(id) : row_of_token->end();
   const bool has_row = trained != row_of_token->end();

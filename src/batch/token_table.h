@@ -17,7 +17,9 @@ class TokenTable {
     id,
     learned_id,
     own_row,
+    whole_id,
     position,
+    length,
     sample,
     trained_row,
     target,
@@ -27,7 +29,9 @@ class TokenTable {
     // An encoder has no targets.
     term = target,
     pool_weight = loss_weight,
-    cache_row = sample  // Generation has no dropout, which is all that kernels use `sample` for.
+    // Nor has generation, and it has no dropout, which is all that kernels use `sample` for.
+    rolling_row = target,
+    cache_row = sample
   };
   static constexpr int32_t skipped = -1;
 
@@ -40,10 +44,13 @@ class TokenTable {
   // and the second skips the tokens that have one.
   Tensor learned_ids() const { return column(learned_id); }
   Tensor own_rows() const { return column(own_row); }
+  Tensor whole_ids() const { return column(whole_id); }  // within the whole vocabulary
+  Tensor lengths() const { return column(length); }      // of the sample
   Tensor positions() const { return column(position); }  // within the sample
   Tensor samples() const { return column(sample); }      // within the step
 
   Tensor cache_rows() const { return column(cache_row); }
+  Tensor rolling_rows() const { return column(rolling_row); }
   Tensor terms() const { return column(term); }  // which of the tile's samples
   Tensor pool_weights() const { return column(pool_weight).as(DType::float32); }
 
@@ -64,6 +71,13 @@ class TokenTable {
 
 // Writes the token tables of a step. Targets are shifted within their samples, wherever tiles end.
 struct TokenWriter {
+  struct Token {
+    int32_t id;
+    int64_t position;
+    int64_t length;
+    int64_t sample;
+  };
+
   std::span<const Sample> step;
   float loss_weight;
   Span vocabulary;  // the rank's part
@@ -74,7 +88,7 @@ struct TokenWriter {
   // Fills the host tensor `table` for these tokens of the sequence. Returns how many it lists.
   int64_t write(Tensor table, const PackedSequence& sequence, Span tile) const;
   // Writes one token's row of the table, except the columns that list trained tokens.
-  void write_token(Tensor table, int32_t at, int32_t id, int64_t position, int64_t sample) const;
+  void write_token(Tensor table, int32_t at, const Token& token) const;
 };
 
 }  // namespace longtune

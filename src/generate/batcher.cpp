@@ -25,10 +25,15 @@ std::optional<Span> Batcher::Copy::room_for(int64_t tokens, int64_t cache_tokens
   return {};
 }
 
+int64_t Batcher::Copy::first_free_slot() const {
+  int64_t slot = 0;
+  while (std::ranges::count(sequences, slot, &Sequence::slot) > 0) ++slot;
+  return slot;
+}
+
 void Batcher::Copy::release(int64_t number) {
   const auto ended = std::ranges::find(sequences, number, &Sequence::number);
-  if (ended->rows.begin == 0)
-    left_behind.assign(ended->ids.begin(), ended->ids.begin() + ended->cached);
+  if (ended->rows.begin == 0) left_behind = *ended;
   sequences.erase(ended);
 }
 
@@ -49,13 +54,39 @@ bool Batcher::admit(int64_t number, std::span<const int32_t> prompt, int64_t len
 
   Sequence sequence{.number = number,
                     .ids = {prompt.begin(), prompt.end()},
-                    .rows = *emptiest->room_for(length_limit, cache_tokens)};
-  if (sequence.rows.begin == 0) {  // The prompt's last token goes through again, for its logits.
-    const std::span known = prompt.first(prompt.size() - 1);
-    sequence.cached = std::ranges::mismatch(known, emptiest->left_behind).in1 - known.begin();
+                    .rows = *emptiest->room_for(length_limit, cache_tokens),
+                    .slot = emptiest->first_free_slot()};
+  if (std::optional<Sequence>& earlier = emptiest->left_behind) {
+    const bool has_its_rows = sequence.rows.begin == 0;
+    const bool has_its_slot = sequence.slot == earlier->slot;
+    const bool rolls = generator_.cache().rolling_window().has_value();
+    if (has_its_rows && (has_its_slot || !rolls))
+      sequence.cached = tokens_in_common(*earlier, prompt);
+    if (has_its_rows || (has_its_slot && rolls)) earlier.reset();
   }
   emptiest->sequences.push_back(std::move(sequence));
   return true;
+}
+
+// Those at the start of the prompt that need not go through the model again. Its last token always
+// does, for its logits.
+int64_t Batcher::tokens_in_common(const Sequence& earlier, std::span<const int32_t> prompt) const {
+  if (!rotate_alike(std::ssize(earlier.ids), std::ssize(prompt))) return 0;
+  const std::span known = prompt.first(prompt.size() - 1);
+  const std::span cached = std::span{earlier.ids}.first(earlier.cached);
+  const int64_t common = std::ranges::mismatch(known, cached).in1 - known.begin();
+  // Once a rolling cache has wrapped around, it can go back by only one token.
+  const Window window = generator_.cache().rolling_window();
+  const bool is_overwritten = window && earlier.cached > std::max(*window, common + 1);
+  return is_overwritten ? 0 : common;
+}
+
+// With LongRoPE, all keys of a sequence change when it outgrows the model's original length.
+bool Batcher::rotate_alike(int64_t length, int64_t other_length) const {
+  return std::ranges::all_of(generator_.model().config.rotaries, [&](const Rotary& rotary) {
+    return rotary.long_frequencies.empty() ||
+           (length > rotary.original_positions) == (other_length > rotary.original_positions);
+  });
 }
 
 bool Batcher::is_idle() const {
@@ -80,7 +111,9 @@ Batcher::Turn Batcher::next_turn(Copy& copy) {
       const uint64_t key = derive(derive(rules_.seed, "sampling"), sequence.number);
       turn.feeds.push_back({.ids = sequence.ids.data(),
                             .positions = positions,
+                            .length = std::ssize(sequence.ids),
                             .first_row = sequence.rows.begin,
+                            .slot = sequence.slot,
                             .predicts = count == waiting,
                             .draw_key = derive(key, sequence.ids.size())});
       if (count == waiting) turn.predicting.push_back(&sequence);
@@ -117,6 +150,7 @@ Batcher::Step Batcher::step(bool asked_to_stop) {
       if (*id == Sampling::no_token)
         fail(Failure::run, "The model's logits are not finite. Check its weights.");
       sequence->ids.push_back(*id++);
+      if (!rotate_alike(sequence->cached, std::ssize(sequence->ids))) sequence->cached = 0;
       const bool is_stop = rules_.stop_tokens.contains(sequence->ids.back());
       step.tokens.push_back(
           {.number = sequence->number,

@@ -45,15 +45,17 @@ class Batcher {
   struct Sequence {
     int64_t number;
     std::vector<int32_t> ids;
-    Span rows;  // of the cache
+    Span rows;     // of the cache
+    int64_t slot;  // of the rolling caches
     int64_t cached = 0;
   };
   struct Copy {
     std::vector<Sequence> sequences;  // the oldest first
-    // The tokens that the last sequence at the start of the cache left there: a chat's history.
-    std::vector<int32_t> left_behind;
+    // The last sequence at the start of the cache, while its tokens lie there: a chat's history.
+    std::optional<Sequence> left_behind;
 
     std::optional<Span> room_for(int64_t tokens, int64_t cache_tokens) const;
+    int64_t first_free_slot() const;
     void release(int64_t number);
   };
   struct Turn {
@@ -61,6 +63,8 @@ class Batcher {
     std::vector<Sequence*> predicting;
   };
 
+  int64_t tokens_in_common(const Sequence& earlier, std::span<const int32_t> prompt) const;
+  bool rotate_alike(int64_t length, int64_t other_length) const;
   Turn next_turn(Copy& copy);
 
   Generator& generator_;

@@ -5,26 +5,6 @@
 namespace longtune {
 namespace {
 
-// Takes the memory in which a rank's layers cache the sequences that are being answered: a matrix
-// for each layer, with a row for each of `tokens`.
-std::vector<Tensor> take_caches(Device& device, const Architecture& model, DType dtype,
-                                int64_t tokens) {
-  const int64_t layers = model.config.layer_count();
-  const auto width = [&](int64_t layer) { return model.layer(layer).mixer().cache_width(); };
-  int64_t all_widths = 0;
-  for (int64_t layer = 0; layer < layers; ++layer) all_widths += width(layer);
-  const Tensor all =
-      device.arena(Space::device).take(Part::activations, "cache", dtype, all_widths, tokens);
-
-  std::vector<Tensor> caches;
-  Span own;
-  for (int64_t layer = 0; layer < layers; ++layer) {
-    own = {own.end, own.end + width(layer)};
-    caches.push_back(all.slice(own).reshaped(tokens, width(layer)));
-  }
-  return caches;
-}
-
 Layout for_one_step(Layout layout) {
   layout.sequence_tokens = layout.tile_tokens;
   return layout;
@@ -46,7 +26,8 @@ Generator::Generator(ModelWeights& weights, const Job& job, const Layout& layout
       model_(weights.model()),
       most_sequences_(std::min(job.workload.step_samples, layout.tile_tokens)),
       decoder_(weights, precision_, with_at_most(model_.config.layer_count(), step_layout_)),
-      caches_(take_caches(device_, model_, precision_.narrow, layout.sequence_tokens)),
+      cache_(device_, job.model, model_, precision_.narrow,
+             {.tokens = layout.sequence_tokens, .sequences = most_sequences_}),
       tokens_(device_, {.name = "tokens",
                         .part = Part::attention,
                         .home = Home::device,
@@ -74,17 +55,27 @@ void Generator::forward(std::span<const Feed> feeds, const Sampling& sampling) {
                   .sequence = sequence,
                   .token_table = {tokens_, 0},
                   .may_stop = never_stops};
-  const Group& pipeline = groups_.pipeline;
-  const Lease stream = decoder_.stream().update(pass.tile({0, 1}, {}));
-  if (!model_.embeds())
-    device_.network().run({.receives = {{pipeline.rank_of(pipeline.onward(-1)), stream}}});
-  decoder_.decode(pass, feeds, caches_);
+  const Tile tile = pass.tile({0, 1}, {});
+  if (!model_.embeds()) receive_from_earlier_stage(tile);
+  decoder_.decode(pass, feeds, cache_.layers());
   if (!model_.predicts()) {
-    device_.network().run({.sends = {{pipeline.rank_of(pipeline.onward(1)), stream}}});
+    send_to_next_stage(tile);
   } else if (std::ranges::any_of(feeds, &Feed::predicts)) {
     predict(pass, feeds, sampling);
   }
   device_.finish();
+}
+
+void Generator::receive_from_earlier_stage(const Tile& tile) {
+  const int64_t sender = groups_.pipeline.rank_of(groups_.pipeline.onward(-1));
+  for (const Tiled& matrix : decoder_.handed_on())
+    device_.network().run({.receives = {{sender, Lease{matrix.write(tile)}}}});
+}
+
+void Generator::send_to_next_stage(const Tile& tile) {
+  const int64_t receiver = groups_.pipeline.rank_of(groups_.pipeline.onward(1));
+  for (const Tiled& matrix : decoder_.handed_on())
+    device_.network().run({.sends = {{receiver, Lease{matrix.read(tile)}}}});
 }
 
 // Returns the number of tokens. The table's list of trained tokens holds those that predict.
@@ -98,8 +89,15 @@ int64_t Generator::write_tokens(std::span<const Feed> feeds) {
     ensure(count <= layout_.tile_tokens, "a step's tokens fit a tile");
     if (!device_.holds_data()) continue;
     for (int64_t position = feed.positions.begin; position < feed.positions.end; ++position) {
-      writer.write_token(host_tokens_, at++, feed.ids[position], position,
-                         feed.first_row + position);
+      if (const Window window = cache_.rolling_window()) {
+        host_tokens_.row<int32_t>(at)[TokenTable::rolling_row] =
+            static_cast<int32_t>(LayerCache::rolling_row(feed, position, *window));
+      }
+      writer.write_token(host_tokens_, at++,
+                         {.id = feed.ids[position],
+                          .position = position,
+                          .length = feed.length,
+                          .sample = feed.first_row + position});
     }
     if (feed.predicts) host_tokens_.row<int32_t>(listed++)[TokenTable::trained_row] = at - 1;
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "generate/cache.h"
 #include "generate/sampler.h"
 #include "model/decoder.h"
 #include "parallel/host_collectives.h"
@@ -18,6 +19,8 @@ class Generator {
   const Layout& layout() const { return layout_; }
   const Groups& groups() const { return groups_; }
   int64_t most_sequences() const { return most_sequences_; }
+  const Architecture& model() const { return model_; }
+  const Cache& cache() const { return cache_; }
 
   // Feeds of one token come first. The host waits until the step is done.
   void forward(std::span<const Feed> feeds, const Sampling& sampling = {});
@@ -29,6 +32,8 @@ class Generator {
 
  private:
   int64_t write_tokens(std::span<const Feed> feeds);
+  void receive_from_earlier_stage(const Tile& tile);
+  void send_to_next_stage(const Tile& tile);
   void predict(const Pass& pass, std::span<const Feed> feeds, const Sampling& sampling);
 
   Device& device_;
@@ -39,7 +44,7 @@ class Generator {
   const Architecture& model_;  // this rank's partition
   int64_t most_sequences_;
   Decoder decoder_;
-  std::vector<Tensor> caches_;  // of each layer
+  Cache cache_;
   Store tokens_;
   Tensor host_tokens_;
   Sampler sampler_;

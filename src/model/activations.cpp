@@ -15,20 +15,17 @@ int64_t tokens_in(Activation::Piece piece, const Layout& layout) {
 
 }  // namespace
 
-Activations::Activations(const Room& room, int64_t hidden,
-                         std::span<const std::span<const Activation>> declared)
+Activations::Activations(const Room& room, const Declared& declared)
     : layout_(room.layout),
-      layers_(std::ssize(declared)),
-      input_{.name = "input", .width = hidden, .kept_by = Keep::input},
-      stream_{.name = "stream", .width = hidden} {
+      layers_(std::ssize(declared.by_layers)),
+      first_layer_(declared.first_layer),
+      input_{.name = "input", .width = declared.hidden, .kept_by = Keep::input},
+      stream_{.name = "stream", .width = declared.hidden} {
   declare(stream_, 0);
+  for (const Activation& activation : declared.outside_layers) declare(activation, 0);
   for (int64_t layer = 0; layer < layers_; ++layer) {
     if (keeps(input_)) declare(input_, layer);
-    for (const Activation& activation : declared[layer]) {
-      const bool is_used =
-          activation.width > 0 && (!activation.is_for_backward || layout_.learns());
-      if (is_used) declare(activation, layer);
-    }
+    for (const Activation& activation : declared.by_layers[layer]) declare(activation, layer);
   }
   for (auto& [name, memory] : memories_) {
     std::exclusive_scan(memory.widths.begin(), memory.widths.end(),
@@ -38,6 +35,7 @@ Activations::Activations(const Room& room, int64_t hidden,
 }
 
 void Activations::declare(const Activation& activation, int64_t layer) {
+  if (activation.width == 0 || (activation.is_for_backward && !layout_.learns())) return;
   Memory& memory = memories_[activation.name];
   if (activation.width > memory.widest.width) memory.widest = activation;
   memory.widths.resize(static_cast<size_t>(layers_));
@@ -58,7 +56,11 @@ Store::Spec Activations::store_spec(const Memory& memory, const Precision& preci
     spec.home = layout_.homes.activations;
     spec.rows = values_in_last(layers_);
     spec.resident_rows = values_in_last(layout_.resident_layers);
-  } else if (widest.lifetime == Activation::Lifetime::layer) {
+  } else if (widest.copies) {
+    spec.part = Part::activations;
+    spec.home = layout_.homes.activations;
+    spec.rows = layout_.held_tokens() * widest.width * *widest.copies;
+  } else if (widest.lifetime != Activation::Lifetime::tile) {
     spec.part = Part::attention;
     spec.home = layout_.homes.attention;
     spec.rows = layout_.held_tokens() * widest.width;
@@ -75,10 +77,24 @@ Tiled Activations::of(const Activation& activation, int64_t layer) {
   std::optional<int64_t> first_row;
   if (keeps(activation)) {
     first_row = layout_.held_tokens() * memory.widths_before[layer];
-  } else if (activation.lifetime == Activation::Lifetime::layer) {
+  } else if (activation.copies) {
+    first_row = layout_.held_tokens() * activation.width * (first_layer_ + layer);
+  } else if (activation.lifetime != Activation::Lifetime::tile) {
     first_row = 0;
   }
   return {*memory.store, first_row, activation.width};
+}
+
+std::vector<Tiled> Activations::lasting(Direction direction) {
+  std::vector<Tiled> matrices;
+  for (const auto& [name, memory] : memories_) {
+    const Activation& activation = memory.widest;
+    if (activation.lifetime != Activation::Lifetime::pass) continue;
+    if (activation.is_for_backward != (direction == Direction::backward)) continue;
+    for (int64_t copy = 0; copy < activation.copies.value_or(1); ++copy)
+      matrices.push_back(of(activation, copy - first_layer_));
+  }
+  return matrices;
 }
 
 Tiled Activations::input_of(int64_t layer) {

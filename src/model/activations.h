@@ -11,7 +11,8 @@ namespace longtune {
 // its memory, even if their widths differ.
 struct Activation {
   // How long it lives if it is not kept for the backward pass.
-  enum class Lifetime { tile, layer };
+  // One that lasts for the whole pass carries something from a part of the model to a later one.
+  enum class Lifetime { tile, layer, pass };
   // The most tokens of it that are in use at once.
   enum class Piece { tile, query_group, key_chunk };
 
@@ -23,6 +24,8 @@ struct Activation {
   Piece piece = Piece::tile;
   bool is_wide = false;          // float32, whatever the type of the other activations
   bool is_for_backward = false;  // It takes no memory if there is no backward pass.
+  // For one that lasts the pass: the layers of the whole model, if each has its own matrix.
+  std::optional<int64_t> copies = {};
 };
 
 // The memory for everything that grows with the length of a packed sequence. The layout decides
@@ -35,12 +38,19 @@ class Activations {
     const Precision& precision;
   };
 
-  // `declared` has a list for each layer.
-  Activations(const Room& room, int64_t hidden,
-              std::span<const std::span<const Activation>> declared);
+  struct Declared {
+    int64_t hidden;
+    std::vector<std::span<const Activation>> by_layers;  // a list for each of the rank's layers
+    int64_t first_layer;                                 // in the whole model
+    std::span<const Activation> outside_layers;          // with all that last the pass
+  };
+
+  Activations(const Room& room, const Declared& declared);
 
   bool keeps(const Activation& activation) const { return keeps(layout_, activation); }
   Tiled of(const Activation& activation, int64_t layer);
+  // The matrices that last the pass: those that the forward pass writes, or their gradients.
+  std::vector<Tiled> lasting(Direction direction);
 
   // A layer's input. That of the layer after the last is the stream. Without a backward pass no
   // input is kept, and each layer's output replaces its input in the stream.
@@ -65,6 +75,7 @@ class Activations {
 
   Layout layout_;
   int64_t layers_;
+  int64_t first_layer_;
   Activation input_;
   Activation stream_;
   std::map<std::string_view, Memory> memories_;

@@ -27,12 +27,38 @@ Architecture::Architecture(const ModelConfig& model, std::optional<Lora> adapter
     : partition(part),
       config(with_only(own_layers(model, part.pipeline), model)),
       lora(std::move(adapter)),
-      quantization_(std::move(quantization)) {
+      quantization_(std::move(quantization)),
+      first_layer_(own_layers(model, part.pipeline).begin) {
   if (embeds() || (predicts() && config.tied_embeddings))
     vocabulary_stages_.emplace_back(std::string{embedding_name}, vocabulary_table_, quantization_);
+  if (config.per_layer_embedding) {
+    const std::string name{"model"};
+    const std::shared_ptr<WeightTable> table = new_table(name);
+    outside_layers_ = per_layer_.emplace(*table, model).activations();
+    if (embeds()) vocabulary_stages_.emplace_back(name, table, quantization_);
+  }
   if (predicts() && !config.tied_embeddings)
     vocabulary_stages_.emplace_back(std::string{head_name}, head_table_, quantization_);
-  make_layers(own_layers(model, part.pipeline).begin);
+  make_layers(model.layer_count());
+  declare_lasting_activations(model);
+}
+
+// Every stage of a pipeline has them all, so that it can pass on those that it does not use.
+void Architecture::declare_lasting_activations(const ModelConfig& whole) {
+  const auto lasting = [&](const auto& mixer) {
+    return lasting_activations(mixer, partition.tensor);
+  };
+  for (const LayerSpec& layer : whole.layers)
+    std::ranges::copy(std::visit(lasting, layer.mixer), std::back_inserter(outside_layers_));
+}
+
+Activations::Declared Architecture::activations() const {
+  Activations::Declared declared{.hidden = config.hidden,
+                                 .by_layers = {},
+                                 .first_layer = first_layer_,
+                                 .outside_layers = outside_layers_};
+  for (const auto& layer : layers_) declared.by_layers.push_back(layer->activations());
+  return declared;
 }
 
 std::set<std::string> Architecture::whole_copies_in(std::string_view stage) const {
@@ -62,8 +88,7 @@ std::shared_ptr<WeightTable> Architecture::new_table(std::string_view stage) con
                          .whole_copies = whole_copies_in(stage)});
 }
 
-// `first_index` is the place of the partition's first layer in the whole model.
-void Architecture::make_layers(int64_t first_index) {
+void Architecture::make_layers(int64_t whole_layers) {
   struct Kind {
     std::pair<LayerSpec, std::set<std::string>> spec;  // with its whole copies
     std::shared_ptr<WeightTable> table;
@@ -71,13 +96,16 @@ void Architecture::make_layers(int64_t first_index) {
   };
   std::vector<Kind> kinds;
   for (const LayerSpec& spec : config.layers) {
-    const std::string name = "model.layers." + std::to_string(first_index + std::ssize(layers_));
+    const std::string name = "model.layers." + std::to_string(first_layer_ + std::ssize(layers_));
     const std::pair own{spec, whole_copies_in(name)};
     auto kind = std::ranges::find(kinds, own, &Kind::spec);
     if (kind == kinds.end()) {
       const std::shared_ptr<WeightTable> table = new_table(name);
-      const BlockSetting setting{
-          .table = *table, .hidden = config.hidden, .bidirectional = config.bidirectional};
+      const BlockSetting setting{.table = *table,
+                                 .hidden = config.hidden,
+                                 .bidirectional = config.bidirectional,
+                                 .per_layer_embedding = config.per_layer_embedding,
+                                 .layers = whole_layers};
       kind = kinds.insert(
           kind, {.spec = own, .table = table, .layer = std::make_shared<Layer>(spec, setting)});
     }
@@ -92,7 +120,7 @@ LoraSites Architecture::lora_sites() const {
     if (weight.is_projection) sites.modules.emplace_back(module_of(stage.name_in_model(weight)));
     const bool is_bias = weight.name.ends_with(".bias");
     sites.has_biases |= is_bias;
-    if (weight.shape.size() == 1 && !is_bias)
+    if (weight.shape.size() == 1 && !is_bias && !weight.is_constant)
       sites.whole_modules.emplace_back(module_of(stage.name_in_model(weight)));
   });
   return sites;
@@ -101,7 +129,7 @@ LoraSites Architecture::lora_sites() const {
 int64_t Architecture::model_parameters() const {
   int64_t count = 0;
   each_weight([&](const ModelStage& /*stage*/, const Weight& weight) {
-    if (weight.is_in_model()) count += weight.whole_size();
+    if (weight.is_in_model() && !weight.is_constant) count += weight.whole_size();
   });
   return count;
 }
@@ -124,18 +152,16 @@ int64_t Architecture::quantized_parameters() const {
 
 TensorParallelLimit Architecture::tensor_parallel_limit() const {
   std::vector<TensorParallelLimit> limits;
-  for (const auto& layer : layers_) {
-    limits.push_back(layer->mixer().tensor_parallel_limit());
-    limits.push_back(layer->feed_forward().tensor_parallel_limit());
-  }
+  for (const auto& layer : layers_)
+    std::ranges::copy(layer->tensor_parallel_limits(), std::back_inserter(limits));
+  if (per_layer_) limits.push_back(per_layer_->tensor_parallel_limit());
   limits.push_back({config.vocabulary, "vocabulary size"});
   return std::ranges::min(limits, {}, &TensorParallelLimit::ranks);
 }
 
 double Architecture::cost_of(int64_t length) const {
   int64_t a_token = config.pooling ? 0 : config.hidden * config.vocabulary;
-  for (const auto& layer : layers_)
-    a_token += layer->mixer().multiply_adds(length) + layer->feed_forward().multiply_adds();
+  for (const auto& layer : layers_) a_token += layer->multiply_adds(length);
   return static_cast<double>(length) * static_cast<double>(a_token);
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "model/layer.h"
+#include "model/per_layer_embedding.h"
 #include "model/vocabulary.h"
 
 namespace longtune {
@@ -31,23 +32,34 @@ class Architecture {
   }
 
   const Embedding& embedding() const { return embedding_; }
+  const std::optional<PerLayerEmbedding>& per_layer_embedding() const { return per_layer_; }
   const Layer& layer(int64_t index) const { return *layers_[index]; }
   const Norm& final_norm() const { return final_norm_; }
   const Head& head() const { return head_; }
 
-  // The embedding and the head, as far as the partition has them. Tied, they are one stage.
+  Activations::Declared activations() const;
+
+  // The embedding, the per-layer embedding and the head, as far as the partition has them. A tied
+  // head is the embedding's stage.
   std::span<const ModelStage> vocabulary_stages() const { return vocabulary_stages_; }
   static constexpr int64_t embedding_stage = 0;
-  int64_t head_stage() const { return std::ssize(vocabulary_stages_) - 1; }
+  static constexpr int64_t per_layer_stage = 1;
+  int64_t embedding_stages() const { return per_layer_ ? 2 : 1; }
+  int64_t head_stage() const {
+    return config.tied_embeddings ? embedding_stage : std::ssize(vocabulary_stages_) - 1;
+  }
   std::span<const ModelStage> layer_stages() const { return layer_stages_; }
   std::span<const ModelStage> final_norm_stage() const { return {&final_norm_stage_, 1}; }
 
-  // Calls `visit(stage, weight)` for every weight of the model and its adapter.
+  // Calls `visit(stage, weight)` for every weight of the model and its adapter. A fused matrix is
+  // visited once, as its first section.
   template <typename Visit>
   void each_weight(Visit visit) const {
     for (const auto stages : {vocabulary_stages(), layer_stages(), final_norm_stage()}) {
       for (const ModelStage& stage : stages) {
-        for (const Weight& weight : stage.weights()) visit(stage, weight);
+        for (const Weight& weight : stage.weights()) {
+          if (!weight.is_later_section()) visit(stage, weight);
+        }
       }
     }
   }
@@ -74,18 +86,22 @@ class Architecture {
   std::shared_ptr<WeightTable> new_table(std::string_view stage) const;
   bool ends_differ() const;
   VocabularyMatrix declare_end(WeightTable& table, std::string_view name) const;
-  void make_layers(int64_t first_index);
+  void make_layers(int64_t whole_layers);
+  void declare_lasting_activations(const ModelConfig& whole);
 
   QuantizationRule quantization_;
+  int64_t first_layer_;  // of the partition, in the whole model
   std::shared_ptr<WeightTable> vocabulary_table_ = new_table(embedding_name);
   std::shared_ptr<WeightTable> head_table_ =
       ends_differ() ? new_table(head_name) : vocabulary_table_;
   std::shared_ptr<WeightTable> final_norm_table_ = new_table(final_norm_name);
   Embedding embedding_{declare_end(*vocabulary_table_, embedding_name), partition.tensor.count,
                        config};
-  Norm final_norm_{*final_norm_table_, "weight", config.hidden, config.final_norm.epsilon};
+  Norm final_norm_{*final_norm_table_, "weight", config.hidden, config.final_norm};
   Head head_{ends_differ() ? declare_end(*head_table_, head_name) : embedding_.weights(), config};
+  std::optional<PerLayerEmbedding> per_layer_;
   std::vector<std::shared_ptr<const Layer>> layers_;
+  std::vector<Activation> outside_layers_;
   std::vector<ModelStage> vocabulary_stages_;
   std::vector<ModelStage> layer_stages_;
   ModelStage final_norm_stage_{std::string{final_norm_name}, final_norm_table_, quantization_};

@@ -3,19 +3,20 @@
 namespace longtune {
 namespace {
 
-std::vector<std::span<const Activation>> activations_of_each_layer(const Architecture& model) {
-  std::vector<std::span<const Activation>> declared(model.config.layers.size());
-  for (int64_t layer = 0; layer < model.config.layer_count(); ++layer)
-    declared[layer] = model.layer(layer).activations();
-  return declared;
-}
-
-RotaryFrequencies uploaded(Device& device, const Rotary& rotary) {
+RotaryAngles uploaded(Device& device, const Rotary& rotary) {
   const int64_t pairs = std::ssize(rotary.frequencies);
+  std::vector<double> all = rotary.frequencies;
+  all.insert(all.end(), rotary.long_frequencies.begin(), rotary.long_frequencies.end());
+  const Tensor on_host =
+      Tensor::on_host(all.data(), DType::float64, std::ssize(all) / pairs, pairs);
   const Tensor frequencies =
-      device.arena(Space::device).take(Part::weights, "frequencies", DType::float64, 1, pairs);
-  device.upload(frequencies, Tensor::on_host(rotary.frequencies.data(), DType::float64, 1, pairs));
-  return {.frequencies = frequencies, .scale = rotary.scale};
+      device.arena(Space::device)
+          .take(Part::weights, "frequencies", DType::float64, on_host.rows(), pairs);
+  device.upload(frequencies, on_host);
+  return {.frequencies = frequencies,
+          .scale = rotary.scale,
+          .original_positions = rotary.original_positions,
+          .growth = rotary.query_growth};
 }
 
 }  // namespace
@@ -24,7 +25,7 @@ Decoder::Decoder(ModelWeights& weights, const Precision& precision, const Layout
     : weights_(weights),
       model_(weights.model()),
       activations_({.device = weights.device(), .layout = layout, .precision = precision},
-                   model_.config.hidden, activations_of_each_layer(model_)) {
+                   model_.activations()) {
   for (const Rotary& rotary : model_.config.rotaries)
     rotaries_.push_back(uploaded(weights.device(), rotary));
 }
@@ -36,7 +37,7 @@ void Decoder::forward(const Pass& pass) {
 }
 
 void Decoder::decode(const Pass& pass, std::span<const Feed> feeds,
-                     std::span<const Tensor> caches) {
+                     std::span<const LayerCache> caches) {
   embed(pass);
   int64_t tokens = 0;
   for (const Feed& feed : feeds) tokens += feed.positions.size();
@@ -48,11 +49,31 @@ void Decoder::decode(const Pass& pass, std::span<const Feed> feeds,
   });
 }
 
+std::vector<Tiled> Decoder::handed_on() {
+  std::vector<Tiled> matrices = activations_.lasting(Direction::forward);
+  matrices.push_back(stream());
+  return matrices;
+}
+
 void Decoder::backward(const Pass& pass) {
+  for (const Tiled& sums : activations_.lasting(Direction::backward))
+    pass.each_tile([&](const Tile& tile) { pass.kernels().fill(Lease{sums.write(tile)}, 0); });
   each_layer(pass, Direction::backward, Unpacking::all, [&](const Layer& layer, LayerPass own) {
     layer.backward(own, input_gradient_of(own.weights.index()));
   });
-  if (!model_.embedding().weights().learns()) return;
+  embed_backward(pass);
+}
+
+void Decoder::embed_backward(const Pass& pass) {
+  const bool embedding_learns = model_.embedding().weights().learns();
+  const std::optional<PerLayerEmbedding>& per_layer = model_.per_layer_embedding();
+  if (per_layer && (per_layer->learns() || embedding_learns)) {
+    each_tile_of_per_layer_embedding(
+        pass, Direction::backward, [&](const LayerTile& tile, Tensor x) {
+          per_layer->backward(tile, Lease{embedding_learns ? tile.gradient() : PendingLease{}}, x);
+        });
+  }
+  if (!embedding_learns) return;
   const StageWeights weights =
       weights_.vocabulary().acquire({Architecture::embedding_stage}, Direction::backward);
   each_tile(pass, weights, [&](const TileContext& context, const Tile& tile) {
@@ -70,11 +91,27 @@ Layer::InputGradient Decoder::input_gradient_of(int64_t layer) const {
 
 void Decoder::embed(const Pass& pass) {
   if (!model_.embeds()) return;
-  const StageWeights weights =
-      weights_.vocabulary().acquire({Architecture::embedding_stage}, Direction::forward);
-  each_tile(pass, weights, [&](const TileContext& context, const Tile& tile) {
-    model_.embedding().forward(context, Lease{activations_.input_of(0).write(tile)});
+  each_tile(pass,
+            weights_.vocabulary().acquire({Architecture::embedding_stage}, Direction::forward),
+            [&](const TileContext& context, const Tile& tile) {
+              model_.embedding().forward(context, Lease{activations_.input_of(0).write(tile)});
+            });
+  if (!model_.per_layer_embedding()) return;
+  each_tile_of_per_layer_embedding(pass, Direction::forward, [&](const LayerTile& tile, Tensor x) {
+    model_.per_layer_embedding()->forward(tile, x);
   });
+}
+
+// `run` also gets the tile's ordinary embeddings.
+void Decoder::each_tile_of_per_layer_embedding(
+    const Pass& pass, Direction direction,
+    const std::function<void(const LayerTile&, Tensor)>& run) {
+  const StageWeights weights =
+      weights_.vocabulary().acquire({Architecture::per_layer_stage}, direction);
+  const LayerPass stage{
+      .pass = pass, .weights = weights, .activations = activations_, .rotaries = {}};
+  stage.each_tile(
+      [&](const LayerTile& tile) { run(tile, Lease{activations_.input_of(0).read(tile.tile)}); });
 }
 
 void Decoder::each_layer(const Pass& pass, Direction direction, Unpacking unpacking,

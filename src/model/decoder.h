@@ -16,15 +16,20 @@ class Decoder {
   // Leaves the last layer's output in the stream. A partition without the embedding starts from the
   // stream.
   void forward(const Pass& pass);
-  // The same for a step of generation. `caches` has a matrix for each layer.
-  void decode(const Pass& pass, std::span<const Feed> feeds, std::span<const Tensor> caches);
+  // The same for a step of generation. `caches` has one for each layer.
+  void decode(const Pass& pass, std::span<const Feed> feeds, std::span<const LayerCache> caches);
   // Takes that output's gradient from the stream, and adds to the weights' gradients.
   void backward(const Pass& pass);
   Tiled stream() { return activations_.stream(); }
+  // All that a stage of a pipeline hands to the next: the stream, and what later layers borrow.
+  std::vector<Tiled> handed_on();
 
  private:
   Layer::InputGradient input_gradient_of(int64_t layer) const;
   void embed(const Pass& pass);
+  void embed_backward(const Pass& pass);
+  void each_tile_of_per_layer_embedding(const Pass& pass, Direction direction,
+                                        const std::function<void(const LayerTile&, Tensor)>& run);
   // Brings each layer's weights to the device in turn, and has `run` work with them.
   void each_layer(const Pass& pass, Direction direction, Unpacking unpacking,
                   const std::function<void(const Layer&, LayerPass)>& run);
@@ -32,7 +37,7 @@ class Decoder {
   ModelWeights& weights_;
   const Architecture& model_;
   Activations activations_;
-  std::vector<RotaryFrequencies> rotaries_;
+  std::vector<RotaryAngles> rotaries_;
 };
 
 }  // namespace longtune

@@ -12,8 +12,10 @@ class Layer {
   Layer(const LayerSpec& spec, const BlockSetting& setting);
 
   const Mixer& mixer() const { return *mixer_; }
-  const FeedForward& feed_forward() const { return *feed_forward_; }
   std::span<const Activation> activations() const { return activations_; }
+  std::vector<TensorParallelLimit> tensor_parallel_limits() const;
+  // As a mixer counts them.
+  int64_t multiply_adds(int64_t length) const;
 
   void forward(const LayerPass& pass) const;
   // Turns the gradient of the layer's output into that of its input. That may be skipped only if
@@ -22,17 +24,18 @@ class Layer {
   void backward(const LayerPass& pass, InputGradient input_gradient) const;
 
  private:
-  void feed_forward_backward(const LayerTile& tile, Tensor gradient, Tensor inner, Tensor h) const;
+  void project_out(const LayerTile& tile, Tensor y, const Lease& mixed) const;
+  void repeat_after_mixing(const LayerTile& tile, Tensor inner, Tensor h, const Lease& mixed) const;
+  void multiply_by_scalar(const LayerTile& tile, Tensor stream) const;
 
   // They declare their weights in this order.
   BeforeBlock before_mixer_;
   std::unique_ptr<Mixer> mixer_;
   AfterBlock after_mixer_;
-  BeforeBlock before_feed_forward_;
-  std::unique_ptr<FeedForward> feed_forward_;
-  AfterBlock after_feed_forward_;
+  ResidualFeedForward feed_forward_;
+  std::optional<ResidualFeedForward> per_layer_input_;
+  std::optional<Weight> scalar_;
 
-  Activation middle_;  // h, the residual stream between the two blocks
   std::vector<Activation> activations_;
 };
 

@@ -5,26 +5,38 @@
 
 namespace longtune {
 
-// A rotary embedding, with its frequencies on the device.
-struct RotaryFrequencies {
-  Tensor frequencies;
-  double scale;
-};
-
 // Some tokens of one sequence that is being generated, which go through the model in one step.
 struct Feed {
   const int32_t* ids = nullptr;  // of the whole sequence; null in a rehearsal
   Span positions;
-  int64_t first_row = 0;  // of the sequence in the cache, where its tokens lie in order
+  int64_t length = 0;     // of the whole sequence so far
+  int64_t first_row = 0;  // of the sequence in a cache, where its tokens lie in order
+  int64_t slot = 0;       // of the sequence in a rolling cache
   bool predicts = false;  // whether the token after its last one is to be chosen
   uint64_t draw_key = 0;  // for the random draw of that token
+};
+
+// What generation keeps of earlier tokens, for one layer.
+struct LayerCache {
+  Tensor rows;  // one for each token
+  // A rolling cache has a slot of so many rows for each sequence, which is the layer's sliding
+  // window. A token overwrites the one that has just left the window.
+  std::optional<int64_t> rolling_rows = {};
+  bool is_read_later = false;  // by another layer, in the same step
+
+  int64_t row_of(const Feed& feed, int64_t position) const {
+    return rolling_rows ? rolling_row(feed, position, *rolling_rows) : feed.first_row + position;
+  }
+  static int64_t rolling_row(const Feed& feed, int64_t position, int64_t window) {
+    return feed.slot * window + position % window;
+  }
 };
 
 // A step of generation, for one layer. The pass has one tile, which holds the feeds' tokens, those
 // of one-token feeds first.
 struct Decoding {
   std::span<const Feed> feeds;
-  Tensor cache;  // [cached tokens, the mixer's cache_width]
+  LayerCache cache;
 };
 
 struct LayerTile;
@@ -34,7 +46,7 @@ struct LayerPass {
   const Pass& pass;
   const StageWeights& weights;
   Activations& activations;
-  std::span<const RotaryFrequencies> rotaries;
+  std::span<const RotaryAngles> rotaries;
   std::optional<Decoding> decoding = {};
 
   bool keeps(const Activation& activation) const { return activations.keeps(activation); }

@@ -31,9 +31,17 @@ Tensor gradients_of(const WeightStack& stack, const TileContext& context, int64_
 // A low-rank value that gradient checkpointing would not recompute anyway is worth keeping longer.
 Activation low_rank_for(const Linear::Spec& spec) {
   using enum Activation::Lifetime;
+  if (spec.repeat == Linear::Repeat::always) return {.name = spec.low_rank_name, .lifetime = tile};
   return {.name = spec.low_rank_name,
           .kept_by = spec.repeat == Linear::Repeat::never ? Keep::attention : Keep::all,
           .lifetime = spec.repeat == Linear::Repeat::all_tiles_first ? layer : tile};
+}
+
+int64_t outputs_named(const std::string& name, std::span<const Linear::Projection> projections) {
+  int64_t outputs = 0;
+  for (const Linear::Projection& projection : projections)
+    outputs += projection.name == name ? projection.outputs : 0;
+  return outputs;
 }
 
 }  // namespace
@@ -45,10 +53,14 @@ Linear::Linear(WeightTable& table, const Spec& spec)
   std::vector<WeightSpec> matrices;
   std::vector<WeightSpec> biases;
   for (const auto& [name, outputs, granule] : spec.projections) {
+    const int64_t all_outputs = outputs_named(name, spec.projections);
+    const int64_t before = outputs_named(name, std::span{spec.projections}.first(matrices.size()));
+    ensure(!spec.bias || outputs == all_outputs, "a fused matrix has no bias");
     matrices.push_back({.name = name + ".weight",
-                        .shape = {outputs, spec.inputs},
+                        .shape = {all_outputs, spec.inputs},
                         .split = {spec.split, granule},
-                        .is_projection = true});
+                        .is_projection = true,
+                        .section = {before, before + outputs}});
     const TensorSplit by_outputs{TensorSplit::columns, granule};
     biases.push_back({.name = name + ".bias",
                       .shape = {outputs},
@@ -64,29 +76,32 @@ Linear::Linear(WeightTable& table, const Spec& spec)
 void Linear::declare_adapters(WeightTable& table) {
   dropout_ = table.lora()->dropout;
   const bool by_rows = matrices_.front().split.axis == TensorSplit::rows;
-  std::vector<size_t> adapted;
   std::vector<WeightSpec> downs;
-  for (size_t projection = 0; projection < matrices_.size(); ++projection) {
-    const Weight& matrix = matrices_[projection];
+  for (const Weight& matrix : matrices_) {
     const int64_t rank = table.lora()->largest_rank(projection_of(module_of(matrix.name)));
-    if (rank == 0) continue;
-    adapted.push_back(projection);
+    if (rank == 0 || matrix.is_later_section()) continue;
+    adapters_.push_back({.adapted = matrix});
     downs.push_back({.name = lora_name(matrix.name, 'A'),
                      .shape = {rank, matrix.shape.back()},
                      .split = by_rows ? TensorSplit{} : matrix.split,
                      .origin = Origin::lora_down});
   }
   downs_ = table.declare_stack(downs);
-  for (const Weight& down : downs_) {
-    const size_t projection = adapted[adapters_.size()];
-    const Weight& matrix = matrices_[projection];
-    const Weight up = table.declare({.name = lora_name(matrix.name, 'B'),
-                                     .shape = {matrix.shape.front(), down.rows()},
-                                     .split = by_rows ? matrix.split : TensorSplit{},
-                                     .origin = Origin::lora_up});
-    const Span ranks = Span{0, down.rows()}.shifted(low_rank_.width);
-    adapters_.push_back({.projection = projection, .down = down, .up = up, .ranks = ranks});
-    low_rank_.width = ranks.end;
+  for (size_t index = 0; index < adapters_.size(); ++index) {
+    Adapter& adapter = adapters_[index];
+    adapter.down = downs_[index];
+    adapter.ranks = Span{0, adapter.down.rows()}.shifted(low_rank_.width);
+    low_rank_.width = adapter.ranks.end;
+    for (size_t projection = 0; projection < matrices_.size(); ++projection) {
+      const Weight& matrix = matrices_[projection];
+      if (matrix.name != adapter.adapted.name) continue;
+      const Weight up = table.declare({.name = lora_name(matrix.name, 'B'),
+                                       .shape = {matrix.shape.front(), adapter.ranks.size()},
+                                       .split = by_rows ? matrix.split : TensorSplit{},
+                                       .origin = Origin::lora_up,
+                                       .section = matrix.section});
+      adapter.ups.push_back({.matrix = up, .columns = columns_of(projection)});
+    }
   }
 }
 
@@ -124,7 +139,7 @@ Tensor Linear::matrix(const LayerTile& tile) const {
 }
 
 Dropout Linear::dropout_of(const Adapter& adapter, const LayerTile& tile) const {
-  const Weight& matrix = matrices_[adapter.projection];
+  const Weight& matrix = adapter.adapted;
   const uint64_t layer =
       derive(*tile.pass.dropout_key, static_cast<uint64_t>(tile.weights.index()));
   return {.probability = dropout_,
@@ -161,12 +176,13 @@ void Linear::adapters_forward(const LayerTile& tile, Tensor y, Tensor x) const {
     if (assigned < column) kernels.fill(y.slice_columns({assigned, column}), 0);
   };
   for (const Adapter& adapter : adapters_) {
-    const Span columns = columns_of(adapter.projection);
-    clear_up_to(columns.begin);
-    kernels.gemm(y.slice_columns(columns), low.slice_columns(adapter.ranks),
-                 transposed(tile.weights.value(adapter.up)), Write::assign,
-                 tile.weights.stage().lora_scale(adapter.down));
-    assigned = columns.end;
+    for (const auto& [up, columns] : adapter.ups) {
+      clear_up_to(columns.begin);
+      kernels.gemm(y.slice_columns(columns), low.slice_columns(adapter.ranks),
+                   transposed(tile.weights.value(up)), Write::assign,
+                   tile.weights.stage().lora_scale(adapter.down));
+      assigned = columns.end;
+    }
   }
   clear_up_to(outputs());
 }
@@ -182,9 +198,12 @@ void Linear::adapters_backward(const LayerTile& tile, Tensor d_x, Tensor d_y, Te
   Scratch scratch = tile.scratch();
   const Tensor d_low = scratch.take("lora.d_low_rank", low.columns());
 
-  for (const auto& [projection, down, up, ranks] : adapters_) {
-    kernels.gemm(d_low.slice_columns(ranks), d_y.slice_columns(columns_of(projection)),
-                 weights.value(up), Write::assign, weights.stage().lora_scale(down));
+  for (const auto& [adapted, down, ups, ranks] : adapters_) {
+    for (const auto& [up, columns] : ups) {
+      kernels.gemm(d_low.slice_columns(ranks), d_y.slice_columns(columns), weights.value(up),
+                   up.is_later_section() ? Write::add : Write::assign,
+                   weights.stage().lora_scale(down));
+    }
   }
   each_adapter_input(tile, x, [&](Span ranks, Tensor input, std::optional<Dropout> dropout) {
     const Tensor down = downs.slice(ranks);
@@ -198,9 +217,11 @@ void Linear::adapters_backward(const LayerTile& tile, Tensor d_x, Tensor d_y, Te
     kernels.dropout(d_x, d_dropped, tile.tokens.samples(), tile.tokens.positions(), *dropout,
                     ranks.begin == 0 ? Write::assign : Write::add);
   });
-  for (const auto& [projection, down, up, ranks] : adapters_) {
-    kernels.gemm(weights.gradient(up), transposed(d_y.slice_columns(columns_of(projection))),
-                 low.slice_columns(ranks), Write::add, weights.stage().lora_scale(down));
+  for (const auto& [adapted, down, ups, ranks] : adapters_) {
+    for (const auto& [up, columns] : ups) {
+      kernels.gemm(weights.gradient(up), transposed(d_y.slice_columns(columns)),
+                   low.slice_columns(ranks), Write::add, weights.stage().lora_scale(down));
+    }
   }
 }
 

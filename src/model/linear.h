@@ -16,7 +16,8 @@ namespace longtune {
 // `forward` all-reduces y.
 class Linear {
  public:
-  // It gets an adapter if the table's LoRA targets the last part of its name.
+  // It gets an adapter if the table's LoRA targets the last part of its name. Neighbours with one
+  // name are the sections of a fused matrix, which has one adapter for all of them.
   struct Projection {
     std::string name;
     int64_t outputs;
@@ -24,7 +25,8 @@ class Linear {
   };
 
   // How gradient checkpointing repeats `forward` before it calls `backward`.
-  enum class Repeat { all_tiles_first, tile_by_tile, never };
+  // Outside the layers nothing is kept, so there it is `always` repeated, tile by tile.
+  enum class Repeat { all_tiles_first, tile_by_tile, always, never };
 
   struct Spec {
     std::vector<Projection> projections;
@@ -51,10 +53,15 @@ class Linear {
 
  private:
   struct Adapter {
-    size_t projection;
-    Weight down;  // A
-    Weight up;    // B
-    Span ranks;   // its columns of the low-rank value, and its rows of the stack of all A
+    struct Up {
+      Weight matrix;
+      Span columns;  // of y
+    };
+
+    Weight adapted;       // W, or its first section
+    Weight down;          // A
+    std::vector<Up> ups;  // B, for each section
+    Span ranks;           // its columns of the low-rank value, and its rows of the stack of all A
   };
 
   void declare_adapters(WeightTable& table);

@@ -14,11 +14,21 @@ VocabularyMatrix::VocabularyMatrix(WeightTable& table, const ModelConfig& model,
   for (const int32_t token : tokens) row_of_token.emplace(token, row_of_token.size());
 }
 
+double as_activation(const TileContext& context, double factor) {
+  float rounded = 0;  // It has room for either type.
+  const Tensor narrow = Tensor::on_host(&rounded, context.pass.precision.narrow, 1, 1);
+  const Tensor exact = Tensor::on_host(&factor, DType::float64, 1, 1);
+  convert_on_host(narrow, exact);
+  convert_on_host(exact, narrow);
+  return factor;
+}
+
 Embedding::Embedding(VocabularyMatrix weights, int64_t tensor_ranks, const ModelConfig& model)
     : weights_(std::move(weights)),
       tensor_ranks_(tensor_ranks),
       padding_token_(model.padding_token),
-      scale_(model.embedding_scale) {}
+      scale_(model.embedding_scale),
+      rounds_scale_(model.rounds_embedding_scale) {}
 
 Span Embedding::ids_of(int64_t rank) const {
   return Span{0, matrix().shape.front()}.share(rank, tensor_ranks_, matrix().split.granule);
@@ -43,12 +53,12 @@ void Embedding::forward(const TileContext& context, Tensor x) const {
     kernels.scatter_add_rows(x, found, context.tokens.own_rows(), TokenTable::skipped);
     context.all_reduce(x);
   }
-  if (scale_ != 1) kernels.scale(x, x, scale_);
+  if (scale_ != 1) kernels.scale(x, x, scale(context));
 }
 
 void Embedding::backward(const TileContext& context, Tensor d_x) const {
   Kernels& kernels = context.kernels();
-  const auto scaled = [&](Tensor d_rows) { kernels.scale(d_rows, d_x, scale_); };
+  const auto scaled = [&](Tensor d_rows) { kernels.scale(d_rows, d_x, scale(context)); };
   const Temporary d_rows =
       scale_ == 1 ? Temporary{d_x} : Temporary{context, "embedding.d_rows", d_x.columns(), scaled};
   if (weights_.has_token_rows()) return add_to_token_rows(context, d_rows);
@@ -68,7 +78,7 @@ void Embedding::add_to_token_rows(const TileContext& context, Tensor d_x) const 
 
 // The few words that make a vocabulary odd have matmuls of their own. They come first.
 Head::Head(VocabularyMatrix weights, const ModelConfig& model)
-    : weights_(std::move(weights)), scale_(model.logit_scale) {
+    : weights_(std::move(weights)), scale_(model.logit_scale), cap_(model.logit_cap) {
   const int64_t aligned = outputs() / aligned_words * aligned_words;
   add_parts({aligned, outputs()});
   add_parts({0, aligned});
@@ -121,6 +131,7 @@ void Head::forward(const TileContext& context, Tensor logits, Tensor x) const {
     context.kernels().gemm(logits.slice_columns(part.words), x,
                            transposed(matrix_of(part, context, patch)), Write::assign, scale_);
   }
+  if (cap_ != 0) context.kernels().soft_cap(logits, cap_);
 }
 
 void Head::backward(const TileContext& context, Tensor d_x, Tensor d_logits, Tensor x) const {

@@ -21,6 +21,10 @@ struct VocabularyMatrix {
   std::map<int32_t, int32_t> row_of_token;
 };
 
+// A factor, rounded to the type of the activations. Gemma was trained with its embeddings' factors
+// rounded so: in bfloat16, sqrt(3072) is 55.5.
+double as_activation(const TileContext& context, double factor);
+
 // x = scale * matrix[id]
 class Embedding {
  public:
@@ -35,15 +39,19 @@ class Embedding {
   void backward(const TileContext& context, Tensor d_x) const;
 
  private:
+  double scale(const TileContext& context) const {
+    return rounds_scale_ ? as_activation(context, scale_) : scale_;
+  }
   void add_to_token_rows(const TileContext& context, Tensor d_x) const;
 
   VocabularyMatrix weights_;
   int64_t tensor_ranks_;
   int32_t padding_token_;
   double scale_;
+  bool rounds_scale_;
 };
 
-// logits = scale * x matrix^T, for this tensor-parallel rank's token ids.
+// logits = soft_cap(scale * x matrix^T), for this tensor-parallel rank's token ids.
 class Head {
  public:
   // With tied weights, the head's stage is the embedding's.
@@ -55,6 +63,7 @@ class Head {
   static int64_t stride_for(int64_t columns) { return round_up(columns, aligned_words); }
 
   void forward(const TileContext& context, Tensor logits, Tensor x) const;
+  // `d_logits` is the gradient of the logits before their cap.
   void backward(const TileContext& context, Tensor d_x, Tensor d_logits, Tensor x) const;
 
  private:
@@ -82,6 +91,7 @@ class Head {
   VocabularyMatrix weights_;
   std::vector<Part> parts_;
   double scale_;
+  double cap_;
 };
 
 }  // namespace longtune

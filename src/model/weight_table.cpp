@@ -12,13 +12,14 @@ int64_t rows_in(const Shape& shape) {
 
 Weight WeightTable::own_part_of(const WeightSpec& spec) const {
   Weight weight{spec};
+  const Span rows = spec.section.empty() ? Span{0, rows_in(spec.shape)} : spec.section;
   const auto part_of = [&](TensorSplit::Axis axis, int64_t rank) {
-    const Span all{0, axis == TensorSplit::columns ? weight.shape.back() : rows_in(weight.shape)};
+    const Span all = axis == TensorSplit::columns ? Span{0, weight.shape.back()} : rows;
     if (axis != weight.split.axis) return all;
     return all.share(rank, tensor_rank().count, weight.split.granule);
   };
   if (rules_.whole_copies.contains(weight.name)) weight.origin = Origin::whole_copy;
-  weight.trained = rules_.trains_model || weight.origin != Origin::model;
+  weight.trained = (rules_.trains_model && !weight.is_constant) || weight.origin != Origin::model;
   weight.own_rows = part_of(TensorSplit::rows, tensor_rank().index);
   weight.own_columns = part_of(TensorSplit::columns, tensor_rank().index);
   weight.most_rows = part_of(TensorSplit::rows, 0).size();

@@ -39,6 +39,13 @@ struct WeightSpec {
   Origin origin = Origin::model;
   bool is_projection = false;  // the matrix of a Linear, to which LoRA can be applied
   bool is_constant = false;    // a stored number that is no parameter, and is never trained
+  bool is_lookup_table = false;
+  // A fused matrix is declared once for each of its sections, such as the queries' rows, so that
+  // tensor-parallel ranks split each by itself. All have its name and shape. Empty for all rows.
+  Span section = {};
+
+  // Whether an earlier weight already stands for the same tensor of a file.
+  bool is_later_section() const { return section.begin > 0; }
 };
 
 // A declared weight, as one tensor-parallel rank has it.

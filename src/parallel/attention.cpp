@@ -19,7 +19,8 @@ AttentionInputs inputs_of(const RingAttention& attention, const Block& block, Te
           .values = half_of(both, block, 1),
           .head_dim = attention.head_dim,
           .scale = attention.scale,
-          .mask = block.mask()};
+          .mask = block.mask(),
+          .soft_cap = attention.soft_cap};
 }
 
 // A lone block assigns the gradients of its keys, so those need no zeros.
@@ -67,17 +68,18 @@ void RingAttention::forward(const Pass& pass) const {
     ring.each_key_chunk(group, [&](const Tile& chunk) {
       const Lease kv = keys_values.read(chunk);
       KeyExchange key_exchange{ring, group, chunk, kv};
-      attend({{own, chunk.rounds}, kv});
+      attend({ring.all_keys({own, chunk.rounds}), kv});
       for (int64_t hop = 1; hop < ring.members().size; ++hop) attend(key_exchange.receive(hop));
     });
     if (!q.empty()) kernels.convert(Lease{outputs.write(group)}, merged);
   });
 }
 
-void RingAttention::backward(const Pass& pass, Tiled gradients, Tiled d_keys_values) const {
+void RingAttention::backward(const Pass& pass, Tiled gradients, Tiled d_keys_values,
+                             Write write) const {
   Kernels& kernels = pass.kernels();
   const Ring ring{pass, reach};
-  clear_key_gradients(ring, d_keys_values);
+  if (write == Write::assign) clear_key_gradients(ring, d_keys_values);
   const int64_t own = ring.members().index;
   ring.each_group([&](const Tile& group) {
     const Lease q = queries.read(group);
@@ -86,7 +88,8 @@ void RingAttention::backward(const Pass& pass, Tiled gradients, Tiled d_keys_val
     const Lease gradient = gradients.update(group);
     Scratch scratch{pass, group.rows(), pass.layout.group_tokens()};
     const Tensor d_q = scratch.take_wide("attention.d_queries", q.columns());
-    if (const std::optional<Block> block = ring.lone_block(group.rounds)) {
+    if (const std::optional<Block> block = ring.lone_block(group.rounds);
+        block && write == Write::assign) {
       return ring.each_key_chunk(group, [&](const Tile& chunk) {
         const Lease kv = keys_values.read(chunk);
         const Lease d_kv = d_keys_values.write(chunk);
@@ -112,7 +115,7 @@ void RingAttention::backward(const Pass& pass, Tiled gradients, Tiled d_keys_val
       GradientReturn gradient_return{ring, key_exchange, d_kv};
       // The rank's own two tiles come first and last, to overlap the first and the last transfer.
       const auto attend_own = [&](int64_t which) {
-        const RankTiles part{own, chunk.rounds.part(which, 1)};
+        const KeyTiles part = ring.all_keys({own, chunk.rounds.part(which, 1)});
         attend({part, key_exchange.rows_of(kv, part)}, key_exchange.rows_of(d_kv, part));
       };
       attend_own(0);

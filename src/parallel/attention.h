@@ -12,14 +12,16 @@ struct RingAttention {
   Tiled outputs;
   Tiled log_sum_exp;
   int64_t head_dim;
-  double scale;  // the factor on q.k
+  double scale;         // the factor on q.k
+  double soft_cap = 0;  // as the kernel has it
   Reach reach;
 
   void forward(const Pass& pass) const;
 
   // On entry `gradients` holds the gradients of the outputs, and on return those of the queries.
-  // d_keys_values is wide.
-  void backward(const Pass& pass, Tiled gradients, Tiled d_keys_values) const;
+  // d_keys_values is wide, and is assigned or added to.
+  void backward(const Pass& pass, Tiled gradients, Tiled d_keys_values,
+                Write write = Write::assign) const;
 };
 
 }  // namespace longtune

@@ -29,6 +29,7 @@ std::vector<Block> through_window(Span queries, Span keys, int64_t window) {
   Block cut{{}, keys};
   if (keys.begin < queries.begin) {
     cut.queries = queries.overlap({keys.begin + window, keys.end + window - 1});
+    cut.keys.begin = cut.queries.begin - window + 1;
     cut.left = window - 1 - (cut.queries.end - keys.end);
   } else {
     cut.queries = queries.overlap({keys.begin - window + 1, keys.end - window});

@@ -42,22 +42,29 @@ std::optional<Block> Ring::lone_block(Span rounds) const {
   return block;
 }
 
-RankTiles Ring::seen(RankTiles queries, RankTiles keys) const {
-  Span rounds{keys.rounds.end, keys.rounds.begin};
+KeyTiles Ring::seen(RankTiles queries, RankTiles keys) const {
+  const auto hull = [](Span a, Span b) {
+    return a.empty() ? b : Span{std::min(a.begin, b.begin), std::max(a.end, b.end)};
+  };
+  const Span all = held(keys);
+  KeyTiles found{{keys.rank, {}}, {}};
   for (int64_t query = queries.rounds.begin; query < queries.rounds.end; ++query) {
     const Span visible = mask_.seen_by(zigzag_.tile(queries.rank, query));
-    for (int64_t key = keys.rounds.begin; key < keys.rounds.end; ++key) {
-      if (visible.overlap(zigzag_.tile(keys.rank, key)).empty()) continue;
-      rounds = {std::min(rounds.begin, key), std::max(rounds.end, key + 1)};
+    for (const Span round : Parts{keys.rounds, 1}) {
+      const Span tile = zigzag_.tile(keys.rank, round.begin);
+      const Span tokens = visible.overlap(tile);
+      if (tokens.empty()) continue;
+      found.rounds = hull(found.rounds, round);
+      found.held = hull(found.held, tokens.shifted(held({keys.rank, round}).begin - tile.begin));
     }
-    if (rounds == keys.rounds) break;
+    if (found.held == all) break;
   }
-  return {keys.rank, rounds};
+  return found;
 }
 
-void Ring::each_block(RankTiles queries, RankTiles keys,
+void Ring::each_block(RankTiles queries, KeyTiles keys,
                       const std::function<void(const Block&)>& body) const {
-  int64_t keys_before = 0;
+  int64_t keys_before = held(keys).begin - keys.held.begin;
   for (int64_t key = keys.rounds.begin; key < keys.rounds.end; ++key) {
     const Span key_tile = zigzag_.tile(keys.rank, key);
     int64_t queries_before = 0;
@@ -140,17 +147,16 @@ KeyExchange::Keys KeyExchange::receive(int64_t hop) {
   return {coming(hop), inbox(hop)};
 }
 
-RankTiles KeyExchange::coming(int64_t hop) const {
+KeyTiles KeyExchange::coming(int64_t hop) const {
   return ring_.seen({ring_.members().index, group_}, {ring_.members().onward(-hop), chunk_.rounds});
 }
 
-RankTiles KeyExchange::going(int64_t hop) const {
+KeyTiles KeyExchange::going(int64_t hop) const {
   return ring_.seen({ring_.members().onward(hop), group_}, {ring_.members().index, chunk_.rounds});
 }
 
-Tensor KeyExchange::rows_of(Tensor matrix, RankTiles part) const {
-  const Span held = ring_.held(part);
-  return matrix.slice(held.empty() ? Span{} : held.shifted(-chunk_.held.begin));
+Tensor KeyExchange::rows_of(Tensor matrix, KeyTiles part) const {
+  return matrix.slice(part.held.empty() ? Span{} : part.held.shifted(-chunk_.held.begin));
 }
 
 void KeyExchange::start(int64_t hop) {
@@ -163,7 +169,7 @@ void KeyExchange::start(int64_t hop) {
 }
 
 Tensor KeyExchange::inbox(int64_t hop) const {
-  return inboxes_.at(hop % 2).first(ring_.held(coming(hop)).size());
+  return inboxes_.at(hop % 2).first(coming(hop).held.size());
 }
 
 GradientReturn::GradientReturn(const Ring& ring, const KeyExchange& key_exchange, Tensor own)
@@ -195,7 +201,7 @@ void GradientReturn::settle() {
 }
 
 Tensor GradientReturn::outbox(int64_t hop) const {
-  return outboxes_.at(hop % 2).first(ring_.held(key_exchange_.coming(hop)).size());
+  return outboxes_.at(hop % 2).first(key_exchange_.coming(hop).held.size());
 }
 
 }  // namespace longtune

@@ -13,6 +13,11 @@ struct RankTiles {
   Span rounds;
 };
 
+// Tiles of keys, of which some tokens at either end may be left out.
+struct KeyTiles : RankTiles {
+  Span held;  // the others, among their rank's own tokens
+};
+
 // The order of attention over a packed sequence. A group of query tiles stays on each rank while
 // the keys pass by, one chunk at a time. A chunk is the key tiles that travel together. The rank's
 // own come first, and then at hop h those of the rank h places back. Every rank goes through the
@@ -35,12 +40,13 @@ class Ring {
   // earlier group sees its keys.
   std::optional<Block> lone_block(Span rounds) const;
 
-  // Those of the key tiles that the queries see.
-  RankTiles seen(RankTiles queries, RankTiles keys) const;
+  KeyTiles all_keys(RankTiles tiles) const { return {tiles, held(tiles)}; }
+  // From the first of the keys that the queries see, to the last.
+  KeyTiles seen(RankTiles queries, RankTiles keys) const;
 
   // Calls `body(block)` for each block between these tiles. Its spans count from the first query
-  // and the first key.
-  void each_block(RankTiles queries, RankTiles keys,
+  // and the first key that is not left out.
+  void each_block(RankTiles queries, KeyTiles keys,
                   const std::function<void(const Block&)>& body) const;
 
  private:
@@ -73,7 +79,7 @@ class Ring {
 class KeyExchange {
  public:
   struct Keys {
-    RankTiles tiles;
+    KeyTiles tiles;
     Tensor values;  // (keys | values)
   };
 
@@ -84,11 +90,11 @@ class KeyExchange {
   // empty.
   Keys receive(int64_t hop);
 
-  // The tiles that this rank receives at a hop, and those that it sends.
-  RankTiles coming(int64_t hop) const;
-  RankTiles going(int64_t hop) const;
+  // The keys that this rank receives at a hop, and those that it sends.
+  KeyTiles coming(int64_t hop) const;
+  KeyTiles going(int64_t hop) const;
   // The rows of `part`, in a matrix that has a row for each of this rank's tokens of the chunk.
-  Tensor rows_of(Tensor matrix, RankTiles part) const;
+  Tensor rows_of(Tensor matrix, KeyTiles part) const;
 
  private:
   void start(int64_t hop);

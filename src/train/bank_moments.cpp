@@ -106,9 +106,10 @@ void BankMoments::find_own_peaks(Tensor peaks, int64_t stage, const OptimizerSte
   const MomentRows& rows = layout_of(stage).rows;
   const bool is_offloaded =
       scales_.at_home({starts_[stage].scales, starts_[stage + 1].scales}).space() != Space::device;
-  const int64_t blocks =
-      is_offloaded ? std::min(rows.peaks, chunk_values / moment_block_values) : 0;
+  const int64_t most_blocks = std::min(rows.peaks, chunk_values / moment_block_values);
+  const int64_t blocks = is_offloaded ? most_blocks : 0;
   Scope scope{device_.arena(Space::device)};
+  const Tensor found = scope.take("peaks.found", peaks.dtype(), most_blocks, 2);
   const Tensor means = scope.take("peaks.means", DType::byte, blocks, moment_block_values);
   const Tensor squares = scope.take("peaks.squares", DType::byte, blocks, moment_block_values);
   const Tensor scales = scope.take("peaks.scales", scales_.dtype(), blocks, 2);
@@ -123,13 +124,16 @@ void BankMoments::find_own_peaks(Tensor peaks, int64_t stage, const OptimizerSte
     const TrainedValues home = at_home(stage, chunk);
     const Lease gradients = bank_.gradients().acquire(
         {.rows = bank_.trained_sharding().rows(stage, chunk.values)}, Access::read);
-    device_.kernels().find_moment_peaks(peaks.slice(stage_blocks_of(chunk)),
+    const Tensor own = found.first(chunk.edges.blocks);
+    device_.kernels().find_moment_peaks(own,
                                         {.mean = fetched(means, home.mean),
                                          .square = fetched(squares, home.square),
                                          .scales = fetched(scales, home.scales),
                                          .maps = maps,
                                          .edges = chunk.edges},
                                         gradients.flat(), update);
+    // Two sections of a fused matrix may share a block.
+    device_.kernels().keep_larger(peaks.slice(stage_blocks_of(chunk)), own);
   }
 }
 

@@ -46,11 +46,12 @@ MomentRows rows_for(const Architecture& model, const ModelStage& stage, const Sh
     spare += most_blocks_of(weight, 1, tensor_ranks) + 1;
   }
   const int64_t scales = std::min(rows.scales, densest + spare);
-  const bool is_alone = tensor_ranks == 1 && sharding.group().alone();
+  const bool is_uncut = tensor_ranks == 1 && sharding.group().alone() &&
+                        std::ranges::none_of(stage.weights(), &Weight::is_later_section);
   return {.wide = std::min(round_up(rows.wide, aligned_values), shard_length),
           .codes = std::min(round_up(rows.codes, aligned_values), shard_length),
           .scales = scales,
-          .peaks = is_alone ? 0 : std::min(rows.peaks, scales)};
+          .peaks = is_uncut ? 0 : std::min(rows.peaks, scales)};
 }
 
 // Of values of the stage that belong to the weight.
@@ -64,7 +65,7 @@ BlockEdges edges_of(const Weight& weight, Span values) {
   return edges.with_blocks();
 }
 
-// Those of the blocks that no other rank has a part of.
+// Those of the blocks that no other rank or section has a part of.
 Span uncut_blocks(const Weight& weight, const BlockEdges& edges) {
   if (is_interleaved(weight)) return {};
   const auto cuts = [&](int64_t index) {
@@ -81,7 +82,8 @@ int64_t take_rows(int64_t& used, int64_t count) { return std::exchange(used, use
 bool has_coded_moments(const Architecture& model, const ModelStage& stage, const Weight& weight) {
   constexpr int64_t fewest_values = 4096;
   const bool embeds = &stage == &model.vocabulary_stages()[Architecture::embedding_stage];
-  return weight.trained && weight.whole_size() >= fewest_values && !embeds;
+  return weight.trained && weight.whole_size() >= fewest_values && !embeds &&
+         !weight.is_lookup_table;
 }
 
 int64_t stored_moment_bytes(const Architecture& model, OptimizerKind optimizer) {
@@ -109,8 +111,9 @@ StageMoments coded_layout_of(const Architecture& model, const WeightBank& bank, 
   MomentRows used;
   for (const Weight& weight : weights.weights()) {
     const bool is_coded = has_coded_moments(model, weights, weight);
-    const int64_t earlier_blocks =
-        take_rows(layout.blocks, is_coded ? blocks_in(weight.whole_size()) : 0);
+    const int64_t whole_blocks = is_coded ? blocks_in(weight.whole_size()) : 0;
+    if (!weight.is_later_section()) layout.blocks += whole_blocks;
+    const int64_t earlier_blocks = layout.blocks - whole_blocks;
     const Span values = weight.values().overlap(sharding.own(stage));
     if (!weight.trained || values.empty()) continue;
     const BlockEdges all = edges_of(weight, values);

@@ -16,7 +16,7 @@ constexpr int moments_kept_by(OptimizerKind optimizer) {
 }
 
 // Whether adamw_8bit keeps a weight's moments in 8 bits. Small weights keep float32, as in
-// bitsandbytes. So does the embedding, as in Transformers: a rare token's tiny moments would share
+// bitsandbytes. So do embeddings, as in Transformers: a rare token's tiny moments would share
 // a block with a common token's, and a square that is rounded to zero makes the next step huge.
 bool has_coded_moments(const Architecture& model, const ModelStage& stage, const Weight& weight);
 

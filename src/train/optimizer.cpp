@@ -245,7 +245,7 @@ void Optimizer::each_stage(Body body) {
     for (int64_t stage = present.begin; stage < present.end; ++stage) body(optimizer, stage);
   };
   constexpr int64_t all = std::numeric_limits<int64_t>::max();
-  constexpr int64_t after_embedding = Architecture::embedding_stage + 1;
+  const int64_t after_embedding = weights_.model().embedding_stages();
   visit(weights_.vocabulary(), {0, after_embedding});
   visit(weights_.layers(), {0, all});
   visit(weights_.final_norm(), {0, all});

@@ -101,7 +101,9 @@ void save_places(const ModelWeights& weights, std::vector<Place> places, const P
                 [](const Place& place) { return !place.weight->trained || !place.is_stored(); });
   std::vector<StoredTensor> entries;
   entries.reserve(places.size());
-  for (const Place& place : places) entries.push_back({place.name, dtype, place.shape});
+  for (const Place& place : places) {
+    if (!place.weight->is_later_section()) entries.push_back({place.name, dtype, place.shape});
+  }
   std::vector<StoredTensor> carried;
   if (carried_from != nullptr)
     carried = carried_tensors(weights.model(), carried_from->tensors, dtype);

@@ -4,17 +4,65 @@
 
 namespace longtune {
 
+namespace {
+
+std::vector<Linear::Projection> projections_to_heads(const AttentionSpec& spec) {
+  const auto heads = [&](const char* name, int64_t width) {
+    return Linear::Projection{.name = spec.is_fused ? "self_attn.qkv_proj" : name,
+                              .outputs = width,
+                              .granule = width / spec.key_heads};
+  };
+  std::vector projections{heads("self_attn.q_proj", spec.query_width())};
+  if (spec.sharing == KeySharing::borrows) return projections;
+  projections.push_back(heads("self_attn.k_proj", spec.key_width()));
+  if (!spec.keys_are_values) projections.push_back(heads("self_attn.v_proj", spec.key_width()));
+  return projections;
+}
+
+// A tensor-parallel rank's columns, of the queries' or the keys' `width`.
+Span own_heads(const AttentionSpec& spec, int64_t width, AxisPlace rank) {
+  return Span{0, width}.share(rank.index, rank.count, width / spec.key_heads);
+}
+
+Activation keys_values_of(const AttentionSpec& spec, AxisPlace tensor_rank) {
+  Activation both{.name = "keys_values",
+                  .width = 2 * own_heads(spec, spec.key_width(), tensor_rank).size(),
+                  .piece = Activation::Piece::key_chunk};
+  if (spec.sharing == KeySharing::none) {
+    both.kept_by = Keep::all;
+  } else {
+    both.name = spec.window ? "sliding_keys_values" : "full_keys_values";
+    both.lifetime = Activation::Lifetime::pass;
+  }
+  return both;
+}
+
+Activation d_keys_values_of(const AttentionSpec& spec, AxisPlace tensor_rank) {
+  Activation gradients = keys_values_of(spec, tensor_rank);
+  gradients.name = "d_keys_values";
+  if (spec.sharing != KeySharing::none)
+    gradients.name = spec.window ? "d_sliding_keys_values" : "d_full_keys_values";
+  gradients.kept_by.reset();
+  gradients.is_wide = gradients.is_for_backward = true;
+  return gradients;
+}
+
+}  // namespace
+
 std::unique_ptr<Mixer> make_block(const AttentionSpec& spec, const BlockSetting& setting) {
   return std::make_unique<Attention>(spec, setting);
+}
+
+std::vector<Activation> lasting_activations(const AttentionSpec& spec, AxisPlace tensor_rank) {
+  if (spec.sharing != KeySharing::lends) return {};
+  return {keys_values_of(spec, tensor_rank), d_keys_values_of(spec, tensor_rank)};
 }
 
 Attention::Attention(const AttentionSpec& spec, const BlockSetting& setting)
     : spec_(spec),
       hidden_(setting.hidden),
       bidirectional_(setting.bidirectional),
-      to_heads_(setting.table, {.projections = {heads_of("self_attn.q_proj", spec.query_width()),
-                                                heads_of("self_attn.k_proj", spec.key_width()),
-                                                heads_of("self_attn.v_proj", spec.key_width())},
+      to_heads_(setting.table, {.projections = projections_to_heads(spec),
                                 .inputs = hidden_,
                                 .bias = spec.query_key_value_bias,
                                 .split = TensorSplit::rows,
@@ -27,19 +75,22 @@ Attention::Attention(const AttentionSpec& spec, const BlockSetting& setting)
                .split = TensorSplit::columns,
                .low_rank_name = "output.low_rank",
                .repeat = Linear::Repeat::tile_by_tile}),
-      head_norms_(head_norms_in(setting.table)) {}
+      query_norm_(head_norm_in(setting.table, "self_attn.q_norm.weight", spec.query_width())),
+      key_norm_(borrows_keys()
+                    ? std::nullopt
+                    : head_norm_in(setting.table, "self_attn.k_norm.weight", spec.key_width())),
+      keys_values_(keys_values_of(spec, setting.table.tensor_rank())),
+      d_keys_values_(d_keys_values_of(spec, setting.table.tensor_rank())) {}
 
-Linear::Projection Attention::heads_of(const char* name, int64_t width) const {
-  return {.name = name, .outputs = width, .granule = width / spec_.key_heads};
+std::optional<HeadNorm> Attention::head_norm_in(WeightTable& table, const char* name,
+                                                int64_t width) const {
+  if (!spec_.head_norms) return {};
+  return HeadNorm{table, name, spec_, width, own_heads(spec_, width, table.tensor_rank())};
 }
 
-std::optional<Attention::HeadNorms> Attention::head_norms_in(WeightTable& table) const {
-  if (!spec_.head_norms) return {};
-  const auto norm = [&](const char* name) {
-    return Norm{table, name, spec_.head_dim, spec_.head_norms->rule.epsilon, Norm::Over::heads};
-  };
-  return HeadNorms{.query = norm("self_attn.q_norm.weight"),
-                   .key = norm("self_attn.k_norm.weight")};
+int64_t Attention::normed_width() const {
+  if (!spec_.head_norms) return 0;
+  return normalizes_values() || borrows_keys() ? to_heads_.outputs() : query_width() + key_width();
 }
 
 std::vector<Activation> Attention::activations() const {
@@ -47,11 +98,18 @@ std::vector<Activation> Attention::activations() const {
           d_attention_, d_keys_values_, to_heads_.low_rank(), output_.low_rank()};
 }
 
+CacheSpec Attention::cache() const {
+  CacheSpec cache{.width = keys_values_.width, .window = spec_.window, .shared_name = {}};
+  if (spec_.sharing != KeySharing::none) cache.shared_name = keys_values_.name;
+  return cache;
+}
+
 int64_t Attention::multiply_adds(int64_t length) const {
   const int64_t keys_seen =
       std::min(length / 2, spec_.window.value_or(length)) * (bidirectional_ ? 2 : 1);
-  return 2 * hidden_ * (spec_.query_width() + spec_.key_width()) +
-         2 * keys_seen * spec_.query_width();
+  int64_t widths = spec_.query_width();
+  for (const Linear::Projection& heads : projections_to_heads(spec_)) widths += heads.outputs;
+  return hidden_ * widths + 2 * keys_seen * spec_.query_width();
 }
 
 // Queries, and keys with their values, are offloaded and sent separately. Norms and rotation move
@@ -61,23 +119,31 @@ void Attention::project_in(const LayerTile& tile, const Temporary& x) const {
   Scratch scratch = tile.scratch();
   const Tensor heads = scratch.take("attention.heads", to_heads_.outputs());
   to_heads_.forward(tile, heads, x);
-  if (head_norms_ && tile.pass.layout.learns())
+  if (spec_.head_norms && tile.pass.layout.learns())
     kernels.convert(Lease{tile.write(before_norm_)}, heads.slice_columns({0, before_norm_.width}));
 
-  const Tensor rotary = rotary_table(tile, scratch);
-  const auto place = [&](Tensor out, Tensor in, const Norm HeadNorms::*which) {
-    if (head_norms_) {
-      const Norm& norm = (*head_norms_).*which;
-      if (spec_.rotary) return norm.forward_and_rotate(tile, out, in, rotary);
-      return norm.forward(tile, out, in);
-    }
-    if (spec_.rotary) return kernels.rotate(out, in, rotary, Direction::forward);
-    kernels.convert(out, in);
-  };
-  place(Lease{tile.write(queries_)}, queries_in(heads), &HeadNorms::query);
+  const RotaryTables rotary = rotary_tables(tile, scratch);
+  place_heads(tile, Lease{tile.write(queries_)}, queries_in(heads), query_norm_, rotary.queries);
+  if (borrows_keys()) return;
   const Lease keys_values = tile.write(keys_values_);
-  place(front(keys_values), keys_in(heads), &HeadNorms::key);
-  kernels.convert(back(keys_values), values_in(heads));
+  place_heads(tile, front(keys_values), keys_in(heads), key_norm_, rotary.keys);
+  if (normalizes_values()) {
+    normalize_values(tile, back(keys_values), values_in(heads), spec_);
+  } else {
+    kernels.convert(back(keys_values), values_in(heads));
+  }
+}
+
+void Attention::place_heads(const LayerTile& tile, Tensor out, Tensor in,
+                            const std::optional<HeadNorm>& norm, Tensor rotary) const {
+  if (norm) return norm->forward_and_rotate(tile, out, in, rotary);
+  rotate(tile, out, in, rotary, Direction::forward);
+}
+
+void Attention::rotate(const LayerTile& tile, Tensor out, Tensor in, Tensor rotary,
+                       Direction direction) const {
+  if (rotary.empty()) return tile.kernels().convert(out, in);
+  tile.kernels().rotate(out, in, rotary, spec_.head_dim, direction);
 }
 
 void Attention::mix_sequence(const LayerPass& layer) const {
@@ -100,33 +166,40 @@ void Attention::project_out_backward(const LayerTile& tile, const Temporary& d_y
   output_.backward(tile, Lease{tile.write(d_attention_)}, d_y, attended);
 }
 
+// Shared keys collect their gradients from all their layers, of which the lender comes last.
 void Attention::mix_backward(const LayerPass& layer) const {
-  over_the_sequence(layer).backward(layer.pass, layer[d_attention_], layer[d_keys_values_]);
+  over_the_sequence(layer).backward(layer.pass, layer[d_attention_], layer[d_keys_values_],
+                                    spec_.sharing == KeySharing::none ? Write::assign : Write::add);
 }
 
 void Attention::project_in_backward(const LayerTile& tile, Tensor d_x, const Temporary& x) const {
-  Kernels& kernels = tile.kernels();
   Scratch scratch = tile.scratch();
-  const Tensor rotary = rotary_table(tile, scratch);
-  const auto rotate_back = [&](Tensor d_in, Tensor d_rotated) {
-    if (spec_.rotary) return kernels.rotate(d_in, d_rotated, rotary, Direction::backward);
-    kernels.convert(d_in, d_rotated);
-  };
+  const RotaryTables rotary = rotary_tables(tile, scratch);
   const Tensor d_heads = scratch.take("attention.d_heads", to_heads_.outputs());
-  const Tensor d_queries = queries_in(d_heads);
-  const Tensor d_keys = keys_in(d_heads);
-  const Lease d_keys_values = tile.read(d_keys_values_);
-  rotate_back(d_queries, Lease{tile.read(d_attention_)});
-  rotate_back(d_keys, front(d_keys_values));
-  kernels.convert(values_in(d_heads), back(d_keys_values));
-  if (head_norms_) {
-    const Lease before_norm = tile.read(before_norm_);
-    head_norms_->query.backward(tile, d_queries, d_queries, queries_in(before_norm), Write::assign);
-    head_norms_->key.backward(tile, d_keys, d_keys, keys_in(before_norm), Write::assign);
+  {
+    const Lease before_norm = spec_.head_norms ? tile.read(before_norm_) : PendingLease{};
+    const Tensor d_queries = queries_in(d_heads);
+    rotate(tile, d_queries, Lease{tile.read(d_attention_)}, rotary.queries, Direction::backward);
+    if (query_norm_) query_norm_->backward(tile, d_queries, queries_in(before_norm));
+    if (!borrows_keys()) keys_values_backward(tile, d_heads, before_norm, rotary.keys);
   }
-
   to_heads_.backward(tile, d_x, d_heads, x);
   if (!d_x.empty()) tile.all_reduce(d_x);
+}
+
+void Attention::keys_values_backward(const LayerTile& tile, Tensor d_heads, Tensor before_norm,
+                                     Tensor rotary) const {
+  const Lease d_keys_values = tile.read(d_keys_values_);
+  rotate(tile, keys_in(d_heads), front(d_keys_values), rotary, Direction::backward);
+  if (key_norm_) key_norm_->backward(tile, keys_in(d_heads), keys_in(before_norm));
+  if (normalizes_values()) {
+    normalize_values_backward(tile, values_in(d_heads), back(d_keys_values), values_in(before_norm),
+                              spec_, spec_.keys_are_values ? Write::add : Write::assign);
+  } else if (spec_.keys_are_values) {
+    tile.kernels().add(values_in(d_heads), back(d_keys_values));
+  } else {
+    tile.kernels().convert(values_in(d_heads), back(d_keys_values));
+  }
 }
 
 RingAttention Attention::over_the_sequence(const LayerPass& layer) const {
@@ -136,15 +209,22 @@ RingAttention Attention::over_the_sequence(const LayerPass& layer) const {
           .log_sum_exp = layer[log_sum_exp_],
           .head_dim = spec_.head_dim,
           .scale = spec_.scale,
+          .soft_cap = spec_.soft_cap,
           .reach = {.window = spec_.window, .bidirectional = bidirectional_}};
 }
 
-Tensor Attention::rotary_table(const LayerTile& tile, Scratch& scratch) const {
+// Only queries grow with their position.
+Attention::RotaryTables Attention::rotary_tables(const LayerTile& tile, Scratch& scratch) const {
   if (!spec_.rotary) return {};
-  const RotaryFrequencies& rotary = tile.layer.rotaries[*spec_.rotary];
-  const Tensor table = scratch.take_wide("rotary", spec_.head_dim);
-  tile.kernels().rotary_table(table, tile.tokens.positions(), rotary.frequencies, rotary.scale);
-  return table;
+  const auto table_for = [&](const RotaryAngles& angles) {
+    const Tensor table = scratch.take_wide("rotary", 2 * angles.frequencies.columns());
+    tile.kernels().rotary_table(table, tile.tokens.positions(), tile.tokens.lengths(), angles);
+    return table;
+  };
+  RotaryAngles angles = tile.layer.rotaries[*spec_.rotary];
+  const Tensor queries = table_for(angles);
+  const bool grows = std::exchange(angles.growth, 0) != 0;
+  return {.queries = queries, .keys = grows ? table_for(angles) : queries};
 }
 
 }  // namespace longtune

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "model/blocks/blocks.h"
+#include "model/blocks/head_norms.h"
 #include "model/linear.h"
-#include "model/norm.h"
 #include "parallel/attention.h"
 
 namespace longtune {
@@ -16,7 +16,7 @@ class Attention final : public Mixer {
   std::vector<Activation> activations() const override;
   const Activation& projected() const override { return queries_; }
   const Activation& mixed() const override { return attended_; }
-  int64_t cache_width() const override { return keys_values_.width; }
+  CacheSpec cache() const override;
   TensorParallelLimit tensor_parallel_limit() const override {
     return {spec_.key_heads, "number of key-value heads"};
   }
@@ -31,28 +31,37 @@ class Attention final : public Mixer {
   void project_in_backward(const LayerTile& tile, Tensor d_x, const Temporary& x) const override;
 
  private:
-  struct HeadNorms {
-    Norm query;
-    Norm key;
+  // The cosines and sines of a tile's positions. Empty in a layer that does not rotate.
+  struct RotaryTables {
+    Tensor queries;
+    Tensor keys;
   };
 
   void mix_sequence(const LayerPass& layer) const override;
   void decode(const LayerPass& layer, const Decoding& decoding) const override;
 
-  Linear::Projection heads_of(const char* name, int64_t width) const;
-  std::optional<HeadNorms> head_norms_in(WeightTable& table) const;
+  bool borrows_keys() const { return spec_.sharing == KeySharing::borrows; }
+  bool normalizes_values() const { return spec_.head_norms && spec_.head_norms->normalizes_values; }
+  std::optional<HeadNorm> head_norm_in(WeightTable& table, const char* name, int64_t width) const;
   RingAttention over_the_sequence(const LayerPass& layer) const;
-  // The cosines and sines of the tile's positions. Empty in a layer that does not rotate.
-  Tensor rotary_table(const LayerTile& tile, Scratch& scratch) const;
+  RotaryTables rotary_tables(const LayerTile& tile, Scratch& scratch) const;
+  void place_heads(const LayerTile& tile, Tensor out, Tensor in,
+                   const std::optional<HeadNorm>& norm, Tensor rotary) const;
+  void rotate(const LayerTile& tile, Tensor out, Tensor in, Tensor rotary,
+              Direction direction) const;
+  void keys_values_backward(const LayerTile& tile, Tensor d_heads, Tensor before_norm,
+                            Tensor rotary) const;
 
   // On this tensor-parallel rank.
   int64_t query_width() const { return to_heads_.columns_of(0).size(); }
-  int64_t key_width() const { return to_heads_.columns_of(1).size(); }
-
-  // Of (queries | keys | values), or of its first two parts.
+  int64_t key_width() const { return query_width() / (spec_.heads / spec_.key_heads); }
+  // Of (queries | keys | values), or of as many of its parts as the layer has or keeps.
   Tensor queries_in(Tensor heads) const { return heads.slice_columns(to_heads_.columns_of(0)); }
   Tensor keys_in(Tensor heads) const { return heads.slice_columns(to_heads_.columns_of(1)); }
-  Tensor values_in(Tensor heads) const { return heads.slice_columns(to_heads_.columns_of(2)); }
+  Tensor values_in(Tensor heads) const {
+    return heads.slice_columns(to_heads_.columns_of(spec_.keys_are_values ? 1 : 2));
+  }
+  int64_t normed_width() const;
   // Of (keys | values).
   Tensor front(Tensor pair) const { return pair.slice_columns({0, key_width()}); }
   Tensor back(Tensor pair) const { return pair.slice_columns({key_width(), pair.columns()}); }
@@ -62,21 +71,19 @@ class Attention final : public Mixer {
   bool bidirectional_;
   Linear to_heads_;  // (queries | keys | values)
   Linear output_;
-  std::optional<HeadNorms> head_norms_;
+  std::optional<HeadNorm> query_norm_;
+  std::optional<HeadNorm> key_norm_;
 
-  // (queries | keys) as projected. Only a layer with head norms has it.
+  // Those of the heads that have a norm, as they were projected.
   Activation before_norm_{.name = "before_norm",
-                          .width = head_norms_ ? query_width() + key_width() : 0,
+                          .width = normed_width(),
                           .kept_by = Keep::all,
                           .is_for_backward = true};
   Activation queries_{.name = "queries",
                       .width = query_width(),
                       .kept_by = Keep::all,
                       .piece = Activation::Piece::query_group};
-  Activation keys_values_{.name = "keys_values",
-                          .width = 2 * key_width(),
-                          .kept_by = Keep::all,
-                          .piece = Activation::Piece::key_chunk};
+  Activation keys_values_;
   Activation attended_{.name = "attended",
                        .width = query_width(),
                        .kept_by = Keep::attention,
@@ -91,11 +98,7 @@ class Attention final : public Mixer {
                           .width = query_width(),
                           .piece = Activation::Piece::query_group,
                           .is_for_backward = true};
-  Activation d_keys_values_{.name = "d_keys_values",
-                            .width = 2 * key_width(),
-                            .piece = Activation::Piece::key_chunk,
-                            .is_wide = true,
-                            .is_for_backward = true};
+  Activation d_keys_values_;
 };
 
 }  // namespace longtune

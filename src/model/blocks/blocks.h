@@ -13,6 +13,14 @@ struct TensorParallelLimit {
   std::string_view cause;  // for messages, such as "the MLP's width"
 };
 
+// What generation caches for a mixer.
+struct CacheSpec {
+  int64_t width;  // the values for each token
+  Window window;  // how many of the last tokens are ever read
+  // Layers that give the same name use one cache.
+  std::optional<std::string_view> shared_name;
+};
+
 // y = project_out(mix(project_in(x))). Only `mix` carries information between tokens. The other
 // two work a tile at a time.
 class Mixer {
@@ -24,8 +32,7 @@ class Mixer {
   // keep one, the backward pass repeats that step.
   virtual const Activation& projected() const = 0;
   virtual const Activation& mixed() const = 0;
-  // The values that generation caches for each token.
-  virtual int64_t cache_width() const = 0;
+  virtual CacheSpec cache() const = 0;
   virtual TensorParallelLimit tensor_parallel_limit() const = 0;
   // Roughly, for one token of a sample of this length, on all tensor-parallel ranks together.
   virtual int64_t multiply_adds(int64_t length) const = 0;
@@ -77,10 +84,15 @@ struct BlockSetting {
   WeightTable& table;
   int64_t hidden;
   bool bidirectional;
+  std::optional<PerLayerEmbeddingSpec> per_layer_embedding;
+  int64_t layers;  // of the whole model
 };
 
 // One for each alternative of MixerSpec and FeedForwardSpec.
 std::unique_ptr<Mixer> make_block(const AttentionSpec& spec, const BlockSetting& setting);
 std::unique_ptr<FeedForward> make_block(const MlpSpec& spec, const BlockSetting& setting);
+
+// Those of a mixer's activations that last the whole pass, on one tensor-parallel rank.
+std::vector<Activation> lasting_activations(const AttentionSpec& spec, AxisPlace tensor_rank);
 
 }  // namespace longtune

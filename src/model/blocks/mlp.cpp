@@ -4,20 +4,21 @@
 namespace longtune {
 namespace {
 
-// y = down(silu(gate(x)) * up(x)). Tensor-parallel ranks split its width.
+// y = down(activation(gate(x)) * up(x)). Tensor-parallel ranks split its width.
 class Mlp final : public FeedForward {
  public:
   Mlp(const MlpSpec& spec, const BlockSetting& setting)
       : spec_(spec),
         hidden_(setting.hidden),
-        gate_and_up_(setting.table,
-                     {.projections = {{"mlp.gate_proj", spec.width, granule(setting)},
-                                      {"mlp.up_proj", spec.width, granule(setting)}},
-                      .inputs = hidden_,
-                      .bias = spec.bias,
-                      .split = TensorSplit::rows,
-                      .low_rank_name = "gate_up.low_rank",
-                      .repeat = Linear::Repeat::tile_by_tile}),
+        gate_and_up_(setting.table, {.projections = {{spec.is_fused ? fused_name : "mlp.gate_proj",
+                                                      spec.width, granule(setting)},
+                                                     {spec.is_fused ? fused_name : "mlp.up_proj",
+                                                      spec.width, granule(setting)}},
+                                     .inputs = hidden_,
+                                     .bias = spec.bias,
+                                     .split = TensorSplit::rows,
+                                     .low_rank_name = "gate_up.low_rank",
+                                     .repeat = Linear::Repeat::tile_by_tile}),
         down_(setting.table, {.projections = {{"mlp.down_proj", hidden_, granule(setting)}},
                               .inputs = spec.width,
                               .bias = spec.bias,
@@ -43,7 +44,7 @@ class Mlp final : public FeedForward {
   void project_down(const LayerTile& tile, Tensor y, Tensor gate_up) const override {
     Scratch scratch = tile.scratch();
     const Tensor gated = scratch.take("mlp.gated", width());
-    tile.kernels().swiglu(gated, gate_up);
+    tile.kernels().gated_activation(gated, gate_up, spec_.activation);
     down_.forward(tile, y, gated);
   }
 
@@ -54,16 +55,18 @@ class Mlp final : public FeedForward {
     Scratch scratch = tile.scratch();
     const Tensor gated = scratch.take("mlp.gated", width());
     const Tensor d_gated = scratch.take("mlp.d_gated", width());
-    if (down_.learns()) tile.kernels().swiglu(gated, gate_up);
+    if (down_.learns()) tile.kernels().gated_activation(gated, gate_up, spec_.activation);
     down_.backward(tile, d_gated, d_y, gated);
 
     const Tensor d_gate_up = scratch.take("mlp.d_gate_up", 2 * width());
-    tile.kernels().swiglu_backward(d_gate_up, d_gated, gate_up);
+    tile.kernels().gated_activation_backward(d_gate_up, d_gated, gate_up, spec_.activation);
     gate_and_up_.backward(tile, d_x, d_gate_up, x);
     tile.all_reduce(d_x);
   }
 
  private:
+  static constexpr const char* fused_name = "mlp.gate_up_proj";
+
   int64_t granule(const BlockSetting& setting) const {
     return setting.table.granule_for(spec_.width);
   }
