@@ -64,6 +64,15 @@ class Generation : public testing::Test {
     return ranks.front();
   }
 
+  // The one token that answers a prompt, and how many went through the model for it.
+  static std::pair<int32_t, int64_t> turn(Batcher& batcher, std::span<const int32_t> prompt) {
+    const int64_t before = batcher.fed_tokens();
+    EXPECT_TRUE(batcher.admit(0, prompt, std::ssize(prompt) + 1));
+    std::vector<Batcher::Token> tokens;
+    while (!batcher.is_idle()) tokens = batcher.step(false).tokens;
+    return {tokens.at(0).id, batcher.fed_tokens() - before};
+  }
+
   Architecture model_ =
       tiny_model(tiny_lora(), R"({"num_hidden_layers": 5, "tie_word_embeddings": true})");
   Batch prompts_{{41, 1, 2, 17, 30, 5, 23, 8}, model_.config.vocabulary};
@@ -83,17 +92,55 @@ TEST_F(Generation, SamplesTheSameAnswersUnderEveryLayoutInThePlannedMemory) {
   }
 }
 
+// The first layout's caches do not roll. Some stages of the pipelines only pass borrowed keys on.
+TEST_F(Generation, SoItDoesWhenLayersBorrowKeysFromRollingCaches) {
+  model_ = tiny_linked_model(true);
+  job_.workload.step_samples = 9;
+  const Answers alone = answer(layout(64, 50));
+  job_.workload.step_samples = 3;
+  for (const Layout& other :
+       {layout(1, 50), layout(64, 500), layout(4, 70), layout(7, 70, {1, 1, 1, 5}),
+        layout(16, 90, {1, 1, 2, 2}, Home::host)}) {
+    EXPECT_EQ(answer(other), alone) << other.tile_tokens << " on " << other.mesh.devices();
+  }
+}
+
+TEST_F(Generation, OnlyFullAttentionCachesGrowWithTheLength) {
+  const auto bytes_a_token = [&] {
+    const auto bytes = [&](int64_t cache) {
+      return footprint_of(job_, layout(8, cache), {}).device.bytes();
+    };
+    return (bytes(2048) - bytes(1024)) / 1024;
+  };
+  const int64_t a_layer =
+      2 * model_.config.layers[0].attention().key_width() * size_of(DType::float32);
+  EXPECT_EQ(bytes_a_token(), 2 * a_layer);  // The other three slide.
+  model_ = tiny_linked_model(false);
+  EXPECT_EQ(bytes_a_token(), a_layer);  // Two full layers share one.
+}
+
+TEST_F(Generation, ARollingCacheGoesOnFromItsEndOrStartsAgain) {
+  model_ = tiny_linked_model(false);
+  const Sample text = prompts_.samples().front();
+  const auto afresh = [&](int64_t length) {
+    int32_t token = 0;
+    on_every_rank(layout(7, 50), [&](Batcher& batcher, Rank /*rank*/) {
+      token = turn(batcher, {text.ids, text.ids + length}).first;
+    });
+    return token;
+  };
+  on_every_rank(layout(7, 50), [&](Batcher& batcher, Rank /*rank*/) {
+    for (const auto& [length, fed] : std::vector<std::pair<int64_t, int64_t>>{
+             {6, 6}, {3, 1}, {30, 27}, {30, 1}, {41, 11}, {40, 40}}) {
+      EXPECT_EQ(turn(batcher, {text.ids, text.ids + length}), std::pair(afresh(length), fed));
+    }
+  });
+}
+
 TEST_F(Generation, FeedsOnlyWhatIsNewSinceTheLastTurn) {
   const Sample text = prompts_.samples().front();
   std::vector<int32_t> edited{text.ids, text.ids + text.length};
   edited[10] = (edited[10] + 1) % 7;
-  const auto turn = [](Batcher& batcher, std::span<const int32_t> prompt) {
-    const int64_t before = batcher.fed_tokens();
-    EXPECT_TRUE(batcher.admit(0, prompt, std::ssize(prompt) + 1));
-    std::vector<Batcher::Token> tokens;
-    while (!batcher.is_idle()) tokens = batcher.step(false).tokens;
-    return std::pair{tokens.at(0).id, batcher.fed_tokens() - before};
-  };
   int32_t afresh = 0;
   on_every_rank(layout(7, 50),
                 [&](Batcher& batcher, Rank /*rank*/) { afresh = turn(batcher, edited).first; });

@@ -65,6 +65,8 @@ class Layers : public testing::Test {
   Architecture partly_adapted_{
       with_different_layers(),
       Lora{.rank = 3, .alpha = 3, .targets = {"q_proj", "v_proj", "gate_proj", "down_proj"}}};
+  Architecture linked_ = tiny_linked_model(false);
+  Architecture linked_adapted_ = tiny_linked_model(true);
   Batch batch_{{47, 3, 29}, full_.config.vocabulary};
   Layout plain_ = layout_with(Keep::all, Home::device);
   std::unique_ptr<Backend> cpu_ = make_cpu_backend(1);
@@ -114,7 +116,8 @@ TEST_F(Layers, EveryGradientIsTheSlopeOfTheLoss) { expect_slopes(full_); }
 TEST_F(Layers, SoIsThatOfAdaptersOnSomeProjections) { expect_slopes(partly_adapted_); }
 
 TEST_F(Layers, GiveTheSameBitsWhateverIsKeptAndWherever) {
-  for (const Architecture* model : {&full_, &adapted_, &partly_adapted_}) {
+  for (const Architecture* model :
+       {&full_, &adapted_, &partly_adapted_, &linked_, &linked_adapted_}) {
     const Job job = job_for(*model);
     const Outcome expected = train(*cpu_, job, plain_, batch_);
     for (const Layout& layout :
@@ -128,7 +131,8 @@ TEST_F(Layers, GiveTheSameBitsWhateverIsKeptAndWherever) {
 }
 
 TEST_F(Layers, TrainOnAMeshAsOnOneDevice) {
-  for (const Architecture* model : {&full_, &adapted_, &partly_adapted_}) {
+  for (const Architecture* model :
+       {&full_, &adapted_, &partly_adapted_, &linked_, &linked_adapted_}) {
     const Job job = job_for(*model);
     const Layout layout = layout_with(Keep::input, Home::host, {.context = 3, .tensor = 2}, 2);
     const Outcome together = train_deferred(job, layout, batch_);

@@ -150,6 +150,22 @@ TEST_F(EightBitMoments, AreTheSameOnEveryLayoutWithLora) {
   EXPECT_TRUE(run(model, layout_of({.data = 3}, all_at(Home::host))) == expected);
 }
 
+// With one key head on each of three ranks, a block of LoRA's B holds parts of two of its sections.
+TEST_F(EightBitMoments, AreTheSameOnEveryLayoutForFusedMatrices) {
+  ModelConfig config = model_of(101, 2).config;
+  for (LayerSpec& layer : config.layers) {
+    layer.mixer =
+        AttentionSpec{.heads = 90, .key_heads = 3, .head_dim = 2, .rotary = {}, .is_fused = true};
+    layer.mlp().is_fused = true;
+  }
+  const Lora lora{.rank = 23, .alpha = 8, .targets = {"qkv_proj", "gate_up_proj"}};
+  for (const Architecture& model : {Architecture{config, {}}, Architecture{config, lora}}) {
+    const State expected = run(model, layout_of({}));
+    EXPECT_TRUE(run(model, layout_of({.tensor = 3})) == expected);
+    EXPECT_TRUE(run(model, layout_of({.data = 2, .tensor = 2}, all_at(Home::host))) == expected);
+  }
+}
+
 TEST_F(EightBitMoments, GoOnFromAFileOnAnotherLayout) {
   const Architecture model = model_of(101);
   const std::string expected = run(model, layout_of({})).file;

@@ -113,6 +113,28 @@ Architecture tiny_model(std::optional<Lora> lora, const std::string& changes) {
   return {model, std::move(lora)};
 }
 
+Architecture tiny_linked_model(bool with_lora) {
+  ModelConfig model = tiny_model({}, R"({"tie_word_embeddings": true})").config;
+  model.per_layer_embedding = {.vocabulary = model.vocabulary, .width = 6, .norm = {1e-3}};
+  model.logit_cap = 3;
+  for (int64_t index = 0; index < model.layer_count(); ++index) {
+    LayerSpec& layer = model.layers[index];
+    AttentionSpec& attention = layer.attention();
+    attention.window = index == 1 || index == 4 ? Window{} : Window{6};
+    attention.sharing = index < 2 ? KeySharing::lends : KeySharing::borrows;
+    attention.head_norms = {.rule = {1e-3, 1}, .normalizes_values = true};
+    attention.keys_are_values = !attention.window;
+    layer.mlp() = {.width = 40, .activation = Gate::gelu_tanh, .is_fused = true};
+    layer.around_feed_forward.after = {"after_feed_forward", {1e-3, 1}};
+    layer.has_scalar = true;
+  }
+  if (!with_lora) return {model, {}};
+  Lora lora = tiny_lora();
+  for (const std::string& name : Architecture{model, {}}.lora_sites().projections())
+    lora.targets.insert(name);
+  return {model, lora};
+}
+
 Lora tiny_lora() {
   const std::vector<std::string> all = tiny_model({}).lora_sites().projections();
   return {.rank = 4, .alpha = 8, .dropout = 0.1, .targets = {all.begin(), all.end()}};

@@ -12,6 +12,9 @@ namespace longtune {
 // a window in its later layers. `changes` is a JSON object that is laid over its config, and may
 // have the key "bidirectional".
 Architecture tiny_model(std::optional<Lora> lora, const std::string& changes = "{}");
+// Five layers with all that Gemma 4 hands from one to another: per-layer embeddings, and keys and
+// values that two layers lend and three borrow. Its MLPs are fused, as Phi's are.
+Architecture tiny_linked_model(bool with_lora);
 Lora tiny_lora();  // on every projection, with dropout
 
 Homes all_at(Home home);

@@ -136,5 +136,32 @@ TEST(AllReduce, OfALargeTensorIsRoundedOnceAndInFloat32GoesOnlyToTheNextRank) {
   }
 }
 
+// Of the 2 * ranks tiles, all but the first and the one after the zigzag's turn follow a tile of
+// another rank.
+TEST(RingTraffic, InASlidingLayerOnlyTheKeysThatAWindowSeesTravel) {
+  constexpr int64_t ranks = 3;
+  constexpr int64_t tile = 32;
+  const auto bytes_with = [&](int64_t window) {
+    const Architecture model =
+        tiny_model({}, fmt::format(R"({{"sliding_window": {}, "max_window_layers": 0}})", window));
+    const std::array lengths{2 * ranks * tile};
+    const Job job{.model = model, .workload = {.step_tokens = lengths[0]}};
+    const Layout layout{
+        .tile_tokens = tile, .sequence_tokens = lengths[0], .mesh = {.context = ranks}};
+    double bytes = 0;
+    for (int64_t rank = 0; rank < ranks; ++rank) {
+      const Tally step = rehearse(job, layout, {}, lengths, {rank, ranks}).step;
+      for (const Traffic& traffic : {step.overlapped, step.blocking})
+        bytes += traffic.within_host + traffic.between_hosts;
+    }
+    return bytes;
+  };
+  const ModelConfig config = tiny_model({}).config;
+  const int64_t a_token = 2 * config.layers[0].attention().key_width() * size_of(DType::float32);
+  constexpr int64_t trips = 3;  // forward, backward, and the gradients' way home
+  EXPECT_EQ(bytes_with(8) - bytes_with(1),
+            (2 * ranks - 2) * 7 * a_token * trips * config.layer_count());
+}
+
 }  // namespace
 }  // namespace longtune

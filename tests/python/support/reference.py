@@ -8,11 +8,16 @@ from tiny import NO_LOSS
 
 
 def load(model_folder, adapter=None):
-    return _load(model_folder, adapter, torch.float64).double()
+    return _load(model_folder, adapter, torch.float64, attention="eager").double()
 
 
-def _load(model_folder, adapter, dtype):
-    model = transformers.AutoModelForCausalLM.from_pretrained(model_folder, dtype=dtype)
+def _load(model_folder, adapter, dtype, attention=None):
+    config = transformers.AutoConfig.from_pretrained(model_folder)
+    if getattr(config, "attn_logit_softcapping", None):  # SDPA has no soft cap.
+        attention = "eager"
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        model_folder, dtype=dtype, attn_implementation=attention
+    )
     if adapter is None:
         return model
     return peft.PeftModel.from_pretrained(model, adapter, is_trainable=True)
@@ -144,6 +149,8 @@ def answers(model_folder, prompts, adapter=None, **settings):
 def greedy_answers(model_folder, prompts, adapter=None, *, max_new_tokens):
     """As `answers`, but several times as fast: in one batch, which is padded on the left."""
     model = _load(model_folder, adapter, torch.float32).eval()
+    if "long_factor" in model.config.rope_parameters:  # A batch would rotate by its longest.
+        return answers(model_folder, prompts, adapter, max_new_tokens=max_new_tokens)
     width, end = max(map(len, prompts)), model.generation_config.eos_token_id
     ids = torch.tensor([[0] * (width - len(each)) + each for each in prompts])
     mask = torch.tensor([[0] * (width - len(each)) + [1] * len(each) for each in prompts])
