@@ -9,14 +9,18 @@
 namespace longtune {
 namespace {
 
-void refuse_unsupported(const Fields& config, ModelUse use) {
+void refuse_unsupported(const ModelConfig& model, const Fields& config, ModelUse use) {
   if (use.trains && config.is_set("attention_dropout")) {
     config.reject(
         "attention_dropout",
         "longtune does not support dropout inside attention. Set it to 0 to train without");
   }
-  if (use.needs_causal && !config.flag("is_causal", true))
-    config.reject("is_causal", "only encode, embed and merge take a model that is not causal");
+  const std::string dropout{model.family->dropout_key};
+  if (use.trains && !dropout.empty() && config.is_set(dropout))
+    config.reject(dropout, "longtune does not support that dropout. Set it to 0 to train without");
+  const std::string non_causal{config.flag("is_causal", true) ? model.non_causal_key : "is_causal"};
+  if (use.needs_causal && !non_causal.empty())
+    config.reject(non_causal, "only encode, embed and merge take a model that is not causal");
 }
 
 // Without trust_remote_code, Transformers uses its own class for the model_type.
@@ -43,10 +47,17 @@ ModelConfig read_model_config(const Fields& config, ModelUse use) {
   ModelConfig model = family.read_config(config);
   model.family = &family;
   if (family.is_in_transformers()) {
-    refuse_unsupported(config, use);
+    refuse_unsupported(model, config, use);
     read_own_code(model, config, use);
   }
   return model;
+}
+
+Json with_asked_scaling(const Fields& config, const Fields& asked) {
+  const Family& family = family_of(config);
+  if (family.with_scaling == nullptr)
+    refuse("{} is not supported for the model_type {}.", asked.source(), family.model_type);
+  return family.with_scaling(config, asked);
 }
 
 void set_stored_dtype(Json& config, DType dtype) {

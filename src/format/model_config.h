@@ -41,6 +41,9 @@ struct ModelConfig {
   DType stored_dtype = DType::float32;  // as the config claims
   std::vector<std::string> ignored;  // fields that ask for something, to no effect in Transformers
 
+  // The key that makes queries see later tokens too, if one does. The windows are those for that.
+  std::string_view non_causal_key;
+
   // The command sets these two, and not the file.
   bool bidirectional = false;      // queries see later tokens too
   std::optional<Pooling> pooling;  // in place of the head
@@ -58,6 +61,9 @@ struct ModelUse {
 
 // Refuses, by name, whatever Transformers would compute in such a use and the engine does not.
 ModelConfig read_model_config(const Fields& config, ModelUse use = {});
+
+// The config, with --rope_scaling's `asked` in place of its own scaling.
+Json with_asked_scaling(const Fields& config, const Fields& asked);
 
 // Makes a config.json say that its weights are stored in `dtype`.
 void set_stored_dtype(Json& config, DType dtype);

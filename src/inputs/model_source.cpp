@@ -217,7 +217,7 @@ ModelConfig ModelSource::read_config(const Path& path, const Settings& settings)
         settings.model.rope_scaling
             ? "--rope_scaling"
             : fmt::format("The rope_scaling in the adapter's {}", extras_file);
-    *config_ = with_rotary_scaling(fields, {Json::parse(extras_.rope_scaling), source});
+    *config_ = with_asked_scaling(fields, {Json::parse(extras_.rope_scaling), source});
     if (replaces)
       services_.reporter.say(
           "--rope_scaling replaces the rotary scaling that the model was trained with.");

@@ -14,6 +14,9 @@ struct Family {
   // Of its classes in Transformers. Empty for a family that only the model's own code runs.
   std::string_view class_prefix = {};
   ModelConfig (*read_config)(const Fields& config) = nullptr;
+  // What --rope_scaling makes of a config. Null where Transformers takes no other scaling.
+  Json (*with_scaling)(const Fields& config, const Fields& asked) = with_rotary_scaling;
+  std::string_view dropout_key = {};  // of any dropout outside attention
 
   // For a family whose files name or group the tensors differently. The first gives views of a
   // stored tensor under the engine's names, and the second the header of a new file.

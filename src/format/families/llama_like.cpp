@@ -1,5 +1,6 @@
 #include "format/families/llama_like.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "core/error.h"
@@ -8,33 +9,36 @@
 namespace longtune::families {
 namespace {
 
-// Far above any real model, and low enough that no size overflows.
-constexpr int64_t widest = 1 << 18;
 constexpr int64_t most_layers = 1 << 9;
-constexpr int64_t largest_vocabulary = 1 << 24;
-constexpr int64_t widest_head = 256;  // flash attention's limit
+constexpr int64_t most_heads = 1 << 10;
+constexpr int64_t widest_head = 512;
 
-void refuse_other_layers(const Fields& config) {
-  if (config.is_set("per_layer_config"))
+void review_keys_of_other_families(ModelConfig& model, const Fields& config,
+                                   const Defaults& defaults) {
+  const auto is_foreign = [&](const char* key) {
+    return std::ranges::count(defaults.own_keys, key) == 0;
+  };
+  if (is_foreign("per_layer_config") && config.is_set("per_layer_config"))
     config.reject("per_layer_config", "longtune does not support layers of different shapes");
   const std::string activation = config.text("hidden_act", "silu");
-  if (activation != "silu" && activation != "swish")
+  if (is_foreign("hidden_act") && activation != "silu" && activation != "swish")
     config.reject("hidden_act", "only silu is supported");
+  // Other families, or other programs, compute something else with these.
+  for (const char* key : {"rope_interleaved", "use_mrope", "attn_logit_softcapping",
+                          "final_logit_softcapping", "num_local_experts", "num_experts",
+                          "dual_chunk_attention_config", "use_bidirectional_attention"}) {
+    if (is_foreign(key)) note_ignored(model, config, {key});
+  }
 }
 
 AttentionSpec read_attention(const Fields& config, int64_t hidden, const Defaults& defaults) {
-  const int64_t heads = config.integer("num_attention_heads", 1, widest / widest_head);
+  const int64_t heads = config.integer("num_attention_heads", 1, most_heads, defaults.sizes.heads);
   // A null means one for each query head, whatever the default is.
   const char* const key = "num_key_value_heads";
-  const int64_t key_heads = config.integer(
-      key, 1, heads, config.contains(key) ? heads : defaults.key_heads.value_or(heads));
-  if (heads % key_heads != 0) config.reject(key, fmt::format("must divide the {} heads", heads));
+  const int64_t key_heads = read_key_heads(
+      config, key, heads, config.contains(key) ? heads : defaults.key_heads.value_or(heads));
   const int64_t head_dim =
-      config.integer("head_dim", 1, widest, defaults.head_dim.value_or(hidden / heads));
-  if (head_dim < 2 || head_dim > widest_head || head_dim % 2 != 0) {
-    refuse("{}: head_dim is {}, but only even sizes from 2 to {} are supported.", config.source(),
-           head_dim, widest_head);
-  }
+      read_head_dim(config, "head_dim", defaults.head_dim.value_or(hidden / heads));
   return {.heads = heads,
           .key_heads = key_heads,
           .head_dim = head_dim,
@@ -68,34 +72,45 @@ std::vector<bool> read_layer_types(const Fields& config, size_t layers) {
   if (types.size() != layers) config.reject("layer_types", "must have an entry for each layer");
   std::vector<bool> slides;
   for (const std::string& type : types) {
-    if (type != "full_attention" && type != "sliding_attention") {
+    if (type != full_layer_type && type != sliding_layer_type) {
       refuse(
           "{}: layer_types asks for {}, but only full_attention and sliding_attention are "
           "supported.",
           config.source(), type);
     }
-    slides.push_back(type == "sliding_attention");
+    slides.push_back(type == sliding_layer_type);
   }
   return slides;
 }
 
 }  // namespace
 
-ModelConfig read_llama_like(const Fields& config, const Defaults& defaults) {
-  refuse_other_layers(config);
+int64_t read_head_dim(const Fields& config, const char* key, int64_t otherwise) {
+  const int64_t head_dim = config.integer(key, 1, widest, otherwise);
+  if (head_dim < 2 || head_dim > widest_head || head_dim % 2 != 0) {
+    refuse("{}: {} is {}, but only even sizes from 2 to {} are supported.", config.source(), key,
+           head_dim, widest_head);
+  }
+  return head_dim;
+}
+
+int64_t read_key_heads(const Fields& config, const char* key, int64_t heads, int64_t otherwise) {
+  const int64_t key_heads = config.integer(key, 1, heads, otherwise);
+  if (heads % key_heads != 0) config.reject(key, fmt::format("must divide the {} heads", heads));
+  return key_heads;
+}
+
+ModelConfig read_without_rotary(const Fields& config, const Defaults& defaults) {
   ModelConfig model;
-  // Other families, or other programs, compute something else with these.
-  note_ignored(model, config,
-               {"rope_interleaved", "use_mrope", "attn_logit_softcapping",
-                "final_logit_softcapping", "num_local_experts", "num_experts",
-                "dual_chunk_attention_config", "use_bidirectional_attention"});
-  model.vocabulary = config.integer("vocab_size", 1, largest_vocabulary);
-  model.hidden = config.integer("hidden_size", 1, widest);
-  const MlpSpec mlp{.width = config.integer("intermediate_size", 1, widest)};
+  review_keys_of_other_families(model, config, defaults);
+  const Sizes& sizes = defaults.sizes;
+  model.vocabulary = config.integer("vocab_size", 1, largest_vocabulary, sizes.vocabulary);
+  model.hidden = config.integer("hidden_size", 1, widest, sizes.hidden);
+  const MlpSpec mlp{.width = config.integer("intermediate_size", 1, widest, sizes.mlp_width)};
   const AttentionSpec attention = read_attention(config, model.hidden, defaults);
-  const Normalization norm{config.positive("rms_norm_eps", 1e-6)};
+  const Normalization norm{config.positive("rms_norm_eps", defaults.norm_epsilon)};
   model.layers.assign(
-      static_cast<size_t>(config.integer("num_hidden_layers", 1, most_layers)),
+      static_cast<size_t>(config.integer("num_hidden_layers", 1, most_layers, sizes.layers)),
       {.mixer = attention,
        .around_mixer = {.before = NormSpec{"input_layernorm", norm}},
        .feed_forward = mlp,
@@ -103,15 +118,42 @@ ModelConfig read_llama_like(const Fields& config, const Defaults& defaults) {
   model.final_norm = norm;
   model.trained_positions =
       config.integer("max_position_embeddings", 1, most_tokens, defaults.positions);
-  model.rotaries = {read_rotary(config,
-                                {.head_dim = attention.head_dim,
-                                 .trained_positions = model.trained_positions,
-                                 .theta = defaults.rope_theta},
-                                model.ignored)};
   model.tied_embeddings = config.flag("tie_word_embeddings", defaults.tied_embeddings);
   model.padding_token = read_padding_token(config, model.vocabulary, defaults);
   model.stored_dtype = read_stored_dtype(config);
   return model;
+}
+
+ModelConfig read_llama_like(const Fields& config, const Defaults& defaults) {
+  ModelConfig model = read_without_rotary(config, defaults);
+  model.rotaries = {read_rotary(config,
+                                {.head_dim = model.layers[0].attention().head_dim,
+                                 .trained_positions = model.trained_positions,
+                                 .theta = defaults.rope_theta},
+                                model.ignored)};
+  return model;
+}
+
+void read_rotaries_by_layer_type(ModelConfig& model, const Fields& config, RotaryDefaults sliding,
+                                 RotaryDefaults full) {
+  if (config.has("rope_parameters")) {
+    for (const std::string& key : config.object("rope_parameters").keys()) {
+      if (key != full_layer_type && key != sliding_layer_type)
+        model.ignored.push_back(fmt::format("{} in rope_parameters", shown(key)));
+    }
+  }
+  for (const bool slides : {true, false}) {
+    RotaryDefaults& defaults = slides ? sliding : full;
+    defaults.trained_positions = model.trained_positions;
+    for (LayerSpec& layer : model.layers) {
+      if (layer.attention().window.has_value() != slides) continue;
+      layer.attention().rotary = model.rotaries.size();
+      defaults.head_dim = layer.attention().head_dim;
+    }
+    if (defaults.head_dim == 0) continue;  // No layer is of this type.
+    model.rotaries.push_back(read_rotary_of_layer_type(
+        config, slides ? sliding_layer_type : full_layer_type, defaults, model.ignored));
+  }
 }
 
 void read_attention_bias(ModelConfig& model, const Fields& config) {
@@ -159,6 +201,19 @@ void read_window_of_later_layers(ModelConfig& model, const Fields& config) {
   place_window(model, config, window, [&](int64_t index) {
     return index >= config.integer("max_window_layers", 0, most_tokens, 28);
   });
+}
+
+void place_window_between_full_layers(ModelConfig& model, const Fields& config, Window window,
+                                      int64_t period) {
+  // Without a window, nothing would tell the two types of layer apart.
+  if (!window && !config.has("layer_types") && period > 1)
+    config.reject("sliding_window", "this model_type has layers that need a window");
+  place_window(model, config, window, [&](int64_t index) { return (index + 1) % period != 0; });
+}
+
+void place_window_everywhere(ModelConfig& model, const Fields& config, Window window) {
+  note_ignored(model, config, {"layer_types"});
+  for (LayerSpec& layer : model.layers) layer.attention().window = window;
 }
 
 void ignore_window(ModelConfig& model, const Fields& config) {

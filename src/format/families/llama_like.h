@@ -8,6 +8,15 @@
 // `read_llama_like`, and then changes the layers where it differs.
 namespace longtune::families {
 
+// A size that has no value here must be in the config.
+struct Sizes {
+  std::optional<int64_t> vocabulary = {};
+  std::optional<int64_t> hidden = {};
+  std::optional<int64_t> mlp_width = {};
+  std::optional<int64_t> layers = {};
+  std::optional<int64_t> heads = {};
+};
+
 // What a family's config class in Transformers assumes where config.json has no such key.
 struct Defaults {
   int64_t positions = 2048;
@@ -16,10 +25,28 @@ struct Defaults {
   double rope_theta = usual_rope_theta;
   bool tied_embeddings = false;
   std::optional<int64_t> padding_token = {};
+  double norm_epsilon = 1e-6;
+  Sizes sizes = {};
+  // Keys that other families ignore or refuse, and that this one reads itself.
+  std::vector<std::string_view> own_keys = {};
 };
+
+// Far above any real model, and low enough that no size overflows.
+inline constexpr int64_t widest = 1 << 18;
+inline constexpr int64_t largest_vocabulary = 1 << 24;
 
 // A model of equal layers, each with full attention and an MLP, a norm before both, and no biases.
 ModelConfig read_llama_like(const Fields& config, const Defaults& defaults = {});
+// The same, for a family that goes on to read its own rotary embeddings.
+ModelConfig read_without_rotary(const Fields& config, const Defaults& defaults);
+// Gives the layers with a window one rotary embedding, and the others another. `sliding` and `full`
+// need no head_dim or positions, which are the model's.
+void read_rotaries_by_layer_type(ModelConfig& model, const Fields& config, RotaryDefaults sliding,
+                                 RotaryDefaults full);
+
+// These refuse what attention cannot compute.
+int64_t read_head_dim(const Fields& config, const char* key, int64_t otherwise);
+int64_t read_key_heads(const Fields& config, const char* key, int64_t heads, int64_t otherwise);
 
 // These follow the keys attention_bias and mlp_bias.
 void read_attention_bias(ModelConfig& model, const Fields& config);
@@ -36,6 +63,11 @@ void place_window(ModelConfig& model, const Fields& config, Window window,
                   const std::function<bool(int64_t)>& slides);
 // Qwen's rule: with use_sliding_window, the layers from max_window_layers on have the window.
 void read_window_of_later_layers(ModelConfig& model, const Fields& config);
+// Every `period`th layer attends to everything, unless layer_types says otherwise.
+void place_window_between_full_layers(ModelConfig& model, const Fields& config, Window window,
+                                      int64_t period);
+// For a family that does not read layer_types.
+void place_window_everywhere(ModelConfig& model, const Fields& config, Window window);
 // For a family that attends to everything, whatever its config says.
 void ignore_window(ModelConfig& model, const Fields& config);
 

@@ -97,6 +97,7 @@ ModelConfig read_qwen(const Fields& config) {
 
 extern const Family qwen{.model_type = "qwen",
                          .read_config = read_qwen,
+                         .with_scaling = nullptr,
                          .from_disk = as_qwen2_tensors,
                          .to_disk = as_first_qwen_tensors};
 

@@ -135,8 +135,8 @@ def test_a_model_is_found_in_the_hubs_cache(explain, tmp_path):
 
 
 def test_a_family_that_cannot_be_trained_is_still_explained(explain, write):
-    config = SHAPES["Llama-2-7B"] | {"model_type": "gemma2", "vocab_size": 250000}
+    config = SHAPES["Llama-2-7B"] | {"model_type": "bloom", "vocab_size": 250000}
     log = launch() + traceback(out_of_memory(12000 * 250000 * 4), BACKWARD)
     report = explain(log, model_name_or_path=write(json.dumps(config), "shape"))
     assert (report["cause"], report["plan"]) == ("logits", None)
-    assert "gemma2" in report["no_plan"]
+    assert "bloom" in report["no_plan"]

@@ -123,7 +123,7 @@ def test_text_needs_a_tokenizer(refused, tmp_path):
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("model_type", "gemma2"),
+        ("model_type", "gpt2"),
         ("quantization_config", {"quant_method": "gptq"}),
         ("hidden_act", "gelu"),
         ("attention_dropout", 0.1),

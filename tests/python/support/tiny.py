@@ -1,6 +1,7 @@
 """Small random models, adapters and rows, as Transformers and PEFT write them."""
 
 import contextlib
+import copy
 import json
 import random
 import string
@@ -28,6 +29,33 @@ SHAPE = {
 }
 WINDOW = 21
 LATER_WINDOWS = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}
+ALTERNATING = {
+    "sliding_window": WINDOW,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+}
+ORIGINAL_POSITIONS = 40  # Some samples are shorter and some longer, and one answer passes it.
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": ORIGINAL_POSITIONS}
+GEMMA4 = {
+    "model_type": "gemma4_text",
+    "sliding_window": WINDOW,
+    "global_head_dim": 20,
+    "final_logit_softcapping": 2.0,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {
+            "rope_type": "proportional",
+            "partial_rotary_factor": 0.5,
+            "rope_theta": 1000.0,
+        },
+    },
+}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+SHARED_KEYS = {
+    "num_hidden_layers": 5,
+    "layer_types": [*ALTERNATING["layer_types"], "sliding_attention", "full_attention"],
+    "num_kv_shared_layers": 3,
+    "use_double_wide_mlp": True,
+}
 FAMILIES = {
     "llama": {},
     "llama-tied": {"tie_word_embeddings": True},
@@ -56,6 +84,59 @@ FAMILIES = {
         "attention_bias": True,
         "mlp_bias": True,
     },
+    "gemma2": {
+        "model_type": "gemma2",
+        "sliding_window": WINDOW,
+        "query_pre_attn_scalar": 7,
+        "attn_logit_softcapping": 1.5,
+        "final_logit_softcapping": 2.0,
+    },
+    "gemma3": {
+        "model_type": "gemma3_text",
+        "query_pre_attn_scalar": 7,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        **ALTERNATING,
+    },
+    "gemma4-keys-as-values": {**GEMMA4, **KEYS_AS_VALUES, "hidden_size_per_layer_input": 0},
+    "gemma4-shared-per-layer": {
+        **GEMMA4,
+        **SHARED_KEYS,
+        "hidden_size_per_layer_input": 12,
+        "vocab_size_per_layer_input": VOCABULARY,
+    },
+    "gemma4-unified": {
+        **GEMMA4,
+        **KEYS_AS_VALUES,
+        **SHARED_KEYS,
+        "model_type": "gemma4_unified_text",
+        "attention_bias": True,
+    },
+    "phi3-window": {"model_type": "phi3", "pad_token_id": 3, "sliding_window": WINDOW},
+    "phi3-longrope": {
+        "model_type": "phi3",
+        "pad_token_id": 3,
+        "tie_word_embeddings": True,
+        "original_max_position_embeddings": ORIGINAL_POSITIONS,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "partial_rotary_factor": 0.6,
+            "short_factor": [1.1, 1.3, 1.5],
+            "long_factor": [1.4, 3.0, 7.0],
+        },
+    },
+    "olmo2": {"model_type": "olmo2", "attention_bias": True},
+    "olmo3": {"model_type": "olmo3", "rope_scaling": YARN, **ALTERNATING},
+    "ministral": {"model_type": "ministral", **ALTERNATING},
+    "ministral3": {
+        "model_type": "ministral3",
+        "rope_parameters": {
+            **YARN,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            "original_max_position_embeddings": 16,
+            "llama_4_scaling_beta": 0.4,
+        },
+    },
 }
 # Between them, these reach every kernel. Tests that are too slow to try each family try these.
 RICHEST = ["llama-biases", "qwen2", "llama-one-key-head", "qwen3-biases-windows"]
@@ -66,16 +147,28 @@ CHAT_TEMPLATE = (
 
 
 def write_model(folder, model_type="llama", *, stored=torch.float32, shard_size="1GB", **fields):
-    config = transformers.AutoConfig.for_model(model_type, **SHAPE | fields)
+    # Transformers changes the lists and dictionaries that it is given.
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(SHAPE | fields))
     model = transformers.AutoModelForCausalLM.from_config(config)
     _randomize(model)
+    _randomize_layer_scalars(model)
     model.to(stored).save_pretrained(folder, max_shard_size=shard_size)
     return folder
 
 
 def write_gpu_model(folder, head_dim=SHAPE["head_dim"], **fields):
     """In bfloat16, and with heads widened to a size that flash attention takes."""
-    return write_model(folder, stored=torch.bfloat16, head_dim=-(-head_dim // 8) * 8, **fields)
+    fields["head_dim"] = head_dim
+    for key in {"head_dim", "global_head_dim", "hidden_size_per_layer_input"} & set(fields):
+        fields[key] = -(-fields[key] // 8) * 8
+    if fields.get("rope_parameters", {}).get("rope_type") == "longrope":
+        # Transformers counts the factors by hidden_size, whatever head_dim is.
+        fields["hidden_size"] = fields["head_dim"] * (SHAPE | fields)["num_attention_heads"]
+        turning = 2 * len(fields["rope_parameters"]["long_factor"])
+        fields["rope_parameters"] = fields["rope_parameters"] | {
+            "partial_rotary_factor": turning / fields["head_dim"]
+        }
+    return write_model(folder, stored=torch.bfloat16, **fields)
 
 
 def write_adapter(folder, model_folder, **fields):
@@ -92,10 +185,18 @@ def write_adapter(folder, model_folder, **fields):
 def _randomize(model, matrix_scale=1.0):
     """Leaves no trained weight at 0 or 1, where it would hide a missing term."""
     generator = torch.Generator().manual_seed(0)
+    usual_norm = 0 if model.config.model_type.startswith(("gemma2", "gemma3")) else 1
     for name, weight in model.named_parameters():
         if weight.requires_grad:
             spread = matrix_scale * weight.shape[1] ** -0.5 if weight.ndim == 2 else 0.2
-            weight.data.normal_(1 if "norm" in name else 0, spread, generator=generator)
+            weight.data.normal_(usual_norm if "norm" in name else 0, spread, generator=generator)
+
+
+def _randomize_layer_scalars(model):
+    generator = torch.Generator().manual_seed(1)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.2, generator=generator)
 
 
 def write_tokenizer(folder):
