@@ -57,33 +57,38 @@ LONGTUNE_KERNEL(scatter_add_rows, (Tensor table, Tensor in, Tensor indices, int3
 // table[indices[i]] = in[i]. No index repeats.
 LONGTUNE_KERNEL(scatter_rows, (Tensor table, Tensor in, Tensor indices), touch({in, in, indices}))
 
-// out = x / sqrt(mean(x^2) + epsilon) * weight. The weight is [1, width], and each run of `width`
-// columns of a row (the whole row, or a head) is normalised by itself.
-LONGTUNE_KERNEL(rms_norm, (Tensor out, Tensor x, Tensor weight, double epsilon),
+// out = the RMS norm of x. The weight is [1, width], and each run of `width` columns of a row (the
+// whole row, or a head) is normalised by itself.
+LONGTUNE_KERNEL(rms_norm, (Tensor out, Tensor x, Tensor weight, Normalization rule),
                 touch({out, x, weight}))
 
 // d_x = or += the gradient of x. When it is assigned, d_x may be d_out itself. d_weight, which is
 // wide, += the gradient of the weight. It is empty for a frozen weight.
 LONGTUNE_KERNEL(rms_norm_backward,
-                (Tensor d_x, Tensor d_weight, Tensor d_out, Tensor x, Tensor weight, double epsilon,
-                 Write write),
+                (Tensor d_x, Tensor d_weight, Tensor d_out, Tensor x, Tensor weight,
+                 Normalization rule, Write write),
                 touch({d_x, d_weight, d_out, x, weight}))
 
-// table[i] = scale * (cos a | sin a) for the angles a = positions[i] * frequencies. The table is
-// wide [rows, head_dim], and the frequencies are float64 [1, head_dim / 2]. The result is exact to
-// float32 at any position.
-LONGTUNE_KERNEL(rotary_table, (Tensor table, Tensor positions, Tensor frequencies, double scale),
-                touch({table, positions, frequencies}))
+// table[i] = (cos a | sin a) for the angles a = positions[i] * frequencies, times their factor. The
+// table is wide [rows, r], and is exact to float32 at any position. lengths[i], int32 [rows, 1], is
+// the length of token i's sample. It is read only if there are two rows of frequencies.
+LONGTUNE_KERNEL(rotary_table, (Tensor table, Tensor positions, Tensor lengths, RotaryAngles angles),
+                touch({table, positions, angles.frequencies}))
 
-// RoPE: turns each head (u | v) of x into (u cos - v sin | v cos + u sin). The backward direction
-// negates sin. `out` may be x itself.
-LONGTUNE_KERNEL(rotate, (Tensor out, Tensor x, Tensor table, Direction direction),
+// RoPE: turns each head (u | v | rest) of x into (u cos - v sin | v cos + u sin | rest), where u
+// and v together are as wide as the table. The backward direction negates sin. `out` may be x
+// itself.
+LONGTUNE_KERNEL(rotate, (Tensor out, Tensor x, Tensor table, int64_t head_dim, Direction direction),
                 touch({out, x, table}))
 
-// out = silu(gate) * up, where gate_up is (gate | up).
-LONGTUNE_KERNEL(swiglu, (Tensor out, Tensor gate_up), touch({out, gate_up}))
-LONGTUNE_KERNEL(swiglu_backward, (Tensor d_gate_up, Tensor d_out, Tensor gate_up),
+// out = gate(g) * up, where gate_up is (g | up).
+LONGTUNE_KERNEL(gated_activation, (Tensor out, Tensor gate_up, Gate gate), touch({out, gate_up}))
+LONGTUNE_KERNEL(gated_activation_backward,
+                (Tensor d_gate_up, Tensor d_out, Tensor gate_up, Gate gate),
                 touch({d_gate_up, d_out, gate_up}))
+
+// values = cap * tanh(values / cap), with a small relative error near 0 too. They are wide.
+LONGTUNE_KERNEL(soft_cap, (Tensor values, double cap), touch({values, values}))
 
 // out = or += in / (1 - probability) where `dropout` keeps a value, and 0 elsewhere. The backward
 // pass is the same call on the gradient.
@@ -94,9 +99,11 @@ LONGTUNE_KERNEL(dropout,
 
 // losses[i] = weights[i] * -log softmax(logits[i])[targets[i]]. Losses are wide [rows, 1], logits
 // are wide, and weights are float32 [rows, 1]. Unless it is empty, d_logits = the gradient of that
-// loss. It may be `logits` itself.
+// loss. It may be `logits` itself. Unless `cap` is 0, the logits have been through soft_cap, and
+// d_logits is the gradient of what went into that. It is 0 for a logit beyond the cap.
 LONGTUNE_KERNEL(cross_entropy,
-                (Tensor losses, Tensor d_logits, Tensor logits, Tensor targets, Tensor weights),
+                (Tensor losses, Tensor d_logits, Tensor logits, Tensor targets, Tensor weights,
+                 double cap),
                 touch({losses, d_logits, logits, targets, weights}))
 
 // Merges one block into `merged`, which is wide and holds attention over the keys seen so far.

@@ -4,6 +4,7 @@
 #include <cfloat>
 #include <cstdint>
 #include <limits>
+#include <numbers>
 #include <optional>
 #include <span>
 
@@ -20,6 +21,20 @@ enum class Direction { forward, backward };
 // The activation function of a gated MLP.
 enum class Gate { silu, gelu_tanh };
 
+// Each of them is x * sigmoid(x * (linear + cubic * x^2)).
+struct GateCurve {
+  // The sigmoid is flat long before x^2 is this large. Stopping there keeps x^3 finite.
+  static constexpr float largest_square = 1e4;
+
+  double linear = 1;
+  double cubic = 0;
+};
+
+constexpr GateCurve curve_of(Gate gate) {
+  constexpr double linear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+  return gate == Gate::silu ? GateCurve{} : GateCurve{linear, 0.044715 * linear};
+}
+
 // An RMS norm gives x / sqrt(mean(x^2) + epsilon) * (offset + weight). Gemma stores its weights
 // around 0, with an offset of 1. Adding that to a bfloat16 weight would lose its low bits.
 struct Normalization {
@@ -27,6 +42,17 @@ struct Normalization {
   double offset = 0;
 
   bool operator==(const Normalization&) const = default;
+};
+
+// The angles of a rotation over r columns of each head.
+struct RotaryAngles {
+  // Float64 [1 or 2, r / 2]. A second row is for samples longer than `original_positions`.
+  Tensor frequencies;
+  // The factor on cos and sin is scale * (1 + growth * ln(1 + floor(position /
+  // original_positions))).
+  double scale = 1;
+  int64_t original_positions = 1;
+  double growth = 0;
 };
 
 // A matrix as a factor of a matmul.
@@ -65,11 +91,12 @@ struct AttentionInputs {
   int64_t head_dim = 0;
   double scale = 0;  // the positive factor on q.k; 1 / sqrt(head_dim) in most models
   Mask mask;
+  double soft_cap = 0;  // Unless it is 0, a scaled score z becomes cap * tanh(z / cap).
 };
 
 struct AttentionOutputs {
   Tensor values;       // [queries, heads * head_dim]
-  Tensor log_sum_exp;  // [queries, heads], wide; of the scaled scores, natural logarithm
+  Tensor log_sum_exp;  // [queries, heads], wide; of the final scores, natural logarithm
 };
 
 // All wide, and shaped as the inputs.
@@ -154,15 +181,17 @@ class Kernels {
 
   // These are sequences of those kernels, which a back end may fuse into one pass over memory.
 
-  virtual void add_and_norm(Tensor out, Tensor x, Tensor residual, Tensor weight, double epsilon) {
+  virtual void add_and_norm(Tensor out, Tensor x, Tensor residual, Tensor weight,
+                            Normalization rule) {
     add(x, residual);
-    rms_norm(out, x, weight, epsilon);
+    rms_norm(out, x, weight, rule);
   }
 
   // The weight is [1, head_dim]. A fused form need not round between the two steps.
-  virtual void norm_and_rotate(Tensor out, Tensor x, Tensor weight, double epsilon, Tensor table) {
-    rms_norm(out, x, weight, epsilon);
-    rotate(out, out, table, Direction::forward);
+  virtual void norm_and_rotate(Tensor out, Tensor x, Tensor weight, Normalization rule,
+                               Tensor table) {
+    rms_norm(out, x, weight, rule);
+    rotate(out, out, table, weight.columns(), Direction::forward);
   }
 
   // Attention for queries that see only this block. `out.values` need not be wide. `staging` is

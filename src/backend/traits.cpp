@@ -79,18 +79,20 @@ const AttentionImplementation cudnn_attention{.head_multiple = 8,
                                               .largest_head_dim = 128,
                                               .only_dtype = DType::bfloat16,
                                               .temporary_bytes = cudnn_attention_bytes};
-const AttentionImplementation plain_attention{.temporary_bytes = plain_attention_bytes};
+const AttentionImplementation plain_attention{.takes_soft_cap = true,
+                                              .temporary_bytes = plain_attention_bytes};
 
 HeadShape head_shape_of(const AttentionInputs& block) {
   return {.heads = block.queries.columns() / block.head_dim,
           .key_heads = block.keys.columns() / block.head_dim,
           .head_dim = block.head_dim,
-          .dtype = block.queries.dtype()};
+          .dtype = block.queries.dtype(),
+          .has_soft_cap = block.soft_cap != 0};
 }
 
 bool AttentionImplementation::supports(const HeadShape& shape) const {
   return shape.head_dim % head_multiple == 0 && shape.head_dim <= largest_head_dim &&
-         shape.dtype == only_dtype.value_or(shape.dtype);
+         shape.dtype == only_dtype.value_or(shape.dtype) && (takes_soft_cap || !shape.has_soft_cap);
 }
 
 // Attention may call a row kernel while it holds its own temporaries, so the two are added.

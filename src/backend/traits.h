@@ -37,6 +37,7 @@ struct HeadShape {
   int64_t key_heads = 0;
   int64_t head_dim = 0;
   DType dtype = DType::float32;
+  bool has_soft_cap = false;
 
   bool operator==(const HeadShape&) const = default;
 };
@@ -65,6 +66,7 @@ struct AttentionImplementation {
   int64_t head_multiple = 1;
   int64_t largest_head_dim = std::numeric_limits<int64_t>::max();
   std::optional<DType> only_dtype;
+  bool takes_soft_cap = false;
   // What one call allocates outside the arenas. Null if it allocates nothing.
   int64_t (*temporary_bytes)(const HeadShape&, const StepSizes&) = nullptr;
 

@@ -17,19 +17,19 @@ class Norm {
   bool learns() const { return weight_.trained; }
 
   void forward(const TileContext& context, Tensor y, Tensor x) const {
-    context.kernels().rms_norm(y, x, context.weights.value(weight_), epsilon_);
+    context.kernels().rms_norm(y, x, context.weights.value(weight_), {epsilon_});
   }
   // x += residual first.
   void add_and_forward(const TileContext& context, Tensor y, Tensor x, Tensor residual) const {
-    context.kernels().add_and_norm(y, x, residual, context.weights.value(weight_), epsilon_);
+    context.kernels().add_and_norm(y, x, residual, context.weights.value(weight_), {epsilon_});
   }
   void forward_and_rotate(const TileContext& context, Tensor y, Tensor x, Tensor rotary) const {
-    context.kernels().norm_and_rotate(y, x, context.weights.value(weight_), epsilon_, rotary);
+    context.kernels().norm_and_rotate(y, x, context.weights.value(weight_), {epsilon_}, rotary);
   }
   void backward(const TileContext& context, Tensor d_x, Tensor d_y, Tensor x, Write write) const {
     const Tensor d_weight = adds_gradient_ ? context.weights.gradient(weight_) : Tensor{};
     context.kernels().rms_norm_backward(d_x, d_weight, d_y, x, context.weights.value(weight_),
-                                        epsilon_, write);
+                                        {epsilon_}, write);
   }
 
  private:

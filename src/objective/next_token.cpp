@@ -22,7 +22,7 @@ void hear_other_shares(const TileContext& context, Tensor own_logits, Tensor oth
   kernels.fill(zeros, 0);
   kernels.fill(ones, 1);
   // The log-sum-exp is the first word's cross-entropy plus its logit.
-  kernels.cross_entropy(sums.slice_columns(own), {}, own_logits, zeros.as(DType::int32), ones);
+  kernels.cross_entropy(sums.slice_columns(own), {}, own_logits, zeros.as(DType::int32), ones, 0);
   kernels.add(sums.slice_columns(own), own_logits.slice_columns({0, 1}));
   context.all_reduce(sums);
   kernels.convert(others, sums);
@@ -57,7 +57,7 @@ struct Scorer {
       hear_other_shares(head, logits.slice_columns(words), logits.slice_columns(others));
     }
     kernels.cross_entropy(losses, backward ? d_logits : Tensor{}, logits, head.tokens.targets(),
-                          weights);
+                          weights, 0);
     if (!backward) return;
     model.head().backward(head, d_normed, d_logits.slice_columns(words), normed);
     model.final_norm().backward(norm, d_normed, d_normed, hidden, Write::assign);

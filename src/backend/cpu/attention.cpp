@@ -17,6 +17,12 @@ HWY_BEFORE_NAMESPACE();
 namespace longtune::cpu::HWY_NAMESPACE {
 namespace {
 
+QuerySteps steps_of_at_most(int64_t queries, const AttentionBlock& block) {
+  return {.multiple = panel_width, .most = block.has_wide_heads() ? queries / 2 : queries};
+}
+
+int64_t in_whole_panels(Span queries) { return round_up(queries.size(), panel_width); }
+
 // Merges a block into one head of some queries. So far, a query's output is its column of
 // `outputs_` over its `totals_`, both in units of e^`peaks_`.
 class Forward {
@@ -28,9 +34,9 @@ class Forward {
       : block_(block),
         head_(head),
         queries_(queries),
-        packed_queries_(pack(scratch.take(block.head_dim(), most_queries),
+        packed_queries_(pack(scratch.take(block.head_dim(), in_whole_panels(queries)),
                              transposed(block.slice(block.inputs().queries, queries, head)))),
-        output_buffer_(scratch.take(block.head_dim(), most_queries)),
+        output_buffer_(scratch.take(block.head_dim(), in_whole_panels(queries))),
         key_buffer_(scratch.take(key_step, block.head_dim())),
         value_buffer_(scratch.take(key_step, block.head_dim())),
         score_buffer_(scratch.take(key_step, panel_width)) {}
@@ -73,6 +79,7 @@ class Forward {
       const Tensor scores = score_buffer_.first(seen.size());
       multiply(scores, keys.slice(rows), {packed_queries_.panel(panel), block_.head_dim()},
                Write::assign, block_.scale());
+      cap_scores(scores, block_.soft_cap());
       hide_unseen(scores, block_, seen, queries);
       exponentiate(scores, panel);
       multiply(outputs_.panel(panel), transposed(values.slice(rows)), {scores, seen.size()},
@@ -147,10 +154,11 @@ class Backward {
     const int64_t width = round_up(block.head_dim(), panel_width);
     const Tensor query_rows = block.slice(block.inputs().queries, queries, head);
     const Tensor d_output_rows = block.slice(arguments.d_values, queries, head);
-    query_rows_ = pack(scratch.take(query_step, width), query_rows);
-    query_columns_ = pack(scratch.take(width, query_step), transposed(query_rows));
-    d_output_rows_ = pack(scratch.take(query_step, width), d_output_rows);
-    d_output_columns_ = pack(scratch.take(width, query_step), transposed(d_output_rows));
+    query_rows_ = pack(scratch.take(queries.size(), width), query_rows);
+    query_columns_ = pack(scratch.take(width, in_whole_panels(queries)), transposed(query_rows));
+    d_output_rows_ = pack(scratch.take(queries.size(), width), d_output_rows);
+    d_output_columns_ =
+        pack(scratch.take(width, in_whole_panels(queries)), transposed(d_output_rows));
     buffer_ = scratch.take(key_step, width);
     weights_ = scratch.take(key_step, query_step);
     d_scores_ = scratch.take(key_step, query_step);
@@ -169,6 +177,8 @@ class Backward {
 
     multiply(weights, widened(key_rows), query_columns_, Write::assign, scale);
     multiply(d_scores, widened(value_rows), d_output_columns_, Write::assign);
+    cap_scores(weights, block_.soft_cap());
+    apply_slope_of_cap(d_scores, weights, softmax_.mean_d_weight.data(), block_.soft_cap());
     hide_unseen(weights, block_, keys, queries_);
     differentiate_softmax(weights, d_scores);
 
@@ -218,7 +228,7 @@ class Backward {
 void VectorKernels::attention(AttentionOutputs merged, AttentionInputs block) {
   const AttentionBlock checked{block, merged};
   ensure(wide(merged.values), "attention merges in float32");
-  for_each_query_step(workers_, checked, {.multiple = panel_width, .most = Forward::most_queries},
+  for_each_query_step(workers_, checked, steps_of_at_most(Forward::most_queries, checked),
                       [&](int64_t head, Span queries, ThreadBuffers scratch) {
                         Forward{checked, head, queries, scratch}.merge_into(merged);
                       });
@@ -229,8 +239,8 @@ void VectorKernels::attention_backward(AttentionGradients gradients, Tensor d_va
   const BackwardArguments arguments{gradients, d_values, merged};
   const AttentionBlock checked{block, arguments};
   for_each_pair_of_stripes(
-      workers_, checked, {.multiple = panel_width, .most = Backward::query_step},
-      Backward::key_step, [&](int64_t head, Span queries, KeyStripe stripe, ThreadBuffers scratch) {
+      workers_, checked, steps_of_at_most(Backward::query_step, checked), Backward::key_step,
+      [&](int64_t head, Span queries, KeyStripe stripe, ThreadBuffers scratch) {
         Backward backward{checked, arguments, head, queries, scratch};
         for (; !stripe.empty(); stripe.advance()) backward.add_keys(stripe.keys());
       });

@@ -12,7 +12,7 @@ AttentionBlock::AttentionBlock(const AttentionInputs& inputs, const AttentionOut
   ensure(activations(inputs.queries, inputs.keys, inputs.values, merged.values) &&
              wide(merged.log_sum_exp),
          "attention gets activations and a float32 log-sum-exp");
-  ensure(head_dim() > 0 && head_dim() <= largest_head_dim, "a head has 1 to 256 columns");
+  ensure(head_dim() > 0 && head_dim() <= largest_head_dim, "a head has 1 to 512 columns");
   ensure(inputs.scale > 0, "attention's scale is positive");
   ensure(!inputs.queries.empty() && !inputs.keys.empty() &&
              inputs.keys.columns() % head_dim() == 0 &&

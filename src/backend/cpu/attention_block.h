@@ -15,7 +15,7 @@ struct BackwardArguments {
 // A block of attention whose arguments have been checked: its heads, and who sees whom.
 class AttentionBlock {
  public:
-  static constexpr int64_t largest_head_dim = 256;
+  static constexpr int64_t largest_head_dim = 512;
 
   AttentionBlock(const AttentionInputs& inputs, const AttentionOutputs& merged);
   AttentionBlock(const AttentionInputs& inputs, const BackwardArguments& arguments);
@@ -29,6 +29,9 @@ class AttentionBlock {
   int64_t group_size() const { return heads() / key_heads(); }
   int64_t key_head_of(int64_t head) const { return head / group_size(); }
   float scale() const { return static_cast<float>(inputs_.scale); }
+  double soft_cap() const { return inputs_.soft_cap; }
+  // Such heads leave room in a thread's buffers for only half as many tokens.
+  bool has_wide_heads() const { return head_dim() > largest_head_dim / 2; }
 
   // The work of one matmul of all queries with all keys.
   int64_t multiply_adds() const { return inputs_.queries.size() * keys().size(); }

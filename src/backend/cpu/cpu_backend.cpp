@@ -65,7 +65,8 @@ Traits cpu_traits(int threads) {
   return {.workspace_bytes = cpu::Workers::workspace_bytes(threads),
           .mixes_types = true,
           .quantized_gemm_tokens = 48,
-          .attention = {{.largest_head_dim = cpu::AttentionBlock::largest_head_dim}}};
+          .attention = {
+              {.largest_head_dim = cpu::AttentionBlock::largest_head_dim, .takes_soft_cap = true}}};
 }
 
 std::unique_ptr<Backend> make_cpu_backend(int threads, const cpu::Bfloat16Unit* unit) {

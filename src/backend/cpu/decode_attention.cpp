@@ -47,10 +47,16 @@ void scale_into(Row out, Row in, int64_t columns, double factor) {
   for (const Span at : Vectors{columns}) out.store(at, in.load(at) * splat(factor));
 }
 
+void cap_row(Row scores, int64_t keys, double cap) {
+  const SoftCap capped{cap};
+  for (const Span at : Vectors{keys}) scores.store(at, capped(scores.load(at)));
+}
+
 // `out` and `queries` have a row for each head, and `keys` and `values` are those that they see.
-void attend_heads(Tensor out, Tensor queries, Tensor keys, Tensor values, float scale,
-                  ThreadBuffers scratch) {
+void attend_heads(Tensor out, Tensor queries, Tensor keys, Tensor values,
+                  const AttentionInputs& cache, ThreadBuffers scratch) {
   const int64_t head_dim = out.columns();
+  const auto scale = static_cast<float>(cache.scale);
   const Tensor staged = stage(scratch.take(out.rows(), head_dim), queries);
   const Tensor sums = scratch.take(out.rows(), head_dim);
   const Tensor score_buffer = scratch.take(out.rows(), keys_a_step);
@@ -62,6 +68,7 @@ void attend_heads(Tensor out, Tensor queries, Tensor keys, Tensor values, float 
     const Tensor scores = score_buffer.slice_columns({0, some.size()});
     dot_rows(scores, staged, keys.slice(some));
     for (int64_t head = 0; head < out.rows(); ++head) {
+      if (cache.soft_cap != 0) cap_row({scores, head}, some.size(), cache.soft_cap / cache.scale);
       const float change = softmaxes.at(head).take({scores, head}, some.size(), scale);
       scale_into({sums, head}, {sums, head}, head_dim, change);
     }
@@ -101,7 +108,7 @@ void VectorKernels::decode_attention(Tensor out, AttentionInputs cache,
               Span{0, all.columns()}.part(key_head, head_dim));
         };
         attend_heads(by_head(out), by_head(cache.queries), cached(cache.keys), cached(cache.values),
-                     static_cast<float>(cache.scale), scratch);
+                     cache, scratch);
       });
 }
 

@@ -29,6 +29,18 @@ HWY_INLINE Floats sigmoid(Floats x) {
   return hn::IfThenElse(x < splat(0), small, splat(1)) / (splat(1) + small);
 }
 
+// A gate's function of x is x * opening, and its derivative opening * (1 + x * bend).
+struct Gating {
+  Floats opening;
+  Floats bend;
+};
+
+HWY_INLINE Gating gating_of(Floats x, Floats linear, Floats cubic) {
+  const Floats cubic_part = cubic * hn::Min(x * x, splat(GateCurve::largest_square));
+  const Floats opening = sigmoid(x * (linear + cubic_part));
+  return {opening, (splat(1) - opening) * hn::MulAdd(splat(3), cubic_part, linear)};
+}
+
 // Dropout::keeps, for the columns from `first` on.
 HWY_INLINE hn::Mask<FloatTag> keeps(Words threshold, uint32_t token_key, int64_t first) {
   const Words columns = hn::Iota(word_tag, 0) + splat_word(static_cast<uint32_t>(first));
@@ -149,35 +161,46 @@ void VectorKernels::scatter_rows(Tensor table, Tensor in, Tensor indices) {
   });
 }
 
-void VectorKernels::rotary_table(Tensor table, Tensor positions, Tensor frequencies, double scale) {
+void VectorKernels::rotary_table(Tensor table, Tensor positions, Tensor lengths,
+                                 RotaryAngles angles) {
+  const Tensor frequencies = angles.frequencies;
   const int64_t half = frequencies.columns();
   ensure(wide(table) && frequencies.dtype() == DType::float64, "rotary angles are precise");
-  ensure(is_column(positions, DType::int32, table.rows()) && frequencies.rows() == 1 &&
-             table.columns() == 2 * half,
+  ensure(is_column(positions, DType::int32, table.rows()) && table.columns() == 2 * half,
          "a rotary table has a row for each position and two columns for each frequency");
+  const bool chooses = frequencies.rows() == 2;
+  ensure(angles.original_positions > 0 &&
+             (chooses ? is_column(lengths, DType::int32, table.rows()) : frequencies.rows() == 1),
+         "the lengths of samples choose between two rows of frequencies");
   constexpr int64_t values_per_angle = 64;  // what a float64 sine and cosine cost
   workers_.for_each(table.rows(), half * values_per_angle, [&](int64_t row) {
     auto* out = table.row<float>(row);
+    const int32_t position = index_at(positions, row);
+    const bool is_long = chooses && index_at(lengths, row) > angles.original_positions;
+    const auto* chosen = frequencies.row<double>(is_long ? 1 : 0);
+    const int64_t laps = position / angles.original_positions;
+    const double scale = angles.scale * (1 + angles.growth * std::log1p(laps));
     for (int64_t i = 0; i < half; ++i) {
-      const double angle = index_at(positions, row) * frequencies.data<double>()[i];
+      const double angle = position * chosen[i];
       out[i] = static_cast<float>(scale * std::cos(angle));
       out[half + i] = static_cast<float>(scale * std::sin(angle));
     }
   });
 }
 
-void VectorKernels::rotate(Tensor out, Tensor x, Tensor table, Direction direction) {
+void VectorKernels::rotate(Tensor out, Tensor x, Tensor table, int64_t head_dim,
+                           Direction direction) {
   const int64_t half = table.columns() / 2;
   ensure(activations(out, x) && wide(table), "rotate gets activations and a float32 table");
-  ensure(half > 0 && has_shape(table, x.rows(), 2 * half) && x.columns() % (2 * half) == 0 &&
-             same_shape(out, x),
-         "rotate gets whole heads of an even size");
+  ensure(half > 0 && has_shape(table, x.rows(), 2 * half) && 2 * half <= head_dim &&
+             x.columns() % head_dim == 0 && same_shape(out, x),
+         "rotate turns an even number of the columns of whole heads");
   workers_.for_each_row(x, [&](int64_t row) {
     const Row to{out, row};
     const Row from{x, row};
     const Row turns{table, row};
     const Floats sign = splat(direction == Direction::forward ? 1 : -1);
-    for (int64_t head = 0; head < x.columns(); head += 2 * half) {
+    for (int64_t head = 0; head < x.columns(); head += head_dim) {
       for (const Span at : Vectors{half}) {
         const Floats cosine = turns.load(at);
         const Floats sine = turns.load(at.shifted(half)) * sign;
@@ -186,41 +209,57 @@ void VectorKernels::rotate(Tensor out, Tensor x, Tensor table, Direction directi
         to.store(at.shifted(head), hn::NegMulAdd(v, sine, u * cosine));
         to.store(at.shifted(head + half), hn::MulAdd(u, sine, v * cosine));
       }
+      write_row(to, from, Span{2 * half, head_dim}.shifted(head), Write::assign);
     }
   });
 }
 
-void VectorKernels::swiglu(Tensor out, Tensor gate_up) {
+void VectorKernels::gated_activation(Tensor out, Tensor gate_up, Gate gate) {
   const int64_t width = out.columns();
-  ensure(activations(out, gate_up), "swiglu gets float32 or bfloat16");
-  ensure(has_shape(gate_up, out.rows(), 2 * width), "swiglu halves its input's width");
+  ensure(activations(out, gate_up), "gated_activation gets float32 or bfloat16");
+  ensure(has_shape(gate_up, out.rows(), 2 * width), "gated_activation halves its input's width");
   workers_.for_each_piece(out, [&](int64_t row, Span columns) {
     const Row to{out, row};
     const Row from{gate_up, row};
+    const Floats linear = splat(curve_of(gate).linear);
+    const Floats cubic = splat(curve_of(gate).cubic);
     for (const Span at : Vectors{columns}) {
-      const Floats gate = from.load(at);
-      to.store(at, gate * sigmoid(gate) * from.load(at.shifted(width)));
+      const Floats x = from.load(at);
+      to.store(at, x * gating_of(x, linear, cubic).opening * from.load(at.shifted(width)));
     }
   });
 }
 
-void VectorKernels::swiglu_backward(Tensor d_gate_up, Tensor d_out, Tensor gate_up) {
+void VectorKernels::gated_activation_backward(Tensor d_gate_up, Tensor d_out, Tensor gate_up,
+                                              Gate gate) {
   const int64_t width = d_out.columns();
-  ensure(activations(d_gate_up, d_out, gate_up), "swiglu_backward gets float32 or bfloat16");
+  ensure(activations(d_gate_up, d_out, gate_up),
+         "gated_activation_backward gets float32 or bfloat16");
   ensure(has_shape(gate_up, d_out.rows(), 2 * width) && same_shape(d_gate_up, gate_up),
-         "swiglu_backward's shapes agree");
+         "gated_activation_backward's shapes agree");
   workers_.for_each_piece(d_out, [&](int64_t row, Span columns) {
     const Row to{d_gate_up, row};
     const Row from{gate_up, row};
+    const Floats linear = splat(curve_of(gate).linear);
+    const Floats cubic = splat(curve_of(gate).cubic);
     const Row gradients{d_out, row};
     for (const Span at : Vectors{columns}) {
-      const Floats gate = from.load(at);
+      const Floats x = from.load(at);
       const Floats up = from.load(at.shifted(width));
-      const Floats opening = sigmoid(gate);
+      const auto [opening, bend] = gating_of(x, linear, cubic);
       const Floats passed = gradients.load(at) * opening;
-      to.store(at, passed * up * hn::MulAdd(gate, splat(1) - opening, splat(1)));
-      to.store(at.shifted(width), passed * gate);
+      to.store(at, passed * up * hn::MulAdd(x, bend, splat(1)));
+      to.store(at.shifted(width), passed * x);
     }
+  });
+}
+
+void VectorKernels::soft_cap(Tensor values, double cap) {
+  ensure(wide(values) && cap > 0, "soft_cap gets float32 and a positive cap");
+  workers_.for_each_piece(values, [&](int64_t row, Span columns) {
+    const Row own{values, row};
+    const SoftCap capped{cap};
+    for (const Span at : Vectors{columns}) own.store(at, capped(own.load(at)));
   });
 }
 

@@ -68,16 +68,17 @@ void add_norm_weight_gradient(Workers& workers, Tensor d_weight, Tensor d_out, T
   }
 }
 
-void norm_input_gradient(Row d_x, Row d_out, Row x, Row weight, Span run, double epsilon,
+void norm_input_gradient(Row d_x, Row d_out, Row x, Row weight, Span run, Normalization rule,
                          Write write) {
-  const Floats scale = splat(inverse_rms(x, run, epsilon));
+  const Floats scale = splat(inverse_rms(x, run, rule.epsilon));
+  const Floats offset = splat(rule.offset);
   Sum along;
   for (const Span at : Vectors{run}) {
-    along.add(d_out.load(at) * weight.load(at.shifted(-run.begin)) * x.load(at));
+    along.add(d_out.load(at) * (offset + weight.load(at.shifted(-run.begin))) * x.load(at));
   }
   const Floats mean_along = splat(along.total() / static_cast<double>(run.size())) * scale;
   for (const Span at : Vectors{run}) {
-    const Floats d_normed = d_out.load(at) * weight.load(at.shifted(-run.begin));
+    const Floats d_normed = d_out.load(at) * (offset + weight.load(at.shifted(-run.begin)));
     d_x.store(at, hn::NegMulAdd(x.load(at) * scale, mean_along, d_normed) * scale, write);
   }
 }
@@ -125,7 +126,7 @@ void VectorKernels::add_squares(Tensor total, Tensor in) {
   sum = static_cast<float>(std::accumulate(parts.begin(), parts.end(), double{sum}));
 }
 
-void VectorKernels::rms_norm(Tensor out, Tensor x, Tensor weight, double epsilon) {
+void VectorKernels::rms_norm(Tensor out, Tensor x, Tensor weight, Normalization rule) {
   ensure(activations(out, x), "rms_norm gets float32 or bfloat16");
   ensure(same_shape(out, x) && is_norm_weight(weight, x), "rms_norm's shapes agree");
   const int64_t width = weight.columns();
@@ -133,17 +134,18 @@ void VectorKernels::rms_norm(Tensor out, Tensor x, Tensor weight, double epsilon
     const Row to{out, row};
     const Row from{x, row};
     const Row gains{weight, 0};
+    const Floats offset = splat(rule.offset);
     for (Span run{0, width}; run.end <= x.columns(); run = run.shifted(width)) {
-      const Floats scale = splat(inverse_rms(from, run, epsilon));
+      const Floats scale = splat(inverse_rms(from, run, rule.epsilon));
       for (const Span at : Vectors{run}) {
-        to.store(at, from.load(at) * scale * gains.load(at.shifted(-run.begin)));
+        to.store(at, from.load(at) * scale * (offset + gains.load(at.shifted(-run.begin))));
       }
     }
   });
 }
 
 void VectorKernels::rms_norm_backward(Tensor d_x, Tensor d_weight, Tensor d_out, Tensor x,
-                                      Tensor weight, double epsilon, Write write) {
+                                      Tensor weight, Normalization rule, Write write) {
   ensure(activations(d_x, d_out, x), "rms_norm_backward gets float32 or bfloat16");
   ensure(same_shape(x, d_x, d_out) && is_norm_weight(weight, x),
          "rms_norm_backward's shapes agree");
@@ -153,18 +155,18 @@ void VectorKernels::rms_norm_backward(Tensor d_x, Tensor d_weight, Tensor d_out,
     ensure(wide(d_weight) && same_shape(d_weight, weight), "a norm's gradient matches its weight");
     for (Span run{0, width}; run.end <= x.columns(); run = run.shifted(width)) {
       add_norm_weight_gradient(workers_, d_weight, d_out.slice_columns(run), x.slice_columns(run),
-                               epsilon);
+                               rule.epsilon);
     }
   }
   workers_.for_each_row(x, [&](int64_t row) {
     for (Span run{0, width}; run.end <= x.columns(); run = run.shifted(width)) {
-      norm_input_gradient({d_x, row}, {d_out, row}, {x, row}, {weight, 0}, run, epsilon, write);
+      norm_input_gradient({d_x, row}, {d_out, row}, {x, row}, {weight, 0}, run, rule, write);
     }
   });
 }
 
 void VectorKernels::cross_entropy(Tensor losses, Tensor d_logits, Tensor logits, Tensor targets,
-                                  Tensor weights) {
+                                  Tensor weights, double cap) {
   const int64_t rows = logits.rows();
   ensure(wide(logits) && is_column(losses, DType::float32, rows) &&
              is_column(weights, DType::float32, rows),
@@ -177,18 +179,23 @@ void VectorKernels::cross_entropy(Tensor losses, Tensor d_logits, Tensor logits,
     const int64_t target = index_at(targets, row);
     const double weight = *weights.row<float>(row);
     const Softmax softmax = softmax_of(from, logits.columns());
-    const double surprise =
-        std::log(softmax.total) + (double{softmax.peak} - logits.row<float>(row)[target]);
+    const float target_logit = logits.row<float>(row)[target];
+    const double surprise = std::log(softmax.total) + (double{softmax.peak} - target_logit);
     *losses.row<float>(row) = static_cast<float>(weight * surprise);
     if (d_logits.empty()) return;
 
     const Row to{d_logits, row};
     const Floats peak = splat(softmax.peak);
     const Floats scale = splat(weight / softmax.total);
+    const SoftCap capping{cap};
     for (const Span at : Vectors{logits.columns()}) {
-      to.store(at, exponential(from.load(at) - peak) * scale);
+      const Floats logit = from.load(at);
+      const Floats gradient = exponential(logit - peak) * scale;
+      to.store(at, cap == 0 ? gradient : gradient * capping.slope(logit));
     }
-    to.store({target, target + 1}, splat(weight * std::expm1(-surprise)));
+    const Floats gradient = splat(weight * std::expm1(-surprise));
+    to.store({target, target + 1},
+             cap == 0 ? gradient : gradient * capping.slope(splat(target_logit)));
   });
 }
 

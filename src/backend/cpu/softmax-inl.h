@@ -37,6 +37,35 @@ inline void hide_unseen(Tensor scores, const AttentionBlock& block, Span keys, S
   }
 }
 
+// Applies a soft cap, unless that is 0. The columns are whole vectors.
+inline void cap_scores(Tensor scores, double cap) {
+  if (cap == 0) return;
+  const SoftCap capped{cap};
+  for (int64_t row = 0; row < scores.rows(); ++row) {
+    auto* const first = scores.row<float>(row);
+    for (int64_t at = 0; at < scores.columns(); at += lanes)
+      store(first + at, capped(load(first + at)));
+  }
+}
+
+// A score's gradient is its weight times how far the weight's gradient is from its query's mean.
+// This scales those distances by the cap's slope, so that the loops which every model runs need not
+// know of caps.
+inline void apply_slope_of_cap(Tensor d_weights, Tensor capped_scores, const float* means,
+                               double cap) {
+  if (cap == 0) return;
+  const SoftCap capping{cap};
+  for (int64_t row = 0; row < d_weights.rows(); ++row) {
+    auto* const gradients = d_weights.row<float>(row);
+    const auto* const scores = capped_scores.row<float>(row);
+    for (int64_t at = 0; at < d_weights.columns(); at += lanes) {
+      const Floats mean = load(means + at);
+      store(gradients + at,
+            hn::MulAdd(load(gradients + at) - mean, capping.slope(load(scores + at)), mean));
+    }
+  }
+}
+
 // What the backward pass needs to know of each query's softmax over all of its keys.
 template <int64_t most_queries>
 struct WholeSoftmax {

@@ -58,23 +58,64 @@ HWY_INLINE Floats from_float16(Words bits) {
   return rebiased | special | hn::BitCast(float_tag, sign);
 }
 
-// e^x for x below 88, within two units in the last place, and 0 where that would be subnormal.
-// Unlike Highway's, it keeps NaN.
-HWY_INLINE Floats exponential(Floats x) {
+// e^x = power * e^rest, where the power is one of 2 and |rest| <= ln 2 / 2.
+struct SplitExponent {
+  Floats power;
+  Floats rest;
+};
+
+HWY_INLINE SplitExponent split_exponent(Floats x) {
   // x = n ln 2 + r. Adding `shift` rounds to n, and leaves 2^n's exponent field in the low bits.
   const Floats shift = splat(0x1.8p23 + 127);
   const Floats shifted = hn::MulAdd(x, splat(1.4426950408889634), shift);
   const Floats n = shifted - shift;
-  const Floats r = hn::NegMulAdd(n, splat(-2.12194440e-4), hn::NegMulAdd(n, splat(0.693359375), x));
+  return {hn::BitCast(float_tag, hn::ShiftLeft<23>(hn::BitCast(word_tag, shifted))),
+          hn::NegMulAdd(n, splat(-2.12194440e-4), hn::NegMulAdd(n, splat(0.693359375), x))};
+}
+
+// e^x for x below 88, within two units in the last place, and 0 where that would be subnormal.
+// Unlike Highway's, it keeps NaN.
+HWY_INLINE Floats exponential(Floats x) {
+  const auto [power, r] = split_exponent(x);
   // The polynomial with the least relative error from e^r on |r| <= ln 2 / 2 that is exact at 0.
   Floats series = hn::MulAdd(splat(0.00829031473), r, splat(0.04189793));
   series = hn::MulAdd(series, r, splat(0.166676362));
   series = hn::MulAdd(series, r, splat(0.499991495));
   series = hn::MulAdd(series, r, splat(0.999999707));
   series = hn::MulAdd(series, r, splat(1));
-  const Floats power = hn::BitCast(float_tag, hn::ShiftLeft<23>(hn::BitCast(word_tag, shifted)));
   return hn::IfThenZeroElse(x < splat(-87), series * power);
 }
+
+// z becomes cap * tanh(z / cap).
+class SoftCap {
+ public:
+  explicit SoftCap(double cap) : cap_(splat(cap)), inverse_(splat(cap == 0 ? 0 : 1 / cap)) {}
+
+  // tanh |x| = -m / (2 + m) for m = e^(-2|x|) - 1. Near 0, subtracting that 1 would lose most
+  // digits, so m comes from Taylor's series without its first term. It keeps NaN.
+  HWY_INLINE Floats operator()(Floats z) const {
+    const Floats exponent = hn::Abs(z * inverse_) * splat(-2);
+    const Floats flat = splat(-40);
+    const auto [power, r] = split_exponent(hn::IfThenElse(exponent < flat, flat, exponent));
+    Floats series = splat(1.0 / 5040);
+#pragma GCC unroll 6
+    for (const double factorial : {720, 120, 24, 6, 2, 1}) {
+      series = hn::MulAdd(series, r, splat(1 / factorial));
+    }
+    const Floats m = hn::MulAdd(power, series * r, power - splat(1));
+    return hn::CopySign(cap_ * m / (splat(2) + m), z);
+  }
+
+  // The derivative, from the result. It is 0 for a value beyond the cap, such as a hidden score.
+  HWY_INLINE Floats slope(Floats capped) const {
+    const Floats ratio = capped * inverse_;
+    return hn::Max(hn::NegMulAdd(ratio, ratio, splat(1)), splat(0));
+  }
+
+ private:
+  Floats cap_;
+  Floats inverse_;
+};
 
 // The columns of a span, a vector at a time: `for (const Span at : Vectors{columns})`.
 struct Vectors : Parts {

@@ -53,8 +53,10 @@ class CudaKernels final : public TorchKernels {
 
 #include "backend/kernel_list.inc"
 
-  void add_and_norm(Tensor out, Tensor x, Tensor residual, Tensor weight, double epsilon) override;
-  void norm_and_rotate(Tensor out, Tensor x, Tensor weight, double epsilon, Tensor table) override;
+  void add_and_norm(Tensor out, Tensor x, Tensor residual, Tensor weight,
+                    Normalization rule) override;
+  void norm_and_rotate(Tensor out, Tensor x, Tensor weight, Normalization rule,
+                       Tensor table) override;
   void merge_attention(AttentionOutputs merged, Tensor values, Tensor log_sum_exp) override;
   void lone_attention(AttentionOutputs out, Tensor staging, AttentionInputs block) override;
   void lone_attention_backward(AttentionGradients gradients, Tensor d_values, AttentionOutputs out,

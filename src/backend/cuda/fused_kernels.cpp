@@ -79,9 +79,22 @@ int64_t blocks_for(const fused::Runs& runs) {
 // a cache line.
 int strip_packs_of(Tensor tensor) { return power_of_two_for(packs_in(tensor.columns()), 8); }
 
-fused::RmsNorm norm_arguments(Tensor out, Tensor x, Tensor weight, double epsilon) {
-  return {runs_of(x, weight.columns()), writable(out), writable(x), readable(weight),
-          static_cast<float>(epsilon)};
+fused::RmsNorm norm_arguments(Tensor out, Tensor x, Tensor weight, Normalization rule) {
+  return {runs_of(x, weight.columns()),
+          writable(out),
+          writable(x),
+          readable(weight),
+          static_cast<float>(rule.epsilon),
+          static_cast<float>(rule.offset)};
+}
+
+fused::Curve fused_curve_of(Gate gate) {
+  const auto [linear, cubic] = curve_of(gate);
+  return {static_cast<float>(linear), static_cast<float>(cubic), GateCurve::largest_square};
+}
+
+fused::Cap cap_of(double cap) {
+  return {static_cast<float>(cap), static_cast<float>(cap == 0 ? 0 : 1 / cap)};
 }
 
 fused::RunningMean running_mean_of(fused::Matrix moment, double beta, const OptimizerStep& update) {
@@ -209,23 +222,24 @@ void CudaKernels::scatter_rows(Tensor table, Tensor in, Tensor indices) {
   start(blocks_for(in), fused::ScatterRows{writable(table), readable(in), integers(indices)});
 }
 
-void CudaKernels::rms_norm(Tensor out, Tensor x, Tensor weight, double epsilon) {
-  if (is_plain("rms_norm")) return TorchKernels::rms_norm(out, x, weight, epsilon);
-  const fused::RmsNorm norm = norm_arguments(out, x, weight, epsilon);
+void CudaKernels::rms_norm(Tensor out, Tensor x, Tensor weight, Normalization rule) {
+  if (is_plain("rms_norm")) return TorchKernels::rms_norm(out, x, weight, rule);
+  const fused::RmsNorm norm = norm_arguments(out, x, weight, rule);
   start(blocks_for(norm.runs), norm);
 }
 
 void CudaKernels::rms_norm_backward(Tensor d_x, Tensor d_weight, Tensor d_out, Tensor x,
-                                    Tensor weight, double epsilon, Write write) {
+                                    Tensor weight, Normalization rule, Write write) {
   if (is_plain("rms_norm_backward")) {
-    return TorchKernels::rms_norm_backward(d_x, d_weight, d_out, x, weight, epsilon, write);
+    return TorchKernels::rms_norm_backward(d_x, d_weight, d_out, x, weight, rule, write);
   }
   const fused::FrozenNormBackward norm{.runs = runs_of(x, weight.columns()),
                                        .d_x = writable(d_x),
                                        .d_out = readable(d_out),
                                        .x = readable(x),
                                        .weight = readable(weight),
-                                       .epsilon = static_cast<float>(epsilon),
+                                       .epsilon = static_cast<float>(rule.epsilon),
+                                       .offset = static_cast<float>(rule.offset),
                                        .adds = write == Write::add};
   if (d_weight.empty()) return start(blocks_for(norm.runs), norm);
   start(std::min(blocks_for(norm.runs), enough_blocks),
@@ -233,44 +247,56 @@ void CudaKernels::rms_norm_backward(Tensor d_x, Tensor d_weight, Tensor d_out, T
 }
 
 void CudaKernels::add_and_norm(Tensor out, Tensor x, Tensor residual, Tensor weight,
-                               double epsilon) {
-  if (is_plain("add_and_norm")) return Kernels::add_and_norm(out, x, residual, weight, epsilon);
-  const fused::RmsNorm norm = norm_arguments(out, x, weight, epsilon);
+                               Normalization rule) {
+  if (is_plain("add_and_norm")) return Kernels::add_and_norm(out, x, residual, weight, rule);
+  const fused::RmsNorm norm = norm_arguments(out, x, weight, rule);
   start(blocks_for(norm.runs), fused::AddAndNorm{norm, readable(residual)});
 }
 
-void CudaKernels::rotary_table(Tensor table, Tensor positions, Tensor frequencies, double scale) {
+void CudaKernels::rotary_table(Tensor table, Tensor positions, Tensor lengths,
+                               RotaryAngles angles) {
   if (is_plain("rotary_table")) {
-    return TorchKernels::rotary_table(table, positions, frequencies, scale);
+    return TorchKernels::rotary_table(table, positions, lengths, angles);
   }
-  start(divide_up(table.rows() * frequencies.columns(), block_threads),
-        fused::RotaryTable{wide(table), integers(positions), matrix_of(frequencies, DType::float64),
-                           scale});
+  start(divide_up(table.rows() * angles.frequencies.columns(), block_threads),
+        fused::RotaryTable{wide(table), integers(positions), integers(lengths),
+                           matrix_of(angles.frequencies, DType::float64), angles.scale,
+                           angles.growth, angles.original_positions});
 }
 
-void CudaKernels::rotate(Tensor out, Tensor x, Tensor table, Direction direction) {
-  if (is_plain("rotate")) return TorchKernels::rotate(out, x, table, direction);
-  const fused::Runs heads = runs_of(x, table.columns());
+void CudaKernels::rotate(Tensor out, Tensor x, Tensor table, int64_t head_dim,
+                         Direction direction) {
+  if (is_plain("rotate")) return TorchKernels::rotate(out, x, table, head_dim, direction);
+  const fused::Runs heads = runs_of(x, head_dim);
   start(blocks_for(heads), fused::Rotate{heads, writable(out), readable(x), wide(table),
                                          direction == Direction::forward ? 1.0F : -1.0F});
 }
 
-void CudaKernels::norm_and_rotate(Tensor out, Tensor x, Tensor weight, double epsilon,
+void CudaKernels::norm_and_rotate(Tensor out, Tensor x, Tensor weight, Normalization rule,
                                   Tensor table) {
-  if (is_plain("norm_and_rotate")) return Kernels::norm_and_rotate(out, x, weight, epsilon, table);
-  const fused::RmsNorm norm = norm_arguments(out, x, weight, epsilon);
+  if (is_plain("norm_and_rotate")) return Kernels::norm_and_rotate(out, x, weight, rule, table);
+  const fused::RmsNorm norm = norm_arguments(out, x, weight, rule);
   start(blocks_for(norm.runs), fused::NormAndRotate{norm, wide(table)});
 }
 
-void CudaKernels::swiglu(Tensor out, Tensor gate_up) {
-  if (is_plain("swiglu")) return TorchKernels::swiglu(out, gate_up);
-  start(blocks_for(out), fused::Swiglu{writable(out), readable(gate_up)});
+void CudaKernels::gated_activation(Tensor out, Tensor gate_up, Gate gate) {
+  if (is_plain("gated_activation")) return TorchKernels::gated_activation(out, gate_up, gate);
+  start(blocks_for(out),
+        fused::GatedActivation{writable(out), readable(gate_up), fused_curve_of(gate)});
 }
 
-void CudaKernels::swiglu_backward(Tensor d_gate_up, Tensor d_out, Tensor gate_up) {
-  if (is_plain("swiglu_backward")) return TorchKernels::swiglu_backward(d_gate_up, d_out, gate_up);
-  start(blocks_for(d_out),
-        fused::SwigluBackward{writable(d_gate_up), readable(d_out), readable(gate_up)});
+void CudaKernels::gated_activation_backward(Tensor d_gate_up, Tensor d_out, Tensor gate_up,
+                                            Gate gate) {
+  if (is_plain("gated_activation_backward")) {
+    return TorchKernels::gated_activation_backward(d_gate_up, d_out, gate_up, gate);
+  }
+  start(blocks_for(d_out), fused::GatedActivationBackward{writable(d_gate_up), readable(d_out),
+                                                          readable(gate_up), fused_curve_of(gate)});
+}
+
+void CudaKernels::soft_cap(Tensor values, double cap) {
+  if (is_plain("soft_cap")) return TorchKernels::soft_cap(values, cap);
+  start(blocks_for(values), fused::SoftCap{wide(values), cap_of(cap)});
 }
 
 void CudaKernels::dropout(Tensor out, Tensor in, Tensor samples, Tensor positions, Dropout dropout,
@@ -284,13 +310,13 @@ void CudaKernels::dropout(Tensor out, Tensor in, Tensor samples, Tensor position
 }
 
 void CudaKernels::cross_entropy(Tensor losses, Tensor d_logits, Tensor logits, Tensor targets,
-                                Tensor weights) {
+                                Tensor weights, double cap) {
   if (is_plain("cross_entropy")) {
-    return TorchKernels::cross_entropy(losses, d_logits, logits, targets, weights);
+    return TorchKernels::cross_entropy(losses, d_logits, logits, targets, weights, cap);
   }
   const fused::Runs rows = runs_of(logits, logits.columns());
   start(blocks_for(rows), fused::CrossEntropy{rows, wide(losses), writable(d_logits), wide(logits),
-                                              integers(targets), wide(weights)});
+                                              integers(targets), wide(weights), cap_of(cap)});
 }
 
 void CudaKernels::merge_attention(AttentionOutputs merged, Tensor values, Tensor log_sum_exp) {
@@ -318,7 +344,8 @@ void CudaKernels::decode_attention(Tensor out, AttentionInputs cache, std::span<
         .values = readable(cache.values),
         .head_dim = static_cast<int>(cache.head_dim),
         .scale = static_cast<float>(cache.scale),
-        .team_threads = power_of_two_for(packs_in(cache.head_dim), fused::warp_threads)};
+        .cap = cap_of(cache.soft_cap),
+        .team_threads = power_of_two_for(packs_in(cache.head_dim), block_threads)};
     for (int64_t row = 0; row < rows.size(); ++row) {
       call.first_keys[row] = static_cast<int32_t>(seen[rows.begin + row].begin);
       call.key_counts[row] = static_cast<int32_t>(seen[rows.begin + row].size());

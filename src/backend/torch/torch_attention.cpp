@@ -39,14 +39,15 @@ at::Tensor by_token(const at::Tensor& heads) { return heads.permute({2, 0, 1, 3}
 at::Tensor sum_over_group(const at::Tensor& heads) { return heads.sum(1, /*keepdim=*/true); }
 
 // Minus infinity where a query does not see a key.
-at::Tensor masked_scores(const at::Tensor& queries, const at::Tensor& keys, double scale,
-                         const Mask& mask) {
+at::Tensor masked_scores(const at::Tensor& queries, const at::Tensor& keys,
+                         const AttentionInputs& block, const Mask& mask) {
   const int64_t diagonal = keys.size(-2) - queries.size(-2);
   at::Tensor seen = queries.new_ones({queries.size(-2), keys.size(-2)}, at::kBool);
   if (mask.left) seen = seen.triu(diagonal - *mask.left);
   if (mask.right) seen = seen.tril(diagonal + *mask.right);
-  return (scale * queries.matmul(keys.mT()))
-      .masked_fill(~seen, -std::numeric_limits<double>::infinity());
+  const at::Tensor scores = queries.matmul(keys.mT()).mul_(block.scale);
+  if (block.soft_cap != 0) scores.div_(block.soft_cap).tanh_().mul_(block.soft_cap);
+  return scores.masked_fill_(~seen, -std::numeric_limits<double>::infinity());
 }
 
 }  // namespace
@@ -57,9 +58,8 @@ void TorchKernels::attention(AttentionOutputs merged, AttentionInputs block) {
   };
   for (const Sample& sample : samples_of(block)) {
     const Tensor log_sum_exp = merged.log_sum_exp.slice(sample.queries);
-    const at::Tensor scores =
-        masked_scores(heads(block.queries, sample.queries), heads(block.keys, sample.keys),
-                      block.scale, block.mask);
+    const at::Tensor scores = masked_scores(heads(block.queries, sample.queries),
+                                            heads(block.keys, sample.keys), block, block.mask);
     const at::Tensor before = by_head(load(log_sum_exp), block, 1);
     const at::Tensor after = before.logaddexp(scores.logsumexp(-1, /*keepdim=*/true));
     const at::Tensor values = (before - after).exp() * heads(merged.values, sample.queries) +
@@ -95,11 +95,14 @@ void TorchKernels::attention_backward(AttentionGradients gradients, Tensor d_val
     const at::Tensor log_sum_exp =
         by_head(load(merged.log_sum_exp.slice(sample.queries)), block, 1);
     const at::Tensor probabilities =
-        (masked_scores(queries, keys, block.scale, block.mask) - log_sum_exp).exp();
+        (masked_scores(queries, keys, block, block.mask) - log_sum_exp).exp();
     const at::Tensor d_probabilities = d_out.matmul(heads(block.values, sample.keys).mT());
     const at::Tensor mean =
         (d_out * heads(merged.values, sample.queries)).sum(-1, /*keepdim=*/true);
     const at::Tensor d_products = block.scale * probabilities * (d_probabilities - mean);
+    if (block.soft_cap != 0) {
+      d_products.mul_(slope_of_cap(masked_scores(queries, keys, block, {}), block.soft_cap));
+    }
     add(gradients.queries, sample.queries, d_products.matmul(keys));
     add(gradients.keys, sample.keys, sum_over_group(d_products.mT().matmul(queries)));
     add(gradients.values, sample.keys, sum_over_group(probabilities.mT().matmul(d_out)));
@@ -114,8 +117,7 @@ void TorchKernels::decode_attention(Tensor out, AttentionInputs cache, std::span
     at::Tensor values = query.new_zeros(query.sizes());
     at::Tensor before = query.new_full({1}, -std::numeric_limits<double>::infinity());
     for (const Span keys : Parts{seen[row], plain_decode_keys}) {
-      const at::Tensor scores =
-          masked_scores(query, heads(cache.keys.slice(keys)), cache.scale, {});
+      const at::Tensor scores = masked_scores(query, heads(cache.keys.slice(keys)), cache, {});
       const at::Tensor after = before.logaddexp(scores.logsumexp(-1, /*keepdim=*/true));
       values = (before - after).exp() * values +
                (scores - after).exp().matmul(heads(cache.values.slice(keys)));

@@ -5,7 +5,10 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/gelu.h>
+#include <ATen/ops/gelu_backward.h>
 #include <ATen/ops/silu.h>
+#include <ATen/ops/silu_backward.h>
 
 #include <cmath>
 
@@ -60,7 +63,15 @@ at::Tensor running_mean(const at::Tensor& mean, const at::Tensor& value, double 
   return beta * mean + (1 - beta) * value;
 }
 
+at::Tensor activated(const at::Tensor& x, Gate gate) {
+  return gate == Gate::silu ? at::silu(x) : at::gelu(x, "tanh");
+}
+
 }  // namespace
+
+at::Tensor slope_of_cap(const at::Tensor& capped, double cap) {
+  return (capped / cap).square_().neg_().add_(1).clamp_min_(0);
+}
 
 at::Tensor TorchKernels::view(Tensor tensor) const {
   const std::array sizes{tensor.rows(), tensor.columns()};
@@ -129,50 +140,64 @@ void TorchKernels::scatter_rows(Tensor table, Tensor in, Tensor indices) {
   view(table).index_copy_(0, load(indices).flatten(), view(in).to(scalar_type(table.dtype())));
 }
 
-void TorchKernels::rms_norm(Tensor out, Tensor x, Tensor weight, double epsilon) {
+void TorchKernels::rms_norm(Tensor out, Tensor x, Tensor weight, Normalization rule) {
   const at::Tensor runs = load(x).view({-1, weight.columns()});
-  store(out, runs * inverse_rms(runs, epsilon) * load(weight));
+  store(out, runs * inverse_rms(runs, rule.epsilon) * (rule.offset + load(weight)));
 }
 
 void TorchKernels::rms_norm_backward(Tensor d_x, Tensor d_weight, Tensor d_out, Tensor x,
-                                     Tensor weight, double epsilon, Write write) {
+                                     Tensor weight, Normalization rule, Write write) {
   const at::Tensor runs = load(x).view({-1, weight.columns()});
   const at::Tensor d_runs = load(d_out).view_as(runs);
-  const at::Tensor scale = inverse_rms(runs, epsilon);
+  const at::Tensor scale = inverse_rms(runs, rule.epsilon);
   const at::Tensor normal = runs * scale;
-  const at::Tensor d_normal = d_runs * load(weight);
+  const at::Tensor d_normal = d_runs * (rule.offset + load(weight));
   store(d_x, scale * (d_normal - normal * (d_normal * normal).mean(-1, /*keepdim=*/true)), write);
   if (!d_weight.empty()) store(d_weight, (d_runs * normal).sum(0), Write::add);
 }
 
-void TorchKernels::rotary_table(Tensor table, Tensor positions, Tensor frequencies, double scale) {
-  const at::Tensor angles = load(positions) * load(frequencies);
-  store(table, scale * at::cat({angles.cos(), angles.sin()}, -1));
+void TorchKernels::rotary_table(Tensor table, Tensor positions, Tensor lengths,
+                                RotaryAngles angles) {
+  at::Tensor frequencies = load(angles.frequencies);
+  if (angles.frequencies.rows() == 2) {
+    frequencies = frequencies[1].where(load(lengths) > angles.original_positions, frequencies[0]);
+  }
+  const at::Tensor turns = load(positions) * frequencies;
+  const at::Tensor laps = load(positions).floor_divide(angles.original_positions).to(at::kDouble);
+  const at::Tensor scale = angles.scale * (1 + angles.growth * laps.log1p());
+  store(table, scale * at::cat({turns.cos(), turns.sin()}, -1));
 }
 
-void TorchKernels::rotate(Tensor out, Tensor x, Tensor table, Direction direction) {
-  const auto halves = load(x).view({x.rows(), -1, table.columns()}).chunk(2, -1);
+void TorchKernels::rotate(Tensor out, Tensor x, Tensor table, int64_t head_dim,
+                          Direction direction) {
+  const at::Tensor heads = load(x).view({x.rows(), -1, head_dim});
+  const auto halves = heads.slice(-1, 0, table.columns()).chunk(2, -1);
   const auto turn = load(table).unsqueeze(1).chunk(2, -1);
   const at::Tensor& u = halves[0];
   const at::Tensor& v = halves[1];
   const at::Tensor& cos = turn[0];
   const at::Tensor sin = direction == Direction::forward ? turn[1] : -turn[1];
-  store(out, at::cat({u * cos - v * sin, v * cos + u * sin}, -1));
+  store(out, at::cat({u * cos - v * sin, v * cos + u * sin, heads.slice(-1, table.columns())}, -1));
 }
 
-void TorchKernels::swiglu(Tensor out, Tensor gate_up) {
+void TorchKernels::gated_activation(Tensor out, Tensor gate_up, Gate gate) {
   const auto halves = load(gate_up).chunk(2, -1);
-  store(out, at::silu(halves[0]) * halves[1]);
+  store(out, activated(halves[0], gate) * halves[1]);
 }
 
-void TorchKernels::swiglu_backward(Tensor d_gate_up, Tensor d_out, Tensor gate_up) {
+void TorchKernels::gated_activation_backward(Tensor d_gate_up, Tensor d_out, Tensor gate_up,
+                                             Gate gate) {
   const auto halves = load(gate_up).chunk(2, -1);
-  const at::Tensor& gate = halves[0];
-  const at::Tensor& up = halves[1];
+  const at::Tensor& x = halves[0];
   const at::Tensor d_product = load(d_out);
-  const at::Tensor sigmoid = gate.sigmoid();
-  const at::Tensor d_gate = d_product * up * sigmoid * (1 + gate * (1 - sigmoid));
-  store(d_gate_up, at::cat({d_gate, d_product * gate * sigmoid}, -1));
+  const at::Tensor d_activated = d_product * halves[1];
+  const at::Tensor d_x = gate == Gate::silu ? at::silu_backward(d_activated, x)
+                                            : at::gelu_backward(d_activated, x, "tanh");
+  store(d_gate_up, at::cat({d_x, d_product * activated(x, gate)}, -1));
+}
+
+void TorchKernels::soft_cap(Tensor values, double cap) {
+  store(values, load(values).div_(cap).tanh_().mul_(cap));
 }
 
 void TorchKernels::dropout(Tensor out, Tensor in, Tensor samples, Tensor positions, Dropout dropout,
@@ -187,13 +212,14 @@ void TorchKernels::dropout(Tensor out, Tensor in, Tensor samples, Tensor positio
 }
 
 void TorchKernels::cross_entropy(Tensor losses, Tensor d_logits, Tensor logits, Tensor targets,
-                                 Tensor weights) {
+                                 Tensor weights, double cap) {
   const at::Tensor log_probabilities = load(logits).log_softmax(-1);
   const at::Tensor target = load(targets);
   const at::Tensor weight = load(weights);
   store(losses, weight * -log_probabilities.gather(-1, target));
   if (d_logits.empty()) return;
-  store(d_logits, weight * log_probabilities.exp().scatter_(-1, target, -1, "add"));
+  const at::Tensor gradient = log_probabilities.exp().scatter_(-1, target, -1, "add").mul_(weight);
+  store(d_logits, cap == 0 ? gradient : gradient.mul_(slope_of_cap(view(logits), cap)));
 }
 
 void TorchKernels::optimize(Tensor weights, Moments moments, Tensor gradients,

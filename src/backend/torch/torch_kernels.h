@@ -37,4 +37,7 @@ class TorchKernels : public Kernels {
   c10::Device device_;
 };
 
+// The derivative of a soft cap, from its results. It is 0 for a value beyond the cap.
+at::Tensor slope_of_cap(const at::Tensor& capped, double cap);
+
 }  // namespace longtune

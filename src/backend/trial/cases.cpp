@@ -14,14 +14,35 @@ struct Runs {
   Extent shape() const { return {rows, count * width}; }
 };
 
-constexpr double epsilon = 0.01;  // large enough to matter
+// Heads, of which the first columns turn.
+struct TurnedHeads {
+  Runs runs;
+  int64_t turned = runs.width;
+};
+
+// The epsilon is large enough to matter, and no bfloat16 holds the offset.
+constexpr Normalization rule{.epsilon = 0.01, .offset = 0.3};
+
+// With the offset, its values lie between -1 and 1.
+Tensor norm_weight(Trial& t, DType type, int64_t width) {
+  return t.input(type, {1, width}, t.random(-1 - rule.offset, 1 - rule.offset));
+}
 
 // The tests' sizes lie around the vector widths, and the last is large enough for several threads.
 const Axis<Extent> shapes{{{37, 576}}, {{1, 1}, {1, 65}, {63, 1}, {65, 63}, {3, 64}, {67, 521}}};
 const Axis<Runs> norms{{{37, 1, 576}, {37, 9, 64}},
                        {{1, 1, 1}, {65, 1, 63}, {3, 1, 65}, {63, 3, 6}, {5, 2, 64}, {67, 1, 521}}};
-const Axis<Runs> heads{
-    {{37, 9, 64}}, {{65, 3, 2}, {65, 3, 6}, {65, 3, 64}, {65, 3, 80}, {65, 1, 128}, {65, 3, 130}}};
+const Axis<TurnedHeads> heads{{{{37, 9, 64}}, {{5, 3, 512}, 132}},
+                              {{{65, 3, 2}},
+                               {{65, 3, 6}},
+                               {{65, 3, 64}},
+                               {{65, 3, 80}},
+                               {{65, 1, 128}},
+                               {{65, 3, 130}},
+                               {{5, 3, 6}, 2},
+                               {{5, 3, 128}, 96},
+                               {{3, 2, 512}}}};
+const Axis<Gate> gates{{Gate::silu, Gate::gelu_tanh}};
 const Axis<DType> activations{{narrow}, {narrow, wide}};
 const Axis<DType> both_types{{narrow, wide}};
 const Axis<DType> weights{{narrow}, {narrow, wide, DType::float16}};
@@ -73,15 +94,24 @@ void scatter_rows(Trial& t, Extent shape, DType type) {
                            t.input(type, shape), t.indices(shape.rows, from_the_end));
 }
 
-void swiglu(Trial& t, Extent shape, DType type, DType in) {
-  t.kernels().swiglu(t.output(type, shape, t.bound(formula)),
-                     t.input(in, {shape.rows, 2 * shape.columns}, t.random(-4, 4)));
+void gated_activation(Trial& t, Extent shape, DType type, DType in, Gate gate) {
+  t.kernels().gated_activation(t.output(type, shape, t.bound(formula)),
+                               t.input(in, {shape.rows, 2 * shape.columns}, t.random(-4, 4)), gate);
 }
 
-void swiglu_backward(Trial& t, Extent shape, DType type, DType in) {
+void gated_activation_backward(Trial& t, Extent shape, DType type, DType in, Gate gate) {
   const Extent both{shape.rows, 2 * shape.columns};
-  t.kernels().swiglu_backward(t.output(type, both, t.bound(formula)), t.input(type, shape),
-                              t.input(in, both, t.random(-4, 4)));
+  t.kernels().gated_activation_backward(t.output(type, both, t.bound(formula)),
+                                        t.input(type, shape), t.input(in, both, t.random(-4, 4)),
+                                        gate);
+}
+
+// Values of every size from 1e-4 to far beyond the cap, each with a relative tolerance.
+void soft_cap(Trial& t, Extent shape) {
+  const Values spread = [any = t.random()](int64_t row, int64_t column) {
+    return std::copysign(std::pow(10, 8 * std::abs(any(row, column)) - 4), any(row, column));
+  };
+  t.kernels().soft_cap(t.updated(wide, shape, {.magnitude = 0}, spread), 30);
 }
 
 void dropout(Trial& t, Extent shape, DType type, DType in, Write write) {
@@ -94,7 +124,7 @@ void dropout(Trial& t, Extent shape, DType type, DType in, Write write) {
 void rms_norm(Trial& t, Runs runs, DType type, DType weight) {
   t.kernels().rms_norm(t.output(type, runs.shape(), t.bound({runs.width})),
                        t.input(weight == wide ? wide : narrow, runs.shape()),
-                       t.input(weight, {1, runs.width}), epsilon);
+                       norm_weight(t, weight, runs.width), rule);
 }
 
 void rms_norm_backward(Trial& t, Runs runs, DType weight, Write write, bool frozen) {
@@ -104,37 +134,51 @@ void rms_norm_backward(Trial& t, Runs runs, DType weight, Write write, bool froz
       t.destination(gradient, runs.shape(), t.bound({runs.width, 2}), write),
       frozen ? Tensor{} : t.updated(wide, {1, runs.width}, over_runs),
       t.input(gradient, runs.shape()), t.input(weight == wide ? wide : narrow, runs.shape()),
-      t.input(weight, {1, runs.width}), epsilon, write);
+      norm_weight(t, weight, runs.width), rule, write);
 }
 
 void add_and_norm(Trial& t, Extent shape, DType type) {
   const Sum sum = t.bound({shape.columns, 1, type == narrow ? 2 : 0}, through_bfloat16);
   t.kernels().add_and_norm(t.output(type, shape, sum), t.updated(type, shape, t.bound(formula)),
-                           t.input(type, shape), t.input(type, {1, shape.columns}), epsilon);
+                           t.input(type, shape), norm_weight(t, type, shape.columns), rule);
 }
 
-void rotary_table(Trial& t, Runs runs, int64_t first_position) {
-  const auto frequency = [&](int64_t /*row*/, int64_t i) {
-    return std::pow(5e5, -2 * static_cast<double>(i) / static_cast<double>(runs.width));
+// With `varies`, the frequencies depend on a sample's length and the factor on the position.
+// Lengths and positions both lie around a multiple of the original length.
+void rotary_table(Trial& t, TurnedHeads shape, int64_t first_position, bool varies) {
+  constexpr int64_t original = 500'001;
+  const int64_t rows = shape.runs.rows;
+  const auto frequency = [&](int64_t row, int64_t i) {
+    return std::pow(row == 0 ? 5e5 : 3e6,
+                    -2 * static_cast<double>(i) / static_cast<double>(shape.turned));
   };
-  t.kernels().rotary_table(t.output(wide, {runs.rows, runs.width}, formula),
-                           t.indices(runs.rows, [&](int64_t i) { return first_position + i; }),
-                           t.input(DType::float64, {1, runs.width / 2}, frequency), 1.25);
+  const Tensor table = t.output(wide, {rows, shape.turned}, formula);
+  const Tensor positions = t.indices(rows, [&](int64_t i) { return first_position + i; });
+  const Tensor lengths =
+      varies ? t.indices(rows, [](int64_t i) { return original - 1 + i % 3; }) : Tensor{};
+  t.kernels().rotary_table(
+      table, positions, lengths,
+      {.frequencies = t.input(DType::float64, {varies ? 2 : 1, shape.turned / 2}, frequency),
+       .scale = 1.25,
+       .original_positions = original,
+       .growth = varies ? 0.1 : 0});
 }
 
-void rotate(Trial& t, Runs runs, DType type, Direction direction) {
-  const Tensor table = t.input(wide, {runs.rows, runs.width});
+void rotate(Trial& t, TurnedHeads shape, DType type, Direction direction) {
+  const auto [runs, turned] = shape;
+  const Tensor table = t.input(wide, {runs.rows, turned});
   const Tensor out = t.output(type, runs.shape(), t.bound(formula));
-  t.kernels().rotate(out, t.input(wide, runs.shape()), table, direction);
+  t.kernels().rotate(out, t.input(wide, runs.shape()), table, runs.width, direction);
   const Tensor in_place = t.updated(type, runs.shape(), t.bound(formula));
-  t.kernels().rotate(in_place, in_place, table, direction);
+  t.kernels().rotate(in_place, in_place, table, runs.width, direction);
 }
 
-void norm_and_rotate(Trial& t, Runs runs, DType type) {
+void norm_and_rotate(Trial& t, TurnedHeads shape, DType type) {
+  const auto [runs, turned] = shape;
   const Sum sum = t.bound({runs.width, 4, type == narrow ? 1 : 0}, {4096, 4, 1});
   t.kernels().norm_and_rotate(t.output(type, runs.shape(), sum), t.input(type, runs.shape()),
-                              t.input(type, {1, runs.width}), epsilon,
-                              t.input(wide, {runs.rows, runs.width}));
+                              norm_weight(t, type, runs.width), rule,
+                              t.input(wide, {runs.rows, turned}));
 }
 
 void add_column_sums(Trial& t, Extent shape, DType type) {
@@ -151,7 +195,7 @@ void add_squares(Trial& t, Extent shape) {
 enum class Gradient { none, in_bfloat16, in_float32, in_place };
 
 // The logits lie within 4 of `centre`.
-void cross_entropy(Trial& t, Extent shape, Gradient gradient, double centre) {
+void cross_entropy(Trial& t, Extent shape, Gradient gradient, double centre, double cap) {
   const double largest = std::abs(centre) + 4;
   const Sum probability =
       t.bound({shape.columns, largest / static_cast<double>(shape.columns)}, {4096, 0.01});
@@ -164,7 +208,7 @@ void cross_entropy(Trial& t, Extent shape, Gradient gradient, double centre) {
   const auto target = [&](int64_t i) { return (shape.columns - 1 + 31 * i) % shape.columns; };
   t.kernels().cross_entropy(t.output(wide, {shape.rows, 1}, t.bound({shape.columns, largest})),
                             d_logits, logits, t.indices(shape.rows, target),
-                            t.input(wide, {shape.rows, 1}));
+                            t.input(wide, {shape.rows, 1}), cap);
 }
 
 // Logits are multiples of 1/64, so that many are equal, and some are minus infinity. Greedy
@@ -231,15 +275,17 @@ void add_row_cases(CaseTable& table) {
   table.add("scatter_add_rows", cases::scatter_add_rows, shapes, activations, both_types,
             Axis<int32_t>{{3}, {-1, 3}});
   table.add("scatter_rows", cases::scatter_rows, shapes, activations);
-  table.add("swiglu", cases::swiglu, shapes, activations, activations);
-  table.add("swiglu_backward", cases::swiglu_backward, shapes, activations, activations);
+  table.add("gated_activation", cases::gated_activation, shapes, activations, activations, gates);
+  table.add("gated_activation_backward", cases::gated_activation_backward, shapes, activations,
+            activations, gates);
+  table.add("soft_cap", cases::soft_cap, shapes);
   table.add("dropout", cases::dropout, shapes, activations, activations, writes);
   table.add("rms_norm", cases::rms_norm, norms, activations, weights);
   table.add("rms_norm_backward", cases::rms_norm_backward, norms, weights, writes,
             Axis<bool>{{false, true}});
   table.add("add_and_norm", cases::add_and_norm, shapes, activations);
   table.add("rotary_table", cases::rotary_table, heads,
-            Axis<int64_t>{{1'000'000}, {0, 1'000'000, INT32_MAX - 65}});
+            Axis<int64_t>{{1'000'000}, {0, 1'000'000, INT32_MAX - 65}}, Axis<bool>{{false, true}});
   table.add("rotate", cases::rotate, heads, activations,
             Axis<Direction>{{Direction::forward, Direction::backward}});
   table.add("norm_and_rotate", cases::norm_and_rotate, heads, activations);
@@ -250,9 +296,13 @@ void add_row_cases(CaseTable& table) {
   logits.tests.push_back({2, 49'153});
   table.add("cross_entropy", cases::cross_entropy, logits,
             Axis<cases::Gradient>{{in_bfloat16}, {none, in_bfloat16, in_float32, in_place}},
-            Axis<double>{{0}});
+            Axis<double>{{0}}, Axis<double>{{0}});
   table.add("cross_entropy", cases::cross_entropy, Axis<Extent>{{}, {{5, 65}}},
-            Axis<cases::Gradient>{{in_float32}}, Axis<double>{{-200, 200}});
+            Axis<cases::Gradient>{{in_float32}}, Axis<double>{{-200, 200}}, Axis<double>{{0}});
+  // Some logits lie beyond the cap, as those that stand for other tensor-parallel ranks do.
+  table.add("cross_entropy", cases::cross_entropy, Axis<Extent>{{{5, 521}}},
+            Axis<cases::Gradient>{{in_bfloat16}, {in_bfloat16, in_place}}, Axis<double>{{0}},
+            Axis<double>{{3.5}});
   table.add("optimize", cases::optimize, flat, Axis<OptimizerKind>{{adamw, rmsprop, sgd}},
             Axis<int64_t>{{3}, {1, 1000}});
 }
@@ -281,7 +331,7 @@ void add_real_row_cases(CaseTable& table, int64_t tokens) {
   const Extent state{tokens, llama::hidden};
   const Extent mlp{divide_up(tokens, 8), llama::intermediate};
   const Runs rows{tokens, 1, llama::hidden};
-  const Runs queries{tokens, llama::heads, llama::head_dim};
+  const TurnedHeads queries{{tokens, llama::heads, llama::head_dim}};
   add("fill", cases::fill, state, narrow, 3.0);
   add("convert", cases::convert, state, narrow, wide);
   add("add", cases::add, state, wide, narrow);
@@ -291,19 +341,21 @@ void add_real_row_cases(CaseTable& table, int64_t tokens) {
   add("gather_rows", cases::gather_rows, state, narrow, narrow);
   add("scatter_add_rows", cases::scatter_add_rows, state, narrow, wide, 3);
   add("scatter_rows", cases::scatter_rows, state, narrow);
-  add("swiglu", cases::swiglu, mlp, narrow, narrow);
-  add("swiglu_backward", cases::swiglu_backward, mlp, narrow, narrow);
+  add("gated_activation", cases::gated_activation, mlp, narrow, narrow, Gate::silu);
+  add("gated_activation_backward", cases::gated_activation_backward, mlp, narrow, narrow,
+      Gate::silu);
+  add("soft_cap", cases::soft_cap, mlp);
   add("dropout", cases::dropout, state, narrow, narrow, Write::assign);
   add("rms_norm", cases::rms_norm, rows, narrow, narrow);
   add("rms_norm_backward", cases::rms_norm_backward, rows, narrow, Write::add, false);
   add("add_and_norm", cases::add_and_norm, state, narrow);
-  add("rotary_table", cases::rotary_table, queries, 131'072);
+  add("rotary_table", cases::rotary_table, queries, 131'072, false);
   add("rotate", cases::rotate, queries, narrow, Direction::forward);
   add("norm_and_rotate", cases::norm_and_rotate, queries, narrow);
   add("add_column_sums", cases::add_column_sums, state, narrow);
   add("add_squares", cases::add_squares, state);
   add("cross_entropy", cases::cross_entropy, Extent{divide_up(tokens, 32), llama::vocabulary},
-      cases::Gradient::in_bfloat16, 0.0);
+      cases::Gradient::in_bfloat16, 0.0, 0.0);
   add("sample", cases::sample, Extent{divide_up(tokens, 256), llama::vocabulary},
       Sampling{.repetition_penalty = 2, .temperature = 1.5, .top_k = 50});
   add("optimize", cases::optimize, Extent{divide_up(tokens, 2), llama::hidden},

@@ -53,6 +53,7 @@ struct AttentionCase {
   int64_t other_keys = 0;  // of a second block, which every query sees
   double sharpness = 1;    // about the size of a score
   double scale = 1 / std::sqrt(head_dim);
+  double soft_cap = 0;
 
   void operator()(Trial& trial) const;
   // The first block by itself, through lone_attention and its backward.
@@ -67,6 +68,7 @@ struct DecodingCase {
   DType dtype = DType::float32;
   double sharpness = 1;
   double scale = 1 / std::sqrt(head_dim);
+  double soft_cap = 0;
 
   void operator()(Trial& trial) const;
 };

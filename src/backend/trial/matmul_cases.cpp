@@ -8,13 +8,14 @@ namespace {
 constexpr Sum attention_gradient{4096, 4, 4};  // on a GPU
 
 // Keys and values share rows, as they do in a run.
-AttentionInputs inputs_from(Tensor queries, Tensor keys_values, int64_t head_dim, double scale) {
+AttentionInputs inputs_from(Tensor queries, Tensor keys_values, const auto& test) {
   const Span columns{0, keys_values.columns()};
   return {.queries = queries,
           .keys = keys_values.slice_columns(columns.share(0, 2)),
           .values = keys_values.slice_columns(columns.share(1, 2)),
-          .head_dim = head_dim,
-          .scale = scale};
+          .head_dim = test.head_dim,
+          .scale = test.scale,
+          .soft_cap = test.soft_cap};
 }
 
 }  // namespace
@@ -37,7 +38,7 @@ void AttentionCase::operator()(Trial& trial) const {
   const Tensor query = trial.input(dtype, shape, trial.random(-3 * sharpness, 3 * sharpness));
   const auto block_of = [&](int64_t tokens) {
     const Tensor keys_values = trial.input(dtype, {tokens, 2 * key_heads * head_dim});
-    return inputs_from(query, keys_values, head_dim, scale);
+    return inputs_from(query, keys_values, *this);
   };
   std::vector blocks{block_of(keys)};
   blocks.front().mask = mask;
@@ -71,7 +72,7 @@ void AttentionCase::alone(Trial& trial) const {
   const Extent key_shape{keys, key_heads * head_dim};
   const Tensor query = trial.input(dtype, shape, trial.random(-3, 3));
   AttentionInputs block =
-      inputs_from(query, trial.input(dtype, {keys, 2 * key_shape.columns}), head_dim, scale);
+      inputs_from(query, trial.input(dtype, {keys, 2 * key_shape.columns}), *this);
   block.mask = mask;
 
   const Sum over_keys{keys + head_dim};
@@ -102,7 +103,7 @@ void DecodingCase::operator()(Trial& trial) const {
   const Extent shape{std::ssize(seen), heads * head_dim};
   const Tensor out = trial.output(dtype, shape, trial.bound({rows + head_dim, sharpness}));
   const Tensor queries = trial.input(dtype, shape, trial.random(-3 * sharpness, 3 * sharpness));
-  trial.kernels().decode_attention(out, inputs_from(queries, cache, head_dim, scale), seen);
+  trial.kernels().decode_attention(out, inputs_from(queries, cache, *this), seen);
 }
 
 // The four matmuls of a linear module. cuBLAS has other kernels for a single token.
@@ -131,6 +132,9 @@ void add_attention_cases(CaseTable& table) {
                                                .dtype = narrow,
                                                .scale = 0.1});
   }
+  table.add("decode_attention",
+            DecodingCase{
+                .seen = {{3, 140}, {140, 142}}, .head_dim = 512, .dtype = narrow, .soft_cap = 1.5});
   const auto attention = [](int64_t queries, int64_t keys, Mask mask, int64_t head_dim = 64) {
     return AttentionCase{.queries = queries,
                          .keys = keys,

@@ -71,7 +71,7 @@ void Attention::project_in(const LayerTile& tile, const Temporary& x) const {
       if (spec_.rotary) return norm.forward_and_rotate(tile, out, in, rotary);
       return norm.forward(tile, out, in);
     }
-    if (spec_.rotary) return kernels.rotate(out, in, rotary, Direction::forward);
+    if (spec_.rotary) return kernels.rotate(out, in, rotary, spec_.head_dim, Direction::forward);
     kernels.convert(out, in);
   };
   place(Lease{tile.write(queries_)}, queries_in(heads), &HeadNorms::query);
@@ -109,7 +109,8 @@ void Attention::project_in_backward(const LayerTile& tile, Tensor d_x, const Tem
   Scratch scratch = tile.scratch();
   const Tensor rotary = rotary_table(tile, scratch);
   const auto rotate_back = [&](Tensor d_in, Tensor d_rotated) {
-    if (spec_.rotary) return kernels.rotate(d_in, d_rotated, rotary, Direction::backward);
+    if (spec_.rotary)
+      return kernels.rotate(d_in, d_rotated, rotary, spec_.head_dim, Direction::backward);
     kernels.convert(d_in, d_rotated);
   };
   const Tensor d_heads = scratch.take("attention.d_heads", to_heads_.outputs());
@@ -143,7 +144,8 @@ Tensor Attention::rotary_table(const LayerTile& tile, Scratch& scratch) const {
   if (!spec_.rotary) return {};
   const RotaryFrequencies& rotary = tile.layer.rotaries[*spec_.rotary];
   const Tensor table = scratch.take_wide("rotary", spec_.head_dim);
-  tile.kernels().rotary_table(table, tile.tokens.positions(), rotary.frequencies, rotary.scale);
+  tile.kernels().rotary_table(table, tile.tokens.positions(), {},
+                              {rotary.frequencies, rotary.scale});
   return table;
 }
 

@@ -43,7 +43,7 @@ class Mlp final : public FeedForward {
   void project_down(const LayerTile& tile, Tensor y, Tensor gate_up) const override {
     Scratch scratch = tile.scratch();
     const Tensor gated = scratch.take("mlp.gated", width());
-    tile.kernels().swiglu(gated, gate_up);
+    tile.kernels().gated_activation(gated, gate_up, Gate::silu);
     down_.forward(tile, y, gated);
   }
 
@@ -54,11 +54,11 @@ class Mlp final : public FeedForward {
     Scratch scratch = tile.scratch();
     const Tensor gated = scratch.take("mlp.gated", width());
     const Tensor d_gated = scratch.take("mlp.d_gated", width());
-    if (down_.learns()) tile.kernels().swiglu(gated, gate_up);
+    if (down_.learns()) tile.kernels().gated_activation(gated, gate_up, Gate::silu);
     down_.backward(tile, d_gated, d_y, gated);
 
     const Tensor d_gate_up = scratch.take("mlp.d_gate_up", 2 * width());
-    tile.kernels().swiglu_backward(d_gate_up, d_gated, gate_up);
+    tile.kernels().gated_activation_backward(d_gate_up, d_gated, gate_up, Gate::silu);
     gate_and_up_.backward(tile, d_x, d_gate_up, x);
     tile.all_reduce(d_x);
   }

@@ -97,9 +97,9 @@ TEST_F(SelfTest, LaunchesEveryFusedKernel) {
 }
 
 TEST_F(SelfTest, ReplacesABrokenFusedKernel) {
-  const std::vector<Finding> findings = findings_with_broken("swiglu_backward");
+  const std::vector<Finding> findings = findings_with_broken("gated_activation_backward");
   ASSERT_EQ(findings.size(), 1);
-  EXPECT_EQ(findings[0].kernel, "swiglu_backward");
+  EXPECT_EQ(findings[0].kernel, "gated_activation_backward");
   EXPECT_TRUE(findings[0].was_fused && findings[0].cured);
   EXPECT_TRUE(gpu_->traits().plain_row_kernels);
 }

@@ -18,10 +18,10 @@ TEST(Rotary, IsExactAtPositionOneMillion) {
   const auto cpu = make_cpu_backend(1);
   const Device device{*cpu, {8 << 20, 8 << 20}};
   std::array<float, 2 * pairs> table{};
-  cpu->kernels().rotary_table(Tensor::on_host(table.data(), DType::float32, 1, 2 * pairs),
-                              Tensor::on_host(&position, DType::int32, 1, 1),
-                              Tensor::on_host(rotary.frequencies.data(), DType::float64, 1, pairs),
-                              1);
+  cpu->kernels().rotary_table(
+      Tensor::on_host(table.data(), DType::float32, 1, 2 * pairs),
+      Tensor::on_host(&position, DType::int32, 1, 1), {},
+      {Tensor::on_host(rotary.frequencies.data(), DType::float64, 1, pairs)});
   for (size_t pair = 0; pair < pairs; ++pair) {
     const double angle = position / std::pow(500000.0, static_cast<double>(pair) / pairs);
     EXPECT_NEAR(table.at(pair), std::cos(angle), tolerance(1, DType::float32, formula));

@@ -20,7 +20,7 @@ TEST_P(Kernel, AttentionAcrossCacheBlocks) {
 }
 
 TEST_P(Kernel, AttentionHeadSizesAndTypes) {
-  for (const int64_t head_dim : {6, 16, 64, 80, 128, 256}) {
+  for (const int64_t head_dim : {6, 16, 64, 80, 128, 256, 258, 512}) {
     for (const DType dtype : activation_types) {
       check(AttentionCase{
           .queries = 37, .keys = 67, .mask = causal, .head_dim = head_dim, .dtype = dtype});
@@ -79,6 +79,15 @@ TEST_P(Kernel, AttentionWithAnotherScale) {
   check(AttentionCase{.queries = 37, .keys = 67, .mask = causal, .scale = 0.07});
 }
 
+TEST_P(Kernel, AttentionWithASoftCap) {
+  for (const double cap : {0.5, 50.0}) {
+    check(AttentionCase{
+        .queries = 37, .keys = 67, .mask = window(40), .other_keys = 9, .soft_cap = cap});
+    check(DecodingCase{.seen = {{1, 140}}, .soft_cap = cap});
+  }
+  check(AttentionCase{.queries = 9, .keys = 9, .mask = causal, .sharpness = 100, .soft_cap = 50});
+}
+
 TEST_P(Kernel, DecodingAtAwkwardLengths) {
   check(DecodingCase{{{0, 1}, {2, 65}, {70, 134}, {140, 205}}});
   check(DecodingCase{{{1, 1100}, {1101, 1104}}});
@@ -86,7 +95,7 @@ TEST_P(Kernel, DecodingAtAwkwardLengths) {
 }
 
 TEST_P(Kernel, DecodingHeadsAndTypes) {
-  for (const int64_t head_dim : {6, 64, 80, 256}) {
+  for (const int64_t head_dim : {6, 64, 80, 256, 512}) {
     for (const DType dtype : activation_types)
       check(DecodingCase{{{1, 140}}, 4, 2, head_dim, dtype});
   }

@@ -36,19 +36,22 @@ TEST_P(Kernel, NanPassesThroughRmsNorm) {
   check([](Trial& trial) {
     const Tensor x = poisoned(trial, wide, nan_shape);
     const Tensor weight = trial.input(wide, one_row);
-    trial.kernels().rms_norm(trial.output(wide, nan_shape, {nan_shape.columns}), x, weight, 1e-6);
+    trial.kernels().rms_norm(trial.output(wide, nan_shape, {nan_shape.columns}), x, weight, {1e-6});
     const Tensor d_x = trial.updated(wide, nan_shape, {nan_shape.columns});
-    trial.kernels().rms_norm_backward(d_x, {}, d_x, x, weight, 1e-6, Write::assign);
+    trial.kernels().rms_norm_backward(d_x, {}, d_x, x, weight, {1e-6}, Write::assign);
   });
 }
 
-TEST_P(Kernel, NanPassesThroughSwiglu) {
+TEST_P(Kernel, NanPassesThroughGatesAndCaps) {
   check([](Trial& trial) {
     const Tensor gate_up = poisoned(trial, wide, nan_shape);
     const Extent half{nan_shape.rows, nan_shape.columns / 2};
-    trial.kernels().swiglu(trial.output(wide, half, formula), gate_up);
-    const Tensor d_gate_up = trial.output(wide, nan_shape, formula);
-    trial.kernels().swiglu_backward(d_gate_up, trial.input(wide, half), gate_up);
+    for (const Gate gate : {Gate::silu, Gate::gelu_tanh}) {
+      trial.kernels().gated_activation(trial.output(wide, half, formula), gate_up, gate);
+      const Tensor d_gate_up = trial.output(wide, nan_shape, formula);
+      trial.kernels().gated_activation_backward(d_gate_up, trial.input(wide, half), gate_up, gate);
+    }
+    trial.kernels().soft_cap(trial.updated(wide, one_row, formula, constant(NAN)), 30);
   });
 }
 
@@ -60,7 +63,7 @@ TEST_P(Kernel, NanPassesThroughCrossEntropy) {
       const Tensor logits = poisoned(trial, wide, nan_shape, nan_column);
       const Tensor targets = trial.indices(nan_shape.rows, [](int64_t row) { return 10 + row; });
       trial.kernels().cross_entropy(losses, d_logits, logits, targets,
-                                    trial.input(DType::float32, one_column));
+                                    trial.input(DType::float32, one_column), 0);
     });
   }
 }

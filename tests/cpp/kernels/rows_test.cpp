@@ -58,24 +58,29 @@ TEST_P(Kernel, RmsNormBackwardInPlace) {
                      : trial.updated(wide, {1, norm.width}, random_walk(norm.rows * norm.runs));
           const Tensor x = trial.input(dtype, norm.shape());
           trial.kernels().rms_norm_backward(
-              d_x, d_weight, d_x, x, trial.input(wide, {1, norm.width}), epsilon, Write::assign);
+              d_x, d_weight, d_x, x, trial.input(wide, {1, norm.width}), {epsilon}, Write::assign);
         });
       }
     }
   }
 }
 
-TEST_P(Kernel, SwigluSaturates) {
-  check([](Trial& trial) {
-    const Values up = trial.random();
-    const Tensor gate_up = trial.input(wide, {8, 34}, [&](int64_t row, int64_t column) {
-      constexpr std::array gates{-1e30, -1e4, -110.0, -88.0, 88.0, 110.0, 1e4, 1e30};
-      return column < 17 ? gates.at(row) : up(row, column);
+// PyTorch's GELU cubes its argument, which must not overflow.
+TEST_P(Kernel, GatesSaturate) {
+  for (const Gate gate : {Gate::silu, Gate::gelu_tanh}) {
+    const double huge = gate == Gate::silu ? 1e30 : 1e12;
+    const std::array gates{-huge, -1e4, -110.0, -88.0, 88.0, 110.0, 1e4, huge};
+    check([&](Trial& trial) {
+      const Values up = trial.random();
+      const Tensor gate_up = trial.input(wide, {8, 34}, [&](int64_t row, int64_t column) {
+        return column < 17 ? gates.at(row) : up(row, column);
+      });
+      trial.kernels().gated_activation(trial.output(wide, {8, 17}, formula), gate_up, gate);
+      const Tensor d_gate_up = trial.output(wide, {8, 34}, formula);
+      trial.kernels().gated_activation_backward(d_gate_up, trial.input(wide, {8, 17}), gate_up,
+                                                gate);
     });
-    trial.kernels().swiglu(trial.output(wide, {8, 17}, formula), gate_up);
-    const Tensor d_gate_up = trial.output(wide, {8, 34}, formula);
-    trial.kernels().swiglu_backward(d_gate_up, trial.input(wide, {8, 17}), gate_up);
-  });
+  }
 }
 
 int64_t sample_of(int64_t row) { return row / 5 * 100'003; }

@@ -11,7 +11,7 @@ TEST_P(Kernel, CrossEntropyOfAnUnlikelyTarget) {
         [](int64_t /*row*/, int64_t column) { return -20 * static_cast<double>(column); });
     const Tensor targets = trial.indices(1, [](int64_t /*row*/) { return 60; });
     trial.kernels().cross_entropy(losses, logits, logits, targets,
-                                  trial.input(DType::float32, {1, 1}));
+                                  trial.input(DType::float32, {1, 1}), 0);
   });
 }
 

@@ -84,11 +84,13 @@ TEST_P(UnitKernel, AttentionAcrossCacheBlocks) {
 }
 
 TEST_P(UnitKernel, AttentionHeadsAndBlocks) {
-  for (const int64_t head_dim : {6, 64, 80, 128, 256}) {
+  for (const int64_t head_dim : {6, 64, 80, 128, 256, 512}) {
     check_attention({.queries = 37, .keys = 67, .mask = {.right = 0}, .head_dim = head_dim});
   }
   check_attention({.queries = 65, .keys = 65, .heads = 6, .key_heads = 3, .other_keys = 63});
   check_attention({.queries = 37, .keys = 67, .scale = 0.07});
+  check_attention(
+      {.queries = 37, .keys = 67, .mask = {.right = 0}, .other_keys = 9, .soft_cap = 0.5});
 }
 
 TEST_P(UnitKernel, AttentionWithScoresWhoseExponentialsOverflow) {
@@ -151,7 +153,9 @@ TEST(Bfloat16Unit, HasRoomForItsLargestTasks) {
            MatmulCase{512, 288, 1152, Transposed::b, Write::add, narrow, narrow, narrow},
            MatmulCase{32, 576, 576, Transposed::b, Write::add, narrow, narrow, narrow},
            AttentionCase{.queries = 512, .keys = 9, .head_dim = 64, .dtype = narrow},
-           AttentionCase{.queries = 128, .keys = 9, .head_dim = 256, .dtype = narrow}}) {
+           AttentionCase{.queries = 128, .keys = 9, .head_dim = 256, .dtype = narrow},
+           AttentionCase{.queries = 64, .keys = 9, .head_dim = 512, .dtype = narrow},
+           AttentionCase{.queries = 256, .keys = 9, .heads = 4, .head_dim = 512}}) {
     EXPECT_NO_THROW(run_case(*backend, Trial::Form::contiguous, largest));
   }
 }

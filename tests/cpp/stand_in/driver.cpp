@@ -58,7 +58,7 @@ const Cubin::Kernel& kernel_of(CUfunction function) {
   return *wanted;
 }
 
-// "swiglu_backward" for the entry point longtune_SwigluBackward.
+// "gated_activation_backward" for the entry point longtune_GatedActivationBackward.
 std::string in_words(std::string_view entry_point) {
   std::string words;
   for (const char letter : entry_point.substr(entry_point.find('_') + 1)) {

@@ -25,9 +25,9 @@ struct Settings {
   int64_t total_bytes = int64_t{8} << 30;
   int driver_version = 13000;
   // What gives wrong values: "gemm", "attention", or the fused kernels whose names start so,
-  // as "swiglu" does for Swiglu and SwigluBackward. So do "flash_3", and in a single head
-  // "cudnn_forward" and "cudnn_backward". With "graphs_of_cudnn" it throws, and with
-  // "workspace_of_cudnn" it takes too much memory.
+  // as "gated_activation" does for GatedActivation and GatedActivationBackward. So do "flash_3",
+  // and in a single head "cudnn_forward" and "cudnn_backward". With "graphs_of_cudnn" it throws,
+  // and with "workspace_of_cudnn" it takes too much memory.
   std::vector<std::string> broken;
   int multiprocessors = 1;
   // Operations a second, by the card's own clock.

@@ -107,14 +107,14 @@ def test_a_broken_fused_kernel_is_replaced(new_card, gpu_model, tmp_path, capfd,
 @pytest.mark.slow
 def test_the_doctor_reports_a_broken_fused_kernel_and_tries_it_again(new_card, command, sft):
     doctor = ["doctor", "--device=cuda", "--self_test", "--json"]
-    new_card.break_kernel("swiglu_backward")
+    new_card.break_kernel("gated_activation_backward")
     report = json.loads(command(*doctor).out)
     [problem] = report["problems"]
     assert (report["ok"], problem["cause"]) == (True, "fused_kernel")
-    assert "swiglu" in problem["message"]
+    assert "gated_activation" in problem["message"]
 
     new_card.mend()
-    assert "swiglu" in sft().err
+    assert "gated_activation" in sft().err
     assert json.loads(command(*doctor).out)["problems"] == []
     assert sft().err == ""
 

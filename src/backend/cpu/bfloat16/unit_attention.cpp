@@ -22,9 +22,10 @@ HWY_BEFORE_NAMESPACE();
 namespace longtune::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int64_t key_step = 128;
 constexpr int64_t most_queries = 512;
 constexpr float log2_e = std::numbers::log2e_v<float>;
+
+int64_t key_step_of(const AttentionBlock& block) { return block.has_wide_heads() ? 64 : 128; }
 
 // Wide heads leave room for fewer queries.
 QuerySteps query_steps(const AttentionBlock& block) {
@@ -63,6 +64,8 @@ class QueryPanels {
         queries_(queries),
         scratch_(scratch),
         width_(padded(block.head_dim())),
+        key_step_(key_step_of(block)),
+        unscaled_cap_(block.soft_cap() / block.inputs().scale),
         exponent_scale_(block.scale() * log2_e),
         query_columns_(packed(transposed(own_rows(block.inputs().queries)))),
         sums_(scratch_.take(padded(queries.size()) / unit_side * width_, unit_side)) {
@@ -91,7 +94,7 @@ class QueryPanels {
 
   // For the rows of some keys, over the course of `compute_scores` for every panel.
   Prefetcher prefetcher_of(Tensor all, Span keys) const {
-    const int64_t steps = sums_.rows() / unit_side * (key_step / unit_side);
+    const int64_t steps = sums_.rows() / unit_side * (key_step_ / unit_side);
     return {keys.empty() ? Tensor{} : key_rows(all, keys), steps};
   }
 
@@ -99,6 +102,7 @@ class QueryPanels {
   void compute_scores(Tensor scores, Tensor packed_keys, Span keys, Span panel,
                       std::span<Prefetcher> upcoming) const {
     unit_.multiply(scores, packed_keys, query_columns_.columns(panel), Write::assign, upcoming);
+    cap_scores(scores, unscaled_cap_);
     hide_unseen(scores, block_, keys, panel.shifted(queries_.begin));
   }
 
@@ -108,6 +112,8 @@ class QueryPanels {
   Span queries_;
   ThreadBuffers scratch_;
   int64_t width_;
+  int64_t key_step_;
+  double unscaled_cap_;  // the soft cap on scores that are not yet scaled
   float exponent_scale_;
   PairPanels query_columns_;  // [head_dim, queries]
   Tensor sums_;
@@ -120,10 +126,10 @@ class Forward : QueryPanels {
   Forward(const Bfloat16Unit& unit, const AttentionBlock& block, int64_t head, Span queries,
           ThreadBuffers scratch)
       : QueryPanels(unit, block, head, queries, scratch),
-        key_room_(take_left(scratch_, key_step, width_)),
-        value_room_(take_left(scratch_, width_, key_step)),
-        scores_(scratch_.take(key_step, unit_side)),
-        weights_(take_right(scratch_, key_step, unit_side)) {}
+        key_room_(take_left(scratch_, key_step_, width_)),
+        value_room_(take_left(scratch_, width_, key_step_)),
+        scores_(scratch_.take(key_step_, unit_side)),
+        weights_(take_right(scratch_, key_step_, unit_side)) {}
 
   void merge_into(const AttentionOutputs& merged) {
     const Tensor values = own_rows(merged.values);
@@ -135,8 +141,8 @@ class Forward : QueryPanels {
     }
 
     const Span seen = block_.keys_seen(queries_);
-    for (const Span keys : Parts{seen, key_step})
-      add_keys(keys, keys.shifted(key_step).overlap(seen));
+    for (const Span keys : Parts{seen, key_step_})
+      add_keys(keys, keys.shifted(key_step_).overlap(seen));
 
     for (const Span panel : panels()) {
       for (int64_t lane = 0; lane < unit_side; lane += lanes) {
@@ -236,18 +242,18 @@ class Backward : QueryPanels {
         query_rows_(packed(own_rows(block.inputs().queries))),
         d_output_rows_(packed(own_rows(arguments.d_values))),
         d_output_columns_(packed(transposed(own_rows(arguments.d_values)))),
-        key_room_(take_left(scratch_, key_step, width_)),
-        transposed_key_room_(take_left(scratch_, width_, key_step)),
-        value_room_(take_left(scratch_, key_step, width_)),
-        scores_(scratch_.take(key_step, unit_side)),
-        d_weights_(scratch_.take(key_step, unit_side)),
-        d_score_pairs_(take_right(scratch_, key_step, unit_side)),
+        key_room_(take_left(scratch_, key_step_, width_)),
+        transposed_key_room_(take_left(scratch_, width_, key_step_)),
+        value_room_(take_left(scratch_, key_step_, width_)),
+        scores_(scratch_.take(key_step_, unit_side)),
+        d_weights_(scratch_.take(key_step_, unit_side)),
+        d_score_pairs_(take_right(scratch_, key_step_, unit_side)),
         // A spare cache line keeps a panel's rows out of each other's cache sets.
-        weights_(take_left(scratch_, key_step, queries.size() + unit_side)),
-        d_scores_(take_left(scratch_, key_step, queries.size() + unit_side)),
-        key_sums_(scratch_.take(key_step, width_)) {}
+        weights_(take_left(scratch_, key_step_, queries.size() + unit_side)),
+        d_scores_(take_left(scratch_, key_step_, queries.size() + unit_side)),
+        key_sums_(scratch_.take(key_step_, width_)) {}
 
-  // At most `key_step` keys.
+  // At most `key_step_` keys.
   void add_keys(Span step, Span next) {
     std::array upcoming{
         prefetcher_of(gradients_.values, step), prefetcher_of(gradients_.keys, step),
@@ -263,6 +269,8 @@ class Backward : QueryPanels {
       compute_scores(scores_.first(rows), keys, step, panel, upcoming);
       unit_.multiply(d_weights_.first(rows), values, d_output_columns_.columns(panel),
                      Write::assign);
+      apply_slope_of_cap(d_weights_.first(rows), scores_, &softmax_.mean_d_weight[panel.begin],
+                         unscaled_cap_);
       for (int64_t lane = 0; lane < unit_side; lane += 2 * lanes) {
         differentiate_softmax(rows, panel.begin, lane);
       }
@@ -360,7 +368,7 @@ void UnitKernels::attention_backward(AttentionGradients gradients, Tensor d_valu
   const BackwardArguments arguments{gradients, d_values, merged};
   const AttentionBlock checked{block, arguments};
   for_each_pair_of_stripes(
-      workers_, checked, query_steps(checked), key_step,
+      workers_, checked, query_steps(checked), key_step_of(checked),
       [&](int64_t head, Span queries, KeyStripe stripe, ThreadBuffers scratch) {
         Backward backward{unit_, checked, arguments, head, queries, scratch};
         for (; !stripe.empty(); stripe.advance())

@@ -61,12 +61,29 @@ struct ScatterRows {
   Matrix table, in, indices;
 };
 
-struct Swiglu {
-  Matrix out, gate_up;
+// As GateCurve in backend/kernels.h.
+struct Curve {
+  float linear, cubic, largest_square;
 };
 
-struct SwigluBackward {
+struct GatedActivation {
+  Matrix out, gate_up;
+  Curve gate;
+};
+
+struct GatedActivationBackward {
   Matrix d_gate_up, d_out, gate_up;
+  Curve gate;
+};
+
+// Both are 0 for no cap.
+struct Cap {
+  float limit, inverse;
+};
+
+struct SoftCap {
+  Matrix values;
+  Cap cap;
 };
 
 struct Drop {
@@ -134,7 +151,7 @@ struct FindMomentPeaks {
 struct RmsNorm {
   Runs runs;
   Matrix out, x, weight;
-  float epsilon;
+  float epsilon, offset;
 };
 
 struct AddAndNorm {
@@ -156,7 +173,7 @@ struct Rotate {
 struct FrozenNormBackward {
   Runs runs;
   Matrix d_x, d_out, x, weight;
-  float epsilon;
+  float epsilon, offset;
   bool adds;
 };
 
@@ -169,6 +186,7 @@ struct TrainedNormBackward {
 struct CrossEntropy {
   Runs rows;
   Matrix losses, d_logits, logits, targets, weights;
+  Cap cap;
 };
 
 struct Sample {
@@ -203,6 +221,7 @@ struct DecodeAttention {
   Matrix out, partial, queries, keys, values;
   int head_dim;
   float scale;
+  Cap cap;
   int team_threads;  // a power of two, with a thread for each pack of a head
   int parts;
   int32_t first_keys[sequences_a_launch];
@@ -218,8 +237,9 @@ struct JoinParts {
 
 // A thread for each angle.
 struct RotaryTable {
-  Matrix table, positions, frequencies;
-  double scale;
+  Matrix table, positions, lengths, frequencies;
+  double scale, growth;
+  int64_t original_positions;
 };
 
 // Block i leaves in sums[i] the sum over part i of `in`, which is one row.
@@ -240,7 +260,8 @@ struct SumColumns {
 #define LONGTUNE_EACH_FUSED_KERNEL(X)                                                           \
   X(Dequantize) X(QuantizedGemm)                                                                \
   X(KeepLarger) X(OptimizeCoded) X(FindMomentPeaks)                                             \
-  X(Copy) X(GatherRows) X(ScatterAddRows) X(Swiglu) X(SwigluBackward) X(Drop) X(Optimize)       \
+  X(GatedActivation) X(GatedActivationBackward) X(SoftCap)                                      \
+  X(Copy) X(GatherRows) X(ScatterAddRows) X(Drop) X(Optimize)                                   \
   X(RmsNorm) X(AddAndNorm) X(NormAndRotate) X(Rotate) X(FrozenNormBackward)                     \
   X(TrainedNormBackward) X(CrossEntropy) X(MergeAttention) X(RotaryTable) X(SumSquares)         \
   X(SumColumns) X(ScatterRows) X(DecodeAttention) X(JoinParts) X(ScaleRows) X(Scale) X(Sample)

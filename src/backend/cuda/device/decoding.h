@@ -43,7 +43,7 @@ inline void compute(const DecodeAttention& call) {
     const Place place{first_key + key, key_head * call.head_dim + team.first_offset(),
                       key < keys ? own.count : 0};
     const Packet values = fetch(call.values, place);
-    const float score = team.reduce(sum(query * load(call.keys, place)));
+    const float score = capped(team.reduce(sum(query * load(call.keys, place))), call.cap);
     if (key < keys) blend.take({widen(values), score, 1});
   }
 

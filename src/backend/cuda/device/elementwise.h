@@ -49,30 +49,45 @@ inline void compute(const ScatterRows& call) {
   store(call.table, place.in_row(element<int32_t>(call.indices, place.row)), load(call.in, place));
 }
 
-inline Pack sigmoid(const Pack& x) {
-  return pack_of([&](int i) { return 1 / (1 + expf(-x[i])); });
+// A gate's function of x is x * opening, and its derivative opening * (1 + x * bend).
+struct Gating {
+  Pack opening, bend;
+};
+
+inline Gating gating_of(const Pack& x, Curve gate) {
+  const Pack cubic =
+      gate.cubic * pack_of([&](int i) { return fminf(x[i] * x[i], gate.largest_square); });
+  const Pack argument = x * (gate.linear + cubic);
+  const Pack opening = pack_of([&](int i) { return 1 / (1 + expf(-argument[i])); });
+  return {opening, pack_of([&](int i) { return (1 - opening[i]) * (gate.linear + 3 * cubic[i]); })};
 }
 
-inline void compute(const Swiglu& call) {
+inline void compute(const GatedActivation& call) {
   const Place place = own_place(call.out);
   if (place.empty()) return;
   const Packet up = fetch(call.gate_up, place.shifted(call.out.columns));
-  const Pack gate = load(call.gate_up, place);
-  store(call.out, place, gate * sigmoid(gate) * widen(up));
+  const Pack x = load(call.gate_up, place);
+  store(call.out, place, x * gating_of(x, call.gate).opening * widen(up));
 }
 
-inline void compute(const SwigluBackward& call) {
+inline void compute(const GatedActivationBackward& call) {
   const Place place = own_place(call.d_out);
   if (place.empty()) return;
   const Place up_place = place.shifted(call.d_out.columns);
   const Packet d_out = fetch(call.d_out, place);
   const Packet up = fetch(call.gate_up, up_place);
-  const Pack gate = load(call.gate_up, place);
-  const Pack open = sigmoid(gate);
-  const Pack slope = pack_of([&](int i) { return open[i] * (1 + gate[i] * (1 - open[i])); });
+  const Pack x = load(call.gate_up, place);
+  const Gating gating = gating_of(x, call.gate);
+  const Pack slope = gating.opening * (1 + x * gating.bend);
   const Pack d_product = widen(d_out);
   store(call.d_gate_up, place, d_product * widen(up) * slope);
-  store(call.d_gate_up, up_place, d_product * (gate * open));
+  store(call.d_gate_up, up_place, d_product * (x * gating.opening));
+}
+
+inline void compute(const SoftCap& call) {
+  const Place place = own_place(call.values);
+  if (place.empty()) return;
+  store(call.values, place, capped(load(call.values, place), call.cap));
 }
 
 inline void compute(const Drop& call) {

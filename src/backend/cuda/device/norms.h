@@ -15,7 +15,7 @@ inline void write_normalised(const RmsNorm& norm, const Team& team, float square
   team.each_place([&](Place place) {
     const Packet weight = fetch(norm.weight, team.within_run(place));
     const Pack x = load(norm.x, place);
-    store(norm.out, place, scale * x * widen(weight));
+    store(norm.out, place, scale * x * (norm.offset + widen(weight)));
   });
 }
 
@@ -50,7 +50,7 @@ void differentiate(const FrozenNormBackward& norm, const Team& team, Collect col
     const Packet x = fetch(norm.x, place);
     const Packet weight = fetch(norm.weight, team.within_run(place));
     const Pack d_out = load(norm.d_out, place);
-    return Inputs{widen(x), d_out, d_out * widen(weight)};
+    return Inputs{widen(x), d_out, d_out * (norm.offset + widen(weight))};
   };
   float squares = 0;
   float products = 0;

@@ -34,6 +34,25 @@ inline Pack operator*(float factor, const Pack& a) {
   return pack_of([&](int i) { return factor * a[i]; });
 }
 
+inline Pack operator+(float term, const Pack& a) {
+  return pack_of([&](int i) { return term + a[i]; });
+}
+
+inline float capped(float value, Cap cap) {
+  return cap.limit == 0 ? value : cap.limit * tanhf(value * cap.inverse);
+}
+
+inline Pack capped(const Pack& a, Cap cap) {
+  return pack_of([&](int i) { return capped(a[i], cap); });
+}
+
+// A gradient of capped values, taken back through the cap. Values beyond the cap pass none.
+inline Pack before_cap(const Pack& gradient, const Pack& values, Cap cap) {
+  if (cap.limit == 0) return gradient;
+  const Pack ratio = cap.inverse * values;
+  return pack_of([&](int i) { return gradient[i] * fmaxf(1 - ratio[i] * ratio[i], 0); });
+}
+
 struct Plus {
   float operator()(float a, float b) const { return a + b; }
 };

@@ -46,7 +46,7 @@ inline void compute(const CrossEntropy& call) {
     const Pack errors = pack_of([&](int i) {
       return share * expf(logits[i] - row.peak) - (place.column + i == target ? 1.0F : 0.0F);
     });
-    store(call.d_logits, place, weight * errors);
+    store(call.d_logits, place, before_cap(weight * errors, logits, call.cap));
   });
 }
 
