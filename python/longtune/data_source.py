@@ -37,7 +37,13 @@ class OpenSplit:
         self._key = ""
         self._load_tokenizer_if_used_later()
         get_tokenizer = functools.partial(tokenizers.get, tokenizer_folder)
-        self._split = TokenizedSplit(settings, say, get_tokenizer, evaluation=evaluation)
+        self._split = TokenizedSplit(
+            settings,
+            say,
+            get_tokenizer,
+            evaluation=evaluation,
+            is_multimodal=tokenizers.is_multimodal,
+        )
 
     def exists(self) -> bool:
         return bool(self._split.groups)

@@ -1,9 +1,10 @@
 """Shows a data row under longtune's keys, and remembers which of its columns were read."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from longtune.data import media
 from longtune.data.fields import Fields, MissingKeysError, is_blank, non_null
 from longtune.data.notes import Notes, list_keys
 from longtune.data.sources import Row
@@ -24,6 +25,7 @@ _OTHER_KEYS = (
     "kto_tag chosen rejected real generated prompt_ids chosen_ids rejected_ids query positive "
     "negative question problem context"
 )
+_KEYS = (*sorted(set().union(*_KINDS)), *_OTHER_KEYS.split(), *LOSS_KEYS)
 
 
 class Columns(Mapping[str, Any]):
@@ -94,11 +96,20 @@ class Columns(Mapping[str, Any]):
 class ColumnReader:
     """Opens rows one by one. Adds the row's place to errors, and notes the unused keys."""
 
-    def __init__(self, option: Iterable[str], notes: Notes) -> None:
+    def __init__(
+        self,
+        option: Iterable[str],
+        notes: Notes,
+        text_field: str,
+        is_multimodal: Callable[[], bool],
+    ) -> None:
         """`option` is the list that --dataset_columns gives."""
         self.mapped = mapped_columns(option)
         self._notes = notes
-        self._unseen = set(self.mapped.values()) - {""}
+        self._text_field = text_field
+        self._is_multimodal = is_multimodal
+        hidden = {key for key in self.mapped if key not in _KEYS and not media.is_media_name(key)}
+        self._unseen = {*self.mapped.values(), *hidden} - {""}
 
     @contextlib.contextmanager
     def opened(self, row: Row) -> Iterator[Columns]:
@@ -106,6 +117,7 @@ class ColumnReader:
         self._unseen = {name for name in self._unseen if not _has_column(fields, name)}
         try:
             columns = Columns(fields, self.mapped)
+            self._refuse_media(fields, columns)
             yield columns
             self._notes.unused(columns.unused())
         except MissingKeysError as error:
@@ -121,6 +133,23 @@ class ColumnReader:
         if misnamed := self._misnamed():
             raise InputError(misnamed)
 
+    def _refuse_media(self, row: Fields, columns: Columns) -> None:
+        """For a text-only model, a column counts as unrelated unless a prompt may need it."""
+        named = {self._text_field, *self.mapped, *self.mapped.values()}
+        for name, value in row.items():
+            if not media.may_be_media(name, value) or {name, str(name).lower()} & named:
+                continue
+            is_needed = not self._is_plain_text(columns) and media.is_surely_media(value)
+            if is_needed or self._is_multimodal():
+                remedy = f", or add --dataset_columns {name}= if their text needs no such column"
+                raise media.refusal(f"the column {name!r}", remedy)
+
+    def _is_plain_text(self, columns: Columns) -> bool:
+        if self._text_field != "text" and self._text_field in columns:  # The user has named it.
+            return True
+        has_turns = any(key in columns for key in ("messages", "conversations", "prompt"))
+        return "input_ids" in columns or ("text" in columns and not has_turns)
+
     def _misnamed(self) -> str:
         if not self._unseen:
             return ""
@@ -129,14 +158,13 @@ class ColumnReader:
 
 def mapped_columns(option: Iterable[str]) -> dict[str, str]:
     """Parses --dataset_columns into a column for each key. An empty column hides the key."""
-    known = [*sorted(set().union(*_KINDS)), *_OTHER_KEYS.split(), *LOSS_KEYS]
     mapped: dict[str, str] = {}
     for entry in option:
         key, equals, column = map(str.strip, entry.partition("="))
-        if not equals or key not in known:
+        if not equals or not key or (column and key not in _KEYS):
             raise InputError(
                 f"--dataset_columns has {entry!r}. Write KEY=COLUMN, as in prompt=question, where "
-                f"the key is one of {', '.join(known)}."
+                f"the key is one of {', '.join(_KEYS)}."
             )
         if mapped.setdefault(key, column) != column:
             raise InputError(f"--dataset_columns gives {key!r} two columns. Keep one.")

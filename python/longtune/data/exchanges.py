@@ -29,7 +29,8 @@ class Exchange(NamedTuple):
         if isinstance(self.answer, str):
             return not self.answer.strip()
         said = [message for message in self.answer if message["role"] == "assistant"]
-        return not any(m.get("content", "").strip() or m.get("tool_calls") for m in said)
+        calls = any(m.get("tool_calls") or m.get("function_calls") for m in said)
+        return not calls and not any(m.get("content", "").strip() for m in said)
 
 
 def is_whole_conversation(row: Fields, key: str) -> bool:

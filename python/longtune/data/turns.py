@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from longtune.data import fields as read
+from longtune.data import media
 from longtune.data.fields import Fields
 from longtune.errors import InputError
 
@@ -17,7 +18,14 @@ _ROLE_NAMES = {
     "system": ("developer",),
     "user": ("human",),
     "assistant": ("gpt", "bot", "model", *_CALLING_ROLES),
-    "tool": ("ipython", "observation", "function", "function_response", "tool_response"),
+    "tool": (
+        "ipython",
+        "observation",
+        "environment",
+        "function",
+        "function_response",
+        "tool_response",
+    ),
 }
 ROLES = tuple(_ROLE_NAMES)
 _ROLES = {name: role for role, names in _ROLE_NAMES.items() for name in (role, *names)}
@@ -85,6 +93,9 @@ def _message(entry: Any, name: str) -> tuple[Fields, bool]:
     if not isinstance(role, str) or role.lower() not in _ROLES:
         raise read.bad_value(f"{name}.role", role, f"one of {', '.join(ROLES)}")
     message["role"] = _ROLES[role.lower()]
+    media.refuse_in(message, name)
+    if message.get("function_calls"):  # OLMo 3's calls, as text that its template writes
+        message.setdefault("content", "")
     if isinstance(message.get("content"), list | tuple):
         _unpack_parts(message, name)
     if only_calls := role.lower() in _CALLING_ROLES:
@@ -104,6 +115,7 @@ def _unpack_parts(message: dict[str, Any], name: str) -> None:
     for index, given in enumerate(parts):
         part = given if isinstance(given, Mapping) else {"text": given}
         kind, place = part.get("type") or "text", f"{name}.content[{index}]"
+        media.refuse_in(part, place)
         if kind not in (*_TEXT_PARTS, *REASONING_KEYS, *_CALLING_ROLES):
             raise read.bad_value(
                 f"the type of {place}", kind, "'text': longtune trains on text alone"

@@ -11,7 +11,7 @@ from longtune.options.settings import Settings
 from longtune.tokenization.chat_template import DATE_FUNCTION
 
 # Raise it when the same rows are to give other tokens, so that cached ones are not used.
-_RULES_VERSION = 2
+_RULES_VERSION = 3
 _TOKENIZER_ENDINGS = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 _OTHER_FILES = ("checkpoint.json", "run.json", "adapter_config.json", "longtune.json")
 

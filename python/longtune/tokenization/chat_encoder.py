@@ -1,13 +1,13 @@
 """Turns conversations into token ids and labels, under the model's chat template."""
 
 import datetime
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from longtune.data.fields import Fields, Ids, shared_length
 from longtune.data.notes import Notes
 from longtune.data.turns import Messages, has_another_weight, is_excluded
 from longtune.errors import InputError
-from longtune.tokenization import assistant_turns
+from longtune.tokenization import assistant_turns, turn_marks
 from longtune.tokenization.chat_template import DATE_FUNCTION, Template, template_for
 from longtune.tokenization.labels import all_but
 from longtune.tokenization.long_text import Span, tokenize, tokenize_with_spans
@@ -29,7 +29,7 @@ class Sample:
     ids: Ids
     start: int = 0
     trained: list[Span] | None = None
-    stop_token: int | None = None  # the token that ends an answer
+    stop_tokens: tuple[int, ...] = ()  # the tokens that end an answer
 
 
 class ChatEncoder:
@@ -54,6 +54,8 @@ class ChatEncoder:
         prompt = quirks.adapted(prompt, self._notes, are_trained=False)
         rest = quirks.adapted(rest, self._notes, are_trained=True)
         messages = [*prompt, *rest]
+        is_asked = bool(prompt) and prompt[-1]["role"] == "user"
+        template = replace(template, continues_prompt=assistant_only or is_asked)
         # The prompt is tokenized first, so that two long texts are never held at once.
         prompt_ids = prompt and tokenize(self._tokenizer, template.render(prompt, as_prompt=True))
         text = template.render(messages)
@@ -65,8 +67,7 @@ class ChatEncoder:
                 end = assistant_turns.answer_start(template, prompt, rest, text)
                 sample.start = shared_length(tokenize(self._tokenizer, text[:end]), sample.ids)
                 self._notes.differs_from_first_release = True
-        if quirks.end_of_turn:
-            sample.stop_token = self._tokenizer.convert_tokens_to_ids(quirks.end_of_turn)
+        sample.stop_tokens = tuple(self._tokenizer.convert_tokens_to_ids(quirks.stops))
         return sample
 
     def _with_trained_turns(
@@ -83,7 +84,10 @@ class ChatEncoder:
         messages = [*prompt, *rest]
         if not (spans := assistant_turns.assistant_spans(template, messages, text)):
             raise InputError("--assistant_only_loss finds no assistant turn here to train on.")
-        stops = assistant_turns.ends_with_an_added_token(self._tokenizer, text, spans[0])
+        if messages[-1]["role"] == "assistant":
+            found, spans = spans, assistant_turns.with_closing_eos(template, spans, text)
+            self._notes.differs_from_first_release |= spans != found
+        stops = turn_marks.ends_with_an_added_token(self._tokenizer, text, spans[0])
         self._notes.count(_NEVER_STOPS, assistant_only and not stops)
         excluded = assistant_turns.excluded_turns(spans, messages)
         chosen = [span for span, out in zip(spans, excluded, strict=True) if out != assistant_only]

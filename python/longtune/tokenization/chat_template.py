@@ -23,10 +23,14 @@ DATE_FUNCTION = "strftime_now"
 PROBE = "Zq7probe9"
 QUESTION = {"role": "user", "content": PROBE}
 ANSWER = {"role": "assistant", "content": PROBE}
+RESULT = {"role": "tool", "name": PROBE, "tool_call_id": PROBE, "content": PROBE}
 THOUGHT_END = "</think>"
 # Replaces THOUGHT_END, so that a template cannot cut the reasoning out. Rendering restores it.
 HIDDEN_THOUGHT_END = "</\x02hink>"
+# What Gemma 4 has in place of <think> and </think>.
+CHANNEL, CHANNEL_END = "<|channel>", "<channel|>"
 
+_EMPTY_THOUGHT = f"{CHANNEL}thought\n{CHANNEL_END}"
 _SECONDS = 5
 _MESSAGES_A_FURTHER_SECOND = 100
 
@@ -48,6 +52,7 @@ class Template:
     tokenizer: Tokenizer
     variables: Fields
     date: datetime.date
+    continues_prompt: bool = False  # Whether the last answer gets its prompt's empty thought.
 
     def source(self) -> str:
         chosen, tools = self.variables.get("chat_template"), self.variables.get("tools")
@@ -62,7 +67,10 @@ class Template:
             options["add_generation_prompt"] = True
         with self._running(messages):
             text: str = self.tokenizer.apply_chat_template(messages, **options)
-        return text.replace(HIDDEN_THOUGHT_END, THOUGHT_END)
+        text = text.replace(HIDDEN_THOUGHT_END, THOUGHT_END)
+        if self.continues_prompt and not as_prompt and CHANNEL in self.source():
+            return self._with_empty_thought(messages, text)
+        return text
 
     def render_if_it_can(self, messages: Messages, *, as_prompt: bool = False) -> str:
         """Renders a probe. Empty if the template refuses the messages."""
@@ -81,6 +89,17 @@ class Template:
         with self._running(messages):
             found: Any = render_jinja_template(conversations, **options)
         return [(start, end) for start, end in found[1][0] if start < end]
+
+    def _with_empty_thought(self, messages: Messages, text: str) -> str:
+        """The large Gemma 4 models answer after an empty thought, which only their prompts have."""
+        asked = max((i + 1 for i, m in enumerate(messages) if m["role"] == "user"), default=0)
+        if self.has_markers() or not 0 < asked < len(messages):
+            return text
+        prompt = self.render_if_it_can(messages[:asked], as_prompt=True)
+        header = prompt.removesuffix(_EMPTY_THOUGHT)
+        if not text.startswith(header) or text.startswith(CHANNEL, len(header)):
+            return text
+        return prompt + text[len(header) :]
 
     @contextlib.contextmanager
     def _running(self, messages: Messages) -> Iterator[None]:

@@ -25,9 +25,10 @@ class EmbeddingEncoder:
         field: str,
         template: str,
         columns: Iterable[str],
+        is_multimodal: Callable[[], bool] = lambda: False,
     ) -> None:
         self.notes = Notes()
-        self.columns = ColumnReader(columns, self.notes)
+        self.columns = ColumnReader(columns, self.notes, field, is_multimodal)
         self._tokenizer = cache(get_tokenizer)
         self._field = field
         self._before, _, self._after = template.partition("{}")

@@ -42,10 +42,11 @@ class RowEncoder:
         append_eos: bool = True,
         columns: Iterable[str] = (),
         date: datetime.date | None = None,
+        is_multimodal: Callable[[], bool] = lambda: False,
     ) -> None:
         """With `reads_pairs`, an answer of several messages counts only the assistant's."""
         self.notes = Notes()
-        self.columns = ColumnReader(columns, self.notes)
+        self.columns = ColumnReader(columns, self.notes, text_field, is_multimodal)
         self.stop_tokens: set[int] = set()  # the end tokens that the samples train on
         self._tokenizer = cache(get_tokenizer)
         self._formats = RowFormats(
@@ -189,7 +190,7 @@ class RowEncoder:
         self.notes.differs_from_first_release |= has_eos and not text.endswith(eos)
         whole = "".join([prompt, text, "" if has_eos else eos])
         ids = text_ids(tokenizer, whole, self.notes, may_end=not eos)
-        return Sample(ids, stop_token=tokenizer.eos_token_id if eos else None)
+        return Sample(ids, stop_tokens=(tokenizer.eos_token_id,) if eos else ())
 
     def _plain_start(self, prompt: str, ids: Ids, is_explicit: bool) -> int:
         prompt_ids = text_ids(self._tokenizer(), prompt, self.notes, may_end=False)
@@ -203,9 +204,8 @@ class RowEncoder:
         start = min(sample.start for sample in samples)
         encoded = [labelled(sample.ids, sample.trained, start) for sample in samples]
         for sample, (_, labels) in zip(samples, encoded, strict=True):
-            stop = sample.stop_token
-            if stop is not None and stop not in self.stop_tokens and stop in labels:
-                self.stop_tokens.add(stop)
+            unseen = set(sample.stop_tokens) - self.stop_tokens
+            self.stop_tokens |= {stop for stop in unseen if stop in labels}
         return encoded
 
 

@@ -16,15 +16,18 @@ from longtune.data.turns import (
     function_of,
     with_function,
 )
-from longtune.tokenization.assistant_turns import end_of_turn
 from longtune.tokenization.chat_template import (
+    CHANNEL,
+    CHANNEL_END,
     HIDDEN_THOUGHT_END,
     PROBE,
     QUESTION,
+    RESULT,
     THOUGHT_END,
     Template,
     calling,
 )
+from longtune.tokenization.turn_marks import end_of_turn, other_stops
 
 _REMEDY = "To keep them, give a template that writes them with --chat_template_path."
 _DROPPED = {
@@ -59,6 +62,11 @@ _LLAMAS_NAMES = {"parameters": "arguments"}
 # Transformers reads these itself.
 _RENDERING_KEYS = {"tools", "chat_template", "add_generation_prompt", "continue_final_message"}
 _LINKING_KEYS = {"tool_call_id", "name"}  # In a tool's result, these only repeat those of its call.
+_OLMOS_TOOL_ROLE = "environment"
+_THOUGHT = "Zq7thought"
+_CHANNELS = re.compile(
+    rf"{re.escape(CHANNEL)}(?:thought\n)?(.*?)\n?(?:{re.escape(CHANNEL_END)}|\Z)", re.DOTALL
+)
 
 
 @dataclass(frozen=True)
@@ -67,7 +75,11 @@ class Quirks:
 
     wants_arguments_as_text: bool
     drops_all_reasoning: bool  # of the form <think>...</think>, even in the last turn
+    strips_channels: bool  # Gemma 4 takes reasoning only from a message's own field.
+    around_reasoning: tuple[str, str] | None  # Ministral 3 takes it only as a part of the content.
+    tool_role: str
     end_of_turn: str
+    stops: list[str]  # the tokens after which the model must stop
 
     @classmethod
     def of(cls, template: Template) -> Self:
@@ -75,32 +87,47 @@ class Quirks:
             written = template.render_if_it_can([QUESTION, message])
             return any(text in written for text in texts)
 
-        arguments, thought = {"Zq7key": 1}, "Zq7thought"
+        def writes_result(role: str) -> bool:
+            result = RESULT | {"role": role, "content": _THOUGHT}
+            return _THOUGHT in template.render_if_it_can([QUESTION, calling({}), result])
+
+        arguments, thought = {"Zq7key": 1}, _THOUGHT
         as_object, as_text = calling(arguments), calling(json.dumps(arguments))
         fails_on_objects = not writes(as_object, "Zq7key") or writes(as_object, repr(arguments))
         shown, hidden = (
             writes(as_answer(f"<think>\n{thought}\n{end}\n\n{PROBE}")[0], thought)
             for end in (THOUGHT_END, HIDDEN_THOUGHT_END)
         )
+        channel = as_answer(f"{CHANNEL}thought\n{thought}\n{CHANNEL_END}{PROBE}")[0]
+        is_olmos = not writes_result("tool") and writes_result(_OLMOS_TOOL_ROLE)
+        end = end_of_turn(template)
         return cls(
             wants_arguments_as_text=fails_on_objects and writes(as_text, json.dumps(arguments)),
             drops_all_reasoning=hidden and not shown,
-            end_of_turn=end_of_turn(template),
+            strips_channels=CHANNEL in template.source() and not writes(channel, thought),
+            around_reasoning=_around_reasoning(template),
+            tool_role=_OLMOS_TOOL_ROLE if is_olmos else "tool",
+            end_of_turn=end,
+            stops=[*filter(None, [end]), *other_stops(template)],
         )
 
     def adapted(self, messages: Messages, notes: Notes, *, are_trained: bool) -> Messages:
-        return [
-            self._adapted_answer(message, notes, are_trained)
-            if message["role"] == "assistant"
-            else message
-            for message in messages
-        ]
+        def one(message: Fields) -> Fields:
+            if message["role"] == "assistant":
+                return self._adapted_answer(message, notes, are_trained)
+            if message["role"] == "tool" and self.tool_role != "tool":
+                notes.differs_from_first_release = True
+                return {**message, "role": self.tool_role}
+            return message
+
+        return [*map(one, messages)]
 
     def _adapted_answer(self, given: Fields, notes: Notes, is_trained: bool) -> Fields:
         message = dict(given)
         if calls := message.pop("tool_calls", None):  # Some templates fail on an empty list.
             message["tool_calls"] = [self._adapted_call(call, notes) for call in calls]
             notes.differs_from_first_release = True  # It read only some forms of calls.
+        self._move_reasoning(message)
         content = message.get("content", "")
         if self.end_of_turn and content.rstrip().endswith(self.end_of_turn):
             content = message["content"] = content.rstrip().removesuffix(self.end_of_turn)
@@ -109,6 +136,19 @@ class Quirks:
             notes.count(_KEPT_REASONING)
         notes.differs_from_first_release |= message != given
         return message
+
+    def _move_reasoning(self, message: dict[str, Any]) -> None:
+        """Puts the reasoning where the template looks for it."""
+        content = message.get("content", "")
+        keys = [key for key in REASONING_KEYS if _has_text(message.get(key))]
+        if self.strips_channels and CHANNEL in content:
+            thoughts = [*map(message.pop, keys), *_CHANNELS.findall(content)]
+            message["reasoning_content"] = "\n".join(dict.fromkeys(filter(None, thoughts)))
+            message["content"] = _CHANNELS.sub("", content)
+        elif self.around_reasoning and keys:
+            opening, end = self.around_reasoning
+            thought = "\n".join(dict.fromkeys(map(message.pop, keys)))
+            message["content"] = f"{opening}{thought}{end}{content}"
 
     def _adapted_call(self, call: Fields, notes: Notes) -> Fields:
         if "arguments" not in (function := function_of(call)) and "parameters" in function:
@@ -127,6 +167,22 @@ class Quirks:
             arguments = None
         notes.count(_UNPARSED, not isinstance(arguments, dict))
         return with_function(call, arguments=arguments) if isinstance(arguments, dict) else call
+
+
+def _around_reasoning(template: Template) -> tuple[str, str] | None:
+    """What the template writes around a part of the type 'thinking', if it reads no such field."""
+
+    def written(content: Any, **fields: str) -> str:
+        answer = {"role": "assistant", "content": content, **fields}
+        return template.render_if_it_can([QUESTION, answer])
+
+    if _THOUGHT in written(PROBE, **dict.fromkeys(REASONING_KEYS, _THOUGHT)):
+        return None
+    before, _, after = written(PROBE).rpartition(PROBE)
+    parts = [{"type": "thinking", "thinking": _THOUGHT}, {"type": "text", "text": PROBE}]
+    form = f"{re.escape(before)}(.+){_THOUGHT}(.+){PROBE}{re.escape(after)}"
+    found = re.fullmatch(form, written(parts), re.DOTALL)
+    return (found[1], found[2]) if found else None
 
 
 def count_dropped(template: Template, messages: Messages, notes: Notes, *, as_prompt: bool) -> None:
@@ -162,7 +218,7 @@ def _tagged(message: Fields, tag: Callable[[str], str]) -> Fields:
     if thoughts := [key for key in REASONING_KEYS if _has_text(message.get(key))]:
         tagged |= dict.fromkeys(thoughts, tag("reasoning"))
     if "content" in message:
-        kind = "beside" if calls else "result" if role == "tool" else role
+        kind = "beside" if calls else "result" if role in ("tool", _OLMOS_TOOL_ROLE) else role
         tagged["content"] = "".join(_tagged_text(message["content"], kind, tag))
     return tagged
 
@@ -190,7 +246,7 @@ def _unread_keys(template: Template, messages: Messages) -> Iterator[str]:
         for call in message.get("tool_calls", []):
             others = {*call, *function_of(call)} - _CALL_KEYS
             yield from (f"tool_calls.{key}" for key in sorted(others, key=str))
-        linking = _LINKING_KEYS if message["role"] == "tool" else set()
+        linking = _LINKING_KEYS if message["role"] in ("tool", _OLMOS_TOOL_ROLE) else set()
         for key in sorted(message.keys() - _READ_KEYS - linking, key=str):
             name = re.escape(str(key))
             reads = rf"""\b(m|msg|message)(\.(get\()?|\[)['"]?{name}\b"""

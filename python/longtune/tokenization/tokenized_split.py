@@ -45,7 +45,11 @@ class SplitSummary(NamedTuple):
 Tokenized = Generator[DataRow | SplitSummary, None, None]
 
 
-def row_encoder_for(settings: Settings, get_tokenizer: Callable[[], Tokenizer]) -> RowEncoder:
+def row_encoder_for(
+    settings: Settings,
+    get_tokenizer: Callable[[], Tokenizer],
+    is_multimodal: Callable[[], bool] = lambda: False,
+) -> RowEncoder:
     return RowEncoder(
         get_tokenizer,
         text_field=settings.data.dataset_text_field,
@@ -55,6 +59,7 @@ def row_encoder_for(settings: Settings, get_tokenizer: Callable[[], Tokenizer]) 
         append_eos=settings.samples.append_eos,
         columns=settings.data.dataset_columns or [],
         date=datetime.date.fromisoformat(settings.template_date),
+        is_multimodal=is_multimodal,
     )
 
 
@@ -68,9 +73,11 @@ class TokenizedSplit:
         get_tokenizer: Callable[[], Tokenizer],
         *,
         evaluation: bool,
+        is_multimodal: Callable[[], bool] = lambda: False,
     ) -> None:
         self._settings = settings
         self._tokenizer = get_tokenizer
+        self._is_multimodal = is_multimodal
         mapped = mapped_columns(settings.data.dataset_columns or [])
         self._context = ReadContext(
             text_field=settings.data.dataset_text_field,
@@ -94,11 +101,15 @@ class TokenizedSplit:
     def tokenized(self, set_place: Callable[[str], None] = lambda _: None) -> Tokenized:
         """Yields the rows, and last their summary. `set_place` is told each row's place first."""
         settings = self._settings
-        encoder: RowEncoder | EmbeddingEncoder = row_encoder_for(settings, self._tokenizer)
+        encoder: RowEncoder | EmbeddingEncoder = row_encoder_for(
+            settings, self._tokenizer, self._is_multimodal
+        )
         if settings.command in ("embed", "encode"):
             field, columns = settings.data.dataset_text_field, settings.data.dataset_columns or []
             template = settings.samples.text_template or "{}"
-            encoder = EmbeddingEncoder(self._tokenizer, field, template, columns)
+            encoder = EmbeddingEncoder(
+                self._tokenizer, field, template, columns, self._is_multimodal
+            )
         for group, rows in enumerate(self.groups):
             for row in rows:
                 set_place(row[0])

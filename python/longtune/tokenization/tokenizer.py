@@ -19,6 +19,8 @@ _CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+# Where a multimodal checkpoint may keep its chat template, for its processor alone.
+_PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
 
 
 class _Transformers:
@@ -80,13 +82,19 @@ class Tokenizers:
         tokenizer = self.get(folder)
         return sorted(set(tokenizer.convert_tokens_to_ids(self._changes[folder].tokens)))
 
+    def is_multimodal(self) -> bool:
+        """Whether the checkpoint's model also takes images or audio in Transformers."""
+        configs = TRANSFORMERS.imported().CONFIG_MAPPING
+        parts = configs[self.model_type].sub_configs if self.model_type in configs else {}
+        return "vision_config" in parts or "audio_config" in parts
+
     def get_if_any(self, folder: Path) -> Tokenizer | None:
         """A model may lack one, since rows of ids need none."""
         return self.get(folder) if folder in self._loaded or has_tokenizer(folder) else None
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any(folder.glob("tokenizer*")) or any(folder.glob("vocab.*"))
+    return any(any(folder.glob(name)) for name in ("tokenizer*", "vocab.*", "tekken.json"))
 
 
 def load_tokenizer(
@@ -105,6 +113,8 @@ def load_tokenizer(
     size = len(tokenizer)
     if settings.chat_template_path is not None:
         _replace_template(tokenizer, settings.chat_template_path, settings, changes)
+    elif not tokenizer.chat_template:
+        tokenizer.chat_template = _processors_template(folder)
     if tokens := settings.additional_special_tokens:
         changes.tokens += tokens
         with _adding_tokens("--additional_special_tokens"):
@@ -147,8 +157,10 @@ def from_pretrained(
     try:
         is_known = model_type is not None and model_type in transformers.CONFIG_MAPPING
         config = {"config": transformers.AutoConfig.for_model(model_type)} if is_known else {}
+        # Where mistral-common is installed, Transformers would choose its tokenizer, which has no
+        # chat template and does not tell where its tokens stand in the text.
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            name, trust_remote_code=trust_remote_code, **config, **place
+            name, trust_remote_code=trust_remote_code, mistral_format=False, **config, **place
         )
         # Given only config.json, Transformers makes up a tokenizer that drops all text.
         if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
@@ -167,6 +179,22 @@ def from_pretrained(
         tokenizer.chat_template = tokenizer.chat_template or _CHATML
         tokenizer.eos_token = tokenizer.eos_token or "<|endoftext|>"
     return tokenizer
+
+
+def _processors_template(name: str) -> str | None:
+    find = TRANSFORMERS.imported().utils.cached_file
+    for file in _PROCESSOR_FILES:
+        try:
+            path = find(name, file, _raise_exceptions_for_missing_entries=False)
+            template = json.loads(Path(path).read_bytes()).get("chat_template") if path else None
+        except (OSError, ValueError, AttributeError, RecursionError) as error:
+            raise InputError(
+                f"{file} of {name} cannot be read as a JSON object ({one_line(error)}). "
+                "Fetch it again, or give a Jinja file with --chat_template_path."
+            ) from error
+        if isinstance(template, str):
+            return template
+    return None
 
 
 @contextlib.contextmanager
@@ -190,6 +218,7 @@ def _replace_template(
             raise InputError(f"{option} cannot be read as a UTF-8 file: {error}.") from error
         return
     source = from_pretrained(name, settings.trust_remote_code)
+    source.chat_template = source.chat_template or _processors_template(name)
     if not source.chat_template:
         raise InputError(f"{option} has no chat template. Name a chat model or a Jinja file.")
     if source.eos_token is None:

@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct, from the hub, trains as under TRL and answers as in Transformers."""
+"""Real models, from the hub, train as under TRL and answer as in Transformers."""
 
 import json
 import os
@@ -26,6 +26,7 @@ pytestmark = pytest.mark.slow
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BASE_MODEL = "HuggingFaceTB/SmolLM2-135M"
+OLMO = "allenai/OLMo-2-0425-1B-Instruct"
 EXAMPLE = Path(__file__).parents[3] / "examples" / "chat.jsonl"
 SHARED_OPTIONS = {
     "max_steps": 20,
@@ -127,6 +128,37 @@ def test_greedy_answers_are_those_of_transformers_on_one_two_and_three_ranks(tmp
     assert runs.completions(tmp_path / "texts.jsonl") == tokenizer.batch_decode(
         expected, skip_special_tokens=True
     )
+
+
+def olmos_loss(rows):
+    """Of Transformers, on the last answers. The model's 6 GB are free again afterwards."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(OLMO)
+    model = transformers.AutoModelForCausalLM.from_pretrained(OLMO, dtype=torch.float32)
+    surprisals = []
+    for row in rows:
+        prompt = tokenizer.apply_chat_template(row[:-1], add_generation_prompt=True)["input_ids"]
+        ids = tokenizer.apply_chat_template(row, return_tensors="pt")["input_ids"]
+        with torch.no_grad():
+            logits = model(ids).logits[0, len(prompt) - 1 : -1]
+        answer = ids[0, len(prompt) :]
+        surprisals.append(torch.nn.functional.cross_entropy(logits, answer, reduction="none"))
+    return torch.cat(surprisals).mean().item()
+
+
+def test_olmo_2_has_the_loss_of_transformers_and_learns(out):
+    rows = [row["messages"][:3] for row in runs.read_rows(EXAMPLE)[:2]]
+    expected = olmos_loss(rows)
+    first, *_, last = runs.sft(
+        model_name_or_path=OLMO,
+        dataset=[{"messages": row} for row in rows],
+        output_dir=out,
+        assistant_only_loss=True,
+        use_peft=True,
+        threads=None,
+        **SHARED_OPTIONS | {"max_steps": 5, "lr_scheduler_type": "constant"},
+    ).logged("loss")
+    assert first == pytest.approx(expected, abs=tolerance.TRL_LOSS)
+    assert last < 0.9 * first
 
 
 def test_a_base_model_learns_a_chat_template_and_stops(tmp_path, out, record_property):

@@ -262,7 +262,7 @@ def test_a_row_that_says_so_is_dropped_and_counted(qwen, row):
         ({"messages": [ASK, YES], "label": True, "tools": [], "note": ""}, None),
         ({"text": "a", "label": False}, "'label'"),
         ({"prompt": "a", "completion": "b", "label": 0, "system": "c"}, "'label', 'system'"),
-        ({"messages": [ASK, YES], "images": ["a.png"], "ID": 1}, "'images', 'ID'"),
+        ({"messages": [ASK, YES], "files": ["a.png"], "ID": 1}, "'files', 'ID'"),
         ({"messages": [user("a", name="b"), YES]}, "'messages.name'"),
         ({"messages": [ASK], "chat_template_kwargs": {"enable_thinking": False}}, None),
         ({"messages": [ASK], "chat_template_kwargs": {"typo": 1}}, "'chat_template_kwargs.typo'"),

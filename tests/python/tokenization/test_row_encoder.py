@@ -204,7 +204,7 @@ def test_ids_need_no_tokenizer() -> None:
         ({"messages": ["Hello"]}, "messages[0] is 'Hello'"),
         ({"messages": [{"role": "\x1b[2J", "content": "a"}]}, r"role is '\x1b[2J'"),
         ({"messages": [user(None)]}, "messages[0].content is missing"),
-        ({"messages": [user([{"type": "image"}])]}, "content[0] is 'image', and must be 'text'"),
+        ({"messages": [user([{"type": "file"}])]}, "content[0] is 'file', and must be 'text'"),
         ({"messages": [user([{"type": "text"}])]}, "a string as its 'text'"),
         ({"messages": [{"role": "function_call", "content": "add(1)"}]}, "valid JSON"),
         ({"instruction": "a", "output": "b", "history": [["c"]]}, "pairs of strings"),
