@@ -159,7 +159,7 @@ def from_pretrained(
         config = {"config": transformers.AutoConfig.for_model(model_type)} if is_known else {}
         # Where mistral-common is installed, Transformers would choose its tokenizer, which has no
         # chat template and does not tell where its tokens stand in the text.
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
+        tokenizer = _from_tekken(Path(name)) or transformers.AutoTokenizer.from_pretrained(
             name, trust_remote_code=trust_remote_code, mistral_format=False, **config, **place
         )
         # Given only config.json, Transformers makes up a tokenizer that drops all text.
@@ -178,6 +178,17 @@ def from_pretrained(
     if type(tokenizer).__name__ == "QWenTokenizer":  # Only its model's code knows these.
         tokenizer.chat_template = tokenizer.chat_template or _CHATML
         tokenizer.eos_token = tokenizer.eos_token or "<|endoftext|>"
+    return tokenizer
+
+
+def _from_tekken(folder: Path) -> Tokenizer | None:
+    """For a Mistral model that has only tekken.json, where AutoTokenizer sets no BOS or EOS."""
+    if not (folder / "tekken.json").is_file() or any(folder.glob("tokenizer*")):
+        return None
+    from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+    tokenizer: Tokenizer = convert_tekken_tokenizer(str(folder / "tekken.json"))
+    tokenizer.add_bos_token = True
     return tokenizer
 
 

@@ -160,7 +160,8 @@ def _ends(template: Template) -> tuple[list[str], list[str]]:
 def _inner_results(template: Template) -> InnerResults | None:
     if "tool_responses" not in template.source():
         return None
-    answered = calling({}) | {"tool_responses": [{"name": _OTHER_PROBE, "response": _OTHER_PROBE}]}
+    result = {"name": _OTHER_PROBE, "response": _OTHER_PROBE}
+    answered = {**calling({}), "tool_responses": [result]}
     before, *_, after = template.render_if_it_can([QUESTION, answered]).partition(_OTHER_PROBE)
     token = _added_token(template.tokenizer)
     if not (opening := token.findall(before)) or not (end := token.findall(after)):

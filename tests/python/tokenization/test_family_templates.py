@@ -1,5 +1,6 @@
 """The templates of Gemma, Phi, OLMo and Mistral train what TRL's marked copies of them train."""
 
+import base64
 import json
 import re
 
@@ -215,3 +216,20 @@ def test_a_multimodal_checkpoint_has_its_processors_template(model_type, tmp_pat
     (tmp_path / "chat_template.json").write_text("[")
     with pytest.raises(InputError, match=r"chat_template\.json .* cannot be read"):
         load_tokenizer(str(tmp_path), settings())
+
+
+def test_a_lone_tekken_file_gives_bos_and_eos(tmp_path):
+    marks = ["<unk>", "<s>", "</s>", "<pad>"]
+    sizes = {"default_vocab_size": 256 + len(marks), "default_num_special_tokens": len(marks)}
+    tekken = {
+        "config": {"pattern": ".", "version": "v7", **sizes},
+        "vocab": [
+            {"rank": n, "token_bytes": base64.b64encode(bytes([n])).decode()} for n in range(256)
+        ],
+        "special_tokens": [{"rank": n, "token_str": mark} for n, mark in enumerate(marks)],
+    }
+    (tmp_path / "tekken.json").write_text(json.dumps(tekken))
+    load_tokenizer(str(tmp_path), settings()).save_pretrained(tmp_path / "saved")
+    for folder in (tmp_path, tmp_path / "saved"):
+        tokenizer = load_tokenizer(str(folder), settings())
+        assert tokenizer.decode(encode(tokenizer, {"text": "a b"})[0]) == "<s>a b</s>"
