@@ -32,6 +32,7 @@ class Case:
     lora: bool = True
     peer_checkpoints: bool = False
     ranks: int = 1
+    large_vocabulary: bool = False  # Peers that make their logits in chunks are tried too.
 
     def rows(self, model: Model) -> list[dict[str, list[int]]]:
         if self.length:
@@ -61,13 +62,17 @@ class Case:
         """That a step needs, with nothing computed twice."""
         shape = model.shape
         hidden, layers = shape["hidden_size"], shape["num_hidden_layers"]
-        keys = hidden * shape["num_key_value_heads"] // shape["num_attention_heads"]
-        a_token = layers * hidden * (2 * hidden + 2 * keys + 3 * shape["intermediate_size"])
+        head = shape.get("head_dim", hidden // shape["num_attention_heads"])
+        queries, keys = head * shape["num_attention_heads"], head * shape["num_key_value_heads"]
+        a_token = layers * hidden * (2 * queries + 2 * keys + 3 * shape["intermediate_size"])
+        full_layers = layers // shape.get("sliding_window_pattern", 1)
         total = 0.0
         for sample in self.samples(model):
             length, trained = len(sample["labels"]), sum(label >= 0 for label in sample["labels"])
             products = length * a_token + trained * hidden * shape["vocab_size"]
-            total += 2 * (2 if self.lora else 3) * products + 6 * layers * hidden * length**2
+            unseen = max(length - shape.get("sliding_window", length), 0)
+            pairs = (layers * length**2 - (layers - full_layers) * unseen**2) / 2
+            total += 2 * (2 if self.lora else 3) * products + 12 * queries * pairs
         return total
 
 

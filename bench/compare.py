@@ -3,12 +3,15 @@
 The model has SmolLM2-135M's shape. Each turn is a new process, which warms up with one step. Every
 peer has an allocator that keeps freed pages. A short trial finds each side's faster type, float32
 or bfloat16. Each peer then takes a turn in the first round, in both types if they were close, and
-the fastest goes on. The flattened one is Transformers with the batch as one row.
+the fastest goes on. The flattened one is Transformers with the batch as one row. The chunked
+one makes its logits a part at a time, and is tried for the large vocabulary of the case "gemma".
 """
 
 import argparse
 import functools
 import json
+import math
+import os
 import re
 import statistics
 import subprocess
@@ -24,8 +27,9 @@ import workload
 from cases import AGAINST_PEERS, Case, Turn, fits, longtunes_turn
 from workload import KEEP_FREED_PAGES, KIB, MIB, positive
 
-OTHER_CASES = ["wide", "qlora", "kernels", "ranks", "offload", "planner", "start"]
-PEERS = [name + how for name in ("transformers", "flattened", "trl") for how in ("", "-compiled")]
+OTHER_CASES = ["wide", "gemma", "qlora", "kernels", "ranks", "offload", "planner", "start"]
+LIBRARIES = ["transformers", "flattened", "chunked", "trl"]
+PEERS = [name + how for name in LIBRARIES for how in ("", "-compiled")]
 ROOT = Path(__file__).parents[1]
 KERNEL_BENCH = ROOT / "build/release/kernel_bench"
 INTERPRETER_BYTES = 64 * MIB
@@ -55,6 +59,12 @@ def peers_runner(name: str, threads: int, *job: Any) -> Runner:
 def longtunes_runner(*job: Any, **settings: Any) -> Runner:
     turn = functools.partial(longtunes_turn, *job, **settings)
     return lambda: workload.in_fresh_process(turn)
+
+
+def whole_logits_fit(model: workload.Model, case: Case) -> bool:
+    """Uncompiled, Transformers holds up to four tensors of that size, and activations for two."""
+    logits = case.tokens(model) * model.shape["vocab_size"] * (4 if model.dtype == "float32" else 2)
+    return bool(6 * logits < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
 
 
 def peak_flops(threads: int) -> float:
@@ -120,6 +130,15 @@ class Bench:
         with workload.random_model(shape) as model:
             Bench(model, self._types, self._options).against_peers(case)
 
+    def gemma(self) -> None:
+        """With fewer layers, the vocabulary shrinks too."""
+        whole = workload.GEMMA_3_270M
+        share = self._options.layers / workload.SMOLLM2_135M["num_hidden_layers"]
+        scaled = {key: math.ceil(whole[key] * share) for key in ("num_hidden_layers", "vocab_size")}
+        case = Case("LoRA, 4,096 tokens, Gemma 3 270M's shape", 4096, large_vocabulary=True)
+        with workload.random_model(whole | scaled) as model:
+            Bench(model, self._types, self._options).against_peers(case)
+
     def qlora(self) -> None:
         case = Case("QLoRA, 2,048 tokens, against longtune's LoRA", 2048)
         self._layout_against(case, ("QLoRA", {"load_in_4bit": True}), {"LoRA": {}})
@@ -173,8 +192,19 @@ class Bench:
             half = min(turn.peak_bytes for turn in peers_turns) // 2
             return self._ours(case, device_memory=half - INTERPRETER_BYTES, offload="none")
 
-        names = [name for name in self._options.peers if not (case.length and "flat" in name)]
-        self._compare(case, f"longtune in {self._types.ours}", ours, self._peers(names, case))
+        names = [
+            name
+            for name in self._options.peers
+            if not (case.length and "flat" in name)
+            and (case.large_vocabulary or "chunk" not in name)
+        ]
+        peers = self._peers(names, case)
+        for dtype in self._types.peers:
+            name = f"transformers in {dtype}"
+            if name in peers and not whole_logits_fit(replace(self._model, dtype=dtype), case):
+                print(f"\n{name} is not tried next: its logits do not fit in this machine's RAM.")
+                del peers[name]
+        self._compare(case, f"longtune in {self._types.ours}", ours, peers)
 
     def _layout_against(
         self, case: Case, ours: tuple[str, Options], others: Mapping[str, Options]

@@ -18,6 +18,7 @@ from peer import Peer
 from workload import Model
 
 BETA = 0.1
+CHUNK_TOKENS = 512
 
 
 class _Unpadded(Peer):
@@ -58,6 +59,26 @@ class _Unpadded(Peer):
         ).logits.squeeze(0)
         counts = [int((each >= 0).sum()) for each in labels]
         return self._cross_entropy(logits, targets[trained]).split(counts)
+
+
+class _Chunked(_Unpadded):
+    """For one long sample. Each chunk's backward pass follows its logits, so none is made twice."""
+
+    def _loss(self) -> Any:
+        ((sample,),) = self._rows
+        ids = torch.tensor(sample["input_ids"])
+        hidden = self._base.model(input_ids=ids[None, :-1], use_cache=False).last_hidden_state[0]
+        chunks = [chunk.requires_grad_() for chunk in hidden.detach().split(CHUNK_TOKENS)]
+        for chunk, targets in zip(chunks, ids[1:].split(CHUNK_TOKENS), strict=True):
+            surprisals = self._cross_entropy(self._base.lm_head(chunk), targets)
+            (surprisals.sum() / len(hidden)).backward()
+        # It has the loss's gradient, and not its value.
+        return (hidden * torch.cat([chunk.grad for chunk in chunks])).sum()
+
+
+def chunked_turn(model: Model, case: Case, steps: int, *, compiles: bool) -> Turn:
+    peer = _Chunked(model, case, compiles=compiles)
+    return Turn.of([peer.step() for _ in range(1 + steps)])
 
 
 def transformers_turn(model: Model, case: Case, steps: int, **manner: bool) -> Turn:

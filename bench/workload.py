@@ -39,6 +39,21 @@ LLAMA_3_2_1B = {
     "max_position_embeddings": 131072,
     "tie_word_embeddings": True,
 }
+GEMMA_3_270M: dict[str, Any] = {
+    "model_type": "gemma3_text",
+    "vocab_size": 262144,
+    "hidden_size": 640,
+    "intermediate_size": 2048,
+    "num_hidden_layers": 18,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 512,
+    "sliding_window_pattern": 6,  # Every sixth layer has no window.
+    "max_position_embeddings": 32768,
+    "tie_word_embeddings": True,
+}
 LORA_RANK = 16
 LORA_ALPHA = 32
 LORA_DROPOUT = 0.05
