@@ -24,27 +24,27 @@ Span own_heads(const AttentionSpec& spec, int64_t width, AxisPlace rank) {
   return Span{0, width}.share(rank.index, rank.count, width / spec.key_heads);
 }
 
+// Shared keys last the whole pass. Each kind of layer has its own.
 Activation keys_values_of(const AttentionSpec& spec, AxisPlace tensor_rank) {
-  Activation both{.name = "keys_values",
-                  .width = 2 * own_heads(spec, spec.key_width(), tensor_rank).size(),
-                  .piece = Activation::Piece::key_chunk};
-  if (spec.sharing == KeySharing::none) {
-    both.kept_by = Keep::all;
-  } else {
-    both.name = spec.window ? "sliding_keys_values" : "full_keys_values";
-    both.lifetime = Activation::Lifetime::pass;
-  }
-  return both;
+  const int64_t width = 2 * own_heads(spec, spec.key_width(), tensor_rank).size();
+  constexpr Activation::Piece piece = Activation::Piece::key_chunk;
+  if (spec.sharing == KeySharing::none)
+    return {.name = "keys_values", .width = width, .kept_by = Keep::all, .piece = piece};
+  return {.name = spec.window ? "sliding_keys_values" : "full_keys_values",
+          .width = width,
+          .lifetime = Activation::Lifetime::pass,
+          .piece = piece};
 }
 
 Activation d_keys_values_of(const AttentionSpec& spec, AxisPlace tensor_rank) {
-  Activation gradients = keys_values_of(spec, tensor_rank);
-  gradients.name = "d_keys_values";
-  if (spec.sharing != KeySharing::none)
-    gradients.name = spec.window ? "d_sliding_keys_values" : "d_full_keys_values";
-  gradients.kept_by.reset();
-  gradients.is_wide = gradients.is_for_backward = true;
-  return gradients;
+  const Activation forward = keys_values_of(spec, tensor_rank);
+  const char* shared_name = spec.window ? "d_sliding_keys_values" : "d_full_keys_values";
+  return {.name = spec.sharing == KeySharing::none ? "d_keys_values" : shared_name,
+          .width = forward.width,
+          .lifetime = forward.lifetime,
+          .piece = forward.piece,
+          .is_wide = true,
+          .is_for_backward = true};
 }
 
 }  // namespace
@@ -76,9 +76,7 @@ Attention::Attention(const AttentionSpec& spec, const BlockSetting& setting)
                .low_rank_name = "output.low_rank",
                .repeat = Linear::Repeat::tile_by_tile}),
       query_norm_(head_norm_in(setting.table, "self_attn.q_norm.weight", spec.query_width())),
-      key_norm_(borrows_keys()
-                    ? std::nullopt
-                    : head_norm_in(setting.table, "self_attn.k_norm.weight", spec.key_width())),
+      key_norm_(key_norm_in(setting.table)),
       keys_values_(keys_values_of(spec, setting.table.tensor_rank())),
       d_keys_values_(d_keys_values_of(spec, setting.table.tensor_rank())) {}
 
@@ -86,6 +84,11 @@ std::optional<HeadNorm> Attention::head_norm_in(WeightTable& table, const char* 
                                                 int64_t width) const {
   if (!spec_.head_norms) return {};
   return HeadNorm{table, name, spec_, width, own_heads(spec_, width, table.tensor_rank())};
+}
+
+std::optional<HeadNorm> Attention::key_norm_in(WeightTable& table) const {
+  if (borrows_keys()) return {};
+  return head_norm_in(table, "self_attn.k_norm.weight", spec_.key_width());
 }
 
 int64_t Attention::normed_width() const {

@@ -43,6 +43,7 @@ class Attention final : public Mixer {
   bool borrows_keys() const { return spec_.sharing == KeySharing::borrows; }
   bool normalizes_values() const { return spec_.head_norms && spec_.head_norms->normalizes_values; }
   std::optional<HeadNorm> head_norm_in(WeightTable& table, const char* name, int64_t width) const;
+  std::optional<HeadNorm> key_norm_in(WeightTable& table) const;
   RingAttention over_the_sequence(const LayerPass& layer) const;
   RotaryTables rotary_tables(const LayerTile& tile, Scratch& scratch) const;
   void place_heads(const LayerTile& tile, Tensor out, Tensor in,
