@@ -187,7 +187,7 @@ TEST_F(Layers, WithLoraNoMatmulIsRepeatedOrNeedless) {
 
 TEST_F(Layers, ThePlanForAPipelineHasRoomForItsWidestStage) {
   const auto device_bytes = [&](size_t wide_layer) {
-    ModelConfig config = tiny_model({}).config;
+    ModelConfig config = tiny_model({}, R"({"use_sliding_window": false})").config;
     config.layers[wide_layer].mlp().width = 3000;
     const Architecture model{config, {}};
     const Job job{.model = model, .task = tasks::generation, .workload = {.step_samples = 1}};

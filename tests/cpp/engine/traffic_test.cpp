@@ -144,17 +144,18 @@ TEST(RingTraffic, InASlidingLayerOnlyTheKeysThatAWindowSeesTravel) {
   const auto bytes_with = [&](int64_t window) {
     const Architecture model =
         tiny_model({}, fmt::format(R"({{"sliding_window": {}, "max_window_layers": 0}})", window));
-    const std::array lengths{2 * ranks * tile};
-    const Job job{.model = model, .workload = {.step_tokens = lengths[0]}};
+    const Batch batch{{2 * ranks * tile}, model.config.vocabulary};
+    const Job job{.model = model, .workload = {.step_tokens = batch.tokens()}};
     const Layout layout{
-        .tile_tokens = tile, .sequence_tokens = lengths[0], .mesh = {.context = ranks}};
-    double bytes = 0;
-    for (int64_t rank = 0; rank < ranks; ++rank) {
-      const Tally step = rehearse(job, layout, {}, lengths, {rank, ranks}).step;
-      for (const Traffic& traffic : {step.overlapped, step.blocking})
-        bytes += traffic.within_host + traffic.between_hosts;
-    }
-    return bytes;
+        .tile_tokens = tile, .sequence_tokens = batch.tokens(), .mesh = {.context = ranks}};
+    std::array<double, ranks> bytes{};
+    Wires wires;
+    on_threads(ranks, [&](Rank rank) {
+      MeteredNetwork network{wires, rank};
+      const auto read_meter = [&] { bytes.at(rank.index) = network.take_sent().bytes; };
+      train(*make_cpu_backend(1), job, layout, batch, read_meter, network);
+    });
+    return std::reduce(bytes.begin(), bytes.end());
   };
   const ModelConfig config = tiny_model({}).config;
   const int64_t a_token = 2 * config.layers[0].attention().key_width() * size_of(DType::float32);
