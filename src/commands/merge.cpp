@@ -41,15 +41,15 @@ Json merge(const Settings& settings, const Services& services) {
 
   std::vector<StoredTensor> entries;
   source.model().each_weight([&](const ModelStage& stage, const Weight& weight) {
-    if (!weight.is_in_model()) return;
+    if (!weight.is_in_model() || weight.is_constant) return;
     entries.push_back({stage.name_in_model(weight), dtype, weight.shape});
   });
   std::ranges::copy(carried_tensors(source.model(), model.tensors, dtype),
                     std::back_inserter(entries));
   output.claim(0);
   output.save_result(services.reporter, [&](const Path& folder) {
-    const StoredTensors merged =
-        source.model().config.family->create_file(draft_of(folder / model_file), entries);
+    const StoredTensors merged = source.model().config.family->create_file(
+        draft_of(folder / model_file), entries, model.tensors.spelling());
     for (const auto& [name, tensor] : merged.all())
       merged_weight(name, tensor.shape).copy_to(tensor);
     publish(folder / model_file);

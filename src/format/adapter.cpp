@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <regex>
 
 #include "core/error.h"
 #include "core/random.h"
@@ -16,16 +17,37 @@ Json alpha_json(double alpha) {
 }
 
 // The fields of PEFT's config that say where LoRA goes, and how large it is there.
-Json placement_of(const Lora& lora) {
-  if (lora.modules.empty()) return {{"target_modules", lora.targets}};
+Json placement_of(const Lora& lora, const Spelling& spelling = {}) {
+  if (lora.modules.empty() && spelling.prefixes.empty()) return {{"target_modules", lora.targets}};
+  // In a multimodal model, names such as q_proj would match the vision tower too.
+  if (lora.modules.empty()) {
+    std::string decoder = spelling.outside(name_in_peft(decoder_prefix, lora.on_bare_model));
+    decoder = std::regex_replace(decoder, std::regex{R"(\.)"}, R"(\.)");
+    return {
+        {"target_modules", fmt::format(R"({}(.*\.)?({}))", decoder, fmt::join(lora.targets, "|"))}};
+  }
   Json fields;
   for (const auto& [module, size] : lora.modules) {
-    const std::string name{name_in_peft(module, lora.on_bare_model)};
+    const std::string name = spelling.outside(name_in_peft(module, lora.on_bare_model));
     fields["target_modules"].push_back(name);
     if (size.rank != lora.rank) fields["rank_pattern"][name] = size.rank;
     if (size.alpha != lora.alpha) fields["alpha_pattern"][name] = alpha_json(size.alpha);
   }
   return fields;
+}
+
+// For the same reason, each norm is named in full. The ends' own names match nothing else.
+BesideLora with_unambiguous_names(const Lora& lora, const Spelling& spelling) {
+  BesideLora beside = lora.beside;
+  if (spelling.prefixes.empty()) return beside;
+  beside.modules_to_save.clear();
+  for (const std::string& module : beside.whole) {
+    const bool is_end = module == embedding_name || module == head_name;
+    beside.modules_to_save.push_back(
+        is_end ? std::string{projection_of(module)}
+               : spelling.outside(name_in_peft(module, lora.on_bare_model)));
+  }
+  return beside;
 }
 
 }  // namespace
@@ -48,7 +70,7 @@ std::string_view name_in_peft(std::string_view name, bool on_bare_model) {
 }
 
 std::string name_in_adapter(std::string_view name, bool on_bare_model) {
-  return fmt::format("base_model.model.{}", name_in_peft(name, on_bare_model));
+  return fmt::format("{}{}", peft_prefix, name_in_peft(name, on_bare_model));
 }
 
 bool belongs_to(std::string_view tensor, std::string_view module, bool on_bare_model) {
@@ -94,7 +116,8 @@ std::string Lora::text() const {
                      derive(rank_stabilized ? 1 : 0, json_text(placement_of(*this))));
 }
 
-void write_adapter_config(const Path& folder, const AdapterConfig& adapter) {
+void write_adapter_config(const Path& folder, const AdapterConfig& adapter,
+                          const Spelling& spelling) {
   const Lora& lora = adapter.lora;
   Json config{{"peft_type", "LORA"},
               {"task_type", lora.on_bare_model ? Json{} : Json("CAUSAL_LM")},
@@ -104,8 +127,8 @@ void write_adapter_config(const Path& folder, const AdapterConfig& adapter) {
               {"lora_alpha", alpha_json(lora.alpha)},
               {"lora_dropout", lora.dropout},
               {"use_rslora", lora.rank_stabilized}};
-  config.update(placement_of(lora));
-  config.update(beside_lora_json(lora.beside));
+  config.update(placement_of(lora, spelling));
+  config.update(beside_lora_json(with_unambiguous_names(lora, spelling)));
   config.update({{"bias", "none"}, {"inference_mode", true}});
   write_json(folder / adapter_config_file, config);
 }

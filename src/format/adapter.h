@@ -17,6 +17,9 @@ inline constexpr std::string_view adapter_config_file = "adapter_config.json";
 // Of all names but the head's. A model that was saved without its head lacks it.
 inline constexpr std::string_view decoder_prefix = "model.";
 
+// Of all names in an adapter's file.
+inline constexpr std::string_view peft_prefix = "base_model.model.";
+
 // "x.q_proj.weight" gives "x.q_proj", and so does "x.q_proj.lora_A.weight".
 std::string_view module_of(std::string_view weight);
 // "x.q_proj" gives "q_proj".
@@ -78,6 +81,8 @@ struct AdapterConfig {
   std::string base_revision;
 };
 
-void write_adapter_config(const Path& folder, const AdapterConfig& adapter);
+// `spelling` is that of the class that PEFT is to load it onto.
+void write_adapter_config(const Path& folder, const AdapterConfig& adapter,
+                          const Spelling& spelling);
 
 }  // namespace longtune

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "format/families/family.h"
+#include "format/multimodal.h"
 
 namespace longtune {
 namespace {
@@ -43,34 +44,50 @@ bool ModelConfig::has_rotary_scaling() const {
 }
 
 ModelConfig read_model_config(const Fields& config, ModelUse use) {
-  const Family& family = family_of(config);
-  ModelConfig model = family.read_config(config);
+  const Json own = config_of_text_model(config);
+  const Fields text{own, text_part_of(config).source()};
+  const Family& family = family_of(text);
+  ModelConfig model = family.read_config(text);
   model.family = &family;
+  model.multimodal = multimodal_of(config);
+  if (model.multimodal != nullptr) apply_outer_config(model, config);
   if (family.is_in_transformers()) {
-    refuse_unsupported(model, config, use);
+    refuse_unsupported(model, text, use);
     read_own_code(model, config, use);
   }
   return model;
 }
 
 Json with_asked_scaling(const Fields& config, const Fields& asked) {
-  const Family& family = family_of(config);
+  const Fields text = text_part_of(config);
+  const Family& family = family_of({config_of_text_model(config), text.source()});
   if (family.with_scaling == nullptr)
-    refuse("{} is not supported for the model_type {}.", asked.source(), family.model_type);
-  return family.with_scaling(config, asked);
+    refuse("{} is not supported for the model_type {}.", asked.source(), config.text("model_type"));
+  Json changed = config.json();
+  text_part_of(changed) = family.with_scaling(text, asked);
+  return changed;
 }
 
 void set_stored_dtype(Json& config, DType dtype) {
-  if (config.contains("torch_dtype")) config["torch_dtype"] = name_of(dtype);
   config["dtype"] = name_of(dtype);
+  for (Json* part : {&config, &text_part_of(config)}) {
+    for (const char* key : {"torch_dtype", "dtype"}) {
+      if (part->contains(key)) (*part)[key] = name_of(dtype);
+    }
+  }
 }
 
 void set_saved_class(Json& config, const ModelConfig& model) {
+  const bool is_inside = model.multimodal != nullptr;
+  const std::string with_head = is_inside ? "ForConditionalGeneration" : "ForCausalLM";
   const Json classes = config.value("architectures", Json{});
-  const bool is_causal = classes.empty() || json_text(classes).ends_with("ForCausalLM\"]");
-  if (is_causal || !model.family->is_in_transformers()) return;
+  const bool has_head = classes.empty() || json_text(classes).ends_with(with_head + "\"]");
+  if (has_head || !model.family->is_in_transformers()) return;
+  const std::string bare =
+      !is_inside && model.family->model_type.ends_with("_text") ? "TextModel" : "Model";
   config["architectures"] = Json::array(
-      {fmt::format("{}{}", model.family->class_prefix, model.pooling ? "Model" : "ForCausalLM")});
+      {fmt::format("{}{}", is_inside ? model.multimodal->class_prefix : model.family->class_prefix,
+                   model.pooling ? bare : with_head)});
 }
 
 }  // namespace longtune

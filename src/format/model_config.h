@@ -13,8 +13,10 @@
 namespace longtune {
 
 struct Family;
+struct Multimodal;
 
 inline constexpr std::string_view config_file = "config.json";
+inline constexpr const char* tying_key = "tie_word_embeddings";
 
 // How an encoder makes one vector of a text's tokens.
 enum class Pooling { mean, weighted_mean, last_token };
@@ -24,6 +26,7 @@ inline constexpr std::array<std::string_view, 3> pooling_names{"mean", "weighted
 // All that a config.json says about the arithmetic, in the same form for every family.
 struct ModelConfig {
   const Family* family = nullptr;
+  const Multimodal* multimodal = nullptr;  // the kind of checkpoint that it lies inside, if any
   int64_t vocabulary = 0;
   int64_t hidden = 0;
   std::vector<LayerSpec> layers;
@@ -35,6 +38,7 @@ struct ModelConfig {
   double logit_scale = 1;
   double logit_cap = 0;  // as attention's soft_cap
   bool tied_embeddings = false;
+  bool ties_unless_stored = false;  // The config leaves it to whether the files have a head.
   int64_t trained_positions = 0;
   // Looking this token up sends no gradient to its embedding, as in Transformers. -1 for none.
   int32_t padding_token = -1;

@@ -71,7 +71,8 @@ class ModuleMatcher {
         config_.at(field).is_array() ? config_.at(field) : Json::array({config_.at(field)});
     const Json targets = has_targets ? config_.at("target_modules") : Json::array();
     leave_out_if(field, [&](const std::string& name) {
-      const int layer = std::stoi(name.substr(name.find_first_of("0123456789")));
+      const size_t digit = name.find_first_of("0123456789");
+      const Json layer = digit == std::string::npos ? Json{} : Json(std::stoi(name.substr(digit)));
       return std::count(layers.begin(), layers.end(), layer) == 0 &&
              std::count(targets.begin(), targets.end(), name) == 0;
     });
@@ -213,11 +214,11 @@ void read_targets(Lora& lora, const LoraSites& sites, const StoredTensors& tenso
       if (std::ranges::any_of(sites.whole_modules, holds_it)) continue;
       refuse(
           "{} holds {}, but beside LoRA longtune takes only the embedding, the head and norms. {}.",
-          path.string(), item.first, merge_in_peft);
+          path.string(), tensors.spelling().outside(item.first), merge_in_peft);
     }
     if (std::ranges::count(projections, projection) == 0) {
-      refuse("{} holds {}, but LoRA is supported only on {}. {}.", path.string(), item.first,
-             fmt::join(projections, ", "), merge_in_peft);
+      refuse("{} holds {}, but LoRA is supported only on {}. {}.", path.string(),
+             tensors.spelling().outside(item.first), fmt::join(projections, ", "), merge_in_peft);
     }
     lora.targets.emplace(projection);
     lora.on_bare_model = !item.first.starts_with(name_in_adapter(decoder_prefix, false));
@@ -236,14 +237,14 @@ Lora::Size configured_size(const PeftModule& module, const Fields& config, const
 
 // Returns the fields that could not be followed. The tensors then say what is adapted.
 std::vector<std::string> read_modules(Lora& lora, const Fields& config, const LoraSites& sites,
-                                      const StoredTensors& tensors) {
+                                      const StoredTensors& tensors, const Spelling& spelling) {
   std::vector<std::string> names = sites.modules;
   std::erase_if(
       names, [&](const std::string& name) { return !lora.targets.contains(projection_of(name)); });
   std::vector<PeftModule> modules;
   modules.reserve(names.size());
   for (const std::string& name : names)
-    modules.push_back({std::string{name_in_peft(name, lora.on_bare_model)}});
+    modules.push_back({spelling.outside(name_in_peft(name, lora.on_bare_model))});
   std::vector<std::string> unreadable = match_modules(modules, config);
 
   size_t usual = 0;
@@ -285,7 +286,7 @@ Lora PeftConfig::lora_on(const LoraSites& sites, const StoredTensors& tensors,
   if (lora.dropout < 0 || lora.dropout >= 1)
     config.reject("lora_dropout", "must be at least 0 and below 1");
   read_targets(lora, sites, tensors);
-  for (const std::string& field : read_modules(lora, config, sites, tensors)) {
+  for (const std::string& field : read_modules(lora, config, sites, tensors, spelling)) {
     warnings.push_back(
         fmt::format("{}: longtune cannot read the pattern in {}, and applies every tensor of the "
                     "adapter. So does PEFT, unless the config was edited.",

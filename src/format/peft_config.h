@@ -23,6 +23,8 @@ class PeftConfig {
   // `lora_on` leaves `Lora::beside` empty, because that depends on the adapters beneath this one.
   Fields fields() const { return {*json_, path_.string()}; }
 
+  Spelling spelling = {};  // of the modules, in the class that PEFT had wrapped
+
  private:
   Path path_;
   std::shared_ptr<const Json> json_;

@@ -103,7 +103,7 @@ FloatReader replaced_weight(const StoredModel& model, const std::string& name, c
   const std::string_view module = module_of(name);
   const bool is_end = module == embedding_name || module == head_name;
   const StoredTensor* own = find(model.tensors, name);
-  if (own == nullptr || (!is_end && shape.size() > 1)) return {};
+  if (own == nullptr || own->carried || (!is_end && shape.size() > 1)) return {};
   ReplacedWeight weight{*own};
   bool is_replaced = is_end && own->shape != shape;
   for (const StoredAdapter& adapter : model.merged) {

@@ -76,7 +76,21 @@ StoredTensor read_entry(const std::string& name, const Fields& entry) {
   return {name, *dtype, shape, nullptr, offsets[0]};
 }
 
-int64_t bytes_of(const StoredTensor& tensor) { return tensor.size() * size_of(tensor.dtype); }
+StoredTensor read_carried_entry(const std::string& name, const Fields& entry) {
+  Carried carried{entry.text("dtype"), read_sizes(entry, "shape")};
+  StoredTensor tensor{name, DType::byte, {}, nullptr};
+  if (named<DType>(stored_dtype_names, carried.type) && std::ranges::count(carried.shape, 0) == 0) {
+    tensor = read_entry(name, entry);
+  } else {
+    const auto offsets = read_sizes(entry, "data_offsets");
+    if (offsets.size() != 2 || offsets[1] < offsets[0] || offsets[1] > largest_tensor_bytes)
+      entry.reject("data_offsets", "must be where the tensor begins and ends");
+    tensor.shape = {offsets[1] - offsets[0]};
+    tensor.offset = offsets[0];
+  }
+  tensor.carried = std::move(carried);
+  return tensor;
+}
 
 // The format leaves no gap and no overlap between tensors.
 void check_extents(const File& file, std::vector<StoredTensor>& tensors, int64_t data_bytes) {
@@ -86,7 +100,7 @@ void check_extents(const File& file, std::vector<StoredTensor>& tensors, int64_t
   int64_t end = 0;
   for (const StoredTensor& tensor : tensors) {
     if (tensor.offset != end) refuse_damaged(file, tensor.name + " is out of place");
-    end += bytes_of(tensor);
+    end += tensor.size_in_bytes();
   }
   if (end > data_bytes) {
     refuse_damaged(file, fmt::format("its last {} are missing", size_text(end - data_bytes)));
@@ -106,6 +120,14 @@ int64_t StoredTensor::size() const {
   return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>{});
 }
 
+StoredTensor StoredTensor::entry_for_a_copy(DType plain) const {
+  StoredTensor entry{.name = name, .dtype = dtype, .shape = shape, .carried = carried};
+  if (!quantized) return entry;
+  entry.dtype = plain;
+  if (carried) entry.carried = Carried{std::string{name_in(stored_dtype_names, plain)}, shape};
+  return entry;
+}
+
 void StoredTensor::read(Tensor into, int64_t first_element) const {
   if (quantized) return quantized->read_values(into, first_element);
   file->read(offset_of(*this, into, first_element), into.data(), into.bytes());
@@ -122,7 +144,7 @@ std::vector<float> StoredTensor::floats(Span elements) const {
 }
 
 std::vector<uint8_t> StoredTensor::bytes(Span some) const {
-  ensure(!quantized && Span{0, bytes_of(*this)}.holds(some), "bytes lie inside their tensor");
+  ensure(!quantized && Span{0, size_in_bytes()}.holds(some), "bytes lie inside their tensor");
   std::vector<uint8_t> found(some.size());
   file->read(offset + some.begin, found.data(), some.size());
   return found;
@@ -132,7 +154,7 @@ void StoredTensor::write(Tensor from, int64_t first_element) const {
   file->write(offset_of(*this, from, first_element), from.data(), from.bytes());
 }
 
-void StoredTensors::add_file(const Path& path) {
+void StoredTensors::add_file(const Path& path, const CarriedNames& carries) {
   const auto file = std::make_shared<const File>(path, File::Mode::read);
   const std::string text = read_header(*file);
   const int64_t data_start = length_bytes + std::ssize(text);
@@ -140,13 +162,15 @@ void StoredTensors::add_file(const Path& path) {
   const Fields header{json, path.string()};
   std::vector<StoredTensor> tensors;
   for (const std::string& name : header.keys()) {
-    if (name != metadata_key) tensors.push_back(read_entry(name, header.object(name)));
+    if (name == metadata_key) continue;
+    const auto read = carries && carries(name) ? read_carried_entry : read_entry;
+    tensors.push_back(read(name, header.object(name)));
   }
   check_extents(*file, tensors, file->size() - data_start);
   for (StoredTensor& tensor : tensors) {
     // Old checkpoints hold the rotary frequencies, which are no weights: they follow from the
     // config.
-    if (tensor.name.ends_with("rotary_emb.inv_freq")) continue;
+    if (!tensor.carried && tensor.name.ends_with("rotary_emb.inv_freq")) continue;
     tensor.file = file;
     tensor.offset += data_start;
     add(tensor);
@@ -158,20 +182,21 @@ void StoredTensors::add(const StoredTensor& tensor) {
   refuse("{} holds {}, and so does another shard.", tensor.file->path().string(), tensor.name);
 }
 
-StoredTensors StoredTensors::of_file(const Path& path) {
+StoredTensors StoredTensors::of_file(const Path& path, const CarriedNames& carries) {
   StoredTensors stored{path};
-  stored.add_file(path);
+  stored.add_file(path, carries);
   return stored;
 }
 
-StoredTensors StoredTensors::of_model(const Path& folder) {
-  if (exists(folder / model_file)) return of_file(folder / model_file);
+StoredTensors StoredTensors::of_model(const Path& folder, const CarriedNames& carries) {
+  if (exists(folder / model_file)) return of_file(folder / model_file, carries);
   if (!exists(folder / model_index_file))
     refuse("{} has no weights: neither {} nor {}.", folder.string(), model_file, model_index_file);
-  return of_index(folder / model_index_file, folder);
+  return of_index(folder / model_index_file, folder, carries);
 }
 
-StoredTensors StoredTensors::of_index(const Path& path, const Path& folder) {
+StoredTensors StoredTensors::of_index(const Path& path, const Path& folder,
+                                      const CarriedNames& carries) {
   const Json index = read_json(path);
   const Fields map = Fields{index, path.string()}.object("weight_map");
   std::set<std::string> shards;
@@ -184,18 +209,22 @@ StoredTensors StoredTensors::of_index(const Path& path, const Path& folder) {
     shards.insert(shard);
   }
   StoredTensors stored{folder};
-  for (const std::string& shard : shards) stored.add_file(folder / shard);
+  for (const std::string& shard : shards) stored.add_file(folder / shard, carries);
   return stored;
 }
 
-StoredTensors StoredTensors::create(const Path& path, std::vector<StoredTensor> tensors) {
+StoredTensors StoredTensors::create(const Path& path, std::vector<StoredTensor> tensors,
+                                    const Spelling& spelling) {
   Json header{{metadata_key, {{"format", "pt"}}}};
   int64_t end = 0;
   for (StoredTensor& tensor : tensors) {
-    tensor.offset = std::exchange(end, end + bytes_of(tensor));
-    header[tensor.name] = {{"dtype", name_in(stored_dtype_names, tensor.dtype)},
-                           {"shape", tensor.shape},
-                           {"data_offsets", {tensor.offset, end}}};
+    tensor.offset = std::exchange(end, end + tensor.size_in_bytes());
+    const Carried described = tensor.carried.value_or(
+        Carried{std::string{name_in(stored_dtype_names, tensor.dtype)}, tensor.shape});
+    header[tensor.carried ? tensor.name : spelling.outside(tensor.name)] = {
+        {"dtype", described.type},
+        {"shape", described.shape},
+        {"data_offsets", {tensor.offset, end}}};
   }
   std::string text = json_text(header);
   const int64_t text_bytes = round_up(std::ssize(text), length_bytes);  // Aligns the data.
@@ -204,7 +233,7 @@ StoredTensors StoredTensors::create(const Path& path, std::vector<StoredTensor> 
   const auto file = std::make_shared<const File>(path, File::Mode::append);
   file->write(0, &text_bytes, length_bytes);
   file->write(length_bytes, text.data(), text_bytes);
-  StoredTensors stored{path};
+  StoredTensors stored{path, spelling};
   for (StoredTensor& tensor : tensors) {
     tensor.file = file;
     tensor.offset += length_bytes + text_bytes;
@@ -215,7 +244,7 @@ StoredTensors StoredTensors::create(const Path& path, std::vector<StoredTensor> 
 
 StoredTensors StoredTensors::viewed_as(
     const std::function<std::vector<StoredTensor>(const StoredTensor&)>& views_of) const {
-  StoredTensors stored{source_};
+  StoredTensors stored{source_, spelling_};
   for (const auto& item : tensors_) {
     for (const StoredTensor& view : views_of(item.second)) stored.add(view);
   }
@@ -223,22 +252,32 @@ StoredTensors StoredTensors::viewed_as(
 }
 
 StoredTensors StoredTensors::changed(const std::function<bool(StoredTensor&)>& change) const {
-  StoredTensors stored{source_};
+  StoredTensors stored{source_, spelling_};
   for (const auto& item : tensors_) {
     if (StoredTensor tensor = item.second; change(tensor)) stored.add(tensor);
   }
   return stored;
 }
 
+StoredTensors StoredTensors::spelled_as(const Spelling& spelling) const {
+  StoredTensors stored = changed([&](StoredTensor& tensor) {
+    if (!tensor.carried) tensor.name = spelling.in_engine(tensor.name).value_or(tensor.name);
+    return true;
+  });
+  stored.spelling_ = spelling;
+  return stored;
+}
+
 const StoredTensor& StoredTensors::at(const std::string& name, const Shape& shape) const {
   const auto found = tensors_.find(name);
   if (found == tensors_.end()) {
-    refuse("{} has no tensor {}, which its config calls for.", source_.string(), name);
+    refuse("{} has no tensor {}, which its config calls for.", source_.string(),
+           spelling_.outside(name));
   }
   const StoredTensor& tensor = found->second;
   if (tensor.shape != shape) {
     refuse("{}: {} has the shape {}, and its config calls for {}.", tensor.file->path().string(),
-           name, tensor.shape, shape);
+           spelling_.outside(name), tensor.shape, shape);
   }
   return tensor;
 }
@@ -258,9 +297,9 @@ uint64_t StoredTensors::fingerprint(ReaderOfShare reader) const {
   int64_t pieces = 0;
   for (const StoredTensor& tensor : on_disk()) {
     const uint64_t key = derive(derive(0, tensor.name), name_in(stored_dtype_names, tensor.dtype));
-    for (int64_t done = 0; done < bytes_of(tensor); done += piece_bytes) {
+    for (int64_t done = 0; done < tensor.size_in_bytes(); done += piece_bytes) {
       if (pieces++ % reader.count != reader.index) continue;
-      const int64_t bytes = std::min(piece_bytes, bytes_of(tensor) - done);
+      const int64_t bytes = std::min(piece_bytes, tensor.size_in_bytes() - done);
       sum += derive(derive(key, done), checksum_of(*tensor.file, tensor.offset + done, bytes));
     }
   }
@@ -270,13 +309,15 @@ uint64_t StoredTensors::fingerprint(ReaderOfShare reader) const {
 uint64_t StoredTensors::first_bytes_fingerprint() const {
   uint64_t key = 0;
   for (const StoredTensor& tensor : on_disk())
-    key = derive(key, bytes_in(tensor.bytes({0, std::min<int64_t>(bytes_of(tensor), 1024)})));
+    key = derive(key, bytes_in(tensor.bytes({0, std::min<int64_t>(tensor.size_in_bytes(), 1024)})));
   return key;
 }
 
 DType StoredTensors::common_dtype() const {
   std::set<DType> dtypes;
-  for (const auto& item : tensors_) dtypes.insert(item.second.dtype);
+  for (const auto& item : tensors_) {
+    if (!item.second.carried) dtypes.insert(item.second.dtype);
+  }
   const bool one_half_type = dtypes.size() == 1 && size_of(*dtypes.begin()) == 2;
   return one_half_type ? *dtypes.begin() : DType::float32;
 }

@@ -8,12 +8,23 @@
 
 #include "core/file.h"
 #include "core/tensor.h"
+#include "format/spelling.h"
 
 namespace longtune {
 
 class QuantizedTensor;
 
 using Shape = std::vector<int64_t>;
+
+// A tensor that is never loaded, and is saved again under its own name, as the header had it. It
+// may have any type and shape. If the engine has no such tensors, it reads as a list of bytes.
+struct Carried {
+  std::string type;
+  Shape shape;
+};
+
+// Says by its name whether a tensor is carried. Without one, none is.
+using CarriedNames = std::function<bool(std::string_view)>;
 
 // One tensor in an open file. Its pieces go to and from contiguous host tensors of its own type.
 struct StoredTensor {
@@ -24,8 +35,12 @@ struct StoredTensor {
   int64_t offset = 0;  // in bytes, from the start of the file
   // Set for a view of a quantized matrix, which reads as its float32 values.
   std::shared_ptr<const QuantizedTensor> quantized = {};
+  std::optional<Carried> carried = {};
 
   int64_t size() const;
+  int64_t size_in_bytes() const { return size() * size_of(dtype); }
+  // For a new file: this tensor, with its values unpacked to `plain` if they are quantized.
+  StoredTensor entry_for_a_copy(DType plain) const;
   void read(Tensor into, int64_t first_element) const;
   // Some elements of a floating-point tensor, and some bytes of any tensor that is no such view.
   std::vector<float> floats(Span elements) const;
@@ -42,18 +57,23 @@ struct ReaderOfShare {
 // The tensors of one or more safetensors files. Only their headers have been read.
 class StoredTensors {
  public:
-  static StoredTensors of_file(const Path& path);
+  static StoredTensors of_file(const Path& path, const CarriedNames& carries = {});
   // The shards that an index lists. It gives their paths from the model's folder, wherever it lies.
-  static StoredTensors of_index(const Path& path, const Path& folder);
+  static StoredTensors of_index(const Path& path, const Path& folder,
+                                const CarriedNames& carries = {});
   // model.safetensors, or the shards of model.safetensors.index.json.
-  static StoredTensors of_model(const Path& folder);
+  static StoredTensors of_model(const Path& folder, const CarriedNames& carries = {});
 
   // Writes the header of a new file. The caller then writes each tensor, in any order. Several
   // processes may do so for one file, and share out the writing.
-  static StoredTensors create(const Path& path, std::vector<StoredTensor> tensors);
+  static StoredTensors create(const Path& path, std::vector<StoredTensor> tensors,
+                              const Spelling& spelling = {});
 
   const Path& source() const { return source_; }  // the file, or the shards' folder
   const std::map<std::string, StoredTensor>& all() const { return tensors_; }
+  // The same tensors under the engine's names, given how the files spell those.
+  StoredTensors spelled_as(const Spelling& spelling) const;
+  const Spelling& spelling() const { return spelling_; }
   // Refuses a tensor that is missing or has another shape.
   const StoredTensor& at(const std::string& name, const Shape& shape) const;
   // Those for which `change`, which may rename or replace its argument, returns true.
@@ -61,7 +81,7 @@ class StoredTensors {
   // With each tensor replaced by some views of it, such as the parts of a fused matrix.
   StoredTensors viewed_as(
       const std::function<std::vector<StoredTensor>(const StoredTensor&)>& views_of) const;
-  // The narrowest type that holds every tensor exactly.
+  // The narrowest type that holds every tensor exactly, but for those that are carried.
   DType common_dtype() const;
   // Of every tensor's name and all its bytes, however the files are sharded. Those of all the
   // readers add up to that of one reader.
@@ -70,13 +90,15 @@ class StoredTensors {
   uint64_t first_bytes_fingerprint() const;
 
  private:
-  explicit StoredTensors(Path source) : source_(std::move(source)) {}
+  explicit StoredTensors(Path source, Spelling spelling = {})
+      : source_(std::move(source)), spelling_(std::move(spelling)) {}
   // As the files have them: a quantized matrix is its parts.
   std::vector<StoredTensor> on_disk() const;
-  void add_file(const Path& path);
+  void add_file(const Path& path, const CarriedNames& carries);
   void add(const StoredTensor& tensor);
 
   Path source_;
+  Spelling spelling_;
   std::map<std::string, StoredTensor> tensors_;
 };
 

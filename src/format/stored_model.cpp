@@ -27,7 +27,8 @@ StoredWeight::StoredWeight(StoredTensor base, std::span<const StoredAdapter> ada
     : base_(std::move(base)) {
   for (const auto& [lora, tensors, is_saved_again] : adapters) {
     const std::string name = name_in_adapter(base_.name, lora.on_bare_model);
-    if (base_.shape.size() != 2 || !tensors.all().contains(lora_name(name, 'A'))) continue;
+    if (base_.carried || base_.shape.size() != 2 || !tensors.all().contains(lora_name(name, 'A')))
+      continue;
     const Lora::Size size = lora.size_in(module_of(base_.name));
     updates_.push_back(
         {all_as_floats(tensors.at(lora_name(name, 'A'), {size.rank, base_.shape[1]})),
@@ -71,6 +72,11 @@ std::vector<float> StoredWeight::floats(Span elements) const {
 
 void StoredWeight::copy_to(const StoredTensor& to) const {
   constexpr int64_t piece_values = 1 << 18;
+  if (base_.carried && !base_.quantized) {
+    for (const Span piece : Parts{{0, to.size_in_bytes()}, piece_values})
+      to.file->write(to.offset + piece.begin, base_.bytes(piece).data(), piece.size());
+    return;
+  }
   for (const Span piece : Parts{{0, to.size()}, piece_values}) {
     std::vector<double> found(static_cast<size_t>(piece.size()));  // Either has room for any type.
     std::vector<double> converted(found.size());

@@ -4,8 +4,9 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/text.h"
 #include "format/adapter.h"
-#include "format/model_config.h"
+#include "format/multimodal.h"
 
 namespace longtune {
 namespace {
@@ -106,22 +107,25 @@ Path config_path(const Path& model, Call call) {
   return model;
 }
 
-StoredTensors open_safetensors(const Path& folder, const Json& config) {
+StoredTensors open_safetensors(const Path& folder, const Json& config, const ModelConfig& model) {
   const Fields fields{config, (folder / config_file).string()};
-  if (!fields.has(named_weights_key)) return StoredTensors::of_model(folder);
+  if (!fields.has(named_weights_key)) return StoredTensors::of_model(folder, carried_by(model));
   const std::string name = fields.text(named_weights_key);
   if (!stays_inside(name))
     fields.reject(named_weights_key, "it must lie inside the model's folder");
-  return name.ends_with(".index.json") ? StoredTensors::of_index(folder / name, folder)
-                                       : StoredTensors::of_file(folder / name);
+  return name.ends_with(".index.json")
+             ? StoredTensors::of_index(folder / name, folder, carried_by(model))
+             : StoredTensors::of_file(folder / name, carried_by(model));
 }
 
-StoredTensors open_model_weights(Hub& hub, const Path& folder, const Json& config) {
+StoredTensors open_model_weights(Hub& hub, const Path& folder, const Json& config,
+                                 const ModelConfig& model) {
   if (config.value(named_weights_key, Json{}).is_null() && !has_safetensors(folder)) {
-    if (has_pickles(folder)) return StoredTensors::of_model(hub.convert_weights(folder));
+    if (has_pickles(folder))
+      return StoredTensors::of_model(hub.convert_weights(folder), carried_by(model));
     refuse_llama_cpp(folder);
   }
-  return open_safetensors(folder, config);
+  return open_safetensors(folder, config, model);
 }
 
 StoredTensors open_adapter_weights(Hub& hub, const Path& folder) {
@@ -135,6 +139,14 @@ StoredTensors open_adapter_weights(Hub& hub, const Path& folder) {
            name, name_of(tensor.dtype));
   }
   return tensors;
+}
+
+std::string some_of(const std::vector<std::string>& names) {
+  constexpr int64_t most = 12;
+  const int64_t count = std::min<int64_t>(std::ssize(names), most);
+  const int64_t others = std::ssize(names) - count;
+  return fmt::format("{}{}", fmt::join(names.begin(), names.begin() + count, ", "),
+                     others > 0 ? fmt::format(" and {} more", grouped(others)) : "");
 }
 
 void KeptFiles::keep(const Path& folder, bool (*wanted)(const Path&)) {

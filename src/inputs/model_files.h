@@ -3,6 +3,7 @@
 #include <map>
 
 #include "core/file.h"
+#include "format/model_config.h"
 #include "format/safetensors.h"
 #include "front/services.h"
 #include "options/settings.h"
@@ -22,10 +23,14 @@ Path config_path(const Path& model, Call call);
 // Under this key a config may name its weights' file, in place of the usual ones.
 inline constexpr const char* named_weights_key = "transformers_weights";
 
-StoredTensors open_safetensors(const Path& folder, const Json& config);
+StoredTensors open_safetensors(const Path& folder, const Json& config, const ModelConfig& model);
 // These two have pickled weights converted if there are no safetensors.
-StoredTensors open_model_weights(Hub& hub, const Path& folder, const Json& config);
+StoredTensors open_model_weights(Hub& hub, const Path& folder, const Json& config,
+                                 const ModelConfig& model);
 StoredTensors open_adapter_weights(Hub& hub, const Path& folder);
+
+// For a message about tensors or fields: the first few names, and how many more there are.
+std::string some_of(const std::vector<std::string>& names);
 
 // Small files that are saved with a result. They are held in memory from the start, since their
 // folder may be moved, emptied or overwritten while a run trains.

@@ -5,11 +5,9 @@
 #include "core/error.h"
 #include "core/random.h"
 #include "core/text.h"
-#include "format/quantized/checkpoints.h"
-#include "format/replaced_weights.h"
+#include "format/multimodal.h"
 #include "format/tokenizer_files.h"
 #include "inputs/model_options.h"
-#include "model/weight_check.h"
 
 namespace longtune {
 namespace {
@@ -21,19 +19,12 @@ ModelUse use_in(const Settings& settings) {
           .trusts_code = settings.model.trust_remote_code};
 }
 
-// The first few names, and how many more there are.
-std::string some_of(const std::vector<std::string>& names) {
-  constexpr int64_t most = 12;
-  const int64_t count = std::min<int64_t>(std::ssize(names), most);
-  const int64_t others = std::ssize(names) - count;
-  return fmt::format("{}{}", fmt::join(names.begin(), names.begin() + count, ", "),
-                     others > 0 ? fmt::format(" and {} more", grouped(others)) : "");
+bool saves_files(const Settings& settings) {
+  return settings.command() == Command::merge ||
+         (settings.call.is_among(training) && !settings.call.plans && !settings.previews);
 }
 
 }  // namespace
-
-ModelSource::AdapterFiles::AdapterFiles(Hub& hub, const Path& path)
-    : folder(path), config(path), tensors(open_adapter_weights(hub, path)) {}
 
 ModelSource::ModelSource(const Settings& settings, const Services& services)
     : services_(services),
@@ -55,58 +46,30 @@ ModelSource::ModelSource(const Settings& settings, const Services& services)
     if (settings.model.subfolder) extras_.subfolder = *settings.model.subfolder;
   }
   const Path path = find_model(settings);
-  tokenizer_folder_ = folder_;
-  // The adapter's folder comes last, so its own tokenizer wins.
-  for (const Path& folder : folders()) take_tokenizer_from(folder);
+  companions_ = {folder_, folders()};
 
   ModelConfig config = read_config(path, settings);
   services.tokenizer.set_model_type(Fields{*config_, path.string()}.text("model_type", ""));
-  if (!settings.call.plans) tokenizer_fingerprint_ = fingerprint_of_tokenizer(tokenizer_folder_);
+  if (!settings.call.plans) tokenizer_fingerprint_ = fingerprint_of_tokenizer(tokenizer_folder());
   fit_adapters(config, settings);
   fit_vocabulary(config, settings);
-  keep_files_to_save(settings);
+  if (saves_files(settings) && services.cluster.rank().index == 0)
+    companions_.keep(folders(), folder_, *config_);
   longest_text_ = settings.data.max_length.value_or(config.trained_positions);
   if (merges_ && extras_.encoding)
     longest_text_ = extras_.encoding->recorded_length.value_or(longest_text_);
   choose_encoding(settings);
   config.bidirectional = extras_.encoding && extras_.encoding->bidirectional;
+  if (!config.non_causal_key.empty() && !config.bidirectional && !merges_)
+    refuse("The model's config sets {}, so its attention cannot be causal.", config.non_causal_key);
   if (settings.pools()) config.pooling = extras_.encoding->pooling;
   choose_storage(config, settings);
   build_model(config);
   // TRL's adapters hold a new EOS token only in their tokenizer.
   if (merges_ && learns_tokens_) {
-    if (const auto end = services.tokenizer.end_token(tokenizer_folder_))
+    if (const auto end = services.tokenizer.end_token(tokenizer_folder()))
       learn_to_stop_at({&*end, 1});
   }
-}
-
-void ModelSource::choose_storage(const ModelConfig& config, const Settings& settings) {
-  adapter_was_quantized_ = extras_.four_bit.has_value();
-  quantization_.review(settings, !adapter_.lora.targets.empty(), extras_.four_bit,
-                       services_.reporter);
-  extras_.four_bit = quantization_.in_use();
-  storage_ = storage_of(config, nullptr);
-  if (folder_.empty()) return;
-  try {
-    std::vector<std::string> left_out;
-    const StoredTensors files = viewed(open_safetensors(folder_, *config_),
-                                       {stored_ends_.applied_to(config), {}}, left_out);
-    storage_ = storage_of(config, &files);
-  } catch (const Error&) {  // A plan needs no weights, and `open_model` reports what is wrong.
-    return;
-  }
-}
-
-WeightStorage ModelSource::storage_of(const ModelConfig& config, const StoredTensors* files) const {
-  WeightStorage storage = quantization_.storage_of(config, files);
-  if (!extras_.merged_adapter.empty() || frozen_ends()) storage.dtype = DType::float32;
-  return storage;
-}
-
-StoredTensors ModelSource::viewed(const StoredTensors& files, const Architecture& model,
-                                  std::vector<std::string>& left_out) const {
-  return as_causal_model(model, with_quantized_weights(files, quantization_.checkpoint()),
-                         left_out);
 }
 
 void ModelSource::build_model(const ModelConfig& config) {
@@ -212,7 +175,7 @@ ModelConfig ModelSource::read_config(const Path& path, const Settings& settings)
   const Fields fields{*config_, path.string()};
   if (settings.model.rope_scaling) extras_.rope_scaling = json_text(*settings.model.rope_scaling);
   if (!extras_.rope_scaling.empty()) {
-    const bool replaces = has_rotary_scaling(fields);
+    const bool replaces = has_rotary_scaling(text_part_of(fields));
     const std::string source =
         settings.model.rope_scaling
             ? "--rope_scaling"
@@ -228,6 +191,7 @@ ModelConfig ModelSource::read_config(const Path& path, const Settings& settings)
     warn(fmt::format("{}: longtune ignores {}, as Transformers does for this model_type.",
                      path.string(), some_of(model.ignored)));
   }
+  settle_tying(model);
   return model;
 }
 
@@ -235,19 +199,19 @@ void ModelSource::fit_adapters(const ModelConfig& model, const Settings& setting
   const LoraSites sites = Architecture{model, {}}.lora_sites();
   std::vector<std::string> warnings;
   if (adapter_files_) {
-    adapter_.lora = adapter_files_->config.lora_on(sites, adapter_files_->tensors, warnings);
+    adapter_.lora = adapter_files_->lora_on(model, sites, saves_files(settings), warnings);
     reconcile(adapter_.lora, settings.lora, sites);
   } else if (settings.lora.enabled.value) {
     adapter_.lora = chosen_lora(settings.lora, sites);
   }
   if (merged_files_)
-    merged_lora_ = merged_files_->config.lora_on(sites, merged_files_->tensors, warnings);
+    merged_lora_ = merged_files_->lora_on(model, sites, saves_files(settings), warnings);
   for (const std::string& warning : warnings) warn(warning);
 }
 
 void ModelSource::fit_vocabulary(ModelConfig& model, const Settings& settings) {
   VocabularyChange change{model, settings, services_,
-                          is_a_lone_config_ ? std::nullopt : std::optional{tokenizer_folder_}};
+                          is_a_lone_config_ ? std::nullopt : std::optional{tokenizer_folder()}};
   stored_ends_ = change.shape();
   if (merged_files_) change.follow(merged_lora_, merged_files_->config, merged_files_->tensors);
   merged_ends_ = change.shape();
@@ -263,30 +227,6 @@ void ModelSource::fit_vocabulary(ModelConfig& model, const Settings& settings) {
   learns_tokens_ = change.adds_tokens() || adapter_.lora.beside.changes_an_end();
   change.shape().write(*config_, stored_ends_);
   model = change.shape().applied_to(std::move(model));
-}
-
-std::optional<StoredAdapter> ModelSource::frozen_ends() const {
-  return adapter_files_ ? frozen_ends_of({adapter_.lora, adapter_files_->tensors}) : std::nullopt;
-}
-
-int64_t ModelSource::bytes_saved_along() const {
-  const std::optional<Lora>& lora = model().lora;
-  int64_t values = 0;
-  if (const std::optional<StoredAdapter> ends = frozen_ends()) {
-    for (const auto& item : ends->tensors.all()) values += item.second.size();
-  }
-  if (lora && lora->beside.saves_a_tied_copy()) values += model().embedding().matrix().whole_size();
-  return values * size_of(DType::float32);
-}
-
-void ModelSource::keep_files_to_save(const Settings& settings) {
-  const bool saves =
-      merges_ || (settings.call.is_among(training) && !settings.call.plans && !settings.previews);
-  if (!saves || services_.cluster.rank().index > 0) return;
-  tokenizer_files_.keep(tokenizer_folder_, is_tokenizer_file);
-  // The custom code that the config names is copied, and never run.
-  if (config_->contains("auto_map"))
-    code_files_.keep(folder_, [](const Path& file) { return file.extension() == ".py"; });
 }
 
 void ModelSource::warn(const std::string& text) const {
@@ -311,43 +251,7 @@ void ModelSource::choose_encoding(const Settings& settings) {
   }
 }
 
-void ModelSource::take_tokenizer_from(const Path& folder) {
-  if (exists(folder / "tokenizer_config.json")) tokenizer_folder_ = folder;
-  if (const Path path = folder / generation_config_file; exists(path)) {
-    generation_config_ = read_text(path);
-    Fields{parse_json(generation_config_, path.string()), path.string()}.keys();
-  }
-}
-
-Json ModelSource::generation_config() const {
-  return generation_config_.empty() ? Json::object() : Json::parse(generation_config_);
-}
-
-std::vector<int32_t> ModelSource::stop_tokens() const {
-  const std::vector<int32_t> own =
-      stop_tokens_in({generation_config(), std::string{generation_config_file}});
-  return own.empty() ? stop_tokens_in({*config_, std::string{config_file}}) : own;
-}
-
-void ModelSource::learn_to_stop_at(std::span<const int32_t> tokens) {
-  std::vector<int32_t> stops;
-  try {
-    stops = stop_tokens();
-  } catch (const Error&) {  // Such as an id of -1, which stops nothing.
-    stops.clear();
-  }
-  for (const int32_t token : tokens) {
-    if (std::ranges::count(stops, token) > 0) continue;
-    stops.push_back(token);
-    Json config = generation_config();
-    config[stop_tokens_key] = stops;
-    generation_config_ = config.dump(2) + "\n";
-    services_.reporter.say(
-        fmt::format("Answers end with token {}, at which the model does not stop yet. The saved {} "
-                    "adds it to {}.",
-                    token, generation_config_file, stop_tokens_key));
-  }
-}
+Json ModelSource::generation_config() const { return companions_.generation_config(); }
 
 std::string ModelSource::method() const {
   const std::optional<Lora>& lora = model().lora;
@@ -367,15 +271,6 @@ std::vector<Path> ModelSource::folders() const {
   return paths;
 }
 
-bool ModelSource::involves_quantization() const {
-  return quantization_.in_use() || quantization_.checkpoint() || adapter_was_quantized_;
-}
-
-void ModelSource::hold_model() {
-  held_ = open_model();
-  held_fingerprint_ = held_->fingerprint();
-}
-
 ModelSource ModelSource::for_stage(const Settings& settings) const {
   const bool has_new_adapter = settings.model.adapter != named_adapter_;
   if (!has_new_adapter && settings.model.name != named_model_) return {settings, services_};
@@ -385,8 +280,8 @@ ModelSource ModelSource::for_stage(const Settings& settings) const {
     stage.adapter_files_.emplace(services_.hub, folder);
     stage.fit_adapters(model().config, settings);
     stage.adapter_.lora.beside = adapter_.lora.beside;  // An earlier stage has trained it.
-    stage.take_tokenizer_from(folder);
-    if (stage.tokenizer_folder_ == folder)
+    stage.companions_.take_from(folder);
+    if (stage.tokenizer_folder() == folder)
       stage.tokenizer_fingerprint_ = fingerprint_of_tokenizer(folder);
   } else if (!adapter_files_ && !settings.lora.enabled.value) {
     stage.adapter_.lora = {};
@@ -395,75 +290,25 @@ ModelSource ModelSource::for_stage(const Settings& settings) const {
   return stage;
 }
 
-StoredModel ModelSource::open_model() {
-  if (held_) {
-    if (held_->fingerprint() == held_fingerprint_) return *held_;
-    refuse(
-        "The weights in {} were overwritten during the run. What it has finished is kept. Restore "
-        "them, and go on with --resume_from_checkpoint auto.",
-        folder_.string());
-  }
-  folder_ = locate(services_.hub, base_model(), Wanted::model);
-  std::vector<std::string> left_out;
-  const auto stored = [&] { return Architecture{stored_ends_.applied_to(model().config), {}}; };
-  StoredModel files{
-      viewed(open_model_weights(services_.hub, folder_, *config_), stored(), left_out)};
-  if (merges_ && lacks_head(stored(), files.tensors)) {  // Then the result has none either.
-    ModelConfig headless = model().config;
-    headless.pooling = Pooling::mean;
-    build_model(headless);
-  }
-  check_model(stored(), files.tensors);
-  if (stored_ends_.tied && !model().config.tied_embeddings)
-    files.tensors = with_own_head(files.tensors);
-  if (!left_out.empty()) {
-    warn(
-        fmt::format("{} also holds {}, outside the language model. That is neither used nor saved.",
-                    folder_.string(), some_of(left_out)));
-  }
-  files.four_bit = quantization_.on_load();
-  if (WeightStorage found = storage_of(model().config, &files.tensors); found != storage_) {
-    storage_ = std::move(found);
-    build_model(ModelConfig{model().config});
-  }
-  if (merged_files_) {
-    check_adapter({merged_ends_.applied_to(model().config), merged_lora_}, merged_files_->tensors);
-    files.merged.push_back({merged_lora_, merged_files_->tensors});
-  }
-  if (std::optional<StoredAdapter> ends = frozen_ends()) files.merged.push_back(std::move(*ends));
-  return files;
-}
-
-std::optional<StoredTensors> ModelSource::open_adapter() const {
-  if (!adapter_files_) return {};
-  check_adapter(model(), adapter_files_->tensors);
-  return adapter_files_->tensors;
-}
-
 void ModelSource::describe_model(const Path& folder, DType dtype) const {
   Json config = *config_;
   set_stored_dtype(config, dtype);
   set_saved_class(config, model().config);
   config.erase(named_weights_key);
   config.erase(quantization_key);
+  text_part_of(config).erase(quantization_key);
   write_json(folder / config_file, config);
-  code_files_.write(folder);
+  companions_.write_code(folder);
   write_extras(folder, {.encoding = extras_.encoding}, longest_text_);
-  save_tokenizer(folder);
+  companions_.write(folder, services_);
   if (learns_tokens_) copy_stop_tokens(folder);
 }
 
 void ModelSource::describe_adapter(const Path& folder) const {
-  write_adapter_config(folder, adapter_);
+  write_adapter_config(folder, adapter_,
+                       peft_spelling(model().config, adapter_.lora.on_bare_model));
   write_extras(folder, extras_, longest_text_);
-  save_tokenizer(folder);
-}
-
-// The generation config goes with the tokenizer, since it says which tokens end an answer.
-void ModelSource::save_tokenizer(const Path& folder) const {
-  if (!generation_config_.empty()) write_text(folder / generation_config_file, generation_config_);
-  if (!services_.tokenizer.save_changed_tokenizer(tokenizer_folder_, folder))
-    tokenizer_files_.write(folder);
+  companions_.write(folder, services_);
 }
 
 }  // namespace longtune

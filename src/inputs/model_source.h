@@ -3,10 +3,10 @@
 #include <memory>
 
 #include "format/extras.h"
-#include "format/peft_config.h"
 #include "format/stored_model.h"
 #include "front/services.h"
-#include "inputs/model_files.h"
+#include "inputs/adapter_files.h"
+#include "inputs/companion_files.h"
 #include "inputs/vocabulary_change.h"
 #include "inputs/weight_storage.h"
 #include "model/architecture.h"
@@ -24,13 +24,15 @@ class ModelSource {
   const Architecture& model() const { return *model_; }
   const Json& config() const { return *config_; }  // with what the options change in place
   Json generation_config() const;                  // empty without one
-  const Path& tokenizer_folder() const { return tokenizer_folder_; }
+  const Path& tokenizer_folder() const { return companions_.tokenizer_folder(); }
   // Of the tokenizer's files as they were when the command began.
   uint64_t tokenizer_fingerprint() const { return tokenizer_fingerprint_; }
   // The generation config's stop tokens, or else the model config's.
-  std::vector<int32_t> stop_tokens() const;
+  std::vector<int32_t> stop_tokens() const { return companions_.stop_tokens(*config_); }
   // Makes the saved model stop at these tokens too, since its training data ends answers with them.
-  void learn_to_stop_at(std::span<const int32_t> tokens);
+  void learn_to_stop_at(std::span<const int32_t> tokens) {
+    companions_.add_stop_tokens(tokens, *config_, services_.reporter);
+  }
   bool is_a_lone_config() const { return is_a_lone_config_; }
   const std::optional<Encoding>& encoding() const { return extras_.encoding; }
   // What is trained, in words.
@@ -42,7 +44,8 @@ class ModelSource {
   const WeightStorage& storage() const { return storage_; }
   // Whether the weights are quantized, or were when the adapter was trained.
   bool involves_quantization() const;
-  // At most what an adapter's file holds beside its trained values: further copies of the ends.
+  // At most what a saved file holds beside its trained values: an adapter's further copies of the
+  // ends, or the tensors that a model carries.
   int64_t bytes_saved_along() const;
 
   // Downloads the weights if need be, and checks their names and shapes.
@@ -60,33 +63,23 @@ class ModelSource {
   void describe_adapter(const Path& folder) const;
 
  private:
-  struct AdapterFiles {
-    Path folder;
-    PeftConfig config;
-    StoredTensors tensors;
-
-    AdapterFiles(Hub& hub, const Path& path);
-  };
-
   void find_adapter(const Settings& settings);
   void read_adapter(const Path& folder);
   void find_merged_adapter(const Settings& settings);
   ModelAddress base_model() const;
   void set_base_model(ModelAddress address);
   Path find_model(const Settings& settings);
-  void take_tokenizer_from(const Path& folder);
   ModelConfig read_config(const Path& path, const Settings& settings);
+  void settle_tying(ModelConfig& model) const;
   void fit_adapters(const ModelConfig& model, const Settings& settings);
   void fit_vocabulary(ModelConfig& model, const Settings& settings);
   std::optional<StoredAdapter> frozen_ends() const;
   void choose_encoding(const Settings& settings);
-  void keep_files_to_save(const Settings& settings);
   void choose_storage(const ModelConfig& config, const Settings& settings);
   WeightStorage storage_of(const ModelConfig& config, const StoredTensors* files) const;
   StoredTensors viewed(const StoredTensors& files, const Architecture& model,
                        std::vector<std::string>& left_out) const;
   void build_model(const ModelConfig& config);
-  void save_tokenizer(const Path& folder) const;
   void warn(const std::string& text) const;
 
   Services services_;
@@ -106,15 +99,13 @@ class ModelSource {
   Path folder_;
   QuantizationChoice quantization_;
   WeightStorage storage_;
+  int64_t carried_bytes_ = 0;  // as far as the files are known
   bool adapter_was_quantized_ = false;
   std::optional<StoredModel> held_;
   uint64_t held_fingerprint_ = 0;
   bool is_a_lone_config_ = false;
-  Path tokenizer_folder_;
   uint64_t tokenizer_fingerprint_ = 0;
-  KeptFiles tokenizer_files_;
-  KeptFiles code_files_;
-  std::string generation_config_;
+  CompanionFiles companions_;
   std::shared_ptr<Json> config_;
   std::optional<Architecture> model_;
 };

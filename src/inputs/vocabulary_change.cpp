@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "format/multimodal.h"
 #include "format/replaced_weights.h"
 #include "format/tokenizer_files.h"
 #include "model/architecture.h"
@@ -55,8 +56,8 @@ ModelConfig EndsShape::applied_to(ModelConfig model) const {
 }
 
 void EndsShape::write(Json& config, EndsShape before) const {
-  if (vocabulary != before.vocabulary) config["vocab_size"] = vocabulary;
-  if (tied != before.tied) config["tie_word_embeddings"] = tied;
+  if (vocabulary != before.vocabulary) text_part_of(config)["vocab_size"] = vocabulary;
+  if (tied != before.tied) config[tying_key] = text_part_of(config)[tying_key] = tied;
 }
 
 VocabularyChange::VocabularyChange(const ModelConfig& model, const Settings& settings,
@@ -65,18 +66,30 @@ VocabularyChange::VocabularyChange(const ModelConfig& model, const Settings& set
       services_(services),
       tokenizer_(std::move(tokenizer)),
       whole_modules_(Architecture{model, {}}.lora_sites().whole_modules),
-      hidden_(model.hidden),
+      model_(model),
       shape_(EndsShape::of(model)) {}
 
 std::optional<AddedTokens> VocabularyChange::ask_tokenizer() const {
   return tokenizer_ ? services_.tokenizer.added_tokens(*tokenizer_) : std::nullopt;
 }
 
+void VocabularyChange::refuse_resizing_per_layer_embeddings(int64_t vocabulary,
+                                                            const std::string& cause) const {
+  if (!model_.per_layer_embedding || vocabulary == model_.vocabulary) return;
+  refuse(
+      "{} would change the vocabulary from {} to {} tokens, but longtune cannot resize per-layer "
+      "embeddings (embed_tokens_per_layer). Use tokens that the model has, such as <unused0>, or "
+      "resize it with Transformers first.",
+      cause, grouped(model_.vocabulary), grouped(vocabulary));
+}
+
 void VocabularyChange::follow(Lora& lora, const PeftConfig& config, const StoredTensors& tensors) {
   was_tied_ = shape_.tied;
-  lora.beside = read_beside_lora(
-      config.fields(), {},
-      {.modules = whole_modules_, .tied = shape_.tied, .on_bare_model = lora.on_bare_model});
+  lora.beside = read_beside_lora(config.fields(), {},
+                                 {.modules = whole_modules_,
+                                  .tied = shape_.tied,
+                                  .on_bare_model = lora.on_bare_model,
+                                  .spelling = config.spelling});
   shape_.tied = lora.beside.tied;
   const StoredAdapter adapter{lora, tensors};
   std::optional<int64_t> rows;
@@ -84,7 +97,7 @@ void VocabularyChange::follow(Lora& lora, const PeftConfig& config, const Stored
     const StoredTensor* matrix = whole_module_in(adapter, end);
     if (matrix == nullptr) continue;
     if (!rows) rows = matrix->shape.size() == 2 ? matrix->shape.front() : shape_.vocabulary;
-    tensors.at(matrix->name, {*rows, hidden_});
+    tensors.at(matrix->name, {*rows, model_.hidden});
   }
   const int64_t before = shape_.vocabulary;
   if (rows) {
@@ -92,6 +105,7 @@ void VocabularyChange::follow(Lora& lora, const PeftConfig& config, const Stored
   } else {
     grow_for_rows(lora.beside);
   }
+  refuse_resizing_per_layer_embeddings(shape_.vocabulary, tensors.source().string());
   if (shape_.vocabulary != before) explain_resizing(adapter, before);
   refuse_tokens_beyond(shape_.vocabulary, lora.beside, config.fields(), BesideLoraKeys{}.tokens);
 }
@@ -137,6 +151,9 @@ void VocabularyChange::add_tokens() {
   } else if (!settings_.call.plans && !model.special_tokens.empty()) {
     refuse("--additional_special_tokens needs a tokenizer to add them to, and the model has none.");
   }
+  refuse_resizing_per_layer_embeddings(
+      std::max(size, shape_.vocabulary),
+      model.special_tokens.empty() ? "--chat_template_path" : "--additional_special_tokens");
   // Every new row is trained, or an adapter would not say what it holds.
   const std::set<int32_t> named{added_.begin(), added_.end()};
   for (; shape_.vocabulary < size; ++shape_.vocabulary) {
@@ -154,8 +171,10 @@ BesideLora VocabularyChange::asked_for(const Lora& lora, bool tied) const {
                   {keys.tokens, asked.token_indices ? *asked.token_indices : Json{}},
                   {keys.tying, asked.ensures_tying}};
   const Fields options{json, "The options"};
-  const BesideLoraSites sites{
-      .modules = whole_modules_, .tied = tied, .on_bare_model = lora.on_bare_model};
+  const BesideLoraSites sites{.modules = whole_modules_,
+                              .tied = tied,
+                              .on_bare_model = lora.on_bare_model,
+                              .spelling = peft_spelling(model_, lora.on_bare_model)};
   for (const std::string& ending : asked.modules_to_save) {
     if (!sites.matching(ending).empty()) continue;
     std::set<std::string_view> known;
@@ -201,6 +220,7 @@ void VocabularyChange::go_on_with(const Lora& lora) {
 StoredTensors with_own_head(const StoredTensors& files) {
   return files.viewed_as([](const StoredTensor& tensor) {
     const std::string_view module = module_of(tensor.name);
+    if (tensor.carried) return std::vector{tensor};
     std::vector<StoredTensor> views(module == head_name ? 0 : 1, tensor);
     if (module == embedding_name)
       views.emplace_back(tensor).name.replace(0, module.size(), head_name);

@@ -43,6 +43,7 @@ class VocabularyChange {
   std::optional<AddedTokens> ask_tokenizer() const;
   // Says so, or refuses an adapter that seems to be another model's.
   void explain_resizing(const StoredAdapter& adapter, int64_t before) const;
+  void refuse_resizing_per_layer_embeddings(int64_t vocabulary, const std::string& cause) const;
   void grow_for_rows(const BesideLora& beside);
   void add_tokens();
   BesideLora asked_for(const Lora& lora, bool tied) const;
@@ -51,7 +52,7 @@ class VocabularyChange {
   const Services& services_;
   std::optional<Path> tokenizer_;
   std::vector<std::string> whole_modules_;
-  int64_t hidden_;
+  ModelConfig model_;
   EndsShape shape_;
   bool was_tied_ = false;  // beneath the last adapter that was followed
   std::vector<int32_t> added_;

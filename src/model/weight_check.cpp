@@ -4,7 +4,7 @@
 
 #include "core/error.h"
 #include "core/tensor.h"
-#include "format/families/family.h"
+#include "format/multimodal.h"
 #include "format/replaced_weights.h"
 
 namespace longtune {
@@ -39,13 +39,20 @@ void check(const Architecture& model, const StoredTensors& files, bool of_model,
     expected.insert(tensor.name);
   });
   for (const auto& [name, tensor] : files.all()) {
-    if (expected.contains(name) || (of_model && model.config.family->carries(name))) continue;
-    refuse("{} holds {}, for which its config has no place.", tensor.file->path().string(), name);
+    if (expected.contains(name) || tensor.carried) continue;
+    refuse("{} holds {}, for which its config has no place.", tensor.file->path().string(),
+           files.spelling().outside(name));
   }
 }
 
 std::string embedding_weight(const Architecture& model) {
   return fmt::format("{}.{}", embedding_name, model.embedding().matrix().name);
+}
+
+bool is_in_bare_decoder(std::string_view name) {
+  return std::ranges::any_of(
+      std::array{"layers.", "embed_tokens.", "norm.", "embed_tokens_per_layer.", "per_layer_"},
+      [&](const char* start) { return name.starts_with(start); });
 }
 
 }  // namespace
@@ -56,7 +63,7 @@ std::string head_weight(const Architecture& model) {
 
 StoredTensors as_causal_model(const Architecture& model, const StoredTensors& on_disk,
                               std::vector<std::string>& left_out) {
-  const StoredTensors files = model.config.family->view(on_disk);
+  const StoredTensors files = in_engine_names(model.config, on_disk);
   const std::string head = head_weight(model);
   const std::string embedding = embedding_weight(model);
   const bool is_bare = files.all().contains(std::string{name_in_peft(embedding, true)});
@@ -65,13 +72,10 @@ StoredTensors as_causal_model(const Architecture& model, const StoredTensors& on
   const bool has_decoder = is_bare || files.all().contains(embedding) || files.all().contains(head);
   return files.changed([&](StoredTensor& tensor) {
     std::string& name = tensor.name;
-    if (is_bare && (name.starts_with("layers.") || name.starts_with("embed_tokens.") ||
-                    name.starts_with("norm."))) {
-      name.insert(0, decoder_prefix);
-    }
+    if (tensor.carried) return true;
+    if (is_bare && is_in_bare_decoder(name)) name.insert(0, decoder_prefix);
     if (has_only_a_head && name == head) name = embedding;
-    const bool stays = !has_decoder || name == head || name.starts_with(decoder_prefix) ||
-                       model.config.family->carries(name);
+    const bool stays = !has_decoder || name == head || name.starts_with(decoder_prefix);
     if (!stays) left_out.push_back(name);
     return stays;
   });
@@ -85,11 +89,15 @@ bool lacks_head(const Architecture& model, const StoredTensors& files) {
 std::vector<StoredTensor> carried_tensors(const Architecture& model, const StoredTensors& files,
                                           DType dtype) {
   const bool skips_head = !model.predicts() && !model.config.tied_embeddings;
+  std::set<std::string> constants;
+  model.each_weight([&](const ModelStage& stage, const Weight& weight) {
+    if (weight.is_constant) constants.insert(stage.name_in_model(weight));
+  });
   std::vector<StoredTensor> entries;
   for (const auto& [name, tensor] : files.all()) {
-    const bool is_frozen_end_of_adapter = name.starts_with(name_in_adapter("", false));
-    if (model.config.family->carries(name) || is_frozen_end_of_adapter) {
-      entries.push_back({.name = name, .dtype = tensor.dtype, .shape = tensor.shape});
+    const bool is_frozen_end_of_adapter = name.starts_with(peft_prefix);
+    if (tensor.carried || constants.contains(name) || is_frozen_end_of_adapter) {
+      entries.push_back(tensor.entry_for_a_copy(model.config.stored_dtype));
     } else if (skips_head && name == head_weight(model)) {
       entries.push_back({.name = name, .dtype = dtype, .shape = model.embedding().matrix().shape});
     }
@@ -104,7 +112,7 @@ void check_model(const Architecture& model, const StoredTensors& files) {
         "{} has no tensor {}, and its config does not tie that to the embedding. The model was "
         "saved without the head that predicts tokens, as AutoModel or a classifier is. Name one "
         "that has it. Only encode, merge and embed without mntp need no head.",
-        files.source().string(), head);
+        files.source().string(), files.spelling().outside(head));
   }
   check(model, files, true, {head});
   if (!model.config.tied_embeddings || !files.all().contains(head)) return;
@@ -112,7 +120,8 @@ void check_model(const Architecture& model, const StoredTensors& files) {
   const std::string embedding = embedding_weight(model);
   if (!hold_equal_values(files.at(head, shape), files.at(embedding, shape))) {
     refuse("{}: {} differs from {}, but the config ties them. Set tie_word_embeddings to false.",
-           files.at(head, shape).file->path().string(), head, embedding);
+           files.at(head, shape).file->path().string(), files.spelling().outside(head),
+           files.spelling().outside(embedding));
   }
 }
 

@@ -12,9 +12,9 @@ std::string head_weight(const Architecture& model);
 StoredTensors as_causal_model(const Architecture& model, const StoredTensors& on_disk,
                               std::vector<std::string>& left_out);
 bool lacks_head(const Architecture& model, const StoredTensors& files);
-// The tensors of the files that the model does not use and saves again, as entries for a new file:
-// those that its family carries, an adapter's frozen ends, and the head of an encoder, which is
-// saved in `dtype`.
+// The tensors of the files that are saved again untrained, as entries for a new file: those that
+// are carried, the model's constants, an adapter's frozen ends, and the head of an encoder, which
+// is saved in `dtype`.
 std::vector<StoredTensor> carried_tensors(const Architecture& model, const StoredTensors& files,
                                           DType dtype);
 

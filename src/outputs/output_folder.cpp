@@ -6,6 +6,7 @@
 #include "core/text.h"
 #include "format/adapter.h"
 #include "format/extras.h"
+#include "format/multimodal.h"
 #include "format/tokenizer_files.h"
 #include "outputs/checkpoint_folders.h"
 #include "train/checkpoint.h"
@@ -53,7 +54,7 @@ bool belongs_to_a_result(const Path& path) {
   const std::array names{
       model_index_file, config_file, generation_config_file, adapter_config_file, extras_file,
       llm2vec_file,     run_file};
-  return holds_weights(path) || is_tokenizer_file(path) ||
+  return holds_weights(path) || is_tokenizer_file(path) || is_processor_file(path) ||
          std::count(names.begin(), names.end(), path.filename().string()) > 0;
 }
 

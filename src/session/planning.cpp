@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "format/families/family.h"
+#include "format/multimodal.h"
 #include "inputs/model_options.h"
 #include "model/weight_check.h"
 #include "plan/report.h"
@@ -17,7 +18,7 @@ std::string too_long_for_the_model(const ModelConfig& config, int64_t length) {
   std::string text =
       fmt::format("Samples are longer than the model's max_position_embeddings of {}.",
                   grouped(config.trained_positions));
-  if (config.has_rotary_scaling()) return text;
+  if (config.has_rotary_scaling() || config.family->with_scaling == nullptr) return text;
   return text +
          fmt::format(
              R"( YaRN reaches that far: --rope_scaling '{{"rope_type": "yarn", "factor": {}}}'.)",
@@ -49,11 +50,16 @@ StartingPoint StartingPoint::of_source(ModelSource& source) {
 
 StartingPoint StartingPoint::of_checkpoint(ModelSource& source, const Path& checkpoint) {
   const Architecture& architecture = source.model();
-  StartingPoint start{.model = architecture.lora ? source.open_model()
-                                                 : StoredModel{architecture.config.family->view(
-                                                       StoredTensors::of_model(checkpoint))}};
+  const ModelConfig& config = architecture.config;
+  StartingPoint start{
+      .model = architecture.lora
+                   ? source.open_model()
+                   : StoredModel{in_engine_names(
+                         config, StoredTensors::of_model(checkpoint, carried_by(config)))}};
   if (architecture.lora) {
-    start.adapter = StoredTensors::of_file(checkpoint / adapter_file);
+    start.adapter =
+        StoredTensors::of_file(checkpoint / adapter_file)
+            .spelled_as(adapter_file_spelling(config, architecture.lora->on_bare_model));
     check_adapter(architecture, *start.adapter);
   } else {
     check_model(architecture, start.model.tensors);

@@ -107,10 +107,14 @@ class TrainingRun {
                             parts_.rank.hardware(settings_)};
     const WeightStorage claimed = source_->storage();
     Plan plan = plan_to_run(planning);
+    const int64_t known_along = source_->bytes_saved_along();
     if (collectives_.leads()) check_room_to_save(plan);
     StartingPoint start = checkpoint_ ? StartingPoint::of_checkpoint(*source_, *checkpoint_)
                                       : StartingPoint::of_source(*source_);
     if (source_->storage() != claimed) plan = plan_to_run(planning);
+    // Only the downloaded files say how much a multimodal model carries along.
+    if (collectives_.leads() && source_->bytes_saved_along() != known_along)
+      check_room_to_save(plan);
     return {.planned = {.source = source_, .job = planning.job(), .plan = std::move(plan)},
             .start = std::move(start)};
   }
@@ -140,11 +144,13 @@ class TrainingRun {
     const int64_t result =
         other_files + values * size_of(model.lora ? DType::float32 : *settings_.model.dtype);
     const int64_t offloaded = settings_.machine.offload_folder ? 0 : plan.chosen.needs.disk.needed;
+    const int64_t set_aside = source_->bytes_saved_along();  // See `set_carried_aside`.
     const std::string what = fmt::format("with {} of {} the run takes a further",
                                          counted(count, "checkpoint"), size_text(checkpoint));
     const auto problem = disk_problem(
         parts_.output.path(),
-        result + offloaded + count * checkpoint - parts_.output.bytes_to_be_freed(), what,
+        result + set_aside + offloaded + count * checkpoint - parts_.output.bytes_to_be_freed(),
+        what,
         count > 2 ? "give --save_total_limit 1 --save_minutes 0" : "give another --output_dir");
     if (problem) fail(Failure::machine, "{}", problem->text());
   }

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "format/families/family.h"
+#include "format/multimodal.h"
 #include "model/weight_check.h"
 #include "parallel/host_collectives.h"
 
@@ -50,6 +51,19 @@ void write_place(Device& device, const Place& place, const StoredTensors& file) 
                    insist_on_finite(buffer, place.name);
                    each_unbroken_run(place, buffer, at, write);
                  });
+}
+
+// A model keeps the names that it came with. The optimizer's moments have the engine's.
+StoredTensors create_file(const Architecture& model, const Path& path,
+                          const std::vector<StoredTensor>& entries, const StoredModel* source) {
+  if (path.filename() == model_file) {
+    return model.config.family->create_file(
+        draft_of(path), entries, source == nullptr ? Spelling{} : source->tensors.spelling());
+  }
+  const bool is_adapter = path.filename() == adapter_file;
+  return StoredTensors::create(
+      draft_of(path), entries,
+      is_adapter ? adapter_file_spelling(model.config, model.lora->on_bare_model) : Spelling{});
 }
 
 }  // namespace
@@ -108,10 +122,7 @@ void save_places(const ModelWeights& weights, std::vector<Place> places, const P
   entries.insert(entries.end(), carried.begin(), carried.end());
   const HostCollectives collectives{weights.device().network()};
   collectives.host_by_host([&] {
-    const StoredTensors file =
-        path.filename() == model_file
-            ? weights.model().config.family->create_file(draft_of(path), entries)
-            : StoredTensors::create(draft_of(path), entries);
+    const StoredTensors file = create_file(weights.model(), path, entries, carried_from);
     for (const Place& place : places) {
       if (!place.weight->is_split() && weights.model().partition.tensor.index > 0) continue;
       write_place(weights.device(), place, file);

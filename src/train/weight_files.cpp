@@ -113,20 +113,19 @@ StoredModel set_carried_aside(const ModelWeights& weights, const StoredModel& al
                               const Path& folder) {
   StoredModel files = to_carry_from(weights.model(), all_files);
   if (!HostCollectives{weights.device().network()}.leads()) return files;
-  std::map<std::string, Shape> shapes;
+  std::map<std::string, StoredTensor> entries;
   for (const StoredTensor& entry : carried_tensors(weights.model(), files.tensors, DType::float32))
-    shapes[entry.name] = entry.shape;
-  if (shapes.empty()) return files;
+    entries[entry.name] = entry;
+  if (entries.empty()) return files;
   const auto aside = std::make_shared<const File>(nearest_existing(folder), File::Mode::scratch);
   int64_t end = 0;
   return {files.tensors.changed([&](StoredTensor& tensor) {
-    if (!shapes.contains(tensor.name)) return true;
-    tensor.shape = shapes.at(tensor.name);
+    if (!entries.contains(tensor.name)) return true;
+    tensor = entries.at(tensor.name);
     const StoredWeight original = files.at(tensor.name, tensor.shape);
     if (tensor.name == head_weight(weights.model())) tensor.dtype = original.dtype();
     tensor.file = aside;
-    tensor.quantized = nullptr;
-    tensor.offset = std::exchange(end, end + tensor.size() * size_of(tensor.dtype));
+    tensor.offset = std::exchange(end, end + tensor.size_in_bytes());
     original.copy_to(tensor);
     return true;
   })};

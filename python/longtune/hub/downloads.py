@@ -34,6 +34,13 @@ _VOCABULARIES = {
     "LlamaTokenizer": ("tokenizer.model",),
     "Qwen2Tokenizer": ("vocab.json", "merges.txt"),
 }
+# What a multimodal model's processor has beside the tokenizer.
+_PROCESSOR_SETTINGS = (
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+)
 _SHARDS_AT_ONCE = 8
 
 
@@ -84,6 +91,9 @@ class Hub:
                 "If longtune or LLM2Vec trained it, run this once with the hub."
             )
         self._fetch_tokenizer(snapshot)
+        if _is_multimodal(snapshot.folder / _MODEL_CONFIG):
+            for file in _PROCESSOR_SETTINGS:
+                snapshot.fetch(file)
         return snapshot
 
     def _fetch_tokenizer(self, snapshot: "Snapshot") -> None:
@@ -122,6 +132,11 @@ class Hub:
         from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
         (enable_progress_bars if shown else disable_progress_bars)()
+
+
+def _is_multimodal(config: Path) -> bool:
+    """The engine reports what is wrong with a config, so this does not parse it."""
+    return config.exists() and b'"text_config"' in config.read_bytes()
 
 
 def _shards_in(index: Path) -> list[str]:

@@ -1,8 +1,10 @@
 #include "format/families/family.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "core/error.h"
+#include "format/multimodal.h"
 
 namespace longtune {
 namespace families {
@@ -25,9 +27,20 @@ StoredTensors Family::view(const StoredTensors& files) const {
   return from_disk == nullptr ? files : files.viewed_as(from_disk);
 }
 
-StoredTensors Family::create_file(const Path& path,
-                                  const std::vector<StoredTensor>& tensors) const {
-  return view(StoredTensors::create(path, to_disk == nullptr ? tensors : to_disk(tensors)));
+StoredTensors Family::create_file(const Path& path, std::vector<StoredTensor> tensors,
+                                  const Spelling& spelling) const {
+  // A reader that maps the file needs each tensor to begin at a multiple of its values' size. The
+  // format has no padding, so with several types only the order can see to that.
+  const auto is_odd = [&](const StoredTensor& tensor) {
+    return tensor.carried || tensor.dtype != tensors.front().dtype;
+  };
+  if (std::ranges::any_of(tensors, is_odd)) {
+    std::ranges::stable_sort(tensors, std::greater{}, [](const StoredTensor& tensor) {
+      return std::gcd(tensor.size_in_bytes(), size_of(DType::float64));
+    });
+  }
+  return view(
+      StoredTensors::create(path, to_disk == nullptr ? tensors : to_disk(tensors), spelling));
 }
 
 const Family& family_of(const Fields& config) {
@@ -37,6 +50,8 @@ const Family& family_of(const Fields& config) {
     if (family->model_type == type) return *family;
     names.push_back(family->model_type);
   }
+  for (const Multimodal& kind : multimodal_types()) names.push_back(kind.model_type);
+  std::ranges::sort(names);
   config.reject("model_type", fmt::format("the families supported are {}", fmt::join(names, ", ")));
 }
 

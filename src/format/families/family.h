@@ -32,10 +32,11 @@ struct Family {
   // A model's files, under the engine's names.
   StoredTensors view(const StoredTensors& files) const;
   // Writes the header of a new model file, as StoredTensors::create does, and returns its view.
-  StoredTensors create_file(const Path& path, const std::vector<StoredTensor>& tensors) const;
+  StoredTensors create_file(const Path& path, std::vector<StoredTensor> tensors,
+                            const Spelling& spelling) const;
 };
 
-// Refuses a model_type that is not supported.
+// Of a text model. Refuses a model_type that is not supported.
 const Family& family_of(const Fields& config);
 
 }  // namespace longtune

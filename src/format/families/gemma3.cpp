@@ -10,8 +10,10 @@ ModelConfig read_gemma3_text(const Fields& config) {
   ModelConfig model = read_gemma_like(config, {.vocabulary = 262208, .positions = 131072});
   read_query_scalar(model, config);
   Window window = read_window(config);
-  if (const char* const key = "use_bidirectional_attention"; config.flag(key, false))
-    window = window_on_one_side(model, key, window);
+  if (const char* const key = "use_bidirectional_attention"; config.flag(key, false)) {
+    model.non_causal_key = key;
+    if (window) window = *window / 2 + 1;  // The config's window then spans both sides.
+  }
   place_window_between_full_layers(model, config, window,
                                    config.integer("sliding_window_pattern", 1, most_tokens, 6));
   for (LayerSpec& layer : model.layers) layer.attention().head_norms = {model.final_norm};

@@ -13,13 +13,11 @@ constexpr const char* per_layer_key = "per_layer_config";
 constexpr const char* shared_layers_key = "num_kv_shared_layers";
 
 void place_gemma4_window(ModelConfig& model, const Fields& config, int64_t default_window) {
-  Window window = config.integer("sliding_window", 1, most_tokens, default_window);
+  const Window window = config.integer("sliding_window", 1, most_tokens, default_window);
   // With "vision", only the tokens of an image see later ones.
   const char* const key = "use_bidirectional_attention";
-  const std::string bidirectional = config.text(key, "vision");
-  if (bidirectional != "vision" && bidirectional != "all")
-    config.reject(key, "must be vision, all or null");
-  if (bidirectional == "all") window = window_on_one_side(model, key, window);
+  if (config.text(key, "vision") != "vision")
+    config.reject(key, "only vision and null are supported");
   place_window_between_full_layers(model, config, window, 6);
   Window& last = model.layers.back().attention().window;
   if (last && config.has("layer_types")) model.ignored.emplace_back("the last of layer_types");

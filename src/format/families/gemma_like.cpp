@@ -58,9 +58,4 @@ double read_soft_cap(const Fields& config, const char* key, double if_absent) {
   return config.has(key) ? config.positive(key) : 0;
 }
 
-Window window_on_one_side(ModelConfig& model, const char* key, Window window) {
-  model.non_causal_key = key;
-  return window ? Window{*window / 2 + 1} : window;
-}
-
 }  // namespace longtune::families

@@ -22,7 +22,5 @@ ModelConfig read_gemma_like(const Fields& config, const GemmaDefaults& defaults)
 void read_query_scalar(ModelConfig& model, const Fields& config);
 // 0 for none, which is what a null means.
 double read_soft_cap(const Fields& config, const char* key, double if_absent = 0);
-// For a config whose `key` makes attention bidirectional. Its window then spans both sides.
-Window window_on_one_side(ModelConfig& model, const char* key, Window window);
 
 }  // namespace longtune::families

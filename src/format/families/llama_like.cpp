@@ -118,7 +118,7 @@ ModelConfig read_without_rotary(const Fields& config, const Defaults& defaults) 
   model.final_norm = norm;
   model.trained_positions =
       config.integer("max_position_embeddings", 1, most_tokens, defaults.positions);
-  model.tied_embeddings = config.flag("tie_word_embeddings", defaults.tied_embeddings);
+  model.tied_embeddings = config.flag(tying_key, defaults.tied_embeddings);
   model.padding_token = read_padding_token(config, model.vocabulary, defaults);
   model.stored_dtype = read_stored_dtype(config);
   return model;

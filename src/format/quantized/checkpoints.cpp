@@ -214,7 +214,8 @@ bool scales_activations(std::string_view name) {
 
 void refuse_leftovers(const StoredTensors& files, const std::set<std::string>& parts) {
   for (const auto& [name, tensor] : files.all()) {
-    const bool is_codes = tensor.dtype == DType::byte && name.ends_with(".weight");
+    const bool may_be_bytes = tensor.carried && !files.all().contains(name + ".absmax");
+    const bool is_codes = tensor.dtype == DType::byte && name.ends_with(".weight") && !may_be_bytes;
     if ((is_codes || name.ends_with(".absmax")) && !parts.contains(name))
       refuse_part(tensor, "comes without its weight's quant_state");
   }
@@ -231,6 +232,9 @@ StoredTensors with_quantized_weights(const StoredTensors& files,
     const bool is_state = name.find(state_infix) != std::string::npos;
     if (is_fp8 && scales_activations(name)) parts.insert(name);
     if (!is_state && tensor.dtype != DType::float8) continue;
+    const bool has_scales =
+        files.all().contains(name + "_scale") || files.all().contains(name + "_scale_inv");
+    if (tensor.carried && !is_state && !has_scales) continue;
     if (!config || is_state == is_fp8) {
       refuse(
           "{} holds {}, but the model's config has no {} for {} weights. Restore that config, or "
@@ -252,7 +256,9 @@ StoredTensors with_quantized_weights(const StoredTensors& files,
   return files.changed([&](StoredTensor& tensor) {
     const auto view = views.find(tensor.name);
     if (view == views.end()) return !parts.contains(tensor.name);
+    std::optional<Carried> carried = std::move(tensor.carried);
     tensor = view->second;
+    tensor.carried = std::move(carried);
     return true;
   });
 }

@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "format/adapter.h"
+#include "format/multimodal.h"
 #include "format/quantized/quantizer.h"
 
 namespace longtune {
@@ -60,6 +61,18 @@ QuantizedConfig read_fp8_config(const Fields& config) {
   return fp8;
 }
 
+QuantizedConfig read_method(const Fields& model_config) {
+  const Fields config = model_config.object(quantization_key);
+  if (config.flag("load_in_8bit", false))
+    refuse_method(model_config, "bitsandbytes' 8-bit method (LLM.int8)");
+  // Early checkpoints of bitsandbytes name no method.
+  const std::string method =
+      config.text("quant_method", config.is_set("load_in_4bit") ? "bitsandbytes" : "");
+  if (method == "bitsandbytes") return read_bitsandbytes_config(config);
+  if (method == "fp8") return read_fp8_config(config);
+  refuse_method(model_config, method.empty() ? "an unnamed method" : method_name(method));
+}
+
 }  // namespace
 
 Quantization QuantizedConfig::fp8_format(const Shape& shape) const {
@@ -78,16 +91,16 @@ std::optional<Quantization> QuantizedConfig::likely_format(std::string_view weig
 }
 
 std::optional<QuantizedConfig> read_quantized_config(const Fields& model_config) {
-  if (!model_config.is_set(quantization_key)) return {};
-  const Fields config = model_config.object(quantization_key);
-  if (config.flag("load_in_8bit", false))
-    refuse_method(model_config, "bitsandbytes' 8-bit method (LLM.int8)");
-  // Early checkpoints of bitsandbytes name no method.
-  const std::string method =
-      config.text("quant_method", config.is_set("load_in_4bit") ? "bitsandbytes" : "");
-  if (method == "bitsandbytes") return read_bitsandbytes_config(config);
-  if (method == "fp8") return read_fp8_config(config);
-  refuse_method(model_config, method.empty() ? "an unnamed method" : method_name(method));
+  const Fields holder =
+      model_config.is_set(quantization_key) ? model_config : text_part_of(model_config);
+  if (!holder.is_set(quantization_key)) return {};
+  QuantizedConfig config = read_method(holder);
+  if (multimodal_of(model_config) == nullptr) return config;
+  for (std::string& module : config.skipped_modules) {
+    if (const std::optional<std::string> name = name_in_text_model(module + "."))
+      module = name->substr(0, name->size() - 1);
+  }
+  return config;
 }
 
 }  // namespace longtune

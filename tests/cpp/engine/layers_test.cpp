@@ -6,6 +6,7 @@
 #include "backend/cpu/cpu_backend.h"
 #include "engine/tiny.h"
 #include "format/families/family.h"
+#include "format/multimodal.h"
 #include "generate/model_runner.h"
 #include "model/weight_check.h"
 #include "train/weight_files.h"
@@ -242,12 +243,14 @@ TEST_F(Layers, TensorsThatTheFamilyCarriesAreSavedUnchanged) {
   Device device{*cpu_, footprint_of(job, plain_, cpu_->traits()).bytes()};
   ModelRunner runner{device, job, plain_};
   randomise(runner.weights());
-  const StoredModel started = set_carried_aside(runner.weights(), {source}, folder);
+  const StoredModel started = set_carried_aside(
+      runner.weights(), {StoredTensors::of_file(folder / "source", carried_by(config))}, folder);
   resize_file(folder / "source", 0);
   save_trained(runner.weights(), folder / model_file, DType::bfloat16, started);
 
   std::vector<std::string> left_out;
-  const StoredTensors saved = as_causal_model(model, StoredTensors::of_model(folder), left_out);
+  const StoredTensors saved =
+      as_causal_model(model, StoredTensors::of_model(folder, carried_by(config)), left_out);
   check_model(model, saved);
   const std::vector<uint16_t> found(3);
   saved.at("vision.bias", {3}).read(as_tensor(found), 0);

@@ -1,0 +1,150 @@
+#include "format/multimodal.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "format/adapter.h"
+#include "format/families/family.h"
+
+namespace longtune {
+namespace {
+
+Spelling spelling_with(const char* decoder, const char* head) {
+  return {{{fmt::format("{}.", head_name), head}, {std::string{decoder_prefix}, decoder}}};
+}
+
+// A layer that borrows keys and values may still have weights of its own for them in the files.
+bool is_unused_by_a_borrower(const ModelConfig& model, std::string_view tensor) {
+  tensor = name_in_peft(tensor, true);
+  for (int64_t index = 0; index < model.layer_count(); ++index) {
+    const auto* attention = std::get_if<AttentionSpec>(&model.layers[index].mixer);
+    if (attention == nullptr || attention->sharing != KeySharing::borrows) continue;
+    for (const char* module : {"k_proj", "v_proj", "k_norm"}) {
+      if (tensor.starts_with(fmt::format("layers.{}.self_attn.{}.", index, module))) return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
+std::span<const Multimodal> multimodal_types() {
+  static const std::array<Multimodal, 4> types{{
+      {"gemma3", "Gemma3", {"gemma3_text"}},
+      {"gemma4", "Gemma4", {"gemma4_text"}, true},
+      {"gemma4_unified", "Gemma4Unified", {"gemma4_unified_text"}, true},
+      {"mistral3", "Mistral3", {"mistral", "ministral", "ministral3"}},
+  }};
+  return types;
+}
+
+const Multimodal* multimodal_of(const Fields& config) {
+  const std::span<const Multimodal> types = multimodal_types();
+  const auto found =
+      std::ranges::find(types, config.text("model_type", ""), &Multimodal::model_type);
+  return found == types.end() ? nullptr : &*found;
+}
+
+Fields text_part_of(const Fields& config) {
+  return multimodal_of(config) == nullptr ? config : config.object(text_config_key);
+}
+
+Json& text_part_of(Json& config) {
+  return multimodal_of({config, std::string{config_file}}) == nullptr ? config
+                                                                      : config[text_config_key];
+}
+
+Json config_of_text_model(const Fields& config) {
+  if (multimodal_of(config) == nullptr) return config.json();
+  const Multimodal& kind = *multimodal_of(config);
+  const Fields text = config.object(text_config_key);
+  const std::string type = text.text("model_type", std::string{kind.text_types.front()});
+  if (std::ranges::count(kind.text_types, type) == 0) {
+    text.reject("model_type", fmt::format("inside {} longtune supports only {}", kind.model_type,
+                                          fmt::join(kind.text_types, ", ")));
+  }
+  Json own = text.json();
+  own["model_type"] = type;
+  // Only at the top of a config.json does Transformers take this for a Ministral.
+  if (type == "mistral") own.erase("layer_types");
+  for (const char* key : {"torch_dtype", "dtype"}) {
+    if (config.has(key)) own["dtype"] = config.text(key);
+  }
+  return own;
+}
+
+void apply_outer_config(ModelConfig& model, const Fields& config) {
+  const Fields text = config.object(text_config_key);
+  if (model.family->model_type == "mistral" && text.is_set("layer_types"))
+    model.ignored.emplace_back("layer_types");
+  if (model.logit_cap != 0 && !model.multimodal->applies_logit_cap) {
+    model.ignored.emplace_back("final_logit_softcapping");
+    model.logit_cap = 0;
+  }
+  // Without the key, Transformers ties the ends unless the files have a head of their own, as those
+  // of Mistral Small 3 do.
+  model.ties_unless_stored = !config.contains(tying_key) && !model.tied_embeddings;
+  if (config.contains(tying_key)) model.tied_embeddings = config.flag(tying_key, false);
+}
+
+std::span<const Spelling> multimodal_spellings() {
+  static const std::array spellings{
+      spelling_with("model.language_model.", "lm_head."),
+      spelling_with("language_model.model.", "language_model.lm_head."),
+      spelling_with("language_model.", "lm_head."),  // of the class without a head
+  };
+  return spellings;
+}
+
+std::optional<std::string> name_in_text_model(std::string_view tensor) {
+  for (const Spelling& spelling : multimodal_spellings()) {
+    if (std::optional<std::string> name = spelling.in_engine(tensor)) return name;
+  }
+  return {};
+}
+
+Spelling peft_spelling(const ModelConfig& model, bool on_bare_model) {
+  if (model.multimodal == nullptr) return {};
+  return on_bare_model ? Spelling{{{"", "language_model."}}} : multimodal_spellings().front();
+}
+
+Spelling adapter_file_spelling(const ModelConfig& model, bool on_bare_model) {
+  return peft_spelling(model, on_bare_model).after(std::string{peft_prefix});
+}
+
+bool carries(const ModelConfig& model, std::string_view tensor) {
+  if (model.multimodal == nullptr)
+    return model.family->carries(tensor) || is_unused_by_a_borrower(model, tensor);
+  const std::optional<std::string> name = name_in_text_model(tensor);
+  return !name || is_unused_by_a_borrower(model, *name);
+}
+
+CarriedNames carried_by(const ModelConfig& model) {
+  return [&model](std::string_view tensor) { return carries(model, tensor); };
+}
+
+StoredTensors in_engine_names(const ModelConfig& model, const StoredTensors& files) {
+  if (model.multimodal == nullptr) return model.family->view(files);
+  const std::string first_layer = fmt::format("{}layers.0.", decoder_prefix);
+  for (const Spelling& spelling : multimodal_spellings()) {
+    const std::string start = spelling.outside(first_layer);
+    const auto next = files.all().lower_bound(start);
+    if (next != files.all().end() && next->first.starts_with(start))
+      return files.spelled_as(spelling);
+  }
+  refuse(
+      "{}: its config is that of a multimodal {}, but no tensor's name begins with {}. If these "
+      "are "
+      "the weights of the text model alone, make its text_config the whole config.",
+      files.source().string(), model.multimodal->model_type,
+      multimodal_spellings().front().outside(first_layer));
+}
+
+bool holds_a_head(const StoredTensors& files) {
+  return std::ranges::any_of(files.all(), [](const auto& item) {
+    return name_in_text_model(item.first).value_or("").starts_with(head_name);
+  });
+}
+
+}  // namespace longtune
