@@ -49,7 +49,7 @@ Json merge(const Settings& settings, const Services& services) {
   output.claim(0);
   output.save_result(services.reporter, [&](const Path& folder) {
     const StoredTensors merged = source.model().config.family->create_file(
-        draft_of(folder / model_file), entries, model.tensors.spelling());
+        draft_of(folder / model_file), entries, model.tensors.naming());
     for (const auto& [name, tensor] : merged.all())
       merged_weight(name, tensor.shape).copy_to(tensor);
     publish(folder / model_file);

@@ -17,18 +17,18 @@ Json alpha_json(double alpha) {
 }
 
 // The fields of PEFT's config that say where LoRA goes, and how large it is there.
-Json placement_of(const Lora& lora, const Spelling& spelling = {}) {
-  if (lora.modules.empty() && spelling.prefixes.empty()) return {{"target_modules", lora.targets}};
+Json placement_of(const Lora& lora, const Naming& naming = {}) {
+  if (lora.modules.empty() && naming.prefixes.empty()) return {{"target_modules", lora.targets}};
   // In a multimodal model, names such as q_proj would match the vision tower too.
   if (lora.modules.empty()) {
-    std::string decoder = spelling.outside(name_in_peft(decoder_prefix, lora.on_bare_model));
+    std::string decoder = naming.outside(name_in_peft(decoder_prefix, lora.on_bare_model));
     decoder = std::regex_replace(decoder, std::regex{R"(\.)"}, R"(\.)");
     return {
         {"target_modules", fmt::format(R"({}(.*\.)?({}))", decoder, fmt::join(lora.targets, "|"))}};
   }
   Json fields;
   for (const auto& [module, size] : lora.modules) {
-    const std::string name = spelling.outside(name_in_peft(module, lora.on_bare_model));
+    const std::string name = naming.outside(name_in_peft(module, lora.on_bare_model));
     fields["target_modules"].push_back(name);
     if (size.rank != lora.rank) fields["rank_pattern"][name] = size.rank;
     if (size.alpha != lora.alpha) fields["alpha_pattern"][name] = alpha_json(size.alpha);
@@ -37,15 +37,15 @@ Json placement_of(const Lora& lora, const Spelling& spelling = {}) {
 }
 
 // For the same reason, each norm is named in full. The ends' own names match nothing else.
-BesideLora with_unambiguous_names(const Lora& lora, const Spelling& spelling) {
+BesideLora with_unambiguous_names(const Lora& lora, const Naming& naming) {
   BesideLora beside = lora.beside;
-  if (spelling.prefixes.empty()) return beside;
+  if (naming.prefixes.empty()) return beside;
   beside.modules_to_save.clear();
   for (const std::string& module : beside.whole) {
     const bool is_end = module == embedding_name || module == head_name;
     beside.modules_to_save.push_back(
         is_end ? std::string{projection_of(module)}
-               : spelling.outside(name_in_peft(module, lora.on_bare_model)));
+               : naming.outside(name_in_peft(module, lora.on_bare_model)));
   }
   return beside;
 }
@@ -116,8 +116,7 @@ std::string Lora::text() const {
                      derive(rank_stabilized ? 1 : 0, json_text(placement_of(*this))));
 }
 
-void write_adapter_config(const Path& folder, const AdapterConfig& adapter,
-                          const Spelling& spelling) {
+void write_adapter_config(const Path& folder, const AdapterConfig& adapter, const Naming& naming) {
   const Lora& lora = adapter.lora;
   Json config{{"peft_type", "LORA"},
               {"task_type", lora.on_bare_model ? Json{} : Json("CAUSAL_LM")},
@@ -127,8 +126,8 @@ void write_adapter_config(const Path& folder, const AdapterConfig& adapter,
               {"lora_alpha", alpha_json(lora.alpha)},
               {"lora_dropout", lora.dropout},
               {"use_rslora", lora.rank_stabilized}};
-  config.update(placement_of(lora, spelling));
-  config.update(beside_lora_json(with_unambiguous_names(lora, spelling)));
+  config.update(placement_of(lora, naming));
+  config.update(beside_lora_json(with_unambiguous_names(lora, naming)));
   config.update({{"bias", "none"}, {"inference_mode", true}});
   write_json(folder / adapter_config_file, config);
 }

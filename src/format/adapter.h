@@ -81,8 +81,7 @@ struct AdapterConfig {
   std::string base_revision;
 };
 
-// `spelling` is that of the class that PEFT is to load it onto.
-void write_adapter_config(const Path& folder, const AdapterConfig& adapter,
-                          const Spelling& spelling);
+// `naming` is that of the class that PEFT is to load it onto.
+void write_adapter_config(const Path& folder, const AdapterConfig& adapter, const Naming& naming);
 
 }  // namespace longtune

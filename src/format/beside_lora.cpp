@@ -114,7 +114,7 @@ std::vector<std::string> BesideLoraSites::matching(std::string_view ending) cons
   std::ranges::copy_if(modules, std::back_inserter(found), [&](const std::string& module) {
     if (on_bare_model && module == head_name) return false;
     const std::string name =
-        spelling.outside(fmt::format("{}.", name_in_peft(module, on_bare_model)));
+        naming.outside(fmt::format("{}.", name_in_peft(module, on_bare_model)));
     return fmt::format(".{}", name).ends_with(fmt::format(".{}.", ending));
   });
   return found;

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "format/json.h"
-#include "format/spelling.h"
+#include "format/naming.h"
 
 namespace longtune {
 
@@ -57,7 +57,7 @@ struct BesideLoraSites {
   std::vector<std::string> modules;  // that can be trained whole
   bool tied = false;
   bool on_bare_model = false;  // as in `Lora`
-  Spelling spelling = {};
+  Naming naming = {};
 
   // Those whose names end with these parts.
   std::vector<std::string> matching(std::string_view ending) const;

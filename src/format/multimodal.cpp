@@ -10,7 +10,7 @@
 namespace longtune {
 namespace {
 
-Spelling spelling_with(const char* decoder, const char* head) {
+Naming naming_with(const char* decoder, const char* head) {
   return {{{fmt::format("{}.", head_name), head}, {std::string{decoder_prefix}, decoder}}};
 }
 
@@ -88,29 +88,29 @@ void apply_outer_config(ModelConfig& model, const Fields& config) {
   if (config.contains(tying_key)) model.tied_embeddings = config.flag(tying_key, false);
 }
 
-std::span<const Spelling> multimodal_spellings() {
-  static const std::array spellings{
-      spelling_with("model.language_model.", "lm_head."),
-      spelling_with("language_model.model.", "language_model.lm_head."),
-      spelling_with("language_model.", "lm_head."),  // of the class without a head
+std::span<const Naming> multimodal_namings() {
+  static const std::array namings{
+      naming_with("model.language_model.", "lm_head."),
+      naming_with("language_model.model.", "language_model.lm_head."),
+      naming_with("language_model.", "lm_head."),  // of the class without a head
   };
-  return spellings;
+  return namings;
 }
 
 std::optional<std::string> name_in_text_model(std::string_view tensor) {
-  for (const Spelling& spelling : multimodal_spellings()) {
-    if (std::optional<std::string> name = spelling.in_engine(tensor)) return name;
+  for (const Naming& naming : multimodal_namings()) {
+    if (std::optional<std::string> name = naming.in_engine(tensor)) return name;
   }
   return {};
 }
 
-Spelling peft_spelling(const ModelConfig& model, bool on_bare_model) {
+Naming peft_naming(const ModelConfig& model, bool on_bare_model) {
   if (model.multimodal == nullptr) return {};
-  return on_bare_model ? Spelling{{{"", "language_model."}}} : multimodal_spellings().front();
+  return on_bare_model ? Naming{{{"", "language_model."}}} : multimodal_namings().front();
 }
 
-Spelling adapter_file_spelling(const ModelConfig& model, bool on_bare_model) {
-  return peft_spelling(model, on_bare_model).after(std::string{peft_prefix});
+Naming adapter_file_naming(const ModelConfig& model, bool on_bare_model) {
+  return peft_naming(model, on_bare_model).after(std::string{peft_prefix});
 }
 
 bool carries(const ModelConfig& model, std::string_view tensor) {
@@ -127,18 +127,17 @@ CarriedNames carried_by(const ModelConfig& model) {
 StoredTensors in_engine_names(const ModelConfig& model, const StoredTensors& files) {
   if (model.multimodal == nullptr) return model.family->view(files);
   const std::string first_layer = fmt::format("{}layers.0.", decoder_prefix);
-  for (const Spelling& spelling : multimodal_spellings()) {
-    const std::string start = spelling.outside(first_layer);
+  for (const Naming& naming : multimodal_namings()) {
+    const std::string start = naming.outside(first_layer);
     const auto next = files.all().lower_bound(start);
-    if (next != files.all().end() && next->first.starts_with(start))
-      return files.spelled_as(spelling);
+    if (next != files.all().end() && next->first.starts_with(start)) return files.named_as(naming);
   }
   refuse(
       "{}: its config is that of a multimodal {}, but no tensor's name begins with {}. If these "
       "are "
       "the weights of the text model alone, make its text_config the whole config.",
       files.source().string(), model.multimodal->model_type,
-      multimodal_spellings().front().outside(first_layer));
+      multimodal_namings().front().outside(first_layer));
 }
 
 bool holds_a_head(const StoredTensors& files) {

@@ -33,13 +33,13 @@ Json config_of_text_model(const Fields& config);
 void apply_outer_config(ModelConfig& model, const Fields& config);
 
 // The ways in which multimodal classes name the text model. The first is today's.
-std::span<const Spelling> multimodal_spellings();
+std::span<const Naming> multimodal_namings();
 // The engine's name, from any of those. No value for what lies outside the text model.
 std::optional<std::string> name_in_text_model(std::string_view tensor);
 // How PEFT names the model's modules, from `name_in_peft`'s names.
-Spelling peft_spelling(const ModelConfig& model, bool on_bare_model);
+Naming peft_naming(const ModelConfig& model, bool on_bare_model);
 // The same for the tensors in an adapter's file.
-Spelling adapter_file_spelling(const ModelConfig& model, bool on_bare_model);
+Naming adapter_file_naming(const ModelConfig& model, bool on_bare_model);
 
 // Whether the model carries the tensor that its files have under this name.
 bool carries(const ModelConfig& model, std::string_view tensor);

@@ -214,11 +214,11 @@ void read_targets(Lora& lora, const LoraSites& sites, const StoredTensors& tenso
       if (std::ranges::any_of(sites.whole_modules, holds_it)) continue;
       refuse(
           "{} holds {}, but beside LoRA longtune takes only the embedding, the head and norms. {}.",
-          path.string(), tensors.spelling().outside(item.first), merge_in_peft);
+          path.string(), tensors.naming().outside(item.first), merge_in_peft);
     }
     if (std::ranges::count(projections, projection) == 0) {
       refuse("{} holds {}, but LoRA is supported only on {}. {}.", path.string(),
-             tensors.spelling().outside(item.first), fmt::join(projections, ", "), merge_in_peft);
+             tensors.naming().outside(item.first), fmt::join(projections, ", "), merge_in_peft);
     }
     lora.targets.emplace(projection);
     lora.on_bare_model = !item.first.starts_with(name_in_adapter(decoder_prefix, false));
@@ -237,14 +237,14 @@ Lora::Size configured_size(const PeftModule& module, const Fields& config, const
 
 // Returns the fields that could not be followed. The tensors then say what is adapted.
 std::vector<std::string> read_modules(Lora& lora, const Fields& config, const LoraSites& sites,
-                                      const StoredTensors& tensors, const Spelling& spelling) {
+                                      const StoredTensors& tensors, const Naming& naming) {
   std::vector<std::string> names = sites.modules;
   std::erase_if(
       names, [&](const std::string& name) { return !lora.targets.contains(projection_of(name)); });
   std::vector<PeftModule> modules;
   modules.reserve(names.size());
   for (const std::string& name : names)
-    modules.push_back({spelling.outside(name_in_peft(name, lora.on_bare_model))});
+    modules.push_back({naming.outside(name_in_peft(name, lora.on_bare_model))});
   std::vector<std::string> unreadable = match_modules(modules, config);
 
   size_t usual = 0;
@@ -286,7 +286,7 @@ Lora PeftConfig::lora_on(const LoraSites& sites, const StoredTensors& tensors,
   if (lora.dropout < 0 || lora.dropout >= 1)
     config.reject("lora_dropout", "must be at least 0 and below 1");
   read_targets(lora, sites, tensors);
-  for (const std::string& field : read_modules(lora, config, sites, tensors, spelling)) {
+  for (const std::string& field : read_modules(lora, config, sites, tensors, naming)) {
     warnings.push_back(
         fmt::format("{}: longtune cannot read the pattern in {}, and applies every tensor of the "
                     "adapter. So does PEFT, unless the config was edited.",

@@ -23,7 +23,7 @@ class PeftConfig {
   // `lora_on` leaves `Lora::beside` empty, because that depends on the adapters beneath this one.
   Fields fields() const { return {*json_, path_.string()}; }
 
-  Spelling spelling = {};  // of the modules, in the class that PEFT had wrapped
+  Naming naming = {};  // of the modules, in the class that PEFT had wrapped
 
  private:
   Path path_;

@@ -214,14 +214,14 @@ StoredTensors StoredTensors::of_index(const Path& path, const Path& folder,
 }
 
 StoredTensors StoredTensors::create(const Path& path, std::vector<StoredTensor> tensors,
-                                    const Spelling& spelling) {
+                                    const Naming& naming) {
   Json header{{metadata_key, {{"format", "pt"}}}};
   int64_t end = 0;
   for (StoredTensor& tensor : tensors) {
     tensor.offset = std::exchange(end, end + tensor.size_in_bytes());
     const Carried described = tensor.carried.value_or(
         Carried{std::string{name_in(stored_dtype_names, tensor.dtype)}, tensor.shape});
-    header[tensor.carried ? tensor.name : spelling.outside(tensor.name)] = {
+    header[tensor.carried ? tensor.name : naming.outside(tensor.name)] = {
         {"dtype", described.type},
         {"shape", described.shape},
         {"data_offsets", {tensor.offset, end}}};
@@ -233,7 +233,7 @@ StoredTensors StoredTensors::create(const Path& path, std::vector<StoredTensor> 
   const auto file = std::make_shared<const File>(path, File::Mode::append);
   file->write(0, &text_bytes, length_bytes);
   file->write(length_bytes, text.data(), text_bytes);
-  StoredTensors stored{path, spelling};
+  StoredTensors stored{path, naming};
   for (StoredTensor& tensor : tensors) {
     tensor.file = file;
     tensor.offset += length_bytes + text_bytes;
@@ -244,7 +244,7 @@ StoredTensors StoredTensors::create(const Path& path, std::vector<StoredTensor> 
 
 StoredTensors StoredTensors::viewed_as(
     const std::function<std::vector<StoredTensor>(const StoredTensor&)>& views_of) const {
-  StoredTensors stored{source_, spelling_};
+  StoredTensors stored{source_, naming_};
   for (const auto& item : tensors_) {
     for (const StoredTensor& view : views_of(item.second)) stored.add(view);
   }
@@ -252,19 +252,19 @@ StoredTensors StoredTensors::viewed_as(
 }
 
 StoredTensors StoredTensors::changed(const std::function<bool(StoredTensor&)>& change) const {
-  StoredTensors stored{source_, spelling_};
+  StoredTensors stored{source_, naming_};
   for (const auto& item : tensors_) {
     if (StoredTensor tensor = item.second; change(tensor)) stored.add(tensor);
   }
   return stored;
 }
 
-StoredTensors StoredTensors::spelled_as(const Spelling& spelling) const {
+StoredTensors StoredTensors::named_as(const Naming& naming) const {
   StoredTensors stored = changed([&](StoredTensor& tensor) {
-    if (!tensor.carried) tensor.name = spelling.in_engine(tensor.name).value_or(tensor.name);
+    if (!tensor.carried) tensor.name = naming.in_engine(tensor.name).value_or(tensor.name);
     return true;
   });
-  stored.spelling_ = spelling;
+  stored.naming_ = naming;
   return stored;
 }
 
@@ -272,12 +272,12 @@ const StoredTensor& StoredTensors::at(const std::string& name, const Shape& shap
   const auto found = tensors_.find(name);
   if (found == tensors_.end()) {
     refuse("{} has no tensor {}, which its config calls for.", source_.string(),
-           spelling_.outside(name));
+           naming_.outside(name));
   }
   const StoredTensor& tensor = found->second;
   if (tensor.shape != shape) {
     refuse("{}: {} has the shape {}, and its config calls for {}.", tensor.file->path().string(),
-           spelling_.outside(name), tensor.shape, shape);
+           naming_.outside(name), tensor.shape, shape);
   }
   return tensor;
 }

@@ -8,7 +8,7 @@
 
 #include "core/file.h"
 #include "core/tensor.h"
-#include "format/spelling.h"
+#include "format/naming.h"
 
 namespace longtune {
 
@@ -67,13 +67,13 @@ class StoredTensors {
   // Writes the header of a new file. The caller then writes each tensor, in any order. Several
   // processes may do so for one file, and share out the writing.
   static StoredTensors create(const Path& path, std::vector<StoredTensor> tensors,
-                              const Spelling& spelling = {});
+                              const Naming& naming = {});
 
   const Path& source() const { return source_; }  // the file, or the shards' folder
   const std::map<std::string, StoredTensor>& all() const { return tensors_; }
   // The same tensors under the engine's names, given how the files spell those.
-  StoredTensors spelled_as(const Spelling& spelling) const;
-  const Spelling& spelling() const { return spelling_; }
+  StoredTensors named_as(const Naming& naming) const;
+  const Naming& naming() const { return naming_; }
   // Refuses a tensor that is missing or has another shape.
   const StoredTensor& at(const std::string& name, const Shape& shape) const;
   // Those for which `change`, which may rename or replace its argument, returns true.
@@ -90,15 +90,15 @@ class StoredTensors {
   uint64_t first_bytes_fingerprint() const;
 
  private:
-  explicit StoredTensors(Path source, Spelling spelling = {})
-      : source_(std::move(source)), spelling_(std::move(spelling)) {}
+  explicit StoredTensors(Path source, Naming naming = {})
+      : source_(std::move(source)), naming_(std::move(naming)) {}
   // As the files have them: a quantized matrix is its parts.
   std::vector<StoredTensor> on_disk() const;
   void add_file(const Path& path, const CarriedNames& carries);
   void add(const StoredTensor& tensor);
 
   Path source_;
-  Spelling spelling_;
+  Naming naming_;
   std::map<std::string, StoredTensor> tensors_;
 };
 

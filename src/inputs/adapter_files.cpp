@@ -12,17 +12,17 @@ std::string_view name_within_peft(std::string_view tensor) {
   return tensor.starts_with(peft_prefix) ? tensor.substr(peft_prefix.size()) : tensor;
 }
 
-// The default spelling is that of an adapter that was made through the text model's own class.
-Spelling spelling_of_adapter(const ModelConfig& model, const StoredTensors& tensors) {
+// The default naming is that of an adapter that was made through the text model's own class.
+Naming naming_of_adapter(const ModelConfig& model, const StoredTensors& tensors) {
   if (model.multimodal == nullptr) return {};
   const auto is_used = [&](const std::string& start) {
     return std::ranges::any_of(tensors.all(), [&](const auto& item) {
       return name_within_peft(item.first).starts_with(start);
     });
   };
-  if (Spelling bare = peft_spelling(model, true); is_used(bare.outside("layers."))) return bare;
-  for (const Spelling& spelling : multimodal_spellings()) {
-    if (is_used(spelling.outside(decoder_prefix))) return spelling;
+  if (Naming bare = peft_naming(model, true); is_used(bare.outside("layers."))) return bare;
+  for (const Naming& naming : multimodal_namings()) {
+    if (is_used(naming.outside(decoder_prefix))) return naming;
   }
   return {};
 }
@@ -42,15 +42,15 @@ AdapterFiles::AdapterFiles(Hub& hub, const Path& path)
 
 Lora AdapterFiles::lora_on(const ModelConfig& model, const LoraSites& sites, bool saves,
                            std::vector<std::string>& warnings) {
-  config.spelling = spelling_of_adapter(model, on_disk_);
+  config.naming = naming_of_adapter(model, on_disk_);
   ModelConfig text_model = model;
   text_model.multimodal = nullptr;
   std::vector<std::string> unused;
   const StoredTensors used = on_disk_.changed([&](const StoredTensor& tensor) {
     const std::string_view name = name_within_peft(tensor.name);
-    const bool is_of_text_class = config.spelling.prefixes.empty();
+    const bool is_of_text_class = config.naming.prefixes.empty();
     const std::optional<std::string> own =
-        is_of_text_class ? std::string{name} : config.spelling.in_engine(name);
+        is_of_text_class ? std::string{name} : config.naming.in_engine(name);
     if (own && !carries(text_model, *own)) return true;
     if (!own && saves && changes_the_model(tensor)) {
       refuse(
@@ -61,7 +61,7 @@ Lora AdapterFiles::lora_on(const ModelConfig& model, const LoraSites& sites, boo
     unused.push_back(tensor.name);
     return false;
   });
-  tensors = used.spelled_as(config.spelling.after(std::string{peft_prefix}));
+  tensors = used.named_as(config.naming.after(std::string{peft_prefix}));
   if (!unused.empty()) {
     warnings.push_back(fmt::format(
         "{}: longtune leaves out {} that {}, such as {}.", on_disk_.source().string(),

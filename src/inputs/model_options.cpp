@@ -7,14 +7,23 @@
 namespace longtune {
 namespace {
 
-std::set<std::string, std::less<>> chosen_targets(const std::vector<std::string>& names,
+std::set<std::string, std::less<>> chosen_targets(const LoraSettings& settings,
                                                   const LoraSites& sites) {
   const std::vector<std::string> projections = sites.projections();
+  std::vector<std::string> names = settings.targets.value;
+  const auto is_missing = [&](const std::string& name) {
+    return std::ranges::count(projections, name) == 0;
+  };
+  // The default is queries and values, from whichever matrices make them in this model.
+  if (!settings.targets.given && std::ranges::count(names, "q_proj") > 0) {
+    names.emplace_back("qkv_proj");
+    std::erase_if(names, is_missing);
+  }
   std::set<std::string, std::less<>> targets;
   for (const std::string& name : names) {
     if (name == "all-linear") {
       targets.insert(projections.begin(), projections.end());
-    } else if (std::ranges::count(projections, name) > 0) {
+    } else if (!is_missing(name)) {
       targets.insert(name);
     } else {
       refuse("--lora_target_modules names {}, but LoRA is supported on {}, or all-linear.",
@@ -49,7 +58,7 @@ Lora chosen_lora(const LoraSettings& settings, const LoraSites& sites) {
           .alpha = settings.alpha.value,
           .dropout = settings.dropout.value,
           .rank_stabilized = settings.rank_stabilized.value,
-          .targets = chosen_targets(settings.targets.value, sites),
+          .targets = chosen_targets(settings, sites),
           .on_bare_model = settings.on_bare_model};
 }
 

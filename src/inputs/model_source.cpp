@@ -305,8 +305,7 @@ void ModelSource::describe_model(const Path& folder, DType dtype) const {
 }
 
 void ModelSource::describe_adapter(const Path& folder) const {
-  write_adapter_config(folder, adapter_,
-                       peft_spelling(model().config, adapter_.lora.on_bare_model));
+  write_adapter_config(folder, adapter_, peft_naming(model().config, adapter_.lora.on_bare_model));
   write_extras(folder, extras_, longest_text_);
   companions_.write(folder, services_);
 }

@@ -89,7 +89,7 @@ void VocabularyChange::follow(Lora& lora, const PeftConfig& config, const Stored
                                  {.modules = whole_modules_,
                                   .tied = shape_.tied,
                                   .on_bare_model = lora.on_bare_model,
-                                  .spelling = config.spelling});
+                                  .naming = config.naming});
   shape_.tied = lora.beside.tied;
   const StoredAdapter adapter{lora, tensors};
   std::optional<int64_t> rows;
@@ -174,7 +174,7 @@ BesideLora VocabularyChange::asked_for(const Lora& lora, bool tied) const {
   const BesideLoraSites sites{.modules = whole_modules_,
                               .tied = tied,
                               .on_bare_model = lora.on_bare_model,
-                              .spelling = peft_spelling(model_, lora.on_bare_model)};
+                              .naming = peft_naming(model_, lora.on_bare_model)};
   for (const std::string& ending : asked.modules_to_save) {
     if (!sites.matching(ending).empty()) continue;
     std::set<std::string_view> known;

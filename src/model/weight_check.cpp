@@ -41,7 +41,7 @@ void check(const Architecture& model, const StoredTensors& files, bool of_model,
   for (const auto& [name, tensor] : files.all()) {
     if (expected.contains(name) || tensor.carried) continue;
     refuse("{} holds {}, for which its config has no place.", tensor.file->path().string(),
-           files.spelling().outside(name));
+           files.naming().outside(name));
   }
 }
 
@@ -112,7 +112,7 @@ void check_model(const Architecture& model, const StoredTensors& files) {
         "{} has no tensor {}, and its config does not tie that to the embedding. The model was "
         "saved without the head that predicts tokens, as AutoModel or a classifier is. Name one "
         "that has it. Only encode, merge and embed without mntp need no head.",
-        files.source().string(), files.spelling().outside(head));
+        files.source().string(), files.naming().outside(head));
   }
   check(model, files, true, {head});
   if (!model.config.tied_embeddings || !files.all().contains(head)) return;
@@ -120,8 +120,8 @@ void check_model(const Architecture& model, const StoredTensors& files) {
   const std::string embedding = embedding_weight(model);
   if (!hold_equal_values(files.at(head, shape), files.at(embedding, shape))) {
     refuse("{}: {} differs from {}, but the config ties them. Set tie_word_embeddings to false.",
-           files.at(head, shape).file->path().string(), files.spelling().outside(head),
-           files.spelling().outside(embedding));
+           files.at(head, shape).file->path().string(), files.naming().outside(head),
+           files.naming().outside(embedding));
   }
 }
 

@@ -57,9 +57,8 @@ StartingPoint StartingPoint::of_checkpoint(ModelSource& source, const Path& chec
                    : StoredModel{in_engine_names(
                          config, StoredTensors::of_model(checkpoint, carried_by(config)))}};
   if (architecture.lora) {
-    start.adapter =
-        StoredTensors::of_file(checkpoint / adapter_file)
-            .spelled_as(adapter_file_spelling(config, architecture.lora->on_bare_model));
+    start.adapter = StoredTensors::of_file(checkpoint / adapter_file)
+                        .named_as(adapter_file_naming(config, architecture.lora->on_bare_model));
     check_adapter(architecture, *start.adapter);
   } else {
     check_model(architecture, start.model.tensors);

@@ -58,12 +58,12 @@ StoredTensors create_file(const Architecture& model, const Path& path,
                           const std::vector<StoredTensor>& entries, const StoredModel* source) {
   if (path.filename() == model_file) {
     return model.config.family->create_file(
-        draft_of(path), entries, source == nullptr ? Spelling{} : source->tensors.spelling());
+        draft_of(path), entries, source == nullptr ? Naming{} : source->tensors.naming());
   }
   const bool is_adapter = path.filename() == adapter_file;
   return StoredTensors::create(
       draft_of(path), entries,
-      is_adapter ? adapter_file_spelling(model.config, model.lora->on_bare_model) : Spelling{});
+      is_adapter ? adapter_file_naming(model.config, model.lora->on_bare_model) : Naming{});
 }
 
 }  // namespace

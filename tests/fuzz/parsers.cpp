@@ -24,7 +24,8 @@ Path saved_as(std::string_view name, std::string_view bytes) {
 }
 
 void safetensors(std::string_view bytes) {
-  const StoredTensors tensors = StoredTensors::of_file(saved_as(model_file, bytes));
+  const auto carries = [&](std::string_view /*name*/) { return bytes.size() % 2 == 1; };
+  const StoredTensors tensors = StoredTensors::of_file(saved_as(model_file, bytes), carries);
   tensors.fingerprint();
   tensors.common_dtype();
 }

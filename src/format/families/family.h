@@ -33,7 +33,7 @@ struct Family {
   StoredTensors view(const StoredTensors& files) const;
   // Writes the header of a new model file, as StoredTensors::create does, and returns its view.
   StoredTensors create_file(const Path& path, std::vector<StoredTensor> tensors,
-                            const Spelling& spelling) const;
+                            const Naming& naming) const;
 };
 
 // Of a text model. Refuses a model_type that is not supported.

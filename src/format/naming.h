@@ -6,10 +6,10 @@
 
 namespace longtune {
 
-// Inside the engine, modules and tensors have the names of a ...ForCausalLM. A spelling says how
+// Inside the engine, modules and tensors have the names of a ...ForCausalLM. A naming says how
 // those names begin somewhere else, such as in the files of a multimodal model. By default they
 // begin the same.
-struct Spelling {
+struct Naming {
   struct Prefix {
     std::string in_engine;
     std::string outside;
@@ -36,8 +36,8 @@ struct Spelling {
   }
 
   // For the same names with `start` before them.
-  Spelling after(const std::string& start) const {
-    Spelling longer;
+  Naming after(const std::string& start) const {
+    Naming longer;
     for (const Prefix& prefix : prefixes)
       longer.prefixes.push_back({start + prefix.in_engine, start + prefix.outside});
     return longer;
