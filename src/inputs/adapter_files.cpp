@@ -24,7 +24,9 @@ Naming naming_of_adapter(const ModelConfig& model, const StoredTensors& tensors)
   for (const Naming& naming : multimodal_namings()) {
     if (is_used(naming.outside(decoder_prefix))) return naming;
   }
-  return {};
+  const bool is_of_text_class =
+      is_used("layers.") || is_used(fmt::format("{}layers.", decoder_prefix));
+  return is_of_text_class ? Naming{} : peft_naming(model, false);
 }
 
 // LoRA's B starts as zero, and stays so in a module that no sample reached.

@@ -12,6 +12,7 @@ import torch
 import transformers
 
 import longtune
+import multimodal
 import runs
 import sums
 import tiny
@@ -399,3 +400,9 @@ def test_offline_what_the_cache_lacks_is_named(hub, go_offline, own_model, comma
         huggingface_hub.hf_hub_download(name, file)
     go_offline()
     command("sft", *job, f"--model_name_or_path={name}").assert_refused(f"no {shard} in the cache")
+
+
+def test_a_multimodal_model_comes_with_its_processor(hub, train, tmp_path):
+    name = hub.publish("some/model", multimodal.write_model(tmp_path / "model", "gemma3"))
+    saved = train(model_name_or_path=name, dataset=TEXTS, max_steps=1).folder
+    assert all((saved / file).exists() for file in multimodal.PROCESSOR_FILES)

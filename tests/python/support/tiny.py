@@ -84,6 +84,9 @@ FAMILIES = {
         "attention_bias": True,
         "mlp_bias": True,
     },
+}
+# Gemma, Phi, OLMo and Ministral.
+NEWER_FAMILIES = {
     "gemma2": {
         "model_type": "gemma2",
         "sliding_window": WINDOW,
@@ -138,6 +141,7 @@ FAMILIES = {
         },
     },
 }
+FAMILIES |= NEWER_FAMILIES
 # Between them, these reach every kernel. Tests that are too slow to try each family try these.
 RICHEST = ["llama-biases", "qwen2", "llama-one-key-head", "qwen3-biases-windows"]
 CHAT_TEMPLATE = (
@@ -150,8 +154,7 @@ def write_model(folder, model_type="llama", *, stored=torch.float32, shard_size=
     # Transformers changes the lists and dictionaries that it is given.
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(SHAPE | fields))
     model = transformers.AutoModelForCausalLM.from_config(config)
-    _randomize(model)
-    _randomize_layer_scalars(model)
+    randomize(model)
     model.to(stored).save_pretrained(folder, max_shard_size=shard_size)
     return folder
 
@@ -177,12 +180,12 @@ def write_adapter(folder, model_folder, **fields):
         transformers.AutoModelForCausalLM.from_pretrained(model_folder),
         peft.LoraConfig(task_type="CAUSAL_LM", **settings | fields),
     )
-    _randomize(model, matrix_scale=0.5)
+    randomize(model, matrix_scale=0.5)
     model.save_pretrained(folder)
     return folder
 
 
-def _randomize(model, matrix_scale=1.0):
+def randomize(model, matrix_scale=1.0):
     """Leaves no trained weight at 0 or 1, where it would hide a missing term."""
     generator = torch.Generator().manual_seed(0)
     usual_norm = 0 if model.config.model_type.startswith(("gemma2", "gemma3")) else 1
@@ -190,10 +193,7 @@ def _randomize(model, matrix_scale=1.0):
         if weight.requires_grad:
             spread = matrix_scale * weight.shape[1] ** -0.5 if weight.ndim == 2 else 0.2
             weight.data.normal_(usual_norm if "norm" in name else 0, spread, generator=generator)
-
-
-def _randomize_layer_scalars(model):
-    generator = torch.Generator().manual_seed(1)
+    generator.manual_seed(1)
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.2, generator=generator)
