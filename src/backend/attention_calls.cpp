@@ -55,6 +55,19 @@ void add_packed(std::vector<AttentionCall>& calls, Mask mask, Span samples) {
 
 }  // namespace
 
+Span keys_seen_by(const AttentionInputs& block, int64_t query) {
+  const Mask& mask = block.mask;
+  Span seen{0, block.keys.rows()};
+  if (!mask.boundaries.empty()) {
+    const auto next = std::upper_bound(mask.boundaries.begin(), mask.boundaries.end(), query);
+    seen = {*(next - 1), *next};
+  }
+  const int64_t diagonal = query + block.keys.rows() - block.queries.rows();
+  if (mask.left) seen.begin = diagonal - std::min(*mask.left, diagonal - seen.begin);
+  if (mask.right) seen.end = diagonal + 1 + std::min(*mask.right, seen.end - diagonal - 1);
+  return seen;
+}
+
 int64_t step_between_sides(int64_t tile_tokens) {
   const auto covering = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(tile_tokens)));
   return std::max(covering / steps_a_tile, least_side);
@@ -96,6 +109,36 @@ std::vector<AttentionCall> calls_for(const AttentionInputs& block,
   }
   add_packed(calls, block.mask, {first_waiting, samples});
   return calls;
+}
+
+MatmulSteps::MatmulSteps(const HeadShape& heads, int64_t all_queries, int64_t all_keys)
+    : shape(heads),
+      queries(std::min({all_queries, most_queries,
+                        static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(
+                            std::max<int64_t>(most_rows / heads.heads, 1))))})),
+      keys(std::min(round_up(all_keys, key_multiple), most_keys)) {}
+
+// A key that no query of the block sees may hold anything, and NaN would survive a weight of 0.
+Span MatmulSteps::keys_for(const AttentionInputs& block, Span queries) {
+  const Span usable = keys_seen(block, {0, block.queries.rows()});
+  const Span seen = keys_seen(block, queries);
+  const int64_t size = round_up(seen.size(), key_multiple);
+  return Span{0, size}.shifted(std::max(seen.end - size, usable.begin)).overlap(usable);
+}
+
+MatmulScratch MatmulSteps::scratch(
+    Direction direction, const std::function<Tensor(DType, int64_t, int64_t)>& take) const {
+  const int64_t rows = shape.heads * queries;
+  MatmulScratch buffers{.queries = take(shape.dtype, rows, shape.head_dim),
+                        .sums = take(DType::float32, rows, shape.head_dim),
+                        .statistics = take(DType::float32, rows, 1),
+                        .scores = take(DType::float32, rows, keys),
+                        .weights = take(shape.dtype, rows, keys)};
+  if (direction == Direction::forward) return buffers;
+  buffers.d_values = take(shape.dtype, rows, shape.head_dim);
+  buffers.d_weights = take(DType::float32, rows, keys);
+  buffers.d_scores = take(shape.dtype, rows, keys);
+  return buffers;
 }
 
 }  // namespace longtune

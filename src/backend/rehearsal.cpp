@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "backend/attention_calls.h"
 #include "core/error.h"
 
 namespace longtune {
@@ -31,6 +32,33 @@ int64_t visible_pairs(const AttentionInputs& block) {
   }
   return pairs;
 }
+
+// What attention by matmuls does with a step of queries. Bytes are read or written for each value.
+struct MatmulCost {
+  int64_t stacking_kernels;
+  int64_t stacking_bytes;
+  // The rest is for every step of keys.
+  int64_t matmuls;
+  int64_t kernels;
+  int64_t score_bytes;
+  int64_t query_bytes;  // with the outputs and the gradients of both
+  int64_t key_bytes;    // likewise, with the values
+};
+
+constexpr MatmulCost forward_cost{.stacking_kernels = 1,
+                                  .stacking_bytes = 4,
+                                  .matmuls = 2,
+                                  .kernels = 2,
+                                  .score_bytes = 12,
+                                  .query_bytes = 18,
+                                  .key_bytes = 4};
+constexpr MatmulCost backward_cost{.stacking_kernels = 3,
+                                   .stacking_bytes = 22,
+                                   .matmuls = 5,
+                                   .kernels = 1,
+                                   .score_bytes = 26,
+                                   .query_bytes = 16,
+                                   .key_bytes = 22};
 
 }  // namespace
 
@@ -108,13 +136,13 @@ Ticket Rehearsal::start(const Exchange& exchange) {
 #pragma GCC diagnostic pop
 
 void Rehearsal::lone_attention(AttentionOutputs out, Tensor staging, AttentionInputs block) {
-  if (stages_lone_attention()) return Kernels::lone_attention(out, staging, block);
+  if (stages_lone_attention(block)) return Kernels::lone_attention(out, staging, block);
   count_attention(out, block);
 }
 
 void Rehearsal::lone_attention_backward(AttentionGradients gradients, Tensor d_values,
                                         AttentionOutputs out, AttentionInputs block) {
-  if (stages_lone_attention()) {
+  if (stages_lone_attention(block)) {
     return Kernels::lone_attention_backward(gradients, d_values, out, block);
   }
   count_attention_backward({d_values, gradients.keys, gradients.values}, d_values, out, block);
@@ -141,6 +169,7 @@ void Rehearsal::count_unpacking(std::initializer_list<Tensor> tensors, int64_t m
 }
 
 void Rehearsal::count_attention(const AttentionOutputs& merged, const AttentionInputs& block) {
+  if (runs_by_matmuls(block)) return count_matmul_steps(block, Direction::forward);
   touch({merged.values, merged.values, block.queries, block.keys, block.values});
   count_scores(block, 2);
 }
@@ -148,6 +177,7 @@ void Rehearsal::count_attention(const AttentionOutputs& merged, const AttentionI
 void Rehearsal::count_attention_backward(const AttentionGradients& gradients, Tensor d_values,
                                          const AttentionOutputs& merged,
                                          const AttentionInputs& block) {
+  if (runs_by_matmuls(block)) return count_matmul_steps(block, Direction::backward);
   touch({gradients.queries, gradients.keys, gradients.values, d_values, merged.values,
          block.queries, block.keys, block.values});
   count_scores(block, 5);
@@ -167,6 +197,24 @@ void Rehearsal::count_decoding(Tensor out, const AttentionInputs& cache,
 void Rehearsal::count_scores(const AttentionInputs& block, int matmuls) {
   tally_.attention_operations += times_ * 2 * matmuls * static_cast<double>(visible_pairs(block)) *
                                  static_cast<double>(block.queries.columns());
+  note_heads(block);
+}
+
+// These matmuls are cuBLAS's like any other, and they compute a step's hidden scores too.
+void Rehearsal::count_matmul_steps(const AttentionInputs& block, Direction direction) {
+  const MatmulCost& cost = direction == Direction::forward ? forward_cost : backward_cost;
+  const MatmulSteps steps{head_shape_of(block), block.queries.rows(), block.keys.rows()};
+  for (const Span queries : Parts{{0, block.queries.rows()}, steps.queries}) {
+    const int64_t keys = MatmulSteps::keys_for(block, queries).size();
+    const int64_t key_steps = divide_up(keys, steps.keys);
+    const int64_t scores = steps.shape.heads * queries.size() * keys;
+    const int64_t query_values = queries.size() * block.queries.columns();
+    count(&Tally::gemm_operations, 2 * cost.matmuls * scores * block.head_dim);
+    count(&Tally::kernel_bytes,
+          (cost.stacking_bytes + cost.query_bytes * key_steps) * query_values +
+              cost.score_bytes * scores + cost.key_bytes * keys * block.keys.columns());
+    count(&Tally::launches, cost.stacking_kernels + (cost.matmuls + cost.kernels) * key_steps);
+  }
   note_heads(block);
 }
 

@@ -103,8 +103,12 @@ class Rehearsal final : public Backend, public Network, private Kernels {
   void lone_attention(AttentionOutputs out, Tensor staging, AttentionInputs block) override;
   void lone_attention_backward(AttentionGradients gradients, Tensor d_values, AttentionOutputs out,
                                AttentionInputs block) override;
-  bool stages_lone_attention() const {
-    return !traits_.fuses_lone_attention || traits_.plain_row_kernels;
+  bool runs_by_matmuls(const AttentionInputs& block) const {
+    const AttentionImplementation* chosen = traits_.attention_for(head_shape_of(block));
+    return chosen != nullptr && chosen->by_matmuls;
+  }
+  bool stages_lone_attention(const AttentionInputs& block) const {
+    return !traits_.fuses_lone_attention || traits_.plain_row_kernels || runs_by_matmuls(block);
   }
 
   void count(double UpdateTally::*field, int64_t amount) {
@@ -121,6 +125,7 @@ class Rehearsal final : public Backend, public Network, private Kernels {
   void count_decoding(Tensor out, const AttentionInputs& cache, std::span<const Span> seen);
 
   void count_scores(const AttentionInputs& block, int matmuls);
+  void count_matmul_steps(const AttentionInputs& block, Direction direction);
   void note_heads(const AttentionInputs& block);
 
   Traits traits_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/attention_calls.h"
 #include "core/error.h"
 
 namespace longtune {
@@ -46,6 +47,17 @@ int64_t cudnn_attention_bytes(const HeadShape& shape, const StepSizes& step) {
   return step.tile_tokens * (gradients * half_bytes + sums * float_bytes) + bookkeeping_bytes;
 }
 
+int64_t matmul_attention_bytes(const HeadShape& shape, const StepSizes& step) {
+  int64_t bytes = 0;
+  const auto count = [&](DType dtype, int64_t rows, int64_t columns) {
+    bytes += rows * columns * size_of(dtype);
+    return Tensor{};
+  };
+  MatmulSteps{shape, step.tile_tokens, step.tile_tokens}.scratch(
+      step.learns ? Direction::backward : Direction::forward, count);
+  return bytes;
+}
+
 // Plain attention holds several copies of a block's scores.
 int64_t plain_attention_bytes(const HeadShape& shape, const StepSizes& step) {
   return 6 * shape.heads * step.tile_tokens * step.tile_tokens * float_bytes;
@@ -79,6 +91,11 @@ const AttentionImplementation cudnn_attention{.head_multiple = 8,
                                               .largest_head_dim = 128,
                                               .only_dtype = DType::bfloat16,
                                               .temporary_bytes = cudnn_attention_bytes};
+const AttentionImplementation matmul_attention{.head_multiple = 8,
+                                               .only_dtype = DType::bfloat16,
+                                               .takes_soft_cap = true,
+                                               .by_matmuls = true,
+                                               .temporary_bytes = matmul_attention_bytes};
 const AttentionImplementation plain_attention{.takes_soft_cap = true,
                                               .temporary_bytes = plain_attention_bytes};
 
@@ -95,13 +112,19 @@ bool AttentionImplementation::supports(const HeadShape& shape) const {
          shape.dtype == only_dtype.value_or(shape.dtype) && (takes_soft_cap || !shape.has_soft_cap);
 }
 
+const AttentionImplementation* Traits::attention_for(const HeadShape& shape) const {
+  const auto chosen = std::ranges::find_if(attention, [&](const AttentionImplementation& one) {
+    return one.supports(shape) && !(one.by_matmuls && plain_row_kernels);
+  });
+  return chosen == attention.end() ? nullptr : &*chosen;
+}
+
 // Attention may call a row kernel while it holds its own temporaries, so the two are added.
 int64_t Traits::temporary_bytes(const StepSizes& step) const {
   int64_t most = plain_matmuls ? 4 * step.weight_values * float_bytes : 0;
   for (const HeadShape& shape : step.shapes.heads) {
-    const auto chosen = std::ranges::find_if(
-        attention, [&](const AttentionImplementation& one) { return one.supports(shape); });
-    ensure(chosen != attention.end(), "some implementation of attention supports each layer");
+    const AttentionImplementation* chosen = attention_for(shape);
+    ensure(chosen != nullptr, "some implementation of attention supports each layer");
     if (chosen->temporary_bytes) most = std::max(most, chosen->temporary_bytes(shape, step));
     for (const AttentionImplementation* faster : {&flash_attention_3, &cudnn_attention}) {
       if (!faster_attention || !faster->supports(shape)) continue;
@@ -113,7 +136,7 @@ int64_t Traits::temporary_bytes(const StepSizes& step) const {
 
 Traits cuda_traits(int capability) {
   return {.workspace_bytes = cuda_workspace_bytes,
-          .attention = {flash_attention, plain_attention},
+          .attention = {flash_attention, matmul_attention, plain_attention},
           .faster_attention = capability >= hopper_capability,
           .fuses_lone_attention = true};
 }

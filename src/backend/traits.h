@@ -67,6 +67,8 @@ struct AttentionImplementation {
   int64_t largest_head_dim = std::numeric_limits<int64_t>::max();
   std::optional<DType> only_dtype;
   bool takes_soft_cap = false;
+  // Whether it runs in MatmulSteps, with its scores in memory. That takes fused kernels.
+  bool by_matmuls = false;
   // What one call allocates outside the arenas. Null if it allocates nothing.
   int64_t (*temporary_bytes)(const HeadShape&, const StepSizes&) = nullptr;
 
@@ -76,6 +78,7 @@ struct AttentionImplementation {
 extern const AttentionImplementation flash_attention;
 extern const AttentionImplementation flash_attention_3;
 extern const AttentionImplementation cudnn_attention;
+extern const AttentionImplementation matmul_attention;
 extern const AttentionImplementation plain_attention;
 
 // A CPU's instructions for products of bfloat16 values.
@@ -106,6 +109,9 @@ struct Traits {
   // Whether lone_attention is fused, unless the row kernels are plain.
   bool fuses_lone_attention = false;
   std::optional<UnitTraits> bfloat16_unit;
+
+  // Null if none supports the heads. If any row kernel is plain, attention by matmuls may be too.
+  const AttentionImplementation* attention_for(const HeadShape& shape) const;
 
   // The most that the kernels of a step allocate outside the arenas at any time.
   int64_t temporary_bytes(const StepSizes& step) const;

@@ -41,17 +41,4 @@ AttentionBlock::AttentionBlock(const AttentionInputs& inputs, const BackwardArgu
          "attention's gradients are shaped as its inputs");
 }
 
-Span AttentionBlock::keys_seen_by(int64_t query) const {
-  const Mask& mask = inputs_.mask;
-  Span seen = keys();
-  if (!mask.boundaries.empty()) {
-    const auto next = std::upper_bound(mask.boundaries.begin(), mask.boundaries.end(), query);
-    seen = {*(next - 1), *next};
-  }
-  const int64_t diagonal = query + keys().size() - queries().size();
-  if (mask.left) seen.begin = diagonal - std::min(*mask.left, diagonal - seen.begin);
-  if (mask.right) seen.end = diagonal + 1 + std::min(*mask.right, seen.end - diagonal - 1);
-  return seen;
-}
-
 }  // namespace longtune::cpu

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "backend/kernels.h"
+#include "backend/attention_calls.h"
 
 namespace longtune::cpu {
 
@@ -41,13 +41,8 @@ class AttentionBlock {
     return tensor.slice(rows).slice_columns({head * head_dim(), (head + 1) * head_dim()});
   }
 
-  // Neither end of the span moves back from one query to the next.
-  Span keys_seen_by(int64_t query) const;
-
-  // From the first key that any of these queries sees to the last.
-  Span keys_seen(Span queries) const {
-    return {keys_seen_by(queries.begin).begin, keys_seen_by(queries.end - 1).end};
-  }
+  Span keys_seen_by(int64_t query) const { return longtune::keys_seen_by(inputs_, query); }
+  Span keys_seen(Span queries) const { return longtune::keys_seen(inputs_, queries); }
 
   Span keys_seen_by_all(Span queries) const {
     return keys_seen_by(queries.begin).overlap(keys_seen_by(queries.end - 1));

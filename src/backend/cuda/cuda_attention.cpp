@@ -6,15 +6,17 @@
 namespace longtune::cuda {
 namespace {
 
-bool suits_flash(const AttentionInputs& block) {
+bool can_run(const AttentionImplementation& implementation, const AttentionInputs& block) {
   constexpr int64_t access_bytes = 16;
   const auto suits = [&](Tensor tensor) {
     return tensor.dtype() == block.queries.dtype() && tensor.address() % access_bytes == 0 &&
            tensor.stride() * size_of(tensor.dtype()) % access_bytes == 0;
   };
-  return flash_attention.supports(head_shape_of(block)) && suits(block.queries) &&
+  return implementation.supports(head_shape_of(block)) && suits(block.queries) &&
          suits(block.keys) && suits(block.values);
 }
+
+bool suits_flash(const AttentionInputs& block) { return can_run(flash_attention, block); }
 
 bool suits_flash(const AttentionInputs& block, Tensor values, Tensor d_values) {
   return suits_flash(block) && values.dtype() == DType::bfloat16 &&
@@ -108,7 +110,12 @@ std::array<at::Tensor, 3> CudaKernels::attend_backward(Tensor d_values, Attentio
   return {d_q.contiguous(), d_k.contiguous(), d_v.contiguous()};
 }
 
+bool CudaKernels::runs_by_matmuls(const AttentionInputs& block) const {
+  return !is_plain("matmul_attention") && !suits_flash(block) && can_run(matmul_attention, block);
+}
+
 void CudaKernels::attention(AttentionOutputs merged, AttentionInputs block) {
+  if (runs_by_matmuls(block)) return attend_by_matmuls(merged, block);
   if (!suits_flash(block)) return TorchKernels::attention(merged, block);
   for (const AttentionCall& call : calls_of(block)) {
     const Attended out = attend(block, call);
@@ -119,6 +126,7 @@ void CudaKernels::attention(AttentionOutputs merged, AttentionInputs block) {
 
 void CudaKernels::attention_backward(AttentionGradients gradients, Tensor d_values,
                                      AttentionOutputs merged, AttentionInputs block) {
+  if (runs_by_matmuls(block)) return attend_backward_by_matmuls(gradients, d_values, merged, block);
   if (!suits_flash(block, merged.values, d_values)) {
     return TorchKernels::attention_backward(gradients, d_values, merged, block);
   }

@@ -10,7 +10,7 @@ namespace {
 const std::set<std::string_view>& fusable() {
   static const auto names = [] {
     std::set<std::string_view> all{"add_and_norm", "norm_and_rotate", "merge_attention",
-                                   "lone_attention"};
+                                   "lone_attention", "matmul_attention"};
 #define LONGTUNE_KERNEL(name, parameters, cost) all.insert(#name);
 #include "backend/kernel_list.inc"
     for (const char* name : {"fill", "gemm", "attention", "attention_backward"}) all.erase(name);

@@ -29,7 +29,9 @@ struct AttentionLibraries {
 
 // The kernels on a GPU. Matmuls (cuda_kernels.cpp) and attention (cuda_attention.cpp) are operators
 // that PyTorch has only on CUDA: cuBLAS on bfloat16 with float32 sums, flash attention and cuDNN.
-// Row kernels (fused_kernels.cpp) are our own, each one pass over memory.
+// Row kernels (fused_kernels.cpp) are our own, each one pass over memory. Heads that flash
+// attention lacks get a mix of the two (matmul_attention.cpp), which counts as the fused
+// "matmul_attention".
 //
 // Each falls back on its plain form in TorchKernels: a row kernel if it is not fused, and an
 // operator for tensors that it does not support, which no run has.
@@ -63,6 +65,8 @@ class CudaKernels final : public TorchKernels {
                                AttentionInputs block) override;
 
  private:
+  class MatmulAttention;
+
   // A list of sample offsets on the device, with the host's record of what it holds.
   struct Offsets {
     Tensor words;
@@ -82,6 +86,11 @@ class CudaKernels final : public TorchKernels {
   std::array<at::Tensor, 3> attend_backward(Tensor d_values, AttentionOutputs merged,
                                             const AttentionInputs& block,
                                             const AttentionCall& call);
+
+  bool runs_by_matmuls(const AttentionInputs& block) const;
+  void attend_by_matmuls(AttentionOutputs merged, const AttentionInputs& block);
+  void attend_backward_by_matmuls(AttentionGradients gradients, Tensor d_values,
+                                  AttentionOutputs merged, const AttentionInputs& block);
 
   bool is_plain(std::string_view kernel) const { return !fused_.contains(kernel); }
   template <typename Arguments>

@@ -4,7 +4,7 @@
 #include <bit>
 #include <cmath>
 
-#include "backend/cuda/device/arguments.h"
+#include "backend/cuda/launches.h"
 #include "core/error.h"
 
 namespace longtune::cuda {
@@ -16,31 +16,6 @@ using fused::packs_in;
 // About as many as the largest cards run at once. In a kernel whose blocks each leave a partial
 // sum, more blocks would only be slower.
 constexpr int64_t enough_blocks = 1024;
-
-fused::Format format_of(DType dtype) {
-  if (dtype == DType::float32) return fused::Format::float32;
-  if (dtype == DType::bfloat16) return fused::Format::bfloat16;
-  return dtype == DType::float16 ? fused::Format::float16 : fused::Format::other;
-}
-
-// Kernels trust the types that they are given, so these check them.
-fused::Matrix matrix_of(Tensor tensor, DType dtype) {
-  if (tensor.empty()) return {};
-  ensure(tensor.dtype() == dtype && tensor.space() == Space::device,
-         "a fused kernel gets device tensors of the types that it takes");
-  return {tensor.data(), tensor.rows(), tensor.columns(), tensor.stride(), format_of(dtype)};
-}
-
-fused::Matrix wide(Tensor tensor) { return matrix_of(tensor, DType::float32); }
-fused::Matrix integers(Tensor tensor) { return matrix_of(tensor, DType::int32); }
-
-fused::Matrix writable(Tensor tensor) {
-  return tensor.dtype() == DType::bfloat16 ? matrix_of(tensor, DType::bfloat16) : wide(tensor);
-}
-
-fused::Matrix readable(Tensor tensor) {
-  return tensor.dtype() == DType::float16 ? matrix_of(tensor, DType::float16) : writable(tensor);
-}
 
 fused::Quantized quantized(const QuantizedMatrix& matrix) {
   const auto block = static_cast<uint64_t>(matrix.block);
@@ -55,24 +30,6 @@ fused::Quantized quantized(const QuantizedMatrix& matrix) {
   if (matrix.has_four_bits())
     std::ranges::copy(values_of_codes(matrix.code), std::begin(arguments.code_values));
   return arguments;
-}
-
-int power_of_two_for(int64_t count, int most) {
-  return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::min<int64_t>(count, most))));
-}
-
-// Two packs for each thread, until a team is a whole block.
-fused::Runs runs_of(Tensor tensor, int64_t width) {
-  return {tensor.size() / width, tensor.columns() / width, width,
-          power_of_two_for(divide_up(packs_in(width), 2), block_threads)};
-}
-
-int64_t blocks_for(Tensor tensor) {
-  return divide_up(tensor.rows() * packs_in(tensor.columns()), block_threads);
-}
-
-int64_t blocks_for(const fused::Runs& runs) {
-  return divide_up(runs.count * runs.team_threads, block_threads);
 }
 
 // With narrow strips, most of a block's threads are free to share the rows. Eight packs still fill
@@ -93,10 +50,6 @@ fused::Curve fused_curve_of(Gate gate) {
   return {static_cast<float>(linear), static_cast<float>(cubic), GateCurve::largest_square};
 }
 
-fused::Cap cap_of(double cap) {
-  return {static_cast<float>(cap), static_cast<float>(cap == 0 ? 0 : 1 / cap)};
-}
-
 fused::RunningMean running_mean_of(fused::Matrix moment, double beta, const OptimizerStep& update) {
   const double bias = update.kind == OptimizerKind::rmsprop ? 1 : 1 - std::pow(beta, update.step);
   return {moment, static_cast<float>(beta), static_cast<float>(1 - beta),
@@ -114,17 +67,11 @@ fused::CodedMeans coded_means_of(const CodedMoments& moments, Tensor gradients,
           .gradient_scale = static_cast<float>(update.gradient_scale)};
 }
 
-int64_t blocks_for(const BlockEdges& edges) {
+int64_t blocks_for_moments(const BlockEdges& edges) {
   return divide_up(edges.blocks * fused::warp_threads, block_threads);
 }
 
 }  // namespace
-
-template <typename Arguments>
-void CudaKernels::start(int64_t blocks, Arguments arguments) {
-  ensure(blocks > 0 && blocks <= INT32_MAX, "a kernel has work, and no more than a grid holds");
-  launch_(entry_name(arguments), static_cast<uint32_t>(blocks), block_threads, &arguments);
-}
 
 void CudaKernels::sum_columns(Tensor sums, Tensor in, Write write) {
   const int strip_packs = strip_packs_of(in);
@@ -384,7 +331,7 @@ void CudaKernels::optimize_coded(Tensor weights, CodedMoments moments, Tensor gr
                                  Tensor peaks, OptimizerStep update) {
   if (is_plain("optimize_coded"))
     return TorchKernels::optimize_coded(weights, moments, gradients, peaks, update);
-  start(blocks_for(moments.edges),
+  start(blocks_for_moments(moments.edges),
         fused::OptimizeCoded{coded_means_of(moments, gradients, update), wide(weights), wide(peaks),
                              static_cast<float>(update.rate), static_cast<float>(update.decay),
                              static_cast<float>(update.epsilon)});
@@ -394,7 +341,7 @@ void CudaKernels::find_moment_peaks(Tensor peaks, CodedMoments moments, Tensor g
                                     OptimizerStep update) {
   if (is_plain("find_moment_peaks"))
     return TorchKernels::find_moment_peaks(peaks, moments, gradients, update);
-  start(blocks_for(moments.edges),
+  start(blocks_for_moments(moments.edges),
         fused::FindMomentPeaks{coded_means_of(moments, gradients, update), wide(peaks)});
 }
 

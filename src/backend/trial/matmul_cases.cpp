@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "backend/attention_calls.h"
 #include "backend/trial/case_table.h"
 
 namespace longtune {
@@ -16,6 +17,29 @@ AttentionInputs inputs_from(Tensor queries, Tensor keys_values, const auto& test
           .head_dim = test.head_dim,
           .scale = test.scale,
           .soft_cap = test.soft_cap};
+}
+
+// Gemma 2's heads have a soft cap, and this one is low enough to matter.
+AttentionCase with_soft_cap(AttentionCase block) {
+  block.dtype = narrow;
+  block.other_keys = 3;
+  block.soft_cap = 1.5;
+  return block;
+}
+
+void add_matmul_attention_cases(CaseTable& table) {
+  static constexpr std::array boundaries{0, 1, 30, 31, 200, 500, 523};
+  constexpr int64_t two_steps = MatmulSteps::most_queries + 11;
+  for (const AttentionCase& block :
+       {AttentionCase{19, 37, {.right = 0}, 4, 2, 512, narrow, 3},
+        with_soft_cap({37, 50, {.left = 20, .right = 5}, 6, 3, 64}),
+        with_soft_cap({1, 1, {}, 2, 2, 8}),
+        with_soft_cap(
+            {two_steps, two_steps, {.left = 20, .right = 0, .boundaries = boundaries}, 1, 1, 8}),
+        // The first queries see nothing of the second step of keys.
+        with_soft_cap({9, MatmulSteps::most_keys + 5, {.right = 0}, 2, 2, 8})}) {
+    table.add_around_attention("matmul_attention", block);
+  }
 }
 
 }  // namespace
@@ -169,6 +193,7 @@ void add_attention_cases(CaseTable& table) {
         attention(packed, packed, {.right = 0, .boundaries = boundaries})}) {
     table.add_around_attention("lone_attention", std::bind_front(&AttentionCase::alone, lone));
   }
+  add_matmul_attention_cases(table);
 }
 
 // The reference holds all of a block's scores on the host, so attention gets fewer tokens.
@@ -195,6 +220,15 @@ void add_real_matmul_cases(CaseTable& table, int64_t tokens) {
                             .other_keys = 3};
   table.add_around_attention("merge_attention", block);
   table.add_around_attention("lone_attention", std::bind_front(&AttentionCase::alone, block));
+
+  // The heads of gemma-2-9b, and of gemma-4-26B's full layers. On an H100 the first case has two
+  // steps of queries, and the second two steps of keys.
+  const int64_t half = divide_up(tokens, 2);
+  table.add_around_attention(
+      "matmul_attention", with_soft_cap({half, half, {.left = half / 2, .right = 0}, 16, 8, 256}));
+  table.add_around_attention(
+      "matmul_attention",
+      AttentionCase{divide_up(tokens, 16), 2 * tokens, {.right = 0}, 16, 2, 512, narrow, 3});
 }
 
 }  // namespace longtune

@@ -104,6 +104,13 @@ TEST_F(SelfTest, ReplacesABrokenFusedKernel) {
   EXPECT_TRUE(gpu_->traits().plain_row_kernels);
 }
 
+TEST_F(SlowSelfTest, ReplacesBrokenAttentionByMatmuls) {
+  const std::vector<Finding> findings = findings_with_broken("matmul_attention_softmax_backward");
+  ASSERT_EQ(findings.size(), 1);
+  EXPECT_EQ(findings[0].kernel, "matmul_attention");
+  EXPECT_TRUE(findings[0].was_fused && findings[0].cured);
+}
+
 TEST_F(SelfTest, StopsAtABrokenGemmOrAttention) {
   for (const std::string kernel : {"gemm", "attention"}) {
     const std::vector<Finding> findings = findings_with_broken(kernel);

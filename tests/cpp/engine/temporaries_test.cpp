@@ -22,11 +22,23 @@ TEST(Temporaries, AreThoseOfTheLayerThatTakesMost) {
 
 TEST(Temporaries, AreThoseOfTheFirstImplementationThatSupportsTheHeads) {
   for (const HeadShape shape :
-       {HeadShape{8, 2, 512, DType::bfloat16}, HeadShape{8, 2, 20, DType::bfloat16},
-        HeadShape{8, 2, 64, DType::float32}}) {
+       {HeadShape{8, 2, 20, DType::bfloat16}, HeadShape{8, 2, 64, DType::float32}}) {
     EXPECT_FALSE(flash_attention.supports(shape));
     EXPECT_EQ(temporaries_of(cuda_traits(), {shape}),
               temporaries_of({.attention = {plain_attention}}, {shape}));
+  }
+}
+
+TEST(Temporaries, OfHeadsThatFlashAttentionLacksDoNotGrowWithTheTile) {
+  const Traits traits = cuda_traits(hopper_capability);
+  for (const HeadShape shape :
+       {HeadShape{32, 4, 512, DType::bfloat16}, HeadShape{32, 16, 128, DType::bfloat16, true}}) {
+    EXPECT_FALSE(flash_attention_3.supports(shape) || cudnn_attention.supports(shape));
+    const auto with_tiles_of = [&](int64_t tokens) {
+      return traits.temporary_bytes({.shapes = {{shape}}, .tile_tokens = tokens, .learns = true});
+    };
+    EXPECT_EQ(with_tiles_of(2048), with_tiles_of(131'072));
+    EXPECT_LT(with_tiles_of(2048), 256 << 20);
   }
 }
 

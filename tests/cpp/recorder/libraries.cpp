@@ -17,9 +17,10 @@ struct Blas {
   int math_mode = 0;
 };
 
+constexpr int compute_32f = 68;
+
 // Whether cuBLAS may round partial sums to bfloat16, or factors to TF32.
 std::string_view precision_of(const Blas& blas, int compute_type) {
-  constexpr int compute_32f = 68;
   constexpr int disallow_reduced_precision_reduction = 16;
   const bool exact =
       compute_type == compute_32f && blas.math_mode == disallow_reduced_precision_reduction;
@@ -76,6 +77,20 @@ int cublasGemmEx(Blas* blas, int /*transposes_a*/, int /*transposes_b*/, int /*m
                  const void* /*beta*/, void* /*c*/, int /*c_type*/, int /*c_stride*/,
                  int compute_type) {
   record("matmul", stream_name(blas->stream), precision_of(*blas, compute_type));
+  return 0;
+}
+
+// PyTorch sets no math mode for a batch, so cuBLAS may keep partial sums in the output's type.
+int cublasGemmStridedBatchedEx(Blas* blas, int /*transposes_a*/, int /*transposes_b*/, int /*m*/,
+                               int /*n*/, int /*k*/, const void* /*alpha*/, const void* /*a*/,
+                               int /*a_type*/, int /*a_stride*/, int64_t /*a_step*/,
+                               const void* /*b*/, int /*b_type*/, int /*b_stride*/,
+                               int64_t /*b_step*/, const void* /*beta*/, void* /*c*/, int c_type,
+                               int /*c_stride*/, int64_t /*c_step*/, int /*count*/,
+                               int compute_type) {
+  constexpr int real_32f = 0;
+  const bool exact = compute_type == compute_32f && c_type == real_32f;
+  record("matmul", stream_name(blas->stream), exact ? "float32" : "reduced");
   return 0;
 }
 

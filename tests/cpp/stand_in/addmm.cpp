@@ -1,4 +1,4 @@
-// addmm as cuBLAS runs it: sums in float32, which are rounded once.
+// addmm and baddbmm as cuBLAS runs them: sums in float32, which are rounded once.
 
 #include <ATen/Context.h>
 #include <ATen/MemoryOverlap.h>
@@ -12,12 +12,15 @@
 namespace longtune::stand_in {
 namespace {
 
+// `side` is one of the last two dimensions.
+bool runs_along(const at::Tensor& matrix, int64_t side) {
+  const int64_t other = 2 * matrix.dim() - 3 - side;
+  return matrix.stride(side) == 1 && matrix.stride(other) >= matrix.size(side);
+}
+
 // PyTorch clones any other, outside the reserve.
 bool suits_cublas(const at::Tensor& matrix) {
-  const auto runs_along = [&](int64_t side) {
-    return matrix.stride(side) == 1 && matrix.stride(1 - side) >= matrix.size(side);
-  };
-  return matrix.is_non_overlapping_and_dense() || runs_along(0) || runs_along(1);
+  return matrix.is_non_overlapping_and_dense() || runs_along(matrix, 0) || runs_along(matrix, 1);
 }
 
 // cuBLAS counts in int.
@@ -66,11 +69,38 @@ at::Tensor& addmm_to_same_type(const at::Tensor& addend, const at::Tensor& a, co
   return addmm_to_type(addend, a, b, a.scalar_type(), beta, alpha, out);
 }
 
+// Here PyTorch clones even a dense matrix, unless it runs along one side.
+void check_batch(const at::Tensor& batch, int64_t count) {
+  constexpr int64_t access_bytes = 16;
+  require(batch.dim() == 3 && batch.size(0) == count && on_device(batch),
+          "baddbmm takes equally many matrices on the device");
+  require(runs_along(batch, 1) || runs_along(batch, 2), "baddbmm need not clone an operand");
+  const auto aligned = [&](int64_t values) {
+    return values * batch.element_size() % access_bytes == 0;
+  };
+  require(reinterpret_cast<uintptr_t>(batch.data_ptr()) % access_bytes == 0 &&
+              aligned(batch.stride(0)) && aligned(std::max(batch.stride(1), batch.stride(2))),
+          "every row of a batch is aligned for cuBLAS's fast kernels");
+}
+
+at::Tensor& baddbmm_to_type(const at::Tensor& addend, const at::Tensor& a, const at::Tensor& b,
+                            at::ScalarType type, const at::Scalar& beta, const at::Scalar& alpha,
+                            at::Tensor& out) {
+  for (const at::Tensor& batch : {out, a, b}) check_batch(batch, out.size(0));
+  require(out.is_same(addend), "baddbmm's addend and output are one object, or it would be copied");
+  for (int64_t index = 0; index < out.size(0); ++index) {
+    at::Tensor sums = out[index];
+    addmm_to_type(sums, a[index], b[index], type, beta, alpha, sums);
+  }
+  return out;
+}
+
 }  // namespace
 
 void register_addmm(torch::Library& aten) {
   aten.impl("addmm.out", TORCH_FN(addmm_to_same_type));
   aten.impl("addmm.dtype_out", TORCH_FN(addmm_to_type));
+  aten.impl("baddbmm.dtype_out", TORCH_FN(baddbmm_to_type));
 }
 
 void reset_cublas() { at::globalContext().setAllowBF16ReductionCuBLAS(true); }

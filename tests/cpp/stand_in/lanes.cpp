@@ -11,6 +11,7 @@
 
 #include "backend/cuda/device/decoding.h"
 #include "backend/cuda/device/elementwise.h"
+#include "backend/cuda/device/matmul_attention.h"
 #include "backend/cuda/device/moments.h"
 #include "backend/cuda/device/quantized.h"
 #include "backend/cuda/device/rotary.h"

@@ -213,6 +213,50 @@ struct MergeAttention {
   Matrix merged_values, merged_log_sum_exp, values, log_sum_exp;
 };
 
+// In attention by matmuls, the queries' heads are stacked: row h * tokens + t is head h of token t.
+// Matrices with one value for each of those are [heads, tokens].
+
+// Unless `means` is without rows, it gets each head's dot product with that of `outputs`.
+struct MatmulAttentionStack {
+  Runs heads;
+  Matrix stacked, means, in, outputs;
+};
+
+// Adds.
+struct MatmulAttentionUnstack {
+  Runs heads;
+  Matrix sums, stacked;
+};
+
+// Its further values are stacked.
+struct MatmulAttentionMerge {
+  MergeAttention merge;
+};
+
+constexpr int queries_a_launch = 512;
+
+// Stacked scores that are scaled but not yet capped, and the columns that each query sees.
+struct ScoreBlock {
+  Matrix scores;
+  Cap cap;
+  int queries;
+  uint16_t first_keys[queries_a_launch];
+  uint16_t end_keys[queries_a_launch];
+};
+
+// A row's team has a thread for each pack. A row that sees no key gets weights of 0.
+struct MatmulAttentionSoftmax {
+  Runs rows;
+  Matrix weights, log_sum_exp;
+  ScoreBlock block;
+};
+
+// A thread for each pack.
+struct MatmulAttentionSoftmaxBackward {
+  Matrix weights, d_scores, d_weights, means, merged_log_sum_exp;
+  ScoreBlock block;
+};
+
 constexpr int sequences_a_launch = 64;
 
 // Each head of each sequence has `parts` blocks, among whose teams its keys are dealt. A lone block
@@ -259,6 +303,8 @@ struct SumColumns {
 // clang-format off
 #define LONGTUNE_EACH_FUSED_KERNEL(X)                                                           \
   X(Dequantize) X(QuantizedGemm)                                                                \
+  X(MatmulAttentionStack) X(MatmulAttentionUnstack) X(MatmulAttentionMerge)                     \
+  X(MatmulAttentionSoftmax) X(MatmulAttentionSoftmaxBackward)                                   \
   X(KeepLarger) X(OptimizeCoded) X(FindMomentPeaks)                                             \
   X(GatedActivation) X(GatedActivationBackward) X(SoftCap)                                      \
   X(Copy) X(GatherRows) X(ScatterAddRows) X(Drop) X(Optimize)                                   \

@@ -50,8 +50,9 @@ inline void compute(const CrossEntropy& call) {
   });
 }
 
-inline void compute(const MergeAttention& call) {
-  const Team team = own_team(call.heads);
+// The further values that go to a place lie at `source(place)`.
+template <typename Source>
+void merge(const MergeAttention& call, const Team& team, Source source) {
   const int64_t head = team.first_column / call.heads.width;
   auto* merged = address_of<float>(call.merged_log_sum_exp, team.row, head);
   const float before = team.spare() ? 0 : *merged;
@@ -61,12 +62,16 @@ inline void compute(const MergeAttention& call) {
   const float added = expf(further - peak);
   const float total = kept + added;
   team.each_place([&](Place place) {
-    const Packet values = fetch(call.values, place);
+    const Packet values = fetch(call.values, source(place));
     const Pack so_far = load(call.merged_values, place);
     store(call.merged_values, place, kept / total * so_far + added / total * widen(values));
   });
   barrier();  // Every member has read the old log-sum-exp.
   if (!team.spare() && team.member() == 0) *merged = peak + logf(total);
+}
+
+inline void compute(const MergeAttention& call) {
+  merge(call, own_team(call.heads), [](Place place) { return place; });
 }
 
 }  // namespace longtune::cuda::fused
