@@ -12,7 +12,7 @@ namespace {
 constexpr int64_t widest = 1 << 18;
 constexpr int64_t most_layers = 1 << 9;
 constexpr int64_t largest_vocabulary = 1 << 24;
-constexpr int64_t widest_head = 256;  // flash attention's limit
+constexpr int64_t widest_head = 512;
 
 void refuse_other_layers(const Fields& config) {
   if (config.is_set("per_layer_config"))

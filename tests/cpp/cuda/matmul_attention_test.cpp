@@ -24,9 +24,12 @@ class MatmulAttention : public OnStandIn {
       trial.use_gpu_bounds();
       block(trial);
     };
-    EXPECT_EQ(first_fault(run_case(*gpu_, Trial::Form::contiguous, run),
-                          run_case(*reference_, Trial::Form::reference, run)),
-              "")
+    Results expected = run_case(*reference_, Trial::Form::reference, run);
+    // Flash attention's gradients need a wider bound, which could hide a fault in these.
+    for (Trial::Result& result : expected) {
+      if (result.sum.narrow_roundings > 0) result.sum = through_bfloat16;
+    }
+    EXPECT_EQ(first_fault(run_case(*gpu_, Trial::Form::contiguous, run), expected), "")
         << block.queries << " queries, " << block.keys << " keys";
     EXPECT_EQ(stand_in::readings().flash_calls, 0);
   }

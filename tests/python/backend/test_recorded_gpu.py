@@ -99,6 +99,7 @@ JOBS = {
     "sft-qlora-ring": sft(2, use_peft=True, load_in_4bit=True, context_parallel=2),
     "sft-long": sft(**LONG),
     "sft-ragged": sft(**RAGGED),
+    "sft-by-matmuls": sft(**RAGGED | {"model": "heads-of-512"}),
     "sft-long-plain": sft(**LONG, backend="torch", use_peft=True, lora_dropout=0.1),
     "sft-8bit-tensor-host": sft(2, **EIGHT_BIT, layout={**TILES, "tensor": 2, "homes": "host"}),
     "sft-8bit-sharded": sft(2, **EIGHT_BIT, layout={**TILES, "data": 2}),
@@ -180,6 +181,14 @@ def recordings(tmp_path_factory, pytestconfig):
     heads = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
     tiny.write_gpu_model(
         folder / "wide", hidden_size=64, num_hidden_layers=1, max_position_embeddings=8192, **heads
+    )
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 512}
+    tiny.write_gpu_model(
+        folder / "heads-of-512",
+        hidden_size=64,
+        num_hidden_layers=1,
+        max_position_embeddings=8192,
+        **heads,
     )
 
     def placed(name, each):
