@@ -200,9 +200,11 @@ def test_embed_and_spin_save_what_transformers_loads(files, tmp_path, family, me
     rows = tiny.rows([30])
     for name, options in data.items():
         out, lora = tmp_path / name, method == "lora"
-        settings = {"use_peft": lora, "max_steps": 2, "learning_rate": 0.01}
+        settings = {"use_peft": lora, "max_steps": 2, "learning_rate": 1e-4}
         runs.train(name, model_name_or_path=model, output_dir=out, **options | settings)
         saved = max(out.rglob("adapter_config.json" if lora else "config.json")).parent
-        trained = reference.load(model, saved) if lora else reference.load(saved)
+        if lora:
+            longtune.merge(adapter=saved, output_dir=tmp_path / f"merged-{name}")
+            saved = tmp_path / f"merged-{name}"
         before = reference.loss(reference.load(model), rows)
-        assert 0 < abs(reference.loss(trained, rows) - before) < 1
+        assert 0 < abs(reference.loss(reference.load(saved), rows) - before) < 0.3
