@@ -14,6 +14,7 @@ import longtune
 import multimodal
 import probes
 import quantized
+import ranks
 import reference
 import runs
 import sums
@@ -87,7 +88,9 @@ def test_full_fine_tuning_saves_the_multimodal_model(checkpoint, train, kind, na
     )
 
 
-@pytest.mark.parametrize("kind", multimodal.KINDS)
+@pytest.mark.parametrize(
+    "kind", ["gemma4", "mistral3", *map(sums.slow, ["gemma3", "gemma4_unified"])]
+)
 def test_peft_loads_our_adapter_and_agrees_with_our_merge(checkpoint, train, out, kind):
     model = checkpoint(kind)
     beside = {"lora_modules_to_save": ["norm", "input_layernorm"], "trainable_token_indices": [5]}
@@ -224,6 +227,7 @@ def test_any_tensor_is_carried_through_a_checkpoint(own, train, out, tmp_path, l
     )
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -387,3 +391,28 @@ def test_gradients_reach_the_tensors_of_the_same_name(checkpoint, out, kind):
     tolerance.assert_tensors_close(
         {name: gradients[name] for name in expected}, expected, tolerance.GRADIENT
     )
+
+
+def test_the_room_to_save_counts_what_is_carried(own, command, job):
+    model, size = own("gemma4"), 1 << 42
+    entry = {"dtype": "I64", "shape": [size // 8], "data_offsets": [0, size]}
+    header = json.dumps({"model.audio_tower.huge": entry}).encode()
+    with (model / "tower.safetensors").open("wb") as file:  # It is sparse, and takes no room.
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(file.tell() + size)
+    (model / "model.safetensors").rename(model / "text.safetensors")
+    shards = {"text": "text.safetensors", "tower": "tower.safetensors"}
+    (model / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    command("sft", *job, "--model_name_or_path", model).assert_refused("4.00 TiB", code=4)
+
+
+@pytest.mark.slow
+def test_several_ranks_write_one_file(checkpoint, tmp_path):
+    model = checkpoint("gemma4")
+    options = runs.DEFAULTS | STEP | {"model_name_or_path": model}
+    axes = ["data", "context", "tensor"]
+    jobs = [options | {"layout": {axis: 2}, "output_dir": tmp_path / axis} for axis in axes]
+    ranks.run_all(2, tmp_path, jobs)
+    for axis in axes:
+        assert_rest_is_unchanged(tmp_path / axis, model)
+        multimodal.load(tmp_path / axis)
