@@ -14,8 +14,8 @@ constexpr std::string_view processor_template_file = "chat_template.json";
 
 }  // namespace
 
-CompanionFiles::CompanionFiles(const Path& model_folder, const std::vector<Path>& folders)
-    : tokenizer_folder_(model_folder) {
+CompanionFiles::CompanionFiles(Path model_folder, const std::vector<Path>& folders)
+    : tokenizer_folder_(std::move(model_folder)) {
   for (const Path& folder : folders) take_from(folder);
 }
 

@@ -11,7 +11,7 @@ class CompanionFiles {
  public:
   CompanionFiles() = default;
   // The model's folder comes first, and then the adapters'. What a later one has wins.
-  CompanionFiles(const Path& model_folder, const std::vector<Path>& folders);
+  CompanionFiles(Path model_folder, const std::vector<Path>& folders);
 
   // Takes the tokenizer and the generation config, if the folder has them.
   void take_from(const Path& folder);
