@@ -14,6 +14,8 @@ inline bool is_tokenizer_file(const Path& path) {
                                        "special_tokens_map.", "added_tokens.", "chat_template."}) {
     if (name.starts_with(start)) return true;
   }
+  // Mistral's own format, which is read only in the place of those.
+  if (name == "tekken.json") return !exists(path.parent_path() / "tokenizer_config.json");
   return name == "merges.txt" || name == "additional_chat_templates" || name.ends_with(".tiktoken");
 }
 

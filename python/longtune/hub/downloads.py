@@ -106,6 +106,8 @@ class Hub:
                 snapshot.fetch(file)
         kind = str(config.get("tokenizer_class")).removesuffix("Fast")
         found = [snapshot.fetch(file) for file in ("tokenizer.json", *_VOCABULARIES.get(kind, ()))]
+        if path is None and not any(found):
+            found.append(snapshot.fetch("tekken.json"))  # Some of Mistral's models have only this.
         is_usual = any(found) and not config.keys() & {"auto_map", "fast_tokenizer_files"}
         if is_usual or not snapshot.is_online:
             return

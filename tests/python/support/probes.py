@@ -26,6 +26,8 @@ def probed(options):
     """The loss of a probe that has run, and its gradients, read off the weights."""
     before = read_weights(options.get("adapter") or options["model_name_or_path"])
     moved = changes(before, read_weights(options["output_dir"] / "checkpoint-1"))
+    for constant in [name for name in moved if name.endswith("layer_scalar")]:
+        assert not moved.pop(constant).any()
     gradients = {name: change / -PROBING_RATE for name, change in moved.items()}
     return logged(options["output_dir"], "loss")[0], gradients
 
