@@ -71,7 +71,7 @@ LONGTUNE_KERNEL(rms_norm_backward,
 
 // table[i] = (cos a | sin a) for the angles a = positions[i] * frequencies, times their factor. The
 // table is wide [rows, r], and is exact to float32 at any position. lengths[i], int32 [rows, 1], is
-// the length of token i's sample. It is read only if there are two rows of frequencies.
+// the length of token i's sample. It may be empty unless there are two rows of frequencies.
 LONGTUNE_KERNEL(rotary_table, (Tensor table, Tensor positions, Tensor lengths, RotaryAngles angles),
                 touch({table, positions, angles.frequencies}))
 

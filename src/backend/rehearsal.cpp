@@ -34,6 +34,8 @@ int64_t visible_pairs(const AttentionInputs& block) {
 }
 
 // What attention by matmuls does with a step of queries. Bytes are read or written for each value.
+// A score in the forward pass, for instance, is written and read as float32, and its weight is
+// written and read as bfloat16: 12 bytes.
 struct MatmulCost {
   int64_t stacking_kernels;
   int64_t stacking_bytes;

@@ -16,6 +16,13 @@ float weight_in_pool(Pooling pooling, Span pooled, int64_t position) {
 
 }  // namespace
 
+int64_t TokenTable::columns_for(const ModelConfig& model) {
+  const auto goes_by_length = [](const Rotary& rotary) { return !rotary.long_frequencies.empty(); };
+  const bool needs_all =
+      model.per_layer_embedding || std::ranges::any_of(model.rotaries, goes_by_length);
+  return needs_all ? all_columns : usual_columns;
+}
+
 int64_t TokenWriter::write(Tensor table, const PackedSequence& sequence, Span tile) const {
   const auto first_id = static_cast<int32_t>(vocabulary.begin);
   const auto boundaries = sequence.boundaries();
@@ -66,10 +73,12 @@ void TokenWriter::write_token(Tensor table, int32_t at, const Token& token) cons
   entry[TokenTable::id] = is_own ? own_id : 0;
   entry[TokenTable::learned_id] = is_own && id != padding_token ? own_id : TokenTable::skipped;
   entry[TokenTable::own_row] = is_own ? at : TokenTable::skipped;
-  entry[TokenTable::whole_id] = id;
   entry[TokenTable::position] = static_cast<int32_t>(token.position);
-  entry[TokenTable::length] = static_cast<int32_t>(token.length);
   entry[TokenTable::sample] = static_cast<int32_t>(token.sample);
+  if (table.columns() == TokenTable::all_columns) {
+    entry[TokenTable::length] = static_cast<int32_t>(token.length);
+    entry[TokenTable::whole_id] = id;
+  }
   if (row_of_token == nullptr || row_of_token->empty()) return;
   const auto trained = is_own ? row_of_token->find(id) : row_of_token->end();
   const bool has_row = trained != row_of_token->end();

@@ -17,23 +17,27 @@ class TokenTable {
     id,
     learned_id,
     own_row,
-    whole_id,
     position,
-    length,
     sample,
     trained_row,
     target,
     loss_weight,
     own_loss,
-    columns,
+    usual_columns,
+    // Only the tables of models with LongRoPE or per-layer embeddings have these two.
+    length = usual_columns,
+    whole_id,
+    all_columns,
     // An encoder has no targets.
     term = target,
     pool_weight = loss_weight,
-    // Nor has generation, and it has no dropout, which is all that kernels use `sample` for.
+    // Generation has no targets and no dropout, so it reuses those columns.
     rolling_row = target,
     cache_row = sample
   };
   static constexpr int32_t skipped = -1;
+
+  static int64_t columns_for(const ModelConfig& model);
 
   explicit TokenTable(Tensor table) : table_(table) {}
 
@@ -64,7 +68,9 @@ class TokenTable {
   TokenTable slice(Span rows) const { return TokenTable{table_.slice(rows)}; }
 
  private:
-  Tensor column(Column index) const { return table_.slice_columns({index, index + 1}); }
+  Tensor column(Column index) const {
+    return index < table_.columns() ? table_.slice_columns({index, index + 1}) : Tensor{};
+  }
 
   Tensor table_;
 };

@@ -134,8 +134,7 @@ StoredTensors in_engine_names(const ModelConfig& model, const StoredTensors& fil
   }
   refuse(
       "{}: its config is that of a multimodal {}, but no tensor's name begins with {}. If these "
-      "are "
-      "the weights of the text model alone, make its text_config the whole config.",
+      "are the weights of the text model alone, make its text_config the whole config.",
       files.source().string(), model.multimodal->model_type,
       multimodal_namings().front().outside(first_layer));
 }

@@ -7,7 +7,7 @@ namespace longtune {
 
 inline constexpr std::string_view generation_config_file = "generation_config.json";
 
-// By its name, for the tokenizers that Transformers writes.
+// For the tokenizers that Transformers writes.
 inline bool is_tokenizer_file(const Path& path) {
   const std::string name = path.filename().string();
   for (const std::string_view start : {"tokenizer.", "tokenizer_config.", "tokenization_", "vocab.",

@@ -13,59 +13,63 @@ Batcher::Batcher(Generator& generator, AnswerRules rules)
       copies_(static_cast<size_t>(generator.layout().mesh.data)) {}
 
 // The first gap that is large enough.
-std::optional<Span> Batcher::Copy::room_for(int64_t tokens, int64_t cache_tokens) const {
-  std::vector<Span> taken{{cache_tokens, cache_tokens}};
-  for (const Sequence& sequence : sequences) taken.push_back(sequence.rows);
+std::optional<Span> Batcher::Copy::room_for(int64_t count, Span Sequence::*part,
+                                            int64_t all_rows) const {
+  std::vector<Span> taken{{all_rows, all_rows}};
+  for (const Sequence& sequence : sequences) taken.push_back(sequence.*part);
   std::ranges::sort(taken, {}, &Span::begin);
   int64_t free_from = 0;
   for (const Span rows : taken) {
-    if (rows.begin - free_from >= tokens) return Span{free_from, free_from + tokens};
+    if (rows.begin - free_from >= count) return Span{free_from, free_from + count};
     free_from = rows.end;
   }
   return {};
 }
 
-int64_t Batcher::Copy::first_free_slot() const {
-  int64_t slot = 0;
-  while (std::ranges::count(sequences, slot, &Sequence::slot) > 0) ++slot;
-  return slot;
-}
-
 void Batcher::Copy::release(int64_t number) {
   const auto ended = std::ranges::find(sequences, number, &Sequence::number);
-  if (ended->rows.begin == 0) left_behind = *ended;
+  if (ended->rows.begin == 0 && ended->rolling_rows.begin == 0) left_behind = *ended;
   sequences.erase(ended);
 }
 
 bool Batcher::admit(int64_t number, std::span<const int32_t> prompt, int64_t length_limit) {
-  const int64_t cache_tokens = generator_.layout().sequence_tokens;
-  ensure(!prompt.empty() && std::ssize(prompt) < length_limit && length_limit <= cache_tokens,
+  ensure(!prompt.empty() && std::ssize(prompt) < length_limit &&
+             length_limit <= generator_.layout().sequence_tokens,
          "a prompt leaves room for an answer in the cache");
   Copy* emptiest = nullptr;
   for (Copy& copy : copies_) {
     const bool is_emptier =
         emptiest == nullptr || copy.sequences.size() < emptiest->sequences.size();
-    if (is_emptier && std::ssize(copy.sequences) < generator_.most_sequences() &&
-        copy.room_for(length_limit, cache_tokens)) {
-      emptiest = &copy;
-    }
+    if (is_emptier && with_room_in(copy, length_limit)) emptiest = &copy;
   }
   if (emptiest == nullptr) return false;
-
-  Sequence sequence{.number = number,
-                    .ids = {prompt.begin(), prompt.end()},
-                    .rows = *emptiest->room_for(length_limit, cache_tokens),
-                    .slot = emptiest->first_free_slot()};
-  if (std::optional<Sequence>& earlier = emptiest->left_behind) {
-    const bool has_its_rows = sequence.rows.begin == 0;
-    const bool has_its_slot = sequence.slot == earlier->slot;
-    const bool rolls = generator_.cache().rolling_window().has_value();
-    if (has_its_rows && (has_its_slot || !rolls))
-      sequence.cached = tokens_in_common(*earlier, prompt);
-    if (has_its_rows || (has_its_slot && rolls)) earlier.reset();
-  }
+  Sequence sequence = *with_room_in(*emptiest, length_limit);
+  sequence.number = number;
+  sequence.ids.assign(prompt.begin(), prompt.end());
+  take_over_history(sequence, *emptiest);
   emptiest->sequences.push_back(std::move(sequence));
   return true;
+}
+
+// A sequence that has only its rows yet.
+std::optional<Batcher::Sequence> Batcher::with_room_in(const Copy& copy,
+                                                       int64_t length_limit) const {
+  if (std::ssize(copy.sequences) == generator_.most_sequences()) return {};
+  const Cache& cache = generator_.cache();
+  const auto rows =
+      copy.room_for(length_limit, &Sequence::rows, generator_.layout().sequence_tokens);
+  const auto rolling_rows = copy.room_for(cache.rolling_rows_for(length_limit),
+                                          &Sequence::rolling_rows, cache.rolling_rows());
+  if (!rows || !rolling_rows) return {};
+  return Sequence{.rows = *rows, .rolling_rows = *rolling_rows};
+}
+
+// Any new sequence may overwrite what was left behind, so only the first can use it.
+void Batcher::take_over_history(Sequence& sequence, Copy& copy) const {
+  const std::optional<Sequence> earlier = std::exchange(copy.left_behind, {});
+  if (!earlier || sequence.rows.begin > 0 || sequence.rolling_rows.begin > 0) return;
+  sequence.cached = tokens_in_common(*earlier, sequence.ids);
+  if (sequence.cached > 0) sequence.written = earlier->written;
 }
 
 // Those at the start of the prompt that need not go through the model again. Its last token always
@@ -77,7 +81,7 @@ int64_t Batcher::tokens_in_common(const Sequence& earlier, std::span<const int32
   const int64_t common = std::ranges::mismatch(known, cached).in1 - known.begin();
   // Once a rolling cache has wrapped around, it can go back by only one token.
   const Window window = generator_.cache().rolling_window();
-  const bool is_overwritten = window && earlier.cached > std::max(*window, common + 1);
+  const bool is_overwritten = window && earlier.written > std::max(*window, common + 1);
   return is_overwritten ? 0 : common;
 }
 
@@ -113,11 +117,12 @@ Batcher::Turn Batcher::next_turn(Copy& copy) {
                             .positions = positions,
                             .length = std::ssize(sequence.ids),
                             .first_row = sequence.rows.begin,
-                            .slot = sequence.slot,
+                            .first_rolling_row = sequence.rolling_rows.begin,
                             .predicts = count == waiting,
                             .draw_key = derive(key, sequence.ids.size())});
       if (count == waiting) turn.predicting.push_back(&sequence);
       sequence.cached += count;
+      sequence.written = std::max(sequence.written, sequence.cached);
       fed_tokens_ += count;
       room -= count;
     }

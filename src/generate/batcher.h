@@ -43,19 +43,19 @@ class Batcher {
 
  private:
   struct Sequence {
-    int64_t number;
-    std::vector<int32_t> ids;
-    Span rows;     // of the cache
-    int64_t slot;  // of the rolling caches
+    int64_t number = 0;
+    std::vector<int32_t> ids = {};
+    Span rows;          // of the caches
+    Span rolling_rows;  // of those that roll, if any does
     int64_t cached = 0;
+    int64_t written = 0;  // the most that were ever cached in these rows
   };
   struct Copy {
     std::vector<Sequence> sequences;  // the oldest first
     // The last sequence at the start of the cache, while its tokens lie there: a chat's history.
     std::optional<Sequence> left_behind;
 
-    std::optional<Span> room_for(int64_t tokens, int64_t cache_tokens) const;
-    int64_t first_free_slot() const;
+    std::optional<Span> room_for(int64_t count, Span Sequence::*part, int64_t all_rows) const;
     void release(int64_t number);
   };
   struct Turn {
@@ -63,6 +63,8 @@ class Batcher {
     std::vector<Sequence*> predicting;
   };
 
+  std::optional<Sequence> with_room_in(const Copy& copy, int64_t length_limit) const;
+  void take_over_history(Sequence& sequence, Copy& copy) const;
   int64_t tokens_in_common(const Sequence& earlier, std::span<const int32_t> prompt) const;
   bool rotate_alike(int64_t length, int64_t other_length) const;
   Turn next_turn(Copy& copy);

@@ -9,7 +9,7 @@ namespace {
 Window first_window_that_saves_rows(const Architecture& model, Cache::Size size) {
   for (int64_t layer = 0; layer < model.config.layer_count(); ++layer) {
     const Window window = model.layer(layer).mixer().cache().window;
-    if (window && *window * size.sequences < size.tokens) return window;
+    if (window && *window * size.windows < size.tokens) return window;
   }
   return {};
 }
@@ -18,7 +18,7 @@ Window first_window_that_saves_rows(const Architecture& model, Cache::Size size)
 
 Cache::Cache(Device& device, const Architecture& whole, const Architecture& own, DType dtype,
              Size size)
-    : rolling_window_(first_window_that_saves_rows(whole, size)) {
+    : size_(size), rolling_window_(first_window_that_saves_rows(whole, size)) {
   std::map<std::string_view, size_t> last_users;  // of the shared caches
   for (int64_t layer = 0; layer < own.config.layer_count(); ++layer) {
     const CacheSpec spec = own.layer(layer).mixer().cache();
@@ -29,13 +29,18 @@ Cache::Cache(Device& device, const Architecture& whole, const Architecture& own,
       earlier.is_read_later = true;
       cache.rows = earlier.rows;
     } else {
-      const int64_t rows = cache.rolling_rows ? *cache.rolling_rows * size.sequences : size.tokens;
+      const int64_t rows = cache.rolling_rows ? rolling_rows() : size.tokens;
       cache.rows =
           device.arena(Space::device).take(Part::activations, "cache", dtype, rows, spec.width);
     }
     if (spec.shared_name) last_users[*spec.shared_name] = layers_.size();
     layers_.push_back(cache);
   }
+}
+
+int64_t Cache::most_sequences_of(int64_t length) const {
+  const int64_t whole = size_.tokens / length;
+  return rolling_window_ ? std::min(whole, rolling_rows() / rolling_rows_for(length)) : whole;
 }
 
 }  // namespace longtune

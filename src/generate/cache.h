@@ -13,7 +13,7 @@ class Cache {
  public:
   struct Size {
     int64_t tokens;  // of all sequences together
-    int64_t sequences;
+    int64_t windows;
   };
 
   // `own` is this rank's partition of the `whole` model.
@@ -22,8 +22,16 @@ class Cache {
   std::span<const LayerCache> layers() const { return layers_; }
   // The window of the layers whose caches roll, if the model has any. All ranks agree on it.
   Window rolling_window() const { return rolling_window_; }
+  // The rows of a rolling cache, and those of them that a sequence of this length takes. Both are 0
+  // if no cache rolls.
+  int64_t rolling_rows() const { return rolling_window_.value_or(0) * size_.windows; }
+  int64_t rolling_rows_for(int64_t length) const {
+    return std::min(length, rolling_window_.value_or(0));
+  }
+  int64_t most_sequences_of(int64_t length) const;
 
  private:
+  Size size_;
   Window rolling_window_;
   std::vector<LayerCache> layers_;
 };

@@ -27,17 +27,18 @@ Generator::Generator(ModelWeights& weights, const Job& job, const Layout& layout
       most_sequences_(std::min(job.workload.step_samples, layout.tile_tokens)),
       decoder_(weights, precision_, with_at_most(model_.config.layer_count(), step_layout_)),
       cache_(device_, job.model, model_, precision_.narrow,
-             {.tokens = layout.sequence_tokens, .sequences = most_sequences_}),
+             {.tokens = layout.sequence_tokens,
+              .windows = std::min(most_sequences_, layout.cached_windows)}),
       tokens_(device_, {.name = "tokens",
                         .part = Part::attention,
                         .home = Home::device,
                         .dtype = DType::int32,
                         .rows = layout.tile_tokens,
-                        .columns = TokenTable::columns,
+                        .columns = TokenTable::columns_for(model_.config),
                         .piece_rows = layout.tile_tokens}),
       host_tokens_(device_.arena(Space::host)
                        .take(Part::transfers, "tokens", DType::int32, layout.tile_tokens,
-                             TokenTable::columns)),
+                             TokenTable::columns_for(model_.config))),
       sampler_(device_, most_sequences_, model_.config.vocabulary) {
   ensure(layout.mesh.devices() == device_.network().rank().count && layout.mesh.context == 1,
          "the mesh has every rank, and no ring");

@@ -19,6 +19,9 @@ std::set<std::string, std::less<>> chosen_targets(const LoraSettings& settings,
     names.emplace_back("qkv_proj");
     std::erase_if(names, is_missing);
   }
+  constexpr const char* fused_hint =
+      " This model's qkv_proj holds q_proj, k_proj and v_proj, and its gate_up_proj holds "
+      "gate_proj and up_proj.";
   std::set<std::string, std::less<>> targets;
   for (const std::string& name : names) {
     if (name == "all-linear") {
@@ -26,8 +29,8 @@ std::set<std::string, std::less<>> chosen_targets(const LoraSettings& settings,
     } else if (!is_missing(name)) {
       targets.insert(name);
     } else {
-      refuse("--lora_target_modules names {}, but LoRA is supported on {}, or all-linear.",
-             shown(name), fmt::join(projections, ", "));
+      refuse("--lora_target_modules names {}, but LoRA is supported on {}, or all-linear.{}",
+             shown(name), fmt::join(projections, ", "), is_missing("qkv_proj") ? "" : fused_hint);
     }
   }
   return targets;

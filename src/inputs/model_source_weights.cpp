@@ -95,6 +95,13 @@ StoredModel ModelSource::open_model() {
     headless.pooling = Pooling::mean;
     build_model(headless);
   }
+  if (model().config.ties_unless_stored && model().predicts() &&
+      lacks_head(stored(), files.tensors)) {
+    refuse(
+        "{} has no head, so its embeddings are tied, but its {} does not say so. Add "
+        "\"tie_word_embeddings\": true at the top level there.",
+        folder_.string(), config_file);
+  }
   check_model(stored(), files.tensors);
   if (stored_ends_.tied && !model().config.tied_embeddings)
     files.tensors = with_own_head(files.tensors);

@@ -73,16 +73,20 @@ Store::Spec Activations::store_spec(const Memory& memory, const Precision& preci
 }
 
 Tiled Activations::of(const Activation& activation, int64_t layer) {
+  if (activation.copies) return copy_of(activation, first_layer_ + layer);
   Memory& memory = memories_.at(activation.name);
   std::optional<int64_t> first_row;
   if (keeps(activation)) {
     first_row = layout_.held_tokens() * memory.widths_before[layer];
-  } else if (activation.copies) {
-    first_row = layout_.held_tokens() * activation.width * (first_layer_ + layer);
   } else if (activation.lifetime != Activation::Lifetime::tile) {
     first_row = 0;
   }
   return {*memory.store, first_row, activation.width};
+}
+
+Tiled Activations::copy_of(const Activation& activation, int64_t layer) {
+  return {*memories_.at(activation.name).store, layout_.held_tokens() * activation.width * layer,
+          activation.width};
 }
 
 std::vector<Tiled> Activations::lasting(Direction direction) {
@@ -92,7 +96,7 @@ std::vector<Tiled> Activations::lasting(Direction direction) {
     if (activation.lifetime != Activation::Lifetime::pass) continue;
     if (activation.is_for_backward != (direction == Direction::backward)) continue;
     for (int64_t copy = 0; copy < activation.copies.value_or(1); ++copy)
-      matrices.push_back(of(activation, copy - first_layer_));
+      matrices.push_back(copy_of(activation, copy));
   }
   return matrices;
 }

@@ -49,6 +49,8 @@ class Activations {
 
   bool keeps(const Activation& activation) const { return keeps(layout_, activation); }
   Tiled of(const Activation& activation, int64_t layer);
+  // For one with `copies`. Here the layer counts in the whole model.
+  Tiled copy_of(const Activation& activation, int64_t layer);
   // The matrices that last the pass: those that the forward pass writes, or their gradients.
   std::vector<Tiled> lasting(Direction direction);
 

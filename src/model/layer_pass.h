@@ -9,17 +9,17 @@ namespace longtune {
 struct Feed {
   const int32_t* ids = nullptr;  // of the whole sequence; null in a rehearsal
   Span positions;
-  int64_t length = 0;     // of the whole sequence so far
-  int64_t first_row = 0;  // of the sequence in a cache, where its tokens lie in order
-  int64_t slot = 0;       // of the sequence in a rolling cache
-  bool predicts = false;  // whether the token after its last one is to be chosen
-  uint64_t draw_key = 0;  // for the random draw of that token
+  int64_t length = 0;             // of the whole sequence so far
+  int64_t first_row = 0;          // of the sequence in a cache, where its tokens lie in order
+  int64_t first_rolling_row = 0;  // the same in a rolling cache
+  bool predicts = false;          // whether the token after its last one is to be chosen
+  uint64_t draw_key = 0;          // for the random draw of that token
 };
 
 // What generation keeps of earlier tokens, for one layer.
 struct LayerCache {
   Tensor rows;  // one for each token
-  // A rolling cache has a slot of so many rows for each sequence, which is the layer's sliding
+  // A rolling cache has at most so many rows for a sequence, which is the layer's sliding
   // window. A token overwrites the one that has just left the window.
   std::optional<int64_t> rolling_rows = {};
   bool is_read_later = false;  // by another layer, in the same step
@@ -28,7 +28,7 @@ struct LayerCache {
     return rolling_rows ? rolling_row(feed, position, *rolling_rows) : feed.first_row + position;
   }
   static int64_t rolling_row(const Feed& feed, int64_t position, int64_t window) {
-    return feed.slot * window + position % window;
+    return feed.first_rolling_row + position % window;
   }
 };
 

@@ -145,7 +145,7 @@ void PerLayerEmbedding::forward(const LayerTile& tile, Tensor x) const {
   kernels.add(own, term);
   tile.all_reduce(all);
   for (int64_t layer = 0; layer < layers_; ++layer) {
-    const Lease input = tile.layer.activations.of(inputs_, layer).write(tile.tile);
+    const Lease input = tile.layer.activations.copy_of(inputs_, layer).write(tile.tile);
     kernels.scale(input, part_for(layer, all), half_root);
   }
 }
@@ -156,7 +156,7 @@ void PerLayerEmbedding::backward(const LayerTile& tile, Tensor d_x, Tensor x) co
   const Tensor d_all = scratch.take("per_layer.all", layers_ * inputs_.width);
   const Tensor term = scratch.take("per_layer.term", table_.columns());
   for (int64_t layer = 0; layer < layers_; ++layer) {
-    const Lease d_input = tile.layer.activations.of(inputs_, layer).read(tile.tile);
+    const Lease d_input = tile.layer.activations.copy_of(inputs_, layer).read(tile.tile);
     kernels.scale(part_for(layer, d_all), d_input, half_root);
   }
   tile.all_reduce(d_all);

@@ -60,7 +60,7 @@ OptionGroup lora_options() {
     {"lora_alpha", Type::number, "32", "The adapter's output is scaled by lora_alpha / lora_r.", 1e-9},
     {"lora_dropout", Type::number, "0.05", "Dropout on the adapter's input. It is off in dpo and spin.", 0, below_one},
     {"use_rslora", Type::flag, "false", "Scales the adapter's output by lora_alpha / sqrt(lora_r) instead."},
-    {"lora_target_modules", Type::list, "q_proj,v_proj", "The linear layers that get an adapter, or all-linear for all of them."},
+    {"lora_target_modules", Type::list, "q_proj,v_proj", "The linear layers that get an adapter, or all-linear for all of them. For Phi the default is qkv_proj."},
     {"lora_modules_to_save", Type::texts, "", "Modules to train fully and save with the adapter, by the ends of their names: embed_tokens, lm_head, or norms such as input_layernorm."},
     {"trainable_token_indices", Type::ids, "", "The token ids whose rows of the embedding are trained with the adapter. A JSON object gives embed_tokens and lm_head a list each."},
     {"ensure_weight_tying", Type::flag, "false", "Keeps a tied embedding and head tied, where --lora_modules_to_save would untie them."},

@@ -13,9 +13,9 @@ struct RankTiles {
   Span rounds;
 };
 
-// Tiles of keys, of which some tokens at either end may be left out.
+// Tiles of keys, without the tokens at either end that no query sees.
 struct KeyTiles : RankTiles {
-  Span held;  // the others, among their rank's own tokens
+  Span held;  // the remaining tokens, as rows among their rank's own
 };
 
 // The order of attention over a packed sequence. A group of query tiles stays on each rank while

@@ -28,7 +28,7 @@ void rehearse_answers(Generator& generator, std::span<const int64_t> lengths, in
   const int64_t answer = std::clamp<int64_t>(new_tokens, 1, length);
   const int64_t own = divide_up(std::ssize(lengths), layout.mesh.data);
   const int64_t at_once =
-      std::min({own, generator.most_sequences(), layout.sequence_tokens / length});
+      std::min({own, generator.most_sequences(), generator.cache().most_sequences_of(length)});
   const auto take_steps = [&](double steps, const std::vector<Feed>& feeds) {
     rehearsal.multiplied(steps, [&] { generator.forward(feeds); });
   };

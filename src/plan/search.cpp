@@ -275,6 +275,7 @@ Layout Search::sized(Layout kind, int64_t tile, SequenceSize size) const {
       size.samples * length, choice.tile_tokens.value_or(tile) * size.tiles * kind.mesh.context);
   kind.sequence_tokens =
       choice.sequence_tokens.value_or(std::max(length, std::min(wanted, useful)));
+  if (request_.job.task.generates) kind.cached_windows = size.samples;
   kind.tile_tokens = choice.tile_tokens.value_or(
       std::min(tile, divide_up(kind.held_tokens(), kind.key_chunk_tiles())));
   return kind;

@@ -3,7 +3,7 @@
 namespace longtune {
 
 StepSequences::StepSequences(Device& device, const Layout& layout, int64_t context_rank,
-                             int64_t step_tokens)
+                             int64_t step_tokens, int64_t columns)
     : device_(device),
       context_rank_(context_rank),
       step_table_(device, {.name = "step's tokens",
@@ -11,7 +11,7 @@ StepSequences::StepSequences(Device& device, const Layout& layout, int64_t conte
                            .home = Home::host,
                            .dtype = DType::int32,
                            .rows = most_held_of_step(step_tokens, layout),
-                           .columns = TokenTable::columns,
+                           .columns = columns,
                            .piece_rows = layout.tile_tokens}),
       sequence_table_(device,
                       {.name = "sequence's tokens",
@@ -19,7 +19,7 @@ StepSequences::StepSequences(Device& device, const Layout& layout, int64_t conte
                        .home = Home::device,
                        .dtype = DType::int32,
                        .rows = layout.homes.attention == Home::device ? layout.held_tokens() : 0,
-                       .columns = TokenTable::columns,
+                       .columns = columns,
                        .piece_rows = layout.tile_tokens}) {}
 
 void StepSequences::begin(std::vector<PackedSequence> sequences, const TokenWriter& writer,

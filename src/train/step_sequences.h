@@ -12,7 +12,9 @@ class StepSequences {
   using Visit =
       std::function<void(const PackedSequence&, Tiled tokens, std::span<const TileTargets>)>;
 
-  StepSequences(Device& device, const Layout& layout, int64_t context_rank, int64_t step_tokens);
+  // `columns` are those of a token table.
+  StepSequences(Device& device, const Layout& layout, int64_t context_rank, int64_t step_tokens,
+                int64_t columns);
 
   // Each listed token gets a term in `summaries`, if that has room for any.
   void begin(std::vector<PackedSequence> sequences, const TokenWriter& writer,

@@ -42,7 +42,8 @@ Trainer::Trainer(ModelWeights& weights, Optimizer* optimizer, const Job& job, co
       may_stop_(may_stop),
       groups_(layout.mesh, device_.network().rank().index),
       decoder_(weights, job.precision, layout),
-      sequences_(device_, layout, groups_.context.index, job.workload.step_tokens),
+      sequences_(device_, layout, groups_.context.index, job.workload.step_tokens,
+                 TokenTable::columns_for(job.model.config)),
       summaries_(device_, summaries_for(job, layout)),
       totals_(
           device_.arena(Space::device).take(Part::scratch, "totals", job.precision.wide, 1, 2)) {

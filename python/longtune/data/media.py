@@ -36,7 +36,8 @@ def refuse_in(fields: Fields, place: str) -> None:
     if is_media_name(kind := fields.get("type")):
         raise refusal(f"{place}, of the type {kind!r},")
     for key, value in fields.items():
-        if is_media_name(key) and _items(value):
+        is_a_label = "role" in fields and isinstance(value, str | int | float)
+        if is_media_name(key) and (is_surely_media(value) if is_a_label else _items(value)):
             raise refusal(f"{place}.{key}")
 
 
@@ -49,10 +50,15 @@ def may_be_media(name: object, value: Any) -> bool:
 
 def is_surely_media(value: Any) -> bool:
     """A column named 'image' may as well hold a number, or the name of a container."""
-    return any(
-        _FILE.search(item) if isinstance(item, str) else not isinstance(item, int | float)
-        for item in _items(value)
-    )
+    return any(map(_is_media, _items(value)))
+
+
+def _is_media(item: Any) -> bool:
+    if isinstance(item, str):
+        return bool(_FILE.search(item))
+    if isinstance(item, Mapping):
+        return _is_feature(item) or is_surely_media(list(item.values()))
+    return not isinstance(item, int | float)
 
 
 def _items(value: Any) -> list[Any]:

@@ -15,7 +15,7 @@ from longtune.data.turns import Messages, wrapped
 from longtune.errors import InputError, LongtuneError
 from longtune.process.signals import Handlers
 from longtune.tokenization.long_text import Span
-from longtune.tokenization.tokenizer import Tokenizer, require_template
+from longtune.tokenization.tokenizer import CHANNEL, CHANNEL_END, Tokenizer, require_template
 
 DATE_FUNCTION = "strftime_now"
 # Text that no template changes, for finding out where it puts things. Mistral demands nine letters
@@ -27,8 +27,6 @@ RESULT = {"role": "tool", "name": PROBE, "tool_call_id": PROBE, "content": PROBE
 THOUGHT_END = "</think>"
 # Replaces THOUGHT_END, so that a template cannot cut the reasoning out. Rendering restores it.
 HIDDEN_THOUGHT_END = "</\x02hink>"
-# What Gemma 4 has in place of <think> and </think>.
-CHANNEL, CHANNEL_END = "<|channel>", "<channel|>"
 
 _EMPTY_THOUGHT = f"{CHANNEL}thought\n{CHANNEL_END}"
 _SECONDS = 5

@@ -17,8 +17,6 @@ from longtune.data.turns import (
     with_function,
 )
 from longtune.tokenization.chat_template import (
-    CHANNEL,
-    CHANNEL_END,
     HIDDEN_THOUGHT_END,
     PROBE,
     QUESTION,
@@ -27,6 +25,7 @@ from longtune.tokenization.chat_template import (
     Template,
     calling,
 )
+from longtune.tokenization.tokenizer import CHANNEL, CHANNEL_END
 from longtune.tokenization.turn_marks import end_of_turn, other_stops
 
 _REMEDY = "To keep them, give a template that writes them with --chat_template_path."

@@ -76,7 +76,7 @@ void roll_prompt_in(Kernels& kernels, const LayerCache& cache, const Feed& feed,
   });
 }
 
-// The order of the keys does not matter, so a slot that has wrapped around is taken as it lies.
+// The order of the keys does not matter, so rows that have wrapped around are taken as they lie.
 Span rows_seen_by(const Feed& feed, const LayerCache& cache, Window window) {
   const int64_t end = feed.positions.end;
   const int64_t count = std::min(end, window.value_or(end));

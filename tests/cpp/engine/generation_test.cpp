@@ -98,8 +98,10 @@ TEST_F(Generation, SoItDoesWhenLayersBorrowKeysFromRollingCaches) {
   job_.workload.step_samples = 9;
   const Answers alone = answer(layout(64, 50));
   job_.workload.step_samples = 3;
+  Layout one_window = layout(7, 70);
+  one_window.cached_windows = 1;
   for (const Layout& other :
-       {layout(1, 50), layout(64, 500), layout(4, 70), layout(7, 70, {1, 1, 1, 5}),
+       {layout(1, 50), layout(64, 500), one_window, layout(4, 70), layout(7, 70, {1, 1, 1, 5}),
         layout(16, 90, {1, 1, 2, 2}, Home::host)}) {
     EXPECT_EQ(answer(other), alone) << other.tile_tokens << " on " << other.mesh.devices();
   }

@@ -17,8 +17,8 @@ TEST(TokenTable, RestartsPositionsAndShiftsTargetsWithinSamples) {
   const Values labels{10, 11, 12, 20, no_label, 22, 23, 24};
   const std::array samples{Sample{3, ids.data(), labels.data()},
                            Sample{5, &ids.at(3), &labels.at(3)}};
-  Values memory(ids.size() * TokenTable::columns);
-  const Tensor matrix = Tensor::on_host(memory.data(), DType::int32, 8, TokenTable::columns);
+  Values memory(ids.size() * TokenTable::usual_columns);
+  const Tensor matrix = Tensor::on_host(memory.data(), DType::int32, 8, TokenTable::usual_columns);
 
   const TokenWriter writer{samples, 1, {0, 30}, -1};
   const PackedSequence row{samples, {0, 1}, {4, 8}};

@@ -46,6 +46,13 @@ def test_every_family(gpu, bfloat16_parity, record_ratio, out, family, method, s
     record_ratio(bfloat16_parity(family, method).check(out, device="cuda", **SETTINGS[setting]))
 
 
+@pytest.mark.slow
+def test_heads_of_512_beside_those_of_flash_attention(gpu, record_ratio, tmp_path, out):
+    fields = tiny.FAMILIES["gemma4-keys-as-values"] | {"global_head_dim": 512}
+    model = tiny.write_gpu_model(tmp_path / "model", **fields)
+    record_ratio(probes.Bfloat16Parity(model, None).check(out, device="cuda", layout=ON_HOST))
+
+
 @pytest.mark.parametrize("method", sums.first_is_quick(METHODS))
 def test_the_layout_that_the_planner_chooses(gpu, bfloat16_parity, record_ratio, out, method):
     record_ratio(bfloat16_parity("qwen3-biases-windows", method).check(out, device="cuda"))

@@ -76,7 +76,15 @@ def test_an_empty_column_is_fine(tokenizer, nothing):
     assert encode(tokenizer, row | {"images": nothing}, **MULTIMODAL) == encode(tokenizer, CHAT)
 
 
-@pytest.mark.parametrize("row", [PLAIN | {"image": "a.png"}, CHAT | {"image": "python:3.11"}])
+def test_a_messages_label_is_no_image(tokenizer):
+    labelled = [message | {"image": "python:3.11"} for message in CHAT["messages"]]
+    assert encode(tokenizer, {"messages": labelled}) == encode(tokenizer, CHAT)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [PLAIN | {"image": "a.png"}, CHAT | {"image": "python:3.11"}, CHAT | {"image": {"views": 3}}],
+)
 def test_a_text_only_model_reports_an_unrelated_column(tokenizer, row):
     assert read(tokenizer, row)[1] == "Keys of the data that were not used: 'image'."
 

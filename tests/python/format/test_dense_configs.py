@@ -113,6 +113,29 @@ def test_published_models_have_their_parameters(tmp_path, name):
     assert planned_parameters(tmp_path, config) == parameters
 
 
+@pytest.fixture
+def gemma_4_on_an_rtx_4090(tmp_path):
+    config, _ = PUBLISHED["gemma-4-31B"]
+    text = config["text_config"] | {"sliding_window": 1024}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"text_config": text}))
+    machine = {"hardware": "RTX4090", "host_memory": "128GiB"}
+    return machine | {"model_name_or_path": tmp_path / "config.json", "load_in_4bit": True}
+
+
+def test_gemma_4_31b_trains_on_128k_tokens_on_one_rtx_4090(gemma_4_on_an_rtx_4090):
+    options = {"use_peft": True, "lora_target_modules": "all-linear", "offload": "host"}
+    assert longtune.plan("sft", max_length=131072, **options | gemma_4_on_an_rtx_4090)["fits"]
+
+
+def test_a_large_batch_size_does_not_shorten_the_longest_prompt(gemma_4_on_an_rtx_4090):
+    one, many = (
+        longtune.plan("generate", max_length=32768, batch_size=size, **gemma_4_on_an_rtx_4090)
+        for size in (1, 64)
+    )
+    assert many["fits"]
+    assert many["longest_length"] > 0.95 * one["longest_length"]
+
+
 @pytest.mark.parametrize("model_type", TEXT_TYPES)
 def test_the_default_sizes_are_those_of_transformers(tmp_path, model_type):
     with torch.device("meta"):

@@ -131,9 +131,16 @@ def test_sampling_depends_on_the_seed_and_the_row_alone(generate):
     assert generate(seed=1, **twice)[0] != first
 
 
-@pytest.mark.parametrize("backend", ["auto", "torch"])
-def test_on_a_gpu_every_token_is_about_the_likeliest(gpu, generate, tmp_path, backend):
-    folder = tiny.write_gpu_model(tmp_path / "model", **tiny.FAMILIES["qwen3-biases-windows"])
+@pytest.mark.parametrize(
+    ("family", "backend"),
+    sums.product(
+        ["qwen3-biases-windows", "gemma2", "gemma4-shared-per-layer", "phi3-window", "olmo3"],
+        ["auto", "torch"],
+        quick=[("qwen3-biases-windows", "torch"), ("gemma2", "auto")],
+    ),
+)
+def test_on_a_gpu_every_token_is_about_the_likeliest(gpu, generate, tmp_path, family, backend):
+    folder = tiny.write_gpu_model(tmp_path / "model", **tiny.FAMILIES[family])
     options = {
         "device": "cuda",
         "backend": backend,

@@ -11,7 +11,7 @@ from encoding import CALL, PLACE, SYSTEM, assistant, encode, make_encoder, read,
 from longtune.errors import InputError
 from longtune.options.settings import TokenizerSettings
 from longtune.tokenization.labels import NO_LOSS
-from longtune.tokenization.tokenizer import Tokenizers, load_tokenizer
+from longtune.tokenization.tokenizer import Tokenizers, decode, load_tokenizer
 from real_tokenizers import shipped, shipped_names, tokenizer_of
 
 ASSISTANT_ONLY = {"assistant_only_loss": True}
@@ -155,6 +155,14 @@ def test_gemma_4_keeps_a_thought_in_the_content_or_counts_it():
     row = {"messages": [user("one"), assistant(said), *CHAT[2:]]}
     _, notes = read(tokenizer_of("bytes", shipped("gemma4_v10")), row)
     assert "Passages of reasoning that the chat template dropped: 1." in notes
+
+
+def test_a_decoded_answer_keeps_the_marks_of_its_reasoning_and_calls():
+    tokenizer = tokenizer_of("bytes", shipped("gemma4_v10"))
+    answer = '<|channel>thought\nWhy\n<channel|>So<|tool_call>f{a:<|"|>b<|"|>}<tool_call|>'
+    ids = tokenizer(f"{answer}<turn|>", add_special_tokens=False).input_ids
+    assert "<|channel>" not in tokenizer.decode(ids, skip_special_tokens=True)
+    assert decode(tokenizer, ids) == answer
 
 
 def test_olmo_3_takes_the_rows_that_it_was_trained_on():

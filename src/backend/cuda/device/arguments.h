@@ -222,13 +222,13 @@ struct MatmulAttentionStack {
   Matrix stacked, means, in, outputs;
 };
 
-// Adds.
+// Adds the stacked heads to `sums`, which has a row for each token.
 struct MatmulAttentionUnstack {
   Runs heads;
   Matrix sums, stacked;
 };
 
-// Its further values are stacked.
+// As MergeAttention, but the values that it merges in are stacked.
 struct MatmulAttentionMerge {
   MergeAttention merge;
 };
