@@ -65,8 +65,8 @@ def test_greedy_answers_are_those_of_transformers(generate, families, family):
     ids=["2 with one family", "2", "3"],
 )
 def test_so_they_are_on_several_ranks(families, tmp_path, devices, names):
-    def meshes(folder):
-        heads = json.loads((folder / "config.json").read_text())["num_key_value_heads"]
+    def meshes(name):
+        heads = tiny.fewest_key_heads(name)
         axes = ["data", "pipeline", "tensor"] if heads >= devices else ["data", "pipeline"]
         return [{axis: devices} for axis in axes]
 
@@ -82,7 +82,7 @@ def test_so_they_are_on_several_ranks(families, tmp_path, devices, names):
         }
         for name, (folder, expected) in families.items()
         if name in names
-        for mesh in meshes(folder)
+        for mesh in meshes(name)
         for count in (1, len(PROMPTS))
     ]
     expected = [job.pop("expected") for job in jobs]

@@ -101,7 +101,7 @@ def test_every_family_on_a_mixed_layout(tmp_path, families):
     for family in families:
         fields = tiny.FAMILIES[family]
         model = tiny.write_model(tmp_path / family, **fields)
-        mesh = (2, 2, 1) if fields.get("num_key_value_heads") == 1 else (1, 2, 2)
+        mesh = (2, 2, 1) if tiny.fewest_key_heads(family) == 1 else (1, 2, 2)
         mixed = layout(mesh, tile_tokens=16, keep="input", homes="host")
         jobs[family] = runs.DEFAULTS | probes.probe(
             model, rows, tmp_path / f"{family} out", layout=mixed

@@ -150,6 +150,12 @@ CHAT_TEMPLATE = (
 )
 
 
+def fewest_key_heads(family):
+    """No more tensor-parallel ranks are possible."""
+    fields = SHAPE | FAMILIES[family]
+    return min(count for key, count in fields.items() if key.endswith("key_value_heads"))
+
+
 def write_model(folder, model_type="llama", *, stored=torch.float32, shard_size="1GB", **fields):
     # Transformers changes the lists and dictionaries that it is given.
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(SHAPE | fields))
