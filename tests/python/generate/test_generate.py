@@ -1,6 +1,5 @@
 """Answers are Transformers' own, in any batch and on any ranks, and are never lost."""
 
-import json
 import signal
 import subprocess
 
