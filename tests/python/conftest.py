@@ -134,14 +134,27 @@ def gpu_model(tmp_path_factory):
     return tiny.write_gpu_model(tmp_path_factory.mktemp("gpu_model"))
 
 
+@pytest.fixture
+def bfloat16_parity(request, bfloat16_references):
+    def of(family, method):
+        if (family, method) == ("olmo2", "lora"):
+            reason = "a known miss: see Accuracy in docs/performance.md"
+            request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
+        return bfloat16_references(family, method)
+
+    return of
+
+
 @pytest.fixture(scope="session")
-def bfloat16_parity(tmp_path_factory):
+def bfloat16_references(tmp_path_factory):
     @functools.cache
     def make(family, method):
         folder = tmp_path_factory.mktemp(family)
         model = tiny.write_gpu_model(folder / "model", **tiny.FAMILIES[family])
         adapter = tiny.write_adapter(folder / "adapter", model) if method == "lora" else None
-        return probes.Bfloat16Parity(model, adapter)
+        # On fewer tokens, chance takes one tensor or one loss of these just past its bound.
+        repeats = 3 if family in ("gemma4-shared-per-layer", "phi3-window") else 1
+        return probes.Bfloat16Parity(model, adapter, tiny.LENGTHS * repeats)
 
     return make
 

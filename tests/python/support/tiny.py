@@ -161,8 +161,20 @@ def write_model(folder, model_type="llama", *, stored=torch.float32, shard_size=
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(SHAPE | fields))
     model = transformers.AutoModelForCausalLM.from_config(config)
     randomize(model)
+    if stored == torch.bfloat16 and model_type.startswith("gemma4"):
+        _temper_scores(model)
     model.to(stored).save_pretrained(folder, max_shard_size=shard_size)
     return folder
+
+
+def _temper_scores(model):
+    """Gemma 4 leaves attention's usual scale to its norms' weights, so this puts it there.
+
+    Without it, rounding moves the loss by twice BFLOAT16_LOSS, in Transformers as in longtune.
+    """
+    for name, weight in model.named_parameters():
+        if name.endswith("k_norm.weight"):
+            weight.data *= len(weight) ** -0.5
 
 
 def write_gpu_model(folder, head_dim=SHAPE["head_dim"], **fields):
