@@ -11,7 +11,6 @@ import argparse
 import functools
 import json
 import math
-import os
 import re
 import statistics
 import subprocess
@@ -19,6 +18,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -59,12 +59,6 @@ def peers_runner(name: str, threads: int, *job: Any) -> Runner:
 def longtunes_runner(*job: Any, **settings: Any) -> Runner:
     turn = functools.partial(longtunes_turn, *job, **settings)
     return lambda: workload.in_fresh_process(turn)
-
-
-def whole_logits_fit(model: workload.Model, case: Case) -> bool:
-    """Uncompiled, Transformers holds up to four tensors of that size, and activations for two."""
-    logits = case.tokens(model) * model.shape["vocab_size"] * (4 if model.dtype == "float32" else 2)
-    return bool(6 * logits < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
 
 
 def peak_flops(threads: int) -> float:
@@ -198,13 +192,7 @@ class Bench:
             if not (case.length and "flat" in name)
             and (case.large_vocabulary or "chunk" not in name)
         ]
-        peers = self._peers(names, case)
-        for dtype in self._types.peers:
-            name = f"transformers in {dtype}"
-            if name in peers and not whole_logits_fit(replace(self._model, dtype=dtype), case):
-                print(f"\n{name} is not tried next: its logits do not fit in this machine's RAM.")
-                del peers[name]
-        self._compare(case, f"longtune in {self._types.ours}", ours, peers)
+        self._compare(case, f"longtune in {self._types.ours}", ours, self._peers(names, case))
 
     def _layout_against(
         self, case: Case, ours: tuple[str, Options], others: Mapping[str, Options]
@@ -242,7 +230,11 @@ class Bench:
         print(f"\n{case.title}", flush=True)
         tried = {}
         for name, runner in others.items():
-            turn = tried[name] = runner()
+            try:
+                turn = tried[name] = runner()
+            except BrokenProcessPool:
+                print(f"  {name}: killed, as happens when RAM runs out", flush=True)
+                continue
             speed = case.tokens(self._model) / turn.seconds
             print(f"  {name}: {speed:.1f} tokens/s, {turn.peak_bytes / MIB:,.0f} MiB", flush=True)
         other = min(tried, key=lambda name: tried[name].seconds)
