@@ -43,13 +43,14 @@ target_link_libraries(longtune_core PUBLIC fmt::fmt nlohmann_json::nlohmann_json
   PRIVATE ${CMAKE_DL_LIBS})
 
 longtune_library(longtune_cpu src/backend/cpu/*.cpp src/backend/cpu/bfloat16/*.cpp
-  src/backend/cpu/experts/*.cpp src/backend/cpu/quantized/*.cpp)
+  src/backend/cpu/delta/*.cpp src/backend/cpu/experts/*.cpp src/backend/cpu/quantized/*.cpp)
 target_link_libraries(longtune_cpu PUBLIC longtune_core PRIVATE hwy::hwy Threads::Threads)
 # Highway has each file include itself, once for each instruction set.
 set_target_properties(longtune_cpu PROPERTIES UNITY_BUILD OFF)
 
 longtune_library(longtune_steps
   src/format/*.cpp src/format/families/*.cpp src/format/families/mixtures/*.cpp
+  src/format/families/hybrids/*.cpp
   src/format/lora/*.cpp src/format/quantized/*.cpp src/format/views/*.cpp
   src/batch/*.cpp src/parallel/*.cpp
   src/model/*.cpp src/model/blocks/*.cpp

@@ -16,11 +16,12 @@ endfunction()
 
 longtune_embed(embedded/fused_source.inc
   cuda/device/primitives dropout moment_blocks
-  cuda/device/arguments cuda/device/pack cuda/device/memory
+  cuda/device/arguments cuda/device/delta/arguments cuda/fused_list cuda/device/pack cuda/device/memory
   cuda/device/team cuda/device/elementwise cuda/device/sums cuda/device/norms cuda/device/rotary
   cuda/device/softmax cuda/device/decoding cuda/device/sampling cuda/device/moments
   cuda/device/quantized cuda/device/matmul_attention cuda/device/gates cuda/device/routing
-  cuda/device/tiles cuda/device/grouped_gemm cuda/device/gpu)
+  cuda/device/tiles cuda/device/grouped_gemm cuda/device/delta/tokens cuda/device/delta/chunks
+  cuda/device/gpu)
 
 longtune_library(longtune_cuda src/backend/cuda/*.cpp)
 target_include_directories(longtune_cuda PRIVATE "${PROJECT_BINARY_DIR}/embedded")

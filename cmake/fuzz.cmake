@@ -1,5 +1,6 @@
 # The parsers alone, under libFuzzer and both sanitizers.
 longtune_sources(src/core/*.cpp src/format/*.cpp src/format/families/*.cpp src/format/families/mixtures/*.cpp
+  src/format/families/hybrids/*.cpp
   src/format/lora/*.cpp src/format/quantized/*.cpp src/format/views/*.cpp
   src/batch/dataset*.cpp src/batch/order.cpp
   src/train/checkpoint.cpp src/train/reference.cpp src/plan/layout_choice.cpp

@@ -47,7 +47,7 @@ function(longtune_test name folder)
 endfunction()
 
 longtune_test(kernel_tests kernels
-  longtune_unit_model longtune_torch_backend longtune_stand_in hwy::hwy)
+  longtune_unit_model longtune_torch_backend longtune_stand_in longtune_libtorch hwy::hwy)
 longtune_test(engine_tests engine longtune_engine)
 longtune_test(cuda_tests cuda
   longtune_engine longtune_torch_backend longtune_stand_in longtune_libtorch)

@@ -16,6 +16,10 @@ LONGTUNE_KERNEL(fill, (Tensor out, double value), touch({out}))
 // out = in, in out's type. From float32 to float32 it copies any bits unchanged.
 LONGTUNE_KERNEL(convert, (Tensor out, Tensor in), touch({out, in}))
 
+// Each row of both is `runs` equal runs. In each run, out's columns `to` = in's columns `from`.
+LONGTUNE_KERNEL(convert_runs, (Tensor out, Span to, Tensor in, Span from, int64_t runs),
+                touch({out.slice_columns({0, runs* to.size()}),
+                       in.slice_columns({0, runs* from.size()})}))
 // out += in.
 LONGTUNE_KERNEL(add, (Tensor out, Tensor in), touch({out, out, in}))
 
@@ -140,6 +144,47 @@ LONGTUNE_KERNEL(decode_attention,
                 (Tensor out, AttentionInputs cache, Tensor sinks, std::span<const Span> seen),
                 count_decoding(out, cache, seen))
 
+// The kernels of a gated delta rule, which delta_rule.h defines.
+LONGTUNE_KERNEL(convolve, (Tensor out, ConvolutionInputs in), touch({out, in.x, in.weight}))
+// d_x and the wide d_history are assigned. d_weight, which is wide, is added to, and is empty for a
+// frozen weight.
+LONGTUNE_KERNEL(convolve_backward,
+                (Tensor d_x, Tensor d_history, Tensor d_weight, Tensor d_out, ConvolutionInputs in),
+                touch({d_x, d_weight, d_out, in.x, in.weight}))
+// For one new token of each of several sequences. Here `in.history` has a row for each slot, which
+// holds a whole history. Token i reads that of slots[i], and then joins it. No slot repeats.
+LONGTUNE_KERNEL(decode_convolution, (Tensor out, ConvolutionInputs in, Tensor slots),
+                count_slots({out, in.x, in.weight}, in.history, slots))
+// rates = (sigmoid(b) | -exp(log_scale) * softplus(a + bias)), where x is (b | a). They are wide,
+// and have a small relative error however near to 0 they are.
+LONGTUNE_KERNEL(delta_rates, (Tensor rates, Tensor x, DecayWeights weights), touch({rates, x}))
+// d_weights, which are wide, are added to. They are empty if they are frozen.
+LONGTUNE_KERNEL(delta_rates_backward,
+                (Tensor d_x, DecayWeights d_weights, Tensor d_rates, Tensor x,
+                 DecayWeights weights),
+                touch({d_x, d_rates, x}))
+// `state` is the one before the first token on entry, and after the last on return. It is finite.
+LONGTUNE_KERNEL(delta_rule, (Tensor out, Tensor state, DeltaInputs in),
+                count_delta_rule(DeltaWork::forward, in))
+// Assigns `map`. It does not look at the queries.
+LONGTUNE_KERNEL(delta_rule_map, (StateMap map, DeltaInputs in),
+                count_delta_rule(DeltaWork::map, in))
+// Assigns the gradients. `state` is the one before the first token, and the states after it are
+// computed again. d_state is the gradient of the last state on entry, and of that one on return.
+LONGTUNE_KERNEL(delta_rule_backward,
+                (DeltaTokens gradients, Tensor d_state, Tensor d_out, Tensor state, DeltaInputs in),
+                count_delta_rule(DeltaWork::backward, in))
+// The same for d_state alone, which depends on neither the states nor the values.
+LONGTUNE_KERNEL(delta_state_backward, (Tensor d_state, Tensor d_out, DeltaInputs in),
+                count_delta_rule(DeltaWork::state_backward, in))
+// For one new token of each of several sequences. `states` has a whole state in each row, and token
+// i updates that of slots[i]. No slot repeats.
+LONGTUNE_KERNEL(decode_delta_rule, (Tensor out, Tensor states, DeltaInputs in, Tensor slots),
+                count_delta_decoding(out, states, in, slots))
+// out += a b, for each of `heads` matrices that lie one below the other. Each of `a` is square, and
+// is transposed by itself. All are wide and contiguous.
+LONGTUNE_KERNEL(add_head_products, (Tensor out, Factor a, Tensor b, int64_t heads),
+                count_gemm(out, a.tensor, b))
 // choices[i], int32 [rows, k] = the columns of the k largest of the wide logits[i], from the
 // largest down, and of equal ones the first. They are different and in range even if some are NaN.
 LONGTUNE_KERNEL(choose_experts, (Tensor choices, Tensor logits), touch({choices, logits}))

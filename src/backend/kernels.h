@@ -8,6 +8,7 @@
 #include <optional>
 #include <span>
 
+#include "backend/delta_rule.h"
 #include "backend/dropout.h"
 #include "backend/expert_rows.h"
 #include "backend/moment_blocks.h"

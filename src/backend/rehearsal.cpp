@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "backend/attention_calls.h"
+#include "backend/delta_steps.h"
 #include "core/error.h"
 
 namespace longtune {
@@ -61,6 +62,103 @@ constexpr MatmulCost backward_cost{.stacking_kernels = 3,
                                    .score_bytes = 26,
                                    .query_bytes = 16,
                                    .key_bytes = 22};
+
+// Counts a GPU's steps of a delta rule.
+class DeltaCounter final : public DeltaSteps {
+ public:
+  DeltaCounter(Rehearsal& rehearsal, const DeltaInputs& in)
+      : DeltaSteps(in), rehearsal_(rehearsal) {}
+
+ private:
+  // A tally's operations are bfloat16 ones on the tensor cores, so slower ones count several times.
+  // TF32 has half of their rate on every card. Plain float32 has from a half to a sixteenth.
+  static constexpr int64_t tf32_slowdown = 2;
+  static constexpr int64_t float32_slowdown = 8;
+
+  void multiply(Tensor out, Factor a, Factor b, Write write, double /*scale*/) override {
+    const int64_t depth = a.transposed ? a.tensor.rows() / matrices() : a.tensor.columns();
+    launch({out, write == Write::add ? out : Tensor{}, a.tensor, b.tensor},
+           tf32_slowdown * out.size() * depth);
+  }
+
+  void find_decays(Tensor rates, Tensor /*positions*/) override {
+    launch({scratch().decays, rates});
+  }
+
+  void stack(Stacks stacks, Tensor tokens, int64_t /*head_dim*/) override {
+    launch({stacks.plain, stacks.from_start, stacks.to_end, tokens});
+  }
+
+  void unstack(Tensor tokens, Tensor stacked, int64_t /*head_dim*/) override {
+    launch({tokens, stacked});
+  }
+
+  void solve() override {
+    const DeltaScratch& s = scratch();
+    launch(
+        {s.solution, s.inverse, s.inverse, s.query_scores, s.query_scores, s.key_scores, s.decays},
+        float32_slowdown * s.solution.size() * chunk_tokens / 6);
+  }
+
+  void scan(const DeltaScan& scan) override {
+    const Tensor transitions = scratch().transitions;
+    launch(
+        {scan.last, scan.first, scan.offsets, scan.records ? scan.offsets : Tensor{}, transitions},
+        float32_slowdown * transitions.size() * scan.columns());
+  }
+
+  // It reads five stacks of keys' width and writes two.
+  void differentiate_rows(Tensor d_values) override {
+    const DeltaScratch& s = scratch();
+    launch({d_values, s.d_errors, s.values});
+    rehearsal_.count(&Tally::kernel_bytes, 7 * s.keys.bytes());
+  }
+
+  // It reads five squares and writes two.
+  void differentiate_scores(Tensor d_rates) override {
+    const DeltaScratch& s = scratch();
+    launch({d_rates, s.states, s.d_states});
+    rehearsal_.count(&Tally::kernel_bytes, 7 * s.decays.bytes());
+  }
+
+  void launch(std::initializer_list<Tensor> tensors, int64_t multiply_adds = 0) {
+    for (const Tensor& tensor : tensors) rehearsal_.count(&Tally::kernel_bytes, tensor.bytes());
+    rehearsal_.count(&Tally::gemm_operations, 2 * multiply_adds);
+    rehearsal_.count(&Tally::launches, 1);
+  }
+
+  Rehearsal& rehearsal_;
+};
+
+// Only the shapes of the arguments matter, so inputs stand in for the outputs and the gradients.
+void count_delta_steps(Rehearsal& rehearsal, DeltaWork work, const DeltaInputs& in) {
+  const auto of_heads = [&](int64_t columns) {
+    return Tensor{Space::device, 0, DType::float32, in.heads.state_rows(), columns};
+  };
+  const Tensor state = of_heads(in.heads.value_dim);
+  DeltaCounter steps{rehearsal, in};
+  switch (work) {
+    case DeltaWork::forward:
+      return steps.delta_rule(in.values, state);
+    case DeltaWork::map:
+      return steps.delta_rule_map({of_heads(in.heads.key_dim), state});
+    case DeltaWork::backward:
+      return steps.delta_rule_backward(in, state, in.values, state);
+    case DeltaWork::state_backward:
+      return steps.delta_state_backward(state, in.values);
+  }
+}
+
+// Roughly, for one token of one value head in the chunked form: so many products with a whole
+// state, and so many with the lower halves of a chunk's scores.
+int64_t delta_multiply_adds(DeltaWork work, const DeltaHeads& heads) {
+  const auto of = [&](int64_t with_states, int64_t with_scores) {
+    return with_states * heads.key_dim * heads.value_dim +
+           with_scores * DeltaSteps::chunk_tokens * (heads.key_dim + heads.value_dim) / 4;
+  };
+  if (work == DeltaWork::backward) return of(8, 13);
+  return work == DeltaWork::map ? of(4, 3) : of(3, 4);
+}
 
 }  // namespace
 
@@ -216,6 +314,33 @@ void Rehearsal::count_decoding(Tensor out, const AttentionInputs& cache,
     count(&Tally::kernel_bytes, 2 * cache.keys.slice(keys).bytes());
     count(&Tally::attention_operations, 4 * keys.size() * out.columns());
   }
+}
+
+void Rehearsal::count_delta_rule(DeltaWork work, const DeltaInputs& in) {
+  shapes_.delta_heads = in.heads;
+  if (traits_.delta_rule_by_matmuls) return count_delta_steps(*this, work, in);
+  touch({in.queries, in.keys, in.values, in.values, in.rates});
+  if (work == DeltaWork::backward) {
+    count(&Tally::kernel_bytes, in.queries.bytes() + in.keys.bytes() + in.values.bytes());
+  }
+  // The products are float32 in either type, so a bfloat16 unit does not speed them up.
+  const bool has_unit = traits_.bfloat16_unit && in.keys.dtype() == DType::bfloat16;
+  const int64_t multiply_adds =
+      in.keys.rows() * in.heads.value_heads * delta_multiply_adds(work, in.heads);
+  tally_.gemm_operations += times_ * 2 * static_cast<double>(multiply_adds) *
+                            (has_unit ? traits_.bfloat16_unit->gemm_speedup : 1);
+}
+
+void Rehearsal::count_delta_decoding(Tensor out, Tensor states, const DeltaInputs& in,
+                                     Tensor slots) {
+  shapes_.delta_heads = in.heads;
+  count_slots({out, in.queries, in.keys, in.values}, states, slots);
+}
+
+// Each slot that is used is read and written.
+void Rehearsal::count_slots(std::initializer_list<Tensor> tensors, Tensor all_slots, Tensor used) {
+  touch(tensors);
+  count(&Tally::kernel_bytes, 2 * used.rows() * all_slots.first(1).bytes());
 }
 
 // Counts matmuls that each have one dot product for every score that the mask leaves.

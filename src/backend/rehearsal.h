@@ -129,6 +129,9 @@ class Rehearsal final : public Backend, public Network, private Kernels {
                                 const AttentionOutputs& merged, const AttentionInputs& block);
   void count_decoding(Tensor out, const AttentionInputs& cache, std::span<const Span> seen);
 
+  void count_delta_rule(DeltaWork work, const DeltaInputs& in);
+  void count_delta_decoding(Tensor out, Tensor states, const DeltaInputs& in, Tensor slots);
+  void count_slots(std::initializer_list<Tensor> tensors, Tensor all_slots, Tensor used);
   void count_scores(const AttentionInputs& block, int matmuls);
   void count_matmul_steps(const AttentionInputs& block, Direction direction);
   void note_heads(const AttentionInputs& block);

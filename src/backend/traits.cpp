@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backend/attention_calls.h"
+#include "backend/delta_steps.h"
 #include "core/error.h"
 
 namespace longtune {
@@ -73,13 +74,32 @@ int64_t plain_expert_values(const StepSizes& step) {
          copies_of_matrix * shapes.expert_matrix_values;
 }
 
+// The delta rule's plain forms take a whole tile at once. For each value head and chunk they hold
+// matrices of three shapes: tokens by a head's columns, tokens by tokens, and states. Their
+// convolution needs less than that, except in decoding, where each token has a whole history.
+int64_t plain_delta_values(const StepSizes& step) {
+  if (!step.shapes.delta_heads) return 0;
+  const DeltaHeads& heads = *step.shapes.delta_heads;
+  const int64_t dim = std::max(heads.key_dim, heads.value_dim);
+  const int64_t chunk = std::min(step.tile_tokens, plain_delta_chunk);
+  const int64_t chunks = divide_up(step.tile_tokens, plain_delta_chunk);
+  const int64_t rows = chunks * chunk * heads.value_heads;
+  const int64_t state = heads.state_rows() * dim;
+  if (step.learns) return rows * (16 * dim + 10 * (chunk + 2)) + 4 * (chunks + 1) * state;
+  const int64_t channels = 2 * heads.key_width() + heads.value_width();
+  return std::max({rows * (10 * dim + 8 * (chunk + 2)) + 2 * (chunks + 2) * state,
+                   2 * (ConvolutionInputs::most_taps + 1) * step.tile_tokens * channels,
+                   2 * std::min(step.tile_tokens, plain_decode_states) *
+                       (state + 4 * heads.value_heads * dim)});
+}
+
 // A plain row kernel holds several float32 copies of its widest tensor at once.
 int64_t plain_row_bytes(const StepSizes& step) {
   constexpr int64_t copies = 14;  // Dropout needs the most, with its int64 values.
   constexpr int64_t copies_of_logits = 4;
   int64_t values = std::max({copies * step.tile_tokens * step.shapes.widest_input,
                              copies * step.optimized_values, copies_of_logits * step.logits,
-                             plain_expert_values(step)});
+                             plain_expert_values(step), plain_delta_values(step)});
   if (step.shapes.has_quantized_weights) values += copies * plain_unpacked_values;
   for (const HeadShape& shape : step.shapes.heads) {
     const int64_t decoding = 4 * plain_decode_keys * shape.heads * shape.head_dim;
@@ -149,7 +169,9 @@ Traits cuda_traits(int capability) {
   return {.workspace_bytes = cuda_workspace_bytes,
           .attention = {flash_attention, matmul_attention, plain_attention},
           .faster_attention = capability >= hopper_capability,
-          .fuses_lone_attention = true};
+          .fuses_lone_attention = true,
+          .delta_scratch_values = DeltaSteps::scratch_values,
+          .delta_rule_by_matmuls = true};
 }
 
 }  // namespace longtune

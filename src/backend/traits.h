@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <limits>
 #include <optional>
 #include <string>
@@ -17,6 +18,10 @@ inline constexpr int64_t flash_samples_a_call = 32;
 
 // The keys that the plain form of decoding copies at once.
 inline constexpr int64_t plain_decode_keys = 512;
+// The tokens in a chunk of the delta rule's plain forms, and the states that its decoding copies at
+// once.
+inline constexpr int64_t plain_delta_chunk = 64;
+inline constexpr int64_t plain_decode_states = 8;
 // The values of a quantized matrix that the plain forms unpack at once. No row is longer.
 inline constexpr int64_t plain_unpacked_values = 1 << 18;
 
@@ -44,11 +49,15 @@ struct HeadShape {
 
 HeadShape head_shape_of(const AttentionInputs& block);
 
+// The four kernels that take a tile through a delta rule.
+enum class DeltaWork { forward, map, backward, state_backward };
+
 // What a model's kernels are called with, as a rehearsal saw it.
 struct KernelShapes {
   std::vector<HeadShape> heads;  // each different one once
   int64_t widest_input = 0;      // of any linear module
   bool has_quantized_weights = false;
+  std::optional<DeltaHeads> delta_heads = {};  // the same in all layers that have a delta rule
   // These are 0 without experts.
   int64_t chosen_experts = 0;        // by one token, each of which makes a row
   int64_t widest_expert_row = 0;     // an input or an output
@@ -113,6 +122,11 @@ struct Traits {
   // Whether lone_attention is fused, unless the row kernels are plain.
   bool fuses_lone_attention = false;
   std::optional<UnitTraits> bfloat16_unit;
+  // The scratch that a delta rule's kernels of one direction are given, for at most so many tokens.
+  std::function<int64_t(const DeltaHeads&, int64_t tokens, Direction)> delta_scratch_values =
+      [](const DeltaHeads& /*heads*/, int64_t /*tokens*/, Direction /*direction*/) { return 0; };
+  // Whether they run in DeltaSteps, with a chunk's matrices in memory, and not as one kernel each.
+  bool delta_rule_by_matmuls = false;
 
   // Null if none supports the heads. If any row kernel is plain, attention by matmuls may be too.
   const AttentionImplementation* attention_for(const HeadShape& shape) const;

@@ -66,7 +66,8 @@ struct Layout {
   // Whether the layers' frozen weights are also kept packed for a CPU's bfloat16 unit.
   bool packs_weights = false;
   // In generation, sliding-window layers cache one window for each of at most this many sequences.
-  // Shorter sequences take less, so there is room for more of those.
+  // Shorter sequences take less, so there is room for more of those. Recurrent layers have a state
+  // for exactly so many.
   int64_t cached_windows = most_tokens;
 
   bool learns() const { return keep != Keep::nothing; }

@@ -41,6 +41,7 @@ class Tensor {
 
   Tensor slice(Span rows) const;
   Tensor first(int64_t rows) const { return slice({0, rows}); }
+  Tensor last(int64_t rows) const { return slice({rows_ - rows, rows_}); }
   Tensor slice_columns(Span columns) const;
   // The same elements in another shape. The view must be contiguous.
   Tensor reshaped(int64_t rows, int64_t columns) const;

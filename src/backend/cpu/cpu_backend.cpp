@@ -1,11 +1,13 @@
 #define HWY_TARGET_INCLUDE "backend/cpu/cpu_backend.cpp"
 #include "backend/cpu/each_target.h"
 
+#include <functional>
 #include <memory>
 
 #include "backend/cpu/attention_block.h"
 #include "backend/cpu/bfloat16/unit_kernels-inl.h"
 #include "backend/cpu/cpu_backend.h"
+#include "backend/cpu/delta/buffers.h"
 #include "backend/host_backend.h"
 #include "core/tensor.h"
 
@@ -65,8 +67,9 @@ Traits cpu_traits(int threads) {
   return {.workspace_bytes = cpu::Workers::workspace_bytes(threads),
           .mixes_types = true,
           .quantized_gemm_tokens = 48,
-          .attention = {
-              {.largest_head_dim = cpu::AttentionBlock::largest_head_dim, .takes_soft_cap = true}}};
+          .attention = {{.largest_head_dim = cpu::AttentionBlock::largest_head_dim,
+                         .takes_soft_cap = true}},
+          .delta_scratch_values = std::bind_front(cpu::delta_scratch_values, threads)};
 }
 
 std::unique_ptr<Backend> make_cpu_backend(int threads, const cpu::Bfloat16Unit* unit) {

@@ -99,6 +99,25 @@ void VectorKernels::fill(Tensor out, double value) {
 
 void VectorKernels::convert(Tensor out, Tensor in) { write_all(workers_, out, in, Write::assign); }
 
+void VectorKernels::convert_runs(Tensor out, Span to, Tensor in, Span from, int64_t runs) {
+  ensure(activations(out) && readable(in), "convert_runs gets floating-point types");
+  const Span out_run{0, out.columns() / runs};
+  const Span in_run{0, in.columns() / runs};
+  ensure(out.rows() == in.rows() && out.columns() % runs == 0 && in.columns() % runs == 0 &&
+             to.size() == from.size() && out_run.holds(to) && in_run.holds(from),
+         "convert_runs gets equally many columns of each run");
+  workers_.for_each(out.rows(), runs * to.size(), [&](int64_t row) {
+    const Row target{out, row};
+    const Row source{in, row};
+    for (int64_t run = 0; run < runs; ++run) {
+      for (const Span at : Vectors{to.size()}) {
+        target.store(at.shifted(run * out_run.size() + to.begin),
+                     source.load(at.shifted(run * in_run.size() + from.begin)));
+      }
+    }
+  });
+}
+
 void VectorKernels::add(Tensor out, Tensor in) { write_all(workers_, out, in, Write::add); }
 
 void VectorKernels::scale(Tensor out, Tensor in, double factor) {

@@ -31,7 +31,7 @@ struct AttentionLibraries {
 // that PyTorch has only on CUDA: cuBLAS on bfloat16 with float32 sums, flash attention and cuDNN.
 // Row kernels (fused_kernels.cpp) are our own, each one pass over memory. Heads that flash
 // attention lacks get a mix of the two (matmul_attention.cpp), which counts as the fused
-// "matmul_attention".
+// "matmul_attention". The delta rule (delta_kernels.cpp) is such a mix too.
 //
 // Each falls back on its plain form in TorchKernels: a row kernel if it is not fused, and an
 // operator for tensors that it does not support, which no run has.
@@ -65,6 +65,7 @@ class CudaKernels final : public TorchKernels {
                                AttentionInputs block) override;
 
  private:
+  class DeltaRule;
   class MatmulAttention;
 
   // A list of sample offsets on the device, with the host's record of what it holds.

@@ -4,7 +4,7 @@
 #include <bit>
 
 #include "backend/cuda/cuda_kernels.h"
-#include "backend/cuda/device/arguments.h"
+#include "backend/cuda/fused_list.h"
 #include "core/error.h"
 
 // How tensors become the arguments and the grids of fused kernels.

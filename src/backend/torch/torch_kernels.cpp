@@ -126,6 +126,13 @@ void TorchKernels::fill(Tensor out, double value) { view(out).fill_(value); }
 
 void TorchKernels::convert(Tensor out, Tensor in) { view(out).copy_(view(in)); }
 
+void TorchKernels::convert_runs(Tensor out, Span to, Tensor in, Span from, int64_t runs) {
+  const auto part = [&](Tensor tensor, Span columns) {
+    return view(tensor).unflatten(1, {runs, -1}).slice(2, columns.begin, columns.end);
+  };
+  part(out, to).copy_(part(in, from));
+}
+
 void TorchKernels::add(Tensor out, Tensor in) { store(out, load(in), Write::add); }
 
 void TorchKernels::scale(Tensor out, Tensor in, double factor) { store(out, load(in) * factor); }

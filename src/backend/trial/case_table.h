@@ -24,6 +24,11 @@ struct Axis {
   std::vector<Value> tests = self_test;
 };
 
+// The case `run(trial, values...)`.
+Case with_values(auto run, const auto&... values) {
+  return [=](Trial& t) { run(t, values...); };
+}
+
 struct CaseTable {
   Coverage coverage;
   std::vector<NamedCase> cases;
@@ -69,6 +74,8 @@ QuantizedMatrix placed_in(Trial& t, QuantizedMatrix on_host);
 
 void add_expert_cases(CaseTable& table);
 void add_real_expert_cases(CaseTable& table, int64_t tokens);
+void add_delta_cases(CaseTable& table);
+void add_real_delta_cases(CaseTable& table, int64_t tokens);
 void add_quantized_cases(CaseTable& table);
 void add_real_quantized_cases(CaseTable& table, int64_t tokens);
 void add_moment_cases(CaseTable& table);

@@ -32,16 +32,16 @@ Tensor norm_weight(Trial& t, DType type, int64_t width) {
 const Axis<Extent> shapes{{{37, 576}}, {{1, 1}, {1, 65}, {63, 1}, {65, 63}, {3, 64}, {67, 521}}};
 const Axis<Runs> norms{{{37, 1, 576}, {37, 9, 64}},
                        {{1, 1, 1}, {65, 1, 63}, {3, 1, 65}, {63, 3, 6}, {5, 2, 64}, {67, 1, 521}}};
-const Axis<TurnedHeads> heads{{{{37, 9, 64}}, {{5, 3, 512}, 132}},
-                              {{{65, 3, 2}},
-                               {{65, 3, 6}},
-                               {{65, 3, 64}},
-                               {{65, 3, 80}},
-                               {{65, 1, 128}},
-                               {{65, 3, 130}},
-                               {{5, 3, 6}, 2},
-                               {{5, 3, 128}, 96},
-                               {{3, 2, 512}}}};
+const Axis<TurnedHeads> turned_heads{{{{37, 9, 64}}, {{5, 3, 512}, 132}},
+                                     {{{65, 3, 2}},
+                                      {{65, 3, 6}},
+                                      {{65, 3, 64}},
+                                      {{65, 3, 80}},
+                                      {{65, 1, 128}},
+                                      {{65, 3, 130}},
+                                      {{5, 3, 6}, 2},
+                                      {{5, 3, 128}, 96},
+                                      {{3, 2, 512}}}};
 const Axis<Gate> gates{{Gate::silu, Gate::gelu_tanh, Gate::clamped(1.702, 2.5)}};
 const Axis<DType> activations{{narrow}, {narrow, wide}};
 const Axis<DType> both_types{{narrow, wide}};
@@ -284,11 +284,11 @@ void add_row_cases(CaseTable& table) {
   table.add("rms_norm_backward", cases::rms_norm_backward, norms, weights, writes,
             Axis<bool>{{false, true}});
   table.add("add_and_norm", cases::add_and_norm, shapes, activations);
-  table.add("rotary_table", cases::rotary_table, heads,
+  table.add("rotary_table", cases::rotary_table, turned_heads,
             Axis<int64_t>{{1'000'000}, {0, 1'000'000, INT32_MAX - 65}}, Axis<bool>{{false, true}});
-  table.add("rotate", cases::rotate, heads, activations,
+  table.add("rotate", cases::rotate, turned_heads, activations,
             Axis<Direction>{{Direction::forward, Direction::backward}});
-  table.add("norm_and_rotate", cases::norm_and_rotate, heads, activations);
+  table.add("norm_and_rotate", cases::norm_and_rotate, turned_heads, activations);
   table.add("add_column_sums", cases::add_column_sums,
             Axis<Extent>{{{37, 576}, {999, 1}}, shapes.tests}, both_types);
   table.add("add_squares", cases::add_squares, flat);
@@ -326,7 +326,7 @@ void add_sampling_cases(CaseTable& table) {
 
 void add_real_row_cases(CaseTable& table, int64_t tokens) {
   const auto add = [&](const char* kernel, auto run, auto... values) {
-    table.add(kernel, Case{[=](Trial& t) { run(t, values...); }});
+    table.add(kernel, with_values(run, values...));
   };
   const Extent state{tokens, llama::hidden};
   const Extent mlp{divide_up(tokens, 8), llama::intermediate};
@@ -371,6 +371,7 @@ std::vector<NamedCase> real_size_cases(int64_t tokens) {
   add_real_matmul_cases(table, tokens);
   add_real_quantized_cases(table, tokens);
   add_real_expert_cases(table, tokens);
+  add_real_delta_cases(table, tokens);
   return std::move(table.cases);
 }
 
@@ -383,6 +384,7 @@ std::vector<NamedCase> kernel_cases(Coverage coverage) {
   add_quantized_cases(table);
   add_expert_cases(table);
   add_attention_cases(table);
+  add_delta_cases(table);
   return std::move(table.cases);
 }
 

@@ -225,7 +225,7 @@ void add_expert_cases(CaseTable& table) {
 // At Qwen3-30B-A3B's widths. The reference holds the matrices in float64, so there are only four.
 void add_real_expert_cases(CaseTable& table, int64_t tokens) {
   const auto add = [&](const char* kernel, auto run, auto... values) {
-    table.add(kernel, Case{[=](Trial& t) { run(t, values...); }});
+    table.add(kernel, with_values(run, values...));
   };
   constexpr int64_t hidden = 2048;
   constexpr int64_t intermediate = 768;

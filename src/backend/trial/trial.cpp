@@ -96,7 +96,22 @@ Tensor Trial::destination(DType dtype, Extent shape, Sum sum, Write write) {
   return write == Write::add ? updated(dtype, shape, sum) : output(dtype, shape, sum);
 }
 
+Tensor Trial::scratch(int64_t values) {
+  constexpr int64_t margin = 256;
+  const int64_t all = values + 2 * margin;
+  scratch_.push_back(backend_.allocate(Space::device, all * size_of(DType::float32)));
+  const Tensor frame{Space::device, scratch_.back().address, DType::float32, 1, all};
+  const Tensor inside = frame.slice_columns(Span{0, values}.shifted(margin));
+  kernels().fill(frame, output_guard);
+  if (!inside.empty()) kernels().fill(inside, NAN);
+  for (const Span guard : {Span{0, margin}, Span{all - margin, all}})
+    scratch_guards_.emplace_back(output(DType::float32, {1, margin}, exact),
+                                 frame.slice_columns(guard));
+  return inside;
+}
+
 std::vector<Trial::Result> Trial::results() {
+  for (const auto& [result, guard] : scratch_guards_) kernels().convert(result, guard);
   for (const Buffer& buffer : buffers_) backend_.wait(backend_.copy(buffer.host, buffer.device));
   backend_.finish();
   std::vector<Result> results;

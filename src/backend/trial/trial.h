@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "backend/backend.h"
@@ -45,6 +46,7 @@ class Trial {
   Trial(Backend& backend, Form form) : backend_(backend), form_(form) {}
 
   Kernels& kernels() { return backend_.kernels(); }
+  Traits traits() const { return backend_.traits(); }
 
   // Chooses the sum that a tolerance follows from. The self-test asks for a GPU's.
   Sum bound(Sum tight, Sum on_gpu = in_any_order) const { return gpu_bounds_ ? on_gpu : tight; }
@@ -64,6 +66,11 @@ class Trial {
   // Whichever of the two `write` calls for.
   Tensor destination(DType dtype, Extent shape, Sum sum, Write write);
 
+  // Float32 [1, values], full of NaN and aligned as in an arena. Its size depends on the back end,
+  // so only its guards become results.
+  Tensor scratch(int64_t values);
+
+  size_t tensor_count() const { return buffers_.size(); }
   // In the order in which the tensors were made.
   std::vector<Result> results();
 
@@ -90,6 +97,9 @@ class Trial {
   bool gpu_bounds_ = false;
   uint64_t draws_ = 0;
   std::vector<Buffer> buffers_;
+  std::vector<Memory> scratch_;
+  std::vector<std::pair<Tensor, Tensor>>
+      scratch_guards_;  // each after the result that will show it
 };
 
 using Case = std::function<void(Trial&)>;

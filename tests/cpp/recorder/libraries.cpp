@@ -94,11 +94,10 @@ int cublasGemmStridedBatchedEx(Blas* blas, int /*transposes_a*/, int /*transpose
   return 0;
 }
 
-// The plain kernels' matmuls of float32 factors.
+// The matmuls of float32 factors: the plain kernels' and the delta rule's.
 int cublasSgemm_v2(Blas* blas) {
   constexpr int allow_tf32 = 3;
-  record("matmul", stream_name(blas->stream),
-         blas->math_mode == allow_tf32 ? "reduced" : "float32");
+  record("matmul", stream_name(blas->stream), blas->math_mode == allow_tf32 ? "tf32" : "float32");
   return 0;
 }
 

@@ -4,6 +4,7 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/addmm_cpu_dispatch.h>
+#include <ATen/ops/baddbmm_cpu_dispatch.h>
 #include <torch/library.h>
 
 #include "stand_in/gpu.h"
@@ -95,11 +96,40 @@ at::Tensor& baddbmm_to_type(const at::Tensor& addend, const at::Tensor& a, const
   return out;
 }
 
+// cuBLAS does not say how it rounds factors to TF32. This cuts them off, which is the worse way.
+at::Tensor as_multiplied(const at::Tensor& factor) {
+  constexpr int32_t tf32_bits = -(1 << 13);
+  const bool is_tf32 =
+      at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+      at::Float32Precision::TF32;
+  return is_tf32 ? factor.view(at::kInt).bitwise_and(tf32_bits).view(at::kFloat) : factor;
+}
+
+at::Tensor& baddbmm_of_float32(const at::Tensor& addend, const at::Tensor& a, const at::Tensor& b,
+                               const at::Scalar& beta, const at::Scalar& alpha, at::Tensor& out) {
+  if (!on_device(out)) return at::cpu::baddbmm_outf(addend, a, b, beta, alpha, out);
+  for (const at::Tensor& batch : {out, a, b}) {
+    check_batch(batch, out.size(0));
+    require(batch.scalar_type() == at::kFloat, "baddbmm without a type is given float32");
+  }
+  require(out.is_same(addend), "baddbmm's addend and output are one object, or it would be copied");
+  require(out.size(1) == a.size(1) && out.size(2) == b.size(2),
+          "baddbmm's output has the product's shape, or it would be resized");
+  require(out.data_ptr() != a.data_ptr() && out.data_ptr() != b.data_ptr(),
+          "baddbmm's output lies apart from its factors");
+  const InsideKernel inside;
+  ++gpu().readings.float32_batches;
+  at::Tensor sums = as_multiplied(a).bmm(as_multiplied(b)).mul_(alpha);
+  if (beta.toDouble() != 0) sums.add_(addend, beta);
+  return out.copy_(sums);
+}
+
 }  // namespace
 
 void register_addmm(torch::Library& aten) {
   aten.impl("addmm.out", TORCH_FN(addmm_to_same_type));
   aten.impl("addmm.dtype_out", TORCH_FN(addmm_to_type));
+  aten.impl("baddbmm.out", TORCH_FN(baddbmm_of_float32));
   aten.impl("baddbmm.dtype_out", TORCH_FN(baddbmm_to_type));
 }
 

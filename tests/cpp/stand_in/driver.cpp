@@ -74,6 +74,7 @@ void run_kernel(const Cubin::Kernel& kernel, unsigned blocks, unsigned threads, 
   require(has_kernel(kernel.name), "a kernel is compiled for the host too");
   gpu().streams.compute();
   gpu().readings.launched.insert(kernel.name);
+  ++gpu().readings.fused_launches;
   if (is_broken(in_words(kernel.name))) return;
   const Shown device_memory{gpu().memory.allocations()};
   const Hidden host_memory{gpu().pinned.registrations()};

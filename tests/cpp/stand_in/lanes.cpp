@@ -11,6 +11,8 @@
 #include <vector>
 
 #include "backend/cuda/device/decoding.h"
+#include "backend/cuda/device/delta/chunks.h"
+#include "backend/cuda/device/delta/tokens.h"
 #include "backend/cuda/device/elementwise.h"
 #include "backend/cuda/device/gates.h"
 #include "backend/cuda/device/grouped_gemm.h"
@@ -20,6 +22,7 @@
 #include "backend/cuda/device/rotary.h"
 #include "backend/cuda/device/routing.h"
 #include "backend/cuda/device/sampling.h"
+#include "backend/cuda/fused_list.h"
 #include "core/dtype.h"
 #include "stand_in/fiber.h"
 #include "stand_in/tensor_cores.h"

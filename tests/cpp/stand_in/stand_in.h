@@ -37,6 +37,8 @@ struct Settings {
 struct Readings {
   int64_t host_waits = 0;
   std::set<std::string> launched;  // the entry points of fused kernels
+  int64_t fused_launches = 0;
+  int64_t float32_batches = 0;  // of matmuls
   int64_t flash_calls = 0;
   Libraries attention_operations;
   double seconds = 0;  // The card's clock, which only attention moves.

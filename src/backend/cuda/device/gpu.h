@@ -2,8 +2,8 @@
 
 // The primitives on a GPU, and the kernels' entry points. Only NVRTC compiles this file.
 
-#include "backend/cuda/device/arguments.h"
 #include "backend/cuda/device/primitives.h"
+#include "backend/cuda/fused_list.h"
 
 namespace longtune::cuda::fused {
 
@@ -94,6 +94,10 @@ template <typename Tile, typename Factor, bool transposed>
 constexpr int resident_blocks<GroupedGemm<Tile, Factor, transposed>> = 2;
 template <typename Tile>
 constexpr int resident_blocks<AddGroupedProducts<Tile>> = 2;
+template <>
+constexpr int resident_blocks<DeltaRuleScan> = 2;
+template <>
+constexpr int resident_blocks<Convolve> = 2;
 
 #define LONGTUNE_ENTRY(Kernel)                                                         \
   extern "C" __global__ void __launch_bounds__(block_threads, resident_blocks<Kernel>) \

@@ -89,6 +89,12 @@ inline Packet fetch(const Matrix& matrix, Place place) {
 
 inline Pack load(const Matrix& matrix, Place place) { return widen(fetch(matrix, place)); }
 
+// For a matrix that is always float32, which leaves NVRTC less to compile.
+inline Pack load_wide(Matrix matrix, Place place) {
+  matrix.format = Format::float32;
+  return load(matrix, place);
+}
+
 // Calls `visit(i)` for each value that lies at the place.
 template <typename Visit>
 void each_value(Place place, Visit visit) {
@@ -111,6 +117,11 @@ inline void store(const Matrix& matrix, Place place, const Pack& pack) {
     store_words(reinterpret_cast<Words*>(to), packet.front);
     store_words(reinterpret_cast<Words*>(to) + 1, packet.back);
   }
+}
+
+inline void store_wide(Matrix matrix, Place place, const Pack& pack) {
+  matrix.format = Format::float32;
+  store(matrix, place, pack);
 }
 
 // Stores `value()`, added to what is there if `adds`. The old values travel while it is computed.

@@ -18,6 +18,16 @@ Pack pack_of(Value value) {
   return {{value(0), value(1), value(2), value(3), value(4), value(5), value(6), value(7)}};
 }
 
+// Calls visit(0) to visit(count - 1). It is no loop, so the arrays that it indexes stay in
+// registers.
+template <int count, typename Visit>
+void unrolled(Visit visit) {
+  if constexpr (count > 0) {
+    unrolled<count - 1>(visit);
+    visit(count - 1);
+  }
+}
+
 inline Pack operator+(const Pack& a, const Pack& b) {
   return pack_of([&](int i) { return a[i] + b[i]; });
 }

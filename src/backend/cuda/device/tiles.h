@@ -8,16 +8,6 @@
 
 namespace longtune::cuda::fused {
 
-// Calls visit(0) to visit(count - 1). It is no loop, so the arrays that it indexes stay in
-// registers.
-template <int count, typename Visit>
-void unrolled(Visit visit) {
-  if constexpr (count > 0) {
-    unrolled<count - 1>(visit);
-    visit(count - 1);
-  }
-}
-
 // Rows and columns of a factor as it is stored.
 struct Corner {
   int row;
