@@ -33,7 +33,8 @@ class TokenTable {
     pool_weight = loss_weight,
     // Generation has no targets and no dropout, so it reuses those columns.
     rolling_row = target,
-    cache_row = sample
+    cache_row = sample,
+    state_slot = own_loss
   };
   static constexpr int32_t skipped = -1;
 
@@ -55,6 +56,7 @@ class TokenTable {
 
   Tensor cache_rows() const { return column(cache_row); }
   Tensor rolling_rows() const { return column(rolling_row); }
+  Tensor state_slots() const { return column(state_slot); }
   Tensor terms() const { return column(term); }  // which of the tile's samples
   Tensor pool_weights() const { return column(pool_weight).as(DType::float32); }
 

@@ -23,6 +23,10 @@ class Zigzag {
            ranks_;
   }
 
+  // Which tile of a round a rank has. It is also the rank that has a tile.
+  int64_t turn(int64_t rank, int64_t round) const {
+    return round % 2 == 0 ? rank : ranks_ - 1 - rank;
+  }
   // Tokens of the sequence: one rank's in a round, and those of all ranks in some rounds.
   Span tile(int64_t rank, int64_t round) const { return tile(round * ranks_ + turn(rank, round)); }
   Span tokens(Span rounds) const {
@@ -47,9 +51,6 @@ class Zigzag {
   }
 
  private:
-  int64_t turn(int64_t rank, int64_t round) const {
-    return round % 2 == 0 ? rank : ranks_ - 1 - rank;
-  }
   Span tile(int64_t index) const { return Span{0, tokens_}.share(index, tiles_); }
   int64_t short_size() const { return tokens_ / tiles_; }
   int64_t long_tiles() const { return tokens_ % tiles_; }

@@ -76,16 +76,38 @@ void read_experts(ModelShape& shape, const Fields& config) {
   shape.intermediate = dimension(config, {"moe_intermediate_size"}, shape.intermediate);
 }
 
+// Qwen3.5 and its relatives.
+void read_linear_attention(ModelShape& shape, const Fields& config) {
+  if (!config.has("linear_num_value_heads")) return;
+  const auto width = [&](const char* heads, const char* each) {
+    return config.integer(heads, 1, 1 << 12, 16) * config.integer(each, 1, 1 << 12, 128);
+  };
+  shape.has_gates = true;
+  shape.linear_rows = 2 * width("linear_num_key_heads", "linear_key_head_dim") +
+                      3 * width("linear_num_value_heads", "linear_value_head_dim") +
+                      2 * dimension(config, {"linear_num_value_heads"});
+  shape.linear_layers =
+      config.has("layer_types")
+          ? std::ranges::count(config.texts("layer_types"), "linear_attention")
+          : shape.layers - shape.layers / dimension(config, {"full_attention_interval"}, 4);
+}
+
+int64_t attention_rows(const ModelShape& shape) {
+  return ((shape.has_gates ? 3 : 2) * shape.heads + 2 * shape.key_heads) * shape.head_dim;
+}
+
 }  // namespace
 
 double ModelShape::layer_parameters() const {
   const int64_t widths = std::max<int64_t>(experts, 1) * intermediate + shared_width;
-  const int64_t rows = 2 * (heads + key_heads) * head_dim + mlp_matrices * widths + experts + 2;
+  const int64_t rows = attention_rows(*this) + mlp_matrices * widths + experts + 2;
   return static_cast<double>(rows) * static_cast<double>(hidden);
 }
 
 double ModelShape::parameters() const {
   return static_cast<double>(layers) * layer_parameters() +
+         static_cast<double>(linear_layers * hidden) *
+             static_cast<double>(linear_rows - attention_rows(*this)) +
          static_cast<double>((tied ? 1 : 2) * vocabulary * hidden + hidden);
 }
 
@@ -105,11 +127,13 @@ ModelShape read_shape(const Fields& file) {
   shape.head_dim = dimension(config, {"head_dim", "kv_channels"},
                              std::max<int64_t>(shape.hidden / shape.heads, 1));
   const bool is_gated = config.has("rms_norm_eps") || config.text("hidden_act", "silu") == "silu";
-  // GPT-2 and similar models have neither key.
-  const bool is_classic = !config.has("intermediate_size") && !config.has("ffn_hidden_size");
+  // GPT-2 and similar models have none of these keys.
+  const bool is_classic = !config.has("intermediate_size") && !config.has("ffn_hidden_size") &&
+                          !config.has("moe_intermediate_size");
   shape.tied = config.flag("tie_word_embeddings", type.starts_with("gemma") || is_classic);
   shape.mlp_matrices = is_gated && !is_classic ? 3 : 2;
   read_experts(shape, config);
+  read_linear_attention(shape, config);
   return shape;
 }
 

@@ -18,11 +18,14 @@ struct ModelShape {
   int64_t head_dim = 0;
   bool tied = false;
   int64_t mlp_matrices = 3;
-  int64_t experts = 0;       // in each layer. `intermediate` is then the width of one.
-  int64_t shared_width = 0;  // of an MLP beside them
+  int64_t experts = 0;        // in each layer. `intermediate` is then the width of one.
+  int64_t shared_width = 0;   // of an MLP beside them
+  bool has_gates = false;     // q_proj is twice as large.
+  int64_t linear_layers = 0;  // of `layers`, those that have a delta rule in place of attention
+  int64_t linear_rows = 0;    // of all such a rule's matrices, each with `hidden` columns
 
   // These leave out biases, which are too small to affect a printed size.
-  double layer_parameters() const;
+  double layer_parameters() const;  // with attention
   double parameters() const;
 };
 

@@ -51,10 +51,26 @@ struct AttentionSpec {
   bool keys_are_values = false;  // There is no v_proj, and k_proj's output takes its place.
   KeySharing sharing = KeySharing::none;
   bool has_sinks = false;  // Each head's softmax has one more score, which is learned.
+  // In q_proj, each head's queries are followed by as many gates. Its output is times their
+  // sigmoid.
+  bool has_gates = false;
 
   int64_t query_width() const { return heads * head_dim; }
   int64_t key_width() const { return key_heads * head_dim; }
   bool operator==(const AttentionSpec&) const = default;
+};
+
+// Qwen's linear attention, `linear_attn`: a short causal convolution, the gated delta rule that
+// backend/delta_rule.h defines, and a gated norm of each head's output.
+struct DeltaNetSpec {
+  DeltaHeads heads;
+  int64_t taps = 0;  // of the convolution
+  Normalization norm;
+  // Qwen3-Next has two matrices, in_proj_qkvz and in_proj_ba, whose rows go key head by key head.
+  // Qwen3.5 has in_proj_qkv, in_proj_z, in_proj_b and in_proj_a.
+  bool is_grouped_by_heads = false;
+
+  bool operator==(const DeltaNetSpec&) const = default;
 };
 
 // down(activation(gate(x)) * up(x))
@@ -122,7 +138,7 @@ struct SharedExpertSpec {
 
 // A layer has two blocks. Its mixer carries information between tokens, and its feed-forward works
 // on each token alone. A new kind of block is one more alternative here.
-using MixerSpec = std::variant<AttentionSpec>;
+using MixerSpec = std::variant<AttentionSpec, DeltaNetSpec>;
 using FeedForwardSpec = std::variant<MlpSpec, ExpertsSpec, SharedExpertSpec>;
 
 // Gemma 4's per-layer embeddings: a second, narrow embedding of each token for every layer, which

@@ -47,6 +47,12 @@ const ExpertsSpec* ModelConfig::experts() const {
   return first == layers.end() ? nullptr : first->experts();
 }
 
+int64_t ModelConfig::recurrent_layers() const {
+  return std::ranges::count_if(layers, [](const LayerSpec& layer) {
+    return std::holds_alternative<DeltaNetSpec>(layer.mixer);
+  });
+}
+
 bool ModelConfig::has_rotary_scaling() const {
   return std::ranges::any_of(rotaries, &Rotary::scaled);
 }

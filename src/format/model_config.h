@@ -54,6 +54,7 @@ struct ModelConfig {
   std::optional<Pooling> pooling;  // in place of the head
 
   int64_t layer_count() const { return std::ssize(layers); }
+  int64_t recurrent_layers() const;  // those with linear attention
   bool has_rotary_scaling() const;
   // Those of the first layer that has any. All such layers have equally many, and choose as many.
   // Null for a dense model.

@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "format/adapter.h"
 #include "format/families/family.h"
+#include "format/families/hybrids/unsupported.h"
 #include "format/views/expert_files.h"
 
 namespace longtune {
@@ -31,11 +32,19 @@ bool is_unused_by_a_borrower(const ModelConfig& model, std::string_view tensor) 
 }  // namespace
 
 std::span<const Multimodal> multimodal_types() {
-  static const std::array<Multimodal, 4> types{{
+  static const std::array<Multimodal, 6> types{{
       {"gemma3", "Gemma3", {"gemma3_text"}},
       {"gemma4", "Gemma4", {"gemma4_text"}, true},
       {"gemma4_unified", "Gemma4Unified", {"gemma4_unified_text"}, true},
       {"mistral3", "Mistral3", {"mistral", "ministral", "ministral3"}},
+      {.model_type = "qwen3_5",
+       .class_prefix = "Qwen3_5",
+       .text_types = {"qwen3_5_text"},
+       .ties_by_default = false},
+      {.model_type = "qwen3_5_moe",
+       .class_prefix = "Qwen3_5Moe",
+       .text_types = {"qwen3_5_moe_text"},
+       .ties_by_default = false},
   }};
   return types;
 }
@@ -62,6 +71,7 @@ Json config_of_text_model(const Fields& config) {
   const Fields text = config.object(text_config_key);
   const std::string type = text.text("model_type", std::string{kind.text_types.front()});
   if (std::ranges::count(kind.text_types, type) == 0) {
+    families::refuse_known_architecture(text);
     text.reject("model_type", fmt::format("inside {} longtune supports only {}", kind.model_type,
                                           fmt::join(kind.text_types, ", ")));
   }
@@ -83,10 +93,13 @@ void apply_outer_config(ModelConfig& model, const Fields& config) {
     model.ignored.emplace_back("final_logit_softcapping");
     model.logit_cap = 0;
   }
+  if (config.contains(tying_key) || !model.multimodal->ties_by_default) {
+    model.tied_embeddings = config.flag(tying_key, false);
+    return;
+  }
   // Without the key, Transformers ties the ends unless the files have a head of their own, as those
   // of Mistral Small 3 do.
-  model.ties_unless_stored = !config.contains(tying_key) && !model.tied_embeddings;
-  if (config.contains(tying_key)) model.tied_embeddings = config.flag(tying_key, false);
+  model.ties_unless_stored = !model.tied_embeddings;
 }
 
 std::span<const Naming> multimodal_namings() {
@@ -96,6 +109,10 @@ std::span<const Naming> multimodal_namings() {
       naming_with("language_model.", "lm_head."),  // of the class without a head
   };
   return namings;
+}
+
+bool may_have_multimodal_names(const ModelConfig& model) {
+  return model.multimodal != nullptr || model.family->may_keep_multimodal_names;
 }
 
 std::optional<std::string> name_in_text_model(std::string_view tensor) {
@@ -126,13 +143,14 @@ CarriedNames carried_by(const ModelConfig& model) {
 }
 
 StoredTensors renamed_for_engine(const ModelConfig& model, const StoredTensors& files) {
-  if (model.multimodal == nullptr) return model.family->view(files);
+  if (!may_have_multimodal_names(model)) return model.family->view(files);
   const std::string first_layer = fmt::format("{}layers.0.", decoder_prefix);
   for (const Naming& naming : multimodal_namings()) {
     const std::string start = naming.outside(first_layer);
     const auto next = files.all().lower_bound(start);
     if (next != files.all().end() && next->first.starts_with(start)) return files.named_as(naming);
   }
+  if (model.multimodal == nullptr) return files;
   refuse(
       "{}: its config is that of a multimodal {}, but no tensor's name begins with {}. If these "
       "are the weights of the text model alone, make its text_config the whole config.",

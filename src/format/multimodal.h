@@ -15,6 +15,7 @@ struct Multimodal {
   std::string_view class_prefix;             // of its classes in Transformers
   std::vector<std::string_view> text_types;  // the first is the default
   bool applies_logit_cap = false;
+  bool ties_by_default = true;
 };
 
 inline constexpr const char* text_config_key = "text_config";
@@ -34,6 +35,8 @@ void apply_outer_config(ModelConfig& model, const Fields& config);
 
 // The ways in which multimodal classes name the text model. The first is today's.
 std::span<const Naming> multimodal_namings();
+// Whether the model's files, or its adapters, may use one of those.
+bool may_have_multimodal_names(const ModelConfig& model);
 // The engine's name, from any of those. No value for what lies outside the text model.
 std::optional<std::string> name_in_text_model(std::string_view tensor);
 // How PEFT names the model's modules, from `name_in_peft`'s names.

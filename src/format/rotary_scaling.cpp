@@ -155,6 +155,18 @@ std::string rope_type_of(const Fields& parameters) {
   return parameters.text(type_key(parameters), "default");
 }
 
+int64_t turning_columns(const Fields& config, const Fields& parameters, int64_t head_dim,
+                        double usual_share) {
+  const Fields& rotation = parameters.has(partial_rotation_key) ? parameters : config;
+  const double share = rotation.positive(partial_rotation_key, usual_share);
+  const auto columns = static_cast<int64_t>(std::min(share, 1.0) * static_cast<double>(head_dim));
+  if (share > 1 || columns == 0) {
+    refuse("{}: {} is {}, but must turn from 1 to {} columns of a head.", rotation.source(),
+           partial_rotation_key, share, head_dim);
+  }
+  return columns;
+}
+
 Rotary scaled_rotary(const Fields& parameters, RopeTypes types, const UnscaledRotary& unscaled) {
   const Scaling& scaling = scaling_of(parameters, types);
   Rotary rotary;

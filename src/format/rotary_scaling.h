@@ -20,6 +20,10 @@ struct UnscaledRotary {
 };
 
 std::string rope_type_of(const Fields& parameters);
+// How many of a head's columns turn, in a family that follows partial_rotary_factor. That may be
+// among the parameters or at the top of the config.
+int64_t turning_columns(const Fields& config, const Fields& parameters, int64_t head_dim,
+                        double usual_share);
 // Refuses a type that is not among `types`.
 Rotary scaled_rotary(const Fields& parameters, RopeTypes types, const UnscaledRotary& unscaled);
 // The keys that are set, and that the parameters' type has no use for.

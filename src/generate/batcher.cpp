@@ -28,7 +28,7 @@ std::optional<Span> Batcher::Copy::room_for(int64_t count, Span Sequence::*part,
 
 void Batcher::Copy::release(int64_t number) {
   const auto ended = std::ranges::find(sequences, number, &Sequence::number);
-  if (ended->rows.begin == 0 && ended->rolling_rows.begin == 0) left_behind = *ended;
+  if (ended->is_first_in_cache()) left_behind = *ended;
   sequences.erase(ended);
 }
 
@@ -47,6 +47,7 @@ bool Batcher::admit(int64_t number, std::span<const int32_t> prompt, int64_t len
   sequence.number = number;
   sequence.ids.assign(prompt.begin(), prompt.end());
   take_over_history(sequence, *emptiest);
+  place_bookmark(sequence);
   emptiest->sequences.push_back(std::move(sequence));
   return true;
 }
@@ -60,16 +61,21 @@ std::optional<Batcher::Sequence> Batcher::with_room_in(const Copy& copy,
       copy.room_for(length_limit, &Sequence::rows, generator_.layout().sequence_tokens);
   const auto rolling_rows = copy.room_for(cache.rolling_rows_for(length_limit),
                                           &Sequence::rolling_rows, cache.rolling_rows());
-  if (!rows || !rolling_rows) return {};
-  return Sequence{.rows = *rows, .rolling_rows = *rolling_rows};
+  const auto slots = copy.room_for(cache.slots() > 0 ? 1 : 0, &Sequence::slots, cache.slots());
+  if (!rows || !rolling_rows || !slots) return {};
+  return Sequence{.rows = *rows, .rolling_rows = *rolling_rows, .slots = *slots};
 }
 
 // Any new sequence may overwrite what was left behind, so only the first can use it.
 void Batcher::take_over_history(Sequence& sequence, Copy& copy) const {
   const std::optional<Sequence> earlier = std::exchange(copy.left_behind, {});
-  if (!earlier || sequence.rows.begin > 0 || sequence.rolling_rows.begin > 0) return;
+  if (!earlier || !sequence.is_first_in_cache()) return;
   sequence.cached = tokens_in_common(*earlier, sequence.ids);
-  if (sequence.cached > 0) sequence.written = earlier->written;
+  if (sequence.cached == 0) return;
+  sequence.written = earlier->written;
+  if (earlier->bookmark <= sequence.cached) sequence.bookmark = earlier->bookmark;
+  const bool is_own = &copy == &copies_[generator_.groups().data.index];
+  if (is_own && sequence.cached < earlier->cached) generator_.cache().return_to_bookmark();
 }
 
 // Those at the start of the prompt that need not go through the model again. Its last token always
@@ -78,11 +84,23 @@ int64_t Batcher::tokens_in_common(const Sequence& earlier, std::span<const int32
   if (!rotate_alike(std::ssize(earlier.ids), std::ssize(prompt))) return 0;
   const std::span known = prompt.first(prompt.size() - 1);
   const std::span cached = std::span{earlier.ids}.first(earlier.cached);
-  const int64_t common = std::ranges::mismatch(known, cached).in1 - known.begin();
+  int64_t common = std::ranges::mismatch(known, cached).in1 - known.begin();
+  // A state can go back only to its bookmark.
+  if (!earlier.slots.empty() && common < earlier.cached)
+    common = earlier.bookmark <= common ? earlier.bookmark : 0;
   // Once a rolling cache has wrapped around, it can go back by only one token.
   const Window window = generator_.cache().rolling_window();
   const bool is_overwritten = window && earlier.written > std::max(*window, common + 1);
   return is_overwritten ? 0 : common;
+}
+
+// Chat templates rewrite an answer once it is history, and with it the last tokens of its prompt:
+// Qwen's drops the thinking and the tag that opened it. So the bookmark goes a little before those.
+void Batcher::place_bookmark(Sequence& sequence) const {
+  constexpr int64_t rewritten_tokens = 32;
+  const int64_t place = std::ssize(sequence.ids) - rewritten_tokens;
+  if (!sequence.slots.empty() && sequence.is_first_in_cache() && place > sequence.cached)
+    sequence.bookmark = place;
 }
 
 // With LongRoPE, all keys of a sequence change when it outgrows the model's original length.
@@ -109,7 +127,7 @@ Batcher::Turn Batcher::next_turn(Copy& copy) {
   for (const bool decoding : {true, false}) {
     for (Sequence& sequence : copy.sequences) {
       const int64_t waiting = std::ssize(sequence.ids) - sequence.cached;
-      const int64_t count = std::min(waiting, room);
+      const int64_t count = std::min(sequence.feedable(), room);
       if (count == 0 || (waiting == 1) != decoding) continue;
       const Span positions{sequence.cached, sequence.cached + count};
       const uint64_t key = derive(derive(rules_.seed, "sampling"), sequence.number);
@@ -118,9 +136,11 @@ Batcher::Turn Batcher::next_turn(Copy& copy) {
                             .length = std::ssize(sequence.ids),
                             .first_row = sequence.rows.begin,
                             .first_rolling_row = sequence.rolling_rows.begin,
+                            .slot = sequence.slots.begin,
                             .predicts = count == waiting,
                             .draw_key = derive(key, sequence.ids.size())});
       if (count == waiting) turn.predicting.push_back(&sequence);
+      if (positions.end == sequence.bookmark) turn.reaches_bookmark = true;
       sequence.cached += count;
       sequence.written = std::max(sequence.written, sequence.cached);
       fed_tokens_ += count;
@@ -137,6 +157,7 @@ Batcher::Step Batcher::step(bool asked_to_stop) {
   const int64_t own = generator_.groups().data.index;
   const HostCollectives collectives{generator_.device().network()};
   generator_.forward(turns[own].feeds, rules_.sampling);
+  if (turns[own].reaches_bookmark) generator_.cache().set_bookmark();
 
   std::vector<int32_t> report(static_cast<size_t>(generator_.most_sequences()));
   if (collectives.rank().index == generator_.predicting_rank(own))

@@ -47,8 +47,18 @@ class Batcher {
     std::vector<int32_t> ids = {};
     Span rows;          // of the caches
     Span rolling_rows;  // of those that roll, if any does
+    Span slots;         // one, if the model has recurrent layers
     int64_t cached = 0;
     int64_t written = 0;  // the most that were ever cached in these rows
+    // The cache's bookmark holds the states after so many tokens, once those are cached.
+    int64_t bookmark = 0;
+
+    // The most tokens that its next feed may have. A feed stops at the bookmark.
+    int64_t feedable() const { return (bookmark > cached ? bookmark : std::ssize(ids)) - cached; }
+    // Only such a sequence has a bookmark, and can take over from another.
+    bool is_first_in_cache() const {
+      return rows.begin == 0 && rolling_rows.begin == 0 && slots.begin == 0;
+    }
   };
   struct Copy {
     std::vector<Sequence> sequences;  // the oldest first
@@ -61,11 +71,13 @@ class Batcher {
   struct Turn {
     std::vector<Feed> feeds;
     std::vector<Sequence*> predicting;
+    bool reaches_bookmark = false;
   };
 
   std::optional<Sequence> with_room_in(const Copy& copy, int64_t length_limit) const;
   void take_over_history(Sequence& sequence, Copy& copy) const;
   int64_t tokens_in_common(const Sequence& earlier, std::span<const int32_t> prompt) const;
+  void place_bookmark(Sequence& sequence) const;
   bool rotate_alike(int64_t length, int64_t other_length) const;
   Turn next_turn(Copy& copy);
 

@@ -8,16 +8,18 @@
 namespace longtune {
 
 // The memory in which a rank's layers cache the sequences that are being answered. A layer has a
-// row for each token of all sequences, or, if that is less, for one sliding window of each.
+// row for each token of all sequences, or, if that is less, for one sliding window of each. A
+// recurrent layer has a state for each sequence instead, in a slot.
 class Cache {
  public:
   struct Size {
-    int64_t tokens;  // of all sequences together
-    int64_t windows;
+    int64_t tokens;   // of all sequences together
+    int64_t windows;  // and slots
   };
 
   // `own` is this rank's partition of the `whole` model.
-  Cache(Device& device, const Architecture& whole, const Architecture& own, DType dtype, Size size);
+  Cache(Device& device, const Architecture& whole, const Architecture& own,
+        const Precision& precision, Size size);
 
   std::span<const LayerCache> layers() const { return layers_; }
   // The window of the layers whose caches roll, if the model has any. All ranks agree on it.
@@ -28,11 +30,22 @@ class Cache {
   int64_t rolling_rows_for(int64_t length) const {
     return std::min(length, rolling_window_.value_or(0));
   }
+  // 0 unless the model has recurrent layers, on any rank.
+  int64_t slots() const { return slots_; }
   int64_t most_sequences_of(int64_t length) const;
 
+  // A state cannot go back to an earlier token. So there is room for one copy of the first slot,
+  // its bookmark.
+  void set_bookmark() const { copy_slot(slots_, 0); }
+  void return_to_bookmark() const { copy_slot(0, slots_); }
+
  private:
+  void copy_slot(int64_t to, int64_t from) const;
+
+  Kernels& kernels_;
   Size size_;
   Window rolling_window_;
+  int64_t slots_;
   std::vector<LayerCache> layers_;
 };
 

@@ -26,7 +26,7 @@ Generator::Generator(ModelWeights& weights, const Job& job, const Layout& layout
       model_(weights.model()),
       most_sequences_(std::min(job.workload.step_samples, layout.tile_tokens)),
       decoder_(weights, precision_, with_at_most(model_.config.layer_count(), step_layout_)),
-      cache_(device_, job.model, model_, precision_.narrow,
+      cache_(device_, job.model, model_, precision_,
              {.tokens = layout.sequence_tokens,
               .windows = std::min(most_sequences_, layout.cached_windows)}),
       tokens_(device_, {.name = "tokens",
@@ -94,6 +94,7 @@ int64_t Generator::write_tokens(std::span<const Feed> feeds) {
         host_tokens_.row<int32_t>(at)[TokenTable::rolling_row] =
             static_cast<int32_t>(LayerCache::rolling_row(feed, position, *window));
       }
+      host_tokens_.row<int32_t>(at)[TokenTable::state_slot] = static_cast<int32_t>(feed.slot);
       writer.write_token(host_tokens_, at++,
                          {.id = feed.ids[position],
                           .position = position,

@@ -15,7 +15,7 @@ std::string_view name_within_peft(std::string_view tensor) {
 
 // The default naming is that of an adapter that was made through the text model's own class.
 Naming naming_of_adapter(const ModelConfig& model, const StoredTensors& tensors) {
-  if (model.multimodal == nullptr) return {};
+  if (!may_have_multimodal_names(model)) return {};
   const auto is_used = [&](const std::string& start) {
     return std::ranges::any_of(tensors.all(), [&](const auto& item) {
       return name_within_peft(item.first).starts_with(start);

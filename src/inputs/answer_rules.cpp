@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/layout.h"
+#include "format/families/family.h"
 #include "format/tokenizer_files.h"
 
 namespace longtune {
@@ -56,8 +57,10 @@ AnswerRules chosen_answer_rules(const Settings& settings, const ModelSource& sou
     }
   }
   std::vector<int32_t> stops = source.stop_tokens();
-  if (collectives.leads() &&
-      (stops.empty() || settings.model.eos_token || settings.model.chat_template)) {
+  const bool asks_tokenizer = stops.empty() || settings.model.eos_token ||
+                              settings.model.chat_template ||
+                              source.model().config.family->stops_at_tokenizers_end;
+  if (collectives.leads() && asks_tokenizer) {
     if (const auto token = services.tokenizer.end_token(source.tokenizer_folder()))
       stops.push_back(*token);
   }

@@ -3,6 +3,8 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/text.h"
+#include "format/families/family.h"
 #include "format/lora/targets.h"
 #include "format/multimodal.h"
 
@@ -27,10 +29,12 @@ Json target_modules(const LoraSettings& settings, const ModelConfig& model,
   const std::vector<std::string> all = all_linear_names(sites);
   if (!settings.targets.given && std::ranges::count(names, "q_proj") > 0) {
     // Of the mixtures, PEFT has default modules only for Gemma 4's multimodal class.
-    if (!settings.target_parameters.empty() && sites.has_experts() && model.multimodal == nullptr)
+    const bool has_peft_default =
+        model.multimodal != nullptr && model.multimodal->model_type.starts_with("gemma4");
+    if (!settings.target_parameters.empty() && sites.has_experts() && !has_peft_default)
       return Json::array();
     // The default is queries and values, from whichever matrices make them in this model.
-    names.emplace_back("qkv_proj");
+    names.insert(names.end(), {"qkv_proj", "in_proj_qkv", "in_proj_qkvz"});
     std::erase_if(names, [&](const auto& name) { return std::ranges::count(all, name) == 0; });
   }
   if (std::erase(names, all_linear) > 0) names.insert(names.end(), all.begin(), all.end());
@@ -52,6 +56,8 @@ std::string parameters_text(const LoraSites& sites) {
     hint =
         " This model's qkv_proj holds q_proj, k_proj and v_proj, and its gate_up_proj holds "
         "gate_proj and up_proj.";
+  } else if (name.ends_with("conv1d") && std::ranges::count(all, "out_proj") > 0) {
+    hint = " The convolution is no linear layer, and only full fine-tuning trains it.";
   } else if (sites.has_experts()) {
     hint = fmt::format(" --lora_target_parameters takes {}.", parameters_text(sites));
   }
@@ -194,6 +200,18 @@ double balance_coefficient(const ModelSettings& settings, const ModelConfig& mod
         *settings.balance_coefficient);
   }
   return 0;
+}
+
+void refuse_looking_ahead(const ModelConfig& model, const Encoding& encoding, bool masks) {
+  if (model.recurrent_layers() == 0 || (!encoding.bidirectional && !masks)) return;
+  refuse(
+      "This model cannot be a bidirectional encoder, because linear attention ({} of its {}) reads "
+      "a text "
+      "in one direction only. {} --bidirectional false, best with --pooling_mode last_token.",
+      model.recurrent_layers(), counted(model.layer_count(), "layer"),
+      masks ? "--objective mntp only prepares such an encoder. Train a causal one instead, with "
+              "--objective supervised and"
+            : "For a causal encoder, give");
 }
 
 Encoding chosen_encoding(const EncoderSettings& settings, Encoding recorded,

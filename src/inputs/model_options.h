@@ -22,4 +22,7 @@ double balance_coefficient(const ModelSettings& settings, const ModelConfig& mod
 Encoding chosen_encoding(const EncoderSettings& settings, Encoding recorded,
                          std::span<const std::string> names);
 
+// Refuses a bidirectional encoder, and the masking that prepares one, if a layer is a recurrence.
+void refuse_looking_ahead(const ModelConfig& model, const Encoding& encoding, bool masks);
+
 }  // namespace longtune

@@ -59,7 +59,7 @@ ModelSource::ModelSource(const Settings& settings, const Services& services)
   longest_text_ = settings.data.max_length.value_or(config.trained_positions);
   if (merges_ && extras_.encoding)
     longest_text_ = extras_.encoding->recorded_length.value_or(longest_text_);
-  choose_encoding(settings);
+  choose_encoding(config, settings);
   config.bidirectional = extras_.encoding && extras_.encoding->bidirectional;
   if (!config.non_causal_key.empty() && !config.bidirectional && !merges_)
     refuse("The model's config sets {}, so its attention cannot be causal.", config.non_causal_key);
@@ -239,12 +239,13 @@ void ModelSource::warn(const std::string& text) const {
   if (services_.cluster.rank().index == 0) services_.reporter.warn(text);
 }
 
-void ModelSource::choose_encoding(const Settings& settings) {
+void ModelSource::choose_encoding(const ModelConfig& config, const Settings& settings) {
   std::optional<Encoding>& encoding = extras_.encoding;
   if (settings.call.is_among(embedding)) {
     const std::array names{adapter_.base_model, settings.model.name.value_or(""),
                            Fields{*config_, std::string{config_file}}.text("_name_or_path", "")};
     encoding = chosen_encoding(settings.encoder, encoding.value_or(Encoding{}), names);
+    refuse_looking_ahead(config, *encoding, settings.masks());
     Settings with_template = settings;
     with_template.encoder.text_template = encoding->text_template;
     services_.control.begin(with_template);

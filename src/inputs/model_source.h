@@ -78,7 +78,7 @@ class ModelSource {
   void fit_adapters(const ModelConfig& model, const Settings& settings);
   void fit_vocabulary(ModelConfig& model, const Settings& settings);
   std::optional<StoredAdapter> frozen_ends() const;
-  void choose_encoding(const Settings& settings);
+  void choose_encoding(const ModelConfig& config, const Settings& settings);
   void choose_storage(const ModelConfig& config, const Settings& settings);
   void look_at_weight_files(const ModelConfig& config);
   WeightStorage storage_of(const ModelConfig& config, const StoredTensors* files) const;

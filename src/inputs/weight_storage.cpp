@@ -1,5 +1,7 @@
 #include "inputs/weight_storage.h"
 
+#include <bit>
+
 #include "core/error.h"
 #include "format/families/family.h"
 
@@ -11,6 +13,17 @@ template <typename Visit>
 void each_projection(const ModelConfig& config, const Visit& visit) {
   Architecture{config, {}}.each_weight([&](const ModelStage& stage, const Weight& weight) {
     if (weight.projection) visit(stage.name_in_model(weight), weight);
+  });
+}
+
+// Qwen3.5's files have these in float32 among bfloat16 weights. Unless their values need that, they
+// are no reason to hold the whole model in float32.
+bool is_needlessly_wide(const StoredTensor& tensor) {
+  if (tensor.carried || tensor.dtype != DType::float32 || tensor.shape.size() != 1 ||
+      tensor.name.find(".linear_attn.") == std::string::npos)
+    return false;
+  return std::ranges::all_of(tensor.floats({0, tensor.size()}), [](float value) {
+    return static_cast<uint16_t>(std::bit_cast<uint32_t>(value)) == 0;
   });
 }
 
@@ -142,7 +155,12 @@ WeightStorage QuantizationChoice::storage_of(const ModelConfig& config,
   const auto is_plain = [&](const StoredTensor& tensor) {
     return !storage.quantized.contains(tensor.name);
   };
-  if (files != nullptr) storage.dtype = files->changed(is_plain).common_dtype();
+  const auto narrow_if_exact = [](StoredTensor& tensor) {
+    if (is_needlessly_wide(tensor)) tensor.dtype = DType::bfloat16;
+    return true;
+  };
+  if (files != nullptr)
+    storage.dtype = files->changed(is_plain).changed(narrow_if_exact).common_dtype();
   return storage;
 }
 

@@ -2,13 +2,16 @@
 
 #include <numeric>
 
+#include "batch/zigzag.h"
+
 namespace longtune {
 namespace {
 
-int64_t tokens_in(Activation::Piece piece, const Layout& layout) {
-  if (piece == Activation::Piece::query_group)
+int64_t rows_in_a_piece(const Activation& activation, const Layout& layout) {
+  if (activation.rows == Tiled::Rows::tiles) return 1;
+  if (activation.piece == Activation::Piece::query_group)
     return std::max(layout.tile_tokens, layout.group_tokens());
-  if (piece == Activation::Piece::key_chunk)
+  if (activation.piece == Activation::Piece::key_chunk)
     return std::max(layout.tile_tokens, layout.key_chunk_tokens());
   return layout.tile_tokens;
 }
@@ -34,9 +37,17 @@ Activations::Activations(const Room& room, const Declared& declared)
   }
 }
 
+int64_t Activations::rows_in(const Activation& activation) const {
+  if (activation.rows == Tiled::Rows::tokens) return layout_.held_tokens();
+  return Zigzag{layout_.sequence_tokens, layout_}.rounds().size();
+}
+
 void Activations::declare(const Activation& activation, int64_t layer) {
   if (activation.width == 0 || (activation.is_for_backward && !layout_.learns())) return;
+  if (activation.is_for_ring && layout_.mesh.context == 1) return;
   Memory& memory = memories_[activation.name];
+  memory.piece_values =
+      std::max(memory.piece_values, rows_in_a_piece(activation, layout_) * activation.width);
   if (activation.width > memory.widest.width) memory.widest = activation;
   memory.widths.resize(static_cast<size_t>(layers_));
   memory.widths[layer] = activation.width;
@@ -47,9 +58,9 @@ Store::Spec Activations::store_spec(const Memory& memory, const Precision& preci
   Store::Spec spec{.name = widest.name,
                    .dtype = widest.is_wide ? precision.wide : precision.narrow,
                    .columns = 1,
-                   .piece_rows = tokens_in(widest.piece, layout_) * widest.width};
+                   .piece_rows = memory.piece_values};
   const auto values_in_last = [&](int64_t layers) {
-    return layout_.held_tokens() * std::reduce(memory.widths.end() - layers, memory.widths.end());
+    return rows_in(widest) * std::reduce(memory.widths.end() - layers, memory.widths.end());
   };
   if (keeps(widest)) {
     spec.part = Part::activations;
@@ -59,11 +70,11 @@ Store::Spec Activations::store_spec(const Memory& memory, const Precision& preci
   } else if (widest.copies) {
     spec.part = Part::activations;
     spec.home = layout_.homes.activations;
-    spec.rows = layout_.held_tokens() * widest.width * *widest.copies;
+    spec.rows = rows_in(widest) * widest.width * *widest.copies;
   } else if (widest.lifetime != Activation::Lifetime::tile) {
     spec.part = Part::attention;
     spec.home = layout_.homes.attention;
-    spec.rows = layout_.held_tokens() * widest.width;
+    spec.rows = rows_in(widest) * widest.width;
   } else {
     spec.part = Part::scratch;
     spec.home = Home::device;
@@ -77,15 +88,15 @@ Tiled Activations::of(const Activation& activation, int64_t layer) {
   Memory& memory = memories_.at(activation.name);
   std::optional<int64_t> first_row;
   if (keeps(activation)) {
-    first_row = layout_.held_tokens() * memory.widths_before[layer];
+    first_row = rows_in(activation) * memory.widths_before[layer];
   } else if (activation.lifetime != Activation::Lifetime::tile) {
     first_row = 0;
   }
-  return {*memory.store, first_row, activation.width};
+  return {*memory.store, first_row, activation.width, activation.rows};
 }
 
 Tiled Activations::copy_of(const Activation& activation, int64_t layer) {
-  return {*memories_.at(activation.name).store, layout_.held_tokens() * activation.width * layer,
+  return {*memories_.at(activation.name).store, rows_in(activation) * activation.width * layer,
           activation.width};
 }
 

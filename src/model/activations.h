@@ -7,8 +7,8 @@
 
 namespace longtune {
 
-// A matrix with a row for each token, as a block declares it. Layers that use the same name share
-// its memory, even if their widths differ.
+// A matrix with a row for each token or tile, as a block declares it. Layers that use the same name
+// share its memory, even if their widths differ.
 struct Activation {
   // How long it lives if it is not kept for the backward pass.
   // One that lasts for the whole pass carries something from a part of the model to a later one.
@@ -22,8 +22,10 @@ struct Activation {
   std::optional<Keep> kept_by = {};
   Lifetime lifetime = Lifetime::layer;
   Piece piece = Piece::tile;
+  Tiled::Rows rows = Tiled::Rows::tokens;
   bool is_wide = false;          // float32, whatever the type of the other activations
   bool is_for_backward = false;  // It takes no memory if there is no backward pass.
+  bool is_for_ring = false;      // It takes no memory without context parallelism.
   // For one that lasts the pass: the layers of the whole model, if each has its own matrix.
   std::optional<int64_t> copies = {};
 };
@@ -64,6 +66,7 @@ class Activations {
   // One name's memory. The store has one column, so that each layer can have its own width.
   struct Memory {
     Activation widest;
+    int64_t piece_values = 0;
     std::vector<int64_t> widths;         // in each layer; 0 where it is not declared
     std::vector<int64_t> widths_before;  // the sum over the earlier layers
     std::optional<Store> store;
@@ -72,6 +75,7 @@ class Activations {
   static bool keeps(const Layout& layout, const Activation& activation) {
     return activation.kept_by && layout.keep <= *activation.kept_by;
   }
+  int64_t rows_in(const Activation& activation) const;
   void declare(const Activation& activation, int64_t layer);
   Store::Spec store_spec(const Memory& memory, const Precision& precision) const;
 

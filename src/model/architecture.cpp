@@ -56,11 +56,12 @@ std::shared_ptr<const Architecture> Architecture::partitioned(ModelPartition par
 
 // Every stage of a pipeline has them all, so that it can pass on those that it does not use.
 void Architecture::declare_lasting_activations(const ModelConfig& whole) {
-  const auto lasting = [&](const auto& mixer) {
-    return lasting_activations(mixer, partition.tensor);
-  };
-  for (const LayerSpec& layer : whole.layers)
-    std::ranges::copy(std::visit(lasting, layer.mixer), std::back_inserter(outside_layers_));
+  for (const LayerSpec& layer : whole.layers) {
+    const auto* attention = std::get_if<AttentionSpec>(&layer.mixer);
+    if (attention == nullptr) continue;
+    std::ranges::copy(lasting_activations(*attention, partition.tensor),
+                      std::back_inserter(outside_layers_));
+  }
 }
 
 Activations::Declared Architecture::activations() const {

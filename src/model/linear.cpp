@@ -6,28 +6,6 @@
 namespace longtune {
 namespace {
 
-// The values or the gradients of a whole stack, as one matrix of so many columns.
-Tensor stacked(const StageWeights& weights, const WeightStack& stack,
-               Tensor (StageWeights::*matrix_of)(const Weight&) const, int64_t columns) {
-  const Tensor first = (weights.*matrix_of)(stack.front());
-  int64_t values = 0;
-  for (const Weight& weight : stack) {
-    const auto offset = static_cast<uintptr_t>(values * size_of(first.dtype()));
-    ensure((weights.*matrix_of)(weight).address() == first.address() + offset,
-           "the weights of a stack lie end to end");
-    values += weight.rows() * weight.columns();
-  }
-  return {first.space(), first.address(), first.dtype(), values / columns, columns};
-}
-
-Tensor values_of(const WeightStack& stack, const TileContext& context, int64_t columns) {
-  return stacked(context.weights, stack, &StageWeights::value, columns);
-}
-
-Tensor gradients_of(const WeightStack& stack, const TileContext& context, int64_t columns) {
-  return stacked(context.weights, stack, &StageWeights::gradient, columns);
-}
-
 // A low-rank value that gradient checkpointing would not recompute anyway is worth keeping longer.
 Activation low_rank_for(const Linear::Spec& spec) {
   using enum Activation::Lifetime;
@@ -113,7 +91,7 @@ void Linear::forward(const LayerTile& tile, Tensor y, Tensor x) const {
   if (adapted) adapters_forward(tile, y, x);
   if (adds_bias_) {
     if (!adapted) kernels.fill(y, 0);
-    kernels.add_bias(y, values_of(biases_, tile, outputs()));
+    kernels.add_bias(y, tile.weights.values(biases_, outputs()));
   }
   const Write write = adapted || adds_bias_ ? Write::add : Write::assign;
   if (tile.weights.stays_packed(matrices_.front())) {
@@ -131,12 +109,12 @@ void Linear::backward(const LayerTile& tile, Tensor d_x, Tensor d_y, Tensor x) c
   if (adapted) adapters_backward(tile, d_x, d_y, x);
   if (!d_x.empty()) kernels.gemm(d_x, d_y, matrix(tile), adapted ? Write::add : Write::assign, 1);
   if (!matrices_.front().trained) return;
-  kernels.gemm(gradients_of(matrices_, tile, x.columns()), transposed(d_y), x, Write::add, 1);
-  if (adds_bias_) kernels.add_column_sums(gradients_of(biases_, tile, outputs()), d_y);
+  kernels.gemm(tile.weights.gradients(matrices_, x.columns()), transposed(d_y), x, Write::add, 1);
+  if (adds_bias_) kernels.add_column_sums(tile.weights.gradients(biases_, outputs()), d_y);
 }
 
 Tensor Linear::matrix(const LayerTile& tile) const {
-  return values_of(matrices_, tile, matrices_.front().columns());
+  return tile.weights.values(matrices_, matrices_.front().columns());
 }
 
 Dropout Linear::dropout_of(const Adapter& adapter, const LayerTile& tile) const {
@@ -166,7 +144,7 @@ void Linear::each_adapter_input(const LayerTile& tile, Tensor x, Body body) cons
 // Assigns all of y.
 void Linear::adapters_forward(const LayerTile& tile, Tensor y, Tensor x) const {
   Kernels& kernels = tile.kernels();
-  const Tensor downs = values_of(downs_, tile, x.columns());
+  const Tensor downs = tile.weights.values(downs_, x.columns());
   const Lease low = tile.write(low_rank_);
   each_adapter_input(tile, x, [&](Span ranks, Tensor input, std::optional<Dropout> /*dropout*/) {
     kernels.gemm(low.slice_columns(ranks), input, transposed(downs.slice(ranks)), Write::assign, 1);
@@ -192,8 +170,8 @@ void Linear::adapters_forward(const LayerTile& tile, Tensor y, Tensor x) const {
 void Linear::adapters_backward(const LayerTile& tile, Tensor d_x, Tensor d_y, Tensor x) const {
   Kernels& kernels = tile.kernels();
   const StageWeights& weights = tile.weights;
-  const Tensor downs = values_of(downs_, tile, x.columns());
-  const Tensor d_downs = gradients_of(downs_, tile, x.columns());
+  const Tensor downs = tile.weights.values(downs_, x.columns());
+  const Tensor d_downs = tile.weights.gradients(downs_, x.columns());
   const bool is_lost = repeat_ == Repeat::never && !tile.layer.keeps(low_rank_);
   const Lease low = is_lost ? tile.write(low_rank_) : tile.read(low_rank_);
   Scratch scratch = tile.scratch();

@@ -21,16 +21,21 @@ struct TileContext {
   }
 };
 
+// Calls `body(context)` for one tile.
+template <typename Body>
+void in_tile(const Pass& pass, const StageWeights& weights, const Tile& tile, Body body) {
+  const Lease tokens = pass.token_table.read(tile);
+  body(TileContext{.pass = pass,
+                   .weights = weights,
+                   .tokens = TokenTable{tokens},
+                   .capacity = pass.layout.tile_tokens});
+}
+
 // Calls `body(context, tile)` for each of the rank's tiles.
 template <typename Body>
 void each_tile(const Pass& pass, const StageWeights& weights, Body body) {
   pass.each_tile([&](const Tile& tile) {
-    const Lease tokens = pass.token_table.read(tile);
-    body(TileContext{.pass = pass,
-                     .weights = weights,
-                     .tokens = TokenTable{tokens},
-                     .capacity = pass.layout.tile_tokens},
-         tile);
+    in_tile(pass, weights, tile, [&](const TileContext& context) { body(context, tile); });
   });
 }
 

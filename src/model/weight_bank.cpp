@@ -2,6 +2,8 @@
 
 #include <exception>
 
+#include "core/error.h"
+
 namespace longtune {
 namespace {
 
@@ -81,6 +83,20 @@ void StageWeights::multiply(Tensor y, Tensor x, const Weight& weight, Write writ
   } else {
     kernels.gemm(y, x, transposed(value(weight)), write, 1);
   }
+}
+
+Tensor StageWeights::stacked(const WeightStack& stack,
+                             Tensor (StageWeights::*matrix_of)(const Weight&) const,
+                             int64_t columns) const {
+  const Tensor first = (this->*matrix_of)(stack.front());
+  int64_t count = 0;
+  for (const Weight& weight : stack) {
+    const auto offset = static_cast<uintptr_t>(count * size_of(first.dtype()));
+    ensure((this->*matrix_of)(weight).address() == first.address() + offset,
+           "the weights of a stack lie end to end");
+    count += weight.rows() * weight.columns();
+  }
+  return {first.space(), first.address(), first.dtype(), count / columns, columns};
 }
 
 GroupedFactor StageWeights::grouped(const Weight& weight) const {

@@ -35,8 +35,17 @@ class StageWeights {
   Tensor gradient(const Weight& weight) const {
     return weight.trained ? within(gradients_, weight) : Tensor{};
   }
+  // The same two for a whole stack, as one matrix of so many columns.
+  Tensor values(const WeightStack& stack, int64_t columns) const {
+    return stacked(stack, &StageWeights::value, columns);
+  }
+  Tensor gradients(const WeightStack& stack, int64_t columns) const {
+    return stack.front().trained ? stacked(stack, &StageWeights::gradient, columns) : Tensor{};
+  }
 
  private:
+  Tensor stacked(const WeightStack& stack, Tensor (StageWeights::*matrix_of)(const Weight&) const,
+                 int64_t columns) const;
   static Tensor within(Tensor stage_values, const Weight& weight) {
     return stage_values.slice(weight.values()).reshaped(weight.rows(), weight.columns());
   }

@@ -85,7 +85,7 @@ struct Weight : WeightSpec {
   bool is_bias() const { return name.ends_with(".bias"); }
   // Other vectors, such as attention's sinks, have names of their own.
   bool is_norm() const { return shape.size() == 1 && name.ends_with("weight"); }
-  bool decays() const { return !is_bias() && !is_norm(); }
+  bool decays() const { return !name.ends_with("bias") && !is_norm(); }  // dt_bias too
 };
 
 // Weights that lie end to end in memory with no gaps, so that a kernel can take them as one matrix.

@@ -60,7 +60,7 @@ OptionGroup lora_options() {
     {"lora_alpha", Type::number, "32", "The adapter's output is scaled by lora_alpha / lora_r.", 1e-9},
     {"lora_dropout", Type::number, "0.05", "Dropout on the adapter's input. It is off in dpo and spin. With LoRA on experts or routers it must be 0, which is then the default.", 0, below_one},
     {"use_rslora", Type::flag, "false", "Scales the adapter's output by lora_alpha / sqrt(lora_r) instead."},
-    {"lora_target_modules", Type::list, "q_proj,v_proj", "The linear layers that get an adapter: the ends of their names, one regular expression, or all-linear for all of them. For Phi the default is qkv_proj."},
+    {"lora_target_modules", Type::list, "q_proj,v_proj", "The linear layers that get an adapter: the ends of their names, one regular expression, or all-linear for all of them. The default also takes a matrix that makes queries and values at once: Phi's qkv_proj, and linear attention's in_proj_qkv or in_proj_qkvz."},
     {"lora_target_parameters", Type::texts, "", "The experts' and routers' matrices that get an adapter, by the ends of their names, such as mlp.experts.gate_up_proj. --lora_target_modules then has no default, except in a multimodal Gemma 4."},
     {"lora_modules_to_save", Type::texts, "", "Modules to train fully and save with the adapter, by the ends of their names: embed_tokens, lm_head, or norms such as input_layernorm."},
     {"trainable_token_indices", Type::ids, "", "The token ids whose rows of the embedding are trained with the adapter. A JSON object gives embed_tokens and lm_head a list each."},

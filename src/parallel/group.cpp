@@ -43,17 +43,6 @@ void sum_directly(const RingSlices& slices, Tensor inbox, Tensor sum) {
   kernels.convert(own, sum);
 }
 
-void gather_directly(const RingSlices& slices) {
-  const Group& group = slices.group;
-  Exchange exchange;
-  for (int64_t hop = 1; hop < group.size; ++hop) {
-    const int64_t member = group.onward(hop);
-    exchange.send(group.rank_of(member), slices.slice_of(group.index));
-    exchange.receive(group.rank_of(member), slices.slice_of(member));
-  }
-  slices.device.network().run(exchange);
-}
-
 }  // namespace
 
 Groups::Groups(Mesh mesh, int64_t rank)
@@ -74,6 +63,18 @@ Ticket RingSlices::start_sum(Tensor inbox) const {
     exchange.receive(group.rank_of(group.onward(-1)), inbox.slice_columns({0, slice.size()}));
     exchange.sum = slice;
   });
+}
+
+void gather_directly(Device& device, const Group& group,
+                     const std::function<Tensor(int64_t member)>& part_of) {
+  if (group.alone()) return;
+  Exchange exchange;
+  for (int64_t hop = 1; hop < group.size; ++hop) {
+    const int64_t member = group.onward(hop);
+    exchange.send(group.rank_of(member), part_of(group.index));
+    exchange.receive(group.rank_of(member), part_of(member));
+  }
+  device.network().run(exchange);
 }
 
 // A ring takes two exchanges for each other member, where direct sends take two in all. That is
@@ -99,7 +100,7 @@ void sum_over(Device& device, const Group& group, Tensor values, int64_t capacit
     sum_directly(slices, inbox.slice_columns(own), sum.slice_columns(own));
   }
   if (is_large) return device.network().wait(slices.start_gather());
-  gather_directly(slices);
+  gather_directly(device, group, slice_of);
 }
 
 // Always on a ring, since the ranks that share weights may have no other links.

@@ -46,6 +46,11 @@ struct RingSlices {
   [[nodiscard]] Ticket start_sum(Tensor inbox) const;
 };
 
+// An all-gather in one exchange, in which each member sends its part straight to all others. The
+// parts are contiguous, and any may be empty.
+void gather_directly(Device& device, const Group& group,
+                     const std::function<Tensor(int64_t member)>& part_of);
+
 // An all-reduce: replaces a contiguous tensor by its sum over the group, with the same bits on
 // every member. It always takes scratch for `capacity` values, even if there are fewer.
 void sum_over(Device& device, const Group& group, Tensor values, int64_t capacity);

@@ -53,8 +53,11 @@ struct Pass {
 
   Tile tile(Span rounds, Span next_rounds) const {
     const Zigzag& zigzag = sequence.zigzag();
-    return {rounds, zigzag.held(groups.context.index, rounds),
-            zigzag.held(groups.context.index, next_rounds.overlap(zigzag.rounds()))};
+    next_rounds = next_rounds.overlap(zigzag.rounds());
+    return {.rounds = rounds,
+            .held = zigzag.held(groups.context.index, rounds),
+            .next = zigzag.held(groups.context.index, next_rounds),
+            .next_rounds = next_rounds};
   }
 
   // Ranks must stop together, and they all come to a boundary between layers equally often. Only a

@@ -59,7 +59,7 @@ Footprint memory_of(const Plan& plan) {
 }
 
 // One indented line for each choice.
-std::string layout_text(const Layout& layout, Task task) {
+std::string layout_text(const Layout& layout, Task task, const ModelConfig& model) {
   constexpr std::array<std::string_view, 3> checkpointing{
       "off", "each layer saves its input and its attention output",
       "each layer saves only its input"};
@@ -71,6 +71,10 @@ std::string layout_text(const Layout& layout, Task task) {
   text += fmt::format("    {} up to {}, computed in tiles of {}.\n",
                       task.generates ? "The key-value cache holds" : "A packed sequence holds",
                       counted(layout.sequence_tokens, "token"), grouped(layout.tile_tokens));
+  if (task.generates && model.recurrent_layers() > 0) {
+    text += fmt::format("    It also holds linear attention's states, for {} at once.\n",
+                        counted(std::min(layout.cached_windows, layout.tile_tokens), "sequence"));
+  }
   if (layout.learns())
     text += fmt::format("    Gradient checkpointing: {}.\n", name_in(checkpointing, layout.keep));
   for (const Home home : {Home::host, Home::disk}) {
@@ -200,12 +204,12 @@ std::string plan_text(const Plan& plan, const Architecture& model) {
     text += fmt::format("  Each token uses {} of a layer's {} experts, and {} parameters in all.\n",
                         experts->chosen, experts->count, grouped(model.active_parameters()));
   }
-  if (model.lora && model.config.experts() != nullptr) {
+  if (model.lora && deserves_lora_summary(model.config)) {
     text += fmt::format(
         "  {}\n", lora_summary(*model.lora, model.lora_sites(), model.config, plan.task.learns));
   }
   text += memory_text(plan) + (plan.fits ? "  Layout:\n" : "  The layout that comes closest:\n") +
-          layout_text(plan.chosen.layout, plan.task);
+          layout_text(plan.chosen.layout, plan.task, model.config);
   if (!plan.reasons.empty()) text += "  Why not another layout:\n";
   for (const std::string& reason : plan.reasons) text += "    " + reason + "\n";
   text += fmt::format("  Longest sample that fits: {}.", counted(plan.longest_length, "token"));

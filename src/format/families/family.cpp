@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/error.h"
+#include "format/families/hybrids/unsupported.h"
 #include "format/multimodal.h"
 
 namespace longtune {
@@ -11,13 +12,13 @@ namespace families {
 
 extern const Family gemma2, gemma3_text, gemma4_text, gemma4_unified_text, gpt_oss, granite,
     granitemoe, llama, ministral, ministral3, mistral, mixtral, olmo2, olmo3, phi3, qwen, qwen2,
-    qwen2_moe, qwen3, qwen3_moe, smollm3;
-constexpr std::array all{&gemma2,    &gemma3_text, &gemma4_text, &gemma4_unified_text,
-                         &gpt_oss,   &granite,     &granitemoe,  &llama,
-                         &ministral, &ministral3,  &mistral,     &mixtral,
-                         &olmo2,     &olmo3,       &phi3,        &qwen,
-                         &qwen2,     &qwen2_moe,   &qwen3,       &qwen3_moe,
-                         &smollm3};
+    qwen2_moe, qwen3, qwen3_5_moe_text, qwen3_5_text, qwen3_moe, qwen3_next, smollm3;
+constexpr std::array all{&gemma2,       &gemma3_text, &gemma4_text, &gemma4_unified_text,
+                         &gpt_oss,      &granite,     &granitemoe,  &llama,
+                         &ministral,    &ministral3,  &mistral,     &mixtral,
+                         &olmo2,        &olmo3,       &phi3,        &qwen,
+                         &qwen2,        &qwen2_moe,   &qwen3,       &qwen3_5_moe_text,
+                         &qwen3_5_text, &qwen3_moe,   &qwen3_next,  &smollm3};
 
 }  // namespace families
 
@@ -53,6 +54,7 @@ const Family& family_of(const Fields& config) {
     if (family->model_type == type) return *family;
     names.push_back(family->model_type);
   }
+  families::refuse_known_architecture(config);
   for (const Multimodal& kind : multimodal_types()) names.push_back(kind.model_type);
   std::ranges::sort(names);
   config.reject("model_type", fmt::format("the families supported are {}", fmt::join(names, ", ")));

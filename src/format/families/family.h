@@ -32,6 +32,11 @@ struct Family {
   // How the names begin of tensors that are never loaded, and are saved again as they came, such as
   // those of a vision tower.
   std::span<const std::string_view> carried_prefixes = {};
+  // Its text class loads a multimodal checkpoint, and saves the text model under the names that it
+  // had there.
+  bool may_keep_multimodal_names = false;
+  // Its configs name only the end of a text, and leave the end of a turn to the tokenizer.
+  bool stops_at_tokenizers_end = false;
 
   bool carries(std::string_view tensor) const;
   bool is_in_transformers() const { return !class_prefix.empty(); }

@@ -10,7 +10,6 @@ namespace longtune::families {
 namespace {
 
 constexpr int64_t most_layers = 1 << 9;
-constexpr int64_t most_heads = 1 << 10;
 constexpr int64_t widest_head = 512;
 
 void review_keys_of_other_families(ModelConfig& model, const Fields& config,
@@ -63,24 +62,6 @@ DType read_stored_dtype(const Fields& config) {
     if (name == name_of(dtype)) return dtype;
   }
   return DType::float32;
-}
-
-// For each layer, whether layer_types says that it slides. Empty without that key.
-std::vector<bool> read_layer_types(const Fields& config, size_t layers) {
-  if (!config.has("layer_types")) return {};
-  const std::vector<std::string> types = config.texts("layer_types");
-  if (types.size() != layers) config.reject("layer_types", "must have an entry for each layer");
-  std::vector<bool> slides;
-  for (const std::string& type : types) {
-    if (type != full_layer_type && type != sliding_layer_type) {
-      refuse(
-          "{}: layer_types asks for {}, but only full_attention and sliding_attention are "
-          "supported.",
-          config.source(), type);
-    }
-    slides.push_back(type == sliding_layer_type);
-  }
-  return slides;
 }
 
 }  // namespace
@@ -173,6 +154,21 @@ void note_ignored(ModelConfig& model, const Fields& config,
   for (const char* key : keys) {
     if (config.is_set(key)) model.ignored.emplace_back(key);
   }
+}
+
+std::vector<bool> read_layer_types(const Fields& config, size_t layers, const char* other_type) {
+  if (!config.has("layer_types")) return {};
+  const std::vector<std::string> types = config.texts("layer_types");
+  if (types.size() != layers) config.reject("layer_types", "must have an entry for each layer");
+  std::vector<bool> is_other;
+  for (const std::string& type : types) {
+    if (type != full_layer_type && type != other_type) {
+      refuse("{}: layer_types asks for {}, but only {} and {} are supported.", config.source(),
+             type, full_layer_type, other_type);
+    }
+    is_other.push_back(type == other_type);
+  }
+  return is_other;
 }
 
 Window read_window(const Fields& config, Window if_absent) {

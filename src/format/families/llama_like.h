@@ -34,6 +34,7 @@ struct Defaults {
 // Far above any real model, and low enough that no size overflows.
 inline constexpr int64_t widest = 1 << 18;
 inline constexpr int64_t largest_vocabulary = 1 << 24;
+inline constexpr int64_t most_heads = 1 << 10;
 
 // A model of equal layers, each with full attention and an MLP, a norm before both, and no biases.
 ModelConfig read_llama_like(const Fields& config, const Defaults& defaults = {});
@@ -54,6 +55,11 @@ void read_mlp_bias(ModelConfig& model, const Fields& config);
 // Notes those of the keys that are set, although Transformers does not read them for this family.
 void note_ignored(ModelConfig& model, const Fields& config,
                   std::initializer_list<const char*> keys);
+
+// For each layer, whether layer_types says that it is of `other_type`, and not full attention. It
+// refuses any third type, and is empty without that key.
+std::vector<bool> read_layer_types(const Fields& config, size_t layers,
+                                   const char* other_type = sliding_layer_type);
 
 // The key sliding_window. If it is null, there is no window.
 Window read_window(const Fields& config, Window if_absent = 4096);

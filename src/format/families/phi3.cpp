@@ -18,13 +18,8 @@ void read_phi3_rotary(ModelConfig& model, const Fields& config) {
   for (const std::string& key : foreign_rope_keys(parameters, types))
     model.ignored.push_back(fmt::format("{} in {}", shown(key), rotary_parameters_key(config)));
 
-  const Fields& rotation = parameters.has(partial_rotation_key) ? parameters : config;
-  const double share = rotation.positive(partial_rotation_key, 1);
-  const int64_t head_dim = model.layers[0].attention().head_dim;
-  const auto columns = static_cast<int64_t>(std::min(share, 1.0) * static_cast<double>(head_dim));
-  if (share > 1 || columns == 0)
-    rotation.reject(partial_rotation_key,
-                    fmt::format("must turn from 1 to {} columns of a head", head_dim));
+  const int64_t columns =
+      turning_columns(config, parameters, model.layers[0].attention().head_dim, 1);
 
   // Transformers prefers the outer positions, even where they are only its default.
   const int64_t original = config.integer(original_positions_key, 2, most_tokens, 4096);

@@ -8,15 +8,28 @@
 namespace longtune {
 namespace {
 
-enum class ModelPart { attention, routers, routed_experts, shared_experts, dense, others };
-constexpr std::array<std::string_view, 6> model_part_names{
-    "attention",          "the routers",    "the routed experts",
-    "the shared experts", "the dense MLPs", "the per-layer embeddings"};
+enum class ModelPart {
+  attention,
+  linear_attention,
+  routers,
+  routed_experts,
+  shared_experts,
+  dense,
+  others
+};
+constexpr std::array<std::string_view, 7> model_part_names{"attention",
+                                                           "linear attention",
+                                                           "the routers",
+                                                           "the routed experts",
+                                                           "the shared experts",
+                                                           "the dense MLPs",
+                                                           "the per-layer embeddings"};
 
 ModelPart model_part_of(const std::string& module, const ModelConfig& model) {
   const std::string_view name = name_in_layer(module);
   if (name.starts_with("per_layer") || name == module) return ModelPart::others;
   if (name.starts_with("self_attn")) return ModelPart::attention;
+  if (name.starts_with("linear_attn")) return ModelPart::linear_attention;
   if (is_of_experts(module)) return ModelPart::routed_experts;
   const ExpertsSpec* experts = model.layers[*layer_of(module)].experts();
   if (experts == nullptr) return ModelPart::dense;
@@ -58,6 +71,10 @@ std::string ranks_text(const std::vector<std::string>& modules, const Lora& lora
 
 }  // namespace
 
+bool deserves_lora_summary(const ModelConfig& model) {
+  return model.experts() != nullptr || model.recurrent_layers() > 0;
+}
+
 std::string lora_summary(const Lora& lora, const LoraSites& sites, const ModelConfig& model,
                          bool learns) {
   std::map<ModelPart, std::vector<std::string>> parts;
@@ -75,7 +92,7 @@ std::string lora_summary(const Lora& lora, const LoraSites& sites, const ModelCo
   }
   std::string text = fmt::format("LoRA adapts {}.", listed(adapted));
   if (!left_out.empty()) text += fmt::format(" It leaves out {}.", listed(left_out));
-  if (learns && std::ranges::none_of(lora.targets, is_of_experts))
+  if (learns && sites.has_experts() && std::ranges::none_of(lora.targets, is_of_experts))
     text += fmt::format(" The routed experts take {}.", option_for_experts);
   return text;
 }

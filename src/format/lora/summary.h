@@ -5,7 +5,9 @@
 
 namespace longtune {
 
-// For a mixture of experts: one line on the parts that LoRA adapts and those that it leaves out.
+// Whether it has experts or linear attention, which the usual names of LoRA's targets pass by.
+bool deserves_lora_summary(const ModelConfig& model);
+// For such a model: one line on the parts that LoRA adapts and those that it leaves out.
 // For a job that `learns`, it names the option that would reach the experts.
 std::string lora_summary(const Lora& lora, const LoraSites& sites, const ModelConfig& model,
                          bool learns);

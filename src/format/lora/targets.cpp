@@ -253,7 +253,8 @@ const UnfusedNames* unfused_names_in(std::string_view model_type) {
   static constexpr UnfusedNames mixtral{"w1", "w3", "w2"};
   static constexpr UnfusedNames qwen{"gate_proj", "up_proj", "down_proj"};
   if (model_type == "mixtral") return &mixtral;
-  return model_type == "qwen2_moe" || model_type == "qwen3_moe" ? &qwen : nullptr;
+  constexpr std::array<std::string_view, 3> qwens{"qwen2_moe", "qwen3_moe", "qwen3_next"};
+  return std::ranges::count(qwens, model_type) > 0 ? &qwen : nullptr;
 }
 
 std::vector<std::string> all_linear_names(const LoraSites& sites) {

@@ -114,7 +114,6 @@ std::optional<QuantizedConfig> read_quantized_config(const Fields& model_config)
       model_config.is_set(quantization_key) ? model_config : text_part_of(model_config);
   if (!holder.is_set(quantization_key)) return {};
   QuantizedConfig config = read_method(holder);
-  if (multimodal_of(model_config) == nullptr) return config;
   for (std::string& module : config.skipped_modules) {
     if (const std::optional<std::string> name = name_in_text_model(module + "."))
       module = name->substr(0, name->size() - 1);

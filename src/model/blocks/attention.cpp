@@ -12,7 +12,7 @@ std::vector<Linear::Projection> projections_to_heads(const AttentionSpec& spec) 
                               .outputs = width,
                               .granule = width / spec.key_heads};
   };
-  std::vector projections{heads("self_attn.q_proj", spec.query_width())};
+  std::vector projections{heads("self_attn.q_proj", (spec.has_gates ? 2 : 1) * spec.query_width())};
   if (spec.sharing == KeySharing::borrows) return projections;
   projections.push_back(heads("self_attn.k_proj", spec.key_width()));
   if (!spec.keys_are_values) projections.push_back(heads("self_attn.v_proj", spec.key_width()));
@@ -62,6 +62,7 @@ Attention::Attention(const AttentionSpec& spec, const BlockSetting& setting)
     : spec_(spec),
       hidden_(setting.hidden),
       bidirectional_(setting.bidirectional),
+      query_width_(own_heads(spec, spec.query_width(), setting.table.tensor_rank()).size()),
       to_heads_(setting.table, {.projections = projections_to_heads(spec),
                                 .inputs = hidden_,
                                 .bias = spec.query_key_value_bias,
@@ -79,6 +80,7 @@ Attention::Attention(const AttentionSpec& spec, const BlockSetting& setting)
       key_norm_(key_norm_in(setting.table)),
       keys_values_(keys_values_of(spec, setting.table.tensor_rank())),
       d_keys_values_(d_keys_values_of(spec, setting.table.tensor_rank())) {
+  if (spec.has_gates) gates_.emplace(query_width(), spec.head_dim);
   if (!spec.has_sinks) return;
   sinks_ = setting.table.declare({.name = "self_attn.sinks",
                                   .shape = {spec.heads},
@@ -98,12 +100,15 @@ std::optional<HeadNorm> Attention::key_norm_in(WeightTable& table) const {
 
 int64_t Attention::normed_width() const {
   if (!spec_.head_norms) return 0;
-  return normalizes_values() || borrows_keys() ? to_heads_.outputs() : query_width() + key_width();
+  return normalizes_values() || borrows_keys() ? heads_width() : query_width() + key_width();
 }
 
 std::vector<Activation> Attention::activations() const {
-  return {before_norm_, queries_,       keys_values_,         attended_,         log_sum_exp_,
-          d_attention_, d_keys_values_, to_heads_.low_rank(), output_.low_rank()};
+  std::vector all{before_norm_,      queries_,     keys_values_,   attended_,
+                  log_sum_exp_,      d_attention_, d_keys_values_, to_heads_.low_rank(),
+                  output_.low_rank()};
+  if (gates_) all.push_back(gates_->activation());
+  return all;
 }
 
 CacheSpec Attention::cache() const {
@@ -125,8 +130,12 @@ int64_t Attention::multiply_adds(int64_t length) const {
 void Attention::project_in(const LayerTile& tile, const Temporary& x) const {
   Kernels& kernels = tile.kernels();
   Scratch scratch = tile.scratch();
-  const Tensor heads = scratch.take("attention.heads", to_heads_.outputs());
-  to_heads_.forward(tile, heads, x);
+  const Tensor heads = scratch.take("attention.heads", heads_width());
+  if (gates_) {
+    gates_->project_in(tile, to_heads_, heads, x);
+  } else {
+    to_heads_.forward(tile, heads, x);
+  }
   if (spec_.head_norms && tile.pass.layout.learns())
     kernels.convert(Lease{tile.write(before_norm_)}, heads.slice_columns({0, before_norm_.width}));
 
@@ -166,12 +175,15 @@ void Attention::decode(const LayerPass& layer, const Decoding& decoding) const {
 }
 
 void Attention::project_out(const LayerTile& tile, Tensor y, const Lease& attended) const {
+  if (gates_) return gates_->project_out(tile, output_, y, attended);
   output_.forward(tile, y, attended);
 }
 
 void Attention::project_out_backward(const LayerTile& tile, const Temporary& d_y,
                                      Tensor attended) const {
-  output_.backward(tile, Lease{tile.write(d_attention_)}, d_y, attended);
+  const Lease d_attended = tile.write(d_attention_);
+  if (gates_) return gates_->project_out_backward(tile, output_, d_attended, d_y, attended);
+  output_.backward(tile, d_attended, d_y, attended);
 }
 
 // Shared keys collect their gradients from all their layers, of which the lender comes last.
@@ -185,7 +197,7 @@ void Attention::mix_backward(const LayerPass& layer) const {
 void Attention::project_in_backward(const LayerTile& tile, Tensor d_x, const Temporary& x) const {
   Scratch scratch = tile.scratch();
   const RotaryTables rotary = rotary_tables(tile, scratch);
-  const Tensor d_heads = scratch.take("attention.d_heads", to_heads_.outputs());
+  const Tensor d_heads = scratch.take("attention.d_heads", heads_width());
   {
     const Lease before_norm = spec_.head_norms ? tile.read(before_norm_) : PendingLease{};
     const Tensor d_queries = queries_in(d_heads);
@@ -193,7 +205,11 @@ void Attention::project_in_backward(const LayerTile& tile, Tensor d_x, const Tem
     if (query_norm_) query_norm_->backward(tile, d_queries, queries_in(before_norm));
     if (!borrows_keys()) keys_values_backward(tile, d_heads, before_norm, rotary.keys);
   }
-  to_heads_.backward(tile, d_x, d_heads, x);
+  if (gates_) {
+    gates_->project_in_backward(tile, to_heads_, d_x, d_heads, x);
+  } else {
+    to_heads_.backward(tile, d_x, d_heads, x);
+  }
   if (!d_x.empty()) tile.all_reduce(d_x);
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "model/blocks/attention_gates.h"
 #include "model/blocks/blocks.h"
 #include "model/blocks/head_norms.h"
 #include "model/linear.h"
@@ -57,13 +58,17 @@ class Attention final : public Mixer {
                             Tensor rotary) const;
 
   // On this tensor-parallel rank.
-  int64_t query_width() const { return to_heads_.columns_of(0).size(); }
+  int64_t query_width() const { return query_width_; }
+  int64_t heads_width() const { return to_heads_.outputs() - (spec_.has_gates ? query_width_ : 0); }
   int64_t key_width() const { return query_width() / (spec_.heads / spec_.key_heads); }
   // Of (queries | keys | values), or of as many of its parts as the layer has or keeps.
-  Tensor queries_in(Tensor heads) const { return heads.slice_columns(to_heads_.columns_of(0)); }
-  Tensor keys_in(Tensor heads) const { return heads.slice_columns(to_heads_.columns_of(1)); }
+  Tensor queries_in(Tensor heads) const { return heads.slice_columns({0, query_width()}); }
+  Tensor keys_in(Tensor heads) const {
+    return heads.slice_columns(Span{0, key_width()}.shifted(query_width()));
+  }
   Tensor values_in(Tensor heads) const {
-    return heads.slice_columns(to_heads_.columns_of(spec_.keys_are_values ? 1 : 2));
+    if (spec_.keys_are_values) return keys_in(heads);
+    return heads.slice_columns(Span{0, key_width()}.shifted(query_width() + key_width()));
   }
   int64_t normed_width() const;
   // Of (keys | values).
@@ -73,11 +78,13 @@ class Attention final : public Mixer {
   AttentionSpec spec_;
   int64_t hidden_;
   bool bidirectional_;
+  int64_t query_width_;
   Linear to_heads_;  // (queries | keys | values)
   Linear output_;
   std::optional<HeadNorm> query_norm_;
   std::optional<HeadNorm> key_norm_;
   std::optional<Weight> sinks_;
+  std::optional<AttentionGates> gates_;
 
   // Those of the heads that have a norm, as they were projected.
   Activation before_norm_{.name = "before_norm",

@@ -15,10 +15,11 @@ struct TensorParallelLimit {
 
 // What generation caches for a mixer.
 struct CacheSpec {
-  int64_t width;  // the values for each token
-  Window window;  // how many of the last tokens are ever read
+  int64_t width = 0;   // the values for each token
+  Window window = {};  // how many of the last tokens are ever read
   // Layers that give the same name use one cache.
-  std::optional<std::string_view> shared_name;
+  std::optional<std::string_view> shared_name = {};
+  int64_t state_values = 0;  // wide ones for each sequence, whatever its length
 };
 
 // y = project_out(mix(project_in(x))). Only `mix` carries information between tokens. The other
@@ -95,11 +96,12 @@ inline std::string name_within(std::string_view module, std::string_view part) {
 
 // One for each alternative of MixerSpec and FeedForwardSpec.
 std::unique_ptr<Mixer> make_block(const AttentionSpec& spec, const BlockSetting& setting);
+std::unique_ptr<Mixer> make_block(const DeltaNetSpec& spec, const BlockSetting& setting);
 std::unique_ptr<FeedForward> make_block(const MlpSpec& spec, const BlockSetting& setting);
 std::unique_ptr<FeedForward> make_block(const ExpertsSpec& spec, const BlockSetting& setting);
 std::unique_ptr<FeedForward> make_block(const SharedExpertSpec& spec, const BlockSetting& setting);
 
-// Those of a mixer's activations that last the whole pass, on one tensor-parallel rank.
+// Those of attention's activations that last the whole pass, on one tensor-parallel rank.
 std::vector<Activation> lasting_activations(const AttentionSpec& spec, AxisPlace tensor_rank);
 
 }  // namespace longtune

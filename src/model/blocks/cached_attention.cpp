@@ -89,12 +89,10 @@ void attend_to_cache(const TileContext& context, Tensor out, Tensor queries, Ten
   const LayerCache& cache = decoding.cache;
 
   // The feeds of one token share one call.
+  const Span rows = decoding.single_tokens();
   std::vector<Span> seen;
-  for (const Feed& feed : decoding.feeds) {
-    if (feed.positions.size() > 1) break;
+  for (const Feed& feed : decoding.feeds.first(rows.size()))
     seen.push_back(rows_seen_by(feed, cache, spec.window));
-  }
-  Span rows{0, std::ssize(seen)};
   if (!cache.rolling_rows) {
     kernels.scatter_rows(cache.rows, keys_values, context.tokens.cache_rows());
   } else if (!rows.empty()) {
@@ -106,13 +104,12 @@ void attend_to_cache(const TileContext& context, Tensor out, Tensor queries, Ten
                              sinks, seen);
   }
 
-  for (const Feed& feed : decoding.feeds.subspan(seen.size())) {
-    rows = {rows.end, rows.end + feed.positions.size()};
-    const Tensor own = keys_values.slice(rows);
-    attend_for_prompt(context.pass, out.slice(rows), queries.slice(rows), own, sinks, cache, feed,
-                      spec);
+  decoding.each_prompt([&](const Feed& feed, Span prompt) {
+    const Tensor own = keys_values.slice(prompt);
+    attend_for_prompt(context.pass, out.slice(prompt), queries.slice(prompt), own, sinks, cache,
+                      feed, spec);
     if (cache.rolling_rows && !cache.is_read_later) roll_prompt_in(kernels, cache, feed, own);
-  }
+  });
 }
 
 }  // namespace longtune

@@ -77,7 +77,7 @@ TEST_F(SlowFusedKernels, SortAFullTilesChoicesAmong512Experts) {
 }
 
 // The one exception is in CUDA's own sine and cosine of a float64. For sm100, the compiler
-// also gives TrainedNormBackward and WeighExperts some stack.
+// also gives TrainedNormBackward, WeighExperts and DeltaRuleScan some stack.
 TEST_F(SlowFusedKernels, KeepAllTheirValuesInRegistersUpToHopper) {
   for (const int capability : {80, 86, 89, 90}) {
     stand_in::settings().capability = capability;

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <map>
 
-#include "backend/cuda/device/arguments.h"
+#include "backend/cuda/fused_list.h"
 #include "backend/torch/torch_backend.h"
 #include "backend/trial/cases.h"
 #include "cuda/on_stand_in.h"

@@ -121,6 +121,95 @@ TEST_F(Generation, SoItDoesWithExpertsThatAreFetchedOneByOne) {
   }
 }
 
+// Sequences take over the slots of those that have ended.
+TEST_F(Generation, SoItDoesWithRecurrentStates) {
+  model_ = tiny_hybrid(true);
+  const Answers alone = answer(layout(1, 50));
+  Layout one_slot = layout(7, 500);
+  one_slot.cached_windows = 1;
+  for (const Layout& other : {layout(64, 500), one_slot, layout(2, 70, {3, 1, 1}),
+                              layout(16, 90, {1, 1, 2, 3}, Home::host)}) {
+    EXPECT_EQ(answer(other), alone) << other.tile_tokens << " on " << other.mesh.devices();
+  }
+}
+
+// Each turn changes one token of the history, and the bookmark is 32 tokens before a prompt's end.
+// One answer is abandoned before its bookmark, and one after.
+TEST_F(Generation, AStateGoesOnFromItsEndOrItsBookmarkOrStartsAgain) {
+  struct Turn {
+    int64_t length;
+    int64_t changed;
+    int64_t fed;
+    int64_t abandoned_after = 0;  // steps of 7 tokens
+  };
+  const std::vector<Turn> turns{{50, 0, 50},     {90, 48, 72},   {80, 58, 22},    {85, 59, 27},
+                                {100, 70, 42},   {120, 67, 120}, {120, 0, 14, 2}, {70, 10, 70},
+                                {99, 60, 36, 6}, {99, 70, 32},   {15, 0, 15}};
+  model_ = tiny_hybrid(false);
+  const Batch long_text{{120}, model_.config.vocabulary};
+  const Sample text = long_text.samples().front();
+  const auto answer_to = [](Batcher& batcher, std::span<const int32_t> prompt) {
+    EXPECT_TRUE(batcher.admit(0, prompt, std::ssize(prompt) + new_tokens));
+    std::vector<int32_t> answer;
+    while (!batcher.is_idle()) {
+      for (const Batcher::Token& token : batcher.step(false).tokens) answer.push_back(token.id);
+    }
+    return answer;
+  };
+  on_every_rank(layout(7, 130, {1, 1, 1, 2}), [&](Batcher& batcher, Rank /*rank*/) {
+    std::vector<int32_t> ids{text.ids, text.ids + text.length};
+    for (const Turn& next : turns) {
+      ids[next.changed] = (ids[next.changed] + 1) % 7;
+      const std::span prompt = std::span{ids}.first(next.length);
+      int64_t expected = batcher.fed_tokens() + next.fed;
+      if (next.abandoned_after > 0) {
+        ASSERT_TRUE(batcher.admit(0, prompt, next.length + 1));
+        for (int64_t step = 0; step < next.abandoned_after; ++step) batcher.step(false);
+        batcher.abandon_all();
+      } else {
+        const std::vector<int32_t> answer = answer_to(batcher, prompt);
+        expected += std::ssize(answer) - 1;
+        on_every_rank(layout(7, 130), [&](Batcher& afresh, Rank /*rank*/) {
+          EXPECT_EQ(answer, answer_to(afresh, prompt)) << next.length;
+        });
+      }
+      EXPECT_EQ(batcher.fed_tokens(), expected) << next.length;
+    }
+    ids[0] = (ids[0] + 1) % 7;
+    turn(batcher, std::span{ids}.first(15));
+    EXPECT_EQ(turn(batcher, std::span{ids}.first(20)).second, 5);
+  });
+}
+
+// The two prompts go to two copies, of which only the first must go back.
+TEST_F(Generation, ACopyOfTheModelGoesBackToItsBookmarkAlone) {
+  model_ = tiny_hybrid(false);
+  const Batch texts{{60, 60}, model_.config.vocabulary};
+  const auto last_answers = [&](bool has_history) {
+    Answers answers;
+    on_every_rank(layout(7, 70, {2, 1, 1}), [&](Batcher& batcher, Rank rank) {
+      const auto answer_both = [&](std::array<int64_t, 2> lengths, int64_t tokens) {
+        Answers found;
+        for (const int64_t number : {0, 1}) {
+          const int32_t* ids = texts.samples()[number].ids;
+          EXPECT_TRUE(
+              batcher.admit(number, {ids, ids + lengths.at(number)}, lengths.at(number) + tokens));
+        }
+        while (!batcher.is_idle()) {
+          for (const Batcher::Token& token : batcher.step(false).tokens)
+            found[token.number].push_back(token.id);
+        }
+        return found;
+      };
+      if (has_history) answer_both({50, 50}, 1);
+      const Answers found = answer_both({20, 51}, new_tokens);
+      if (rank.index == 0) answers = found;
+    });
+    return answers;
+  };
+  EXPECT_EQ(last_answers(true), last_answers(false));
+}
+
 TEST_F(Generation, OnlyFullAttentionCachesGrowWithTheLength) {
   const auto bytes_a_token = [&] {
     const auto bytes = [&](int64_t cache) {
@@ -133,6 +222,8 @@ TEST_F(Generation, OnlyFullAttentionCachesGrowWithTheLength) {
   EXPECT_EQ(bytes_a_token(), 2 * a_layer);  // The other three slide.
   model_ = tiny_linked_model(false);
   EXPECT_EQ(bytes_a_token(), a_layer);  // Two full layers share one.
+  model_ = tiny_hybrid(false);
+  EXPECT_EQ(bytes_a_token(), a_layer);
 }
 
 TEST_F(Generation, ARollingCacheGoesOnFromItsEndOrStartsAgain) {

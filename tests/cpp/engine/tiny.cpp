@@ -169,6 +169,19 @@ Architecture tiny_mixture(bool with_lora, const QuantizationRule& quantization) 
   return {model, with_lora ? lora_on_all_of(model) : std::nullopt, quantization};
 }
 
+Architecture tiny_hybrid(bool with_lora, const QuantizationRule& quantization) {
+  ModelConfig model = tiny_model({}).config;
+  model.layers[1].attention().has_gates = true;
+  for (const size_t index : {0, 2, 3, 4}) {
+    model.layers[index].mixer =
+        DeltaNetSpec{.heads = {.key_heads = 3, .value_heads = 6, .key_dim = 7, .value_dim = 5},
+                     .taps = 4,
+                     .norm = {1e-3},
+                     .is_grouped_by_heads = index == 4};
+  }
+  return {model, with_lora ? lora_on_all_of(model) : std::nullopt, quantization};
+}
+
 Lora tiny_lora() {
   const std::vector<std::string> all = tiny_model({}).lora_sites().projections();
   return {.rank = 4, .alpha = 8, .dropout = 0.1, .targets = {all.begin(), all.end()}};

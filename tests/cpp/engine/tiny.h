@@ -17,6 +17,8 @@ Architecture tiny_model(std::optional<Lora> lora, const std::string& changes = "
 Architecture tiny_linked_model(bool with_lora);
 // Five layers with sinks: a dense one among four kinds of mixture, each with 3 of 7 experts.
 Architecture tiny_mixture(bool with_lora, const QuantizationRule& quantization = {});
+// Four delta-rule layers, of both of Qwen's forms, around one with gated attention.
+Architecture tiny_hybrid(bool with_lora, const QuantizationRule& quantization = {});
 Lora tiny_lora();  // on every projection, with dropout
 
 Homes all_at(Home home);

@@ -21,6 +21,8 @@ MIB = 2**20
 UNUSED_ALLOWANCE_BYTES = (640 + 256) * MIB
 ROUNDING_BYTES = 32 * MIB
 
+TF32_MATMUL = ("matmul", "compute", "tf32")
+
 TILES = {"tile_tokens": 32}
 TEXTS = [{"text": "a text to encode " * count} for count in (1, 4, 2, 3, 1, 2)]
 TRIPLES = [{"query": f"q{n} " * n, "positive": "yes " * n, "negative": "no"} for n in range(1, 5)]
@@ -122,6 +124,9 @@ JOBS = {
     ),
     "sft-experts": sft(model="experts", router_aux_loss_coef=0.1),
     "sft-experts-qlora-tensor": sft(2, model="experts", tensor_parallel=2, **QLORA_ON_EXPERTS),
+    "sft-hybrid": sft(**RAGGED | {"model": "hybrid"}),
+    "sft-hybrid-lora-ring": sft(2, model="hybrid", use_peft=True, context_parallel=2),
+    "sft-hybrid-plain": sft(model="hybrid", backend="torch"),
     "dpo": dpo(rows=2, layout={**TILES, "row_tokens": 96}),
     "dpo-ring": dpo(2, rows=1, layout={**TILES, "context": 2, "row_tokens": 256}),
     "spin": spin(),
@@ -138,11 +143,18 @@ JOBS = {
     "generate-4-bit": generate(load_in_4bit=True),
     "generate-4-bit-plain": generate(load_in_4bit=True, backend="torch"),
     "generate-experts": generate(model="experts", load_in_4bit=True),
+    # The longest prompt stops at its bookmark, which takes one more step. Every recorded token is
+    # 0, so the tokenizer gets another EOS.
+    "generate-hybrid": generate(model="hybrid", waits=(1,) * 4, eos_token="~"),
+    "generate-hybrid-plain": generate(
+        model="hybrid", waits=(1,) * 4, eos_token="~", backend="torch"
+    ),
     "chat": chat(),
     "chat-pipeline": chat(2, pipeline_parallel=2),
 }
 # Between them, the other jobs have each command, each kind of layout and each home.
 SLOW = {"sft-lora-disk", "dpo-ring", "spin-ring", "contrast", "mntp-tensor", "encode-ring", "chat"}
+SLOW |= {"sft-hybrid-lora-ring", "sft-hybrid-plain", "generate-hybrid-plain"}
 FUSED = [name for name, each in JOBS.items() if "backend" not in each["options"]]
 ON_TWO_RANKS = [name for name, each in JOBS.items() if each["ranks"] == 2]
 
@@ -150,6 +162,7 @@ ON_TWO_RANKS = [name for name, each in JOBS.items() if each["ranks"] == 2]
 SELF_TESTS = {f"self-test-{kind}": job("doctor", backend=kind) for kind in ("auto", "torch")}
 # Trials of attention wait, and run PyTorch's kernels. Later jobs find their verdicts.
 TRIALS = {"trials": sft(**RAGGED)}
+TRIED_HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
 # With FlashAttention-3 the card is a new one, so it goes through both again.
 WITH_FLASH_3 = {
     name: each | {"flash_3": True}
@@ -191,9 +204,12 @@ def recordings(tmp_path_factory, pytestconfig):
     # All logits are 0, so a greedy answer is token 0 again and again.
     small = tiny.FAMILIES["qwen3-biases-windows"] | {"num_hidden_layers": 2, "eos_token_id": 1}
     tiny.write_tokenizer(tiny.write_gpu_model(folder / "small", **small))
-    heads = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
     tiny.write_gpu_model(
-        folder / "wide", hidden_size=64, num_hidden_layers=1, max_position_embeddings=8192, **heads
+        folder / "wide",
+        hidden_size=64,
+        num_hidden_layers=1,
+        max_position_embeddings=8192,
+        **TRIED_HEADS,
     )
     heads = {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 512}
     tiny.write_gpu_model(
@@ -208,6 +224,11 @@ def recordings(tmp_path_factory, pytestconfig):
     tiny.write_tokenizer(tiny.write_gpu_model(folder / "experts", **experts))
     experts |= {"intermediate_size": 2048, "max_position_embeddings": 8192}
     tiny.write_gpu_model(folder / "wide-experts", **experts)
+
+    hybrid = tiny.HYBRIDS["qwen3_5"] | {"eos_token_id": 1, "max_position_embeddings": 8192}
+    hybrid |= TRIED_HEADS
+    hybrid |= {"linear_num_value_heads": 24, "linear_key_head_dim": 128}  # Tiles have two pieces.
+    tiny.write_tokenizer(tiny.write_gpu_model(folder / "hybrid", **hybrid))
 
     def placed(name, each):
         options = each["options"] | {"device": "cuda", "devices": each["ranks"]}
@@ -297,13 +318,17 @@ def bytes_over_the_plan(rank):
 
 
 @pytest.mark.parametrize("name", cases(JOBS))
-def test_pytorch_accepts_every_call_and_matmuls_sum_in_float32(ranks):
+def test_pytorch_accepts_every_call_and_matmuls_sum_in_float32(ranks, name):
+    """Only a fused delta rule may round float32 factors to TF32, and later jobs may not."""
+    has_tf32 = JOBS[name]["model"] == "hybrid" and name in FUSED
     for card, rank in enumerate(ranks):
         assert of_kind(rank.calls, "context") == [("context", str(card))]
         for call in of_kind(rank.calls, "kernel", "fused", "set"):
             assert call[1] == ("other" if is_a_rings_sum(call) else "compute")
         for step in rank.steps:
-            assert set(of_kind(step, "matmul")) == {("matmul", "compute", "float32")}
+            matmuls = set(of_kind(step, "matmul")) - ({TF32_MATMUL} if has_tf32 else set())
+            assert matmuls == {("matmul", "compute", "float32")}
+        assert any(TF32_MATMUL in step for step in rank.steps) == has_tf32
 
 
 @pytest.mark.parametrize("name", cases(JOBS))

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from shapes import SHAPES
 from trainer_logs import (
     BACKWARD,
     EVALUATION,
@@ -298,6 +299,13 @@ def test_one_size_can_be_two_tensors(explain):
     report = explain(launch(1, 4096, more="--use_peft") + traceback(out_of_memory(logits(4096))))
     assert (report["cause"], report["second_reading"]["cause"]) == ("logits", "model_states")
     assert "the embedding matrix" in report["second_reading"]["evidence"]
+
+
+def test_a_hybrids_size_counts_its_linear_attention(explain, tmp_path):
+    sizes = {"vocab_size": 248320, "head_dim": 256, "linear_num_key_heads": 16}
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES["Qwen3.5-397B-A17B"] | sizes))
+    log = launch(1, 1000) + traceback(out_of_memory(2 * 396_346_350_336))
+    assert "the whole model" in explain(log, model_name_or_path=tmp_path)["evidence"]
 
 
 def test_the_experts_of_one_layer_are_one_tensor(explain, tmp_path):

@@ -56,6 +56,26 @@ def test_each_answer_is_that_of_transformers_to_the_whole_history(chat, model):
     )
 
 
+@pytest.mark.parametrize(("rewritten", "goes_on"), [("last", True), sums.slow("first", False)])
+def test_so_is_a_hybrid_models_when_the_template_rewrites_turns(chat, tmp_path, rewritten, goes_on):
+    """The last answer loses its opening tag, as in Qwen's template, or the first token changes."""
+    fields = tiny.HYBRIDS["qwen3_5"] | {"max_position_embeddings": 512, "eos_token_id": 0}
+    model = tiny.write_model(tmp_path, **fields)
+    tiny.write_tokenizer(model)
+    template = tiny.CHAT_TEMPLATE.replace("[assistant]", "[assistant]<think>")
+    opening = "{{ messages | length }}" if rewritten == "first" else ""
+    (model / "chat_template.jinja").write_text(opening + template)
+    result = chat(*(word * 12 for word in ("one ", "two ", "three ")), model_name_or_path=model)
+
+    messages, tokenizer = result["messages"], transformers.AutoTokenizer.from_pretrained(model)
+    for turn in (1, 3, 5):
+        prompt = tokenizer.apply_chat_template(messages[:turn], add_generation_prompt=True)
+        [answer] = reference.answers(model, [prompt["input_ids"]], max_new_tokens=8)
+        assert messages[turn]["content"] == tokenizer.decode(answer, skip_special_tokens=True)
+    for turn in result["turns"][1:]:
+        assert (turn["computed_tokens"] < turn["prompt_tokens"]) == goes_on
+
+
 def test_reset_forgets_and_exit_leaves(chat):
     assert chat("One", "/reset", "Two", "/exit", "Three")["messages"] == chat("Two")["messages"]
 

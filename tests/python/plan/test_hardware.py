@@ -51,6 +51,9 @@ def plan(tmp_path):
         ("Qwen3-30B-A3B", "H100", LORA | NONE, 50_000),
         ("Qwen3-30B-A3B", "RTX4090", QLORA | host(64), 200_000),
         ("gpt-oss-20b", "RTX4090", LORA | host(128), 500_000),
+        ("Qwen3.5-9B", "7xA40", LORA | NONE, 600_000),
+        ("Qwen3.5-27B", "RTX4090", QLORA | host(128), 131_072),
+        ("Qwen3.5-397B-A17B", "H100", QLORA | host(512), 131_072),
     ],
 )
 def test_long_samples_fit(plan, name, hardware, options, length):

@@ -52,15 +52,28 @@ KINDS = {
         {"vision_config": _PIXTRAL, "image_token_index": 500, "tie_word_embeddings": False},
     ),
 }
+_QWENS_TOWER = {
+    "depth": 1,
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_heads": 2,
+    "patch_size": 4,
+    "num_position_embeddings": 16,
+    "out_hidden_size": tiny.SHAPE["hidden_size"],
+}
+HYBRID_KINDS = {
+    kind: (kind, {"vision_config": _QWENS_TOWER}) for kind in ("qwen3_5", "qwen3_5_moe")
+}
 PROCESSOR_FILES = {
     "preprocessor_config.json": '{"size": 16}',
     "processor_config.json": '{"patch_size": 4}',
+    "video_preprocessor_config.json": '{"fps": 2}',
 }
 
 
 def write_model(folder, kind, *, text=None, names="as published", stored=torch.float32, **fields):
-    family, outer = KINDS[kind]
-    text = tiny.SHAPE | tiny.FAMILIES[family] | (text or {})
+    family, outer = (KINDS | HYBRID_KINDS)[kind]
+    text = tiny.SHAPE | (tiny.FAMILIES | tiny.HYBRIDS)[family] | (text or {})
     config = transformers.AutoConfig.for_model(
         kind, **copy.deepcopy({"text_config": text} | outer | fields)
     )
@@ -94,7 +107,11 @@ def is_text(name):
 def load(folder, adapter=None, auto=transformers.AutoModelForImageTextToText):
     """In float64. Every key of the files must have a place, and every place a key."""
     model, report = auto.from_pretrained(
-        folder, dtype=torch.float64, attn_implementation="eager", output_loading_info=True
+        folder,
+        dtype=torch.float64,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
     )
     assert not any(report.values()), report
     if adapter is None:

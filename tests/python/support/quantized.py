@@ -1,6 +1,7 @@
 """Quantized checkpoints, and the float32 models that hold their unpacked values."""
 
 import contextlib
+import re
 import shutil
 
 import bitsandbytes.functional as bnb
@@ -16,7 +17,7 @@ THREE_WAYS = {"num_key_value_heads": 3}  # for three tensor-parallel ranks
 
 
 def is_projection(name):
-    return name.endswith("_proj.weight")
+    return re.search(r"(_proj|in_proj_\w+)\.weight$", name)
 
 
 @contextlib.contextmanager
@@ -72,12 +73,18 @@ def write_four_bit(folder, model, **fields):
     return folder, write_unpacked(folder.with_name(f"{folder.name}-unpacked"), model, values)
 
 
-def write_fp8(folder, model, block, scale_type=torch.float32):
-    """With `block` None, a matrix has one scale. Returns two folders, as `write_four_bit` does."""
+def write_fp8(folder, model, block, scale_type=torch.float32, plain=()):
+    """With `block` None, a matrix has one scale. Returns two folders, as `write_four_bit` does.
+
+    The modules whose names end as one in `plain` does are left as they are.
+    """
     shutil.copytree(model, folder)
-    values = {}
+    values, skipped = {}, []
     with editing_tensors(folder) as tensors:
         for name in filter(is_projection, list(tensors)):
+            if name.removesuffix(".weight").endswith(plain):
+                skipped.append(name.removesuffix(".weight"))
+                continue
             weight = tensors[name].float()
             size = block or weight.shape
             peaks = torch.nn.functional.max_pool2d(weight.abs()[None], size, ceil_mode=True)[0]
@@ -96,5 +103,5 @@ def write_fp8(folder, model, block, scale_type=torch.float32):
             "quant_method": "fp8",
             "activation_scheme": "dynamic" if block else "static",
             "weight_block_size": block,
-        }
+        } | ({"modules_to_not_convert": skipped} if skipped else {})
     return folder, write_unpacked(folder.with_name(f"{folder.name}-unpacked"), model, values)

@@ -16,6 +16,19 @@ def _shape(vocabulary, hidden, intermediate, layers, heads, key_heads, positions
     } | more
 
 
+def _hybrid(model_type, hidden, layers, heads, key_heads, value_heads, **more):
+    return {
+        "model_type": model_type,
+        "hidden_size": hidden,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_heads,
+        "linear_num_value_heads": value_heads,
+        "max_position_embeddings": 262144,
+        "dtype": "bfloat16",
+    } | more
+
+
 SHAPES = {
     "SmolLM2-135M": _shape(49152, 576, 1536, 30, 9, 3, 8192, tie_word_embeddings=True),
     "Llama-3.2-1B": _shape(128256, 2048, 8192, 16, 32, 8, 131072, tie_word_embeddings=True),
@@ -31,6 +44,13 @@ SHAPES = {
     | {"head_dim": 128, "norm_topk_prob": True, "torch_dtype": "bfloat16"},
     "gpt-oss-20b": _shape(201088, 2880, 2880, 24, 64, 8, 131072, model_type="gpt_oss")
     | {"num_local_experts": 32, "quantization_config": {"quant_method": "mxfp4"}},
+    "Qwen3.5-9B": _hybrid("qwen3_5_text", 4096, 32, 16, 4, 32, intermediate_size=12288),
+    "Qwen3.5-27B": _hybrid("qwen3_5_text", 5120, 64, 24, 4, 48, intermediate_size=17408),
+    "Qwen3.5-35B-A3B": _hybrid("qwen3_5_moe_text", 2048, 40, 16, 2, 32),
+    "Qwen3.5-397B-A17B": _hybrid("qwen3_5_moe_text", 4096, 60, 32, 2, 64)
+    | {"num_experts": 512, "num_experts_per_tok": 10}
+    | {"moe_intermediate_size": 1024, "shared_expert_intermediate_size": 1024},
+    "Qwen3-Next-80B-A3B": _hybrid("qwen3_next", 2048, 48, 16, 2, 32),
 }
 
 

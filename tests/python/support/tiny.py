@@ -178,6 +178,29 @@ MIXTURES = {
         "moe_intermediate_size": 21,
     },
 }
+# Three tensor-parallel ranks have unequal parts of four key heads.
+HYBRID = {
+    "num_key_value_heads": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 5,
+    "partial_rotary_factor": 0.5,
+    "head_dim": 12,
+}
+SHARED_EXPERT = {**QWEN_EXPERTS, "shared_expert_intermediate_size": 35}
+HYBRIDS = {
+    "qwen3_5": {"model_type": "qwen3_5_text", **HYBRID},
+    "qwen3_5_moe": {"model_type": "qwen3_5_moe_text", **HYBRID, **SHARED_EXPERT},
+    "qwen3_next": {
+        "model_type": "qwen3_next",
+        **HYBRID,
+        **SHARED_EXPERT,
+        "mlp_only_layers": [1],
+        "attention_bias": True,
+    },
+}
 # Between them, these reach every kernel. Tests that are too slow to try each family try these.
 RICHEST = ["llama-biases", "qwen2", "llama-one-key-head", "qwen3-biases-windows"]
 CHAT_TEMPLATE = (
@@ -242,7 +265,9 @@ def write_adapter(folder, model_folder, **fields):
 def randomize(model, matrix_scale=1.0):
     """Leaves no trained weight at 0 or 1, where it would hide a missing term."""
     generator = torch.Generator().manual_seed(0)
-    usual_norm = 0 if model.config.model_type.startswith(("gemma2", "gemma3")) else 1
+    norms_add_one = model.config.model_type.startswith(
+        ("gemma2", "gemma3", "qwen3_5", "qwen3_next")
+    )
     for name, weight in model.named_parameters():
         if weight.requires_grad:
             is_matrix = weight.ndim > 1 and not name.endswith("bias")
@@ -251,7 +276,10 @@ def randomize(model, matrix_scale=1.0):
             )
             spread = matrix_scale * inputs**-0.5 if is_matrix else 0.2
             is_factor = "norm" in name or name.endswith("scale")
-            weight.data.normal_(usual_norm if is_factor else 0, spread, generator=generator)
+            adds_one = norms_add_one and "linear_attn" not in name
+            weight.data.normal_(int(is_factor and not adds_one), spread, generator=generator)
+            if name.endswith("A_log"):  # Some heads remember a few tokens, and some a whole sample.
+                weight.data += torch.linspace(-5, 0, len(weight))
     generator.manual_seed(1)
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):

@@ -84,6 +84,8 @@ MASKED = {"input_ids": [5, 6, 7], "completion_mask": [0, 1, 1], "assistant_masks
         ("qwen3", {**CHAT_PAIR, "chat_template_kwargs": {"enable_thinking": False}}, {}),
         ("qwen3", {"messages": TOOL_CHAT, "tools": json.dumps(TOOLS)}, {}),
         ("qwen3_training", {"messages": TOOL_CHAT, "tools": TOOLS}, ASSISTANT_ONLY),
+        ("qwen3_5_think", CHAT_PAIR, {}),
+        ("qwen3_5_think_training", {"messages": TOOL_CHAT, "tools": TOOLS}, ASSISTANT_ONLY),
         ("qwen2_5", {"messages": TOOL_CHAT, "tools": TOOLS}, ASSISTANT_ONLY),
         ("llama3_1", {"messages": TOOL_CHAT, "tools": TOOLS}, ASSISTANT_ONLY),
         ("llama3_1", {"messages": CHAT, "tools": []}, {}),
@@ -154,6 +156,12 @@ def test_qwen3_drops_earlier_reasoning_and_that_is_counted() -> None:
     ]
     _, notes = read(make_tokenizer(shipped("qwen3")), {"messages": messages})
     assert re.search("reasoning.*: 2.*--chat_template_path", notes)
+
+
+def test_qwen3_5_opens_the_reasoning_in_its_prompt() -> None:
+    messages = [user("a"), assistant("one"), user("b"), assistant("two", reasoning_content="why")]
+    turns = trained(shipped("qwen3_5_think"), messages)
+    assert turns == ["one<|im_end|>\n", "why\n</think>\n\ntwo<|im_end|>\n"]
 
 
 def test_what_the_generation_prompt_fills_in_is_not_trained() -> None:

@@ -1,15 +1,12 @@
+#include "format/families/mixtures/qwen_moe.h"
+
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "core/layout.h"
-#include "format/families/mixtures/mixture.h"
 
 namespace longtune::families {
 namespace {
-
-constexpr ExpertFiles qwen_expert_files{.gate = "mlp.experts.#.gate_proj.weight",
-                                        .up = "mlp.experts.#.up_proj.weight",
-                                        .down = "mlp.experts.#.down_proj.weight"};
 
 // The indices of the layers that have experts. The others keep their MLP.
 std::vector<size_t> sparse_layers(const ModelConfig& model, const Fields& config,
@@ -31,22 +28,6 @@ std::vector<size_t> sparse_layers(const ModelConfig& model, const Fields& config
   return sparse;
 }
 
-void place_qwen_experts(ModelConfig& model, const Fields& config, const ExpertKeys& keys,
-                        const std::optional<MlpSpec>& shared = {}) {
-  note_ignored(model, config, {"mlp_bias"});
-  const std::vector<size_t> sparse = sparse_layers(model, config, keys.count);
-  if (sparse.empty()) return;
-  const ExpertsSpec experts = read_expert_sizes(
-      model, config, keys,
-      {.name = "mlp.experts",
-       .router = {.name = "mlp.gate", .normalizes = config.flag("norm_topk_prob", false)}});
-  for (const size_t index : sparse) {
-    model.layers[index].feed_forward =
-        shared ? FeedForwardSpec{SharedExpertSpec{*shared, experts}} : experts;
-  }
-  read_balance_coefficient(model, config);
-}
-
 Window read_qwen_window(const Fields& config) {
   return config.flag("use_sliding_window", false) ? read_window(config) : Window{};
 }
@@ -61,14 +42,11 @@ ModelConfig read_qwen2_moe(const Fields& config) {
   });
   for (LayerSpec& layer : model.layers)
     layer.attention().query_key_value_bias = config.flag("qkv_bias", true);
-  place_qwen_experts(
-      model, config,
-      {.count = {"num_experts", 60},
-       .chosen = {"num_experts_per_tok", 4},
-       .width = {"moe_intermediate_size", 1408}},
-      MlpSpec{.width = config.integer("shared_expert_intermediate_size", 1, widest, 5632),
-              .name = "mlp.shared_expert",
-              .output_gate = "mlp.shared_expert_gate"});
+  place_qwen_experts(model, config,
+                     {.count = {"num_experts", 60},
+                      .chosen = {"num_experts_per_tok", 4},
+                      .width = {"moe_intermediate_size", 1408}},
+                     read_qwen_shared_expert(config, 5632));
   return model;
 }
 
@@ -87,6 +65,30 @@ ModelConfig read_qwen3_moe(const Fields& config) {
 }
 
 }  // namespace
+
+ExpertsSpec qwen_experts(bool normalizes) {
+  return {.name = "mlp.experts", .router = {.name = "mlp.gate", .normalizes = normalizes}};
+}
+
+MlpSpec read_qwen_shared_expert(const Fields& config, int64_t usual_width) {
+  return {.width = config.integer("shared_expert_intermediate_size", 1, widest, usual_width),
+          .name = "mlp.shared_expert",
+          .output_gate = "mlp.shared_expert_gate"};
+}
+
+void place_qwen_experts(ModelConfig& model, const Fields& config, const ExpertKeys& keys,
+                        const std::optional<MlpSpec>& shared, bool normalizes) {
+  note_ignored(model, config, {"mlp_bias"});
+  const std::vector<size_t> sparse = sparse_layers(model, config, keys.count);
+  if (sparse.empty()) return;
+  const ExpertsSpec experts = read_expert_sizes(
+      model, config, keys, qwen_experts(config.flag("norm_topk_prob", normalizes)));
+  for (const size_t index : sparse) {
+    model.layers[index].feed_forward =
+        shared ? FeedForwardSpec{SharedExpertSpec{*shared, experts}} : experts;
+  }
+  read_balance_coefficient(model, config);
+}
 
 extern const Family qwen2_moe{.model_type = "qwen2_moe",
                               .class_prefix = "Qwen2Moe",
