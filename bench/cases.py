@@ -66,15 +66,25 @@ class Case:
         queries, keys = head * shape["num_attention_heads"], head * shape["num_key_value_heads"]
         mlps = 3 * shape["intermediate_size"] * shape.get("num_experts_per_tok", 1)
         router = shape.get("num_local_experts", 0)
-        a_token = layers * hidden * (2 * queries + 2 * keys + mlps + router)
-        full_layers = layers // shape.get("sliding_window_pattern", 1)
+        attending = layers // shape.get("full_attention_interval", 1)
+        a_token = hidden * (attending * (2 * queries + 2 * keys) + layers * (mlps + router))
+        states = 0
+        if attending < layers:  # The others have a delta rule, and attention has gates.
+            values = shape["linear_num_value_heads"] * shape["linear_value_head_dim"]
+            delta_keys = shape["linear_num_key_heads"] * shape["linear_key_head_dim"]
+            a_token += hidden * (
+                attending * queries + (layers - attending) * (2 * delta_keys + 3 * values)
+            )
+            states = (layers - attending) * shape["linear_key_head_dim"] * values
+        full_layers = attending // shape.get("sliding_window_pattern", 1)
         total = 0.0
         for sample in self.samples(model):
             length, trained = len(sample["labels"]), sum(label >= 0 for label in sample["labels"])
             products = length * a_token + trained * hidden * shape["vocab_size"]
             unseen = max(length - shape.get("sliding_window", length), 0)
-            pairs = (layers * length**2 - (layers - full_layers) * unseen**2) / 2
+            pairs = (attending * length**2 - (attending - full_layers) * unseen**2) / 2
             total += 2 * (2 if self.lora else 3) * products + 12 * queries * pairs
+            total += 18 * length * states  # A token reads a state twice, and writes it once.
         return total
 
     def experts_implementations(self, model: Model) -> list[str | None]:

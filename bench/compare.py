@@ -5,7 +5,8 @@ peer has an allocator that keeps freed pages. A short trial finds each side's fa
 or bfloat16. Each peer then takes a turn in the first round, in both types if they were close, and
 the fastest goes on. The flattened one is Transformers with the batch as one row. The chunked
 one makes its logits a part at a time, and is tried for the large vocabulary of the case "gemma".
-In the case "experts", each peer is tried with every experts_implementation that fits the RAM.
+In the case "experts", each peer is tried with every experts_implementation that fits the RAM. In
+the case "hybrid", its delta rule has the fastest chunk size and no subnormal numbers.
 """
 
 import argparse
@@ -32,6 +33,7 @@ OTHER_CASES = [
     "wide",
     "gemma",
     "experts",
+    "hybrid",
     "qlora",
     "kernels",
     "ranks",
@@ -142,6 +144,18 @@ class Bench:
             bench.against_peers(Case(f"Full, {title}", 2048, lora=False))
             bench = Bench(replace(model, adapts_experts=True), self._types, self._options)
             bench.against_peers(Case(f"LoRA on the experts too, {title}", 2048))
+
+    def hybrid(self) -> None:
+        """With fewer layers, it keeps whole groups of three delta rules and one attention."""
+        whole = workload.QWEN_3_5_300M
+        group = whole["full_attention_interval"]
+        share = self._options.layers / workload.SMOLLM2_135M["num_hidden_layers"]
+        layers = group * math.ceil(whole["num_hidden_layers"] * share / group)
+        title = f"4,096 tokens, {layers} layers of Qwen3.5-0.8B's shape"
+        with workload.random_model(workload.with_fewer_layers(whole, layers)) as model:
+            bench = Bench(replace(model, adapts_all_linear=True), self._types, self._options)
+            bench.against_peers(Case(f"LoRA on all linear layers, {title}", 4096))
+            bench.against_peers(Case(f"Full, {title}", 4096, lora=False))
 
     def gemma(self) -> None:
         """With fewer layers, the vocabulary shrinks too."""
@@ -261,6 +275,9 @@ class Bench:
                 continue
             speed = case.tokens(self._model) / turn.seconds
             print(f"  {name}: {speed:.1f} tokens/s, {turn.peak_bytes / MIB:,.0f} MiB", flush=True)
+        if not tried:
+            print("  None is left to compare with. Fewer --layers need less RAM.", flush=True)
+            return
         other = min(tried, key=lambda name: tried[name].seconds)
         runners = {ours: our_runner(list(tried.values())), other: others[other]}
         turns = {ours: [runners[ours]()], other: [tried[other]]}

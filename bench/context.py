@@ -1,13 +1,14 @@
 """Measures what further CPU ranks bring: longer samples in one budget, and speed.
 
 `longest` trains a narrow model on the longest sample that fits each number of ranks. `long` trains
-it on two very long samples. `speed` times one and two ranks of one thread on a few layers of
-SmolLM2-135M's shape.
+it on very long samples. `speed` times one and two ranks of one thread on a few layers of
+SmolLM2-135M's shape, and `hybrid` does so once on a Qwen3.5 shape of 0.3B parameters.
 """
 
 import argparse
 import functools
 import statistics
+from dataclasses import replace
 from typing import Any
 
 import longtune
@@ -23,10 +24,20 @@ NARROW = {
     "num_key_value_heads": 1,
     "max_position_embeddings": 2**20,
 }
+WINDOWED = NARROW | {"model_type": "mistral", "sliding_window": 1024}
+RECURRENT = NARROW | {
+    "model_type": "qwen3_5_text",
+    "layer_types": 2 * ["linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
 FEW_LAYERS = workload.SMOLLM2_135M | {"num_hidden_layers": 3, "vocab_size": 2048}
 BUDGET: dict[str, Any] = {"device_memory": 16 * MIB, "offload": "none", "threads": 1}
 RANKS = (1, 2, 4, 7)
 SPEED_LENGTH = 2048
+HYBRID_LENGTH = 4096
 ROUNDS = 3
 
 
@@ -65,29 +76,36 @@ def longest() -> None:
 
 
 def long() -> None:
-    windowed = NARROW | {"model_type": "mistral", "sliding_window": 1024}
-    for shape, length in ((NARROW, 65_536), (windowed, 1_000_000)):
+    for mixer, shape, length in (
+        ("full attention", NARROW, 65_536),
+        ("a sliding window", WINDOWED, 1_000_000),
+        ("delta rules", RECURRENT, 1_000_000),
+    ):
         with workload.random_model(shape) as model:
             result = train(model, length, devices=4, context_parallel=4)
         [line] = result["metrics"]
         print(
-            f"{length:,} tokens on 4 ranks, window {shape.get('sliding_window')}: "
+            f"{length:,} tokens on 4 ranks, with {mixer}: "
             f"loss {line['loss']:.3f} in {line['seconds']:.0f} s; {memory_text(result)}"
         )
 
 
+def tokens_per_second(model: Model, length: int, steps: int, ranks: int, threads: int) -> float:
+    """With LoRA. The ranks share one sample."""
+    result = train(
+        model, length, steps, devices=ranks, context_parallel=ranks, threads=threads, use_peft=True
+    )
+    return workload.tokens_per_second(length, [line["seconds"] for line in result["metrics"]])
+
+
 def speed() -> None:
     """Two threads in one rank show what the second core can give at all."""
-
-    def tokens_per_second(model: Model, ranks: int, threads: int) -> float:
-        result = train(model, SPEED_LENGTH, 3, devices=ranks, threads=threads, use_peft=True)
-        seconds = [line["seconds"] for line in result["metrics"]]
-        return workload.tokens_per_second(SPEED_LENGTH, seconds)
-
     ratios = []
     with workload.random_model(FEW_LAYERS) as model:
         for _ in range(ROUNDS):
-            one, ranks, threads = (tokens_per_second(model, *n) for n in ((1, 1), (2, 1), (1, 2)))
+            one, ranks, threads = (
+                tokens_per_second(model, SPEED_LENGTH, 3, *n) for n in ((1, 1), (2, 1), (1, 2))
+            )
             ratios.append(ranks / one)
             print(
                 f"One rank of one thread: {one:.0f} tokens/s. Two such ranks: {ranks / one:.2f} "
@@ -96,8 +114,18 @@ def speed() -> None:
     print(f"The median ratio of two ranks to one is {statistics.median(ratios):.2f}.")
 
 
+def hybrid() -> None:
+    with workload.random_model(workload.QWEN_3_5_300M) as model:
+        adapted = replace(model, adapts_all_linear=True)
+        one, two = (tokens_per_second(adapted, HYBRID_LENGTH, 2, ranks, 1) for ranks in (1, 2))
+    print(
+        f"One rank of one thread: {one:.1f} tokens/s. Two such ranks: {two:.1f} tokens/s, "
+        f"{two / one:.2f} times as fast."
+    )
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (longest, long, speed)}
+    parts = {part.__name__: part for part in (longest, long, speed, hybrid)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parts[parser.parse_args().part]()

@@ -1,7 +1,8 @@
-// Prints the CPU back end's speed on SmolLM2-135M's shapes, and on the experts of
-// granite-3.1-1b-a400m, as a share of the processor's own float32 multiply-add peak. That varies
-// from moment to moment on a shared host, so each run of a kernel is followed by as long a run at
-// the peak, and the share is the median over these pairs.
+// Prints the CPU back end's speed on SmolLM2-135M's shapes, on the experts of
+// granite-3.1-1b-a400m and on Qwen3.5's delta rules, as a share of the processor's own float32
+// multiply-add peak. That varies from moment to moment on a shared host, so each run of a kernel is
+// followed by as long a run at the peak, and the share is the median over these pairs. Kernels that
+// memory limits are compared with a copy in the same way.
 //
 //     kernel_bench [threads = 2] [tokens in a tile = 1024] [part of a name]
 
@@ -14,6 +15,7 @@
 #include <chrono>
 #include <cmath>
 #include <functional>
+#include <numeric>
 #include <optional>
 #include <string>
 #include <vector>
@@ -66,6 +68,12 @@ constexpr int64_t mlp_width = 512;
 constexpr int64_t experts = 32;
 constexpr int64_t chosen = 8;
 }  // namespace granite
+
+namespace qwen3_5 {
+constexpr DeltaHeads smallest{.key_heads = 16, .value_heads = 16, .key_dim = 128, .value_dim = 128};
+constexpr DeltaHeads largest{.key_heads = 16, .value_heads = 64, .key_dim = 128, .value_dim = 128};
+constexpr int64_t taps = 4;
+}  // namespace qwen3_5
 
 struct Types {
   const char* name;
@@ -208,7 +216,67 @@ class Bench {
     buffers_.clear();
   }
 
+  // The middle of one sample, in heads that forget too little for any token to be skipped. Only the
+  // recurrence's own products with the state count as work, each once.
+  void delta_rule(DeltaHeads heads, DType dtype) {
+    const std::string title =
+        fmt::format("delta rule {} heads {}", heads.value_heads, name_of(dtype));
+    if (title.find(filter_) == std::string::npos) return;
+    const int64_t scratch =
+        backend_->traits().delta_scratch_values(heads, tokens_, Direction::backward);
+    const DeltaInputs in{delta_tokens(heads, dtype), heads, later_positions(), random(1, scratch)};
+    const DeltaTokens gradients = delta_tokens(heads, dtype);
+    const Tensor out = random(tokens_, heads.value_width(), dtype);
+    const Tensor state = random(heads.state_rows(), heads.value_dim);
+    const Tensor d_state = random(heads.state_rows(), heads.value_dim);
+    const StateMap map{random(heads.state_rows(), heads.key_dim), d_state};
+    const int64_t product = 2 * tokens_ * heads.state_values();
+    report(title + ": forward", 3 * product, [&] { kernels_.delta_rule(out, state, in); });
+    report(title + ": map", 3 * product, [&] { kernels_.delta_rule_map(map, in); });
+    report(title + ": backward", 8 * product,
+           [&] { kernels_.delta_rule_backward(gradients, d_state, out, state, in); });
+    report(title + ": state backward", 3 * product,
+           [&] { kernels_.delta_state_backward(d_state, out, in); });
+    buffers_.clear();
+  }
+
+  void convolution(DeltaHeads heads, DType dtype) {
+    const int64_t columns = 2 * heads.key_width() + heads.value_width();
+    const std::string title = fmt::format("delta convolution {} {}", columns, name_of(dtype));
+    if (title.find(filter_) == std::string::npos) return;
+    const ConvolutionInputs in{random(tokens_, columns, dtype), random(qwen3_5::taps - 1, columns),
+                               random(columns, qwen3_5::taps, dtype), later_positions()};
+    const Tensor out = random(tokens_, columns, dtype);
+    const Tensor d_x = random(tokens_, columns, dtype);
+    const Tensor d_history = random(qwen3_5::taps - 1, columns);
+    const Tensor d_weight = random(columns, qwen3_5::taps);
+    const auto copy = [&] { kernels_.convert(out, in.x); };
+    report_bytes(title + ": forward", 2, out, copy, [&] { kernels_.convolve(out, in); });
+    report_bytes(title + ": backward", 3, out, copy,
+                 [&] { kernels_.convolve_backward(d_x, d_history, d_weight, out, in); });
+    buffers_.clear();
+  }
+
  private:
+  Tensor later_positions() {
+    const Tensor positions = words(tokens_, 1);
+    std::iota(positions.data<int32_t>(), positions.data<int32_t>() + tokens_, sample_tokens);
+    return positions;
+  }
+
+  // Queries, keys and values lie side by side, as the convolution leaves them.
+  DeltaTokens delta_tokens(DeltaHeads heads, DType dtype) {
+    const Span queries{0, heads.key_width()};
+    const Tensor all = random(tokens_, 2 * queries.size() + heads.value_width(), dtype);
+    kernels_.scale(all, all, 2 / std::sqrt(heads.key_dim));
+    const Tensor rates = random(tokens_, 2 * heads.value_heads);
+    const DecayWeights weights{random(1, heads.value_heads), random(1, heads.value_heads)};
+    kernels_.fill(weights.log_scale, -6);
+    kernels_.delta_rates(rates, random(tokens_, rates.columns()), weights);
+    return {all.slice_columns(queries), all.slice_columns(queries.shifted(queries.size())),
+            all.slice_columns({2 * queries.size(), all.columns()}), rates};
+  }
+
   Tensor random(int64_t rows, int64_t columns, DType dtype = DType::float32) {
     buffers_.push_back(backend_->allocate(Space::device, rows * columns * size_of(DType::float32)));
     const Tensor values{Space::device, buffers_.back().address, DType::float32, rows, columns};
@@ -266,6 +334,21 @@ class Bench {
                100 * median(shares));
   }
 
+  // `work` reads or writes so many tensors of this size, and `copy` two.
+  static void report_bytes(const std::string& title, int64_t tensors, Tensor each,
+                           const std::function<void()>& copy, const std::function<void()>& work) {
+    constexpr int runs = 25;
+    const auto bytes = static_cast<double>(each.bytes());
+    std::vector<double> speeds;
+    std::vector<double> shares;
+    for (int run = 0; run < runs; ++run) {
+      speeds.push_back(static_cast<double>(tensors) * bytes / seconds_of(work));
+      shares.push_back(speeds.back() / (2 * bytes / seconds_of(copy)));
+    }
+    fmt::print("{:<56}{:7.1f} GB/s   {:4.0f}% of a copy\n", title, median(speeds) / 1e9,
+               100 * median(shares));
+  }
+
   int64_t tokens_;
   std::string filter_;
   Peak peak_;
@@ -296,6 +379,11 @@ void run(int threads, int64_t tokens, const std::string& filter) {
   for (const Types types : {float32, bfloat16}) {
     bench.experts("lora A", granite::hidden, lora_rank, types);
     bench.experts("lora B", lora_rank, granite::hidden, types);
+  }
+  for (const Types types : {float32, bfloat16}) {
+    bench.convolution(qwen3_5::smallest, types.activations);
+    bench.delta_rule(qwen3_5::smallest, types.activations);
+    bench.delta_rule(qwen3_5::largest, types.activations);
   }
 }
 

@@ -21,12 +21,25 @@ BETA = 0.1
 CHUNK_TOKENS = 512
 
 
+def _speed_up_delta_rule() -> dict[str, int]:
+    """Returns options for the forward pass. Call it before PyTorch starts its threads."""
+    from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
+
+    torch.set_flush_denormal(True)  # Decays pass through the subnormal numbers on their way to 0.
+    # With the loop over chunks compiled, one layer takes minutes to compile and over 20 GiB.
+    rule = "torch_chunk_gated_delta_rule"
+    setattr(qwen, rule, torch.compiler.disable(getattr(qwen, rule)))
+    # The backward pass fills a whole tensor for each chunk, so 256 beats 64, 128 and also 512.
+    return {"chunk_size": 256}
+
+
 class _Unpadded(Peer):
     """Takes the samples one at a time, or as one row. Makes logits only where they are trained."""
 
     def __init__(
         self, model: Model, case: Case, *, compiles: bool = False, flattens: bool = False
     ) -> None:
+        self._options = _speed_up_delta_rule() if "linear_key_head_dim" in model.shape else {}
         super().__init__(model, 1, lora=case.lora, checkpointing=case.peer_checkpoints)
         samples = case.samples(model)
         self._rows = [samples] if flattens else [[sample] for sample in samples]
@@ -56,6 +69,7 @@ class _Unpadded(Peer):
             position_ids=torch.cat([torch.arange(len(ids)) for ids in inputs])[None],
             logits_to_keep=trained,
             use_cache=False,
+            **self._options,
         ).logits.squeeze(0)
         counts = [int((each >= 0).sum()) for each in labels]
         return self._cross_entropy(logits, targets[trained]).split(counts)

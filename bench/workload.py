@@ -71,6 +71,24 @@ GRANITE_1B_A400M: dict[str, Any] = {
     "max_position_embeddings": 131072,
     "tie_word_embeddings": True,
 }
+# Twelve of Qwen3.5-0.8B's layers. With its own vocabulary, half the weights would be in the head.
+QWEN_3_5_300M: dict[str, Any] = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 32768,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 12,
+    "full_attention_interval": 4,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "max_position_embeddings": 262144,
+    "tie_word_embeddings": True,
+}
 LORA_RANK = 16
 LORA_ALPHA = 32
 LORA_DROPOUT = 0.05
@@ -92,11 +110,13 @@ class Model:
     dtype: str
     in_4_bits: bool = False  # NF4, quantized while loading
     adapts_experts: bool = False
+    adapts_all_linear: bool = False
     experts_implementation: str | None = None  # in Transformers
 
     def lora(self) -> dict[str, Any]:
         """In PEFT's words. It allows no dropout beside adapted experts."""
-        usual = {"r": LORA_RANK, "lora_alpha": LORA_ALPHA, "target_modules": LORA_TARGETS}
+        targets = "all-linear" if self.adapts_all_linear else LORA_TARGETS
+        usual = {"r": LORA_RANK, "lora_alpha": LORA_ALPHA, "target_modules": targets}
         if self.adapts_experts:
             return usual | {"lora_dropout": 0.0, "target_parameters": EXPERT_TARGETS}
         return usual | {"lora_dropout": LORA_DROPOUT}
@@ -152,6 +172,9 @@ def _write_model(model: Model) -> None:
     config = transformers.AutoConfig.for_model(**{"model_type": "llama", **model.shape})
     with torch.device(model.device):
         made = transformers.AutoModelForCausalLM.from_config(config, dtype=model.dtype)
+    for name, weight in made.named_parameters():
+        if name.endswith("dt_bias"):  # A new delta rule forgets at once, which would spare it work.
+            weight.data.fill_(-7)
     made.save_pretrained(model.folder)
 
 
