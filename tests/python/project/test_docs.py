@@ -17,7 +17,11 @@ import tiny
 ROOT = runs.DOCS.parent
 PAGES = [ROOT / "README.md", *sorted(runs.DOCS.glob("*.md"))]
 MODELS = r"\bMODEL\b|HuggingFaceTB/[\w.-]+|meta-llama/[\w.-]+"
-MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+# A tiny model of the same family stands in for each of these.
+OTHER_MODELS = {
+    "ibm-granite/granite-3.1-1b-a400m-instruct": tiny.MIXTURES["granitemoe"],
+    "Qwen/Qwen3.5-9B": tiny.HYBRIDS["qwen3_5"],
+}
 # What starts longtune. The launchers have tests of their own, so examples run on one rank.
 STARTS = r"(?:scripts/|torchrun .*? -m |kubectl .*? \| )?longtune "
 TEXTS = [{"text": f"Line {number} " * 9} for number in range(40)]
@@ -72,9 +76,9 @@ def users_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", list(filter(commands_in, PAGES)), ids=lambda page: page.name)
 def test_a_pages_commands_run(page, command, monkeypatch):
     for line in commands_in(page):
-        words = shlex.split(re.sub(MODELS, "model", line).replace(MIXTURE, "mixture"))
-        if "mixture" in words:
-            tiny.write_tokenizer(tiny.write_model(Path("mixture"), **tiny.MIXTURES["granitemoe"]))
+        words = shlex.split(re.sub(MODELS, "model", line))
+        for name in OTHER_MODELS.keys() & words:
+            tiny.write_tokenizer(tiny.write_model(Path(name), **OTHER_MODELS[name]))
         if "--adapter" not in words:
             shutil.rmtree("out", ignore_errors=True)
         elif not Path("out").exists():
