@@ -43,7 +43,7 @@ struct DeltaTokens {
 struct DeltaInputs : DeltaTokens {
   DeltaHeads heads;
   Tensor positions;  // within their samples
-  // Wide [1, Traits::delta_scratch_values], of any contents. Decoding has none.
+  // Wide [1, Traits::delta_scratch_values], of any contents. decode_delta_rule needs none.
   Tensor scratch = {};
 };
 

@@ -18,8 +18,9 @@ LONGTUNE_KERNEL(convert, (Tensor out, Tensor in), touch({out, in}))
 
 // Each row of both is `runs` equal runs. In each run, out's columns `to` = in's columns `from`.
 LONGTUNE_KERNEL(convert_runs, (Tensor out, Span to, Tensor in, Span from, int64_t runs),
-                touch({out.slice_columns({0, runs* to.size()}),
-                       in.slice_columns({0, runs* from.size()})}))
+                touch({out.slice_columns({0, to.size() * runs}),
+                       in.slice_columns({0, from.size() * runs})}))
+
 // out += in.
 LONGTUNE_KERNEL(add, (Tensor out, Tensor in), touch({out, out, in}))
 

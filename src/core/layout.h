@@ -71,6 +71,8 @@ struct Layout {
   int64_t cached_windows = most_tokens;
 
   bool learns() const { return keep != Keep::nothing; }
+  // A step of generation is one tile, which has at least one token of each sequence.
+  int64_t cached_sequences() const { return std::min(cached_windows, tile_tokens); }
 
   // A chunk is the tiles of keys that travel together. On a ring it is a pair from two zigzag
   // rounds, of which every rank's queries see equally much.

@@ -28,7 +28,7 @@ Generator::Generator(ModelWeights& weights, const Job& job, const Layout& layout
       decoder_(weights, precision_, with_at_most(model_.config.layer_count(), step_layout_)),
       cache_(device_, job.model, model_, precision_,
              {.tokens = layout.sequence_tokens,
-              .windows = std::min(most_sequences_, layout.cached_windows)}),
+              .windows = std::min(job.workload.step_samples, layout.cached_sequences())}),
       tokens_(device_, {.name = "tokens",
                         .part = Part::attention,
                         .home = Home::device,

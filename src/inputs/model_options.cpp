@@ -206,8 +206,8 @@ void refuse_looking_ahead(const ModelConfig& model, const Encoding& encoding, bo
   if (model.recurrent_layers() == 0 || (!encoding.bidirectional && !masks)) return;
   refuse(
       "This model cannot be a bidirectional encoder, because linear attention ({} of its {}) reads "
-      "a text "
-      "in one direction only. {} --bidirectional false, best with --pooling_mode last_token.",
+      "a text in one direction only. {} --bidirectional false, best with --pooling_mode "
+      "last_token.",
       model.recurrent_layers(), counted(model.layer_count(), "layer"),
       masks ? "--objective mntp only prepares such an encoder. Train a causal one instead, with "
               "--objective supervised and"

@@ -73,7 +73,7 @@ std::string layout_text(const Layout& layout, Task task, const ModelConfig& mode
                       counted(layout.sequence_tokens, "token"), grouped(layout.tile_tokens));
   if (task.generates && model.recurrent_layers() > 0) {
     text += fmt::format("    It also holds linear attention's states, for {} at once.\n",
-                        counted(std::min(layout.cached_windows, layout.tile_tokens), "sequence"));
+                        counted(layout.cached_sequences(), "sequence"));
   }
   if (layout.learns())
     text += fmt::format("    Gradient checkpointing: {}.\n", name_in(checkpointing, layout.keep));

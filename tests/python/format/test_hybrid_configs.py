@@ -20,6 +20,7 @@ PARAMETERS = {
     "Qwen3.5-9B": 8_953_803_264,
     "Qwen3.5-27B": 26_895_998_464,
     "Qwen3.5-35B-A3B": 34_660_610_688,
+    "Qwen3.5-122B-A10B": 122_111_526_912,
     "Qwen3.5-397B-A17B": 396_346_350_336,
     "Qwen3-Next-80B-A3B": 79_674_391_296,
 }
@@ -117,6 +118,12 @@ def test_only_keys_that_ask_for_something_are_called_ignored(plan):
     assert (outcome.code, outcome.err) == (0, "")
     asking = {"attn_output_gate": False, "mlp_only_layers": [1], "norm_topk_prob": False}
     assert f"ignores {', '.join(asking)}," in plan(MIXTURE | asking).err
+
+
+@pytest.mark.parametrize(("tile", "sequences"), [(8, 3), (2, 2)])
+def test_the_plan_says_how_many_sequences_have_a_state(plan, tile, sequences):
+    options = runs.words(batch_size=3, layout=json.dumps({"tile_tokens": tile}))
+    assert f"states, for {sequences} sequences at once" in plan(DENSE, "generate", *options).out
 
 
 def test_the_ends_are_tied_only_at_the_top_level(tmp_path):

@@ -47,6 +47,8 @@ SHAPES = {
     "Qwen3.5-9B": _hybrid("qwen3_5_text", 4096, 32, 16, 4, 32, intermediate_size=12288),
     "Qwen3.5-27B": _hybrid("qwen3_5_text", 5120, 64, 24, 4, 48, intermediate_size=17408),
     "Qwen3.5-35B-A3B": _hybrid("qwen3_5_moe_text", 2048, 40, 16, 2, 32),
+    "Qwen3.5-122B-A10B": _hybrid("qwen3_5_moe_text", 3072, 48, 32, 2, 64)
+    | {"moe_intermediate_size": 1024, "shared_expert_intermediate_size": 1024},
     "Qwen3.5-397B-A17B": _hybrid("qwen3_5_moe_text", 4096, 60, 32, 2, 64)
     | {"num_experts": 512, "num_experts_per_tok": 10}
     | {"moe_intermediate_size": 1024, "shared_expert_intermediate_size": 1024},
