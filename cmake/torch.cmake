@@ -23,5 +23,7 @@ message(STATUS "Found PyTorch ${TORCH_VERSION}: ${torch_folder}")
 add_library(longtune_libtorch INTERFACE IMPORTED)
 # Searched last, since it holds a copy of fmt's headers that does not match the library we link.
 target_compile_options(longtune_libtorch INTERFACE "SHELL:-idirafter \"${torch_folder}/include\"")
+# PyTorch is built with this. Without it, classes such as RecordFunction have further members.
+target_compile_definitions(longtune_libtorch INTERFACE NDEBUG)
 target_link_libraries(longtune_libtorch INTERFACE
   "${torch_folder}/lib/libtorch_cpu.so" "${torch_folder}/lib/libc10.so")
