@@ -124,7 +124,8 @@ std::optional<std::string> name_in_text_model(std::string_view tensor) {
 
 Naming peft_naming(const ModelConfig& model, bool on_bare_model) {
   if (model.multimodal == nullptr) return {};
-  return on_bare_model ? Naming{{{"", "language_model."}}} : multimodal_namings().front();
+  if (on_bare_model) return Naming{{{"", "language_model."}}};
+  return multimodal_namings().front();
 }
 
 Naming adapter_file_naming(const ModelConfig& model, bool on_bare_model) {
