@@ -260,7 +260,8 @@ def test_three_ranks_share_quantized_weights_and_write_one_file(checkpoint, trai
         {"model_name_or_path": in_fp8(tmp_path / "packed", model)[0], **lora},
         {"model_name_or_path": checkpoint("next"), "load_in_4bit": True, **lora},
     ]
-    steps = runs.DEFAULTS | STEPS | {"batch_size": len(ROWS)}
+    # At the default epsilon, a gradient that rounding takes across zero reverses a whole step.
+    steps = runs.DEFAULTS | STEPS | {"batch_size": len(ROWS), "adam_epsilon": 1e-4}
     jobs = {
         (index, axis): steps | case | {axis: 3, "output_dir": tmp_path / f"{index}-{axis}"}
         for index, case in enumerate(cases)
