@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[3]
 STAGES = ["self-test", "parity", "memory", "speed"]
 # Takes the place of the build and of every stage, and acts as the variable MOCK says.
 MOCK = """
-import json, os, sys, time
+import faulthandler, json, os, sys, time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -35,7 +35,9 @@ if __name__ == "__main__":
     print("output of", name)
     print("error of", name, file=sys.stderr)
     if name != "build":
-        child = os.fork() or wait_for_ever(False)
+        if (child := os.fork()) == 0:
+            faulthandler.disable()  # Its traceback would run into its parent's.
+            wait_for_ever(False)
         figures = {"long": "--long" in sys.argv, "processes": [os.getpid(), child]}
         Path(sys.argv[-1]).write_text(json.dumps(figures) + '\\n{"unfinished')
     if act in ("hang", "run on"):
