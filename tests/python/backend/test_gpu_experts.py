@@ -80,8 +80,10 @@ def test_every_mixture(gpu, record_ratio, tmp_path, out, family, method, setting
     adapter = None
     if method == "lora":
         adapter = tiny.write_adapter(tmp_path / "adapter", model, **ON_EXPERTS)
-    rows = rows_without_ties(reference.load(model, adapter), count=12, length=24)
-    parity = probes.Bfloat16Parity(model, adapter, batches=[rows[at::3] for at in range(3)])
+    # Gemma 4 trains one scale for each expert. So few values need more batches to rule out luck.
+    steps = 9 if (family, method) == ("gemma4-experts", "full") else 3
+    rows = rows_without_ties(reference.load(model, adapter), count=4 * steps, length=24)
+    parity = probes.Bfloat16Parity(model, adapter, batches=[rows[at::steps] for at in range(steps)])
     record_ratio(parity.check(out, device="cuda", **SETTINGS[setting]))
 
 
