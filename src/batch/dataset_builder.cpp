@@ -29,6 +29,8 @@ void DatasetBuilder::add(const RowView& row) {
   for (const Sample& sample : row.samples) checked_sample(sample, row.place, rules_.vocabulary);
   if (rules_.kind == RowKind::pair) {
     add_pair(row.samples[0], row.samples[1], row.place);
+  } else if (rules_.kind == RowKind::prompt) {
+    add_prompt(row.samples[0], row.place);
   } else if (rules_.kind != RowKind::sample) {
     add_texts(row);
   } else if (rules_.packing == Packing::wrapped) {
@@ -37,6 +39,19 @@ void DatasetBuilder::add(const RowView& row) {
     keep_if_trained(cut(row.samples[0]), rows_);
   }
   ++rows_;
+}
+
+void DatasetBuilder::add_prompt(Sample prompt, std::string_view place) {
+  if (prompt.length == 0)
+    refuse("{}: the prompt has no tokens. Fill it in, or remove the row.", place);
+  if (rules_.max_length && prompt.length >= *rules_.max_length) {
+    refuse(
+        "{}: the prompt has {}, which leaves no room for a completion within --max_length {}. "
+        "Shorten it, or raise that.",
+        place, counted(prompt.length, "token"), *rules_.max_length);
+  }
+  data_.add_sample(prompt, rows_);
+  data_.end_unit();
 }
 
 void DatasetBuilder::add_texts(const RowView& row) {

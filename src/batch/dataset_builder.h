@@ -6,8 +6,8 @@ namespace longtune {
 
 enum class Packing { none, best_fit, wrapped };
 enum class Truncation { keep_start, keep_end };
-// What a row holds: a sample, a preference pair, texts to contrast, or a text to encode.
-enum class RowKind { sample, pair, contrast, text };
+// What a row holds: a sample, a preference pair, texts to contrast, a text to encode, or a prompt.
+enum class RowKind { sample, pair, contrast, text, prompt };
 
 struct DataRules {
   int64_t vocabulary = 0;
@@ -39,6 +39,7 @@ class DatasetBuilder {
  private:
   Sample cut(Sample sample, int64_t skipped = 0);
   void add_pair(Sample chosen, Sample rejected, std::string_view place);
+  void add_prompt(Sample prompt, std::string_view place);
   void add_texts(const RowView& row);
   void add_to_blocks(Sample sample);
   void keep_if_trained(Sample sample, int64_t row);

@@ -24,8 +24,8 @@ std::vector<int64_t> shuffled(int64_t count, uint64_t key) {
 }
 
 Order::Order(std::vector<Span> groups, int64_t batch_size, std::optional<uint64_t> seed,
-             int64_t least)
-    : groups_(std::move(groups)), batch_size_(batch_size), seed_(seed) {
+             int64_t least, int64_t repeats)
+    : groups_(std::move(groups)), batch_size_(batch_size), repeats_(repeats), seed_(seed) {
   for (const Span group : groups_) {
     const int64_t rest = group.size() % batch_size;
     first_batches_.push_back(first_batches_.back() + group.size() / batch_size +
@@ -44,13 +44,13 @@ void Order::begin_epoch() {
     }
   }
   if (seed_ && groups_.size() > 1)
-    batch_order_ = shuffled(steps_per_epoch(), derive(key, "batches"));
+    batch_order_ = shuffled(first_batches_.back(), derive(key, "batches"));
 }
 
 std::span<const int64_t> Order::units_of(int64_t step) {
   const int64_t epoch = (step - 1) / steps_per_epoch();
   if (std::exchange(epoch_, epoch) != epoch) begin_epoch();
-  const int64_t turn = (step - 1) % steps_per_epoch();
+  const int64_t turn = (step - 1) % steps_per_epoch() / repeats_;
   const int64_t batch = batch_order_.empty() ? turn : batch_order_[turn];
   const auto first = std::ranges::upper_bound(first_batches_, batch) - 1;
   const Span units = groups_[first - first_batches_.begin()].part(batch - *first, batch_size_);

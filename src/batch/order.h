@@ -17,11 +17,12 @@ std::vector<int64_t> shuffled(int64_t count, uint64_t key);
 class Order {
  public:
   // Without a seed, nothing is shuffled. A batch comes from one of the `groups` of units. A group's
-  // short last batch is a step only if it has `least` units or more.
+  // short last batch is a step only if it has `least` units or more. Each batch is that of
+  // `repeats` steps in a row.
   Order(std::vector<Span> groups, int64_t batch_size, std::optional<uint64_t> seed,
-        int64_t least = 1);
+        int64_t least = 1, int64_t repeats = 1);
 
-  int64_t steps_per_epoch() const { return first_batches_.back(); }
+  int64_t steps_per_epoch() const { return first_batches_.back() * repeats_; }
   // How many units of each epoch are in no batch.
   int64_t units_left_out() const { return left_out_; }
   // Steps count from 1. Valid until the next call.
@@ -32,6 +33,7 @@ class Order {
 
   std::vector<Span> groups_;
   int64_t batch_size_;
+  int64_t repeats_;
   std::optional<uint64_t> seed_;
   std::vector<int64_t> first_batches_{0};  // of each group, and then the end
   int64_t left_out_ = 0;

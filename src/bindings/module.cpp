@@ -136,6 +136,24 @@ class PythonFront final : public Front, public PrivateCalls {
 
   void take_token(int32_t id) override { call("take_token", id); }
 
+  int64_t open_reward_functions() override { return call<int64_t>("open_reward_functions"); }
+
+  Judgement judge(const Completions& round, const Path& tokenizer_folder) override {
+    using Named = std::pair<std::string, std::vector<std::optional<double>>>;
+    auto [rewards, metrics] = call<std::pair<std::vector<Named>, Metrics>>(
+        "judge", round.source == Split::evaluation, round.evaluates, round.rows, round.ids,
+        round.finished_steps, round.all_steps, round.epoch, tokenizer_folder);
+    Judgement judgement{.rewards = {}, .metrics = std::move(metrics)};
+    for (auto& [name, values] : rewards)
+      judgement.rewards.push_back({.name = std::move(name), .values = std::move(values)});
+    return judgement;
+  }
+
+  void log_completions(std::span<const double> advantages, const Path& output_folder) override {
+    call("log_completions", std::vector<double>{advantages.begin(), advantages.end()},
+         output_folder);
+  }
+
   void say(std::string_view text) override { tell("say", text); }
   void warn(std::string_view text) override { tell("warn", text); }
 

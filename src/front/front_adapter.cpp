@@ -21,6 +21,7 @@ class FrontAdapter::Forwarder final : public Control,
                                       public Tokenizer,
                                       public DataSource,
                                       public AnswerSink,
+                                      public Judge,
                                       public Cluster,
                                       public PyTorch {
  public:
@@ -82,6 +83,14 @@ class FrontAdapter::Forwarder final : public Control,
   }
   void take_token(int32_t id) override { front_.take_token(id); }
 
+  int64_t open_reward_functions() override { return private_.open_reward_functions(); }
+  Judgement judge(const Completions& completions, const Path& tokenizer_folder) override {
+    return private_.judge(completions, tokenizer_folder);
+  }
+  void log_completions(std::span<const double> advantages, const Path& folder) override {
+    private_.log_completions(advantages, folder);
+  }
+
   Rank rank() override { return front_.rank(); }
   std::string launch(std::string_view command, std::string_view options, int64_t ranks) override {
     return front_.launch(command, options, ranks);
@@ -110,6 +119,7 @@ Services FrontAdapter::services() const {
           .tokenizer = all,
           .data = all,
           .answers = all,
+          .judge = all,
           .cluster = all,
           .pytorch = all};
 }

@@ -8,7 +8,7 @@ namespace longtune {
 
 // Calls that the public `Front` does not have, which our own Python front answers too. services.h
 // describes them. The defaults suit any other front: it downloads whole repositories, has no chat
-// templates, and keeps no answers.
+// templates and no reward functions, and keeps no answers.
 class PrivateCalls {
  public:
   virtual ~PrivateCalls() = default;
@@ -25,6 +25,11 @@ class PrivateCalls {
   virtual void bypass_token_cache(bool /*bypasses*/) {}
   virtual bool was_mended(DataSplit /*split*/) { return false; }
   virtual void hold_answers_to(std::string_view /*model_json*/) {}
+  virtual int64_t open_reward_functions() { return 0; }
+  virtual Judgement judge(const Completions& /*completions*/, const Path& /*tokenizer_folder*/) {
+    return {};
+  }
+  virtual void log_completions(std::span<const double> /*advantages*/, const Path& /*folder*/) {}
 };
 
 // Makes the engine's interfaces from a front. They are valid while the adapter lives.

@@ -4,6 +4,7 @@
 
 #include "core/file.h"
 #include "longtune/run.h"
+#include "objective/advantages.h"
 
 // What the engine asks of the program around it, as one small interface for each job.
 // `FrontAdapter` makes them all from the public `Front`. A method without a comment here is
@@ -113,6 +114,35 @@ class AnswerSink {
   virtual void take_token(int32_t id) = 0;
 };
 
+// The completions of one round of GRPO, or of one batch of its evaluation.
+struct Completions {
+  DataSplit source;                       // whose rows have the prompts
+  bool evaluates = false;                 // The rows may be held out of the training data.
+  std::vector<int64_t> rows;              // for each completion, counted as `read_rows` gave them
+  std::vector<std::vector<int32_t>> ids;  // with the token that ended it, if one did
+  int64_t finished_steps = 0;
+  int64_t all_steps = 0;
+  double epoch = 0;
+};
+
+struct Judgement {
+  std::vector<Rewards> rewards;  // for each function, a finite value or none for each completion
+  Metrics metrics;               // that the functions have asked to log
+};
+
+// GRPO's reward functions. Only the leader calls them.
+class Judge {
+ public:
+  virtual ~Judge() = default;
+  // Finds the functions, and returns how many there are. It comes before the data is read, and so
+  // before the plan, which must count their memory.
+  virtual int64_t open_reward_functions() = 0;
+  // Fails with the function's name and the row, if a function raises or returns a wrong result.
+  virtual Judgement judge(const Completions& completions, const Path& tokenizer_folder) = 0;
+  // For --log_completions, after each `judge`.
+  virtual void log_completions(std::span<const double> advantages, const Path& output_folder) = 0;
+};
+
 // The processes of a run on several devices.
 class Cluster {
  public:
@@ -140,6 +170,7 @@ struct Services {
   Tokenizer& tokenizer;
   DataSource& data;
   AnswerSink& answers;
+  Judge& judge;
   Cluster& cluster;
   PyTorch& pytorch;
 };

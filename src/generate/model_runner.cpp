@@ -10,7 +10,8 @@ ModelRunner::ModelRunner(Device& device, const Job& job, const Layout& layout)
       weights_(device, {.model = job.model,
                         .precision = job.precision,
                         .layout = layout,
-                        .only_generates = job.task.generates}) {
+                        .only_generates = job.task.generates,
+                        .keeps_starting_version = job.task.keeps_starting_weights}) {
   if (layout.homes.farthest() == Home::disk) device.open_disk();
   if (job.task.learns) {
     optimizer_phase_.emplace(device);

@@ -57,7 +57,7 @@ AnswerRules chosen_answer_rules(const Settings& settings, const ModelSource& sou
     }
   }
   std::vector<int32_t> stops = source.stop_tokens();
-  const bool asks_tokenizer = stops.empty() || settings.model.eos_token ||
+  const bool asks_tokenizer = stops.empty() || settings.reinforces() || settings.model.eos_token ||
                               settings.model.chat_template ||
                               source.model().config.family->stops_at_tokenizers_end;
   if (collectives.leads() && asks_tokenizer) {

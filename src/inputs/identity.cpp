@@ -125,6 +125,11 @@ void insist_on_weights(Provenance& identity, const StoredModel& weights,
             {{whole_weights_part, fingerprint_text(shared_fingerprint(weights, collectives))}});
 }
 
+void insist_on_adapter(Provenance& identity, const std::optional<StoredTensors>& adapter) {
+  insist_on(identity,
+            {{"starting adapter", adapter ? fingerprint_text(adapter->fingerprint()) : "none"}});
+}
+
 uint64_t start_key(const Provenance& identity, const std::optional<StoredTensors>& adapter) {
   return derive(adapter ? adapter->fingerprint() : 0, json_text(Json(identity)));
 }

@@ -33,6 +33,9 @@ std::string hold_to(RunState& state, const Provenance& fresh, DataSource& data,
 void insist_on_weights(Provenance& identity, const StoredModel& weights,
                        const HostCollectives& collectives);
 
+// And for the adapter, if any, where the run goes on using it as it was at first.
+void insist_on_adapter(Provenance& identity, const std::optional<StoredTensors>& adapter);
+
 // A key of a run's data and starting point, under which DPO's reference scores are stored.
 uint64_t start_key(const Provenance& identity, const std::optional<StoredTensors>& adapter);
 // The same key as the first release made it, from the first bytes of each tensor.

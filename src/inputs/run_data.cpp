@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "core/random.h"
 #include "core/text.h"
+#include "inputs/rounds.h"
 #include "inputs/token_cache.h"
 
 namespace longtune {
@@ -15,6 +16,7 @@ constexpr int64_t usual_block = 512;
 
 RowKind row_kind(const Settings& settings) {
   if (settings.call.is_among(preferring)) return RowKind::pair;
+  if (settings.reinforces()) return RowKind::prompt;
   if (settings.command() == Command::encode) return RowKind::text;
   return settings.pools() ? RowKind::contrast : RowKind::sample;
 }
@@ -45,12 +47,12 @@ DataRules chosen_rules(const Settings& settings, const ModelConfig& model, bool 
 
 Dataset hold_out(Dataset& all, const Settings& settings, Reporter& reporter) {
   const uint64_t seed = derive(settings.seed, "hold out");
-  const bool pairs = settings.call.is_among(preferring);
-  Dataset held = pairs ? all.hold_out_prompts(seed, chosen_prompt_length(settings))
-                       : all.hold_out(seed, settings.pools() ? 2 : 1);
+  const bool by_prompt = settings.call.is_among(preferring) || settings.reinforces();
+  Dataset held = by_prompt ? all.hold_out_prompts(seed, chosen_prompt_length(settings))
+                           : all.hold_out(seed, settings.pools() ? 2 : 1);
   if (held.units() == 0) {
     refuse("Evaluation needs data, and {} cannot be split. Give --eval_dataset_name.",
-           pairs ? "one prompt" : counted(all.units(), "row"));
+           by_prompt ? "one prompt" : counted(all.units(), "row"));
   }
   reporter.say(fmt::format("The data has no test split, so evaluation holds out {} of its {}.",
                            held.units(), counted(all.units() + held.units(), "row")));
@@ -66,6 +68,16 @@ Dataset first_share_of(const Dataset& all, const Settings& settings, Reporter& r
   reporter.say(fmt::format("--data_split trains on {} of the {}.", grouped(count),
                            counted(all.units(), "row")));
   return all.drawn(count, derive(settings.seed, "split"));
+}
+
+// As in TRL, a round is always full.
+Order order_of_rounds(const Rounds& rounds, const Dataset& data, std::optional<uint64_t> seed) {
+  const int64_t prompts = rounds.answers / rounds.group_size;
+  if (data.units() < prompts) {
+    refuse("A round has {} of {}, but the data has only {}. Lower the batch size.",
+           counted(rounds.answers, "completion"), counted(prompts, "prompt"), data.units());
+  }
+  return {{{0, data.units()}}, prompts, seed, prompts, rounds.steps};
 }
 
 // Reads the splits. The very first row says whether the data comes masked already.
@@ -127,7 +139,10 @@ std::optional<RunData> read_data(const Settings& settings, const ModelSource& so
   RunData data{.training = std::move(*first), .evaluation = {}, .is_masked = reader.is_masked()};
   if (settings.evaluates()) {
     data.evaluation = reader.read(DataSplit::evaluation, "The evaluation data");
-    if (!data.evaluation) data.evaluation = hold_out(data.training, settings, services.reporter);
+    if (!data.evaluation) {
+      data.evaluation = hold_out(data.training, settings, services.reporter);
+      data.evaluation_source = DataSplit::training;
+    }
     if (settings.pools() && data.evaluation->samples().size() == 2)
       refuse(
           "The evaluation data has one row and no negative, so there is nothing to rank. Add "
@@ -141,6 +156,8 @@ std::optional<RunData> read_data(const Settings& settings, const ModelSource& so
 Order chosen_order(const Settings& settings, const Dataset& data, int64_t batch_size) {
   std::optional<uint64_t> seed;
   if (settings.data.shuffles) seed = settings.seed;
+  if (settings.reinforces())
+    return order_of_rounds(chosen_rounds(settings, batch_size), data, seed);
   const int64_t alone = row_kind(settings) == RowKind::contrast ? rows_without_a_negative(data) : 0;
   if (alone > 0 && std::min(batch_size, data.units()) == 1) {
     refuse(
@@ -157,6 +174,8 @@ Order chosen_order(const Settings& settings, const Dataset& data, int64_t batch_
 
 int64_t evaluation_batch_size(const Settings& settings, const Dataset& data, int64_t batch_size) {
   constexpr int64_t most_ranked = 1024;
+  if (settings.reinforces())
+    return std::max<int64_t>(batch_size / evaluation_group_size(settings), 1);
   return settings.pools() ? divide_up(data.units(), divide_up(data.units(), most_ranked))
                           : batch_size;
 }

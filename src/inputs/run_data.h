@@ -10,7 +10,8 @@ namespace longtune {
 struct RunData {
   Dataset training;
   std::optional<Dataset> evaluation;
-  bool is_masked = false;  // as the rows say
+  DataSplit evaluation_source = DataSplit::evaluation;  // training, if it is held out of that
+  bool is_masked = false;                               // as the rows say
 };
 
 // Has the front tokenize what is not cached, and reports what was truncated or dropped. No value if
@@ -20,7 +21,8 @@ std::optional<RunData> read_data(const Settings& settings, const ModelSource& so
 
 // Refuses batches that nothing could be learned from.
 Order chosen_order(const Settings& settings, const Dataset& data, int64_t batch_size);
-// For retrieval, this is the number of rows among whose texts each query's match is ranked.
+// In rows. For retrieval, this is the number of rows among whose texts each query's match is
+// ranked.
 int64_t evaluation_batch_size(const Settings& settings, const Dataset& data, int64_t batch_size);
 
 // --max_prompt_length, or SPIN's default. Refuses one that leaves no room for an answer.

@@ -28,6 +28,11 @@ ModelWeights::ModelWeights(Device& device, const Spec& spec)
           spec.layout.packs_weights ? layers_.frozen().stages_in_place() : std::vector<Tensor>{},
           spec.layout.learns() ? 2 : 1) {}
 
+void ModelWeights::keep_as_starting_version() {
+  for (WeightBank* bank : banks()) bank->keep_as_starting_version();
+  device_.finish();
+}
+
 WeightBank::Room ModelWeights::room_for_layers(const Spec& spec) const {
   WeightBank::Room room = room_outside_layers(spec);
   room.slots = 2;
@@ -44,7 +49,8 @@ WeightBank::Room ModelWeights::room_outside_layers(const Spec& spec) const {
           .precision = spec.precision,
           .layout = spec.layout,
           .shards = shards_,
-          .replicated_stages = spec.layout.replicated_layers > 0 ? all : 0};
+          .replicated_stages = spec.layout.replicated_layers > 0 ? all : 0,
+          .keeps_starting_version = spec.keeps_starting_version};
 }
 
 }  // namespace longtune

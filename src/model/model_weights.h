@@ -19,6 +19,7 @@ class ModelWeights {
     // If so, each data-parallel rank has a copy of the weights, and no transfer slot holds experts.
     // Otherwise the data- and context-parallel ranks each store a shard, as in ZeRO-3.
     bool only_generates = false;
+    bool keeps_starting_version = false;
   };
 
   ModelWeights(Device& device, const Spec& spec);
@@ -34,6 +35,9 @@ class ModelWeights {
   WeightBank& final_norm() { return final_norm_; }
   std::vector<WeightBank*> banks() { return {&vocabulary_, &layers_, &final_norm_}; }
 
+  // For weights that have just been loaded.
+  void keep_as_starting_version();
+
  private:
   WeightBank::Room room_for_layers(const Spec& spec) const;
   WeightBank::Room room_outside_layers(const Spec& spec) const;
@@ -45,6 +49,22 @@ class ModelWeights {
   WeightBank layers_;
   WeightBank final_norm_;
   PackingRoom packing_room_;
+};
+
+// While this lives, passes through the model use that version of the trained weights.
+class VersionInUse {
+ public:
+  VersionInUse(ModelWeights& weights, Version version) : banks_(weights.banks()) { use(version); }
+  VersionInUse(const VersionInUse&) = delete;
+  VersionInUse& operator=(const VersionInUse&) = delete;
+  ~VersionInUse() { use(Version::current); }
+
+ private:
+  void use(Version version) const {
+    for (WeightBank* bank : banks_) bank->use(version);
+  }
+
+  std::vector<WeightBank*> banks_;
 };
 
 }  // namespace longtune

@@ -129,9 +129,10 @@ void Head::forward(const TileContext& context, Tensor logits, Tensor x) const {
   const Tensor patch = patches.take("head.patch", x.columns());
   for (const Part& part : parts_) {
     context.kernels().gemm(logits.slice_columns(part.words), x,
-                           transposed(matrix_of(part, context, patch)), Write::assign, scale_);
+                           transposed(matrix_of(part, context, patch)), Write::assign,
+                           scale(context));
   }
-  if (cap_ != 0) context.kernels().soft_cap(logits, cap_);
+  if (cap_ != 0) context.kernels().soft_cap(logits, cap(context.pass));
 }
 
 void Head::backward(const TileContext& context, Tensor d_x, Tensor d_logits, Tensor x) const {
@@ -145,13 +146,14 @@ void Head::backward(const TileContext& context, Tensor d_x, Tensor d_logits, Ten
   for (const Part& part : parts_) {
     const Tensor d_words = d_logits.slice_columns(part.words);
     kernels.gemm(sum, d_words, matrix_of(part, context, patch),
-                 &part == &parts_.front() ? Write::assign : Write::add, scale_);
+                 &part == &parts_.front() ? Write::assign : Write::add, scale(context));
     if (weights_.matrix.trained) {
       kernels.gemm(context.weights.gradient(weights_.matrix).slice(part.words), transposed(d_words),
-                   x, Write::add, scale_);
+                   x, Write::add, scale(context));
     }
     if (part.runs.empty()) continue;
-    kernels.gemm(d_patch.first(part.words.size()), transposed(d_words), x, Write::assign, scale_);
+    kernels.gemm(d_patch.first(part.words.size()), transposed(d_words), x, Write::assign,
+                 scale(context));
     const Tensor d_trained = context.weights.gradient(weights_.token_rows);
     for (const Run& run : part.runs)
       kernels.add(d_trained.slice(run.rows), d_patch.slice(run.words));

@@ -51,7 +51,7 @@ class Embedding {
   bool rounds_scale_;
 };
 
-// logits = soft_cap(scale * x matrix^T), for this tensor-parallel rank's token ids.
+// logits = soft_cap(scale * x matrix^T) / temperature, for this tensor-parallel rank's token ids.
 class Head {
  public:
   // With tied weights, the head's stage is the embedding's.
@@ -61,6 +61,9 @@ class Head {
   int64_t outputs() const { return weights_.matrix.rows(); }
   // The stride that logits and their gradient should have.
   static int64_t stride_for(int64_t columns) { return round_up(columns, aligned_words); }
+
+  // Dividing capped logits is the same as dividing the scale and the cap.
+  double cap(const Pass& pass) const { return cap_ / pass.temperature; }
 
   void forward(const TileContext& context, Tensor logits, Tensor x) const;
   // `d_logits` is the gradient of the logits before their cap.
@@ -84,6 +87,7 @@ class Head {
     std::vector<Run> runs = {};
   };
 
+  double scale(const TileContext& context) const { return scale_ / context.pass.temperature; }
   void add_parts(Span words);
   Scratch scratch_for_patches(const TileContext& context) const;
   Tensor matrix_of(const Part& part, const TileContext& context, Tensor patch) const;

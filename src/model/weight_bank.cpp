@@ -40,7 +40,22 @@ WeightBank::WeightBank(const Room& room, std::span<const ModelStage> stages)
       kinds_(find_kinds()),
       trained_(room.device, trained_sharding_,
                shards_spec(room, "trained weights", Part::weights, room.precision.narrow)),
-      gradients_spec_(shards_spec(room, "gradients", Part::gradients, wide_)) {}
+      gradients_spec_(shards_spec(room, "gradients", Part::gradients, wide_)) {
+  if (!room.keeps_starting_version) return;
+  Shards::Spec spec = shards_spec(room, "starting weights", Part::weights, room.precision.narrow);
+  spec.home = std::max(spec.home, optimizer_home_);
+  starting_.emplace(device_, trained_sharding_, spec);
+}
+
+void WeightBank::keep_as_starting_version() {
+  for (int64_t stage = 0; stage < std::ssize(stages_); ++stage) {
+    const Piece piece = trained_sharding_.piece({stage});
+    if (piece.rows.empty()) continue;
+    const Lease from = trained().acquire(piece, Access::read);
+    const Lease to = starting_->own().acquire(piece, Access::write);
+    device_.kernels().convert(to.flat(), from.flat());
+  }
+}
 
 // A kind is named by its first stage.
 std::vector<int64_t> WeightBank::find_kinds() const {
@@ -62,7 +77,7 @@ StageWeights::StageWeights(WeightBank& bank, Stage stage, Direction direction, H
       stage_(bank.stages_[stage.index]),
       unpacking_(handout.unpacking),
       frozen_bytes_(bank.frozen_.acquire(stage, handout.fetching)),
-      trained_(bank.trained_.acquire(stage)),
+      trained_(bank.trained_in_use().acquire(stage)),
       gradients_(direction == Direction::backward ? bank.acquire_gradients(stage) : Lease{}),
       frozen_(bank.frozen_.matrices_in(frozen_bytes_, stage.index, unpacking_)) {
   if (!gradients_.empty() && bank.stale_gradients_.erase(index_) > 0)

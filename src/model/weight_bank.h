@@ -9,6 +9,10 @@ namespace longtune {
 
 class WeightBank;
 
+// Which values the trained weights have. A new LoRA adapter starts with B = 0, so its starting
+// version is the model with the adapter off.
+enum class Version { current, starting };
+
 // One stage's weights, on the device for as long as this lives.
 class StageWeights {
  public:
@@ -83,6 +87,7 @@ class WeightBank {
     int64_t resident_stages = 0;  // so many of the last stages are never offloaded
     int64_t replicated_stages = 0;
     Fetching most_fetched = Fetching::all;
+    bool keeps_starting_version = false;
   };
 
   WeightBank(const Room& room, std::span<const ModelStage> stages);
@@ -99,9 +104,13 @@ class WeightBank {
   void forget_gathered() { trained_.forget_gathered(); }
   // Replicated stages exchange their trained weights only before a step's passes, and their
   // gradients only after them.
-  void gather_replicas() { trained_.gather_replicas(); }
+  void gather_replicas() { trained_in_use().gather_replicas(); }
   void clear_replicas_gradients() { gradients_->clear_replicas(); }
   void sum_replicas_gradients() { gradients_->sum_replicas(); }
+
+  // Copies the trained weights. The copy lives where the optimizer's state does.
+  void keep_as_starting_version();
+  void use(Version version) { version_ = version; }
 
   FrozenWeights& frozen() { return frozen_; }
 
@@ -132,6 +141,7 @@ class WeightBank {
   friend class StageWeights;
 
   std::vector<int64_t> find_kinds() const;
+  GatheredShards& trained_in_use() { return version_ == Version::current ? trained_ : *starting_; }
   PendingLease acquire_gradients(Stage stage);
 
   Device& device_;
@@ -144,6 +154,8 @@ class WeightBank {
   Sharding trained_sharding_;
   std::vector<int64_t> kinds_;
   GatheredShards trained_;
+  std::optional<GatheredShards> starting_;
+  Version version_ = Version::current;
   Shards::Spec gradients_spec_;
   std::optional<SummedShards> gradients_;
   std::set<int64_t> stale_gradients_;  // stages

@@ -1,5 +1,7 @@
 #include "objective/next_token.h"
 
+#include "objective/task.h"
+
 namespace longtune {
 namespace {
 
@@ -29,10 +31,35 @@ void hear_other_shares(const TileContext& context, Tensor own_logits, Tensor oth
   kernels.fill(others.slice_columns(own), impossible);
 }
 
+// A token's entropy is its cross-entropy less the sum of (p - [is the target]) * logit. The first
+// factor is the cross-entropy's gradient. `rests` gets minus that sum, over this rank's words.
+void find_entropies_less_losses(const TileContext& context, Tensor rests, Tensor logits,
+                                Span words) {
+  constexpr int64_t pieces = 4;  // Their gradients add a quarter to the logits' memory.
+  Kernels& kernels = context.kernels();
+  const int64_t at_once = divide_up(context.capacity, pieces);
+  context.pass.device.repeat(Parts{{0, logits.rows()}, at_once}, [&](Span rows) {
+    Scratch scratch{context.pass, rows.size(), at_once};
+    const Tensor weights = scratch.take_wide("entropy.weights", 1);
+    const Tensor slopes = scratch.take_wide("entropy.slopes", Head::stride_for(logits.columns()))
+                              .slice_columns({0, logits.columns()});
+    kernels.fill(weights, -1);
+    kernels.cross_entropy(rests.slice(rows), slopes, logits.slice(rows),
+                          context.tokens.targets().slice(rows), weights, 0);
+    kernels.row_dots(rests.slice(rows), slopes.slice_columns(words),
+                     logits.slice(rows).slice_columns(words), Write::assign);
+  });
+}
+
+Tensor column_of(Tensor terms, TokenSummary::Column column) {
+  return terms.slice_columns({column, column + 1});
+}
+
 struct Scorer {
   const Architecture& model;
   const TileContext& norm;
   const TileContext& head;
+  Tensor entropies_less_losses;  // empty if they are not wanted
 
   // A loss is right only in the share that has its target. In the backward direction, `hidden`
   // becomes its own gradient.
@@ -56,8 +83,10 @@ struct Scorer {
     if (!others.empty()) {
       hear_other_shares(head, logits.slice_columns(words), logits.slice_columns(others));
     }
+    if (!entropies_less_losses.empty())
+      find_entropies_less_losses(head, entropies_less_losses, logits, words);
     kernels.cross_entropy(losses, backward ? d_logits : Tensor{}, logits, head.tokens.targets(),
-                          weights, model.config.logit_cap);
+                          weights, model.head().cap(head.pass));
     if (!backward) return;
     model.head().backward(head, d_normed, d_logits.slice_columns(words), normed);
     model.final_norm().backward(norm, d_normed, d_normed, hidden, Write::assign);
@@ -97,18 +126,27 @@ void score_tokens(Tensor total, Store& terms, const Pass& pass, Decoder& decoder
 
     const Lease own_terms =
         terms.acquire({targets.terms}, reads_terms ? Access::read : Access::write);
-    const Tensor weights = reads_terms ? Tensor{own_terms} : tokens.loss_weights();
+    const Tensor weights =
+        reads_terms ? column_of(own_terms, TokenSummary::surprisal) : tokens.loss_weights();
+    const bool finds_entropies = !reads_terms && own_terms.columns() == TokenSummary::width;
+    const Tensor entropies =
+        scratch.take_wide("loss.entropies", finds_entropies ? 1 : 0).slice(trained);
     kernels.gather_rows(hidden, stream, tokens.trained_rows());
     pass.device.repeat(Parts{trained, at_once}, [&](Span rows) {
       const TileContext norm_work{pass, norm, tokens.slice(rows), at_once};
       const TileContext head_work{pass, head, tokens.slice(rows), at_once};
-      Scorer{model, norm_work, head_work}.score(losses.slice(rows), hidden.slice(rows),
-                                                weights.slice(rows), direction);
+      Scorer{model, norm_work, head_work, entropies.slice(rows)}.score(
+          losses.slice(rows), hidden.slice(rows), weights.slice(rows), direction);
     });
     kernels.fill(own_losses, 0);
     kernels.scatter_add_rows(own_losses, losses, tokens.own_losses(), TokenTable::skipped);
     if (terms.empty()) kernels.add_column_sums(total, own_losses);
-    if (!terms.empty() && !reads_terms) kernels.convert(own_terms, own_losses);
+    if (!terms.empty() && !reads_terms)
+      kernels.convert(column_of(own_terms, TokenSummary::surprisal), own_losses);
+    if (finds_entropies) {
+      kernels.add(entropies, own_losses);
+      kernels.convert(column_of(own_terms, TokenSummary::entropy), entropies);
+    }
     if (!backward) return;
     kernels.fill(stream, 0);
     kernels.scatter_add_rows(stream, hidden, tokens.trained_rows(), TokenTable::skipped);
@@ -126,7 +164,8 @@ void weigh_gradients(Store& terms, const Pass& pass, Decoder& decoder) {
     Scratch scratch{pass, tile};
     const Tensor gradients = scratch.take("loss.hidden", stream.columns()).slice(trained);
     pass.kernels().gather_rows(gradients, stream, rows);
-    pass.kernels().scale_rows(gradients, Lease{terms.acquire({targets.terms}, Access::read)});
+    const Lease own_terms = terms.acquire({targets.terms}, Access::read);
+    pass.kernels().scale_rows(gradients, column_of(own_terms, TokenSummary::surprisal));
     pass.kernels().scatter_rows(stream, gradients, rows);
   });
 }

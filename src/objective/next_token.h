@@ -19,7 +19,8 @@ enum class Scoring {
 // from the decoder's output. Each token counts on one rank. Gradients replace that output.
 //
 // If `terms` has any room, each trained token has a term there and the total is left alone. Scoring
-// losses writes the token's cross-entropy, and scoring only gradients reads its weight.
+// losses writes the token's cross-entropy, and scoring only gradients reads its weight. Terms
+// that are as wide as a `TokenSummary` get the entropy too.
 void score_tokens(Tensor total, Store& terms, const Pass& pass, Decoder& decoder, Scoring scoring);
 
 // Multiplies each trained token's gradient by the weight in its term.

@@ -13,15 +13,21 @@ Summaries::Summaries(Device& device, Size size)
                       .rows = std::max(size.terms, size.tile_terms),
                       .columns = size.width,
                       .piece_rows = size.tile_terms,
-                      .slots = 1}) {
+                      .slots = 1}),
+      by_token_(size.by_token) {
   for (Tensor* matrix : {&summaries_, &gradients_}) {
     *matrix = device.arena(Space::host)
                   .take(Part::activations, "summaries", DType::float64, size.samples, size.width);
   }
 }
 
-void Summaries::begin(int64_t samples) {
-  samples_ = samples;
+void Summaries::begin(std::span<const Sample> samples) {
+  rows_ = by_token_ ? 0 : std::ssize(samples);
+  first_rows_.clear();
+  for (size_t index = 0; by_token_ && device_.holds_data() && index < samples.size(); ++index) {
+    rows_ += samples[index].trained_tokens();
+    first_rows_.push_back(rows_ - (samples[index].length - 1));
+  }
   owners_.clear();
   settled_terms_ = 0;
   if (device_.holds_data() && !terms_.empty()) std::ranges::fill(values_of(summaries_), 0);
@@ -52,7 +58,7 @@ double Summaries::settle(const HostCollectives& collectives, const SampleLoss& l
 }
 
 std::span<double> Summaries::values_of(Tensor matrix) const {
-  return {matrix.data<double>(), static_cast<size_t>(matrix.first(samples_).size())};
+  return {matrix.data<double>(), static_cast<size_t>(matrix.first(rows_).size())};
 }
 
 }  // namespace longtune

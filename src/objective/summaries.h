@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "format/token_store.h"
 #include "parallel/host_collectives.h"
 #include "parallel/store.h"
 
@@ -26,19 +27,23 @@ using SampleLoss =
 class Summaries {
  public:
   struct Size {
-    int64_t width = 0;  // of a summary, and of a term
-    int64_t samples = 0;
-    int64_t terms = 0;  // that one rank has in a step
+    int64_t width = 0;    // of a summary, and of a term
+    int64_t samples = 0;  // or trained tokens, where each has its own summary
+    int64_t terms = 0;    // that one rank has in a step
     int64_t tile_terms = 0;
+    bool by_token = false;
   };
 
   Summaries(Device& device, Size size);
 
   Store& terms() { return terms_; }  // float32
 
-  void begin(int64_t samples);
-  // Makes room for one more term of this sample.
-  void add_term(int32_t sample) { owners_.push_back(sample); }
+  // If each trained token has its own summary, they must be the last tokens of their sample.
+  void begin(std::span<const Sample> samples);
+  // Makes room for one more term, from this position of a sample.
+  void add_term(int64_t sample, int64_t position) {
+    owners_.push_back(by_token_ ? first_rows_[sample] + position : sample);
+  }
   int64_t term_count() const { return std::ssize(owners_); }
 
   // Adds in the terms that are new on any rank, and replaces them by gradients. Those are right for
@@ -52,8 +57,10 @@ class Summaries {
   Store terms_;
   Tensor summaries_;
   Tensor gradients_;
-  int64_t samples_ = 0;
-  std::vector<int32_t> owners_;  // of each term
+  bool by_token_;
+  int64_t rows_ = 0;                 // that the step uses
+  std::vector<int64_t> first_rows_;  // that each sample's position 0 would have, if by token
+  std::vector<int64_t> owners_;      // the row of each term
   int64_t settled_terms_ = 0;
 };
 

@@ -4,6 +4,12 @@
 
 namespace longtune {
 
+// The columns of a trained token's own summary. Only its surprisal, minus its log-probability, has
+// a gradient.
+struct TokenSummary {
+  enum Column : int64_t { surprisal, entropy, width };
+};
+
 // What a command needs from the model. The trainer and the planner read only these fields, so a new
 // objective is one more entry in the table below.
 struct Task {
@@ -22,14 +28,18 @@ struct Task {
   Head head = Head::vocabulary;
   // Whether the loss is a function of the samples' summaries, and not a mean over tokens.
   bool summarizes = false;
+  // Whether each trained token has a summary of its own instead, a `TokenSummary`.
+  bool summarizes_tokens = false;
   Coupling coupling = Coupling::none;
   int64_t samples_per_row = 1;  // of the data; assumed for a plan that has no data
   bool uses_dropout = true;
-  bool needs_reference = false;  // the starting model's summaries of all samples
+  bool needs_reference = false;         // the starting model's summaries of all samples
+  bool keeps_starting_weights = false;  // to score samples that are made during training
   bool learns = true;
   bool generates = false;
 
   int64_t summary_width(int64_t hidden_size) const {
+    if (summarizes_tokens) return TokenSummary::width;
     return head == Head::pooling ? hidden_size : 1;
   }
   // So many consecutive samples are best kept in one packed sequence, which then holds all that
@@ -45,6 +55,7 @@ inline constexpr Task preference{.summarizes = true,
                                  .samples_per_row = 2,
                                  .uses_dropout = false,
                                  .needs_reference = true};
+inline constexpr Task policy{.summarizes = true, .summarizes_tokens = true};
 inline constexpr Task contrast{.head = Task::Head::pooling,
                                .summarizes = true,
                                .coupling = Task::Coupling::step,

@@ -7,9 +7,10 @@
 
 namespace longtune {
 
-enum class Command { sft, dpo, spin, embed, chat, generate, encode, merge, doctor, explain };
-inline constexpr std::array<std::string_view, 10> command_names{
-    "sft", "dpo", "spin", "embed", "chat", "generate", "encode", "merge", "doctor", "explain"};
+enum class Command { sft, dpo, grpo, spin, embed, chat, generate, encode, merge, doctor, explain };
+inline constexpr std::array<std::string_view, 11> command_names{
+    "sft",      "dpo",    "grpo",  "spin",   "embed",  "chat",
+    "generate", "encode", "merge", "doctor", "explain"};
 
 // A set of commands, with a bit for each.
 using Commands = uint32_t;
@@ -20,7 +21,8 @@ constexpr Commands set_of(Each... commands) {
 }
 
 inline constexpr Commands preferring = set_of(Command::dpo, Command::spin);
-inline constexpr Commands training = set_of(Command::sft, Command::embed) | preferring;
+inline constexpr Commands training =
+    set_of(Command::sft, Command::grpo, Command::embed) | preferring;
 inline constexpr Commands answering = set_of(Command::chat, Command::generate);
 inline constexpr Commands embedding = set_of(Command::embed, Command::encode);
 // The commands that have a plan, and may run on several devices.

@@ -11,6 +11,7 @@ inline constexpr std::string_view overview =
 
   sft        Fine-tunes a model, fully or with LoRA.
   dpo        Trains a model on pairs of a chosen and a rejected answer.
+  grpo       Trains a model on its own answers, by the rewards that your functions give them.
   spin       Trains a model by self-play: DPO against its own answers.
   embed      Trains a model to be a text encoder.
   chat       Lets you chat with a model in the terminal.

@@ -23,6 +23,7 @@ Option choice(std::string_view name, std::string_view fallback, std::string_view
 
 constexpr Commands for_sft = set_of(Command::sft);
 constexpr Commands for_dpo = set_of(Command::dpo);
+constexpr Commands for_grpo = set_of(Command::grpo);
 constexpr Commands for_spin = set_of(Command::spin);
 constexpr Commands for_embed = set_of(Command::embed);
 constexpr Commands for_encode = set_of(Command::encode);
@@ -31,6 +32,7 @@ constexpr Commands for_generate = set_of(Command::generate);
 constexpr Commands for_merge = set_of(Command::merge);
 constexpr Commands for_doctor = set_of(Command::doctor);
 constexpr Commands but_spin = training & ~for_spin;
+constexpr Commands truncating = (but_spin & ~for_grpo) | for_encode;
 constexpr Commands reading = training | for_generate | for_encode;
 
 // clang-format off
@@ -80,8 +82,8 @@ OptionGroup data_options() {
     Option{"dataset_text_field", Type::text, "text", "The column that holds the text, in a plain text data set."}.of(for_sft | for_generate | embedding).changes_tokens(1).changes_answers(Through::prompts),
     Option{"dataset_columns", Type::list, "", "Maps the column names that longtune expects to your own, as in prompt=question,completion=answer."}.of(reading).changes_tokens(9).changes_answers(Through::prompts),
     choice("sample_by", "", "How a plain text file is split into rows. Default: line for .txt, and document for .md.", {"line", "paragraph", "document"}).of(for_sft | for_generate | embedding).changes_tokens(10).changes_answers(Through::prompts),
-    Option{"max_length", Type::integer, "", "Truncates samples to this many tokens. By default nothing is truncated.", 2, most_tokens}.of(but_spin | for_encode),
-    choice("truncation_mode", "keep_start", "Which end of a truncated sample is kept.", truncation_names).of(but_spin | for_encode),
+    Option{"max_length", Type::integer, "", "Truncates samples to this many tokens. By default nothing is truncated.", 2, most_tokens}.of(truncating),
+    choice("truncation_mode", "keep_start", "Which end of a truncated sample is kept.", truncation_names).of(truncating),
     Option{"packing", Type::flag, "false", "Packs samples into sequences of --max_length tokens. The batch size then counts those sequences."}.of(for_sft),
     choice("packing_strategy", "bfd", "bfd (best-fit decreasing) packs whole samples, which do not attend to each other. wrapped concatenates all samples and cuts them into blocks.", std::span{packing_names}.subspan(1)).of(for_sft),
     Option{"completion_only_loss", Type::flag, "true", "For prompt and completion data, computes the loss only on the completion."}.of(for_sft).changes_tokens(2),
@@ -91,7 +93,7 @@ OptionGroup data_options() {
     Option{"custom_dataset.file", Type::text, "", "FILE or FILE:FUNCTION. Your own Python function that returns the rows, as in llama-recipes."}.of(for_sft),
     Option{"custom_dataset.data_path", Type::text, "", "Passed to the function of --custom_dataset.file, as dataset_config.data_path."}.of(for_sft),
     {"preview", Type::flag, "false", "Prints the first samples as the model would see them, and exits without training."},
-    {"shuffle", Type::flag, "true", "Shuffles the samples in every epoch. With false, they keep the data set's order."},
+    Option{"shuffle", Type::flag, "true", "Shuffles the samples in every epoch. With false, they keep the data set's order."}.of(training & ~for_grpo),
   }};
 }
 
@@ -106,8 +108,8 @@ OptionGroup training_options() {
     {"max_steps", Type::integer, "-1", "If above 0, the number of optimizer steps. It overrides --num_train_epochs.", -1, most_steps},
     {"stop_after_n_steps", Type::integer, "", "Ends the run after this step, without shortening the learning rate schedule.", 1, most_steps},
     Option{"seed", Type::integer, "42", "The random seed for shuffling, dropout, a new adapter's weights and sampling.", 0, 0x1p53}.of(planned).changes_answers(Through::sampling),
-    Option{"learning_rate", Type::number, "2e-5", "The peak learning rate."}.of(but_spin & ~for_dpo),
-    Option{"learning_rate", Type::number, "1e-6", "The peak learning rate."}.of(for_dpo),
+    Option{"learning_rate", Type::number, "2e-5", "The peak learning rate."}.of(for_sft | for_embed),
+    Option{"learning_rate", Type::number, "1e-6", "The peak learning rate."}.of(for_dpo | for_grpo),
     choice("lr_scheduler_type", "linear", "How the learning rate decays after the warm-up.", decay_names),
     {"lr_gamma", Type::number, "0.85", "With the by_epoch schedule, the learning rate is multiplied by this after each epoch."},
     {"warmup_steps", Type::number, "0", "The number of warm-up steps. A value below 1 is a fraction of all steps.", 0, most_steps},
@@ -144,6 +146,41 @@ OptionGroup self_play_options() {
     Option{"temperature", Type::number, "1", "The sampling temperature. 0 means greedy decoding."}.changes_answers(Through::sampling),
     Option{"top_p", Type::number, "1", "Samples only from the most likely tokens whose probabilities add up to this.", 1e-30, 1}.changes_answers(Through::sampling),
     Option{"top_k", Type::integer, "0", "Samples only from this many of the most likely tokens. 0 means no limit.", 0, most_tokens}.changes_answers(Through::sampling),
+  }};
+}
+
+OptionGroup policy_options() {
+  std::vector<std::string_view> scales{reward_scale_names.begin(), reward_scale_names.end()};
+  scales.insert(scales.end(), {"true", "false"});
+  return {"GRPO", for_grpo, {
+    {"reward_funcs", Type::list, "", "The reward functions, as MODULE.FUNCTION, which is found from the working folder and PYTHONPATH, or as the names of TRL's own. In Python they may be callables."},
+    {"reward_weights", Type::numbers, "", "A weight for each reward function. Default: 1 each.", -1e30, 1e30},
+    choice("scale_rewards", "group", "Divides the advantages by the standard deviation of the rewards in their group (also true), in the whole round (batch), or by nothing (none or false).", scales),
+    choice("multi_objective_aggregation", "sum_then_normalize", "With normalize_then_sum, each function's rewards are standardized within their group before they are added up.", reward_mixing_names),
+    {"num_generations", Type::integer, "8", "The number of completions of each prompt: its group. Batch sizes count completions.", 2, most_samples},
+    {"num_generations_eval", Type::integer, "", "The same in evaluation. Default: --num_generations.", 1, most_samples},
+    {"generation_batch_size", Type::integer, "", "The number of completions that are generated at a time: a round. It is a multiple of an optimizer step's, and by default equal to that.", 2, most_samples},
+    {"steps_per_generation", Type::integer, "", "Sets the round to this x per_device_train_batch_size x devices. Default: --gradient_accumulation_steps.", 1, most_samples},
+    {"num_iterations", Type::integer, "1", "The number of times that each round is trained on.", 1, 1e6},
+    {"shuffle_dataset", Type::flag, "true", "Shuffles the prompts in every epoch."},
+    {"max_completion_length", Type::integer, "512", "The maximum number of tokens in a completion.", 1, most_tokens},
+    {"max_length", Type::integer, "", "The maximum number of tokens in a prompt plus its completion. A prompt is never truncated. Default: the longest prompt plus --max_completion_length.", 2, most_tokens},
+    {"temperature", Type::number, "1", "The sampling temperature. The loss divides the logits by it too.", 1e-6, 1e6},
+    {"top_p", Type::number, "1", "Samples only from the most likely tokens whose probabilities add up to this.", 1e-30, 1},
+    {"top_k", Type::integer, "0", "Samples only from this many of the most likely tokens. 0 means no limit.", 0, most_tokens},
+    {"min_p", Type::number, "0", "Excludes tokens whose probability is below this fraction of the most likely token's.", 0, 1},
+    {"repetition_penalty", Type::number, "1", "A value above 1 makes tokens that have already appeared less likely.", 1e-9, 1e9},
+    choice("loss_type", "dapo", "What the sum over tokens is divided by: the number of tokens (dapo), each completion's own length (grpo), or --max_completion_length (dr_grpo).", policy_loss_names).without_split_dependent({"bnpo"}),
+    {"beta", Type::number, "0", "The weight of the KL term, which keeps the model close to the one that training started from."},
+    {"use_bias_correction_kl", Type::flag, "true", "Multiplies each token's KL term by the ratio of its new probability to its old one."},
+    {"epsilon", Type::number, "0.2", "That ratio is clipped below 1 - epsilon."},
+    {"epsilon_high", Type::number, "", "It is clipped above 1 + epsilon_high. Default: --epsilon."},
+    {"delta", Type::number, "", "Also caps the ratio where the advantage is negative.", 1},
+    choice("importance_sampling_level", "token", "With sequence (GSPO), a completion's tokens share the geometric mean of their ratios.", ratio_level_names),
+    {"mask_truncated_completions", Type::flag, "false", "Leaves completions that did not end out of the loss. Their rewards still count in their group."},
+    {"disable_dropout", Type::flag, "false", "Turns --lora_dropout off."},
+    {"log_completions", Type::flag, "false", "Prints completions and their rewards with each log line, and keeps all of them in OUTPUT_DIR/completions.jsonl."},
+    {"num_completions_to_print", Type::integer, "", "How many of a round's completions are printed. Default: all.", 0, most_samples},
   }};
 }
 
@@ -259,6 +296,12 @@ Option Option::changes_answers(Through way) const {
   return option;
 }
 
+Option Option::without_split_dependent(std::vector<std::string_view> words) const {
+  Option option = *this;
+  option.split_dependent = std::move(words);
+  return option;
+}
+
 OptionGroup::OptionGroup(std::string_view heading, Commands usual, std::vector<Option> rows)
     : title(heading), commands(usual), options(std::move(rows)) {
   for (Option& option : options) {
@@ -269,8 +312,8 @@ OptionGroup::OptionGroup(std::string_view heading, Commands usual, std::vector<O
 std::span<const OptionGroup> option_table() {
   static const std::array table{model_options(),    lora_options(),       data_options(),
                                 training_options(), preference_options(), self_play_options(),
-                                encoder_options(),  answer_options(),     output_options(),
-                                machine_options(),  explain_options()};
+                                policy_options(),   encoder_options(),    answer_options(),
+                                output_options(),   machine_options(),    explain_options()};
   return table;
 }
 

@@ -32,11 +32,15 @@ struct Option {
   // this order, so a new one takes the next number.
   std::optional<int> place_in_token_key = {};
   std::optional<Through> answers_through = {};
+  // Choices that TRL has and longtune does not, because their result depends on how a step is
+  // split.
+  std::vector<std::string_view> split_dependent = {};
 
   // Each returns the row with one more column filled in.
   Option of(Commands some) const;
   Option changes_tokens(int place) const;
   Option changes_answers(Through way) const;
+  Option without_split_dependent(std::vector<std::string_view> words) const;
 };
 
 struct OptionGroup {

@@ -111,12 +111,20 @@ class Reader {
   }
 
   std::string choice() const {
+    if (const auto flag = as_flag(text_); flag && std::ranges::count(option_.choices, "true") > 0)
+      return *flag ? "true" : "false";
     const std::string word = value_ == false ? "no" : text_;  // YAML reads a bare `no` as false.
     return checked_choice(value_.is_array() && value_.size() == 1 ? list().front() : word);
   }
 
   std::string checked_choice(const std::string& word) const {
     if (std::count(option_.choices.begin(), option_.choices.end(), word) > 0) return word;
+    if (std::ranges::count(option_.split_dependent, word) > 0) {
+      refuse(
+          "--{} {} is not supported: its result depends on how a step is split into micro-batches "
+          "and devices, which must never change the answer. Use one of: {}.",
+          option_.name, word, fmt::join(option_.choices, ", "));
+    }
     reject(fmt::format("one of: {}", fmt::join(option_.choices, ", ")));
   }
 

@@ -5,6 +5,8 @@
 #include "batch/dataset_builder.h"
 #include "core/quantized.h"
 #include "format/model_config.h"
+#include "objective/advantages.h"
+#include "objective/policy.h"
 #include "objective/preference.h"
 #include "options/command.h"
 #include "plan/layout_choice.h"
@@ -135,6 +137,19 @@ struct SelfPlaySettings {
   std::vector<double> learning_rates;
   std::vector<double> betas;
   bool is_training_stage = false;
+};
+
+struct PolicySettings {
+  PolicyRules loss;
+  AdvantageRules advantages;
+  int64_t group_size = 0;
+  std::optional<int64_t> evaluation_group_size;
+  // At most one of these two gives the size of a round. See `chosen_rounds`.
+  std::optional<int64_t> round_size;
+  std::optional<int64_t> micro_batches_a_round;
+  int64_t iterations = 0;
+  bool masks_truncated = false;
+  bool disables_dropout = false;
 };
 
 enum class EncoderObjective { supervised, mntp };
@@ -276,6 +291,7 @@ struct Settings {
   OptimizerSettings optimizer;
   PreferenceSettings preference;
   SelfPlaySettings self_play;
+  PolicySettings policy;
   EncoderSettings encoder;
   SamplingSettings sampling;
   EvaluationSettings evaluation;
@@ -293,6 +309,8 @@ struct Settings {
   // Whether the job masks tokens of its samples, and whether it pools samples into vectors.
   bool masks() const { return encoder.objective == EncoderObjective::mntp; }
   bool pools() const { return call.is_among(embedding) && !masks(); }
+  // Whether the rows are prompts, and the job trains on its own completions of them.
+  bool reinforces() const { return command() == Command::grpo; }
   Interval evaluation_interval() const;
   bool evaluates() const { return evaluation_interval().strategy != Strategy::no; }
 };

@@ -32,6 +32,11 @@ void read_setting(OptimizerKind& field, const Json& value) {
 }
 Json setting_json(OptimizerKind field) { return name_in(optimizer_names, field); }
 
+void read_setting(RewardScale& field, const Json& value) {
+  read_setting(field, value == "false" ? Json("none") : value, reward_scale_names);
+}
+Json setting_json(RewardScale field) { return name_in(reward_scale_names, field); }
+
 void read_setting(Path& field, const Json& value) { field = value.get<std::string>(); }
 Json setting_json(const Path& field) { return field.string(); }
 
@@ -137,7 +142,6 @@ void bind_data(auto& bind, auto& data) {
   bind("packing", data.packs);
   bind("packing_strategy", data.packing_strategy, packing_names);
   bind("data_split", data.split_proportions);
-  bind("shuffle", data.shuffles);
 }
 
 void bind_training(auto& bind, auto& batch, auto& schedule, auto& optimizer) {
@@ -159,7 +163,33 @@ void bind_training(auto& bind, auto& batch, auto& schedule, auto& optimizer) {
   bind("adam_epsilon", optimizer.epsilon);
 }
 
+void bind_policy(auto& bind, auto& policy) {
+  bind("reward_weights", policy.advantages.weights);
+  bind("scale_rewards", policy.advantages.scale);
+  bind("multi_objective_aggregation", policy.advantages.mixing, reward_mixing_names);
+  bind("num_generations", policy.group_size);
+  bind("num_generations_eval", policy.evaluation_group_size);
+  bind("generation_batch_size", policy.round_size);
+  bind("steps_per_generation", policy.micro_batches_a_round);
+  bind("num_iterations", policy.iterations);
+  bind("max_completion_length", policy.loss.longest_completion);
+  bind("loss_type", policy.loss.loss, policy_loss_names);
+  bind("beta", policy.loss.kl_weight);
+  bind("use_bias_correction_kl", policy.loss.weighs_kl_by_ratio);
+  bind("epsilon", policy.loss.clip_below);
+  bind("epsilon_high", policy.loss.clip_above);
+  bind("delta", policy.loss.largest_ratio);
+  bind("importance_sampling_level", policy.loss.level, ratio_level_names);
+  bind("mask_truncated_completions", policy.masks_truncated);
+  bind("disable_dropout", policy.disables_dropout);
+}
+
 void bind_objectives(auto& bind, auto& settings) {
+  bind(settings.reinforces() ? "shuffle_dataset" : "shuffle", settings.data.shuffles);
+  if (settings.reinforces()) {
+    bind("learning_rate", settings.schedule.learning_rate);
+    return bind_policy(bind, settings.policy);
+  }
   auto& self_play = settings.self_play;
   bind("iterations", self_play.iterations);
   bind("generation_batch_size", self_play.generation_batch_size);

@@ -42,6 +42,7 @@ struct Pass {
   std::optional<uint64_t> dropout_key;        // of the step; none in evaluation
   const std::function<void()>& may_stop;      // throws to abandon the step
   ExpertLoads expert_loads = {};
+  double temperature = 1;  // that the head divides the logits by
 
   Kernels& kernels() const { return device.kernels(); }
 

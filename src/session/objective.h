@@ -3,6 +3,7 @@
 #include <functional>
 #include <optional>
 
+#include "core/error.h"
 #include "front/services.h"
 #include "objective/summaries.h"
 #include "train/trainer.h"
@@ -22,7 +23,21 @@ struct StepBatch {
 struct Scores {
   StepResult result;
   Metrics metrics;
-  double weight = 0;  // of the batch, in a mean over several batches
+  double weight = 0;                   // of the batch, in a mean over several batches
+  std::optional<int64_t> tokens = {};  // that went through the model, if not the batch's own
+};
+
+// Where a run stands, for an objective that tells the user's code.
+struct RunPosition {
+  int64_t finished_steps = 0;
+  int64_t all_steps = 0;
+  double epoch = 0;
+};
+
+// The user's own code has failed, between two steps. All ranks throw this, and the run then saves.
+class UserCodeFailed : public Error {
+ public:
+  explicit UserCodeFailed(const std::string& message) : Error(Failure::run, message) {}
 };
 
 // What training minimises. All ranks make the same calls.
@@ -35,10 +50,13 @@ class Objective {
 
   // Called before the first step, once the run has its output folder.
   virtual void prepare(Session& /*session*/) {}
+  // Comes before each `measure`, and may use the session to make the batch's samples.
+  virtual void make_samples(Session& /*session*/, const StepBatch& /*batch*/,
+                            const RunPosition& /*position*/) {}
   // Calls `run_model` once.
   virtual Scores measure(const StepBatch& batch, const RunModel& run_model) = 0;
   // Adds to a checkpoint what `prepare` will need from it. Only the leader calls this.
-  virtual void save(const Path& /*checkpoint*/) const {}
+  virtual void save(const Path& /*checkpoint*/, int64_t /*step*/) const {}
 };
 
 // The mean cross-entropy of the trained tokens.

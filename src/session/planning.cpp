@@ -98,6 +98,7 @@ Job Planning::job_for(const Architecture& model) const {
           .precision = {.narrow = narrow, .frozen = stays_as_stored ? stored : narrow},
           .optimizer = settings_.optimizer.kind,
           .balance_coefficient = task_.learns ? model.config.balance_coefficient : 0,
+          .temperature = settings_.reinforces() ? *settings_.sampling.temperature : 1,
           .seed = settings_.seed,
           .host_threads = settings_.machine.threads};
 }

@@ -15,6 +15,8 @@ struct StartingPoint {
   StoredModel model;
   std::optional<StoredTensors> adapter;  // Without it, a LoRA adapter starts afresh.
   std::optional<StoredTensors> moments;  // Without them, they start at zero.
+  // What a resumed run first started from, if its task keeps those weights.
+  std::shared_ptr<const StartingPoint> first = {};
 
   static StartingPoint of_source(ModelSource& source);
   // A LoRA checkpoint has only the adapter, so the model still comes from the source.

@@ -66,7 +66,7 @@ class PreferenceObjective final : public Objective {
     return scores;
   }
 
-  void save(const Path& checkpoint) const override {
+  void save(const Path& checkpoint, int64_t /*step*/) const override {
     write_reference(checkpoint / reference_file, reference_);
   }
 

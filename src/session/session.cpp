@@ -29,14 +29,21 @@ Session::Session(RankContext& rank, const Settings& settings, PlannedJob planned
 
 void Session::load(const StartingPoint& start) {
   ModelWeights& weights = runner_.weights();
-  load_model(weights, start.model, std::min(planned_.job.host_threads, most_loading_threads));
-  if (start.adapter) {
-    load_adapter(weights, *start.adapter);
-  } else {
+  const int threads = std::min(planned_.job.host_threads, most_loading_threads);
+  load_model(weights, start.first ? start.first->model : start.model, threads);
+  const auto load_or_start = [&](const std::optional<StoredTensors>& adapter) {
+    if (adapter) return load_adapter(weights, *adapter);
     start_adapter(weights, planned_.job.seed);
     start_beside_lora(weights, start.model);
+  };
+  if (start.first) {
+    load_or_start(start.first->adapter);
+    weights.keep_as_starting_version();
+    if (!weights.model().lora) load_model(weights, start.model, threads);
   }
-  if (!planned_.job.task.learns) return;
+  load_or_start(start.adapter);
+  if (task().keeps_starting_weights && !start.first) weights.keep_as_starting_version();
+  if (!task().learns) return;
   if (start.moments) {
     load_moments(runner_.optimizer(), *start.moments);
   } else {
@@ -71,7 +78,8 @@ Scores Session::evaluate(Objective& objective, const StepBatch& batch) {
 }
 
 void Session::summarize(std::span<const Sample> samples,
-                        const std::function<void(std::span<const double>)>& take) {
+                        const std::function<void(std::span<const double>)>& take, Version version) {
+  const VersionInUse in_use{runner_.weights(), version};
   trainer().evaluate(samples, [&](auto /*gradients*/, std::span<const double> summaries) {
     take(summaries);
     return 0.0;
@@ -93,6 +101,8 @@ void Session::set_generation(PlannedJob generation, AnswerRules rules) {
   batcher_.reset();
   generation_.emplace(Generation{.planned = std::move(generation), .rules = std::move(rules)});
 }
+
+void Session::set_generation(AnswerRules rules) { set_generation(planned_, std::move(rules)); }
 
 GenerationResult Session::generate(const PromptBatch& prompts) {
   Batcher& running = batcher();

@@ -17,6 +17,7 @@ struct Prompt {
 // Numbered prompts to answer. A prompt's number seeds the random draws of its answer.
 struct PromptBatch {
   Span numbers;
+  int64_t group_size = 1;  // So many consecutive numbers, from the first on, have the same prompt.
   std::function<Prompt(int64_t number)> prompt;
   // Called after each decoding step with its new tokens, which may be none.
   std::function<void(std::span<const Batcher::Token>)> take_tokens;
@@ -47,9 +48,10 @@ class Session {
   // moments are left as they are.
   Scores step(Objective& objective, const StepBatch& batch, double learning_rate);
   Scores evaluate(Objective& objective, const StepBatch& batch);
-  // Hands `take` the samples' summaries: their surprisals, or their vectors.
+  // Hands `take` the samples' summaries: their surprisals, their vectors or their tokens' own.
   void summarize(std::span<const Sample> samples,
-                 const std::function<void(std::span<const double>)>& take);
+                 const std::function<void(std::span<const double>)>& take,
+                 Version version = Version::current);
   // Gives back the memory of the optimizer, the gradients and the activations. The session can then
   // only generate.
   void end_training();
@@ -58,6 +60,8 @@ class Session {
   bool can_generate(const PlannedJob& generation) const;
   // Comes before `generate`. The job is the session's own, or one that it `can_generate`.
   void set_generation(PlannedJob generation, AnswerRules rules);
+  // The same for a job with `Rounds`, whose own plan covers generating.
+  void set_generation(AnswerRules rules);
   // The cache lasts until the next step, so a prompt that continues the last one reuses it.
   GenerationResult generate(const PromptBatch& prompts);
 

@@ -28,6 +28,7 @@ std::string rows_text(const std::vector<int64_t>& rows) {
 std::string headline(const Json& line, const std::string& prefix) {
   std::string text;
   for (const auto& [key, name] : {std::pair{"rewards/margins", "margin"},
+                                  {"reward", "reward"},
                                   {"accuracy", "accuracy"},
                                   {"mrr", "MRR"},
                                   {balance_loss_name, "balance loss"}}) {
@@ -38,6 +39,28 @@ std::string headline(const Json& line, const std::string& prefix) {
     text +=
         fmt::format(", busiest expert {:.1f}x the mean", line["experts/max_load"].get<double>());
   return text;
+}
+
+// Adds a step's metrics, and returns the means over the steps that had each.
+Metrics add_metrics(Unlogged& since, const Metrics& of_step) {
+  for (const auto& [name, value] : of_step) {
+    if (since.steps > 1 && !since.metric_sums.contains(name))
+      since.metric_gaps[name] = since.steps - 1;
+    since.metric_sums[name] += value;
+  }
+  Metrics means;
+  for (const auto& [name, sum] : since.metric_sums) {
+    if (!of_step.contains(name)) ++since.metric_gaps[name];
+    const int64_t gaps = since.metric_gaps.contains(name) ? since.metric_gaps.at(name) : 0;
+    means[name] = sum / static_cast<double>(since.steps - gaps);
+  }
+  return means;
+}
+
+std::string_view why_rows_are_left_out(const RunParts& parts) {
+  if (parts.settings.reinforces()) return "a last round that is not full";
+  return parts.data.training.groups().empty() ? "a last batch of one could have no negative"
+                                              : "the files' partial batches";
 }
 
 }  // namespace
@@ -66,13 +89,13 @@ void TrainingLoop::run() {
   parts_.output.claim(state_.step);
   if (const int64_t rows = order_.units_left_out(); rows > 0) {
     reporter_.say(fmt::format("Each epoch leaves out {}: {}.", counted(rows, "row"),
-                              parts_.data.training.groups().empty()
-                                  ? "a last batch of one could have no negative"
-                                  : "the files' partial batches"));
+                              why_rows_are_left_out(parts_)));
   }
   parts_.rank.services().control.catch_stop_signals();
   try {
     take_all_steps();
+  } catch (const UserCodeFailed& error) {
+    end_after(error);
   } catch (const Error& error) {
     if (error.failure() == Failure::stopped) stop();
     throw;
@@ -117,6 +140,7 @@ Json TrainingLoop::take_step() {
                         .samples = parts_.data.training.samples_of(units),
                         .step = step};
   const double rate = schedule_.rate_at(step);
+  objective_.make_samples(session_, batch, position());
   Scores scores = session_.step(objective_, batch, rate);
   const StepResult& result = scores.result;
   if (!result.is_finite()) {
@@ -128,7 +152,7 @@ Json TrainingLoop::take_step() {
   }
   state_.step = step;
 
-  const int64_t tokens = all_tokens(batch.samples);
+  const int64_t tokens = scores.tokens.value_or(all_tokens(batch.samples));
   const double seconds = seconds_since(began);
   Unlogged& since = state_.unlogged;
   ++since.steps;
@@ -143,16 +167,14 @@ Json TrainingLoop::take_step() {
                .seconds_left = seconds_per_step * static_cast<double>(last_step_ - step)};
   reporter_.progress(progress_);
   Json line{{"step", step},
-            {"epoch", static_cast<double>(step) / static_cast<double>(order_.steps_per_epoch())},
+            {"epoch", position().epoch},
             {"loss", since.loss_sum / static_cast<double>(since.steps)},
             {"grad_norm", result.gradient_norm},
             {"learning_rate", rate},
             {"tokens", since.tokens},
             {"seconds", since.seconds}};
   scores.metrics.insert(result.routing.begin(), result.routing.end());
-  for (const auto& [name, value] : scores.metrics) {
-    line[name] = (since.metric_sums[name] += value) / static_cast<double>(since.steps);
-  }
+  for (const auto& [name, mean] : add_metrics(since, scores.metrics)) line[name] = mean;
   return line;
 }
 
@@ -164,18 +186,21 @@ Json TrainingLoop::evaluate() {
               evaluation_batch_size(parts_.settings, data, state_.batch_size),
               std::nullopt};
   Metrics sums;
-  double weight = 0;
+  Metrics weights;
   Metrics sums_by_sample;
   double samples = 0;
   for (int64_t number = 1; number <= order.steps_per_epoch(); ++number) {
     const std::span<const int64_t> units = order.units_of(number);
     const StepBatch batch{
         .split = DataSplit::evaluation, .units = units, .samples = data.samples_of(units)};
+    objective_.make_samples(session_, batch, position());
     Scores scores = session_.evaluate(objective_, batch);
     const StepResult& result = scores.result;
     scores.metrics["loss"] = result.loss - result.balance_term;
-    for (const auto& [name, value] : scores.metrics) sums[name] += scores.weight * value;
-    weight += scores.weight;
+    for (const auto& [name, value] : scores.metrics) {
+      sums[name] += scores.weight * value;
+      weights[name] += scores.weight;
+    }
 
     if (!result.routing.contains(balance_loss_name)) continue;
     const auto count = static_cast<double>(batch.samples.size());
@@ -186,7 +211,7 @@ Json TrainingLoop::evaluate() {
 
   Metrics means;
   // Masking may have chosen no token.
-  for (const auto& [name, sum] : sums) means[name] = sum / std::max(weight, 1.0);
+  for (const auto& [name, sum] : sums) means[name] = sum / std::max(weights[name], 1.0);
   for (const auto& [name, sum] : sums_by_sample) means[name] += sum / samples;
 
   Json line{{"step", state_.step}};
@@ -223,7 +248,7 @@ void TrainingLoop::save_checkpoint(Reason reason) {
   parts_.output.save_checkpoint(state_.step, reporter_, [&](const Path& folder) {
     session_.save_with_moments(folder);
     parts_.rank.collectives().lead([&] {
-      objective_.save(folder);
+      objective_.save(folder, state_.step);
       write_run_state(folder, state_);
       if (reason == Reason::timed) mark_as_timed(folder);
     });
@@ -231,11 +256,30 @@ void TrainingLoop::save_checkpoint(Reason reason) {
   saved_ = Clock::now();
 }
 
+RunPosition TrainingLoop::position() const {
+  const auto steps_per_epoch = static_cast<double>(order_.steps_per_epoch());
+  return {.finished_steps = state_.step,
+          .all_steps = schedule_.steps,
+          .epoch = static_cast<double>(state_.step) / steps_per_epoch};
+}
+
+void TrainingLoop::save_last_step() {
+  if (state_.step > 0 && !parts_.output.has_checkpoint(state_.step)) save_checkpoint(Reason::asked);
+}
+
+// The ranks meet, so that none ends the run while the leader is still saving.
+void TrainingLoop::end_after(const UserCodeFailed& error) {
+  save_last_step();
+  parts_.rank.collectives().meet();
+  if (state_.step == 0) fail(error.failure(), "{}", error.what());
+  fail(error.failure(), "{}\nStep {} is saved. {}", error.what(), state_.step, how_to_go_on);
+}
+
 void TrainingLoop::stop() {
   if (state_.step == 0 && !parts_.output.has_progress()) {
     fail(Failure::stopped, "Stopped before the first step was finished.");
   }
-  if (state_.step > 0 && !parts_.output.has_checkpoint(state_.step)) save_checkpoint(Reason::asked);
+  save_last_step();
   fail(Failure::stopped, "Stopped, with {} saved. {}",
        state_.step == 0 ? "the work before the first step" : fmt::format("step {}", state_.step),
        how_to_go_on);

@@ -31,7 +31,10 @@ class TrainingLoop {
   bool evaluation_is_due() const;
   void save_checkpoint_if_due();
   void save_checkpoint(Reason reason);
+  RunPosition position() const;
+  void save_last_step();
   [[noreturn]] void stop();
+  [[noreturn]] void end_after(const UserCodeFailed& error);
 
   RunParts parts_;
   Reporter& reporter_;

@@ -5,10 +5,12 @@
 #include "core/text.h"
 #include "doctor/host.h"
 #include "inputs/identity.h"
+#include "inputs/rounds.h"
 #include "inputs/training_options.h"
 #include "plan/layout_choice.h"
 #include "plan/report.h"
 #include "session/encoder_objectives.h"
+#include "session/policy_objective.h"
 #include "session/preference_objective.h"
 #include "session/training_loop.h"
 #include "train/reference.h"
@@ -81,11 +83,12 @@ class TrainingRun {
   Order order() const { return chosen_order(settings_, parts_.data.training, state_.batch_size); }
 
   void check_identity() {
-    retokenized_note_ = hold_to(state_, identity_of(settings_, *source_, parts_.data),
-                                parts_.rank.services().data, collectives_);
-    if (checkpoint_) reporter_.say(fmt::format("Resuming from {}.", checkpoint_->string()));
     const int64_t asked = chosen_batch_size(settings_);
     if (state_.batch_size == 0) state_.batch_size = asked;
+    Provenance identity = identity_of(settings_, *source_, parts_.data);
+    if (settings_.reinforces()) identity.merge(identity_of_rounds(settings_, state_.batch_size));
+    retokenized_note_ = hold_to(state_, identity, parts_.rank.services().data, collectives_);
+    if (checkpoint_) reporter_.say(fmt::format("Resuming from {}.", checkpoint_->string()));
     if (state_.batch_size != asked)
       reporter_.say(fmt::format("The batch size stays {}, as it was.", grouped(state_.batch_size)));
     if (was_retokenized()) end_no_earlier_than_the_checkpoint();
@@ -111,6 +114,8 @@ class TrainingRun {
     if (collectives_.leads()) check_room_to_save(plan);
     StartingPoint start = checkpoint_ ? StartingPoint::of_checkpoint(*source_, *checkpoint_)
                                       : StartingPoint::of_source(*source_);
+    if (checkpoint_ && task_.keeps_starting_weights)
+      start.first = std::make_shared<StartingPoint>(StartingPoint::of_source(*source_));
     if (source_->storage() != claimed) plan = plan_to_run(planning);
     // Only the downloaded files say how much a multimodal model carries along.
     if (collectives_.leads() && source_->bytes_saved_along() != known_along)
@@ -161,6 +166,8 @@ class TrainingRun {
                                                    ? weights_if_at_hand(*source_, collectives_)
                                                    : start.model;
     if (weights) insist_on_weights(state_.identity, *weights, collectives_);
+    if (task_.keeps_starting_weights)
+      insist_on_adapter(state_.identity, (start.first ? *start.first : start).adapter);
   }
 
   // Each host reads the model and the checkpoint by itself.
@@ -207,7 +214,8 @@ class TrainingRun {
 
   std::unique_ptr<Objective> chosen_objective(const StartingPoint& start,
                                               std::vector<double> surprisals) const {
-    if (task_.needs_reference) {
+    if (settings_.reinforces()) return policy_objective(parts_, state_.batch_size, state_.step);
+    if (settings_.call.is_among(preferring)) {
       return preference_objective(parts_, state_.batch_size,
                                   {.key = start_key(state_.identity, start.adapter),
                                    .first_release_key = first_release_start_key(
@@ -260,6 +268,7 @@ TrainingResult run_training(RankContext& rank, const Settings& settings,
                       chosen_task(settings).needs_reference ? reference_file : ""};
   output.verify_checkpoint(services.reporter);
   RunState state = restore_state(output, services.data);
+  if (settings.reinforces()) open_reward_functions(settings, services.judge, rank.collectives());
   const std::optional<RunData> data = read_data(settings, *source, services, rank.collectives());
   if (!data) refuse("Name the data with --dataset_name.");
   source->learn_to_stop_at(data->training.stop_tokens());

@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "inputs/answer_rules.h"
+#include "inputs/rounds.h"
 
 namespace longtune {
 namespace {
@@ -24,6 +25,36 @@ Workload longest_steps(const Settings& settings, int64_t batch_size) {
           .typical_step = std::vector(static_cast<size_t>(samples), length)};
 }
 
+// Any completion may reach its limit, and a step may be all of the longest prompt.
+Workload policy_steps(const Settings& settings, const RunData* data, int64_t batch_size) {
+  const Rounds rounds = chosen_rounds(settings, batch_size);
+  Workload workload;
+  if (data == nullptr) {
+    workload = longest_steps(settings, batch_size);
+  } else {
+    const Dataset& prompts = data->training;
+    const int64_t longest = std::max(prompts.longest_sample(),
+                                     data->evaluation ? data->evaluation->longest_sample() : 0);
+    workload.length = length_with_completion(settings, longest);
+    const int64_t mean = divide_up(prompts.tokens(), prompts.units());
+    workload.typical_step.assign(batch_size, length_with_completion(settings, mean));
+  }
+  workload.step_samples =
+      std::max(batch_size, settings.evaluates() ? evaluation_group_size(settings) : 0);
+  workload.longest_in_a_step = workload.step_samples;
+  workload.step_tokens = workload.step_samples * workload.length;
+  workload.rounds = rounds;
+  workload.new_tokens = std::min(settings.policy.loss.longest_completion, workload.length - 1);
+  return workload;
+}
+
+Task policy_task(const PolicySettings& settings) {
+  Task task = tasks::policy;
+  task.uses_dropout = !settings.disables_dropout;
+  task.keeps_starting_weights = settings.loss.kl_weight != 0;
+  return task;
+}
+
 std::vector<int64_t> longest_sequences(const Settings& settings, const ModelSource& source) {
   const std::optional<int64_t> room = chosen_room(settings, source);
   if (!room) refuse_unknown_length();
@@ -36,6 +67,7 @@ std::vector<int64_t> longest_sequences(const Settings& settings, const ModelSour
 
 Task chosen_task(const Settings& settings) {
   if (settings.call.is_among(preferring)) return tasks::preference;
+  if (settings.reinforces()) return policy_task(settings.policy);
   if (settings.command() == Command::encode) return tasks::encoding;
   return settings.pools() ? tasks::contrast : tasks::next_token;
 }
@@ -56,6 +88,7 @@ int64_t chosen_batch_size(const Settings& settings) {
 }
 
 Workload step_workload(const Settings& settings, const RunData* data, int64_t batch_size) {
+  if (settings.reinforces()) return policy_steps(settings, data, batch_size);
   if (data == nullptr) return longest_steps(settings, batch_size);
   Workload workload;
   const auto make_room_for = [&](const Dataset& dataset, int64_t rows) {

@@ -10,7 +10,7 @@ namespace longtune {
 
 // The task of a command that trains or encodes. SPIN's is that of its training stage.
 Task chosen_task(const Settings& settings);
-// The rows in a step, on all devices together.
+// The rows in a step, or in GRPO its completions, on all devices together.
 int64_t chosen_batch_size(const Settings& settings);
 
 // Without data, every sample is taken to be --max_length long.

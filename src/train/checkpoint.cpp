@@ -46,6 +46,11 @@ RunState read_run_state(const Path& checkpoint) {
     const Fields sums = unlogged.object("metric_sums");
     for (const std::string& key : sums.keys()) state.unlogged.metric_sums[key] = sums.number(key);
   }
+  if (unlogged.has("metric_gaps")) {
+    const Fields gaps = unlogged.object("metric_gaps");
+    for (const std::string& key : gaps.keys())
+      state.unlogged.metric_gaps[key] = gaps.integer(key, 0, state.unlogged.steps - 1);
+  }
   const Fields identity = fields.object("identity");
   for (const std::string& key : identity.keys()) state.identity[key] = identity.text(key);
   return state;
@@ -66,6 +71,7 @@ void write_run_state(const Path& checkpoint, const RunState& state) {
                 {"loss_sum", unlogged.loss_sum},
                 {"seconds", unlogged.seconds},
                 {"metric_sums", unlogged.metric_sums}}}};
+  if (!unlogged.metric_gaps.empty()) record["unlogged"]["metric_gaps"] = unlogged.metric_gaps;
   for (const Path& file : std::set<Path>{std::filesystem::directory_iterator{checkpoint}, {}}) {
     if (is_regular_file(file)) record["files"][file.filename().string()] = checksum_text(file);
   }

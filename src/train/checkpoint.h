@@ -20,6 +20,7 @@ struct Unlogged {
   double loss_sum = 0;
   double seconds = 0;
   std::map<std::string, double> metric_sums;
+  std::map<std::string, int64_t> metric_gaps;  // how many of the steps did not have that metric
 };
 
 // The version of the rules by which rows become tokens. The first release had version 1, and did

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "backend/kernels.h"
@@ -9,12 +10,23 @@
 
 namespace longtune {
 
+// What a training job generates between its steps. A round's answers are then its samples.
+struct Rounds {
+  int64_t answers = 0;     // of a round, on all devices together
+  int64_t group_size = 1;  // so many consecutive answers have the same prompt
+
+  // These two serve only to estimate time.
+  int64_t steps = 1;           // that train on one round
+  int64_t scoring_passes = 0;  // forward passes over a round, before its first step
+};
+
 // How much data a job must have room for.
 struct Workload {
   int64_t length = 0;             // of the longest sample
   int64_t longest_in_a_step = 1;  // how many samples of one step may be that long
   int64_t step_tokens = 0;        // the most in a step
   int64_t step_samples = 0;       // the most in a step; in generation, on each copy of the model
+  std::optional<Rounds> rounds = {};  // The plan then covers generating too, up to `length`.
 
   // These two serve only to estimate time.
   std::vector<int64_t> typical_step;  // the lengths of its samples
@@ -29,6 +41,7 @@ struct Job {
   Precision precision;
   OptimizerKind optimizer = OptimizerKind::adamw;
   double balance_coefficient = 0;  // of a mixture of experts' balance loss
+  double temperature = 1;          // that the logits are divided by in the loss
   uint64_t seed = 0;
   int host_threads = 1;  // for an offloaded optimizer
 };

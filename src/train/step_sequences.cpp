@@ -59,7 +59,8 @@ void StepSequences::write_tokens(Entry& entry) {
     const int64_t first_term = summaries_->term_count();
     for (int64_t listed = 0; listed < trained && !summaries_->terms().empty(); ++listed) {
       const int32_t token = table.row<int32_t>(listed)[TokenTable::trained_row];
-      summaries_->add_term(table.row<int32_t>(token)[TokenTable::sample]);
+      const int32_t* row = table.row<int32_t>(token);
+      summaries_->add_term(row[TokenTable::sample], row[TokenTable::position]);
     }
     entry.tile_targets.push_back(
         {.trained_tokens = trained, .terms = {first_term, summaries_->term_count()}});

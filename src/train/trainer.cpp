@@ -17,9 +17,10 @@ Summaries::Size summaries_for(const Job& job, const Layout& layout) {
   const int64_t tokens = most_held_of_step(workload.step_tokens, layout);
   const int64_t pieces = workload.step_samples + most_tiles_of_step(workload.step_tokens, layout);
   return {.width = job.task.summary_width(job.model.config.hidden),
-          .samples = workload.step_samples,
+          .samples = job.task.summarizes_tokens ? workload.step_tokens : workload.step_samples,
           .terms = job.task.head == Task::Head::pooling ? std::min(tokens, pieces) : tokens,
-          .tile_terms = layout.tile_tokens};
+          .tile_terms = layout.tile_tokens,
+          .by_token = job.task.summarizes_tokens};
 }
 
 // Whether each run of `together` samples fits one packed sequence.
@@ -99,7 +100,7 @@ Trainer::LossTiming Trainer::pack(std::span<const Sample> samples) {
                            fit_together(samples, task.samples_kept_together(), layout_);
   const auto cost = [&](int64_t length) { return model.cost_of(length); };
   const int64_t divisor = task.summarizes ? 1 : std::max<int64_t>(trained_tokens(samples), 1);
-  summaries_.begin(std::ssize(samples));
+  summaries_.begin(samples);
   balance_.begin_step(samples);
   sequences_.begin(pack_samples(groups_.data.index, samples, layout_, cost,
                                 independent ? task.samples_kept_together() : 1),
@@ -127,7 +128,8 @@ void Trainer::forward(Span sequences, const Run& run, Then then) {
                     .tile_targets = tile_targets,
                     .dropout_key = run.dropout_key,
                     .may_stop = may_stop_,
-                    .expert_loads = balance_.begin_sequence(run.visit)};
+                    .expert_loads = balance_.begin_sequence(run.visit),
+                    .temperature = job_.temperature};
     decoder_.forward(pass);
     balance_.end_sequence(balance_total(), run.visit);
     then(pass);

@@ -1,0 +1,130 @@
+#include "objective/policy.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "objective/task.h"
+
+namespace longtune {
+namespace {
+
+// A part of a token's loss, and its derivative with respect to the token's log-probability.
+struct TokenTerm {
+  double value = 0;
+  double slope = 0;
+};
+
+// One completion, with what the model in training says of its tokens.
+struct Weighed {
+  const ScoredCompletion& known;
+  std::span<const double> summaries;
+
+  double summary(int64_t token, TokenSummary::Column column) const {
+    return summaries[token * TokenSummary::width + column];
+  }
+  double log_ratio(int64_t token) const {
+    return known.old.empty() ? 0 : known.old[token] - summary(token, TokenSummary::surprisal);
+  }
+  double sequence_ratio() const {
+    double sum = 0;
+    for (int64_t token = 0; token < known.tokens; ++token) sum += log_ratio(token);
+    return std::exp(sum / static_cast<double>(known.tokens));
+  }
+};
+
+double lowest_ratio(const PolicyRules& rules) { return 1 - rules.clip_below; }
+double highest_ratio(const PolicyRules& rules) {
+  return 1 + rules.clip_above.value_or(rules.clip_below);
+}
+double capped(double ratio, const PolicyRules& rules) {
+  return std::min(ratio, rules.largest_ratio.value_or(ratio));
+}
+
+// -min(ratio * A, clip(ratio) * A). A ratio that a completion's n tokens share gets 1 / n of each
+// one's log-probability and counts n times, so its slope is the same.
+TokenTerm clipped_term(double ratio, double advantage, const PolicyRules& rules) {
+  const double free = capped(ratio, rules);
+  const double clipped = std::clamp(ratio, lowest_ratio(rules), highest_ratio(rules));
+  const double used = free * advantage <= clipped * advantage ? free : clipped;
+  return {.value = -used * advantage, .slope = used == ratio ? -ratio * advantage : 0};
+}
+
+// An estimate of the KL divergence that is never negative. `gap` is the reference's log-probability
+// less the model's.
+TokenTerm kl_term(double gap, double ratio, const PolicyRules& rules) {
+  const double estimate = std::expm1(gap) - gap;
+  if (rules.weighs_kl_by_ratio) return {.value = ratio * estimate, .slope = -ratio * gap};
+  return {.value = estimate, .slope = -std::expm1(gap)};
+}
+
+double divisor_of(const ScoredCompletion& completion, const Policy& step) {
+  if (step.rules.loss == PolicyLoss::dapo) return step.tokens_a_step;
+  const int64_t length =
+      step.rules.loss == PolicyLoss::grpo ? completion.tokens : step.rules.longest_completion;
+  return static_cast<double>(length * std::ssize(step.completions));
+}
+
+struct PolicySums {
+  double loss = 0;
+  double tokens = 0;
+  double entropy = 0;
+  double kl = 0;
+  // In tokens, or in completions where those have the ratios.
+  double clipped_below = 0;
+  double clipped_above = 0;
+};
+
+void add_completion(PolicySums& sums, std::span<double> gradients, const Weighed& completion,
+                    const Policy& step) {
+  const PolicyRules& rules = step.rules;
+  const ScoredCompletion& known = completion.known;
+  const bool shares_ratio = rules.level == RatioLevel::sequence;
+  const double shared = shares_ratio ? completion.sequence_ratio() : 1;
+  const double count = shares_ratio ? 1 / static_cast<double>(known.tokens) : 1;
+  const double weight = 1 / divisor_of(known, step);
+  for (int64_t token = 0; token < known.tokens; ++token) {
+    const double own = std::exp(completion.log_ratio(token));
+    const double ratio = shares_ratio ? shared : own;
+    const double surprisal = completion.summary(token, TokenSummary::surprisal);
+    const TokenTerm policy = clipped_term(ratio, known.advantage, rules);
+    const TokenTerm kl = rules.kl_weight == 0
+                             ? TokenTerm{}
+                             : kl_term(surprisal - known.reference[token], own, rules);
+    sums.loss += weight * (policy.value + rules.kl_weight * kl.value);
+    gradients[token * TokenSummary::width + TokenSummary::surprisal] =
+        -weight * (policy.slope + rules.kl_weight * kl.slope);
+
+    ++sums.tokens;
+    sums.entropy += completion.summary(token, TokenSummary::entropy);
+    sums.kl += kl.value;
+    if (known.advantage < 0 && ratio < lowest_ratio(rules)) sums.clipped_below += count;
+    if (known.advantage > 0 && capped(ratio, rules) > highest_ratio(rules))
+      sums.clipped_above += count;
+  }
+}
+
+}  // namespace
+
+double Policy::loss(std::span<double> gradients, std::span<const double> summaries,
+                    Metrics& metrics) const {
+  std::ranges::fill(gradients, 0);
+  PolicySums sums;
+  size_t first = 0;
+  for (const ScoredCompletion& completion : completions) {
+    if (completion.counts)
+      add_completion(sums, gradients.subspan(first), {completion, summaries.subspan(first)}, *this);
+    first += completion.tokens * TokenSummary::width;
+  }
+
+  const double tokens = std::max(sums.tokens, 1.0);
+  const double ratios =
+      rules.level == RatioLevel::sequence ? static_cast<double>(completions.size()) : tokens;
+  metrics["entropy"] = sums.entropy / tokens;
+  if (rules.kl_weight != 0) metrics["kl"] = sums.kl / tokens;
+  metrics["clip_ratio/low_mean"] = sums.clipped_below / ratios;
+  metrics["clip_ratio/high_mean"] = sums.clipped_above / ratios;
+  metrics["clip_ratio/region_mean"] = (sums.clipped_below + sums.clipped_above) / ratios;
+  return sums.loss;
+}
+
+}  // namespace longtune
