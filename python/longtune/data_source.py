@@ -8,7 +8,6 @@ from pathlib import Path
 from longtune.distributed.process_group import own_rank
 from longtune.errors import InputError
 from longtune.options.settings import Settings
-from longtune.output.answer_file import AnswerFile
 from longtune.output.terminal import Terminal
 from longtune.process import signals
 from longtune.process.child import memory_for_reading, run_in_child
@@ -17,6 +16,7 @@ from longtune.tokenization.tokenized_split import DataRow, SplitSummary, Tokeniz
 from longtune.tokenization.tokenizer import TRANSFORMERS, Tokenizers
 
 AddRow = Callable[..., None]  # the engine's function, which takes the fields of one DataRow
+Keep = Callable[[bytes], None]  # takes a DataRow's `pending`
 
 
 class OpenSplit:
@@ -54,19 +54,21 @@ class OpenSplit:
         return self._key
 
     def read(
-        self, add: AddRow, answers: AnswerFile, terminal: Terminal, *, is_in_memory: bool
+        self, add: AddRow, terminal: Terminal, keep: Keep, *, is_in_memory: bool
     ) -> SplitSummary:
-        """Hands each row to the engine, and to `answers` too if it is a prompt."""
+        """Hands each row to the engine, and to `keep` too if it is a prompt."""
         is_users = is_in_memory or bool(self._settings.data.custom_dataset_file)
         with signals.stopping_at_once():
             # The user's own objects and code stay in the user's process, unless they are cached.
             items = self._split.tokenized() if is_users and not self._key else self._in_child()
-            summary = _hand_over(items, add, answers, terminal)
+            summary = _hand_over(items, add, keep, terminal)
         if self._key and self._current_key() != self._key:
             raise InputError("The data or the tokenizer changed while it was read. Run again.")
         return summary
 
     def _current_key(self) -> str:
+        if self._settings.reinforces:  # The cache has only tokens, and reward functions need rows.
+            return ""
         model_type = self._tokenizers.model_type
         return cache_key(self._split.groups, self._settings, self._folder, model_type)
 
@@ -76,7 +78,7 @@ class OpenSplit:
         masks = settings.samples.objective == "mntp"
         if settings.tokenizer.changes_tokenizer:
             self._tokenizers.get(self._folder)
-        elif settings.output.preview or masks or settings.answers_prompts:
+        elif settings.output.preview or masks or settings.answers_prompts or settings.reinforces:
             self._tokenizers.get_if_any(self._folder)
 
     def _in_child(self) -> Tokenized:
@@ -94,9 +96,7 @@ class OpenSplit:
         return run_in_child(work, room)
 
 
-def _hand_over(
-    items: Tokenized, add: AddRow, answers: AnswerFile, terminal: Terminal
-) -> SplitSummary:
+def _hand_over(items: Tokenized, add: AddRow, keep: Keep, terminal: Terminal) -> SplitSummary:
     summaries = []
 
     def take(item: DataRow | SplitSummary) -> None:
@@ -105,7 +105,7 @@ def _hand_over(
             return
         add(item.samples, item.place, item.group, item.is_masked)
         if item.pending is not None:
-            answers.expect(item.pending)
+            keep(item.pending)
 
     # No loop variable holds a row, so a long one is gone before the next arrives.
     with contextlib.closing(items):

@@ -14,6 +14,7 @@ from longtune.distributed import launcher, process_group
 from longtune.errors import InputError, LongtuneError
 from longtune.hub import pickle_weights
 from longtune.hub.downloads import Hub
+from longtune.judging import Judgement, Judging
 from longtune.options.settings import Settings
 from longtune.output import answer_settings, preview
 from longtune.output.answer_file import AnswerFile
@@ -21,6 +22,7 @@ from longtune.output.conversation import Conversation
 from longtune.output.loggers import Loggers
 from longtune.output.terminal import Terminal
 from longtune.process.signals import StopRequest
+from longtune.rewards.keywords import TrainerState
 from longtune.tokenization.embedding_encoder import mask_token_and_vocabulary_size
 from longtune.tokenization.tokenized_split import row_encoder_for
 from longtune.tokenization.tokenizer import (
@@ -54,6 +56,7 @@ class Front:
         self._answers: AnswerFile | None = None
         self._conversation: Conversation | None = None
         self._loggers: Loggers | None = None
+        self._judging: Judging | None = None
         self._keyed_split: OpenSplit | None = None  # It is read next, unless it is cached.
         self._bypasses_cache = False
         self._differs_from_first_release: dict[bool, bool] = {}  # by `evaluation`
@@ -67,7 +70,8 @@ class Front:
         # a rank exit, sends signals while the error is still to be printed.
         if self._as_program and self._group is not None:
             self._stop.catch_sigterm()
-        for part in (self._answers, self._terminal, self._conversation, self._loggers):
+        parts = self._answers, self._terminal, self._conversation, self._loggers, self._judging
+        for part in parts:
             if part is not None:
                 part.close()
         if isinstance(error, LongtuneError):
@@ -92,7 +96,11 @@ class Front:
         if self._loggers is not None:
             self._loggers.close()
             self._loggers = None
-        runs_users_code = settings.tokenizer.trust_remote_code or settings.data.custom_dataset_file
+        runs_users_code = (
+            settings.tokenizer.trust_remote_code
+            or settings.data.custom_dataset_file
+            or settings.reinforces
+        )
         TRANSFORMERS.is_only_for_tokenizers = self._as_program and not runs_users_code
 
     def catch_stop_signals(self) -> None:
@@ -128,6 +136,8 @@ class Front:
             self._loggers = Loggers(self._settings, self.warn)
 
     def report(self, line: str) -> None:
+        if self._judging is not None:
+            self._judging.show_with(json.loads(line))
         if self._loggers is not None:
             self._loggers.log(json.loads(line))
 
@@ -195,11 +205,13 @@ class Front:
         split, self._keyed_split = self._keyed_split or self._open_split(evaluation, folder), None
         if not split.exists():
             return None
-        if self._answers is not None:
-            self._answers.close()
-        get_tokenizer = functools.partial(self._tokenizers.get_if_any, folder)
-        self._answers = AnswerFile(self._settings, get_tokenizer, self.warn)
-        summary = split.read(add, self._answers, self._terminal, is_in_memory=bool(self._rows))
+        read = functools.partial(split.read, add, self._terminal, is_in_memory=bool(self._rows))
+        if self._judging is not None:
+            prompts = self._judging.new_split(evaluation)
+            summary = read(prompts.add)
+            self._judging.judge.check_rows(prompts, evaluation=evaluation)
+        else:
+            summary = read(self._new_answer_file(folder).expect)
         self._differs_from_first_release[evaluation] = summary.differs_from_first_release or (
             self._bypasses_cache and has_another_class_now(folder, self._tokenizers.model_type)
         )
@@ -207,6 +219,45 @@ class Front:
 
     def _open_split(self, evaluation: bool, folder: Path) -> OpenSplit:
         return OpenSplit(self._settings, self._tokenizers, folder, self.say, evaluation=evaluation)
+
+    def _new_answer_file(self, folder: Path) -> AnswerFile:
+        if self._answers is not None:
+            self._answers.close()
+        get_tokenizer = functools.partial(self._tokenizers.get_if_any, folder)
+        self._answers = AnswerFile(self._settings, get_tokenizer, self.warn)
+        return self._answers
+
+    # Reward functions
+
+    def open_reward_functions(self) -> int:
+        rewards = self._settings.rewards
+        self._judging = Judging(rewards.reward_funcs or [], rewards, self.say, self.warn)
+        return len(self._judging.judge.functions)
+
+    def judge(
+        self,
+        from_evaluation_data: bool,
+        evaluates: bool,
+        rows: list[int],
+        ids: list[list[int]],
+        finished_steps: int,
+        all_steps: int,
+        epoch: float,
+        folder: Path,
+    ) -> Judgement:
+        assert self._judging is not None
+        return self._judging.score(
+            rows,
+            ids,
+            TrainerState(finished_steps, all_steps, epoch),
+            self._tokenizers.get_if_any(folder),
+            from_evaluation_data=from_evaluation_data,
+            evaluates=evaluates,
+        )
+
+    def log_completions(self, advantages: list[float], output_folder: Path) -> None:
+        assert self._judging is not None
+        self._judging.log(advantages, output_folder)
 
     # Resuming
 

@@ -50,6 +50,7 @@ OptionGroup model_options() {
     Option{"rope_scaling", Type::object, "", "RoPE scaling to use instead of the model's own. It is saved with the result."}.changes_answers(Through::model),
     Option{"trust_remote_code", Type::flag, "false", "Allows the tokenizer's custom code to run. A model's custom code never runs."}.changes_tokens(8),
     Option{"chat_template_path", Type::text, "", "The chat template to use: a Jinja file, or another model to take it from."}.of(planned & ~embedding).changes_answers(Through::files),
+    Option{"chat_template_kwargs", Type::object, "", "Variables for the chat template, such as {\"enable_thinking\": false}. A row's own chat_template_kwargs win over them."}.of(planned & ~embedding).changes_tokens(12).changes_answers(Through::prompts),
     Option{"eos_token", Type::text, "", "The token that ends a sample. Default: the tokenizer's EOS token."}.of(planned & ~embedding).changes_tokens(5).changes_answers(Through::model),
     Option{"additional_special_tokens", Type::texts, "", "Special tokens to add to the tokenizer. The embedding and the head grow if they must, and these tokens' rows are trained, under LoRA too."}.of(training).changes_tokens(11),
   }};

@@ -23,7 +23,7 @@ _KINDS = (
 _OTHER_KEYS = (
     "labels completion_mask assistant_masks input history system tools chat_template_kwargs label "
     "kto_tag chosen rejected real generated prompt_ids chosen_ids rejected_ids query positive "
-    "negative question problem context"
+    "negative question problem context solution"
 )
 _KEYS = (*sorted(set().union(*_KINDS)), *_OTHER_KEYS.split(), *LOSS_KEYS)
 

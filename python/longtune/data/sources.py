@@ -125,7 +125,7 @@ def open_memory(source: Any, split: str, name: str, context: ReadContext) -> Row
     def read() -> Iterator[Row]:
         if is_table:
             records = arrow_rows.read_dataset(rows, context)
-        elif hasattr(rows, "features"):
+        elif hasattr(rows, "features") and not context.keeps_nulls:
             records = arrow_rows.numbered(map(arrow_rows.without_nulls, rows))
         else:
             records = arrow_rows.numbered(rows)

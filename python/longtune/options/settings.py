@@ -46,6 +46,14 @@ class SampleSettings:
     mask_token_type: str
     iterations: int | None
     system_prompt: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
+
+
+@dataclass(frozen=True)
+class RewardSettings:
+    reward_funcs: list[str] | None
+    log_completions: bool
+    num_completions_to_print: int | None
 
 
 @dataclass(frozen=True)
@@ -85,6 +93,7 @@ class Settings:
     template_date: str  # the day that chat templates take for today, as YYYY-MM-DD
     data: DataSettings
     samples: SampleSettings
+    rewards: RewardSettings
     tokenizer: TokenizerSettings
     output: OutputSettings
     machine: MachineSettings
@@ -98,6 +107,7 @@ class Settings:
             template_date=values["template_date"],
             data=_filled(DataSettings, values),
             samples=_filled(SampleSettings, values),
+            rewards=_filled(RewardSettings, values),
             tokenizer=_filled(TokenizerSettings, values),
             output=_filled(OutputSettings, values),
             machine=_filled(MachineSettings, values),
@@ -112,6 +122,11 @@ class Settings:
         """Whether the rows are prompts to generate for: in `generate`, or that stage of SPIN."""
         is_self_play = self.command == "spin" and bool(self.output.output_file)
         return self.command == "generate" or is_self_play
+
+    @property
+    def reinforces(self) -> bool:
+        """Whether the rows are prompts whose completions reward functions score."""
+        return self.command == "grpo"
 
 
 def _filled(group: type[_Group], values: Options) -> _Group:

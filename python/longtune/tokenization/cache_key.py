@@ -12,6 +12,8 @@ from longtune.tokenization.chat_template import DATE_FUNCTION
 
 # Raise it when the same rows are to give other tokens, so that cached ones are not used.
 _RULES_VERSION = 3
+# Later options count only where they are set, so that tokens cached without them stay valid.
+_OPTIONS_IN_EVERY_KEY = 11
 _TOKENIZER_ENDINGS = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 _OTHER_FILES = ("checkpoint.json", "run.json", "adapter_config.json", "longtune.json")
 
@@ -32,7 +34,9 @@ def cache_key(
         parts.append({path.name: digest(path) for path in files})
         parts.append(any(map(_writes_the_date, files)) and settings.template_date)
     parts.append(settings.command)
-    parts += [settings.options[name] for name in _engine.options_that_change_tokens()]
+    names, given = _engine.options_that_change_tokens(), settings.options
+    parts += [given[name] for name in names[:_OPTIONS_IN_EVERY_KEY]]
+    parts += [[name, given[name]] for name in names[_OPTIONS_IN_EVERY_KEY:] if given[name]]
     parts += [settings.samples.iterations is None, model_type, _RULES_VERSION]
     parts += map(importlib.metadata.version, ("transformers", "tokenizers"))
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()

@@ -33,18 +33,29 @@ class Sample:
 
 
 class ChatEncoder:
-    def __init__(self, tokenizer: Tokenizer, date: datetime.date, notes: Notes) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, date: datetime.date, variables: Fields, notes: Notes
+    ) -> None:
         self._tokenizer = tokenizer
         self._date = date
+        self._variables = variables
         self._notes = notes
         self._quirks: dict[str, Quirks] = {}
 
-    def prompt_ids(self, row: Fields, prompt: Messages) -> Ids:
+    def prompt_ids(self, row: Fields, prompt: Messages, *, continues: bool = False) -> Ids:
+        """If it `continues`, the last message is left open, and no new turn is begun."""
         template, quirks = self._template_for(row)
+        if continues:
+            variables = {**template.variables, "continue_final_message": True}
+            template = replace(template, variables=variables)
         prompt = quirks.adapted(prompt, self._notes, are_trained=False)
-        ids = tokenize(self._tokenizer, template.render(prompt, as_prompt=True))
-        count_dropped(template, prompt, self._notes, as_prompt=True)
+        ids = tokenize(self._tokenizer, template.render(prompt, as_prompt=not continues))
+        count_dropped(template, prompt, self._notes, as_prompt=not continues)
         return ids
+
+    def stop_tokens(self, row: Fields) -> tuple[int, ...]:
+        """The tokens that end an answer."""
+        return tuple(self._tokenizer.convert_tokens_to_ids(self._template_for(row)[1].stops))
 
     def sample(
         self, row: Fields, prompt: Messages, rest: Messages, *, assistant_only: bool
@@ -67,7 +78,7 @@ class ChatEncoder:
                 end = assistant_turns.answer_start(template, prompt, rest, text)
                 sample.start = shared_length(tokenize(self._tokenizer, text[:end]), sample.ids)
                 self._notes.differs_from_first_release = True
-        sample.stop_tokens = tuple(self._tokenizer.convert_tokens_to_ids(quirks.stops))
+        sample.stop_tokens = self.stop_tokens(row)
         return sample
 
     def _with_trained_turns(
@@ -95,7 +106,7 @@ class ChatEncoder:
         return Sample(ids, trained=tokens if assistant_only else all_but(tokens, len(ids)))
 
     def _template_for(self, row: Fields) -> tuple[Template, Quirks]:
-        template = template_for(row, self._tokenizer, self._date)
+        template = template_for(row, self._tokenizer, self._date, self._variables)
         if (source := template.source()) not in self._quirks:
             self._quirks[source] = Quirks.of(template)
         self._notes.differs_from_first_release |= DATE_FUNCTION in source or "functions" in row

@@ -119,7 +119,10 @@ class Template:
             ) from error
 
 
-def template_for(row: Fields, tokenizer: Tokenizer, date: datetime.date) -> Template:
+def template_for(
+    row: Fields, tokenizer: Tokenizer, date: datetime.date, usual_variables: Fields
+) -> Template:
+    """The row's own variables win over `usual_variables`, which --chat_template_kwargs gives."""
     require_template(tokenizer)
     tools = read.parsed("'tools'", row.get("tools") or [], "a list") or []
     if not tools and "functions" in row:  # OpenAI's older form
@@ -131,6 +134,7 @@ def template_for(row: Fields, tokenizer: Tokenizer, date: datetime.date) -> Temp
     variables = read.parsed(name, row.get("chat_template_kwargs") or {}, "an object")
     if not isinstance(variables, Mapping):
         raise read.bad_value(name, variables, "an object")
+    variables = {**usual_variables, **variables}
     own_names = list(tokenizer.chat_template) if isinstance(tokenizer.chat_template, dict) else []
     if variables.get("chat_template") not in (None, *own_names):
         raise InputError(

@@ -14,11 +14,12 @@ from longtune.data.fields import Fields, Ids, MissingKeysError, shared_length
 from longtune.data.notes import Notes
 from longtune.data.row_formats import ASSISTANT_ONLY, RowFormats
 from longtune.data.sources import Row
-from longtune.data.turns import read_messages
+from longtune.data.turns import Messages, read_messages
 from longtune.errors import InputError
 from longtune.tokenization.chat_encoder import ChatEncoder, Sample
 from longtune.tokenization.labels import Encoded, constant_runs, labelled
 from longtune.tokenization.long_text import added_tokens, tokenize
+from longtune.tokenization.prompt_row import PromptRow, other_columns
 from longtune.tokenization.tokenizer import Tokenizer
 
 _MERGED = (
@@ -26,6 +27,8 @@ _MERGED = (
     "That token is trained on. When you prompt the model later, leave out a prompt's last space."
 )
 _EXCLUDED_ANSWERS = "Rows that were dropped because an answer is marked not to be trained on: {:,}."
+_CONTINUED = "Prompts that end with the assistant's message, which the model continues: {:,}."
+_TEMPLATE_KEYS = ("tools", "chat_template_kwargs")
 
 
 class RowEncoder:
@@ -42,12 +45,13 @@ class RowEncoder:
         append_eos: bool = True,
         columns: Iterable[str] = (),
         date: datetime.date | None = None,
+        template_variables: Fields | None = None,
         is_multimodal: Callable[[], bool] = lambda: False,
     ) -> None:
         """With `reads_pairs`, an answer of several messages counts only the assistant's."""
         self.notes = Notes()
         self.columns = ColumnReader(columns, self.notes, text_field, is_multimodal)
-        self.stop_tokens: set[int] = set()  # the end tokens that the samples train on
+        self.stop_tokens: set[int] = set()  # those that end the samples, or their completions
         self._tokenizer = cache(get_tokenizer)
         self._formats = RowFormats(
             text_field, lambda: bool(self._tokenizer().chat_template), self.notes, reads_pairs
@@ -56,6 +60,7 @@ class RowEncoder:
         self._completion_only = completion_only_loss
         self._assistant_only = assistant_only_loss
         self._date = date or datetime.date.today()
+        self._template_variables = template_variables or {}
 
     def encode(self, row: Row) -> list[Encoded]:
         """The row's one sample, or none if it says not to be trained on."""
@@ -106,6 +111,23 @@ class RowEncoder:
             self._exchange(fields, example)  # An error must not wait until training.
             return self._prompt_ids(fields, example.prompt)
 
+    def encode_to_reward(self, row: Row) -> PromptRow:
+        """A prompt for GRPO. Beside a 'prompt', columns such as 'messages' are only for rewards."""
+        with self.columns.opened(row) as fields:
+            fields.use_all()
+            if "prompt" in fields:
+                fields.hide(*(fields.keys() - {"prompt", "system", *_TEMPLATE_KEYS}))
+            self._formats.standardize(fields)
+            columns = other_columns(row[1], self.columns.mapped)
+            if "input_ids" in fields:
+                ids = plain_ids(fields)[0]
+                return PromptRow(row[0], list(ids), False, ids, columns)
+            prompt = exchanges.prompt_of(fields, self._formats.text_field)
+            if isinstance(prompt, str):
+                return PromptRow(row[0], prompt, False, self._prompt_ids(fields, prompt), columns)
+            as_given = fields["prompt"] if isinstance(fields.peek("prompt"), list) else prompt
+            return PromptRow(row[0], as_given, True, self._chat_to_go_on(fields, prompt), columns)
+
     def standardized(self, row: Fields) -> Fields:
         """An encoded row, rewritten in one of our own formats."""
         fields = Columns(row, self.columns.mapped)
@@ -120,7 +142,7 @@ class RowEncoder:
 
     @cached_property
     def _chats(self) -> ChatEncoder:
-        return ChatEncoder(self._tokenizer(), self._date, self.notes)
+        return ChatEncoder(self._tokenizer(), self._date, self._template_variables, self.notes)
 
     def _sample_of(self, fields: Fields) -> Sample:
         text_field = self._formats.text_field
@@ -178,6 +200,15 @@ class RowEncoder:
         if isinstance(prompt, str):
             return text_ids(self._tokenizer(), prompt, self.notes)
         return self._chats.prompt_ids(fields, prompt)
+
+    def _chat_to_go_on(self, fields: Fields, prompt: Messages) -> Ids:
+        continues = prompt[-1]["role"] == "assistant"
+        self.notes.count(_CONTINUED, continues)
+        for key in _TEMPLATE_KEYS:
+            if not read.is_blank(fields.get(key)):
+                self.notes.adopted(key, "for the chat template")
+        self.stop_tokens.update(self._chats.stop_tokens(fields))
+        return self._chats.prompt_ids(fields, prompt, continues=continues)
 
     def _plain_sample(self, prompt: str, text: str) -> Sample:
         if self._assistant_only:

@@ -13,14 +13,14 @@ from longtune.data.sources import Row, Rows
 from longtune.errors import InputError
 from longtune.options.settings import Settings
 from longtune.tokenization.embedding_encoder import EmbeddingEncoder
-from longtune.tokenization.labels import Encoded
+from longtune.tokenization.labels import Encoded, labelled
 from longtune.tokenization.pending_answer import pending_answer_of
 from longtune.tokenization.row_encoder import RowEncoder
 from longtune.tokenization.tokenizer import Tokenizer
 
 
 class DataRow(NamedTuple):
-    """As in include/longtune/data_row.h. A prompt also has its PendingAnswer, as JSON."""
+    """As in include/longtune/data_row.h. A prompt also has its PendingAnswer or its PromptRow."""
 
     samples: list[tuple[Any, Any]]  # int32 buffers of ids and labels. None means the ids again.
     place: str
@@ -33,7 +33,7 @@ class SplitSummary(NamedTuple):
     """What is known of a split once all its rows have been read."""
 
     notes: list[str]
-    stop_tokens: list[int]  # the end tokens that its samples train on
+    stop_tokens: list[int]  # those that end its samples, or the completions of its prompts
     differs_from_first_release: bool  # It made other tokens of these rows.
 
     def as_text(self) -> str:
@@ -59,6 +59,7 @@ def row_encoder_for(
         append_eos=settings.samples.append_eos,
         columns=settings.data.dataset_columns or [],
         date=datetime.date.fromisoformat(settings.template_date),
+        template_variables=settings.samples.chat_template_kwargs,
         is_multimodal=is_multimodal,
     )
 
@@ -83,6 +84,7 @@ class TokenizedSplit:
             text_field=settings.data.dataset_text_field,
             without_gaps=settings.command == "encode",
             keeps_line_breaks=not settings.samples.append_eos,
+            keeps_nulls=settings.reinforces,
             sample_by=settings.data.sample_by,
             columns=tuple(filter(None, mapped.values())),
         )
@@ -144,6 +146,12 @@ class TokenizedSplit:
         self, row: Row, encoder: RowEncoder | EmbeddingEncoder, group: int | None
     ) -> Iterator[DataRow]:
         """Yields one DataRow, or none if the row is marked not to be trained on."""
+        place = row[0].encode(errors="replace").decode()
+        if isinstance(encoder, RowEncoder) and self._settings.reinforces:
+            prompt = encoder.encode_to_reward((place, row[1]))
+            sample = _as_buffers(labelled(prompt.ids, trained=[]))
+            yield DataRow([sample], place, group, False, prompt.as_bytes())
+            return
         samples, pending = self._encoded(row, encoder), None
         if not samples:
             return
@@ -152,7 +160,6 @@ class TokenizedSplit:
             pending = pending_answer_of(self._settings, row[1], standard, samples[0][0])
         masks = self._settings.samples.objective == "mntp"
         is_masked = masks and row[1].get("labels") is not None and "input_ids" in row[1]
-        place = row[0].encode(errors="replace").decode()
         yield DataRow([*map(_as_buffers, samples)], place, group, is_masked, pending)
 
     def _encoded(self, row: Row, encoder: RowEncoder | EmbeddingEncoder) -> list[Encoded]:

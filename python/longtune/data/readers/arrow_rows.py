@@ -191,7 +191,8 @@ def _records(
 def _row_converter(schema: Any, context: ReadContext) -> Callable[[Batch], Any]:
     import pyarrow
 
-    convert, may_keep_nulls = _converter(pyarrow.struct(schema)), _has_json_or_map(schema)
+    convert = _converter(pyarrow.struct(schema), context.keeps_nulls)
+    may_keep_nulls = _has_json_or_map(schema)
 
     def fields(row: Batch) -> Any:
         found = convert(row.to_pylist()[0])
@@ -202,10 +203,10 @@ def _row_converter(schema: Any, context: ReadContext) -> Callable[[Batch], Any]:
     return fields
 
 
-def _converter(kind: Any) -> Callable[[Any], Any]:
+def _converter(kind: Any, keeps_nulls: bool) -> Callable[[Any], Any]:
     """Turns what pyarrow gives for a value of this type into what JSON would hold.
 
-    A struct loses its nulls, since Arrow added them. Those in a JSON value or a map are meant.
+    Arrow may have added a struct's nulls. Those in a JSON value or a map are meant, so they stay.
     """
     from pyarrow import types
 
@@ -215,19 +216,23 @@ def _converter(kind: Any) -> Callable[[Any], Any]:
     if _is_json(kind):
         return unless_null(json.loads)
     if types.is_struct(kind):
-        fields = {field.name: _converter(field.type) for field in kind}
+        fields = {field.name: _converter(field.type, keeps_nulls) for field in kind}
         return unless_null(
-            lambda row: {key: fields[key](item) for key, item in row.items() if item is not None}
+            lambda row: {
+                key: fields[key](item)
+                for key, item in row.items()
+                if keeps_nulls or item is not None
+            }
         )
     if types.is_map(kind):
-        item = _converter(kind.item_type)
+        item = _converter(kind.item_type, keeps_nulls)
         return unless_null(lambda pairs: {key: item(value) for key, value in pairs})
     if (
         kind.num_fields == 1
         and not types.is_union(kind)
         and not types.is_primitive(kind.value_type)
     ):
-        item = _converter(kind.value_type)
+        item = _converter(kind.value_type, keeps_nulls)
         return unless_null(lambda values: list(map(item, values)))
     return lambda value: value
 

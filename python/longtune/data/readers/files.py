@@ -29,6 +29,7 @@ class ReadContext:
     text_field: str = "text"
     without_gaps: bool = False  # An empty line between rows of text or CSV is refused.
     keeps_line_breaks: bool = False  # in plain text, when no EOS separates the lines
+    keeps_nulls: bool = False  # in a table's objects, for reward functions that read every key
     sample_by: str | None = None  # --sample_by
     columns: tuple[str, ...] = ()  # the columns that --dataset_columns names
     most_row_bytes: int = 256 << 20  # for one row of a file, after decompression

@@ -1,0 +1,1 @@
+"""GRPO's reward functions: finding them, calling them, and checking what they return."""
