@@ -67,7 +67,7 @@ struct Layout {
   bool packs_weights = false;
   // In generation, sliding-window layers cache one window for each of at most this many sequences.
   // Shorter sequences take less, so there is room for more of those. Recurrent layers have a state
-  // for exactly so many.
+  // for exactly so many. A job with rounds has a cache for so many of its longest sequences.
   int64_t cached_windows = most_tokens;
 
   bool learns() const { return keep != Keep::nothing; }

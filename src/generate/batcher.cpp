@@ -12,6 +12,13 @@ Batcher::Batcher(Generator& generator, AnswerRules rules)
       rules_(std::move(rules)),
       copies_(static_cast<size_t>(generator.layout().mesh.data)) {}
 
+// A feed stops where the cache is to be copied.
+int64_t Batcher::Sequence::feedable() const {
+  if (role == Role::follows) return 0;
+  const int64_t pause = role == Role::leads ? shared_tokens : bookmark;
+  return (pause > cached ? pause : std::ssize(ids)) - cached;
+}
+
 // The first gap that is large enough.
 std::optional<Span> Batcher::Copy::room_for(int64_t count, Span Sequence::*part,
                                             int64_t all_rows) const {
@@ -32,7 +39,7 @@ void Batcher::Copy::release(int64_t number) {
   sequences.erase(ended);
 }
 
-bool Batcher::admit(int64_t number, std::span<const int32_t> prompt, int64_t length_limit) {
+bool Batcher::admit(Span numbers, std::span<const int32_t> prompt, int64_t length_limit) {
   ensure(!prompt.empty() && std::ssize(prompt) < length_limit &&
              length_limit <= generator_.layout().sequence_tokens,
          "a prompt leaves room for an answer in the cache");
@@ -40,12 +47,16 @@ bool Batcher::admit(int64_t number, std::span<const int32_t> prompt, int64_t len
   for (Copy& copy : copies_) {
     const bool is_emptier =
         emptiest == nullptr || copy.sequences.size() < emptiest->sequences.size();
-    if (is_emptier && with_room_in(copy, length_limit)) emptiest = &copy;
+    if (is_emptier && copy.queued.empty() && with_room_in(copy, length_limit)) emptiest = &copy;
   }
   if (emptiest == nullptr) return false;
   Sequence sequence = *with_room_in(*emptiest, length_limit);
-  sequence.number = number;
+  sequence.number = sequence.group = numbers.begin;
   sequence.ids.assign(prompt.begin(), prompt.end());
+  if (numbers.size() > 1) {
+    start_group(*emptiest, std::move(sequence), numbers);
+    return true;
+  }
   take_over_history(sequence, *emptiest);
   place_bookmark(sequence);
   emptiest->sequences.push_back(std::move(sequence));
@@ -74,8 +85,9 @@ void Batcher::take_over_history(Sequence& sequence, Copy& copy) const {
   if (sequence.cached == 0) return;
   sequence.written = earlier->written;
   if (earlier->bookmark <= sequence.cached) sequence.bookmark = earlier->bookmark;
-  const bool is_own = &copy == &copies_[generator_.groups().data.index];
-  if (is_own && sequence.cached < earlier->cached) generator_.cache().return_to_bookmark();
+  const Cache& cache = generator_.cache();
+  if (is_own(copy) && sequence.cached < earlier->cached)
+    cache.copy_states(sequence.place(), cache.bookmark());
 }
 
 // Those at the start of the prompt that need not go through the model again. Its last token always
@@ -117,6 +129,7 @@ bool Batcher::is_idle() const {
 
 void Batcher::abandon_all() {
   for (Copy& copy : copies_) {
+    copy.queued = {};
     while (!copy.sequences.empty()) copy.release(copy.sequences.back().number);
   }
 }
@@ -157,7 +170,8 @@ Batcher::Step Batcher::step(bool asked_to_stop) {
   const int64_t own = generator_.groups().data.index;
   const HostCollectives collectives{generator_.device().network()};
   generator_.forward(turns[own].feeds, rules_.sampling);
-  if (turns[own].reaches_bookmark) generator_.cache().set_bookmark();
+  const Cache& cache = generator_.cache();
+  if (turns[own].reaches_bookmark) cache.copy_states(cache.bookmark(), {});
 
   std::vector<int32_t> report(static_cast<size_t>(generator_.most_sequences()));
   if (collectives.rank().index == generator_.predicting_rank(own))
@@ -185,8 +199,10 @@ Batcher::Step Batcher::step(bool asked_to_stop) {
            .is_last = is_stop || std::ssize(sequence->ids) == sequence->rows.size()});
     }
     for (const Token& token : std::span{step.tokens}.subspan(first)) {
-      if (token.is_last) copies_[copy].release(token.number);
+      if (token.is_last) finish(copies_[copy], token.number);
     }
+    share_prompts(copies_[copy]);
+    start_queued_in_free_room(copies_[copy]);
   }
   return step;
 }

@@ -16,17 +16,19 @@ Window first_window_that_saves_rows(const Architecture& model, Cache::Size size)
 
 }  // namespace
 
-Cache::Cache(Device& device, const Architecture& whole, const Architecture& own,
+Cache::Cache(Device& device, const Architecture& whole, const Architecture& own, Span layers,
              const Precision& precision, Size size)
     : kernels_(device.kernels()),
       size_(size),
       rolling_window_(first_window_that_saves_rows(whole, size)),
-      slots_(whole.config.recurrent_layers() > 0 ? size.windows : 0) {
+      slots_(whole.config.recurrent_layers() > 0 ? size.windows : 0),
+      layers_(static_cast<size_t>(own.config.layer_count())) {
   Arena& arena = device.arena(Space::device);
-  std::map<std::string_view, size_t> last_users;  // of the shared caches
-  for (int64_t layer = 0; layer < own.config.layer_count(); ++layer) {
+  std::map<std::string_view, int64_t> last_users;  // of the shared caches
+  const int64_t marked_rows = size.bookmarks_windows ? rolling_window_.value_or(0) : 0;
+  for (int64_t layer = layers.begin; layer < layers.end; ++layer) {
     const CacheSpec spec = own.layer(layer).mixer().cache();
-    LayerCache cache;
+    LayerCache& cache = layers_[layer];
     if (spec.window == rolling_window_) cache.rolling_rows = rolling_window_;
     if (spec.state_values > 0) {
       cache.states = arena.take(Part::activations, "cached states", precision.wide, slots_ + 1,
@@ -37,11 +39,10 @@ Cache::Cache(Device& device, const Architecture& whole, const Architecture& own,
       earlier.is_read_later = true;
       cache.rows = earlier.rows;
     } else {
-      const int64_t rows = cache.rolling_rows ? rolling_rows() : size.tokens;
+      const int64_t rows = cache.rolling_rows ? rolling_rows() + marked_rows : size.tokens;
       cache.rows = arena.take(Part::activations, "cache", precision.narrow, rows, spec.width);
     }
-    if (spec.shared_name) last_users[*spec.shared_name] = layers_.size();
-    layers_.push_back(cache);
+    if (spec.shared_name) last_users[*spec.shared_name] = layer;
   }
 }
 
@@ -51,11 +52,29 @@ int64_t Cache::most_sequences_of(int64_t length) const {
   return slots_ > 0 ? std::min(most, slots_) : most;
 }
 
-void Cache::copy_slot(int64_t to, int64_t from) const {
+// A cache that layers share is copied for the last of them.
+void Cache::copy_lasting(Place to, Place from, int64_t tokens) const {
   for (const LayerCache& layer : layers_) {
-    if (layer.states.empty()) continue;
-    kernels_.convert(layer.states.slice({to, to + 1}), layer.states.slice({from, from + 1}));
+    if (!layer.rolling_rows && !layer.is_read_later)
+      copy_rows(layer.rows, to.row, from.row, tokens);
   }
+}
+
+void Cache::copy_passing(Place to, Place from, int64_t tokens) const {
+  for (const LayerCache& layer : layers_) {
+    if (layer.rolling_rows && !layer.is_read_later)
+      copy_rows(layer.rows, to.rolling_row, from.rolling_row, rolling_rows_for(tokens));
+  }
+  copy_states(to, from);
+}
+
+void Cache::copy_states(Place to, Place from) const {
+  for (const LayerCache& layer : layers_) copy_rows(layer.states, to.slot, from.slot, 1);
+}
+
+void Cache::copy_rows(Tensor matrix, int64_t to, int64_t from, int64_t count) const {
+  if (matrix.empty() || count == 0) return;
+  kernels_.convert(matrix.slice({to, to + count}), matrix.slice({from, from + count}));
 }
 
 }  // namespace longtune

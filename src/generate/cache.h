@@ -15,10 +15,17 @@ class Cache {
   struct Size {
     int64_t tokens;   // of all sequences together
     int64_t windows;  // and slots
+    bool bookmarks_windows = false;
+  };
+  // Where a sequence begins in each kind of cache.
+  struct Place {
+    int64_t row = 0;
+    int64_t rolling_row = 0;
+    int64_t slot = 0;
   };
 
-  // `own` is this rank's partition of the `whole` model.
-  Cache(Device& device, const Architecture& whole, const Architecture& own,
+  // `own` is this rank's partition of the `whole` model, of which it caches `layers`.
+  Cache(Device& device, const Architecture& whole, const Architecture& own, Span layers,
         const Precision& precision, Size size);
 
   std::span<const LayerCache> layers() const { return layers_; }
@@ -34,13 +41,19 @@ class Cache {
   int64_t slots() const { return slots_; }
   int64_t most_sequences_of(int64_t length) const;
 
-  // A state cannot go back to an earlier token. So there is room for one copy of the first slot,
-  // its bookmark.
-  void set_bookmark() const { copy_slot(slots_, 0); }
-  void return_to_bookmark() const { copy_slot(0, slots_); }
+  // The two parts of copying a sequence of so many tokens: the rows that its later tokens leave as
+  // they are, and the windows and states that they overwrite.
+  void copy_lasting(Place to, Place from, int64_t tokens) const;
+  void copy_passing(Place to, Place from, int64_t tokens) const;
+  void copy_states(Place to, Place from) const;
+
+  // A state cannot go back to an earlier token. So there is room for one more, the bookmark, and
+  // if the size says so for one more window.
+  Place bookmark() const { return {.rolling_row = rolling_rows(), .slot = slots_}; }
+  bool bookmarks_windows() const { return size_.bookmarks_windows; }
 
  private:
-  void copy_slot(int64_t to, int64_t from) const;
+  void copy_rows(Tensor matrix, int64_t to, int64_t from, int64_t count) const;
 
   Kernels& kernels_;
   Size size_;

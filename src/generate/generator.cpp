@@ -1,5 +1,6 @@
 #include "generate/generator.h"
 
+#include "generate/turns.h"
 #include "model/architecture.h"
 
 namespace longtune {
@@ -15,6 +16,12 @@ Layout with_at_most(int64_t layers, Layout layout) {
   return layout;
 }
 
+// Training's weights are not partitioned by layers, so the stages of a pipeline divide them here.
+Span layers_to_run(const Architecture& model, const Group& pipeline) {
+  if (model.partition.pipeline.count == pipeline.size) return {0, model.config.layer_count()};
+  return layers_of_stages(model, pipeline.size)[pipeline.index];
+}
+
 }  // namespace
 
 Generator::Generator(ModelWeights& weights, const Job& job, const Layout& layout)
@@ -24,11 +31,14 @@ Generator::Generator(ModelWeights& weights, const Job& job, const Layout& layout
       step_layout_(for_one_step(layout)),
       groups_(layout.mesh, device_.network().rank().index),
       model_(weights.model()),
+      own_layers_(layers_to_run(model_, groups_.pipeline)),
       most_sequences_(std::min(job.workload.step_samples, layout.tile_tokens)),
+      bystander_(weights),
       decoder_(weights, precision_, with_at_most(model_.config.layer_count(), step_layout_)),
-      cache_(device_, job.model, model_, precision_,
+      cache_(device_, job.model, model_, own_layers_, precision_,
              {.tokens = layout.sequence_tokens,
-              .windows = std::min(job.workload.step_samples, layout.cached_sequences())}),
+              .windows = std::min(job.workload.step_samples, layout.cached_sequences()),
+              .bookmarks_windows = job.workload.rounds.has_value()}),
       tokens_(device_, {.name = "tokens",
                         .part = Part::attention,
                         .home = Home::device,
@@ -42,10 +52,23 @@ Generator::Generator(ModelWeights& weights, const Job& job, const Layout& layout
       sampler_(device_, most_sequences_, model_.config.vocabulary) {
   ensure(layout.mesh.devices() == device_.network().rank().count && layout.mesh.context == 1,
          "the mesh has every rank, and no ring");
+  for (WeightBank* bank : weights.banks()) bank->gather_replicas();
 }
 
 void Generator::forward(std::span<const Feed> feeds, const Sampling& sampling) {
-  if (feeds.empty()) return;
+  if (feeds.empty()) {
+    bystander_.pass_embedding();
+    bystander_.pass_layers({0, model_.config.layer_count()});
+    bystander_.pass_head();
+  } else {
+    compute(feeds, sampling);
+  }
+  device_.finish();
+}
+
+// All ranks start their exchanges in one order: a stage hands on between the same two gathers as
+// the next stage receives.
+void Generator::compute(std::span<const Feed> feeds, const Sampling& sampling) {
   const Sample all{write_tokens(feeds)};
   const PackedSequence sequence{{&all, 1}, {0}, step_layout_};
   const std::function<void()> never_stops;
@@ -57,14 +80,23 @@ void Generator::forward(std::span<const Feed> feeds, const Sampling& sampling) {
                   .token_table = {tokens_, 0},
                   .may_stop = never_stops};
   const Tile tile = pass.tile({0, 1}, {});
-  if (!model_.embeds()) receive_from_earlier_stage(tile);
-  decoder_.decode(pass, feeds, cache_.layers());
-  if (!model_.predicts()) {
-    send_to_next_stage(tile);
-  } else if (std::ranges::any_of(feeds, &Feed::predicts)) {
-    predict(pass, feeds, sampling);
+  const Group& pipeline = groups_.pipeline;
+  if (pipeline.index == 0) {
+    decoder_.embed(pass);
+  } else {
+    bystander_.pass_embedding();
+    bystander_.pass_layers({0, own_layers_.begin});
+    receive_from_earlier_stage(tile);
   }
-  device_.finish();
+  decoder_.decode(pass, own_layers_, feeds, cache_.layers());
+  const bool is_last = pipeline.index + 1 == pipeline.size;
+  if (!is_last) send_to_next_stage(tile);
+  bystander_.pass_layers({own_layers_.end, model_.config.layer_count()});
+  if (is_last && std::ranges::any_of(feeds, &Feed::predicts)) {
+    predict(pass, feeds, sampling);
+  } else {
+    bystander_.pass_head();
+  }
 }
 
 void Generator::receive_from_earlier_stage(const Tile& tile) {

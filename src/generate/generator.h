@@ -1,5 +1,6 @@
 #pragma once
 
+#include "generate/bystander.h"
 #include "generate/cache.h"
 #include "generate/sampler.h"
 #include "model/decoder.h"
@@ -22,7 +23,8 @@ class Generator {
   const Architecture& model() const { return model_; }
   const Cache& cache() const { return cache_; }
 
-  // Feeds of one token come first. The host waits until the step is done.
+  // Feeds of one token come first. The host waits until the step is done. A copy without feeds
+  // makes the call too, since the others may need its shards of the weights.
   void forward(std::span<const Feed> feeds, const Sampling& sampling = {});
 
   // The rank that chooses a copy's tokens.
@@ -31,6 +33,7 @@ class Generator {
   std::span<const int32_t> chosen() const { return sampler_.chosen(); }
 
  private:
+  void compute(std::span<const Feed> feeds, const Sampling& sampling);
   int64_t write_tokens(std::span<const Feed> feeds);
   void receive_from_earlier_stage(const Tile& tile);
   void send_to_next_stage(const Tile& tile);
@@ -42,7 +45,9 @@ class Generator {
   Layout step_layout_;  // whose packed sequence is one tile
   Groups groups_;
   const Architecture& model_;  // this rank's partition
+  Span own_layers_;            // of that partition
   int64_t most_sequences_;
+  Bystander bystander_;
   Decoder decoder_;
   Cache cache_;
   Store tokens_;

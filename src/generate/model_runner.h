@@ -24,8 +24,8 @@ class ModelRunner {
 
   // Ends the generator's turn, if it has one, and its cache with it.
   Trainer& trainer();
-  // Ends the current turn, and starts one with an empty cache. The job is the runner's own, or one
-  // that `can_share_weights` with it.
+  // Ends the current turn, and starts one with an empty cache. The job is the runner's own, one
+  // that `can_share_weights` with it, or that of a `GenerationTurn`.
   Generator& start_generating(const Job& job, const Layout& layout);
   // Gives back all memory but the weights'. There are no steps after this.
   void end_training();

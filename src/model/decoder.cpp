@@ -32,19 +32,18 @@ Decoder::Decoder(ModelWeights& weights, const Precision& precision, const Layout
 
 void Decoder::forward(const Pass& pass) {
   embed(pass);
-  each_layer(pass, Direction::forward, {},
+  each_layer(pass, all_layers(), Direction::forward, {},
              [](const Layer& layer, LayerPass own) { layer.forward(own); });
 }
 
-void Decoder::decode(const Pass& pass, std::span<const Feed> feeds,
+void Decoder::decode(const Pass& pass, Span layers, std::span<const Feed> feeds,
                      std::span<const LayerCache> caches) {
-  embed(pass);
   int64_t tokens = 0;
   for (const Feed& feed : feeds) tokens += feed.positions.size();
   const bool are_few = tokens <= pass.device.backend().traits().quantized_gemm_tokens;
   const Handout handout{.unpacking = are_few ? Unpacking::none : Unpacking::all,
                         .fetching = Fetching::all_but_experts};
-  each_layer(pass, Direction::forward, handout, [&](const Layer& layer, LayerPass own) {
+  each_layer(pass, layers, Direction::forward, handout, [&](const Layer& layer, LayerPass own) {
     own.decoding = {.feeds = feeds, .cache = caches[own.weights.index()]};
     layer.forward(own);
   });
@@ -59,7 +58,7 @@ std::vector<Tiled> Decoder::handed_on() {
 void Decoder::backward(const Pass& pass) {
   for (const Tiled& sums : activations_.lasting(Direction::backward))
     pass.each_tile([&](const Tile& tile) { pass.kernels().fill(Lease{sums.write(tile)}, 0); });
-  each_layer(pass, Direction::backward, {}, [&](const Layer& layer, LayerPass own) {
+  each_layer(pass, all_layers(), Direction::backward, {}, [&](const Layer& layer, LayerPass own) {
     layer.backward(own, input_gradient_of(own.weights.index()));
   });
   embed_backward(pass);
@@ -118,7 +117,7 @@ void Decoder::each_tile_of_per_layer_embedding(
       [&](const LayerTile& tile) { run(tile, Lease{activations_.input_of(0).read(tile.tile)}); });
 }
 
-void Decoder::each_layer(const Pass& pass, Direction direction, Handout handout,
+void Decoder::each_layer(const Pass& pass, Span layers, Direction direction, Handout handout,
                          const std::function<void(const Layer&, LayerPass)>& run) {
   WeightBank& bank = weights_.layers();
   const int64_t count = model_.config.layer_count();
@@ -133,7 +132,9 @@ void Decoder::each_layer(const Pass& pass, Direction direction, Handout handout,
                        input_gradient_of(layer) == Layer::InputGradient::skipped;
     return std::tuple{bank.kind_of(layer), layer + 1 == count, bank.is_resident(layer + 1), skips};
   };
-  pass.device.repeat_scattered({0, count}, kind, [&](int64_t turn) {
+  const Span turns =
+      direction == Direction::forward ? layers : Span{count - layers.end, count - layers.begin};
+  pass.device.repeat_scattered(turns, kind, [&](int64_t turn) {
     pass.between_layers();
     Stage stage{layer_at(turn)};
     if (turn + 1 < count) stage.next = layer_at(turn + 1);

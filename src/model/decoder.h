@@ -16,8 +16,11 @@ class Decoder {
   // Leaves the last layer's output in the stream. A partition without the embedding starts from the
   // stream.
   void forward(const Pass& pass);
-  // The same for a step of generation. `caches` has one for each layer.
-  void decode(const Pass& pass, std::span<const Feed> feeds, std::span<const LayerCache> caches);
+  // The same in two parts, for a step of generation. `caches` has one for each of the model's
+  // layers, of which only `layers` are run.
+  void embed(const Pass& pass);
+  void decode(const Pass& pass, Span layers, std::span<const Feed> feeds,
+              std::span<const LayerCache> caches);
   // Takes that output's gradient from the stream, and adds to the weights' gradients.
   void backward(const Pass& pass);
   Tiled stream() { return activations_.stream(); }
@@ -26,12 +29,12 @@ class Decoder {
 
  private:
   Layer::InputGradient input_gradient_of(int64_t layer) const;
-  void embed(const Pass& pass);
+  Span all_layers() const { return {0, model_.config.layer_count()}; }
   void embed_backward(const Pass& pass);
   void each_tile_of_per_layer_embedding(const Pass& pass, Direction direction,
                                         const std::function<void(const LayerTile&, Tensor)>& run);
   // Brings each layer's weights to the device in turn, and has `run` work with them.
-  void each_layer(const Pass& pass, Direction direction, Handout handout,
+  void each_layer(const Pass& pass, Span layers, Direction direction, Handout handout,
                   const std::function<void(const Layer&, LayerPass)>& run);
 
   ModelWeights& weights_;

@@ -59,7 +59,7 @@ FrozenWeights::FrozenWeights(Device& device, std::span<const ModelStage> stages,
                           most_unpacked_values(), 1)) {}
 
 PendingLease FrozenWeights::acquire(Stage stage, Fetching fetching) {
-  if (fetching == Fetching::all) return bytes_.acquire(stage);
+  if (fetching == Fetching::all || !sharding_.group().alone()) return bytes_.acquire(stage);
   const auto rows_of = [&](int64_t index) {
     return sharding_.rows(index, {0, bytes_before_experts(index)});
   };

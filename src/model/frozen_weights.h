@@ -16,7 +16,7 @@ enum class Unpacking {
 // What comes to the device when an offloaded stage is handed out.
 enum class Fetching {
   all,
-  // For generation, whose few tokens choose few experts. The weights must not be sharded.
+  // For generation, whose few tokens choose few experts. Sharded weights still come whole.
   all_but_experts,
 };
 

@@ -33,7 +33,8 @@ void refuse_unknown_keys(const Fields& fields, const Json& known) {
 }  // namespace
 
 LayoutChoice read_layout_choice(const Fields& layout) {
-  const Json known = layout_json({.keep = Keep::nothing});
+  Json known = layout_json({.keep = Keep::nothing});
+  known["cached_sequences"] = 0;
   refuse_unknown_keys(layout, known);
   LayoutChoice choice{.tile_tokens = read_count(layout, "tile_tokens"),
                       .sequence_tokens = read_count(layout, "row_tokens"),
@@ -57,6 +58,7 @@ LayoutChoice read_layout_choice(const Fields& layout) {
   };
   choice.resident_layers = layer_count("resident_layers");
   choice.replicated_layers = layer_count("replicated_layers");
+  choice.cached_sequences = read_count(layout, "cached_sequences");
   return choice;
 }
 
@@ -73,6 +75,8 @@ Json layout_json(const Layout& layout) {
   }
   json["resident_layers"] = layout.resident_layers;
   json["replicated_layers"] = layout.replicated_layers;
+  if (layout.learns() && layout.cached_windows != most_tokens)
+    json["cached_sequences"] = layout.cached_windows;
   return json;
 }
 

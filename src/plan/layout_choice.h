@@ -36,8 +36,9 @@ struct LayoutChoice {
   // These two are 0 if left open while any home is fixed.
   std::optional<int64_t> resident_layers;
   std::optional<int64_t> replicated_layers;
-  Mesh mesh = open_mesh;       // 0 for an axis left open
-  Home farthest = Home::host;  // for the homes left open
+  std::optional<int64_t> cached_sequences;  // only for a job with rounds
+  Mesh mesh = open_mesh;                    // 0 for an axis left open
+  Home farthest = Home::host;               // for the homes left open
 };
 
 // Reads any part of what `layout_json` writes.

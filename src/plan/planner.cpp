@@ -108,6 +108,19 @@ std::optional<double> seconds_in_bfloat16(PlanRequest request, const Candidate& 
   return other.seconds;
 }
 
+std::optional<RoundPlan> round_plan(const PlanRequest& request, const Layout& layout) {
+  const Job& job = request.job;
+  if (!job.workload.rounds) return {};
+  const Traits& traits = request.hardware.traits;
+  const GenerationTurn turn = generation_turn(job, layout);
+  const TurnMemory memory = memory_of(turn, job, layout, traits);
+  return RoundPlan{.answers = job.workload.rounds->answers,
+                   .layout = turn.layout,
+                   .cache_bytes = memory.cache_bytes,
+                   .sets_peak = memory.arenas.device.bytes() >
+                                footprint_of_own_work(job, layout, traits).device.bytes()};
+}
+
 // The model's limits on the mesh's axes, as the end of a sentence.
 std::string models_limits(Mesh chosen, const Architecture& model) {
   const ModelConfig& config = model.config;
@@ -170,6 +183,8 @@ void check_choice(const PlanRequest& request) {
     if (count > layers)
       refuse("--layout: {} is {}, but the model has {}.", name, *count, counted(layers, "layer"));
   }
+  if (choice.cached_sequences && !request.job.workload.rounds)
+    refuse("--layout: cached_sequences is only for grpo. Leave it out.");
   check_mesh(choice.mesh, request.hardware.device_count.devices, request.job);
 }
 
@@ -194,6 +209,7 @@ Plan make_plan(const PlanRequest& request) {
   if (!plan.fits) {
     Remedies found = remedies(request, plan.longest_length);
     plan.chosen = found.closest;
+    plan.round = round_plan(request, plan.chosen.layout);
     plan.advice = std::move(found.advice);
     plan.larger_machine = std::move(found.larger_machine);
     return plan;
@@ -201,6 +217,7 @@ Plan make_plan(const PlanRequest& request) {
   const Candidate best = *fastest(fitting, [](const Layout& /*any*/) { return true; });
   plan.reasons = reasons_for(best, search, fitting);
   plan.chosen = search.timed(with_packed_weights(search.filled(best.layout), request, search));
+  plan.round = round_plan(request, plan.chosen.layout);
   plan.seconds_in_bfloat16 = seconds_in_bfloat16(request, plan.chosen);
   return plan;
 }

@@ -7,6 +7,14 @@
 
 namespace longtune {
 
+// What a job with rounds takes to generate them.
+struct RoundPlan {
+  int64_t answers = 0;
+  Layout layout;            // of generation
+  int64_t cache_bytes = 0;  // on the fullest device
+  bool sets_peak = false;   // whether a device is fuller than in training
+};
+
 struct Plan {
   Task task = tasks::next_token;
   bool fits = false;
@@ -19,6 +27,7 @@ struct Plan {
   std::string command;                      // that runs this plan, if the caller knows one
   std::vector<std::string> larger_machine;  // remedies that need a larger machine
 
+  std::optional<RoundPlan> round;
   std::optional<UnitTraits> unit;  // of a CPU, if the job runs on it
   // For a job in float32 that a CPU's bfloat16 unit would speed up: its time there.
   std::optional<double> seconds_in_bfloat16;

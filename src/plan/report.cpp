@@ -36,10 +36,10 @@ std::string bar_line(std::string_view name, int64_t bytes, int64_t largest) {
   return fmt::format("    {:<20}{:>10}  {}\n", name, size_text(bytes), bar.empty() ? "▏" : bar);
 }
 
-std::string chart(const Usage& usage, int64_t largest, Task task) {
+std::string chart(const Usage& usage, int64_t largest, bool shows_cache = false) {
   const std::array<std::string_view, part_names.size()> labels{
       "weights",           "gradients",
-      "optimizer state",   task.generates ? "key-value cache" : "activations",
+      "optimizer state",   shows_cache ? "key-value cache" : "activations",
       "attention buffers", "transfer buffers",
       "temporary tensors"};
   std::string text;
@@ -101,6 +101,41 @@ std::string layout_text(const Layout& layout, Task task, const ModelConfig& mode
   return text;
 }
 
+std::string round_text(const RoundPlan& round, const ModelConfig& model) {
+  const Layout& layout = round.layout;
+  const Mesh& mesh = layout.mesh;
+  std::string text = fmt::format(
+      "  Generating a round of {}, with the weights that training holds:\n"
+      "    The key-value cache takes the place of the gradients and activations. The chart shows "
+      "{}, which needs more.\n"
+      "    The cache takes {}{}, and holds {}: {} of the greatest length.\n",
+      counted(round.answers, "completion"), round.sets_peak ? "generation" : "training",
+      size_text(round.cache_bytes), mesh.devices() > 1 ? " on the fullest device" : "",
+      counted(layout.sequence_tokens, "token"), counted(layout.cached_windows, "sequence"));
+  if (mesh.data > 1) {
+    text += fmt::format(
+        "    Each of the {} data-parallel ranks has such a cache, for its own prompts.\n",
+        mesh.data);
+  }
+  if (mesh.pipeline > 1) {
+    text +=
+        fmt::format("    The {} context-parallel ranks divide a cache by layers.\n", mesh.pipeline);
+  }
+  if (mesh.data * mesh.pipeline > 1 && layout.replicated_layers < model.layer_count())
+    text += "    The sharded layers are gathered for every generated token.\n";
+  if (layout.homes.weights != Home::device && layout.resident_layers < model.layer_count())
+    text += "    The offloaded weights are fetched for every generated token.\n";
+  return text;
+}
+
+Json round_json(const RoundPlan& round, const Candidate& chosen) {
+  return {{"completions", round.answers},
+          {"cache_tokens", round.layout.sequence_tokens},
+          {"cache_bytes", round.cache_bytes},
+          {"fuller_turn", round.sets_peak ? "generation" : "training"},
+          {"generation_seconds", chosen.seconds_generating}};
+}
+
 std::string memory_text(const Plan& plan) {
   const Needs& needs = plan.chosen.needs;
   const Footprint memory = memory_of(plan);
@@ -112,10 +147,11 @@ std::string memory_text(const Plan& plan) {
   const auto heading = [](std::string_view place, Limit limit) {
     return fmt::format("  {}: {} of {}", place, size_text(limit.needed), size_text(limit.allowed));
   };
+  const bool shows_cache = plan.task.generates || (plan.round && plan.round->sets_peak);
   const std::string devices =
       device_count.devices == 1 ? "Device" : "Each of " + counted(device_count.devices, "device");
   std::string text = heading(fmt::format("{} ({})", devices, plan.hardware.name), needs.device) +
-                     "\n" + chart(memory.device, largest, plan.task) +
+                     "\n" + chart(memory.device, largest, shows_cache) +
                      bar_line("reserve (estimated)", needs.reserve.device, largest);
   text +=
       heading(device_count.devices > device_count.devices_a_host ? "RAM of each host" : "Host RAM",
@@ -123,7 +159,7 @@ std::string memory_text(const Plan& plan) {
   text += fmt::format("{}, including {} for Python\n",
                       plan.hardware.host_is_assumed ? " (assumed; see --host_memory)" : "",
                       size_text(needs.host.needed - memory.host.bytes()));
-  if (plan.chosen.layout.homes != Homes{}) text += chart(memory.host, largest, plan.task);
+  if (plan.chosen.layout.homes != Homes{}) text += chart(memory.host, largest);
   if (plan.hardware.is_cpu()) {
     const int64_t ram = needs.host.needed + device_count.devices_a_host * needs.device.needed;
     text += fmt::format(
@@ -133,7 +169,7 @@ std::string memory_text(const Plan& plan) {
   }
   if (needs.disk.needed == 0) return text;
   return text + fmt::format("  Disk: {} of free space is needed\n", size_text(needs.disk.needed)) +
-         chart(memory.disk, largest, plan.task);
+         chart(memory.disk, largest);
 }
 
 constexpr int64_t picture_width = 720;
@@ -167,25 +203,27 @@ int64_t quantized_parameters(const Plan& plan, const Architecture& model) {
 Json plan_json(const Plan& plan, const Architecture& model) {
   const Needs& needs = plan.chosen.needs;
   const Footprint memory = memory_of(plan);
-  return {{"format", plan_format},
-          {"fits", plan.fits},
-          {"devices", plan.hardware.device_count.devices},
-          {"length", plan.length},
-          {"longest_length", plan.longest_length},
-          {"parameters", model.model_parameters()},
-          {"active_parameters", model.active_parameters()},
-          {"trained_parameters", plan.chosen.layout.learns() ? model.trained_parameters() : 0},
-          {"quantized_parameters", quantized_parameters(plan, model)},
-          {"layout", layout_json(plan.chosen.layout)},
-          {"device", memory_json(memory.device, needs.device)},
-          {"host", memory_json(memory.host, needs.host)},
-          {"disk", {{"bytes", needs.disk.needed}, {"parts", parts_json(memory.disk)}}},
-          {"step_seconds", plan.chosen.seconds},
-          {"measured_speeds", plan.hardware.measured.json()},
-          {"bfloat16_unit", plan.unit ? Json(plan.unit->name) : Json{}},
-          {"reasons", plan.reasons},
-          {"advice", plan.all_advice()},
-          {"command", plan.command}};
+  Json json{{"format", plan_format},
+            {"fits", plan.fits},
+            {"devices", plan.hardware.device_count.devices},
+            {"length", plan.length},
+            {"longest_length", plan.longest_length},
+            {"parameters", model.model_parameters()},
+            {"active_parameters", model.active_parameters()},
+            {"trained_parameters", plan.chosen.layout.learns() ? model.trained_parameters() : 0},
+            {"quantized_parameters", quantized_parameters(plan, model)},
+            {"layout", layout_json(plan.chosen.layout)},
+            {"device", memory_json(memory.device, needs.device)},
+            {"host", memory_json(memory.host, needs.host)},
+            {"disk", {{"bytes", needs.disk.needed}, {"parts", parts_json(memory.disk)}}},
+            {"step_seconds", plan.chosen.seconds},
+            {"measured_speeds", plan.hardware.measured.json()},
+            {"bfloat16_unit", plan.unit ? Json(plan.unit->name) : Json{}},
+            {"reasons", plan.reasons},
+            {"advice", plan.all_advice()},
+            {"command", plan.command}};
+  if (plan.round) json["round"] = round_json(*plan.round, plan.chosen);
+  return json;
 }
 
 std::string plan_text(const Plan& plan, const Architecture& model) {
@@ -210,6 +248,7 @@ std::string plan_text(const Plan& plan, const Architecture& model) {
   }
   text += memory_text(plan) + (plan.fits ? "  Layout:\n" : "  The layout that comes closest:\n") +
           layout_text(plan.chosen.layout, plan.task, model.config);
+  if (plan.round) text += round_text(*plan.round, model.config);
   if (!plan.reasons.empty()) text += "  Why not another layout:\n";
   for (const std::string& reason : plan.reasons) text += "    " + reason + "\n";
   text += fmt::format("  Longest sample that fits: {}.", counted(plan.longest_length, "token"));
@@ -217,6 +256,9 @@ std::string plan_text(const Plan& plan, const Architecture& model) {
   text +=
       fmt::format(" Estimated time for {}: {}.", plan.chosen.layout.learns() ? "a step" : "a batch",
                   duration_text(plan.chosen.seconds));
+  if (plan.round)
+    text +=
+        fmt::format(" Generating takes {} of that.", duration_text(plan.chosen.seconds_generating));
   if (plan.unit) text += fmt::format("\n  It runs on this processor's {} unit.", plan.unit->name);
   if (plan.seconds_in_bfloat16) {
     text += fmt::format("\n  With --dtype bfloat16 it would take {}, on this processor's {} unit.",

@@ -39,4 +39,20 @@ Reserve reserve_for(const Architecture& model, const KernelShapes& shapes, const
           .host = hardware.host_reserve_bytes};
 }
 
+Reserve reserve_for(const Job& job, const KernelShapes& shapes, const Layout& layout,
+                    const Hardware& hardware, int64_t host_arena_bytes) {
+  // Its ids and log-probabilities, the lists that reward functions get, and a copy while saving.
+  constexpr int64_t bytes_a_token_of_a_round = 160;
+  const Workload& workload = job.workload;
+  Reserve reserve = reserve_for(job.model, shapes, layout, hardware, host_arena_bytes);
+  if (!workload.rounds) return reserve;
+  Layout forward_only = layout;
+  forward_only.keep = Keep::nothing;
+  const Reserve generating =
+      reserve_for(job.model, shapes, forward_only, hardware, host_arena_bytes);
+  if (generating.temporaries > reserve.temporaries) reserve = generating;
+  reserve.host += bytes_a_token_of_a_round * workload.rounds->answers * workload.length;
+  return reserve;
+}
+
 }  // namespace longtune

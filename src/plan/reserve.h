@@ -2,6 +2,7 @@
 
 #include "model/architecture.h"
 #include "plan/hardware.h"
+#include "train/job.h"
 
 namespace longtune {
 
@@ -16,6 +17,9 @@ struct Reserve {
 
 // The temporaries are bounded by the tile size, whatever the length of the samples.
 Reserve reserve_for(const Architecture& model, const KernelShapes& shapes, const Layout& layout,
+                    const Hardware& hardware, int64_t host_arena_bytes);
+// For a job with rounds, this also covers generating and a round's answers.
+Reserve reserve_for(const Job& job, const KernelShapes& shapes, const Layout& layout,
                     const Hardware& hardware, int64_t host_arena_bytes);
 
 }  // namespace longtune

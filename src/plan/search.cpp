@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "plan/bisection.h"
+
 namespace longtune {
 namespace {
 
@@ -32,21 +34,6 @@ constexpr std::array<Homes, 17> homes_to_try{{
     {far, far, far, far, far},
 }};
 
-// The largest number up to `most` for which a condition holds. It must hold for `least`, and once
-// it has failed it must fail for all larger numbers.
-template <typename Condition>
-int64_t last_that(int64_t least, int64_t most, Condition holds) {
-  const auto advance = [&](int64_t stride) {
-    const bool further = least + stride <= most && holds(least + stride);
-    if (further) least += stride;
-    return further;
-  };
-  int64_t stride = 1;
-  while (advance(stride)) stride *= 2;
-  for (stride /= 2; stride > 0; stride /= 2) advance(stride);
-  return least;
-}
-
 std::span<const int64_t> first_samples(std::span<const int64_t> lengths, const Layout& layout) {
   constexpr size_t few_samples = 512;
   constexpr int64_t few_sequences = 4;
@@ -56,11 +43,6 @@ std::span<const int64_t> first_samples(std::span<const int64_t> lengths, const L
       break;
   }
   return lengths.first(count);
-}
-
-Tally without_traffic(Tally tally) {
-  tally.overlapped = tally.blocking = {};
-  return tally;
 }
 
 // Generation has a copy of the weights on each data-parallel rank.
@@ -110,7 +92,7 @@ Needs Search::needs_of(const Layout& layout, const Footprint& footprint) const {
   const Hardware& hardware = request_.hardware;
   const int64_t ranks = hardware.device_count.devices_a_host;
   const ArenaBytes arenas = footprint.bytes();
-  const Reserve reserve = reserve_for(request_.job.model, shapes_, layout, hardware, arenas.host);
+  const Reserve reserve = reserve_for(request_.job, shapes_, layout, hardware, arenas.host);
   const int64_t both = hardware.is_cpu() ? arenas.device + arenas.host + reserve.temporaries : 0;
   return {
       .footprint = footprint,
@@ -154,10 +136,12 @@ Candidate Search::timed(const Layout& layout) const {
   const double fixed = seconds(once) + speeds.seconds_waiting(first.update, ranks);
   const double repeats =
       std::reduce(all.begin(), all.end(), 0.0) / std::reduce(some.begin(), some.end(), 0.0);
-  return {.layout = layout,
-          .needs = needs_of(layout),
-          .seconds = fixed + repeats * seconds(passes),
-          .seconds_without_traffic = fixed + repeats * seconds(without_traffic(passes))};
+  Candidate step{.layout = layout,
+                 .needs = needs_of(layout),
+                 .seconds = fixed + repeats * seconds(passes),
+                 .seconds_without_traffic = fixed + repeats * seconds(without_traffic(passes))};
+  if (has_rounds()) add_share_of_round(step, some);
+  return step;
 }
 
 // Offloading further costs time, so it is tried only for sizes that do not fit otherwise.
@@ -175,8 +159,7 @@ std::vector<Candidate> Search::fitting() const {
     const bool generates = request_.job.task.generates;
     for (const Layout& layout : generates ? caches_that_fit(kind) : sizes_that_fit(kind)) {
       if (!add_if_new(sizes_found, without_homes(layout))) continue;
-      found.push_back(timed(layout));
-      if (const auto replicated = with_replicas(found.back())) found.push_back(timed(*replicated));
+      std::ranges::copy(variants_of(layout), std::back_inserter(found));
     }
   }
   return found;
@@ -331,22 +314,34 @@ Layout Search::with_more_queries(Layout layout) const {
   return layout;
 }
 
-// With as many replicated layers as fit, where that could save time. The last of them frees the
-// slots for gathered layers, so all may fit although one fewer does not.
-std::optional<Layout> Search::with_replicas(const Candidate& sharded) const {
-  Layout layout = sharded.layout;
-  if (request_.choice.replicated_layers || !shards_weights(request_.job, layout.mesh) ||
-      std::max(layout.homes.weights, layout.homes.gradients) != Home::device ||
-      sharded.seconds <= equally_fast * sharded.seconds_without_traffic) {
-    return {};
+// Replicas and a key-value cache want the same memory, so either may be served first.
+std::vector<Candidate> Search::variants_of(const Layout& layout) const {
+  std::vector<Layout> layouts{with_largest_cache(layout)};
+  std::vector found{timed(layouts.front())};
+  if (!could_gain_by_replicas(found.front())) return found;
+  for (const Layout& sharded : {layouts.front(), layout}) {
+    if (add_if_new(layouts, with_largest_cache(with_most_replicas(sharded))))
+      found.push_back(timed(layouts.back()));
   }
+  return found;
+}
+
+bool Search::could_gain_by_replicas(const Candidate& sharded) const {
+  const Layout& layout = sharded.layout;
+  return !request_.choice.replicated_layers && shards_weights(request_.job, layout.mesh) &&
+         std::max(layout.homes.weights, layout.homes.gradients) == Home::device &&
+         sharded.seconds > equally_fast * sharded.seconds_without_traffic;
+}
+
+// The last replica frees the slots for gathered layers, so all may fit although one fewer does not.
+Layout Search::with_most_replicas(Layout layout) const {
   const auto fits = [&](int64_t layers) {
     layout.replicated_layers = layers;
     return needs_of(layout).fit();
   };
   const int64_t all = request_.job.model.config.layer_count();
   layout.replicated_layers = fits(all) ? all : last_that(0, all - 1, fits);
-  return layout.replicated_layers > 0 ? std::optional{layout} : std::nullopt;
+  return layout;
 }
 
 // The mesh, what is kept and where things live, without the sizes.
@@ -373,6 +368,7 @@ std::vector<Layout> Search::kinds() const {
     for (Layout kind : on_any_mesh) {
       kind.mesh = mesh;
       if (shards_weights(job, mesh)) kind.replicated_layers = choice.replicated_layers.value_or(0);
+      if (has_rounds()) kind.cached_windows = choice.cached_sequences.value_or(1);
       all.push_back(kind);
     }
   }

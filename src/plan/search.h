@@ -33,6 +33,7 @@ struct Candidate {
   Needs needs;
   double seconds = 0;                  // an estimate, for the typical step
   double seconds_without_traffic = 0;  // the same, if its passes had to send nothing
+  double seconds_generating = 0;       // its share of generating a round, which both include
 };
 
 // Estimates cannot tell layouts apart that are this close, and then the smaller wins.
@@ -83,8 +84,15 @@ class Search {
   std::vector<int64_t> tile_sizes() const;
   std::vector<SequenceSize> sequence_sizes() const;
   Layout with_more_queries(Layout layout) const;
-  std::optional<Layout> with_replicas(const Candidate& sharded) const;
+  std::vector<Candidate> variants_of(const Layout& layout) const;
+  bool could_gain_by_replicas(const Candidate& sharded) const;
+  Layout with_most_replicas(Layout layout) const;
   std::vector<Layout> kinds() const;
+
+  // For a job with rounds.
+  bool has_rounds() const { return request_.job.workload.rounds && request_.job.task.learns; }
+  Layout with_largest_cache(Layout layout) const;
+  void add_share_of_round(Candidate& step, std::span<const int64_t> some_samples) const;
 
   PlanRequest request_;
   KernelShapes shapes_;

@@ -77,4 +77,12 @@ PlannedStart plan_and_open(const Planning& planning, const std::shared_ptr<Model
 std::optional<Footprint> room_for_turns(const PlannedJob& steps, const PlannedJob& answers,
                                         Afterwards afterwards, const Footprint& room);
 
+// A job that generates between the steps of any training job, and changes neither their layout nor
+// their bits. Each copy's cache holds as many of `answers.step_samples` sequences of
+// `answers.length` as fit. Its footprint is the arenas of both turns, which the session must be
+// given as its `room`. None if not even one sequence fits.
+std::optional<PlannedJob> generation_beside(const PlannedJob& steps, Workload answers);
+// The job that generates the rounds of a job that has them. Their plan has room for it.
+PlannedJob generation_of_rounds(const PlannedJob& steps);
+
 }  // namespace longtune

@@ -102,18 +102,21 @@ void Session::set_generation(PlannedJob generation, AnswerRules rules) {
   generation_.emplace(Generation{.planned = std::move(generation), .rules = std::move(rules)});
 }
 
-void Session::set_generation(AnswerRules rules) { set_generation(planned_, std::move(rules)); }
+void Session::set_generation(AnswerRules rules) {
+  set_generation(generation_of_rounds(planned_), std::move(rules));
+}
 
 GenerationResult Session::generate(const PromptBatch& prompts) {
   Batcher& running = batcher();
   const int64_t fed_before = running.fed_tokens();
-  const auto admit = [&](int64_t number) {
-    const Prompt prompt = prompts.prompt(number);
-    return running.admit(number, prompt.ids, prompt.length_limit);
+  const auto next_group = [&](Span waiting) { return waiting.part(0, prompts.group_size); };
+  const auto admit = [&](Span group) {
+    const Prompt prompt = prompts.prompt(group.begin);
+    return running.admit(group, prompt.ids, prompt.length_limit);
   };
   bool stopped = false;
   for (Span waiting = prompts.numbers; !stopped && !(waiting.empty() && running.is_idle());) {
-    while (!waiting.empty() && admit(waiting.begin)) ++waiting.begin;
+    while (!waiting.empty() && admit(next_group(waiting))) waiting.begin = next_group(waiting).end;
     ensure(!running.is_idle(), "an idle cache has room for a prompt");
     const Batcher::Step decoded = running.step(rank_.services().control.stop_requested());
     prompts.take_tokens(decoded.tokens);
@@ -147,11 +150,16 @@ Json Session::report() const {
   return report;
 }
 
+// A GPU gives back what it has kept of earlier temporaries, which takes time.
+void Session::reserve_temporaries(const PlannedJob& turn) {
+  const int64_t bytes = turn.plan.chosen.needs.reserve.temporaries;
+  if (std::exchange(reserved_temporaries_, bytes) != bytes)
+    device_->backend().reserve_temporaries(bytes);
+}
+
 Trainer& Session::trainer() {
-  if (batcher_) {
-    batcher_.reset();
-    device_->backend().reserve_temporaries(planned_.plan.chosen.needs.reserve.temporaries);
-  }
+  batcher_.reset();
+  reserve_temporaries(planned_);
   return runner_.trainer();
 }
 
@@ -160,8 +168,7 @@ Batcher& Session::batcher() {
   ensure(generation_.has_value(), "a session is told how to generate");
   const PlannedJob& planned_job = generation_->planned;
   Generator& generator = runner_.start_generating(planned_job.job, planned_job.layout());
-  if (!planned_.job.task.generates)
-    device_->backend().reserve_temporaries(planned_job.plan.chosen.needs.reserve.temporaries);
+  if (!planned_.job.task.generates) reserve_temporaries(planned_job);
   return batcher_.emplace(generator, generation_->rules);
 }
 

@@ -58,7 +58,8 @@ class Session {
 
   // Whether this training session can run that job with the weights and the memory that it has.
   bool can_generate(const PlannedJob& generation) const;
-  // Comes before `generate`. The job is the session's own, or one that it `can_generate`.
+  // Comes before `generate`. The job is the session's own, one that it `can_generate`, or one from
+  // `generation_beside`.
   void set_generation(PlannedJob generation, AnswerRules rules);
   // The same for a job with `Rounds`, whose own plan covers generating.
   void set_generation(AnswerRules rules);
@@ -80,6 +81,7 @@ class Session {
     AnswerRules rules;
   };
 
+  void reserve_temporaries(const PlannedJob& turn);
   Trainer& trainer();
   Batcher& batcher();
 
@@ -88,6 +90,7 @@ class Session {
   Path output_folder_;
   PlannedJob planned_;
   Footprint room_;
+  int64_t reserved_temporaries_ = planned_.plan.chosen.needs.reserve.temporaries;
   Afterwards after_generating_ = Afterwards::training_goes_on;
   AttentionVerdicts attention_;  // found before the device takes its memory
   std::unique_ptr<Device> device_;
