@@ -5,6 +5,20 @@
 #include "inputs/run_data.h"
 
 namespace longtune {
+namespace {
+
+std::string heading(const DataRow::Tokens& tokens, const Settings& settings, bool is_masked) {
+  const int64_t length = std::ssize(tokens.ids);
+  if (settings.reinforces())
+    return fmt::format("A prompt of {}, which the model completes:", counted(length, "token"));
+  const char* use = settings.pools()                 ? "pooled"
+                    : settings.masks() && !is_masked ? "open to masking"
+                                                     : "trained on";
+  return fmt::format("A sample of {}, of which the {} in ⟦ ⟧ are {}:", counted(length, "token"),
+                     grouped(length - std::ranges::count(tokens.labels, no_label)), use);
+}
+
+}  // namespace
 
 Json preview(const Settings& settings, const Services& services) {
   constexpr int64_t most_shown = 4;
@@ -21,12 +35,7 @@ Json preview(const Settings& settings, const Services& services) {
       DataRow::Tokens tokens{{sample.ids, sample.ids + sample.length},
                              {sample.labels, sample.labels + sample.length}};
       if (!settings.pools()) tokens.labels[0] = no_label;  // Nothing comes before it.
-      const int64_t counting = sample.length - std::ranges::count(tokens.labels, no_label);
-      const char* use = settings.pools()                       ? "pooled"
-                        : settings.masks() && !data->is_masked ? "open to masking"
-                                                               : "trained on";
-      services.reporter.say(fmt::format("\nA sample of {}, of which the {} in ⟦ ⟧ are {}:",
-                                        counted(sample.length, "token"), grouped(counting), use));
+      services.reporter.say("\n" + heading(tokens, settings, data->is_masked));
       services.tokenizer.show_sample(tokens, source.tokenizer_folder());
       if (settings.output.returns_details)
         samples.push_back({{"input_ids", tokens.ids}, {"labels", tokens.labels}});

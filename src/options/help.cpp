@@ -24,13 +24,17 @@ std::string values_of(const Option& option, std::string_view separator) {
 }
 
 std::string spellings_section() {
-  const auto fate = [](const Spelling& row) -> std::string {
+  const auto effect = [](const Spelling& row) -> std::string {
     if (row.kind == Spelling::Kind::renamed) return fmt::format("`--{}`", row.ours);
     if (row.kind == Spelling::Kind::lacking)
       return fmt::format("refused unless it is {}; not supported: {}",
                          row.ours.empty() ? "off" : row.ours, row.feature);
     if (row.kind == Spelling::Kind::telling) return "sets that tool's default";
     return row.kind == Spelling::Kind::replaced ? "ignored; the planner decides" : "no effect";
+  };
+  const auto fate = [&](const Spelling& row) {
+    if (!row.only_in) return effect(row);
+    return fmt::format("{} (in `{}`)", effect(row), names_of(set_of(*row.only_in)));
   };
   std::string text =
       "\n## Other tools' names\n\nSome of these also change the defaults: see "

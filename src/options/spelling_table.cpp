@@ -9,6 +9,7 @@ using Values = std::vector<std::pair<std::string_view, std::string_view>>;
 class SpellingRows {
  public:
   std::vector<Spelling> rows;
+  std::optional<Command> only_in;  // for the rows that are added next
 
   void renamed(std::string_view ours, Names names, const Values& values = {}) {
     add({Spelling::Kind::renamed, "", ours, values}, names);
@@ -23,11 +24,44 @@ class SpellingRows {
 
  private:
   void add(const Spelling& row, Names names) {
-    for (const std::string_view name : names) rows.emplace_back(row).name = name;
+    for (const std::string_view name : names) {
+      rows.emplace_back(row).name = name;
+      rows.back().only_in = only_in;
+    }
   }
 };
 
 // clang-format off
+void add_grpo(SpellingRows& table) {
+  table.renamed("shuffle_dataset", {"shuffle"});
+  table.renamed("max_completion_length", {"max_new_tokens"});
+  table.replaced({
+      "cache_implementation", "ds3_gather_for_generation", "transformers_continuous_batching_config",
+      "use_transformers_continuous_batching", "use_transformers_paged", "use_vllm", "vllm_enable_sleep_mode",
+      "vllm_gpu_memory_utilization", "vllm_group_port", "vllm_max_model_length", "vllm_mode", "vllm_model_impl",
+      "vllm_server_base_url", "vllm_server_host", "vllm_server_port", "vllm_server_timeout", "vllm_tensor_parallel_size"});
+  // The model that samples is the one that trains, so there is nothing to correct.
+  table.harmless({
+      "vllm_importance_sampling_cap", "vllm_importance_sampling_clip_max", "vllm_importance_sampling_clip_min",
+      "vllm_importance_sampling_correction", "vllm_importance_sampling_mode"});
+  // These only tune features that are refused.
+  table.harmless({
+      "entropy_coef_delta", "entropy_coef_max", "entropy_coef_min", "entropy_target", "log_multimodal",
+      "max_tool_calling_iterations", "ref_model_mixup_alpha", "ref_model_sync_steps", "sapo_temperature_neg",
+      "sapo_temperature_pos", "vespo_k_neg", "vespo_k_pos", "vespo_lambda_neg", "vespo_lambda_pos"});
+  table.harmless({"dataloader_drop_last", "do_train", "log_unique_prompts"});
+  table.lacking("a quantile of the entropy, since it depends on how a step is split into micro-batches and devices", {"top_entropy_quantile"}, "1");
+  table.lacking("an entropy bonus", {"entropy_coef", "use_adaptive_entropy"});
+  table.lacking("masking off-policy completions", {"off_policy_mask_threshold"}, "none");
+  table.lacking("reward models, except inside a function of --reward_funcs", {"reward_model_name_or_path"});
+  table.lacking("settings of generation beyond --temperature, --top_p, --top_k, --min_p and --repetition_penalty", {"generation_kwargs"});
+  table.lacking("constrained generation", {"vllm_structured_outputs_regex", "vllm_guided_decoding_regex"});
+  table.lacking("truncating prompts; --max_length bounds a prompt with its completion", {"max_prompt_length"});
+  table.lacking("a float32 head in a bfloat16 model; see --dtype", {"cast_lm_head_to_fp32"});
+  table.lacking("uploads", {"log_completions_hub_repo"});
+  table.lacking("a reference model that follows the policy", {"sync_ref_model"});
+}
+
 void add_renamed(SpellingRows& table) {
   table.renamed("model_name_or_path", {"model_name"});
   table.renamed("dtype", {"torch_dtype", "bnb_4bit_compute_dtype"}, {{"auto", "auto"}, {"float32", "float32"}, {"fp32", "float32"}, {"bfloat16", "bfloat16"}, {"bf16", "bfloat16"}});
@@ -70,7 +104,9 @@ void add_without_effect(SpellingRows& table) {
       "gradient_checkpointing", "gradient_checkpointing_kwargs", "low_cpu_fsdp", "low_cpu_mem_usage",
       "pad_to_multiple_of", "padding_free", "parallelism_config", "per_device_eval_batch_size",
       "precompute_ref_batch_size", "precompute_ref_log_probs", "torch_compile", "torch_empty_cache_steps",
-      "use_fast_kernels", "use_flash_attention_2", "use_liger", "use_liger_kernel", "val_batch_size", "zero_stage"});
+      "use_fast_kernels", "use_flash_attention_2", "use_liger", "use_liger_kernel", "val_batch_size", "zero_stage",
+      "accelerator_config", "activation_checkpointing_kwargs", "liger_kernel_config", "torch_compile_backend",
+      "torch_compile_mode"});
   table.harmless({
       "average_tokens_across_devices", "bf16_full_eval", "bnb_4bit_quant_storage", "cache_dir", "compute_environment", "data_output_path",
       "dataloader_num_workers", "dataloader_persistent_workers", "dataloader_pin_memory", "dataloader_prefetch_factor",
@@ -82,7 +118,13 @@ void add_without_effect(SpellingRows& table) {
       "preprocessing_num_workers", "print_loss", "rdzv_backend", "remove_unused_columns", "same_network",
       "save_metrics", "save_on_each_node", "save_only_model", "save_optimizer", "save_safetensors", "tf32", "tpu_env",
       "tpu_use_sudo", "use_cache", "use_fast_tokenizer", "dataset_batch_size", "fsdp_config.checkpoint_type",
-      "greater_is_better", "hub_token", "label_names", "metric_for_best_model", "one_gpu"});
+      "greater_is_better", "hub_token", "label_names", "metric_for_best_model", "one_gpu",
+      "batch_eval_metrics", "dataloader_in_order", "dataloader_multiprocessing_context", "ddp_broadcast_buffers",
+      "ddp_bucket_cap_mb", "ddp_static_graph", "enable_jit_checkpoint", "eval_delay", "eval_do_concat_batches",
+      "eval_use_gather_object", "full_determinism", "hub_always_push", "hub_revision", "ignore_bias_buffers",
+      "include_for_metrics", "length_column_name", "log_level_replica", "logging_nan_inf_filter", "prediction_loss_only",
+      "project", "restore_callback_states_from_checkpoint", "skip_memory_metrics", "trackio_bucket_id",
+      "trackio_space_id", "trackio_static_space_id"});
 }
 
 void add_lacking(SpellingRows& table) {
@@ -101,17 +143,20 @@ void add_lacking(SpellingRows& table) {
   table.lacking("this variant of DPO", {"rpo_alpha", "ld_alpha", "use_weighting", "sync_ref_model", "reference_free"});
   table.lacking("dropout in DPO", {"disable_dropout"}, "true");
   table.lacking("SimCSE, which needs dropout inside attention", {"simcse_dropout"});
-  table.lacking("settings of the schedule or the optimizer", {"lr_scheduler_kwargs", "optim_args"});
-  table.lacking("another order of the rows", {"group_by_length", "dataloader_drop_last", "data_seed", "shuffle_dataset"});
+  table.lacking("settings of the schedule or the optimizer", {"lr_scheduler_kwargs", "optim_args", "optim_target_modules"});
+  table.lacking("another order of the rows", {"group_by_length", "dataloader_drop_last", "data_seed", "shuffle_dataset", "ignore_data_skip"});
   table.lacking("another order of the rows", {"train_sampling_strategy"}, "random");
   table.lacking("limits on the rows; see --dataset_mixer", {"max_train_samples", "max_eval_samples", "max_eval_step"});
   table.lacking("another hold-out", {"validation_split_percentage"}, "5");
+  table.lacking("another hold-out", {"test_split_size"});
   table.lacking("streaming", {"streaming", "dataset_streaming"});
   table.lacking("this way to name or prepare data", {"datasets", "dataset_kwargs", "eval_packing"});
   table.lacking("llama-recipes' own data sets", {"dataset"}, "custom_dataset");
   table.lacking("another tokenizer or config than the model's", {"tokenizer_name", "config_name", "config_overrides"});
   table.lacking("choosing the best checkpoint", {"load_best_model_at_end"});
   table.lacking("runs that do not train", {"do_train"}, "true");
+  table.lacking("predicting after training; see longtune generate", {"do_predict"});
+  table.lacking("arguments for Transformers' model; see --dtype and --model_revision", {"model_init_kwargs"});
   table.lacking("runs that save nothing", {"save_model"}, "true");
   table.lacking("dropping line breaks where no EOS is added", {"keep_linebreaks"}, "true");
   table.lacking("secrets among the options; set HF_TOKEN", {"token", "use_auth_token"});
@@ -127,6 +172,9 @@ void add_lacking(SpellingRows& table) {
 std::span<const Spelling> spelling_table() {
   static const std::vector<Spelling> all = [] {
     SpellingRows table;
+    table.only_in = Command::grpo;
+    add_grpo(table);
+    table.only_in = {};
     add_renamed(table);
     add_without_effect(table);
     add_lacking(table);

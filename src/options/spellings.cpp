@@ -26,6 +26,7 @@ size_t edit_distance(std::string_view a, std::string_view b) {
 
 bool applies_to(Call call, const Spelling& spelling) {
   return call.is_among(planned | set_of(Command::merge)) &&
+         spelling.only_in.value_or(call.command) == call.command &&
          (spelling.kind != Spelling::Kind::renamed || own_option(call, spelling.ours) != nullptr);
 }
 
@@ -57,6 +58,12 @@ std::string_view name_like(Call call, std::string_view name) {
   return is_near ? nearest : "";
 }
 
+// 1 is the same as 1.0.
+bool is_the_same(const Json& value, const std::string& text, std::string_view ours) {
+  const Json number = Json::parse(as_typed(value), nullptr, false);
+  return text == ours || (number.is_number() && number == Json::parse(ours, nullptr, false));
+}
+
 std::string with_underscores(std::string_view name) {
   std::string spelled{name};
   std::ranges::replace(spelled, '-', '_');
@@ -71,7 +78,7 @@ Json Meaning::translate(const Json& value) const {
   if (const auto flag = as_flag(text)) text = *flag ? "true" : "false";
   const bool is_nothing =
       text == "false" || text == "0.0" || text == "none" || text == "{}" || value.empty();
-  const bool asks_for_nothing = spelling->ours.empty() ? is_nothing : text == spelling->ours;
+  const bool asks_for_nothing = spelling->ours.empty() ? is_nothing : is_the_same(value, text, spelling->ours);
   if (spelling->kind == Spelling::Kind::lacking && !asks_for_nothing) {
     refuse("--{} is set, but longtune does not support {}. Leave it out.", spelling->name,
            spelling->feature);

@@ -21,9 +21,11 @@ struct Spelling {
   // Pairs of their value and ours, where our option names its values differently.
   std::vector<std::pair<std::string_view, std::string_view>> values = {};
   std::string_view feature = {};  // for `lacking`: what longtune does not support
+  std::optional<Command> only_in = {};
 };
 
 // All such options of TRL, run_clm.py, llama-recipes, DeepSpeed-Chat, SPIN, LLM2Vec and Accelerate.
+// Of two rows with one name, the first that applies to the command counts.
 std::span<const Spelling> spelling_table();
 
 // What an option's name means to a command.

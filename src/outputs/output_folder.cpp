@@ -9,6 +9,7 @@
 #include "format/multimodal.h"
 #include "format/tokenizer_files.h"
 #include "outputs/checkpoint_folders.h"
+#include "outputs/completions_log.h"
 #include "train/checkpoint.h"
 
 namespace longtune {
@@ -45,6 +46,12 @@ bool appears(const Path& path) {
     const fs::directory_iterator read{folder.empty() ? "." : folder, missing};
   }
   return exists(path, missing);
+}
+
+bool is_in_the_log(const Path& folder, int64_t step, const std::string& key) {
+  bool found = false;
+  each_logged(folder, [&](const Json& line) { found |= line["step"] == step && line.contains(key); });
+  return found;
 }
 
 }  // namespace
@@ -207,6 +214,7 @@ void OutputFolder::keep_history_until(int64_t step) {
     fs::rename(checkpoint, aside);
   }
   log_.take_over(path_, step);
+  keep_completions_until(path_, step, is_in_the_log(path_, step, "eval_loss"));
 }
 
 void OutputFolder::log(const Json& metrics, Reporter& reporter) {
@@ -233,10 +241,7 @@ void OutputFolder::write_log(Reporter& reporter) {
 }
 
 bool OutputFolder::has_logged(int64_t step, const std::string& key) const {
-  bool found = false;
-  const auto look = [&](const Json& line) { found |= line["step"] == step && line.contains(key); };
-  if (collectives_.leads()) each_logged(path_, look);
-  return collectives_.any(found);
+  return collectives_.any(collectives_.leads() && is_in_the_log(path_, step, key));
 }
 
 Json OutputFolder::logged_lines() const { return log_.added(); }
