@@ -272,3 +272,13 @@ def test_a_model_too_large_for_one_device_is_split(tmp_path):
     assert not longtune.plan("chat", **options)["fits"]
     layout = longtune.plan("chat", devices=3, **options)["layout"]
     assert (layout["data"], layout["pipeline"]) == (1, 3)
+
+
+def test_answers_go_on_only_with_their_template_variables(generate, path):
+    first = generate(max_new_tokens=1)
+    with tiny.editing(path.with_name(f".{path.name}.settings")) as record:
+        del record["chat_template_kwargs"]  # as a release without the option wrote it
+    going_on = {"max_new_tokens": 1, "overwrite_output_file": False}
+    assert generate(**going_on) == first
+    with pytest.raises(longtune.InputError, match="--chat_template_kwargs"):
+        generate(**going_on, chat_template_kwargs={"enable_thinking": False})

@@ -103,6 +103,16 @@ def test_tokens_are_cached_by_content_and_tokenizer(
     assert tokens(dataset_name=data) != first
 
 
+def test_template_variables_change_the_tokens_despite_the_cache(tokens, own_model, tmp_path):
+    (own_model / "chat_template.jinja").write_text("{{ greeting }}" + tiny.CHAT_TEMPLATE)
+    data = tiny.write_rows(tmp_path / "a.jsonl", [{"messages": TURNS}])
+    [plain], [greeted] = (
+        tokens(dataset_name=data, model_name_or_path=own_model, chat_template_kwargs=variables)
+        for variables in (None, {"greeting": "Hi"})
+    )
+    assert greeted["input_ids"][2:] == plain["input_ids"]
+
+
 def test_cached_rows_keep_their_notes_and_their_lines(tokens, own_model, cache, tmp_path, capfd):
     data = tmp_path / "a.csv"
     data.write_text("A title\ntext\n123\nabc\n")
