@@ -4,6 +4,7 @@
 
 #include "commands/commands.h"
 #include "front/front_adapter.h"
+#include "options/preference_checks.h"
 #include "options/settings_json.h"
 #include "session/checkup.h"
 #include "session/ranks.h"
@@ -50,6 +51,7 @@ std::string run(std::string_view command, std::string_view options_json, Front& 
   Json given = parse_json(options_json, "The options");
   const bool is_a_program = given.is_object() && given.erase(program_key) > 0;
   Settings settings = read_settings(find_call(command), given);
+  if (settings.call.is_among(preferring)) check_preference_options(settings);
   settings.output.returns_details = !is_a_program;
   const FrontAdapter adapter{front};
   const Services services = adapter.services();

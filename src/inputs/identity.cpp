@@ -99,14 +99,17 @@ Provenance identity_of(const Settings& settings, const ModelSource& source, cons
       {"seed", std::to_string(settings.seed)},
       {"order", settings.data.shuffles ? "shuffled" : "the data's own"},
       {"optimizer", std::string{name_in(optimizer_names, settings.optimizer.kind)}}};
+  const bool prefers = settings.call.is_among(preferring);
   // The evaluation pairs are scored by the reference model, which is gone once training has begun.
-  if (settings.call.is_among(preferring)) {
+  if (prefers && settings.preference.needs_reference()) {
     identity[evaluation_part] = data.evaluation ? data_description(*data.evaluation) : "none";
   }
   if (source.encoding()) identity["encoder"] = source.encoding()->text();
   if (const ModelConfig& model = source.model().config; model.experts() != nullptr)
     identity["router_aux_loss_coef"] = fmt::format("{}", model.balance_coefficient);
   identity["objective"] = settings.masks() ? "mntp" : name_in(command_names, settings.command());
+  if (prefers && !settings.preference.needs_reference())
+    identity["objective"] += " with a --loss_type that needs no reference model";
   return identity;
 }
 

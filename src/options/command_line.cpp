@@ -65,6 +65,7 @@ Json take_values(const Meaning& meaning, Words& words) {
   const std::array lists{Type::list, Type::numbers, Type::texts, Type::ids};
   while (std::ranges::count(lists, option.type) > 0 && !words.empty() &&
          !is_option(words.front())) {
+    if (!option.choices.empty() && Path{words.front()}.has_extension()) break;  // a config file
     value += "," + take_word(words);
   }
   return value;

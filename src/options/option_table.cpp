@@ -4,6 +4,7 @@
 #include <map>
 
 #include "core/layout.h"
+#include "objective/preference_losses.h"
 #include "options/settings.h"
 #include "plan/hardware.h"
 
@@ -128,8 +129,13 @@ OptionGroup training_options() {
 
 OptionGroup preference_options() {
   return {"Preference training", for_dpo, {
-    choice("loss_type", "sigmoid", "The loss function for a preference pair.", preference_loss_names).of(preferring),
-    {"beta", Type::number, "0.1", "DPO's beta. A higher value keeps the model closer to the reference model.", 1e-30},
+    Option{"loss_type", Type::list, "sigmoid", "The loss function for a preference pair, or several to add up. sft, simpo and orpo need no reference model.", 0, 0, preference_loss_names()}.without_split_dependent({"aot", "aot_unpaired"}).of(preferring),
+    Option{"loss_weights", Type::numbers, "", "A weight for each loss of --loss_type. Default: 1 each."}.of(preferring),
+    Option{"label_smoothing", Type::number, "0", "The probability that a pair is labelled the wrong way round, for the losses robust, exo_pair, udpo and simpo.", 0, below_one}.of(preferring),
+    Option{"discopop_tau", Type::number, "0.05", "The temperature with which the discopop loss blends its logistic and its exponential part.", 1e-30}.of(preferring),
+    Option{"simpo_gamma", Type::number, "0.5", "The margin that the simpo loss wants between the chosen and the rejected answer's rewards."}.of(preferring),
+    Option{"cpo_alpha", Type::number, "1", "The weight of the chosen answers' cross-entropy in the simpo loss. 0 gives SimPO as in its paper."}.of(preferring),
+    {"beta", Type::number, "0.1", "DPO's beta. A higher value keeps the model closer to the reference model. In simpo it scales the rewards, and in orpo it weighs the odds ratio.", 1e-30},
     {"max_prompt_length", Type::integer, "", "If a pair exceeds --max_length, its prompt is truncated to this many last tokens, and then its answers lose their ends.", 1, most_tokens},
   }};
 }

@@ -7,7 +7,7 @@
 #include "format/model_config.h"
 #include "objective/advantages.h"
 #include "objective/policy.h"
-#include "objective/preference.h"
+#include "objective/preference_rules.h"
 #include "options/command.h"
 #include "plan/layout_choice.h"
 #include "train/optimizer.h"
@@ -124,16 +124,11 @@ struct OptimizerSettings {
   double epsilon = 0;
 };
 
-struct PreferenceSettings {
-  PreferenceLoss loss = PreferenceLoss::sigmoid;
-  double beta = 0;
-};
-
 struct SelfPlaySettings {
   std::optional<int64_t> iterations;
   int64_t generation_batch_size = 0;
   // One value, or one for each iteration. A training stage has its own in `ScheduleSettings` and
-  // `PreferenceSettings`.
+  // `PreferenceRules`.
   std::vector<double> learning_rates;
   std::vector<double> betas;
   bool is_training_stage = false;
@@ -289,7 +284,7 @@ struct Settings {
   BatchSettings batch;
   ScheduleSettings schedule;
   OptimizerSettings optimizer;
-  PreferenceSettings preference;
+  PreferenceRules preference;
   SelfPlaySettings self_play;
   PolicySettings policy;
   EncoderSettings encoder;

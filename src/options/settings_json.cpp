@@ -163,6 +163,15 @@ void bind_training(auto& bind, auto& batch, auto& schedule, auto& optimizer) {
   bind("adam_epsilon", optimizer.epsilon);
 }
 
+void bind_preference(auto& bind, auto& preference) {
+  bind("loss_type", preference.losses);
+  bind("loss_weights", preference.weights);
+  bind("label_smoothing", preference.label_smoothing);
+  bind("discopop_tau", preference.discopop_tau);
+  bind("simpo_gamma", preference.simpo_gamma);
+  bind("cpo_alpha", preference.cpo_alpha);
+}
+
 void bind_policy(auto& bind, auto& policy) {
   bind("reward_weights", policy.advantages.weights);
   bind("scale_rewards", policy.advantages.scale);
@@ -200,7 +209,7 @@ void bind_objectives(auto& bind, auto& settings) {
     bind("learning_rate", settings.schedule.learning_rate);
     bind("beta", settings.preference.beta);
   }
-  bind("loss_type", settings.preference.loss, preference_loss_names);
+  bind_preference(bind, settings.preference);
   auto& encoder = settings.encoder;
   bind("objective", encoder.objective, encoder_objective_names);
   bind("bidirectional", encoder.bidirectional);
@@ -334,7 +343,13 @@ Options current_options(const Settings& settings) {
   return settings.origin->with(changes);
 }
 
-Json all_options(const Settings& settings) { return current_options(settings).json(); }
+Json all_options(const Settings& settings) {
+  Json options = current_options(settings).json();
+  // A front expects a single loss as a word, not as a list.
+  Json& losses = options["loss_type"];
+  if (losses.is_array() && losses.size() == 1) losses = losses.front().get<std::string>();
+  return options;
+}
 
 Json own_options(const Settings& settings) {
   return own_options_where(settings, [](const Option& /*option*/) { return true; });

@@ -27,16 +27,25 @@ std::vector<Sample> pairs_from(int64_t pair, const RunData& data, int64_t batch_
   return split.samples_of(units);
 }
 
+ChosenTokens evaluation_tokens(const RunData& data) {
+  ChosenTokens tokens;
+  for (int64_t pair = data.training.units(); pair < all_pairs(data); ++pair)
+    tokens.add(pairs_from(pair, data, 1));
+  return tokens;
+}
+
 class PreferenceObjective final : public Objective {
  public:
   PreferenceObjective(const RunParts& parts, int64_t batch_size, ReferenceStart start)
       : parts_(parts),
+        rules_(parts.settings.preference),
+        evaluated_(evaluation_tokens(parts.data)),
         batch_size_(batch_size),
         first_release_start_(start.first_release_key),
         reference_{.start = start.key, .surprisals = std::move(start.surprisals)} {}
 
   void prepare(Session& session) override {
-    if (is_complete(reference_)) return;
+    if (!rules_.needs_reference() || is_complete(reference_)) return;
     const HostCollectives collectives = parts_.rank.collectives();
     if (collectives.leads()) read_earlier_scores();
     collectives.broadcast(reference_.surprisals);
@@ -49,25 +58,19 @@ class PreferenceObjective final : public Objective {
   }
 
   Scores measure(const StepBatch& batch, const RunModel& run_model) override {
-    const int64_t before = batch.split == DataSplit::training ? 0 : parts_.data.training.units();
-    std::vector<double> reference;
-    for (const int64_t unit : batch.units) {
-      const auto pair = reference_.surprisals.begin() + 2 * (before + unit);
-      reference.insert(reference.end(), pair, pair + 2);
-    }
-    const Preference preference{.kind = parts_.settings.preference.loss,
-                                .beta = parts_.settings.preference.beta,
-                                .samples = batch.samples,
-                                .reference = reference};
+    const std::vector<double> reference = reference_of(batch);
+    // Evaluation's means over tokens are over the whole split, and so the same in any batch size.
+    const Preference preference{rules_, batch.samples, reference,
+                                batch.split == DataSplit::training ? ChosenTokens{} : evaluated_};
     Scores scores{.weight = static_cast<double>(batch.units.size())};
-    scores.result = run_model(batch.samples, [&](auto gradients, auto surprisals) {
-      return preference.loss(gradients, surprisals, scores.metrics);
+    scores.result = run_model(preference.samples_to_score(), [&](auto gradients, auto summaries) {
+      return preference.loss(gradients, summaries, scores.metrics);
     });
     return scores;
   }
 
   void save(const Path& checkpoint, int64_t /*step*/) const override {
-    write_reference(checkpoint / reference_file, reference_);
+    if (rules_.needs_reference()) write_reference(checkpoint / reference_file, reference_);
   }
 
  private:
@@ -75,6 +78,17 @@ class PreferenceObjective final : public Objective {
     return std::ssize(reference.surprisals) == 2 * all_pairs(parts_.data);
   }
   Path progress_path() const { return parts_.output.path() / reference_file; }
+
+  std::vector<double> reference_of(const StepBatch& batch) const {
+    if (!rules_.needs_reference()) return {};
+    const int64_t before = batch.split == DataSplit::training ? 0 : parts_.data.training.units();
+    std::vector<double> reference;
+    for (const int64_t unit : batch.units) {
+      const auto pair = reference_.surprisals.begin() + 2 * (before + unit);
+      reference.insert(reference.end(), pair, pair + 2);
+    }
+    return reference;
+  }
 
   void read_earlier_scores() {
     if (const std::optional<Path>& checkpoint = parts_.output.checkpoint_to_resume()) {
@@ -114,6 +128,8 @@ class PreferenceObjective final : public Objective {
   }
 
   RunParts parts_;
+  const PreferenceRules& rules_;
+  ChosenTokens evaluated_;
   int64_t batch_size_;
   uint64_t first_release_start_;
   Reference reference_;
@@ -134,7 +150,9 @@ void score_pairs(std::vector<double>& surprisals, Session& session, const RunPar
   for (int64_t tokens = 0; scored() < all_pairs(parts.data);) {
     const std::vector<Sample> samples = pairs_from(scored(), parts.data, batch_size);
     std::vector<double> found;
-    session.summarize(samples, [&](auto values) { found.assign(values.begin(), values.end()); });
+    const Preference pairs{parts.settings.preference, samples};
+    session.summarize(pairs.samples_to_score(),
+                      [&](auto summaries) { found = pairs.answer_surprisals(summaries); });
     if (!std::ranges::all_of(found, [](double value) { return std::isfinite(value); }))
       fail(Failure::run, "The model's log-probabilities are not finite. Check its weights.");
     surprisals.insert(surprisals.end(), found.begin(), found.end());

@@ -48,6 +48,13 @@ Workload policy_steps(const Settings& settings, const RunData* data, int64_t bat
   return workload;
 }
 
+Task preference_task(const PreferenceRules& rules) {
+  Task task = tasks::preference;
+  task.needs_reference = rules.needs_reference();
+  task.summarizes_tokens = rules.needs_prompts();
+  return task;
+}
+
 Task policy_task(const PolicySettings& settings) {
   Task task = tasks::policy;
   task.uses_dropout = !settings.disables_dropout;
@@ -66,7 +73,7 @@ std::vector<int64_t> longest_sequences(const Settings& settings, const ModelSour
 }  // namespace
 
 Task chosen_task(const Settings& settings) {
-  if (settings.call.is_among(preferring)) return tasks::preference;
+  if (settings.call.is_among(preferring)) return preference_task(settings.preference);
   if (settings.reinforces()) return policy_task(settings.policy);
   if (settings.command() == Command::encode) return tasks::encoding;
   return settings.pools() ? tasks::contrast : tasks::next_token;

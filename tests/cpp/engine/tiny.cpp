@@ -74,8 +74,8 @@ SampleLoss loss_for(const Job& job, const Batch& batch, HostCollectives collecti
   for (const Sample& sample : batch.samples()) reference.push_back(4.0 * sample.trained_tokens());
   return [&batch, reference](auto gradients, auto summaries) {
     Metrics metrics;
-    return Preference{PreferenceLoss::sigmoid, 0.02, batch.samples(), reference}.loss(
-        gradients, summaries, metrics);
+    const PreferenceRules rules{.losses = {"sigmoid"}, .beta = 0.02};
+    return Preference{rules, batch.samples(), reference}.loss(gradients, summaries, metrics);
   };
 }
 
