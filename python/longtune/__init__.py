@@ -8,6 +8,7 @@ from longtune.commands import (
     encode,
     explain,
     generate,
+    grpo,
     merge,
     plan,
     sft,
@@ -20,6 +21,7 @@ from longtune.errors import (
     MachineError,
     StoppedError,
 )
+from longtune.trainer import Trainer
 
 __all__ = [
     "DoesNotFitError",
@@ -27,6 +29,7 @@ __all__ = [
     "LongtuneError",
     "MachineError",
     "StoppedError",
+    "Trainer",
     "chat",
     "doctor",
     "dpo",
@@ -34,6 +37,7 @@ __all__ = [
     "encode",
     "explain",
     "generate",
+    "grpo",
     "merge",
     "plan",
     "sft",

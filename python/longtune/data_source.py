@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
+from longtune.data.sources import Row, Rows
 from longtune.distributed.process_group import own_rank
 from longtune.errors import InputError
 from longtune.options.settings import Settings
@@ -47,6 +49,22 @@ class OpenSplit:
 
     def exists(self) -> bool:
         return bool(self._split.groups)
+
+    def format_rows(self, text_of: Callable[[dict[str, Any]], str]) -> None:
+        """Replaces each row by a plain text. The cache cannot tell when a function has changed."""
+        field = self._settings.data.dataset_text_field
+
+        def formatted(rows: Rows) -> Iterator[Row]:
+            for place, fields in rows:
+                try:
+                    yield place, {field: text_of(dict(fields))}
+                except InputError as error:
+                    raise InputError(f"{place}: {error}") from error
+
+        self._split.groups = [
+            Rows(functools.partial(formatted, rows), lambda: None, rows.paths)
+            for rows in self._split.groups
+        ]
 
     def take_key(self) -> str:
         """The cache's key, which `read` then checks to be still true."""

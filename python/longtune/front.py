@@ -1,16 +1,21 @@
 """What the engine asks of Python. src/bindings calls these methods, and each passes its call on."""
 
+import contextlib
+import dataclasses
 import datetime
 import functools
 import json
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
 from longtune import pytorch
+from longtune.caller.given import Given
+from longtune.caller.orders import Orders
+from longtune.caller.remote_rewards import RemoteRewards
 from longtune.data.sources import as_lists
 from longtune.data_source import AddRow, OpenSplit
 from longtune.distributed import launcher, process_group
+from longtune.distributed.relay import Relay
 from longtune.errors import InputError, LongtuneError
 from longtune.hub import pickle_weights
 from longtune.hub.downloads import Hub
@@ -20,7 +25,7 @@ from longtune.output import answer_settings, preview
 from longtune.output.answer_file import AnswerFile
 from longtune.output.conversation import Conversation
 from longtune.output.loggers import Loggers
-from longtune.output.terminal import Terminal
+from longtune.output.terminal import RelayedTerminal, Terminal
 from longtune.process.signals import StopRequest
 from longtune.rewards.keywords import TrainerState
 from longtune.tokenization.embedding_encoder import mask_token_and_vocabulary_size
@@ -43,13 +48,12 @@ class Front:
 
     _settings: Settings  # set by `begin`
 
-    def __init__(self, rows: Mapping[str, Any], *, as_program: bool) -> None:
-        """`rows` are data sets in memory, under the names of the options that they stand for."""
-        self._rows = rows
+    def __init__(self, given: Given, *, as_program: bool, stop: StopRequest | None = None) -> None:
+        self._given = given
         self._as_program = as_program
         self._template_date = today()
-        self._terminal = Terminal()
-        self._stop = StopRequest()
+        self._terminal = Terminal() if given.show is None else RelayedTerminal(given.show)
+        self._stop = stop or StopRequest()
         self._rank = process_group.own_rank()
         self._is_first_rank = self._rank.number == 0
         self._group: process_group.ProcessGroup | None = None
@@ -57,6 +61,7 @@ class Front:
         self._conversation: Conversation | None = None
         self._loggers: Loggers | None = None
         self._judging: Judging | None = None
+        self._orders: Orders | None = None
         self._keyed_split: OpenSplit | None = None  # It is read next, unless it is cached.
         self._bypasses_cache = False
         self._differs_from_first_release: dict[bool, bool] = {}  # by `evaluation`
@@ -86,8 +91,8 @@ class Front:
         """Starts the run, or a new stage of it."""
         options = json.loads(options_json) | {"template_date": self._template_date}
         if options["iterations"]:  # Every iteration reads the rows.
-            self._rows = as_lists(self._rows)
-        in_memory = {name: rows for name, rows in self._rows.items() if options[name]}
+            self._given = dataclasses.replace(self._given, rows=as_lists(self._given.rows))
+        in_memory = {name: rows for name, rows in self._given.rows.items() if options[name]}
         self._settings = settings = Settings.parse(options | in_memory)
         if date := answer_settings.date_to_resume_with(settings):
             self.set_template_date(date)
@@ -175,6 +180,9 @@ class Front:
     def set_model_type(self, name: str) -> None:
         self._tokenizers.model_type = name
 
+    def given_tokenizer(self) -> Path | None:
+        return self._given.tokenizer_folder
+
     def added_tokens(self, folder: Path) -> tuple[int, list[int]] | None:
         tokenizer = self._tokenizers.get_if_any(folder)
         return None if tokenizer is None else (len(tokenizer), self._tokenizers.added_ids(folder))
@@ -205,7 +213,8 @@ class Front:
         split, self._keyed_split = self._keyed_split or self._open_split(evaluation, folder), None
         if not split.exists():
             return None
-        read = functools.partial(split.read, add, self._terminal, is_in_memory=bool(self._rows))
+        is_in_memory = bool(self._given.rows or self._given.format_row)
+        read = functools.partial(split.read, add, self._terminal, is_in_memory=is_in_memory)
         if self._judging is not None:
             prompts = self._judging.new_split(evaluation)
             summary = read(prompts.add)
@@ -218,7 +227,10 @@ class Front:
         return summary.as_text()
 
     def _open_split(self, evaluation: bool, folder: Path) -> OpenSplit:
-        return OpenSplit(self._settings, self._tokenizers, folder, self.say, evaluation=evaluation)
+        split = OpenSplit(self._settings, self._tokenizers, folder, self.say, evaluation=evaluation)
+        if self._given.format_row is not None:
+            split.format_rows(self._given.format_row)
+        return split
 
     def _new_answer_file(self, folder: Path) -> AnswerFile:
         if self._answers is not None:
@@ -231,7 +243,8 @@ class Front:
 
     def open_reward_functions(self) -> int:
         rewards = self._settings.rewards
-        self._judging = Judging(rewards.reward_funcs or [], rewards, self.say, self.warn)
+        functions = self._given.reward_funcs or rewards.reward_funcs or []
+        self._judging = Judging(functions, rewards, self.say, self.warn)
         return len(self._judging.judge.functions)
 
     def judge(
@@ -258,6 +271,23 @@ class Front:
     def log_completions(self, advantages: list[float], output_folder: Path) -> None:
         assert self._judging is not None
         self._judging.log(advantages, output_folder)
+
+    # Callbacks, and a Trainer
+
+    def steerers(self) -> tuple[bool, bool]:
+        return self._given.call_back is not None, self._given.next_order is not None
+
+    def call_back(self, metrics: str) -> list[str]:
+        assert self._given.call_back is not None
+        return self._given.call_back(json.loads(metrics))
+
+    def next_order(self, reply: str, folder: Path) -> str:
+        if self._given.next_order is None:
+            return ""
+        if self._orders is None:
+            get_tokenizer = functools.partial(self._tokenizers.get_if_any, folder)
+            self._orders = Orders(self._given.next_order, self._settings, get_tokenizer)
+        return json.dumps(self._orders.next_after(json.loads(reply)))
 
     # Resuming
 
@@ -320,7 +350,14 @@ class Front:
         return pytorch.cuda_release()
 
     def launch(self, command: str, options: str, ranks: int) -> str:
-        return launcher.launch(command, options, self._rows, ranks)
+        with contextlib.closing(Relay()) as relay, contextlib.closing(RemoteRewards()) as rewards:
+            launching = launcher.Launching(
+                for_first_rank=self._given.for_first_rank(relay, rewards, self._terminal),
+                for_other_ranks=self._given.for_other_ranks(),
+                relay=relay,
+                asks_to_stop=self._stop.is_made,
+            )
+            return launcher.launch(command, options, ranks, launching)
 
     def rank(self) -> list[int]:
         return list(self._rank)

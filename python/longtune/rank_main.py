@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from longtune import cli, commands
-from longtune.distributed import launcher, process_group
+from longtune.distributed import launcher, process_group, relay
 from longtune.process import signals, streams
 
 _SECONDS_TO_DIE = 3
@@ -41,8 +41,11 @@ def main(folder: Path, launcher_pid: int) -> None:
         command, options, ignores_hang_ups = pickle.loads((folder / launcher.JOB).read_bytes())
         if ignores_hang_ups:  # PyTorch's launcher does not pass that on.
             signal.signal(signal.SIGHUP, signal.SIG_IGN)
-        rows = pickle.loads((folder / launcher.ROWS).read_bytes()) if is_first_rank else {}
-        result = commands.run_engine(command, options, rows, as_program=True)[0]
+        if is_first_rank:
+            relay.connect(folder)
+        own_file = folder / (launcher.FOR_FIRST if is_first_rank else launcher.FOR_OTHERS)
+        given = pickle.loads(own_file.read_bytes())
+        result = commands.run_engine(command, options, given, as_program=True)[0]
         if is_first_rank:
             _write_for_launcher(folder / launcher.RESULT, json.dumps(result))
     except KeyboardInterrupt:

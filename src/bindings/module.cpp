@@ -62,6 +62,10 @@ class PythonFront final : public Front, public PrivateCalls {
 
   void set_model_type(std::string_view name) override { tell("set_model_type", name); }
 
+  std::optional<Path> given_tokenizer() override {
+    return call<std::optional<Path>>("given_tokenizer");
+  }
+
   std::optional<AddedTokens> added_tokens(const Path& tokenizer_folder) override {
     using Answer = std::optional<std::pair<int64_t, std::vector<int32_t>>>;
     const auto added = call<Answer>("added_tokens", tokenizer_folder);
@@ -152,6 +156,19 @@ class PythonFront final : public Front, public PrivateCalls {
   void log_completions(std::span<const double> advantages, const Path& output_folder) override {
     call("log_completions", std::vector<double>{advantages.begin(), advantages.end()},
          output_folder);
+  }
+
+  Steerers steerers() override {
+    const auto [callbacks, trainer] = call<std::pair<bool, bool>>("steerers");
+    return {.callbacks = callbacks, .trainer = trainer};
+  }
+
+  std::vector<std::string> call_back(std::string_view metrics_json) override {
+    return call<std::vector<std::string>>("call_back", metrics_json);
+  }
+
+  std::string next_order(std::string_view reply_json, const Path& tokenizer_folder) override {
+    return call<std::string>("next_order", reply_json, tokenizer_folder);
   }
 
   void say(std::string_view text) override { tell("say", text); }
@@ -249,4 +266,5 @@ NB_MODULE(_engine, module) {
   module.def("changed_parts", longtune::changed_parts);
   module.def("free_memory_bytes", [] { return longtune::free_memory_bytes(); });
   module.def("options_page", longtune::options_page);
+  module.def("options_json", longtune::options_json);
 }

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "commands/commands.h"
+#include "core/error.h"
 #include "front/front_adapter.h"
 #include "options/preference_checks.h"
 #include "options/settings_json.h"
@@ -55,6 +56,10 @@ std::string run(std::string_view command, std::string_view options_json, Front& 
   settings.output.returns_details = !is_a_program;
   const FrontAdapter adapter{front};
   const Services services = adapter.services();
+  if (settings.self_play.iterations && services.steering.steerers().trainer)
+    refuse("A Trainer takes the steps of one training run. For --iterations, call longtune.spin.");
+  if (settings.previews && services.steering.steerers().trainer)
+    refuse("--preview takes no steps. Call longtune.{} for it.", command);
   // `explain` is about another machine, and opens no device.
   if (settings.command() == Command::explain) {
     services.control.begin(settings);

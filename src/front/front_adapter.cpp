@@ -22,6 +22,7 @@ class FrontAdapter::Forwarder final : public Control,
                                       public DataSource,
                                       public AnswerSink,
                                       public Judge,
+                                      public Steering,
                                       public Cluster,
                                       public PyTorch {
  public:
@@ -49,6 +50,7 @@ class FrontAdapter::Forwarder final : public Control,
   Path convert_weights(const Path& folder) override { return front_.convert_weights(folder); }
 
   void set_model_type(std::string_view name) override { private_.set_model_type(name); }
+  std::optional<Path> given_tokenizer() override { return private_.given_tokenizer(); }
   std::optional<int32_t> end_token(const Path& folder) override { return front_.end_token(folder); }
   std::optional<AddedTokens> added_tokens(const Path& folder) override {
     return private_.added_tokens(folder);
@@ -91,6 +93,14 @@ class FrontAdapter::Forwarder final : public Control,
     private_.log_completions(advantages, folder);
   }
 
+  Steerers steerers() override { return private_.steerers(); }
+  std::vector<std::string> call_back(std::string_view metrics_json) override {
+    return private_.call_back(metrics_json);
+  }
+  std::string next_order(std::string_view reply_json, const Path& tokenizer_folder) override {
+    return private_.next_order(reply_json, tokenizer_folder);
+  }
+
   Rank rank() override { return front_.rank(); }
   std::string launch(std::string_view command, std::string_view options, int64_t ranks) override {
     return front_.launch(command, options, ranks);
@@ -120,6 +130,7 @@ Services FrontAdapter::services() const {
           .data = all,
           .answers = all,
           .judge = all,
+          .steering = all,
           .cluster = all,
           .pytorch = all};
 }

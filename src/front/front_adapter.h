@@ -8,7 +8,7 @@ namespace longtune {
 
 // Calls that the public `Front` does not have, which our own Python front answers too. services.h
 // describes them. The defaults suit any other front: it downloads whole repositories, has no chat
-// templates and no reward functions, and keeps no answers.
+// templates, reward functions or callbacks, and keeps no answers.
 class PrivateCalls {
  public:
   virtual ~PrivateCalls() = default;
@@ -19,6 +19,7 @@ class PrivateCalls {
   }
   virtual std::optional<bool> has_model_weights(const ModelAddress& /*address*/) { return {}; }
   virtual void set_model_type(std::string_view /*name*/) {}
+  virtual std::optional<Path> given_tokenizer() { return {}; }
   virtual std::optional<AddedTokens> added_tokens(const Path& /*folder*/) { return {}; }
   virtual std::string template_date() { return {}; }
   virtual void set_template_date(std::string_view /*date*/) {}
@@ -30,6 +31,11 @@ class PrivateCalls {
     return {};
   }
   virtual void log_completions(std::span<const double> /*advantages*/, const Path& /*folder*/) {}
+  virtual Steerers steerers() { return {}; }
+  virtual std::vector<std::string> call_back(std::string_view /*metrics_json*/) { return {}; }
+  virtual std::string next_order(std::string_view /*reply_json*/, const Path& /*folder*/) {
+    return {};
+  }
 };
 
 // Makes the engine's interfaces from a front. They are valid while the adapter lives.

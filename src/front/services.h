@@ -76,6 +76,8 @@ class Tokenizer {
   virtual ~Tokenizer() = default;
   // Transformers chooses a tokenizer's class by it, and an adapter's folder does not give it.
   virtual void set_model_type(std::string_view name) = 0;
+  // Holds a tokenizer that the user has given, in place of the model's own.
+  virtual std::optional<Path> given_tokenizer() = 0;
   virtual std::optional<int32_t> end_token(const Path& folder) = 0;
   // No value if there is no tokenizer.
   virtual std::optional<AddedTokens> added_tokens(const Path& folder) = 0;
@@ -143,6 +145,25 @@ class Judge {
   virtual void log_completions(std::span<const double> advantages, const Path& output_folder) = 0;
 };
 
+// Which of the user's own code has a say between two steps of training.
+struct Steerers {
+  bool callbacks = false;
+  bool trainer = false;  // Python's `Trainer`, which orders each step
+};
+
+class Steering {
+ public:
+  virtual ~Steering() = default;
+  // The leader's answer counts.
+  virtual Steerers steerers() = 0;
+  // On the leader, after each step. Returns what the callbacks ask for: "evaluate", "save" or
+  // "stop". Fails with a callback's name if that raises.
+  virtual std::vector<std::string> call_back(std::string_view metrics_json) = 0;
+  // Hands the trainer the reply to its last order, and waits for the next. session/orders.h has
+  // their forms. Empty on a rank that has no trainer of its own, and follows the leader's.
+  virtual std::string next_order(std::string_view reply_json, const Path& tokenizer_folder) = 0;
+};
+
 // The processes of a run on several devices.
 class Cluster {
  public:
@@ -171,6 +192,7 @@ struct Services {
   DataSource& data;
   AnswerSink& answers;
   Judge& judge;
+  Steering& steering;
   Cluster& cluster;
   PyTorch& pytorch;
 };

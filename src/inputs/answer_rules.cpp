@@ -59,6 +59,7 @@ AnswerRules chosen_answer_rules(const Settings& settings, const ModelSource& sou
   std::vector<int32_t> stops = source.stop_tokens();
   const bool asks_tokenizer = stops.empty() || settings.reinforces() || settings.model.eos_token ||
                               settings.model.chat_template ||
+                              services.tokenizer.given_tokenizer() ||
                               source.model().config.family->stops_at_tokenizers_end;
   if (collectives.leads() && asks_tokenizer) {
     if (const auto token = services.tokenizer.end_token(source.tokenizer_folder()))

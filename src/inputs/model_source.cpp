@@ -47,6 +47,7 @@ ModelSource::ModelSource(const Settings& settings, const Services& services)
   }
   const Path path = find_model(settings);
   companions_ = {folder_, folders()};
+  if (const auto given = services.tokenizer.given_tokenizer()) companions_.take_from(*given);
 
   ModelConfig config = read_config(path, settings);
   config.balance_coefficient = balance_coefficient(settings.model, config);

@@ -110,6 +110,10 @@ class SplitReader {
     return dataset;
   }
 
+  std::optional<Dataset> read_evaluation() {
+    return read(DataSplit::evaluation, "The evaluation data");
+  }
+
  private:
   const DataRules& rules_for(const RowView& row) {
     if (!is_masked_)
@@ -138,7 +142,7 @@ std::optional<RunData> read_data(const Settings& settings, const ModelSource& so
   if (!first) return {};
   RunData data{.training = std::move(*first), .evaluation = {}, .is_masked = reader.is_masked()};
   if (settings.evaluates()) {
-    data.evaluation = reader.read(DataSplit::evaluation, "The evaluation data");
+    data.evaluation = reader.read_evaluation();
     if (!data.evaluation) {
       data.evaluation = hold_out(data.training, settings, services.reporter);
       data.evaluation_source = DataSplit::training;
@@ -151,6 +155,12 @@ std::optional<RunData> read_data(const Settings& settings, const ModelSource& so
   if (!settings.data.split_proportions.empty())
     data.training = first_share_of(data.training, settings, services.reporter);
   return data;
+}
+
+std::optional<Dataset> read_evaluation_data(const Settings& settings, const ModelSource& source,
+                                            const Services& services,
+                                            const HostCollectives& collectives) {
+  return SplitReader{settings, source, services, collectives}.read_evaluation();
 }
 
 Order chosen_order(const Settings& settings, const Dataset& data, int64_t batch_size) {

@@ -19,6 +19,11 @@ struct RunData {
 std::optional<RunData> read_data(const Settings& settings, const ModelSource& source,
                                  const Services& services, const HostCollectives& collectives);
 
+// The evaluation split of a run whose options ask for no evaluation. No value if there is none.
+std::optional<Dataset> read_evaluation_data(const Settings& settings, const ModelSource& source,
+                                            const Services& services,
+                                            const HostCollectives& collectives);
+
 // Refuses batches that nothing could be learned from.
 Order chosen_order(const Settings& settings, const Dataset& data, int64_t batch_size);
 // In rows. For retrieval, this is the number of rows among whose texts each query's match is

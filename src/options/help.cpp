@@ -1,6 +1,7 @@
 #include "options/help.h"
 
 #include <fmt/format.h>
+#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "core/text.h"
@@ -91,6 +92,24 @@ std::string options_page() {
     }
   }
   return page + spellings_section();
+}
+
+std::string options_json() {
+  constexpr std::array<std::string_view, 11> types{"flag",   "integer", "number", "numbers",
+                                                   "size",   "text",    "choice", "list",
+                                                   "object", "texts",   "ids"};
+  Json rows = Json::array();
+  for (const OptionGroup& group : option_table()) {
+    for (const Option& option : group.options) {
+      rows.push_back({{"name", option.name},
+                      {"type", name_in(types, option.type)},
+                      {"choices", option.choices},
+                      {"default", option.fallback},
+                      {"help", option.help},
+                      {"commands", names_of(option.commands)}});
+    }
+  }
+  return json_text(rows);
 }
 
 }  // namespace longtune

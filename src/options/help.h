@@ -28,5 +28,7 @@ std::string help(Call call);
 
 // Returns the text of docs/options.md.
 std::string options_page();
+// The table's rows as a JSON list, from which Python's typed keywords are written.
+std::string options_json();
 
 }  // namespace longtune

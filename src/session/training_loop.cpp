@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "inputs/rounds.h"
 #include "inputs/training_options.h"
 #include "outputs/checkpoint_folders.h"
 #include "outputs/meter.h"
@@ -66,12 +67,14 @@ std::string_view why_rows_are_left_out(const RunParts& parts) {
 }  // namespace
 
 TrainingLoop::TrainingLoop(const RunParts& parts, const ScheduleSettings& schedule,
-                           Session& session, Objective& objective, RunState state)
+                           Session& session, Objective& objective, RunState state,
+                           Requests requests)
     : parts_(parts),
       reporter_(parts.rank.reporter()),
       session_(session),
       objective_(objective),
       state_(std::move(state)),
+      requests_(std::move(requests)),
       order_(chosen_order(parts.settings, parts.data.training, state_.batch_size)),
       schedule_(chosen_schedule(schedule, order_)),
       first_step_(state_.step),
@@ -79,7 +82,7 @@ TrainingLoop::TrainingLoop(const RunParts& parts, const ScheduleSettings& schedu
   session_.on_stop([] { throw Error{Failure::stopped, ""}; });
 }
 
-void TrainingLoop::run() {
+void TrainingLoop::run(const std::function<void()>& drive) {
   if (state_.step > last_step_) {
     refuse("The checkpoint is at step {}, and this run ends at step {}. Raise {}.", state_.step,
            last_step_,
@@ -93,7 +96,8 @@ void TrainingLoop::run() {
   }
   parts_.rank.services().control.catch_stop_signals();
   try {
-    take_all_steps();
+    prepare();
+    drive();
   } catch (const UserCodeFailed& error) {
     end_after(error);
   } catch (const Error& error) {
@@ -104,23 +108,62 @@ void TrainingLoop::run() {
       reporter_, [&](const Path& folder) { session_.save(folder, *parts_.settings.model.dtype); });
 }
 
-void TrainingLoop::take_all_steps() {
+void TrainingLoop::prepare() {
   objective_.prepare(session_);
   // A stop may have cut the resumed step's evaluation short.
   if (state_.step > 0 && parts_.output.resumes_here() && evaluation_is_due() &&
       !parts_.output.has_logged(state_.step, "eval_loss")) {
-    parts_.output.log(evaluate(), reporter_);
+    evaluation();
   }
   started_ = saved_ = Clock::now();
-  while (state_.step < last_step_) {
-    const Json line = take_step();
-    if (is_due(parts_.settings.output.logging)) log_step(line);
-    if (evaluation_is_due()) parts_.output.log(evaluate(), reporter_);
-    save_checkpoint_if_due();
-  }
 }
 
-void TrainingLoop::log_step(const Json& line) {
+Json TrainingLoop::advance() {
+  Json metrics = take_step();
+  const auto add_evaluation = [&] {
+    if (has_evaluated()) metrics.update(last_evaluation_);
+  };
+  if (is_due(parts_.settings.output.logging)) log_step();
+  if (evaluation_is_due()) evaluation();
+  save_checkpoint_if_due();
+  add_evaluation();
+  if (requests_.steerers.callbacks) follow_callbacks(metrics);
+  add_evaluation();
+  return metrics;
+}
+
+void TrainingLoop::follow_callbacks(const Json& metrics) {
+  const HostCollectives collectives = parts_.rank.collectives();
+  std::string failure;
+  std::vector<std::string> wishes;
+  try {
+    if (collectives.leads()) wishes = parts_.rank.services().steering.call_back(json_text(metrics));
+  } catch (const Error& error) {
+    failure = error.what();
+  }
+  collectives.broadcast(failure);
+  if (!failure.empty()) throw UserCodeFailed{failure};
+  const auto asks = [&](const char* wish) { return std::ranges::count(wishes, wish) > 0; };
+  const auto [evaluates, saves, stops] =
+      collectives.share(std::array{asks("evaluate"), asks("save"), asks("stop")}).front();
+  if (evaluates && !requests_.why_no_evaluation.empty())
+    throw UserCodeFailed{"A callback asks to evaluate. " + requests_.why_no_evaluation};
+  if (evaluates) evaluation();
+  if (saves) save_checkpoint(Reason::asked);
+  if (stops) end_here();
+}
+
+void TrainingLoop::end_here() {
+  if (is_over()) return;
+  if (state_.step == 0) throw Error{Failure::stopped, ""};
+  last_step_ = state_.step;
+  if (!unlogged_line_.is_null() && is_due(parts_.settings.output.logging)) log_step();
+  if (state_.step > first_step_ && evaluation_is_due()) evaluation();
+  save_last_step();
+}
+
+void TrainingLoop::log_step() {
+  const Json line = std::exchange(unlogged_line_, {});
   parts_.output.log(line, reporter_);
   state_.unlogged = {};
   reporter_.say(fmt::format(
@@ -130,7 +173,7 @@ void TrainingLoop::log_step(const Json& line) {
       duration_text(progress_.seconds_left)));
 }
 
-// Returns the line that the log would get now.
+// Returns the step's own metrics.
 Json TrainingLoop::take_step() {
   const auto began = Clock::now();
   const int64_t step = state_.step + 1;
@@ -166,33 +209,68 @@ Json TrainingLoop::take_step() {
                .tokens_per_second = static_cast<double>(tokens) / seconds,
                .seconds_left = seconds_per_step * static_cast<double>(last_step_ - step)};
   reporter_.progress(progress_);
-  Json line{{"step", step},
-            {"epoch", position().epoch},
-            {"loss", since.loss_sum / static_cast<double>(since.steps)},
-            {"grad_norm", result.gradient_norm},
-            {"learning_rate", rate},
-            {"tokens", since.tokens},
-            {"seconds", since.seconds}};
+  const auto line = [&](double loss, int64_t token_count, double time, const Metrics& further) {
+    Json all{{"step", step},          {"epoch", position().epoch},
+             {"loss", loss},          {"grad_norm", result.gradient_norm},
+             {"learning_rate", rate}, {"tokens", token_count},
+             {"seconds", time}};
+    for (const auto& [name, value] : further) all[name] = value;
+    return all;
+  };
   scores.metrics.insert(result.routing.begin(), result.routing.end());
-  for (const auto& [name, mean] : add_metrics(since, scores.metrics)) line[name] = mean;
-  return line;
+  unlogged_line_ = line(since.loss_sum / static_cast<double>(since.steps), since.tokens,
+                        since.seconds, add_metrics(since, scores.metrics));
+  return line(result.loss, tokens, seconds, scores.metrics);
+}
+
+bool TrainingLoop::has_evaluated() const {
+  return !last_evaluation_.is_null() && last_evaluation_["step"] == state_.step;
+}
+
+Json TrainingLoop::evaluation() {
+  if (has_evaluated()) return last_evaluation_;
+  if (!parts_.data.evaluation) return last_evaluation_ = evaluate_on_training_rows();
+  const Dataset& data = *parts_.data.evaluation;
+  const Order order{{{0, data.units()}},
+                    evaluation_batch_size(parts_.settings, data, state_.batch_size),
+                    std::nullopt};
+  last_evaluation_ = evaluate(DataSplit::evaluation, order, order.steps_per_epoch());
+  parts_.output.log(last_evaluation_, reporter_);
+  return last_evaluation_;
+}
+
+// Its batches are no larger than a step's, so the plan has room for them.
+Json TrainingLoop::evaluate_on_training_rows() {
+  constexpr int64_t enough_samples = 256;
+  const Settings& settings = parts_.settings;
+  if (!requests_.why_no_evaluation.empty()) refuse("{}", requests_.why_no_evaluation);
+  constexpr std::string_view remedy =
+      "Give eval_dataset, or do_eval=True to hold some rows out of training.";
+  const int64_t size =
+      state_.batch_size / (settings.reinforces() ? evaluation_group_size(settings) : 1);
+  if (size == 0) refuse("There is no evaluation data. {}", remedy);
+  if (last_evaluation_.is_null() && parts_.rank.collectives().leads()) {
+    reporter_.warn(fmt::format(
+        "There is no evaluation data, so evaluation scores rows that are also trained on. {}",
+        remedy));
+  }
+  const Order order{{{0, parts_.data.training.units()}}, size, settings.seed};
+  return evaluate(DataSplit::training, order,
+                  std::min(order.steps_per_epoch(), divide_up(enough_samples, state_.batch_size)));
 }
 
 // Batches count by their weight, so that the means do not depend on the batch size. The balance
 // loss is a mean over samples, whatever the objective's weight is.
-Json TrainingLoop::evaluate() {
-  const Dataset& data = *parts_.data.evaluation;
-  Order order{{{0, data.units()}},
-              evaluation_batch_size(parts_.settings, data, state_.batch_size),
-              std::nullopt};
+Json TrainingLoop::evaluate(DataSplit split, Order order, int64_t batches) {
+  const Dataset& data =
+      split == DataSplit::training ? parts_.data.training : *parts_.data.evaluation;
   Metrics sums;
   Metrics weights;
   Metrics sums_by_sample;
   double samples = 0;
-  for (int64_t number = 1; number <= order.steps_per_epoch(); ++number) {
+  for (int64_t number = 1; number <= batches; ++number) {
     const std::span<const int64_t> units = order.units_of(number);
-    const StepBatch batch{
-        .split = DataSplit::evaluation, .units = units, .samples = data.samples_of(units)};
+    const StepBatch batch{.split = split, .units = units, .samples = data.samples_of(units)};
     objective_.make_samples(session_, batch, position());
     Scores scores = session_.evaluate(objective_, batch);
     const StepResult& result = scores.result;
@@ -267,19 +345,25 @@ void TrainingLoop::save_last_step() {
   if (state_.step > 0 && !parts_.output.has_checkpoint(state_.step)) save_checkpoint(Reason::asked);
 }
 
+// To leave a Trainer early is an orderly end, and so leaves no lock file.
+void TrainingLoop::save_before_failing() {
+  save_last_step();
+  if (requests_.steerers.trainer) parts_.output.release();
+}
+
 // The ranks meet, so that none ends the run while the leader is still saving.
 void TrainingLoop::end_after(const UserCodeFailed& error) {
-  save_last_step();
+  save_before_failing();
   parts_.rank.collectives().meet();
   if (state_.step == 0) fail(error.failure(), "{}", error.what());
   fail(error.failure(), "{}\nStep {} is saved. {}", error.what(), state_.step, how_to_go_on);
 }
 
 void TrainingLoop::stop() {
+  save_before_failing();
   if (state_.step == 0 && !parts_.output.has_progress()) {
     fail(Failure::stopped, "Stopped before the first step was finished.");
   }
-  save_last_step();
   fail(Failure::stopped, "Stopped, with {} saved. {}",
        state_.step == 0 ? "the work before the first step" : fmt::format("step {}", state_.step),
        how_to_go_on);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <nlohmann/json.hpp>
 
 #include "session/run_parts.h"
 #include "session/session.h"
@@ -13,26 +14,49 @@ namespace longtune {
 // checkpoints in between.
 class TrainingLoop {
  public:
-  TrainingLoop(const RunParts& parts, const ScheduleSettings& schedule, Session& session,
-               Objective& objective, RunState state);
+  // What the user's code may ask between the steps.
+  struct Requests {
+    Steerers steerers;
+    std::string why_no_evaluation;  // empty unless there is evaluation data that cannot be used
+  };
 
-  // Saves the result too.
-  void run();
+  TrainingLoop(const RunParts& parts, const ScheduleSettings& schedule, Session& session,
+               Objective& objective, RunState state, Requests requests);
+
+  // Has `drive` make the calls below until the loop is over, and then saves the result. If the user
+  // stops it or their code fails, it saves the last step and throws.
+  void run(const std::function<void()>& drive);
+
+  int64_t step() const { return state_.step; }
+  int64_t last_step() const { return last_step_; }
+  bool is_over() const { return state_.step == last_step_; }
+  // One step with all that is due after it, and the callbacks. Returns the step's own metrics, and
+  // those of its evaluation if it had one.
+  Json advance();
+  // Of the current weights. It is computed and logged once for a step. Without evaluation data, it
+  // scores a fixed sample of the training rows, and is not logged.
+  Json evaluation();
+  // Makes the last finished step the last of the run, and keeps a checkpoint to go on from.
+  void end_here();
 
  private:
   using Clock = std::chrono::steady_clock;
   enum class Reason { asked, timed };
 
-  void take_all_steps();
+  void prepare();
   Json take_step();
-  void log_step(const Json& line);
-  Json evaluate();
+  void log_step();
+  void follow_callbacks(const Json& metrics);
+  bool has_evaluated() const;
+  Json evaluate(DataSplit split, Order order, int64_t batches);
+  Json evaluate_on_training_rows();
   bool is_due(Interval interval) const;
   bool evaluation_is_due() const;
   void save_checkpoint_if_due();
   void save_checkpoint(Reason reason);
   RunPosition position() const;
   void save_last_step();
+  void save_before_failing();
   [[noreturn]] void stop();
   [[noreturn]] void end_after(const UserCodeFailed& error);
 
@@ -41,9 +65,12 @@ class TrainingLoop {
   Session& session_;
   Objective& objective_;
   RunState state_;
+  Requests requests_;
   Order order_;
   Schedule schedule_;
   Progress progress_;
+  Json unlogged_line_;    // that the log would get now, or null
+  Json last_evaluation_;  // or null
   int64_t first_step_;
   int64_t last_step_;
   Clock::time_point started_ = Clock::now();

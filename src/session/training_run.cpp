@@ -10,6 +10,7 @@
 #include "plan/layout_choice.h"
 #include "plan/report.h"
 #include "session/encoder_objectives.h"
+#include "session/orders.h"
 #include "session/policy_objective.h"
 #include "session/preference_objective.h"
 #include "session/training_loop.h"
@@ -37,8 +38,10 @@ RunState restore_state(const OutputFolder& output, DataSource& data) {
 // Everything from the opened folder and data to the finished run.
 class TrainingRun {
  public:
-  TrainingRun(const RunParts& parts, std::shared_ptr<ModelSource> source, RunState state)
+  TrainingRun(const RunParts& parts, std::shared_ptr<ModelSource> source, RunState state,
+              Steerers steerers)
       : parts_(parts),
+        steerers_(steerers),
         settings_(parts.settings),
         collectives_(parts.rank.collectives()),
         reporter_(parts.rank.reporter()),
@@ -47,7 +50,32 @@ class TrainingRun {
         checkpoint_(parts.output.checkpoint_to_resume()),
         state_(std::move(state)),
         stored_identity_(state_.identity),
-        schedule_(parts.settings.schedule) {}
+        schedule_(parts.settings.schedule) {
+    if (state_.batch_size == 0) state_.batch_size = chosen_batch_size(settings_);
+  }
+
+  // For a run that evaluates only when the user's code asks. It keeps the layout, and so the bits,
+  // that it would have without these rows. If it cannot, they stay out of `evaluation`.
+  void try_to_evaluate_on(Dataset rows, std::optional<Dataset>& evaluation) {
+    const Layout layout = plan_to_run(planning()).chosen.layout;
+    const std::string kept = json_text(layout_json(layout));
+    const int64_t longest = rows.longest_sample();
+    evaluation = std::move(rows);
+    const std::optional<Plan> wider = planning().plan_with(kept);
+    if (checkpoint_ &&
+        !changed_parts(state_.identity, identity_of(settings_, *source_, parts_.data)).empty()) {
+      why_no_evaluation_ = "The checkpoint has no reference scores of the evaluation data.";
+    } else if (!wider || json_text(layout_json(wider->chosen.layout)) != kept) {
+      why_no_evaluation_ = fmt::format(
+          "The plan has no room for the evaluation data, whose longest sample has {}, since no "
+          "option asks for evaluation. Add do_eval=True, and the plan will count it.",
+          counted(longest, "token"));
+    } else {
+      state_.layout = kept;
+      return;
+    }
+    evaluation.reset();
+  }
 
   TrainingResult run(const ChooseRoom& choose_room) {
     check_identity();
@@ -69,10 +97,18 @@ class TrainingRun {
                       "{} on each device and {} of each rank's host RAM.",
                       size_text(room.device.bytes()), size_text(room.host.bytes())));
     }
-    auto session = std::make_unique<Session>(parts_.rank, settings_, planned_job, room);
+    const SideGeneration generation{parts_, steerers_.trainer ? &planned_job : nullptr};
+    auto session = std::make_unique<Session>(parts_.rank, settings_, planned_job,
+                                             larger_arenas(room, generation.room()));
     session->load(start);
     const std::unique_ptr<Objective> objective = chosen_objective(start, std::move(surprisals));
-    TrainingLoop{parts_, schedule_, *session, *objective, state_}.run();
+    TrainingLoop loop{parts_,   schedule_,
+                      *session, *objective,
+                      state_,   {.steerers = steerers_, .why_no_evaluation = why_no_evaluation_}};
+    loop.run([&] {
+      if (steerers_.trainer) follow_orders(loop, *session, *objective, generation, parts_);
+      while (!loop.is_over()) loop.advance();
+    });
     return {.report = finish(*session), .session = std::move(session)};
   }
 
@@ -84,7 +120,6 @@ class TrainingRun {
 
   void check_identity() {
     const int64_t asked = chosen_batch_size(settings_);
-    if (state_.batch_size == 0) state_.batch_size = asked;
     Provenance identity = identity_of(settings_, *source_, parts_.data);
     if (settings_.reinforces()) identity.merge(identity_of_rounds(settings_, state_.batch_size));
     retokenized_note_ = hold_to(state_, identity, parts_.rank.services().data, collectives_);
@@ -103,11 +138,14 @@ class TrainingRun {
     schedule_.max_steps = state_.step;
   }
 
+  Planning planning() const {
+    return {settings_, *source_, task_, step_workload(settings_, &parts_.data, state_.batch_size),
+            parts_.rank.hardware(settings_)};
+  }
+
   // As `plan_and_open`, but with a checkpoint's layout and files.
   PlannedStart plan_and_open_files() const {
-    const Planning planning{settings_, *source_, task_,
-                            step_workload(settings_, &parts_.data, state_.batch_size),
-                            parts_.rank.hardware(settings_)};
+    const Planning planning = this->planning();
     const WeightStorage claimed = source_->storage();
     Plan plan = plan_to_run(planning);
     const int64_t known_along = source_->bytes_saved_along();
@@ -246,6 +284,7 @@ class TrainingRun {
   }
 
   RunParts parts_;
+  Steerers steerers_;
   const Settings& settings_;
   HostCollectives collectives_;
   Reporter& reporter_;
@@ -256,6 +295,7 @@ class TrainingRun {
   Provenance stored_identity_;  // as the checkpoint has it
   ScheduleSettings schedule_;
   std::string retokenized_note_;
+  std::string why_no_evaluation_;
 };
 
 }  // namespace
@@ -269,12 +309,18 @@ TrainingResult run_training(RankContext& rank, const Settings& settings,
   output.verify_checkpoint(services.reporter);
   RunState state = restore_state(output, services.data);
   if (settings.reinforces()) open_reward_functions(settings, services.judge, rank.collectives());
-  const std::optional<RunData> data = read_data(settings, *source, services, rank.collectives());
+  std::optional<RunData> data = read_data(settings, *source, services, rank.collectives());
   if (!data) refuse("Name the data with --dataset_name.");
   source->learn_to_stop_at(data->training.stop_tokens());
   const RunParts parts{
       .settings = settings, .rank = rank, .source = *source, .data = *data, .output = output};
-  return TrainingRun{parts, source, std::move(state)}.run(choose_room);
+  const Steerers steerers = rank.collectives().share(services.steering.steerers()).front();
+  TrainingRun run{parts, source, std::move(state), steerers};
+  if (!data->evaluation && (steerers.callbacks || steerers.trainer)) {
+    if (auto rows = read_evaluation_data(settings, *source, services, rank.collectives()))
+      run.try_to_evaluate_on(std::move(*rows), data->evaluation);
+  }
+  return run.run(choose_room);
 }
 
 }  // namespace longtune

@@ -39,8 +39,8 @@ Workload policy_steps(const Settings& settings, const RunData* data, int64_t bat
     const int64_t mean = divide_up(prompts.tokens(), prompts.units());
     workload.typical_step.assign(batch_size, length_with_completion(settings, mean));
   }
-  workload.step_samples =
-      std::max(batch_size, settings.evaluates() ? evaluation_group_size(settings) : 0);
+  const bool evaluates = settings.evaluates() || (data != nullptr && data->evaluation);
+  workload.step_samples = std::max(batch_size, evaluates ? evaluation_group_size(settings) : 0);
   workload.longest_in_a_step = workload.step_samples;
   workload.step_tokens = workload.step_samples * workload.length;
   workload.rounds = rounds;

@@ -9,31 +9,46 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from longtune.data.sources import as_lists
 from longtune.distributed import process_group
+from longtune.distributed.relay import Relay
 from longtune.errors import BY_EXIT_CODE, InputError, LongtuneError, StoppedError
 from longtune.process.signals import INTERRUPTED, STOP_SIGNALS, Handlers, ignores_hang_ups
 
-JOB, ROWS, RESULT, ERROR = "job", "rows", "result", "error"  # The files of a launch's folder.
+# The files of a launch's folder.
+JOB, FOR_FIRST, FOR_OTHERS, RESULT, ERROR = "job", "for-first", "for-others", "result", "error"
 _SECONDS_TO_EXIT = 6
 _POLL_SECONDS = 0.05
 
 
-def launch(command: str, options: str, rows: Mapping[str, Any], ranks: int) -> str:
+@dataclass(frozen=True)
+class Launching:
+    """What the ranks get from the process that launches them, beside the options."""
+
+    for_first_rank: object
+    for_other_ranks: object
+    relay: Relay
+    # Asked often. Off the main thread, the launcher does not get the signals itself.
+    asks_to_stop: Callable[[], bool]
+
+
+def launch(command: str, options: str, ranks: int, launching: Launching) -> str:
     """Returns the first rank's result, or raises the run's error."""
     with tempfile.TemporaryDirectory(prefix="longtune-") as name:
         folder = Path(name)
         (folder / JOB).write_bytes(pickle.dumps((command, options, ignores_hang_ups())))
-        (folder / ROWS).write_bytes(_pickled(rows))
+        (folder / FOR_FIRST).write_bytes(_pickled(launching.for_first_rank))
+        (folder / FOR_OTHERS).write_bytes(_pickled(launching.for_other_ranks))
+        launching.relay.listen_in(folder)
         store = loopback_store()
         run_store = process_group.store_of_run(store, 0)
         run_store.set("speaker", "the launcher")  # The engine's watchdog reads these keys.
         with _Ranks(folder, ranks, store.port, chats=command == "chat") as running:
-            running.wait(lambda: bool(run_store.compare_set("failure", "", "")))
+            running.wait(launching, lambda: bool(run_store.compare_set("failure", "", "")))
         posted = run_store.compare_set("failure", "", "")
         if not posted and (folder / ERROR).exists():
             posted = (folder / ERROR).read_bytes()
@@ -44,9 +59,9 @@ def launch(command: str, options: str, rows: Mapping[str, Any], ranks: int) -> s
         return (folder / RESULT).read_text()
 
 
-def _pickled(rows: Mapping[str, Any]) -> bytes:
+def _pickled(given: object) -> bytes:
     try:
-        return pickle.dumps(as_lists(rows))
+        return pickle.dumps(given)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise InputError(f"The rows cannot be handed to the ranks: {error}. Give a list.") from None
 
@@ -111,7 +126,7 @@ class _Ranks:
         self._context.close(signal.SIGKILL)
         self._handlers.restore()
 
-    def wait(self, has_failed: Callable[[], bool]) -> None:
+    def wait(self, launching: Launching, has_failed: Callable[[], bool]) -> None:
         """Waits until all have exited, one has died, or the grace period after a failure ends."""
         deadline = float("inf")
         while time.monotonic() < deadline:
@@ -122,7 +137,9 @@ class _Ranks:
                 return
             if failed:
                 deadline = min(deadline, time.monotonic() + _SECONDS_TO_EXIT)
-            time.sleep(_POLL_SECONDS)
+            if launching.asks_to_stop() and not self._asked_to_stop:
+                self._pass_on_a_stop(signal.SIGTERM, None)
+            launching.relay.serve_for(_POLL_SECONDS)
 
     def raise_for_a_death(self) -> None:
         for rank, code in self._deaths:

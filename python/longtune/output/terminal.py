@@ -1,12 +1,18 @@
-"""What a run shows: lines on standard output, and a progress bar where there is a terminal."""
+"""What a run shows: lines on standard output, and a progress bar in a terminal or a notebook."""
 
+import contextlib
 import math
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from tqdm import tqdm
+from tqdm.asyncio import tqdm as text_bar
+from tqdm.auto import tqdm
+
+from longtune.errors import LongtuneError
+
+IN_A_NOTEBOOK = tqdm is not text_bar
 
 _Item = TypeVar("_Item")
 
@@ -45,7 +51,7 @@ class Terminal:
     def progress(self, step: int, steps: int, loss: float, speed: float, left: float) -> None:
         if self._bar is None or self._bar.total != steps:
             self.close()
-            layout = "{n}/{total} |{bar:20}| {desc}"
+            layout = "{n}/{total} |" + ("{bar}" if IN_A_NOTEBOOK else "{bar:20}") + "| {desc}"
             self._bar = tqdm(total=steps, bar_format=layout, leave=False, disable=None)
         self._bar.n = step
         start = "" if math.isnan(loss) else f"loss {loss:.4f}, "
@@ -55,12 +61,39 @@ class Terminal:
 
     def counting(self, rows: Iterable[_Item]) -> Iterator[_Item]:
         """Shows how many rows have passed: live on a terminal, and every 30 seconds in a log."""
-        pace: dict[str, Any] = {} if sys.stderr.isatty() else {"mininterval": 30, "maxinterval": 30}
+        is_live = IN_A_NOTEBOOK or sys.stderr.isatty()
+        pace: dict[str, Any] = {} if is_live else {"mininterval": 30, "maxinterval": 30}
         layout = "Tokenizing: {n:,} rows, {rate_fmt}, {elapsed}" + ("\n" if pace else "")
         yield from tqdm(
             rows, bar_format=layout, unit=" rows", leave=False, delay=30 if pace else 1, **pace
         )
 
+    def show(self, method: str, *arguments: Any) -> None:
+        """Makes the call that a RelayedTerminal has passed on."""
+        getattr(self, method)(*arguments)
+
     def close(self) -> None:
         if self._bar is not None:
+            self._bar.total = self._bar.n  # A notebook would show an early end as a failure.
             self._bar.close()
+
+
+class RelayedTerminal(Terminal):
+    """A launched rank's, whose lines and bar belong in the notebook of another process."""
+
+    def __init__(self, show: Callable[..., None]) -> None:
+        super().__init__()
+        self._show = show
+
+    def say(self, text: str) -> None:
+        self.show("say", text)
+
+    def warn(self, text: str) -> None:
+        self.show("warn", text)
+
+    def progress(self, step: int, steps: int, loss: float, speed: float, left: float) -> None:
+        self.show("progress", step, steps, loss, speed, left)
+
+    def show(self, method: str, *arguments: Any) -> None:
+        with contextlib.suppress(LongtuneError):  # The run must still save if the notebook is gone.
+            self._show(method, *arguments)

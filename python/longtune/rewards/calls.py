@@ -47,6 +47,13 @@ class Caller:
                 coroutine.close()  # type: ignore[attr-defined]
         return {name: rewards[name] for name in calls}
 
+    def awaited(self, awaitable: Awaitable[Any]) -> Any:
+        async def wait() -> Any:
+            return await awaitable
+
+        self._thread = self._thread or ThreadPoolExecutor(1, "longtune-rewards")
+        return self._thread.submit(self._runner.run, wait()).result()
+
     def close(self) -> None:
         if self._thread is not None:
             self._thread.submit(self._runner.close)
@@ -64,9 +71,8 @@ class Caller:
         async def all_at_once() -> list[Rewards]:
             return await asyncio.gather(*map(one, awaited))
 
-        self._thread = self._thread or ThreadPoolExecutor(1, "longtune-rewards")
         try:
-            results = self._thread.submit(self._runner.run, all_at_once()).result()
+            results = self.awaited(all_at_once())
         except SystemExit as error:  # From a function's own task, it leaves the loop directly.
             raise _raised(" or ".join(awaited), error, places) from error
         return dict(zip(awaited, results, strict=True))

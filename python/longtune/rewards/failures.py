@@ -5,14 +5,20 @@ import sysconfig
 import traceback
 from pathlib import Path
 
-from longtune.errors import one_line
+from longtune.errors import LongtuneError, one_line
 
 _MOST_CHARACTERS = 1000
 _PACKAGE = Path(__file__).parents[1]
 
 
+class DescribedError(LongtuneError):
+    """Stands for an exception in another process. Its message is that one's description."""
+
+
 def described(error: BaseException) -> str:
     """The exception, with the last line of the user's own code that it passed, or else of any."""
+    if isinstance(error, DescribedError):
+        return str(error)
     text = one_line(error)[:_MOST_CHARACTERS]
     what = f"{type(error).__name__}: {text}" if text else type(error).__name__
     frames = [

@@ -92,11 +92,19 @@ def test_a_pages_commands_run(page, command, monkeypatch):
 
 @pytest.mark.usefixtures("users_folder")
 def test_the_python_examples_run(command):
-    exec(re.sub(MODELS, "model", runs.example_in("training.md", "longtune.sft")), names := {})
+    exec(re.sub(MODELS, "model", runs.example_in("python.md", "longtune.merge")), names := {})
     assert json.loads(Path("merged/config.json").read_text())["model_type"] == "llama"
     assert command("embed", "MetaLlama3.json", "--use_peft", "--overwrite_output_dir").code == 0
     exec(runs.example_in("encoders.md", "longtune.encode"), names)
     assert names["vectors"].shape == (2, tiny.SHAPE["hidden_size"])
+
+
+@pytest.mark.usefixtures("users_folder")
+def test_the_examples_of_a_trainer_and_a_callback_run():
+    for text in ("longtune.Trainer", "longtune.Trainer", "callbacks"):
+        exec(re.sub(MODELS, "model", runs.example_in("python.md", text)), {})
+    for folder in ("out", "trainer_output", "trainer_output-2", "stopped"):
+        assert runs.read_weights(Path(folder))
 
 
 def anchors_of(page):

@@ -1,0 +1,152 @@
+"""Divides a call's keywords into the engine's options and the objects that stay in Python."""
+
+import contextlib
+import os
+import reprlib
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from longtune.caller.callbacks import Callbacks
+from longtune.caller.given import Given
+from longtune.errors import InputError, LongtuneError, MachineError
+from longtune.options import objects, peft_config
+from longtune.options.config_files import read_configs
+from longtune.rewards.failures import described
+from longtune.rewards.finding import name_of
+
+_OBJECTS = ("processing_class", "peft_config", "formatting_func", "callbacks")
+
+
+@contextlib.contextmanager
+def divided(command: str, keywords: Mapping[str, Any]) -> Iterator[tuple[dict[str, Any], Given]]:
+    """Both last for the block. If a callback's exception ends it, that is the error's cause."""
+    options = dict(keywords)
+    planned = command.removeprefix("plan ")
+    own = _take_objects(options, planned)
+    rows = _take_rows(options)
+    reward_funcs = _as_list(options.get("reward_funcs"))
+    if all(isinstance(each, str) for each in reward_funcs):
+        reward_funcs = []
+    else:  # The names are for the run's record, and for a refusal by another command.
+        options["reward_funcs"] = [
+            each if isinstance(each, str) else name_of(each) for each in reward_funcs
+        ]
+    if "peft_config" in own:
+        _add_lora(options, peft_config.options_of(own["peft_config"], planned))
+    functions = _as_list(own.get("callbacks"))
+    callbacks = Callbacks(functions) if functions else None
+    with _saved_tokenizer(own.get("processing_class")) as tokenizer_folder:
+        given = Given(
+            rows=rows,
+            tokenizer_folder=tokenizer_folder,
+            format_row=_checked(own["formatting_func"]) if "formatting_func" in own else None,
+            reward_funcs=reward_funcs,
+            call_back=callbacks,
+        )
+        try:
+            yield _over_configs(command, options), given
+        except LongtuneError as error:
+            if callbacks is None or callbacks.raised is None:
+                raise
+            if isinstance(callbacks.raised, Exception):
+                raise error from callbacks.raised
+            raise callbacks.raised from None
+
+
+def _as_list(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _take_objects(options: dict[str, Any], command: str) -> dict[str, Any]:
+    own = {name: value for name in _OBJECTS if (value := options.pop(name, None)) is not None}
+    for name in own:
+        takers = [each for each, kind in objects.BY_COMMAND.items() if name in kind.__annotations__]
+        if command not in takers:
+            raise InputError(f"{name} applies to {', '.join(takers)}, and not to {command}.")
+    return own
+
+
+def _take_rows(options: dict[str, Any]) -> dict[str, Any]:
+    rows = {}
+    for key, option in (
+        ("dataset", "dataset_name"),
+        ("train_dataset", "dataset_name"),
+        ("eval_dataset", "eval_dataset_name"),
+    ):
+        if key == "dataset" and _is_llama_recipes_name(options.get(key)):
+            continue
+        if (source := options.pop(key, None)) is None:
+            continue
+        if options.get(option) is not None:
+            raise InputError(f"Give {key} or {'dataset' if option in rows else option}, not both.")
+        rows[option], options[option] = source, option.removesuffix("_name")
+    return rows
+
+
+def _is_llama_recipes_name(value: Any) -> bool:
+    """Whether `dataset` names a built-in data set of llama-recipes, such as custom_dataset."""
+    is_named_so = isinstance(value, str) and value.endswith("_dataset")
+    return is_named_so and (value == "custom_dataset" or not os.path.exists(value))
+
+
+def _add_lora(options: dict[str, Any], lora: Mapping[str, Any]) -> None:
+    for name, value in lora.items():
+        if (own := options.get(name)) is not None and own != value:
+            raise InputError(f"{name} is {own!r}, but peft_config has {value!r}. Leave one out.")
+    options.update(lora)
+
+
+def _over_configs(command: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    options = dict(keywords)
+    paths = [Path(str(path)) for path in _as_list(options.pop("config", None) or None)]
+    merged: dict[str, Any] = {}
+    for later in [*read_configs(command, paths, options), options]:
+        # An option may have several names, and then the last one wins.
+        merged = {name: value for name, value in merged.items() if name not in later} | later
+    if options.get("dataset_name") is not None and "dataset_mixer" not in options:
+        merged.pop("dataset_mixer", None)
+    return merged
+
+
+@contextlib.contextmanager
+def _saved_tokenizer(given: Any) -> Iterator[Path | None]:
+    """In a folder, it is read, hashed for the token cache and copied as a model's own is."""
+    if given is None:
+        yield None
+        return
+    tokenizer = getattr(given, "tokenizer", given)  # of a multimodal model's processor
+    if not all(hasattr(tokenizer, name) for name in ("save_pretrained", "get_vocab")):
+        raise InputError(
+            f"processing_class is {reprlib.repr(given)}. Give a tokenizer of Transformers."
+        )
+    with tempfile.TemporaryDirectory(prefix="longtune-") as folder:
+        try:
+            tokenizer.save_pretrained(folder)
+        except OSError as error:
+            raise MachineError(f"Cannot save processing_class in {folder}: {error}.") from error
+        yield Path(folder)
+
+
+def _checked(function: Any) -> Callable[[dict[str, Any]], str]:
+    if not callable(function):
+        raise InputError(f"formatting_func is {reprlib.repr(function)}. Give a function.")
+
+    def format_row(row: dict[str, Any]) -> str:
+        try:
+            text = function(row)
+        except LongtuneError:  # A signal's handler has raised it.
+            raise
+        except Exception as error:
+            raise InputError(f"formatting_func raised {described(error)}.") from error
+        if not isinstance(text, str):
+            raise InputError(
+                f"formatting_func returned {reprlib.repr(text)}. It gets one row, and must return "
+                "its text."
+            )
+        return text
+
+    return format_row
