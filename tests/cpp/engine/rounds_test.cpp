@@ -202,6 +202,38 @@ TEST_F(RoundsOfAnswers, LeaveTheStepsAsTheyAre) {
   EXPECT_EQ(norms(true), norms(false));
 }
 
+// The second copy has nothing to answer, and only lends its shards.
+TEST_F(RoundsOfAnswers, StopOnAllRanksWhenOneIsAsked) {
+  const Layout training = layout(1, {2, 2});
+  on_every_rank(job(), training, [&](ModelRunner& runner, Rank rank) {
+    const GenerationTurn turn = generation_turn(job(), training);
+    Batcher batcher{runner.start_generating(turn.job, turn.layout), rules_};
+    ASSERT_TRUE(batcher.admit({0, group_size}, {prompts_.samples().front().ids, 23}, length));
+    EXPECT_FALSE(batcher.step(false).stopped);
+    EXPECT_TRUE(batcher.step(rank.index == 3).stopped);
+    batcher.abandon_all();
+    EXPECT_TRUE(batcher.is_idle());
+    EXPECT_GT(step(runner, 1, 0), 0);
+  });
+}
+
+// The steps' samples are so short that only the cache can fill the arena.
+TEST_F(RoundsOfAnswers, ReachThePlanWhereTheCacheIsTheLargerTurn) {
+  Job long_answers = job();
+  long_answers.workload.length = 4000;
+  for (const Layout& training : {layout(2), layout(2, {1, 2}), layout(2, {2, 1, 2})}) {
+    ASSERT_GT(footprint_of(long_answers, training, {}).device.bytes(),
+              footprint_of_own_work(long_answers, training, {}).device.bytes());
+    on_every_rank(long_answers, training, [&](ModelRunner& runner, Rank /*rank*/) {
+      step(runner, 1, 0);
+      const GenerationTurn turn = generation_turn(long_answers, training);
+      Batcher batcher{runner.start_generating(turn.job, turn.layout), rules_};
+      ASSERT_TRUE(batcher.admit({0, group_size}, {prompts_.samples().front().ids, 23}, length));
+      while (!batcher.is_idle()) batcher.step(false);
+    });
+  }
+}
+
 TEST_F(RoundsOfAnswers, TakeLessOfEachDeviceWithMoreContextParallelRanks) {
   model_ = tiny_model(tiny_lora(), R"({"num_hidden_layers": 6, "max_window_layers": 6})");
   const auto cache_bytes = [&](int64_t ranks) {

@@ -107,5 +107,30 @@ TEST_F(SteppedSession, TakesTheSameStepsWithGenerationBetweenThemInThePlannedMem
   EXPECT_EQ(session.report()["measured"][0]["arena_peak_bytes"], room.device.bytes());
 }
 
+TEST_F(SteppedSession, HasRoomBesideItsStepsForAsManyAnswersAsFit) {
+  PlannedJob steps = training();
+  const Workload wanted{.length = 50000, .step_samples = 4};
+  const PlannedJob all = generation_beside(steps, wanted).value();
+  EXPECT_EQ(all.layout().sequence_tokens, 4 * wanted.length);
+
+  steps.plan.hardware.device_bytes = all.footprint().device.bytes() - 1;
+  const PlannedJob answers = generation_beside(steps, wanted).value();
+  EXPECT_EQ(answers.layout().sequence_tokens, 3 * wanted.length);
+  EXPECT_FALSE(generation_beside(steps, {.length = 4 * wanted.length, .step_samples = 1}));
+
+  Session session{rank_, settings_, steps, answers.footprint()};
+  session.set_generation(answers, {});
+  const PromptBatch groups{.numbers = {0, 8},
+                           .group_size = 4,
+                           .prompt =
+                               [&](int64_t number) {
+                                 return Prompt{{batch_.samples()[number / 4].ids, 10}, 15};
+                               },
+                           .take_tokens = [](auto /*tokens*/) {}};
+  take_steps(session, [&] { EXPECT_EQ(session.generate(groups).computed_tokens, 2 * 9 + 8 * 5); });
+  EXPECT_EQ(session.report()["measured"][0]["arena_peak_bytes"],
+            answers.footprint().device.bytes());
+}
+
 }  // namespace
 }  // namespace longtune

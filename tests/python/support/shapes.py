@@ -40,6 +40,8 @@ SHAPES = {
     "Qwen1.5-14B": _shape(152064, 5120, 13696, 40, 40, 40, 32768, model_type="qwen2"),
     "deepseek-llm-7b": _shape(102400, 4096, 11008, 30, 32, 32, 4096),
     "Llama-3.1-70B": _shape(128256, 8192, 28672, 80, 64, 8, 131072),
+    "Qwen3-8B": _shape(151936, 4096, 12288, 36, 32, 8, 40960, model_type="qwen3")
+    | {"head_dim": 128, "torch_dtype": "bfloat16"},
     "Qwen3-30B-A3B": _shape(151936, 2048, 6144, 48, 32, 4, 40960, model_type="qwen3_moe")
     | {"head_dim": 128, "norm_topk_prob": True, "torch_dtype": "bfloat16"},
     "gpt-oss-20b": _shape(201088, 2880, 2880, 24, 64, 8, 131072, model_type="gpt_oss")
