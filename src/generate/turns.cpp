@@ -57,6 +57,7 @@ std::vector<Span> layers_of_stages(const Architecture& model, int64_t stages) {
     return next < std::ssize(growing) ? growing[next] : all.end;
   };
   std::vector<Span> layers;
+  layers.reserve(static_cast<size_t>(stages));
   for (int64_t stage = 0; stage < stages; ++stage)
     layers.push_back({stage == 0 ? 0 : layers.back().end, end_of(stage)});
   return layers;
