@@ -312,13 +312,68 @@ class _ForSpin(TypedDict, total=False):
 
 
 class _ForDpoSpin(TypedDict, total=False):
-    loss_type: Literal["sigmoid", "hinge", "ipo"]
-    """The loss function for a preference pair. Default: sigmoid."""
+    loss_type: (
+        Literal[
+            "sigmoid",
+            "hinge",
+            "ipo",
+            "sigmoid_norm",
+            "robust",
+            "exo_pair",
+            "udpo",
+            "nca_pair",
+            "bco_pair",
+            "sppo_hard",
+            "apo_zero",
+            "apo_down",
+            "discopop",
+            "sft",
+            "simpo",
+            "orpo",
+        ]
+        | Sequence[
+            Literal[
+                "sigmoid",
+                "hinge",
+                "ipo",
+                "sigmoid_norm",
+                "robust",
+                "exo_pair",
+                "udpo",
+                "nca_pair",
+                "bco_pair",
+                "sppo_hard",
+                "apo_zero",
+                "apo_down",
+                "discopop",
+                "sft",
+                "simpo",
+                "orpo",
+            ]
+        ]
+    )
+    """The loss function for a preference pair, or several to add up. sft, simpo and orpo need no
+    reference model. Default: sigmoid."""
+    loss_weights: float | Sequence[float] | None
+    """A weight for each loss of loss_type. Default: 1 each."""
+    label_smoothing: float
+    """The probability that a pair is labelled the wrong way round, for the losses robust, exo_pair,
+    udpo and simpo. Default: 0."""
+    discopop_tau: float
+    """The temperature with which the discopop loss blends its logistic and its exponential part.
+    Default: 0.05."""
+    simpo_gamma: float
+    """The margin that the simpo loss wants between the chosen and the rejected answer's rewards.
+    Default: 0.5."""
+    cpo_alpha: float
+    """The weight of the chosen answers' cross-entropy in the simpo loss. 0 gives SimPO as in its
+    paper. Default: 1."""
 
 
 class _ForDpo(TypedDict, total=False):
     beta: float
-    """DPO's beta. A higher value keeps the model closer to the reference model. Default: 0.1."""
+    """DPO's beta. A higher value keeps the model closer to the reference model. In simpo it scales
+    the rewards, and in orpo it weighs the odds ratio. Default: 0.1."""
     max_prompt_length: int | None
     """If a pair exceeds max_length, its prompt is truncated to this many last tokens, and then its
     answers lose their ends."""

@@ -120,6 +120,6 @@ def test_a_type_checker_finds_wrong_keywords(tmp_path):
         "longtune.dpo(lr_scheduler_type='round')",
     ]
     words = [sys.executable, "-m", "mypy", "--cache-dir", tmp_path, "-c", "\n".join(lines)]
-    output = subprocess.run(words, capture_output=True, text=True, check=False).stdout
+    output = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, check=False).stdout
     errors = [line.split(":")[1] for line in output.splitlines() if ": error:" in line]
     assert errors == ["5", "6", "7"], output
