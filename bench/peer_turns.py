@@ -103,7 +103,7 @@ def transformers_turn(model: Model, case: Case, steps: int, **manner: bool) -> T
 flattened_turn = functools.partial(transformers_turn, flattens=True)
 
 
-def _tokenizer(words: int) -> Any:
+def numbers_tokenizer(words: int) -> Any:
     """Each id is a word, spelled as its number. The first is EOS."""
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(words)}, "1"))
     core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
@@ -111,10 +111,21 @@ def _tokenizer(words: int) -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token=eos)
 
 
-def trl_turn(model: Model, case: Case, steps: int, *, compiles: bool) -> Turn:
-    import datasets
-    import trl
+def trl_settings(folder: str, steps: int, batch_size: int) -> dict[str, Any]:
+    return {
+        "output_dir": folder,
+        "use_cpu": True,
+        "bf16": False,
+        "max_steps": 1 + steps,
+        "per_device_train_batch_size": batch_size,
+        "learning_rate": workload.LEARNING_RATE,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
 
+
+def timed_training(trainer: transformers.Trainer) -> Turn:
     times: list[float] = []
 
     class Clock(transformers.TrainerCallback):
@@ -123,6 +134,16 @@ def trl_turn(model: Model, case: Case, steps: int, *, compiles: bool) -> Turn:
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
             times[-1] += time.perf_counter()
+
+    trainer.add_callback(Clock())
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.train()
+    return Turn.of(times)
+
+
+def trl_turn(model: Model, case: Case, steps: int, *, compiles: bool) -> Turn:
+    import datasets
+    import trl
 
     rows: list[Any] = case.samples(model)
     kind, config, more = trl.SFTTrainer, trl.SFTConfig, {}
@@ -139,29 +160,18 @@ def trl_turn(model: Model, case: Case, steps: int, *, compiles: bool) -> Turn:
     transformers.logging.set_verbosity_error()
     with tempfile.TemporaryDirectory() as folder:
         settings = config(
-            output_dir=folder,
-            use_cpu=True,
-            bf16=False,
             max_length=None,
-            max_steps=1 + steps,
-            per_device_train_batch_size=len(rows),
-            learning_rate=workload.LEARNING_RATE,
             activation_checkpointing=case.peer_checkpoints,
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
+            **trl_settings(folder, steps, len(rows)),
             **more,
         )
         trainer = kind(
             _Unpadded(model, case, compiles=compiles).network,
             args=settings,
             train_dataset=datasets.Dataset.from_list(rows),
-            processing_class=_tokenizer(model.shape["vocab_size"]),
-            callbacks=[Clock()],
+            processing_class=numbers_tokenizer(model.shape["vocab_size"]),
         )
-        trainer.remove_callback(transformers.PrinterCallback)
-        trainer.train()
-    return Turn.of(times)
+        return timed_training(trainer)
 
 
 def _fsdp_rank(rank: int, model: Model, case: Case, steps: int, folder: Path) -> None:
