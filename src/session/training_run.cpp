@@ -204,7 +204,7 @@ class TrainingRun {
                                                    ? weights_if_at_hand(*source_, collectives_)
                                                    : start.model;
     if (weights) insist_on_weights(state_.identity, *weights, collectives_);
-    if (task_.keeps_starting_weights)
+    if (start.first || (settings_.reinforces() && !checkpoint_))
       insist_on_adapter(state_.identity, (start.first ? *start.first : start).adapter);
   }
 

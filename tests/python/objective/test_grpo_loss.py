@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import transformers
 
 import longtune
 import policy
@@ -109,7 +108,7 @@ def test_a_step_is_that_of_float64(model, adapter, out, variant, method, record_
 @pytest.mark.parametrize(
     "cases",
     [
-        pytest.param(sums.each_once(QUICK, MESHES), id="each once"),
+        pytest.param([(QUICK[0], MESHES[0])], id="on a ring"),
         sums.slow([(variant, mesh) for variant in VARIANTS for mesh in MESHES], id="all"),
     ],
 )
@@ -182,7 +181,8 @@ def trls_step(step, names, folder):
         config,
         datasets.Dataset.from_list(rows),
     )
-    trainer.ref_model = transformers.AutoModelForCausalLM.from_pretrained(start)
+    if trainer.ref_model is not None:
+        trainer.ref_model.load_state_dict(reference.load(start).state_dict())
     trainer._generate_single_turn = lambda *_: (round_["ids"], None, None)
     trainer.current_gradient_accumulation_steps = 1
     model = trainer.model.train()

@@ -1,6 +1,7 @@
 """A run of GRPO samples the same under any layout, resumes exactly, and loses nothing."""
 
 import re
+import shutil
 
 import pytest
 
@@ -63,7 +64,7 @@ LAYOUTS = [
 @pytest.mark.parametrize(
     "cases",
     [
-        pytest.param(list(zip(["lora", "full"], LAYOUTS, strict=False)), id="some"),
+        pytest.param([("lora", LAYOUTS[3])], id="data-parallel"),
         sums.slow([(method, each) for method in list(METHODS)[:3] for each in LAYOUTS], id="all"),
     ],
 )
@@ -161,13 +162,12 @@ def test_a_resume_that_would_change_its_round_is_refused(model, out, change, mes
         policy.train(model, out, resume_from_checkpoint=True, **options | change)
 
 
-def test_the_kl_term_is_not_resumed_against_another_adapter(model, adapter, tmp_path, out):
-    options = STEPS | {"save_strategy": "steps"}
-    policy.train(model, out, adapter=adapter, stop_after_n_steps=1, **options)
+def test_the_kl_term_is_not_resumed_against_another_adapter(model, adapter, out, tmp_path):
+    options = STEPS | {"save_strategy": "steps", "adapter": adapter}
+    policy.train(model, out, stop_after_n_steps=1, **options | {"beta": 0})
+    options["adapter"] = shutil.copytree(out / "checkpoint-1", tmp_path / "other")
     with pytest.raises(longtune.InputError, match="a change of starting adapter"):
-        policy.train(
-            model, out, adapter=out / "checkpoint-1", resume_from_checkpoint=True, **options
-        )
+        policy.train(model, out, resume_from_checkpoint=True, **options)
 
 
 def test_the_gpus_back_end_takes_the_steps_of_the_cpus(gpu, tmp_path):
