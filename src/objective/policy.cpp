@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "objective/task.h"
 
@@ -69,19 +70,17 @@ struct PolicySums {
   double tokens = 0;
   double entropy = 0;
   double kl = 0;
-  // In tokens, or in completions where those have the ratios.
-  double clipped_below = 0;
+  double clipped_below = 0;  // tokens, as is the next
   double clipped_above = 0;
 };
 
-void add_completion(PolicySums& sums, std::span<double> gradients, const Weighed& completion,
-                    const Policy& step) {
+PolicySums sums_of(std::span<double> gradients, const Weighed& completion, const Policy& step) {
   const PolicyRules& rules = step.rules;
   const ScoredCompletion& known = completion.known;
   const bool shares_ratio = rules.level == RatioLevel::sequence;
   const double shared = shares_ratio ? completion.sequence_ratio() : 1;
-  const double count = shares_ratio ? 1 / static_cast<double>(known.tokens) : 1;
   const double weight = 1 / divisor_of(known, step);
+  PolicySums sums;
   for (int64_t token = 0; token < known.tokens; ++token) {
     const double own = std::exp(completion.log_ratio(token));
     const double ratio = shares_ratio ? shared : own;
@@ -97,10 +96,44 @@ void add_completion(PolicySums& sums, std::span<double> gradients, const Weighed
     ++sums.tokens;
     sums.entropy += completion.summary(token, TokenSummary::entropy);
     sums.kl += kl.value;
-    if (known.advantage < 0 && ratio < lowest_ratio(rules)) sums.clipped_below += count;
-    if (known.advantage > 0 && capped(ratio, rules) > highest_ratio(rules))
-      sums.clipped_above += count;
+    if (known.advantage < 0 && ratio < lowest_ratio(rules)) ++sums.clipped_below;
+    if (known.advantage > 0 && capped(ratio, rules) > highest_ratio(rules)) ++sums.clipped_above;
   }
+  return sums;
+}
+
+double total(std::span<const PolicySums> all, double PolicySums::*part) {
+  double sum = 0;
+  for (const PolicySums& sums : all) sum += sums.*part;
+  return sum;
+}
+
+double mean_over_tokens(std::span<const PolicySums> all, double PolicySums::*part) {
+  return total(all, part) / std::max(total(all, &PolicySums::tokens), 1.0);
+}
+
+// `all` are the completions that count. Where they have the ratios, the means are over all of the
+// step's completions.
+void log_clipping(Metrics& metrics, std::span<const PolicySums> all, const Policy& step) {
+  std::vector<double> below;
+  std::vector<double> above;
+  for (const PolicySums& sums : all) {
+    below.push_back(sums.clipped_below / sums.tokens);
+    above.push_back(sums.clipped_above / sums.tokens);
+  }
+  const bool by_tokens = step.rules.level == RatioLevel::token;
+  if (!by_tokens) below.resize(step.completions.size());
+  const auto mean = [&](double PolicySums::*part, const std::vector<double>& fractions) {
+    if (by_tokens) return mean_over_tokens(all, part);
+    return std::reduce(fractions.begin(), fractions.end()) /
+           static_cast<double>(step.completions.size());
+  };
+  const double low = metrics["clip_ratio/low_mean"] = mean(&PolicySums::clipped_below, below);
+  const double high = metrics["clip_ratio/high_mean"] = mean(&PolicySums::clipped_above, above);
+  metrics["clip_ratio/region_mean"] = low + high;
+  if (all.empty()) return;
+  metrics["clip_ratio/low_min"] = std::ranges::min(below);
+  metrics["clip_ratio/high_max"] = std::ranges::max(above);
 }
 
 }  // namespace
@@ -108,23 +141,18 @@ void add_completion(PolicySums& sums, std::span<double> gradients, const Weighed
 double Policy::loss(std::span<double> gradients, std::span<const double> summaries,
                     Metrics& metrics) const {
   std::ranges::fill(gradients, 0);
-  PolicySums sums;
+  std::vector<PolicySums> all;
   size_t first = 0;
   for (const ScoredCompletion& completion : completions) {
     if (completion.counts)
-      add_completion(sums, gradients.subspan(first), {completion, summaries.subspan(first)}, *this);
+      all.push_back(
+          sums_of(gradients.subspan(first), {completion, summaries.subspan(first)}, *this));
     first += completion.tokens * TokenSummary::width;
   }
-
-  const double tokens = std::max(sums.tokens, 1.0);
-  const double ratios =
-      rules.level == RatioLevel::sequence ? static_cast<double>(completions.size()) : tokens;
-  metrics["entropy"] = sums.entropy / tokens;
-  if (rules.kl_weight != 0) metrics["kl"] = sums.kl / tokens;
-  metrics["clip_ratio/low_mean"] = sums.clipped_below / ratios;
-  metrics["clip_ratio/high_mean"] = sums.clipped_above / ratios;
-  metrics["clip_ratio/region_mean"] = (sums.clipped_below + sums.clipped_above) / ratios;
-  return sums.loss;
+  metrics["entropy"] = mean_over_tokens(all, &PolicySums::entropy);
+  if (rules.kl_weight != 0) metrics["kl"] = mean_over_tokens(all, &PolicySums::kl);
+  log_clipping(metrics, all, *this);
+  return total(all, &PolicySums::loss);
 }
 
 }  // namespace longtune

@@ -215,8 +215,7 @@ def test_a_step_and_its_metrics_are_trls(model, out, tmp_path, variant, rewards,
     record_property("loss_error", abs(step.logged("loss") - loss))
     assert step.logged("loss") == pytest.approx(loss, abs=tolerance.LOSS)
     tolerance.assert_tensors_close(step.gradients(), gradients, tolerance.GRADIENT)
-    for extreme_of_a_micro_batch in ("clip_ratio/low_min", "clip_ratio/high_max"):
-        del metrics[extreme_of_a_micro_batch]
+    metrics["tokens"] = metrics.pop("num_tokens")
     assert {name: step.logged(name) for name in metrics} == pytest.approx(metrics, abs=1e-5)
 
 
