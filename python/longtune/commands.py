@@ -105,6 +105,7 @@ def plan(command: Literal["chat"], **options: Unpack[keywords.PlanChat]) -> Resu
 def plan(command: Literal["generate"], **options: Unpack[keywords.PlanGenerate]) -> Result: ...
 @overload
 def plan(command: Literal["encode"], **options: Unpack[keywords.PlanEncode]) -> Result: ...
+@spelled_out
 def plan(command: str = "sft", **options: Any) -> Result:
     """The plan that the command would run with. Its key `fits` says whether it would start."""
     return run(f"plan {command}", {"json": True, **options})

@@ -70,12 +70,10 @@ class PausedRun:
         if not self._busy.acquire(blocking=False):
             raise LongtuneError("This Trainer is in another call. A callback cannot use it.")
         try:
-            with streams.tolerating_errors():
-                if order is not None:
-                    self._stop.catch_signals()
-                reply = self._reply_to(order)
+            reply = self._reply_to(order)
+            if self.ending is None and self._stop.is_made():  # after the engine's last look
+                self._reply_to({"do": "leave"})
         finally:
-            self._stop.release_ctrl_c()
             self._busy.release()
         if "error" in reply:
             code, message = reply["error"]
@@ -93,15 +91,18 @@ class PausedRun:
             if self._stop.signal is not None:
                 raise
 
+    @streams.tolerating_errors()
     def _reply_to(self, order: Message | None) -> Message:
+        if order is not None:  # Before the first, there is nothing to save.
+            self._stop.catch_signals()
         try:
             turn = self._engine.resume(order)
-            if not turn.is_last and self._stop.is_made():  # It came after the engine's last look.
-                turn = self._engine.resume({"do": "leave"})
         except BaseException as error:
             self.ending = str(error) or "It was interrupted."
             with self._parts:
                 raise self._as_the_caller_expects(error) from None
+        finally:
+            self._stop.release_ctrl_c()
         if not turn.is_last:
             self.step, self.steps = turn.value["step"], turn.value["steps"]
             return dict(turn.value)

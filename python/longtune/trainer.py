@@ -53,6 +53,7 @@ class Trainer:
     def __init__(self, command: Literal["spin"], **options: Unpack[keywords.Spin]) -> None: ...
     @overload
     def __init__(self, command: Literal["embed"], **options: Unpack[keywords.Embed]) -> None: ...
+    @spelled_out
     def __init__(self, command: str = "sft", **options: Any) -> None:
         if command not in _COMMANDS:
             raise InputError(f"A Trainer runs {', '.join(_COMMANDS)}, and not {command!r}.")

@@ -1,31 +1,22 @@
 """Pauses and resumes a call that is deep inside the engine, by giving it a thread of its own."""
 
+import contextlib
 import functools
 import queue
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+# A signal that reaches another thread wakes nobody, and only the main thread runs its handler.
+_SECONDS_BETWEEN_LOOKS = 0.1
 
 
 class Turn(NamedTuple):
     """How the work's turn has ended."""
 
-    value: Any  # what it paused with, or else returned
-    is_last: bool
-
-
-@dataclass
-class _Call:
-    function: Callable[[], Any]
-    outcome: Future[Any]
-
-    def make(self) -> None:
-        try:
-            self.outcome.set_result(self.function())
-        except BaseException as error:
-            self.outcome.set_exception(error)
+    value: Any = None  # what it paused with, or else returned
+    is_last: bool = False
+    error: BaseException | None = None
 
 
 class Coroutine:
@@ -37,47 +28,70 @@ class Coroutine:
 
     def __init__(self, work: Callable[[], Any], on_interruption: Callable[[], None]) -> None:
         """`on_interruption` asks the work to end soon, if a signal handler raises in `resume`."""
+        self.interruption: BaseException | None = None  # The second one is raised at once.
         self._on_interruption = on_interruption
-        self._to_caller: queue.SimpleQueue[_Call | Turn | BaseException] = queue.SimpleQueue()
-        self._to_work: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self.interruption: BaseException | None = None  # the first
+        # It stays until it is answered, since a KeyboardInterrupt could lose a queue's item.
+        self._request: Turn | Callable[[], Any] | None = None
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, args=[work], name="longtune", daemon=True)
         self._thread.start()
 
     def resume(self, value: Any = None) -> Turn:
         """Makes `pause` return the value, and waits for the next. Raises what the work raises."""
-        self._to_work.put(value)
-        while isinstance(message := self._next_message(), _Call):
-            message.make()
-        if isinstance(message, Turn) and not message.is_last:
-            return message
-        self._thread.join()
-        if isinstance(message, BaseException):
-            raise message
-        return message
-
-    def pause(self, value: Any) -> Any:
-        self._to_caller.put(Turn(value, is_last=False))
-        return self._to_work.get()
-
-    def call_in_caller(self, function: Callable[..., Any], /, *arguments: Any) -> Any:
-        call = _Call(functools.partial(function, *arguments), Future())
-        self._to_caller.put(call)
-        return call.outcome.result()
-
-    def _next_message(self) -> _Call | Turn | BaseException:
-        while True:
+        turn = None
+        is_answered = False
+        while turn is None:
             try:
-                return self._to_caller.get()
+                if not is_answered:
+                    self._request, is_answered = None, True
+                    self._answers.put((value, None))
+                turn = self._serve_calls()
             except BaseException as error:
                 if self.interruption is not None:
                     raise
                 self.interruption = error
                 self._on_interruption()
+        if turn.is_last:
+            self._thread.join()
+        if turn.error is not None:
+            raise turn.error
+        return turn
+
+    def pause(self, value: Any) -> Any:
+        return self._ask(Turn(value))
+
+    def call_in_caller(self, function: Callable[..., Any], /, *arguments: Any) -> Any:
+        return self._ask(functools.partial(function, *arguments))
+
+    def _serve_calls(self) -> Turn:
+        while not isinstance(request := self._request, Turn):
+            if request is None:
+                with contextlib.suppress(queue.Empty):
+                    self._bell.get(timeout=_SECONDS_BETWEEN_LOOKS)
+                continue
+            try:
+                answer: tuple[Any, BaseException | None] = request(), None
+            except BaseException as error:
+                answer = None, error
+            self._request = None
+            self._answers.put(answer)
+        return request
+
+    def _post(self, request: Turn | Callable[[], Any]) -> None:
+        self._request = request
+        self._bell.put(None)
+
+    def _ask(self, request: Turn | Callable[[], Any]) -> Any:
+        self._post(request)
+        value, error = self._answers.get()
+        if error is not None:
+            raise error
+        return value
 
     def _run(self, work: Callable[[], Any]) -> None:
-        self._to_work.get()
+        self._answers.get()
         try:
-            self._to_caller.put(Turn(work(), is_last=True))
+            self._post(Turn(work(), is_last=True))
         except BaseException as error:
-            self._to_caller.put(error)
+            self._post(Turn(is_last=True, error=error))

@@ -13,7 +13,6 @@ import longtune
 import runs
 import sums
 import tiny
-from longtune.options import keywords
 from tolerance import assert_same_bits
 
 TEXTS = [{"text": f"Q: {number} A: {number * 7}"} for number in range(4)]
@@ -105,7 +104,8 @@ def test_signatures_list_each_commands_own_keywords():
     assert {"learning_rate", "packing", "peft_config", "formatting_func"} <= sft.keys()
     assert {"reward_funcs", "num_generations", "callbacks"} <= grpo.keys()
     assert "packing" not in grpo
-    assert "hardware" in keywords.PlanSft.__annotations__.keys() - sft.keys()
+    assert "hardware" in inspect.signature(longtune.plan).parameters.keys() - sft.keys()
+    assert inspect.signature(longtune.Trainer).parameters.keys() >= {*sft, *grpo}
 
 
 @pytest.mark.slow
