@@ -62,17 +62,22 @@ def longtunes_turn(model: Model, lora: bool, steps: int, threads: int) -> Turn:
 def trls_turn(model: Model, lora: bool, steps: int, threads: int, manner: str) -> Turn:
     import datasets
     import torch
+    import transformers
     import trl
 
     from peer import Peer
     from peer_turns import timed_training, trl_settings
 
     torch.set_num_threads(threads)
+    transformers.logging.set_verbosity_error()
     more = dict(MANNERS[manner])
     peer = Peer(model, 1, lora=lora)
-    for layer in peer.layers if more.pop("compiles", False) else []:
-        layer.compile()
-    torch.compiler.config.recompile_limit = 1024  # Each layer has graphs of its own for the cache.
+    if more.pop("compiles", False):
+        for layer in peer.layers:
+            layer.compile()
+        # TRL never compiles generation, where each layer would need graphs of its own.
+        network: Any = peer.network
+        network.generate = torch.compiler.set_stance("force_eager")(network.generate)
     with tempfile.TemporaryDirectory() as folder:
         settings = trl_settings(folder, steps, SIZES["num_generations"]) | SIZES | more
         return timed_training(

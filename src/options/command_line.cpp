@@ -139,6 +139,8 @@ std::string command_to_run(const Settings& settings, DeviceCount device_count, b
       !options.has("dataset_mixer") && !options.has("custom_dataset.file")) {
     words.insert(words.end(), {"--dataset_name", "DATA"});
   }
+  if (settings.reinforces() && !options.has("reward_funcs"))
+    words.insert(words.end(), {"--reward_funcs", "MODULE.FUNCTION"});
   if (own_option(call, "output_file") != nullptr && !options.has("output_file"))
     words.insert(words.end(), {"--output_file", "OUT"});
   if (hosts == 1 && options.has("hardware") && !options.given("devices")) {
