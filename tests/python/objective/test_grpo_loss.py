@@ -24,7 +24,8 @@ VARIANTS = {
     "dr_grpo, masked, delta": {
         "loss_type": "dr_grpo",
         "mask_truncated_completions": True,
-        "delta": 1.25,
+        "epsilon": 0.03,
+        "delta": 1.08,
         "beta": 0.2,
         "use_bias_correction_kl": False,
     },

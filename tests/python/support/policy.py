@@ -70,7 +70,7 @@ class Reference:
     def __init__(self, options, round_, *, now, old, start):
         self._options = options
         folder = options["model_name_or_path"]
-        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         stops = {tokenizer.eos_token_id, start.generation_config.eos_token_id}
         total, tokens, balance = 0, 0, []
         for prompt, ids, advantage in zip(
