@@ -62,7 +62,8 @@ class PolicyObjective final : public Objective {
         score(&Round::Completion::old, Version::current, prompts, session);
     }
     // A resumed run may have a KL term that its round was made without.
-    if (settings_.loss.kl_weight != 0 && round.completions.front().reference.empty())
+    const auto is_unscored = [](const Round::Completion& each) { return each.reference.empty(); };
+    if (settings_.loss.kl_weight != 0 && std::ranges::any_of(round.completions, is_unscored))
       score(&Round::Completion::reference, Version::starting, prompts, session);
   }
 

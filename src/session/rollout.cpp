@@ -54,15 +54,15 @@ void log_lengths(Round& round) {
 
 Completions to_judge(const Round& round, const RoundPrompts& prompts, const RunPosition& position,
                      const RunData& data) {
-  const bool evaluates = prompts.batch.split == DataSplit::evaluation;
-  Completions completions{.source = evaluates ? data.evaluation_source : DataSplit::training,
-                          .evaluates = evaluates,
+  const bool is_held_out = prompts.batch.split == DataSplit::evaluation;
+  Completions completions{.source = is_held_out ? data.evaluation_source : DataSplit::training,
+                          .evaluates = !prompts.batch.step,
                           .rows = {},
                           .ids = {},
                           .finished_steps = position.finished_steps,
                           .all_steps = position.all_steps,
                           .epoch = position.epoch};
-  const Dataset& rows = evaluates ? *data.evaluation : data.training;
+  const Dataset& rows = is_held_out ? *data.evaluation : data.training;
   for (const int64_t row : rows.rows_of(prompts.batch.units))
     completions.rows.insert(completions.rows.end(), prompts.group_size, row);
   for (const Round::Completion& completion : round.completions)
@@ -75,8 +75,10 @@ struct RoundVerdict {
   std::vector<double> advantages;
   Metrics metrics;
   std::string failure;
+  bool is_stopped = false;
 
   void broadcast(const HostCollectives& collectives) {
+    is_stopped = collectives.any(is_stopped);
     collectives.broadcast(failure);
     collectives.broadcast(advantages);
     std::vector<uint8_t> bytes = Json::to_cbor(Json(metrics));
@@ -96,7 +98,10 @@ RoundVerdict ask_the_judge(const Completions& completions, int64_t group_size,
   judge.log_completions(advantages, parts.output.path());
   return {.advantages = advantages, .metrics = std::move(judgement.metrics), .failure = {}};
 } catch (const Error& error) {
-  return {.advantages = {}, .metrics = {}, .failure = error.what()};
+  return {.advantages = {},
+          .metrics = {},
+          .failure = error.what(),
+          .is_stopped = error.failure() == Failure::stopped};
 }
 
 }  // namespace
@@ -113,6 +118,7 @@ Round roll_out(const RoundPrompts& prompts, const RunPosition& position, Session
         ask_the_judge(to_judge(round, prompts, position, parts.data), prompts.group_size, parts);
   }
   verdict.broadcast(collectives);
+  if (verdict.is_stopped) throw Error{Failure::stopped, ""};
   if (!verdict.failure.empty()) throw UserCodeFailed{verdict.failure};
   for (size_t at = 0; at < round.completions.size(); ++at)
     round.completions[at].advantage = verdict.advantages[at];

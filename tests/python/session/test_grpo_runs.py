@@ -1,7 +1,9 @@
 """A run of GRPO samples the same under any layout, resumes exactly, and loses nothing."""
 
+import json
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -168,6 +170,18 @@ def test_the_kl_term_is_not_resumed_against_another_adapter(model, adapter, out,
     options["adapter"] = shutil.copytree(out / "checkpoint-1", tmp_path / "other")
     with pytest.raises(longtune.InputError, match="a change of starting adapter"):
         policy.train(model, out, resume_from_checkpoint=True, **options)
+
+
+def test_a_stored_checkpoint_within_a_round_still_resumes(tmp_path, out):
+    stored = Path(__file__).parents[2] / "formats" / "1"
+    record = json.loads((stored / "grpo" / "job.json").read_text())
+    for part in ("model", "stopped/model"):  # the weights, and the tokenizer
+        model = shutil.copytree(stored / part, tmp_path / "model", dirs_exist_ok=True)
+    shutil.copytree(stored / "grpo" / "checkpoint-1", out / "checkpoint-1")
+    longtune.grpo(
+        model_name_or_path=model, output_dir=out, resume_from_checkpoint=True, **record["options"]
+    )
+    assert runs.logged(out, "loss") == pytest.approx(record["losses"][1:], abs=tolerance.LATER_LOSS)
 
 
 def test_the_gpus_back_end_takes_the_steps_of_the_cpus(gpu, tmp_path):
