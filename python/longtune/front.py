@@ -12,11 +12,12 @@ from longtune import pytorch
 from longtune.caller.given import Given
 from longtune.caller.orders import Orders
 from longtune.caller.remote_rewards import RemoteRewards
+from longtune.caller.users_code import UsersCode
 from longtune.data.sources import as_lists
 from longtune.data_source import AddRow, OpenSplit
 from longtune.distributed import launcher, process_group
 from longtune.distributed.relay import Relay
-from longtune.errors import InputError, LongtuneError
+from longtune.errors import InputError, LongtuneError, StoppedError
 from longtune.hub import pickle_weights
 from longtune.hub.downloads import Hub
 from longtune.judging import Judgement, Judging
@@ -26,7 +27,7 @@ from longtune.output.answer_file import AnswerFile
 from longtune.output.conversation import Conversation
 from longtune.output.loggers import Loggers
 from longtune.output.terminal import RelayedTerminal, Terminal
-from longtune.process.signals import StopRequest
+from longtune.process.stopping import StopRequest
 from longtune.rewards.keywords import TrainerState
 from longtune.tokenization.embedding_encoder import mask_token_and_vocabulary_size
 from longtune.tokenization.tokenized_split import row_encoder_for
@@ -56,6 +57,7 @@ class Front:
         self._stop = stop or StopRequest()
         self._rank = process_group.own_rank()
         self._is_first_rank = self._rank.number == 0
+        self.users_code = UsersCode(self._stop)
         self._group: process_group.ProcessGroup | None = None
         self._answers: AnswerFile | None = None
         self._conversation: Conversation | None = None
@@ -75,17 +77,17 @@ class Front:
         # a rank exit, sends signals while the error is still to be printed.
         if self._as_program and self._group is not None:
             self._stop.catch_sigterm()
-        parts = self._answers, self._terminal, self._conversation, self._loggers, self._judging
-        for part in parts:
-            if part is not None:
-                part.close()
         if isinstance(error, LongtuneError):
             error.shown = self._error_is_shown
-        if self._group is not None:
-            self._group.close(orderly=error is None)
-            self._group = None  # A traceback that the caller keeps would otherwise hold it.
-        if not self._as_program:
-            self._stop.restore_handlers()
+            error.__cause__ = self.users_code.raised or error.__cause__
+        parts = self._answers, self._terminal, self._conversation, self._loggers, self._judging
+        with contextlib.ExitStack() as closing:  # It closes all, the last first, even if one fails.
+            closing.callback(self._stop.close, keeps_handlers=self._as_program)
+            closing.callback(self.users_code.folder.close)
+            closing.callback(self._close_group, orderly=error is None)
+            for part in reversed(parts):
+                if part is not None:
+                    closing.callback(part.close)
 
     def begin(self, options_json: str) -> None:
         """Starts the run, or a new stage of it."""
@@ -229,7 +231,7 @@ class Front:
     def _open_split(self, evaluation: bool, folder: Path) -> OpenSplit:
         split = OpenSplit(self._settings, self._tokenizers, folder, self.say, evaluation=evaluation)
         if self._given.format_row is not None:
-            split.format_rows(self._given.format_row)
+            split.format_rows(functools.partial(self.users_code.call, self._given.format_row))
         return split
 
     def _new_answer_file(self, folder: Path) -> AnswerFile:
@@ -244,8 +246,10 @@ class Front:
     def open_reward_functions(self) -> int:
         rewards = self._settings.rewards
         functions = self._given.reward_funcs or rewards.reward_funcs or []
-        self._judging = Judging(functions, rewards, self.say, self.warn)
-        return len(self._judging.judge.functions)
+        self._judging = judging = self.users_code.call(
+            Judging, functions, rewards, self.say, self.warn
+        )
+        return len(judging.judge.functions)
 
     def judge(
         self,
@@ -259,7 +263,8 @@ class Front:
         folder: Path,
     ) -> Judgement:
         assert self._judging is not None
-        return self._judging.score(
+        score = functools.partial(
+            self._judging.score,
             rows,
             ids,
             TrainerState(finished_steps, all_steps, epoch),
@@ -267,6 +272,7 @@ class Front:
             from_evaluation_data=from_evaluation_data,
             evaluates=evaluates,
         )
+        return self.users_code.call_between_steps(score)
 
     def log_completions(self, advantages: list[float], output_folder: Path) -> None:
         assert self._judging is not None
@@ -279,7 +285,11 @@ class Front:
 
     def call_back(self, metrics: str) -> list[str]:
         assert self._given.call_back is not None
-        return self._given.call_back(json.loads(metrics))
+        try:
+            return self.users_code.call_between_steps(self._given.call_back, json.loads(metrics))
+        except StoppedError:  # The engine stops at its next look.
+            self._stop.make()
+            return []
 
     def next_order(self, reply: str, folder: Path) -> str:
         if self._given.next_order is None:
@@ -352,10 +362,12 @@ class Front:
     def launch(self, command: str, options: str, ranks: int) -> str:
         with contextlib.closing(Relay()) as relay, contextlib.closing(RemoteRewards()) as rewards:
             launching = launcher.Launching(
-                for_first_rank=self._given.for_first_rank(relay, rewards, self._terminal),
+                for_first_rank=self._given.for_first_rank(
+                    relay, rewards, self._terminal, self.users_code
+                ),
                 for_other_ranks=self._given.for_other_ranks(),
                 relay=relay,
-                asks_to_stop=self._stop.is_made,
+                stop=self._stop,
             )
             return launcher.launch(command, options, ranks, launching)
 
@@ -369,3 +381,8 @@ class Front:
     def connect_group(self) -> None:
         if self._group is not None:
             self._group.connect(cuda=self._settings.machine.device == "cuda")
+
+    def _close_group(self, *, orderly: bool) -> None:
+        group, self._group = self._group, None  # A traceback that is kept would otherwise hold it.
+        if group is not None:
+            group.close(orderly=orderly)

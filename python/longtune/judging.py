@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from longtune.options.objects import RewardFunction
 from longtune.options.settings import RewardSettings
 from longtune.output.completion_log import CompletionLog
 from longtune.rewards.calls import Rewards
-from longtune.rewards.finding import RewardFunction
 from longtune.rewards.judge import Judge, JudgedRound
 from longtune.rewards.keywords import TrainerState
 from longtune.rewards.prompt_rows import PromptRows

@@ -8,22 +8,23 @@ import json
 import os
 import signal
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from longtune import _engine
 from longtune.caller import arguments
 from longtune.caller.given import Message
-from longtune.errors import BY_EXIT_CODE, LongtuneError, StoppedError
+from longtune.errors import BY_EXIT_CODE, InputError, LongtuneError, StoppedError
 from longtune.front import Front
 from longtune.options.config_files import as_json
 from longtune.process import streams
 from longtune.process.coroutine import Coroutine
-from longtune.process.signals import StopRequest
+from longtune.process.stopping import StopRequest
 
 _FOLDER = "trainer_output"
 # These wait for the caller's next order, so the caller's thread cannot be the one to run them.
 _PAUSING_CALLS = ("next_order", "launch")
+_open_folders: list[str] = []  # the output folders of this process's open Trainers
 
 
 class _FrontInCaller:
@@ -48,10 +49,12 @@ class PausedRun:
         self.ending: str | None = None  # why the run is over, as a sentence
         self._process = os.getpid()
         self._busy = threading.Lock()
-        self._stop = StopRequest()
+        self._stop = StopRequest(second_ctrl_c_kills=False)
         with contextlib.ExitStack() as parts:
             options, given = parts.enter_context(arguments.divided(command, keywords))
-            text = as_json(_with_a_folder(options))
+            options = _with_a_folder(options)
+            text = as_json(options)
+            parts.enter_context(_holding(str(options.get("output_dir") or _FOLDER)))
             self._engine = engine = Coroutine(
                 lambda: _engine.run(command, text, in_caller), self._stop.make
             )
@@ -59,6 +62,7 @@ class PausedRun:
                 given, next_order=engine.pause, call_in_caller=engine.call_in_caller
             )
             front = parts.enter_context(Front(given, as_program=False, stop=self._stop))
+            self._folder = front.users_code.folder
             in_caller: Any = _FrontInCaller(front, engine)
             self._parts = parts.pop_all()
         self.order(None)
@@ -95,6 +99,7 @@ class PausedRun:
     def _reply_to(self, order: Message | None) -> Message:
         if order is not None:  # Before the first, there is nothing to save.
             self._stop.catch_signals()
+        self._folder.go_to_runs()
         try:
             turn = self._engine.resume(order)
         except BaseException as error:
@@ -104,13 +109,14 @@ class PausedRun:
         finally:
             self._stop.release_ctrl_c()
         if not turn.is_last:
+            self._folder.go_to_users()
             self.step, self.steps = turn.value["step"], turn.value["steps"]
             return dict(turn.value)
         self.result = json.loads(turn.value)
         self.ending = f"Its result is in {self.result['output_dir']}."
         self._parts.close()
-        if self._stop.signal == signal.SIGINT:
-            raise KeyboardInterrupt(self.ending)
+        if self._stop.signal is not None:
+            raise self._as_the_caller_expects(StoppedError(f"The run was stopped. {self.ending}"))
         return {}
 
     def _as_the_caller_expects(self, error: BaseException) -> BaseException:
@@ -119,6 +125,23 @@ class PausedRun:
         if self._stop.signal == signal.SIGINT:
             return KeyboardInterrupt(str(error))
         return self._engine.interruption or error
+
+
+@contextlib.contextmanager
+def _holding(folder: str) -> Iterator[None]:
+    """The engine would see only another run's files, and could not say whose they are."""
+    with contextlib.suppress(OSError, ValueError):  # The engine refuses what is no path.
+        folder = os.path.realpath(folder)
+    if folder in _open_folders:
+        raise InputError(
+            f"An open Trainer of this process is using {folder}. Call its close() first, or name "
+            "another output_dir."
+        )
+    _open_folders.append(folder)
+    try:
+        yield
+    finally:
+        _open_folders.remove(folder)
 
 
 def _with_a_folder(options: dict[str, Any]) -> dict[str, Any]:

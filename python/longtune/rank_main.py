@@ -44,7 +44,7 @@ def main(folder: Path, launcher_pid: int) -> None:
         if is_first_rank:
             relay.connect(folder)
         own_file = folder / (launcher.FOR_FIRST if is_first_rank else launcher.FOR_OTHERS)
-        given = pickle.loads(own_file.read_bytes())
+        given = launcher.unpickled(own_file.read_bytes())
         result = commands.run_engine(command, options, given, as_program=True)[0]
         if is_first_rank:
             _write_for_launcher(folder / launcher.RESULT, json.dumps(result))

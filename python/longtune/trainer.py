@@ -117,7 +117,10 @@ class Trainer:
 
     def save(self, folder: AnyPath) -> None:
         """Writes the current model or adapter with its tokenizer, in place of one that is there."""
-        self._run.order({"do": "save", "folder": os.path.abspath(os.path.expanduser(folder))})
+        path = os.path.abspath(os.path.expanduser(os.fsdecode(folder)))
+        if "\0" in path:
+            raise InputError(f"The folder {path!r} has a null character. Name another.")
+        self._run.order({"do": "save", "folder": path})
 
     def close(self) -> None:
         """Ends the run after its last finished step, and saves the result in `output_dir`."""

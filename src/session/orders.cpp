@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "format/adapter.h"
 #include "outputs/checkpoint_folders.h"
 
 namespace longtune {
@@ -38,9 +39,14 @@ void check_folder_for_a_copy(const Path& folder, const RunParts& parts) {
       !checkpoints_in(folder).empty()) {
     refuse("{} holds a run's log or checkpoint. Name another folder.", folder.string());
   }
+  const bool saves_an_adapter = parts.source.model().lora.has_value();
+  if (saves_an_adapter && (exists(folder / model_file) || exists(folder / model_index_file)))
+    refuse("{} holds a full model, and this is an adapter. Name another folder.", folder.string());
+  if (!saves_an_adapter && exists(folder / adapter_file))
+    refuse("{} holds an adapter, and this is a full model. Name another folder.", folder.string());
 }
 
-// It replaces an earlier model or adapter there, as a run's result does.
+// A model replaces an earlier model there, and an adapter an earlier adapter.
 void save_a_copy(const Path& folder, Session& session, const RunParts& parts) {
   const HostCollectives collectives = parts.rank.collectives();
   const auto write = [&](const Path& draft) { session.save(draft, *parts.settings.model.dtype); };

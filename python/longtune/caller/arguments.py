@@ -8,21 +8,23 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from longtune import pytorch
 from longtune.caller.callbacks import Callbacks
 from longtune.caller.given import Given
 from longtune.errors import InputError, LongtuneError, MachineError
 from longtune.options import objects, peft_config
 from longtune.options.config_files import read_configs
 from longtune.rewards.failures import described
-from longtune.rewards.finding import name_of
+from longtune.rewards.finding import checked_function, name_of
 
 _OBJECTS = ("processing_class", "peft_config", "formatting_func", "callbacks")
 
 
 @contextlib.contextmanager
 def divided(command: str, keywords: Mapping[str, Any]) -> Iterator[tuple[dict[str, Any], Given]]:
-    """Both last for the block. If a callback's exception ends it, that is the error's cause."""
+    """Both last for the block. If a callback has called sys.exit, the block ends with that."""
     options = dict(keywords)
+    _refuse_trls_objects(options)
     planned = command.removeprefix("plan ")
     own = _take_objects(options, planned)
     rows = _take_rows(options)
@@ -31,7 +33,8 @@ def divided(command: str, keywords: Mapping[str, Any]) -> Iterator[tuple[dict[st
         reward_funcs = []
     else:  # The names are for the run's record, and for a refusal by another command.
         options["reward_funcs"] = [
-            each if isinstance(each, str) else name_of(each) for each in reward_funcs
+            each if isinstance(each, str) else name_of(checked_function(each))
+            for each in reward_funcs
         ]
     if "peft_config" in own:
         _add_lora(options, peft_config.options_of(own["peft_config"], planned))
@@ -47,12 +50,24 @@ def divided(command: str, keywords: Mapping[str, Any]) -> Iterator[tuple[dict[st
         )
         try:
             yield _over_configs(command, options), given
-        except LongtuneError as error:
-            if callbacks is None or callbacks.raised is None:
-                raise
-            if isinstance(callbacks.raised, Exception):
-                raise error from callbacks.raised
-            raise callbacks.raised from None
+        except LongtuneError:
+            if callbacks is not None and callbacks.exit is not None:
+                raise callbacks.exit from None
+            raise
+
+
+def _refuse_trls_objects(options: Mapping[str, Any]) -> None:
+    if (config := options.get("args")) is not None:
+        raise InputError(
+            f"args is a {type(config).__name__}. Give its settings as keywords instead, such as "
+            "learning_rate=1e-5."
+        )
+    for name, value in options.items():
+        if name != "reward_funcs" and pytorch.is_module(value):
+            raise InputError(
+                f"{name} is a {type(value).__name__}, but longtune loads the model itself. Give "
+                "its folder or its name on the Hub as model_name_or_path."
+            )
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -14,26 +14,33 @@ _WISHES = ("evaluate", "save", "stop")
 class Callbacks:
     def __init__(self, functions: list[Any]) -> None:
         for each in functions:
-            if not callable(each):
+            if not callable(each) or _is_of_transformers(each):
                 raise InputError(
-                    f"callbacks has a {type(each).__name__}, which cannot be called. Here a "
-                    "callback is a function of a step's metrics, and not a TrainerCallback."
+                    f"callbacks has {reprlib.repr(each)}. Here a callback is a function of a "
+                    "step's metrics, and not a TrainerCallback."
                 )
         self._functions = functions
-        self.raised: BaseException | None = None
+        self.exit: SystemExit | None = None  # It must wait until the step is saved.
 
     def __call__(self, metrics: Metrics) -> list[str]:
         wishes = []
         for function in self._functions:
             try:
                 result = function(dict(metrics))
-            except BaseException as error:  # Even sys.exit must wait until the step is saved.
-                self.raised = error
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:
+                self.exit = error if isinstance(error, SystemExit) else None
                 raise LongtuneError(
                     f"The callback {name_of(function)} raised {described(error)}."
                 ) from error
             wishes += _wishes_in(result, name_of(function))
         return wishes
+
+
+def _is_of_transformers(callback: object) -> bool:
+    kind = callback if isinstance(callback, type) else type(callback)
+    return hasattr(kind, "on_step_end")
 
 
 def _wishes_in(result: object, name: str) -> list[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from longtune.caller.remote_rewards import RemoteRewards
+from longtune.caller.users_code import UsersCode
 from longtune.data.sources import as_lists
 from longtune.distributed.relay import Relay
 from longtune.options.objects import Metrics, RewardFunction
@@ -33,20 +34,23 @@ class Given:
     # Makes a call on the thread that the user's code belongs to.
     call_in_caller: Callable[..., Any] = _call
 
-    def for_first_rank(self, relay: Relay, rewards: RemoteRewards, terminal: Terminal) -> "Given":
+    def for_first_rank(
+        self, relay: Relay, rewards: RemoteRewards, terminal: Terminal, users_code: UsersCode
+    ) -> "Given":
         """The functions stay in this process, with all that they close over and change."""
 
-        def remote(function: Callable[..., Any] | None) -> Any:
-            return function and relay.remote(functools.partial(self.call_in_caller, function))
+        def remote(call: Callable[..., Any], function: Callable[..., Any] | None) -> Any:
+            return function and relay.remote(functools.partial(self.call_in_caller, call, function))
 
+        between_steps = functools.partial(remote, users_code.call_between_steps)
         return Given(
             rows=self.call_in_caller(as_lists, self.rows),
             tokenizer_folder=self.tokenizer_folder,
-            format_row=remote(self.format_row),
-            reward_funcs=[rewards.stand_in(each, remote) for each in self.reward_funcs],
-            call_back=remote(self.call_back),
+            format_row=remote(users_code.call, self.format_row),
+            reward_funcs=[rewards.stand_in(each, between_steps) for each in self.reward_funcs],
+            call_back=between_steps(self.call_back),
             next_order=self.next_order and relay.remote(self.next_order),
-            show=remote(terminal.show) if IN_A_NOTEBOOK else None,
+            show=remote(_call, terminal.show) if IN_A_NOTEBOOK else None,
         )
 
     def for_other_ranks(self) -> "Given":

@@ -35,10 +35,11 @@ class Orders:
         while True:
             try:
                 order = self._ask(reply)
-                return self._tokenized(order) if order["do"] == "generate" else order
+                return _in_utf8(self._tokenized(order) if order["do"] == "generate" else order)
             except LauncherGoneError:
                 return {"do": "leave"}
             except InputError as error:
+                self._pending = []
                 reply["error"] = error.exit_code, str(error)
 
     def _tokenized(self, order: Message) -> Message:
@@ -63,3 +64,15 @@ class Orders:
     def _answer(self, pending: PendingAnswer, ids: list[int]) -> Any:
         tokenizer = self._get_tokenizer()
         return ids if tokenizer is None else decode(tokenizer, ids, pending.context)
+
+
+def _in_utf8(order: Message) -> Message:
+    """The engine cannot read other text, such as that of a file name in another encoding."""
+    for name, value in order.items():
+        try:
+            json.dumps(value, ensure_ascii=False).encode()
+        except UnicodeEncodeError:
+            raise InputError(
+                f"Cannot {order['do']} with the {name} {value!r}: not UTF-8."
+            ) from None
+    return order

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from longtune.options.objects import RewardFunction
-from longtune.rewards.calls import Caller
+from longtune.rewards.event_loop import EventLoop
 from longtune.rewards.failures import DescribedError, described
 from longtune.rewards.finding import name_of
 
@@ -36,7 +36,7 @@ class _StandIn:
 
 class RemoteRewards:
     def __init__(self) -> None:
-        self._caller = Caller()
+        self._loop = EventLoop()
 
     def stand_in(self, function: str | RewardFunction, remote: Callable[..., Any]) -> Any:
         """A name stays a name, which the rank looks up."""
@@ -45,17 +45,19 @@ class RemoteRewards:
         return _StandIn(function, remote(functools.partial(self._outcome_of, function)))
 
     def close(self) -> None:
-        self._caller.close()
+        self._loop.close()
 
     def _outcome_of(self, function: RewardFunction, keywords: dict[str, Any]) -> _Outcome:
         try:
             result = function(**keywords)
             if inspect.isawaitable(result):
-                result = self._caller.awaited(result)
+                result = self._loop.result_of(result)
             if isinstance(result, Iterator):
                 result = list(result)
             return _portable(result), {name: _portable(keywords[name].calls) for name in _RECORDERS}
-        except (Exception, SystemExit) as error:
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
             raise DescribedError(described(error)) from error
 
 

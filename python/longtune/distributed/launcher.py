@@ -18,6 +18,7 @@ from longtune.distributed import process_group
 from longtune.distributed.relay import Relay
 from longtune.errors import BY_EXIT_CODE, InputError, LongtuneError, StoppedError
 from longtune.process.signals import INTERRUPTED, STOP_SIGNALS, Handlers, ignores_hang_ups
+from longtune.process.stopping import StopRequest
 
 # The files of a launch's folder.
 JOB, FOR_FIRST, FOR_OTHERS, RESULT, ERROR = "job", "for-first", "for-others", "result", "error"
@@ -32,8 +33,7 @@ class Launching:
     for_first_rank: object
     for_other_ranks: object
     relay: Relay
-    # Asked often. Off the main thread, the launcher does not get the signals itself.
-    asks_to_stop: Callable[[], bool]
+    stop: StopRequest  # Off the main thread, the launcher learns of a signal only from this.
 
 
 def launch(command: str, options: str, ranks: int, launching: Launching) -> str:
@@ -47,8 +47,8 @@ def launch(command: str, options: str, ranks: int, launching: Launching) -> str:
         store = loopback_store()
         run_store = process_group.store_of_run(store, 0)
         run_store.set("speaker", "the launcher")  # The engine's watchdog reads these keys.
-        with _Ranks(folder, ranks, store.port, chats=command == "chat") as running:
-            running.wait(launching, lambda: bool(run_store.compare_set("failure", "", "")))
+        with _Ranks(folder, ranks, store.port, launching.stop, chats=command == "chat") as running:
+            running.wait(launching.relay, lambda: bool(run_store.compare_set("failure", "", "")))
         posted = run_store.compare_set("failure", "", "")
         if not posted and (folder / ERROR).exists():
             posted = (folder / ERROR).read_bytes()
@@ -63,7 +63,23 @@ def _pickled(given: object) -> bytes:
     try:
         return pickle.dumps(given)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise InputError(f"The rows cannot be handed to the ranks: {error}. Give a list.") from None
+        raise _rows_refused(error) from None
+
+
+def unpickled(given: bytes) -> Any:
+    """In a rank, which lacks the classes of the caller's script or notebook."""
+    try:
+        return pickle.loads(given)
+    except (AttributeError, ImportError) as error:
+        raise _rows_refused(error) from None
+
+
+def _rows_refused(error: Exception) -> InputError:
+    reason = str(error).partition(" on <module")[0]
+    return InputError(
+        f"The rows cannot be handed to the ranks: {reason}. Give a list of rows that hold only "
+        "plain values, or objects of an installed package's classes."
+    )
 
 
 def loopback_store() -> Any:
@@ -93,7 +109,9 @@ def variables_of_ranks(count: int, port: int) -> dict[int, dict[str, str]]:
 class _Ranks:
     """The ranks' processes. Each has its own session, so signals reach them only through here."""
 
-    def __init__(self, folder: Path, count: int, port: int, *, chats: bool) -> None:
+    def __init__(
+        self, folder: Path, count: int, port: int, stop: StopRequest, *, chats: bool
+    ) -> None:
         from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
         logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel("CRITICAL")
@@ -109,6 +127,7 @@ class _Ranks:
         self._context = context
         self._processes = [rank.proc for rank in self._context.subprocess_handlers.values()]
         self._deaths: list[tuple[int, int]] = []
+        self._stop = stop
         self._asked_to_stop = False
         self._handlers.restore()
         self._handlers.set((signal.SIGTSTP,), self._suspend)
@@ -117,7 +136,7 @@ class _Ranks:
                 (signal.SIGINT,), lambda number, _: self._processes[0].send_signal(number)
             )
         else:
-            self._handlers.set(STOP_SIGNALS, self._pass_on_a_stop)
+            self._handlers.set(STOP_SIGNALS, self._receive_a_stop)
 
     def __enter__(self) -> Self:
         return self
@@ -126,7 +145,7 @@ class _Ranks:
         self._context.close(signal.SIGKILL)
         self._handlers.restore()
 
-    def wait(self, launching: Launching, has_failed: Callable[[], bool]) -> None:
+    def wait(self, relay: Relay, has_failed: Callable[[], bool]) -> None:
         """Waits until all have exited, one has died, or the grace period after a failure ends."""
         deadline = float("inf")
         while time.monotonic() < deadline:
@@ -137,9 +156,9 @@ class _Ranks:
                 return
             if failed:
                 deadline = min(deadline, time.monotonic() + _SECONDS_TO_EXIT)
-            if launching.asks_to_stop() and not self._asked_to_stop:
-                self._pass_on_a_stop(signal.SIGTERM, None)
-            launching.relay.serve_for(_POLL_SECONDS)
+            if self._stop.is_made() and not self._asked_to_stop:
+                self._pass_on_a_stop()
+            relay.serve_for(_POLL_SECONDS)
 
     def raise_for_a_death(self) -> None:
         for rank, code in self._deaths:
@@ -158,9 +177,14 @@ class _Ranks:
             with contextlib.suppress(ProcessLookupError):
                 process.send_signal(number)
 
-    def _pass_on_a_stop(self, number: int, _: object) -> None:
+    def _receive_a_stop(self, number: int, _: object) -> None:
         if self._asked_to_stop and number == signal.SIGINT:
             raise KeyboardInterrupt
+        self._stop.make(number)
+        self._pass_on_a_stop()
+        self._stop.interrupt_users_code()
+
+    def _pass_on_a_stop(self) -> None:
         self._asked_to_stop = True
         self._send(signal.SIGTERM)
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from longtune.errors import LongtuneError
+from longtune.process import stopping
 
 _SOCKET = "relay"
 _to_launcher: list[Connection] = []  # in the first rank, once it has connected
@@ -34,8 +35,9 @@ class Remote:
         [connection] = _to_launcher
         call = pickle.dumps((self.number, arguments))
         try:
-            connection.send_bytes(call)
-            result, error = pickle.loads(connection.recv_bytes())
+            with stopping.uninterrupted():  # The next call would get this one's answer.
+                connection.send_bytes(call)
+                result, error = pickle.loads(connection.recv_bytes())
         except (OSError, EOFError):
             raise LauncherGoneError("The program that started this run has ended.") from None
         if error is not None:

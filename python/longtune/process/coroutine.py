@@ -7,8 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-# A signal that reaches another thread wakes nobody, and only the main thread runs its handler.
-_SECONDS_BETWEEN_LOOKS = 0.1
+from longtune.process.signals import SECONDS_BETWEEN_LOOKS
 
 
 class Turn(NamedTuple):
@@ -68,7 +67,7 @@ class Coroutine:
         while not isinstance(request := self._request, Turn):
             if request is None:
                 with contextlib.suppress(queue.Empty):
-                    self._bell.get(timeout=_SECONDS_BETWEEN_LOOKS)
+                    self._bell.get(timeout=SECONDS_BETWEEN_LOOKS)
                 continue
             try:
                 answer: tuple[Any, BaseException | None] = request(), None

@@ -12,6 +12,8 @@ from longtune.errors import StoppedError
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 INTERRUPTED = 128 + signal.SIGINT
+# A signal that reaches another thread wakes nobody, and only the main thread runs its handler.
+SECONDS_BETWEEN_LOOKS = 0.1
 
 
 def ignores_hang_ups() -> bool:
@@ -25,7 +27,7 @@ def on_parents_death(number: int) -> None:
     ctypes.CDLL(None).prctl(pr_set_pdeathsig, number)
 
 
-def _is_main_thread() -> bool:
+def is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
@@ -39,20 +41,53 @@ class Handlers:
         return number in self._before
 
     def remember(self, numbers: Iterable[int]) -> None:
-        if _is_main_thread():
+        if is_main_thread():
             self._before = {number: signal.getsignal(number) for number in numbers} | self._before
+            _unrestored[self] = None
+
+    def forget(self, number: int) -> None:
+        """Leaves the signal's present handler in place."""
+        self._before.pop(number, None)
+        if not self._before:
+            _unrestored.pop(self, None)
 
     def set(self, numbers: tuple[int, ...], handler: Callable[..., object]) -> None:
         self.remember(numbers)
         for number in self._before.keys() & numbers:
-            if _is_main_thread() and (number != signal.SIGHUP or not ignores_hang_ups()):
+            if is_main_thread() and (number != signal.SIGHUP or not ignores_hang_ups()):
                 signal.signal(number, handler)
 
     def restore(self, *only: int) -> None:
-        if not _is_main_thread():
+        if not is_main_thread():
             return
         for number in self._before.keys() & (only or self._before):
-            signal.signal(number, self._before.pop(number) or signal.SIG_DFL)
+            signal.signal(number, self._before[number] or signal.SIG_DFL)
+            self.forget(number)
+
+
+_unrestored: dict[Handlers, None] = {}  # the oldest first
+_forking = threading.local()
+
+
+def _hold_signals() -> None:
+    """Python would drop a signal that reaches a child before its handlers are restored."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS if _unrestored else ())
+
+
+def _release_signals() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _restore_in_child() -> None:
+    """A child has no run to save, and its parent counts on SIGTERM to end it."""
+    for handlers in reversed([*_unrestored]):
+        handlers.restore()
+    _release_signals()
+
+
+os.register_at_fork(
+    before=_hold_signals, after_in_parent=_release_signals, after_in_child=_restore_in_child
+)
 
 
 @contextlib.contextmanager
@@ -68,42 +103,3 @@ def stopping_at_once() -> Iterator[None]:
         yield
     finally:
         handlers.restore()
-
-
-class StopRequest:
-    """Turns the signals that would end a run into a request to save and stop."""
-
-    def __init__(self) -> None:
-        self._handlers = Handlers()
-        self._is_made = False
-        self.signal: int | None = None  # the first that came
-        self._parent = os.getppid()
-
-    def catch_signals(self) -> None:
-        """Does nothing after a signal, so that a second Ctrl-C still ends the process at once."""
-        if self.signal is None:
-            self._handlers.set(STOP_SIGNALS, self._receive)
-
-    def catch_sigterm(self) -> None:
-        self._handlers.set((signal.SIGTERM,), self._receive)
-
-    def restore_handlers(self) -> None:
-        self._handlers.restore()
-
-    def release_ctrl_c(self) -> None:
-        """While the user's own code runs, Ctrl-C interrupts it as usual."""
-        self._handlers.restore(signal.SIGINT)
-
-    def make(self) -> None:
-        self._is_made = True
-
-    def is_made(self) -> bool:
-        """The death of torchrun counts too: some signals end it before it can pass them on."""
-        is_orphaned = "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != self._parent
-        return self._is_made or is_orphaned
-
-    def _receive(self, number: int, _: object) -> None:
-        self.make()
-        self.signal = self.signal or number
-        if signal.SIGINT in self._handlers:
-            signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -6,10 +6,10 @@ import inspect
 import math
 import reprlib
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Set
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from longtune.errors import LongtuneError
+from longtune.errors import LongtuneError, StoppedError
+from longtune.rewards.event_loop import EventLoop
 from longtune.rewards.failures import described
 
 Rewards = list[float | None]  # one for each completion
@@ -21,10 +21,7 @@ class Caller:
     """Plain functions run one after the other, and then the async ones all at once."""
 
     def __init__(self) -> None:
-        # The loop lasts for the whole run, since a client's connections belong to one loop. It has
-        # a thread of its own, since a notebook's thread is running another.
-        self._runner = asyncio.Runner()
-        self._thread: ThreadPoolExecutor | None = None
+        self._loop = EventLoop()
 
     def rewards(
         self, calls: Mapping[str, Callable[[], Any]], places: list[str]
@@ -47,18 +44,8 @@ class Caller:
                 coroutine.close()  # type: ignore[attr-defined]
         return {name: rewards[name] for name in calls}
 
-    def awaited(self, awaitable: Awaitable[Any]) -> Any:
-        async def wait() -> Any:
-            return await awaitable
-
-        self._thread = self._thread or ThreadPoolExecutor(1, "longtune-rewards")
-        return self._thread.submit(self._runner.run, wait()).result()
-
     def close(self) -> None:
-        if self._thread is not None:
-            self._thread.submit(self._runner.close)
-            self._thread.shutdown(wait=False)
-            self._thread = None
+        self._loop.close()
 
     def _await_all(
         self, awaited: Mapping[str, Awaitable[Any]], places: list[str]
@@ -72,7 +59,7 @@ class Caller:
             return await asyncio.gather(*map(one, awaited))
 
         try:
-            results = self.awaited(all_at_once())
+            results = self._loop.result_of(all_at_once())
         except SystemExit as error:  # From a function's own task, it leaves the loop directly.
             raise _raised(" or ".join(awaited), error, places) from error
         return dict(zip(awaited, results, strict=True))
@@ -87,7 +74,7 @@ def _is_not_begun(awaitable: Awaitable[Any]) -> bool:
 def _blaming(name: str, places: list[str]) -> Iterator[None]:
     try:
         yield
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, StoppedError):
         raise
     except BaseException as error:
         raise _raised(name, error, places) from error

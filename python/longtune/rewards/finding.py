@@ -7,31 +7,41 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from longtune import pytorch
 from longtune.errors import InputError
+from longtune.options.objects import RewardFunction
 from longtune.rewards import built_in
 from longtune.rewards.failures import described
-
-RewardFunction = Callable[..., Any]
 
 
 def named_functions(given: Iterable[str | RewardFunction]) -> dict[str, RewardFunction]:
     """The functions in their order. The second of one name is NAME_2."""
     functions: dict[str, RewardFunction] = {}
     for each in given:
-        function = _find(each) if isinstance(each, str) else each
-        if not callable(function):
-            raise InputError(f"--reward_funcs has {each!r}, which is not a function.")
+        function = checked_function(each)
         name, count = name_of(function), 1
         while name in functions:
             count += 1
             name = f"{name_of(function)}_{count}"
         functions[name] = function
     return functions
+
+
+def checked_function(given: str | RewardFunction) -> RewardFunction:
+    function: RewardFunction = _find(given) if isinstance(given, str) else given
+    if pytorch.is_module(function):
+        raise InputError(
+            f"--reward_funcs has a {type(function).__name__}, and longtune runs no reward models. "
+            "Give a function that calls it on the completions, and returns their rewards."
+        )
+    if not callable(function):
+        raise InputError(f"--reward_funcs has {given!r}, which is not a function.")
+    return function
 
 
 def name_of(function: RewardFunction) -> str:

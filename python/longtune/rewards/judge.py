@@ -3,23 +3,31 @@
 import copy
 import functools
 import math
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from longtune.options.objects import RewardFunction
 from longtune.rewards import keywords
 from longtune.rewards.calls import Caller, Rewards
-from longtune.rewards.finding import RewardFunction, named_functions
+from longtune.rewards.finding import named_functions
 from longtune.rewards.keywords import TrainerState
 from longtune.rewards.math_grader import GRADER
 from longtune.rewards.prompt_rows import PromptRows
 from longtune.tokenization.prompt_row import PromptRow
 from longtune.tokenization.tokenizer import Tokenizer
 
-# A metric of one of these names would replace the run's own in its log line.
-_OWN_METRICS = ("step", "epoch", "loss", "grad_norm", "learning_rate", "tokens", "seconds")
+# The names that a run may log, beside the two of each function. `eval_` marks an evaluation's line.
+_OWN_METRICS = re.compile(
+    "step|epoch|loss|grad_norm|learning_rate|tokens|seconds|aux_loss|experts/(max_load|unused)"
+    "|reward|reward_std|frac_reward_zero_std|entropy|kl|eval_.*"
+    "|clip_ratio/((low|high|region)_mean|low_min|high_max)"
+    "|completions/(clipped_ratio|(mean|min|max)_(terminated_)?length)",
+    re.DOTALL,
+)
 
 
 @dataclass(frozen=True)
@@ -116,14 +124,22 @@ class Judge:
 
     def _means_in(self, logs: list[keywords.MetricRecorder]) -> dict[str, float]:
         values = defaultdict(list)
-        for name, value in (call for log in logs for call in log.calls):
-            if name in _OWN_METRICS:
+        of_functions = {f"rewards/{name}/{of}" for name in self.functions for of in ("mean", "std")}
+        for given, value in (call for log in logs for call in log.calls):
+            name = str(given).encode(errors="replace").decode()
+            if name in of_functions or _OWN_METRICS.fullmatch(name):
                 self._warn_once(
                     f"metric {name}",
-                    f"log_metric's {name!r} is left out, since the run logs a metric of that name.",
+                    f"log_metric's {name!r} is left out, since the run keeps that name for its own "
+                    f"metrics. Name it otherwise, such as {f'my_{name}'!r}.",
                 )
             elif math.isfinite(value):
-                values[str(name).encode(errors="replace").decode()].append(value)
+                values[name].append(value)
+            else:
+                self._warn_once(
+                    f"value {name}",
+                    f"log_metric's {name!r} got {value}. Its mean leaves such values out.",
+                )
         return {name: statistics.mean(some) for name, some in values.items()}
 
     def _warn_once(self, topic: str, text: str) -> None:

@@ -13,7 +13,7 @@ from longtune.tokenization.chat_template import DATE_FUNCTION
 # Raise it when the same rows are to give other tokens, so that cached ones are not used.
 _RULES_VERSION = 3
 # Later options count only where they are set, so that tokens cached without them stay valid.
-_OPTIONS_IN_EVERY_KEY = 11
+_LAST_OPTION_IN_EVERY_KEY = "additional_special_tokens"
 _TOKENIZER_ENDINGS = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 _OTHER_FILES = ("checkpoint.json", "run.json", "adapter_config.json", "longtune.json")
 
@@ -35,8 +35,9 @@ def cache_key(
         parts.append(any(map(_writes_the_date, files)) and settings.template_date)
     parts.append(settings.command)
     names, given = _engine.options_that_change_tokens(), settings.options
-    parts += [given[name] for name in names[:_OPTIONS_IN_EVERY_KEY]]
-    parts += [[name, given[name]] for name in names[_OPTIONS_IN_EVERY_KEY:] if given[name]]
+    first_later = names.index(_LAST_OPTION_IN_EVERY_KEY) + 1
+    parts += [given[name] for name in names[:first_later]]
+    parts += [[name, given[name]] for name in names[first_later:] if given[name]]
     parts += [settings.samples.iterations is None, model_type, _RULES_VERSION]
     parts += map(importlib.metadata.version, ("transformers", "tokenizers"))
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()

@@ -8,6 +8,7 @@ import threading
 
 import numpy
 import pytest
+import torch
 import transformers
 
 import longtune
@@ -64,9 +65,11 @@ def test_an_unknown_wish_is_not_ignored(wish, train):
         train(callbacks=[at(1, wish)])
 
 
-def test_a_callback_of_transformers_is_refused(train):
+@pytest.mark.parametrize("is_class", [False, True])
+def test_a_callback_of_transformers_is_refused(is_class, train):
+    kind = transformers.TrainerCallback
     with pytest.raises(longtune.InputError, match="not a TrainerCallback"):
-        train(callbacks=[transformers.TrainerCallback()])
+        train(callbacks=[kind if is_class else kind()])
 
 
 def test_a_trainers_callback_runs_on_its_thread_and_ends_its_loop(model, out):
@@ -92,6 +95,11 @@ def grpo(model, tmp_path):
         logging_steps=1,
         threads=1,
     )
+
+
+def test_a_reward_model_is_refused(grpo):
+    with pytest.raises(longtune.InputError, match="no reward models"):
+        grpo(reward_funcs=torch.nn.Identity(), devices=2)
 
 
 @pytest.mark.parametrize("devices", [1, 2])

@@ -10,6 +10,7 @@ import threading
 from pathlib import Path
 
 import pytest
+import torch
 
 import longtune
 import ranks
@@ -176,6 +177,10 @@ def test_a_refused_call_leaves_the_trainer_running(sft, model):
             (lambda: trainer.save("file/below"), "is a file"),
             (lambda: trainer.save(model), "that was read"),
             (lambda: trainer.save("other"), "a run's log"),
+            (lambda: trainer.save(b"caf\xe9"), "not UTF-8"),
+            (lambda: trainer.save("a\0b"), "null character"),
+            (lambda: trainer.generate(["a"], top_p="\udce9"), "not UTF-8"),
+            (lambda: longtune.Trainer(**sft, output_dir="./out/"), r"Call its close\(\)"),
         ]:
             with pytest.raises(longtune.LongtuneError, match=message):
                 call()
@@ -196,6 +201,25 @@ def test_a_refused_call_leaves_the_trainer_running(sft, model):
 def test_what_cannot_be_stepped_is_refused(name, further, message, sft):
     with pytest.raises(longtune.InputError, match=message):
         longtune.Trainer(name, **sft | further)
+
+
+def test_a_model_and_an_adapter_are_not_saved_over_each_other(sft):
+    with longtune.Trainer(**sft) as adapter, longtune.Trainer(**sft | {"use_peft": False}) as full:
+        for first, second, kind in [(adapter, full, "an adapter"), (full, adapter, "a full model")]:
+            first.save(kind)
+            files = sorted(os.listdir(kind))
+            with pytest.raises(longtune.InputError, match=f"holds {kind}"):
+                second.save(kind)
+            assert sorted(os.listdir(kind)) == files
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("args", "as keywords"), ("model", "its folder"), ("model_name_or_path", "its folder")],
+)
+def test_the_objects_of_trls_trainers_are_refused_with_what_to_give(name, message, sft):
+    with pytest.raises(longtune.InputError, match=f"^{name} is a Identity.*{message}"):
+        longtune.Trainer(**sft | {name: torch.nn.Identity()})
 
 
 def test_leaving_early_saves_a_checkpoint_and_the_result(sft):
@@ -251,13 +275,29 @@ def test_a_signal_in_a_call_saves_and_then_raises(number, kind, devices, sft):
         assert_resumes_to_the_commands_bits("out", 2, sft)
 
 
+@pytest.mark.parametrize("devices", sums.first_is_quick([1, 2]))
+def test_sigterm_before_the_blocks_end_is_raised_after_saving(devices, sft):
+    def work():
+        first = longtune.Trainer(**sft)
+        with longtune.Trainer(**sft, devices=devices, output_dir="out") as second:
+            second.step()
+            first.close()
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(longtune.StoppedError):
+        work()
+    assert runs.checkpoints(Path("out")) == [1]
+
+
 def test_ctrl_c_abandons_the_step_that_is_under_way(sft, monkeypatch):
-    asks = Front.stop_requested
+    def after_two_presses(front, asks=Front.stop_requested):
+        for _ in range(2):
+            signal.raise_signal(signal.SIGINT)
+        return asks(front)
+
     with longtune.Trainer(**sft, output_dir="out") as trainer, monkeypatch.context() as patch:
         trainer.step()
-        patch.setattr(
-            Front, "stop_requested", lambda front: signal.raise_signal(signal.SIGINT) or asks(front)
-        )
+        patch.setattr(Front, "stop_requested", after_two_presses)
         with pytest.raises(KeyboardInterrupt):
             trainer.step()
     assert_resumes_to_the_commands_bits("out", 1, sft)

@@ -206,7 +206,7 @@ def test_what_functions_log_is_kept_unless_it_would_spoil_the_logs():
     round_ = judged(logs, logs, warnings=warnings)
     assert round_.extras == {"upper": ["A", "BB", "CCC", "DDDD"]}
     assert round_.metrics == {"length": 2.5}
-    assert [warning.split()[0] for warning in warnings] == ["log_extra", "log_metric's"]
+    assert [warning.split()[0] for warning in warnings] == ["log_extra", *["log_metric's"] * 2]
 
 
 @pytest.mark.parametrize("name", ["completions", "completion_ids", "trainer_state"])

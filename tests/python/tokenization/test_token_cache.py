@@ -11,6 +11,7 @@ import longtune
 import ranks
 import runs
 import tiny
+from longtune import _engine
 from longtune.front import Front
 
 QUESTION, ANSWER = tiny.conversation("Add.\n1 2", "3")
@@ -101,6 +102,15 @@ def test_tokens_are_cached_by_content_and_tokenizer(
     data.write_text("A title\ntext\nTwo text\n")
     os.utime(data, ns=(stamp, stamp))
     assert tokens(dataset_name=data) != first
+
+
+def test_released_options_keep_their_places_in_the_key():
+    released = (
+        "dataset_text_field completion_only_loss assistant_only_loss append_eos eos_token "
+        "objective text_template trust_remote_code dataset_columns sample_by "
+        "additional_special_tokens "
+    )
+    assert " ".join(_engine.options_that_change_tokens()).startswith(released)
 
 
 def test_template_variables_change_the_tokens_despite_the_cache(tokens, own_model, tmp_path):
