@@ -184,11 +184,19 @@ def test_a_stored_checkpoint_within_a_round_still_resumes(tmp_path, out):
     assert runs.logged(out, "loss") == pytest.approx(record["losses"][1:], abs=tolerance.LATER_LOSS)
 
 
-def test_the_gpus_back_end_takes_the_steps_of_the_cpus(gpu, tmp_path):
+def test_a_gpu_goes_on_as_the_cpu_does(gpu, tmp_path):
+    """Its first step has the CPU's completions. For the next, it generates its own."""
     model = tiny.write_gpu_model(tmp_path / "model")
     tiny.write_tokenizer(model)
-    options = STEPS | {"max_steps": 2, "num_iterations": 2, "max_completion_length": 6}
-    options |= {"use_peft": True, "top_k": 1, "temperature": 0.8, "dtype": "bfloat16"}
-    cpu, card = (policy.train(model, tmp_path / on, device=on, **options) for on in ("cpu", "cuda"))
-    assert card.logged("entropy") == pytest.approx(cpu.logged("entropy"), rel=0.02)
+    options = STEPS | {"max_steps": 3, "num_iterations": 2, "max_completion_length": 5}
+    options |= {"use_peft": True, "temperature": 0.8, "dtype": "bfloat16", "batch_size": 4}
+    options |= {"save_strategy": "steps", "save_steps": 1}
+    cpu = policy.train(model, tmp_path / "cpu", device="cpu", **options)
+    options["resume_from_checkpoint"] = cpu.folder / "checkpoint-1"
+    card = policy.train(model, tmp_path / "card", device="cuda", **options)
+
+    for key in ("entropy", "grad_norm"):
+        assert card.logged(key)[0] == pytest.approx(cpu.logged(key)[1], rel=tolerance.GPU_UPDATE)
+    assert len(policy.rounds(card.folder)) == 1
+    assert card.logged("grad_norm")[1] > 0
     runs.assert_peak_is_the_plan(card)
