@@ -58,101 +58,101 @@ TokenTerm kl_term(double gap, double ratio, const PolicyRules& rules) {
   return {.value = estimate, .slope = -std::expm1(gap)};
 }
 
-double divisor_of(const ScoredCompletion& completion, const Policy& step) {
-  if (step.rules.loss == PolicyLoss::dapo) return step.tokens_a_step;
-  const int64_t length =
-      step.rules.loss == PolicyLoss::grpo ? completion.tokens : step.rules.longest_completion;
-  return static_cast<double>(length * std::ssize(step.completions));
+}  // namespace
+
+Policy::Policy(const PolicyRules& rules, std::vector<ScoredCompletion> completions,
+               double tokens_a_step)
+    : rules_(rules),
+      completions_(std::move(completions)),
+      tokens_a_step_(tokens_a_step),
+      sums_(completions_.size()) {
+  for (const ScoredCompletion& completion : completions_)
+    starts_.push_back(starts_.back() + completion.tokens * TokenSummary::width);
 }
 
-struct PolicySums {
-  double loss = 0;
-  double tokens = 0;
-  double entropy = 0;
-  double kl = 0;
-  double clipped_below = 0;  // tokens, as is the next
-  double clipped_above = 0;
-};
+double Policy::loss(std::span<double> gradients, std::span<const double> summaries,
+                    std::span<const int64_t> changed) {
+  for (const int64_t index : changed) {
+    const std::span own = gradients.subspan(starts_[index], starts_[index + 1] - starts_[index]);
+    std::ranges::fill(own, 0);
+    if (completions_[index].counts)
+      sums_[index] = sums_of(own, completions_[index], summaries.subspan(starts_[index]));
+  }
+  return total(&Sums::loss);
+}
 
-PolicySums sums_of(std::span<double> gradients, const Weighed& completion, const Policy& step) {
-  const PolicyRules& rules = step.rules;
-  const ScoredCompletion& known = completion.known;
-  const bool shares_ratio = rules.level == RatioLevel::sequence;
+Policy::Sums Policy::sums_of(std::span<double> gradients, const ScoredCompletion& known,
+                             std::span<const double> summaries) const {
+  const Weighed completion{known, summaries};
+  const bool shares_ratio = rules_.level == RatioLevel::sequence;
   const double shared = shares_ratio ? completion.sequence_ratio() : 1;
-  const double weight = 1 / divisor_of(known, step);
-  PolicySums sums;
+  const double weight = 1 / divisor_of(known);
+  Sums sums{.tokens = static_cast<double>(known.tokens)};
   for (int64_t token = 0; token < known.tokens; ++token) {
     const double own = std::exp(completion.log_ratio(token));
     const double ratio = shares_ratio ? shared : own;
     const double surprisal = completion.summary(token, TokenSummary::surprisal);
-    const TokenTerm policy = clipped_term(ratio, known.advantage, rules);
-    const TokenTerm kl = rules.kl_weight == 0
+    const TokenTerm policy = clipped_term(ratio, known.advantage, rules_);
+    const TokenTerm kl = rules_.kl_weight == 0
                              ? TokenTerm{}
-                             : kl_term(surprisal - known.reference[token], own, rules);
-    sums.loss += weight * (policy.value + rules.kl_weight * kl.value);
+                             : kl_term(surprisal - known.reference[token], own, rules_);
+    sums.loss += weight * (policy.value + rules_.kl_weight * kl.value);
     gradients[token * TokenSummary::width + TokenSummary::surprisal] =
-        -weight * (policy.slope + rules.kl_weight * kl.slope);
+        -weight * (policy.slope + rules_.kl_weight * kl.slope);
 
-    ++sums.tokens;
     sums.entropy += completion.summary(token, TokenSummary::entropy);
     sums.kl += kl.value;
-    if (known.advantage < 0 && ratio < lowest_ratio(rules)) ++sums.clipped_below;
-    if (known.advantage > 0 && capped(ratio, rules) > highest_ratio(rules)) ++sums.clipped_above;
+    if (known.advantage < 0 && ratio < lowest_ratio(rules_)) ++sums.clipped_below;
+    if (known.advantage > 0 && capped(ratio, rules_) > highest_ratio(rules_)) ++sums.clipped_above;
   }
   return sums;
 }
 
-double total(std::span<const PolicySums> all, double PolicySums::*part) {
+double Policy::divisor_of(const ScoredCompletion& completion) const {
+  if (rules_.loss == PolicyLoss::dapo) return tokens_a_step_;
+  const int64_t length =
+      rules_.loss == PolicyLoss::grpo ? completion.tokens : rules_.longest_completion;
+  return static_cast<double>(length * std::ssize(completions_));
+}
+
+Metrics Policy::metrics() const {
+  const double low = clip_ratio(&Sums::clipped_below);
+  const double high = clip_ratio(&Sums::clipped_above);
+  Metrics metrics{{"entropy", mean_over_tokens(&Sums::entropy)},
+                  {"clip_ratio/low_mean", low},
+                  {"clip_ratio/high_mean", high},
+                  {"clip_ratio/region_mean", low + high}};
+  if (rules_.kl_weight != 0) metrics["kl"] = mean_over_tokens(&Sums::kl);
+  if (total(&Sums::tokens) == 0) return metrics;
+  metrics["clip_ratio/low_min"] = std::ranges::min(fractions(&Sums::clipped_below));
+  metrics["clip_ratio/high_max"] = std::ranges::max(fractions(&Sums::clipped_above));
+  return metrics;
+}
+
+double Policy::total(double Sums::*part) const {
   double sum = 0;
-  for (const PolicySums& sums : all) sum += sums.*part;
+  for (const Sums& sums : sums_) sum += sums.*part;
   return sum;
 }
 
-double mean_over_tokens(std::span<const PolicySums> all, double PolicySums::*part) {
-  return total(all, part) / std::max(total(all, &PolicySums::tokens), 1.0);
+double Policy::mean_over_tokens(double Sums::*part) const {
+  return total(part) / std::max(total(&Sums::tokens), 1.0);
 }
 
-// `all` are the completions that count. Where they have the ratios, the means are over all of the
-// step's completions.
-void log_clipping(Metrics& metrics, std::span<const PolicySums> all, const Policy& step) {
-  std::vector<double> below;
-  std::vector<double> above;
-  for (const PolicySums& sums : all) {
-    below.push_back(sums.clipped_below / sums.tokens);
-    above.push_back(sums.clipped_above / sums.tokens);
+// Of each completion that has a ratio. Where its tokens share one, even a masked completion has.
+std::vector<double> Policy::fractions(double Sums::*clipped) const {
+  std::vector<double> all;
+  for (const Sums& sums : sums_) {
+    if (sums.tokens > 0 || rules_.level == RatioLevel::sequence)
+      all.push_back(sums.*clipped / std::max(sums.tokens, 1.0));
   }
-  const bool by_tokens = step.rules.level == RatioLevel::token;
-  if (!by_tokens) below.resize(step.completions.size());
-  const auto mean = [&](double PolicySums::*part, const std::vector<double>& fractions) {
-    if (by_tokens) return mean_over_tokens(all, part);
-    return std::reduce(fractions.begin(), fractions.end()) /
-           static_cast<double>(step.completions.size());
-  };
-  const double low = metrics["clip_ratio/low_mean"] = mean(&PolicySums::clipped_below, below);
-  const double high = metrics["clip_ratio/high_mean"] = mean(&PolicySums::clipped_above, above);
-  metrics["clip_ratio/region_mean"] = low + high;
-  if (all.empty()) return;
-  metrics["clip_ratio/low_min"] = std::ranges::min(below);
-  metrics["clip_ratio/high_max"] = std::ranges::max(above);
+  return all;
 }
 
-}  // namespace
-
-double Policy::loss(std::span<double> gradients, std::span<const double> summaries,
-                    Metrics& metrics) const {
-  std::ranges::fill(gradients, 0);
-  std::vector<PolicySums> all;
-  size_t first = 0;
-  for (const ScoredCompletion& completion : completions) {
-    if (completion.counts)
-      all.push_back(
-          sums_of(gradients.subspan(first), {completion, summaries.subspan(first)}, *this));
-    first += completion.tokens * TokenSummary::width;
-  }
-  metrics["entropy"] = mean_over_tokens(all, &PolicySums::entropy);
-  if (rules.kl_weight != 0) metrics["kl"] = mean_over_tokens(all, &PolicySums::kl);
-  log_clipping(metrics, all, *this);
-  return total(all, &PolicySums::loss);
+double Policy::clip_ratio(double Sums::*clipped) const {
+  if (rules_.level == RatioLevel::token) return mean_over_tokens(clipped);
+  const std::vector<double> all = fractions(clipped);
+  return std::reduce(all.begin(), all.end()) / static_cast<double>(all.size());
 }
 
 }  // namespace longtune

@@ -4,6 +4,7 @@
 #include <optional>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "objective/summaries.h"
 
@@ -45,15 +46,42 @@ struct ScoredCompletion {
 };
 
 // GRPO's loss over the completions of a step. Each of their tokens has a summary of its own.
-struct Policy {
-  const PolicyRules& rules;
-  std::span<const ScoredCompletion> completions;
-  double tokens_a_step;  // that count, on average over the round
+class Policy {
+ public:
+  // `tokens_a_step` are those that count, on average over the round.
+  Policy(const PolicyRules& rules, std::vector<ScoredCompletion> completions, double tokens_a_step);
 
-  // As a SampleLoss. Leaves the entropy, the KL term and the clip ratios in `metrics`, under TRL's
-  // names.
+  // As a SampleLoss.
   double loss(std::span<double> gradients, std::span<const double> summaries,
-              Metrics& metrics) const;
+              std::span<const int64_t> changed);
+  // Once all completions have their loss: the entropy, the KL term and the clip ratios, under TRL's
+  // names.
+  Metrics metrics() const;
+
+ private:
+  // Over the tokens of one completion. All are 0 if it does not count.
+  struct Sums {
+    double loss = 0;
+    double tokens = 0;
+    double entropy = 0;
+    double kl = 0;
+    double clipped_below = 0;
+    double clipped_above = 0;
+  };
+
+  Sums sums_of(std::span<double> gradients, const ScoredCompletion& known,
+               std::span<const double> summaries) const;
+  double divisor_of(const ScoredCompletion& completion) const;
+  double total(double Sums::*part) const;
+  double mean_over_tokens(double Sums::*part) const;
+  std::vector<double> fractions(double Sums::*clipped) const;
+  double clip_ratio(double Sums::*clipped) const;
+
+  const PolicyRules& rules_;
+  std::vector<ScoredCompletion> completions_;
+  double tokens_a_step_;
+  std::vector<size_t> starts_{0};  // of each completion among the summaries, and then the end
+  std::vector<Sums> sums_;
 };
 
 }  // namespace longtune

@@ -16,9 +16,11 @@ namespace longtune {
 using Metrics = std::map<std::string, double>;
 
 // A loss that depends on each sample only through its summary, such as a log-probability. It fills
-// in its gradient with respect to them. Both have the same number of values for each sample.
+// in its gradient with respect to them. Both have the same shape. It may be called several times in
+// a step. Then only the `changed` samples' summaries are new, and only their gradients are read.
 using SampleLoss =
-    std::function<double(std::span<double> gradients, std::span<const double> summaries)>;
+    std::function<double(std::span<double> gradients, std::span<const double> summaries,
+                         std::span<const int64_t> changed)>;
 
 // A sample's summary is a sum of terms, from whichever tiles and ranks hold its tokens. Forward
 // sends the terms to the host, where they are added up in float64. Once the loss is known, each is
@@ -41,9 +43,7 @@ class Summaries {
   // If each trained token has its own summary, they must be the last tokens of their sample.
   void begin(std::span<const Sample> samples);
   // Makes room for one more term, from this position of a sample.
-  void add_term(int64_t sample, int64_t position) {
-    owners_.push_back(by_token_ ? first_rows_[sample] + position : sample);
-  }
+  void add_term(int64_t sample, int64_t position);
   int64_t term_count() const { return std::ssize(owners_); }
 
   // Adds in the terms that are new on any rank, and replaces them by gradients. Those are right for
@@ -51,16 +51,22 @@ class Summaries {
   double settle(const HostCollectives& collectives, const SampleLoss& loss);
 
  private:
-  std::span<double> values_of(Tensor matrix) const;
+  struct Place {
+    Span rows;
+    int64_t first_position = 0;  // that has a row, if each trained token has one
+  };
+
+  std::vector<int64_t> take_changed_samples(const HostCollectives& collectives);
+  void add_over_ranks(std::span<const int64_t> samples, const HostCollectives& collectives);
 
   Device& device_;
   Store terms_;
   Tensor summaries_;
   Tensor gradients_;
   bool by_token_;
-  int64_t rows_ = 0;                 // that the step uses
-  std::vector<int64_t> first_rows_;  // that each sample's position 0 would have, if by token
-  std::vector<int64_t> owners_;      // the row of each term
+  std::vector<Place> places_;      // of each sample
+  std::vector<double> new_terms_;  // how many each sample has on this rank
+  std::vector<int64_t> owners_;    // the row of each term
   int64_t settled_terms_ = 0;
 };
 

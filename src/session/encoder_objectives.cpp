@@ -27,7 +27,7 @@ class ContrastObjective final : public Objective {
                             .pool = parts_.rank.thread_pool(),
                             .needs_gradients = batch.step.has_value()};
     Scores scores{.weight = static_cast<double>(queries.size())};
-    scores.result = run_model(batch.samples, [&](auto gradients, auto vectors) {
+    scores.result = run_model(batch.samples, [&](auto gradients, auto vectors, auto /*changed*/) {
       return contrast.loss(gradients, vectors, scores.metrics);
     });
     return scores;

@@ -95,7 +95,7 @@ void follow_orders(TrainingLoop& loop, Session& session, Objective& objective,
       return {};
     }
     const auto prompts = order.at("prompts").get<std::vector<std::vector<int32_t>>>();
-    const auto answers = generation.answer(prompts, order.at("options"), session);
+    auto answers = generation.answer(prompts, order.at("options"), session);
     if (parts.settings.reinforces())
       objective.prepare(session);  // Its rounds have their own rules.
     return answers;

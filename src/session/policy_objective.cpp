@@ -27,6 +27,7 @@ TokenStore joined(std::span<const int64_t> members, const Round& round,
 
 std::vector<Sample> views_of(const TokenStore& store) {
   std::vector<Sample> samples;
+  samples.reserve(store.size());
   for (int64_t index = 0; index < store.size(); ++index) samples.push_back(store[index]);
   return samples;
 }
@@ -38,8 +39,13 @@ class PolicyObjective final : public Objective {
         settings_(parts.settings.policy),
         rounds_(chosen_rounds(parts.settings, batch_size)),
         batch_size_(batch_size) {
-    if (is_within_a_round(finished_steps))
-      training_ = read_round(*parts.output.checkpoint_to_resume() / round_file);
+    if (!is_within_a_round(finished_steps)) return;
+    training_ = read_round(*parts.output.checkpoint_to_resume() / round_file);
+    if (training_.temperature == parts.settings.sampling.temperature) return;
+    refuse(
+        "The checkpoint's round is not finished, and was scored at --temperature {}. Keep that "
+        "until the round ends.",
+        training_.temperature);
   }
 
   void prepare(Session& session) override {
@@ -72,18 +78,19 @@ class PolicyObjective final : public Objective {
     const std::vector<std::vector<int64_t>> steps = split_into_steps(batch);
     const std::vector<int64_t>& members = steps[(batch.step.value_or(1) - 1) % steps.size()];
     std::vector<ScoredCompletion> completions;
+    completions.reserve(members.size());
     for (const int64_t member : members) completions.push_back(scored(round.completions[member]));
-    const Policy policy{.rules = settings_.loss,
-                        .completions = completions,
-                        .tokens_a_step = counted_tokens(round) / static_cast<double>(steps.size())};
+    Policy policy{settings_.loss, std::move(completions),
+                  counted_tokens(round) / static_cast<double>(steps.size())};
 
     const TokenStore samples = joined(members, round, prompts_of(batch));
     Scores scores{.metrics = round.metrics,
                   .weight = static_cast<double>(members.size()),
                   .tokens = samples.tokens()};
-    scores.result = run_model(views_of(samples), [&](auto gradients, auto summaries) {
-      return policy.loss(gradients, summaries, scores.metrics);
+    scores.result = run_model(views_of(samples), [&](auto gradients, auto summaries, auto changed) {
+      return policy.loss(gradients, summaries, changed);
     });
+    for (const auto& [name, value] : policy.metrics()) scores.metrics[name] = value;
     if (!batch.step) evaluation_ = {};
     return scores;
   }

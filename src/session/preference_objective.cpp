@@ -63,9 +63,10 @@ class PreferenceObjective final : public Objective {
     const Preference preference{rules_, batch.samples, reference,
                                 batch.split == DataSplit::training ? ChosenTokens{} : evaluated_};
     Scores scores{.weight = static_cast<double>(batch.units.size())};
-    scores.result = run_model(preference.samples_to_score(), [&](auto gradients, auto summaries) {
-      return preference.loss(gradients, summaries, scores.metrics);
-    });
+    scores.result = run_model(preference.samples_to_score(),
+                              [&](auto gradients, auto summaries, auto /*changed*/) {
+                                return preference.loss(gradients, summaries, scores.metrics);
+                              });
     return scores;
   }
 

@@ -108,7 +108,9 @@ RoundVerdict ask_the_judge(const Completions& completions, int64_t group_size,
 
 Round roll_out(const RoundPrompts& prompts, const RunPosition& position, Session& session,
                const RunParts& parts) {
-  Round round{.completions = complete(prompts, session, parts.settings), .metrics = {}};
+  Round round{.completions = complete(prompts, session, parts.settings),
+              .metrics = {},
+              .temperature = *parts.settings.sampling.temperature};
   log_lengths(round);
 
   const HostCollectives collectives = parts.rank.collectives();

@@ -80,7 +80,7 @@ Scores Session::evaluate(Objective& objective, const StepBatch& batch) {
 void Session::summarize(std::span<const Sample> samples,
                         const std::function<void(std::span<const double>)>& take, Version version) {
   const VersionInUse in_use{runner_.weights(), version};
-  trainer().evaluate(samples, [&](auto /*gradients*/, std::span<const double> summaries) {
+  trainer().evaluate(samples, [&](auto /*gradients*/, auto summaries, auto /*changed*/) {
     take(summaries);
     return 0.0;
   });

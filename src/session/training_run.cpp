@@ -152,8 +152,10 @@ class TrainingRun {
     if (collectives_.leads()) check_room_to_save(plan);
     StartingPoint start = checkpoint_ ? StartingPoint::of_checkpoint(*source_, *checkpoint_)
                                       : StartingPoint::of_source(*source_);
-    if (checkpoint_ && task_.keeps_starting_weights)
-      start.first = std::make_shared<StartingPoint>(StartingPoint::of_source(*source_));
+    if (checkpoint_ && task_.keeps_starting_weights) {
+      start.first = std::make_shared<StartingPoint>(
+          source_again("With --beta, the reference is the model that the run started from."));
+    }
     if (source_->storage() != claimed) plan = plan_to_run(planning);
     // Only the downloaded files say how much a multimodal model carries along.
     if (collectives_.leads() && source_->bytes_saved_along() != known_along)
@@ -216,23 +218,25 @@ class TrainingRun {
            collectives_.rank().index);
   }
 
+  // What a resumed run first started from. If that is gone, the message begins with the `need`.
+  StartingPoint source_again(std::string_view need) const try {
+    return StartingPoint::of_source(*source_);
+  } catch (const Error& error) {
+    fail(error.failure(), "{} {}", need, error.what());
+  }
+
   // The reference model of a checkpoint of the first release. Only the checkpoint's reference file
   // records which adapter the run started from.
   StartingPoint first_start() const {
     constexpr std::string_view need =
         "The checkpoint's pairs are tokenized differently today, so the model that the run started "
         "from must score them again.";
-    std::optional<StartingPoint> start;
-    try {
-      start = StartingPoint::of_source(*source_);
-    } catch (const Error& error) {
-      fail(error.failure(), "{} {}", need, error.what());
-    }
+    StartingPoint start = source_again(need);
     const std::optional<Reference> stored = read_reference(*checkpoint_ / reference_file);
     if (!stored ||
-        stored->start != first_release_start_key(stored_identity_, start->model, start->adapter))
+        stored->start != first_release_start_key(stored_identity_, start.model, start.adapter))
       refuse("{} Give the same model and --adapter as at first.", need);
-    return *start;
+    return start;
   }
 
   // In a session of its own, because a session keeps gathered copies of the weights that it has

@@ -15,7 +15,9 @@ Round read_round(const Path& path) try {
   const Json json = Json::from_cbor(std::ifstream{path, std::ios::binary});
   if (json.at("format") != round_format)
     refuse("{} is of a newer longtune than this one. Upgrade it.", path.string());
-  Round round{.completions = {}, .metrics = json.at("metrics").get<Metrics>()};
+  Round round{.completions = {},
+              .metrics = json.at("metrics").get<Metrics>(),
+              .temperature = json.at("temperature").get<double>()};
   for (const Json& stored : json.at("completions")) {
     Round::Completion& completion = round.completions.emplace_back();
     stored.at("ids").get_to(completion.ids);
@@ -30,7 +32,8 @@ Round read_round(const Path& path) try {
 }
 
 void write_round(const Path& path, const Round& round) {
-  Json json{{"format", round_format}, {"metrics", round.metrics}};
+  Json json{
+      {"format", round_format}, {"metrics", round.metrics}, {"temperature", round.temperature}};
   for (const Round::Completion& completion : round.completions) {
     json["completions"].push_back({{"ids", completion.ids},
                                    {"ended", completion.ended},

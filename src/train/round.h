@@ -24,6 +24,7 @@ struct Round {
 
   std::vector<Completion> completions;  // group by group
   Metrics metrics;                      // of their lengths and rewards
+  double temperature = 1;               // of their log-probabilities
 };
 
 Round read_round(const Path& path);

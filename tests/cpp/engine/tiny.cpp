@@ -62,7 +62,7 @@ std::vector<int32_t> random_words(const Weight& weight, const Quantization& form
 SampleLoss loss_for(const Job& job, const Batch& batch, HostCollectives collectives) {
   if (!job.task.summarizes) return {};
   if (job.task.head == Task::Head::pooling) {
-    return [&batch, collectives](auto gradients, auto vectors) {
+    return [&batch, collectives](auto gradients, auto vectors, auto /*changed*/) {
       Metrics metrics;
       const std::array<int64_t, 2> queries{0, 2};
       cpu::ThreadPool pool{1};
@@ -72,7 +72,7 @@ SampleLoss loss_for(const Job& job, const Batch& batch, HostCollectives collecti
   }
   std::vector<double> reference;
   for (const Sample& sample : batch.samples()) reference.push_back(4.0 * sample.trained_tokens());
-  return [&batch, reference](auto gradients, auto summaries) {
+  return [&batch, reference](auto gradients, auto summaries, auto /*changed*/) {
     Metrics metrics;
     const PreferenceRules rules{.losses = {"sigmoid"}, .beta = 0.02};
     return Preference{rules, batch.samples(), reference}.loss(gradients, summaries, metrics);

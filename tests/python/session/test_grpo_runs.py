@@ -154,6 +154,7 @@ def test_options_that_do_not_add_up_are_refused(model, out, options, message):
     ("change", "message"),
     [
         ({"num_iterations": 3}, "a change of num_iterations"),
+        ({"temperature": 0.5}, "round is not finished, and was scored at --temperature 1"),
         ({"max_completion_length": 5}, "round is not finished, and has a completion of"),
     ],
 )
@@ -170,6 +171,16 @@ def test_the_kl_term_is_not_resumed_against_another_adapter(model, adapter, out,
     options["adapter"] = shutil.copytree(out / "checkpoint-1", tmp_path / "other")
     with pytest.raises(longtune.InputError, match="a change of starting adapter"):
         policy.train(model, out, resume_from_checkpoint=True, **options)
+
+
+def test_a_kl_term_can_be_added_within_a_round(model, tmp_path):
+    """Its first step has no gradient from that term, so both runs take the same second step."""
+    options = STEPS | ROUNDS_OF_FOUR_STEPS | {"max_steps": 2, "save_strategy": "steps"}
+    whole = policy.train(model, tmp_path / "whole", **options)
+    policy.train(model, tmp_path / "cut", stop_after_n_steps=1, **options | {"beta": 0})
+    resumed = policy.train(model, tmp_path / "cut", resume_from_checkpoint=True, **options)
+    assert resumed.logged("kl") == whole.logged("kl")[1:]
+    tolerance.assert_same_bits(resumed.weights, whole.weights)
 
 
 def test_a_stored_checkpoint_within_a_round_still_resumes(tmp_path, out):
