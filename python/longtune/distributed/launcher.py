@@ -55,7 +55,9 @@ def launch(command: str, options: str, ranks: int, launching: Launching) -> str:
         if posted:
             code, _, message = posted.decode(errors="replace").partition(" ")
             raise BY_EXIT_CODE[int(code)](message)
-        running.raise_for_a_death()
+        # A stop that comes after the result ends only ranks that are exiting anyway.
+        if not (launching.stop.is_made() and (folder / RESULT).exists()):
+            running.raise_for_a_death()
         return (folder / RESULT).read_text()
 
 

@@ -17,6 +17,7 @@ import ranks
 import runs
 import sums
 import tiny
+from longtune.distributed import launcher
 from longtune.front import Front
 from tolerance import assert_same_bits
 
@@ -287,6 +288,20 @@ def test_sigterm_before_the_blocks_end_is_raised_after_saving(devices, sft):
     with pytest.raises(longtune.StoppedError):
         work()
     assert runs.checkpoints(Path("out")) == [1]
+
+
+@pytest.mark.slow
+def test_a_stop_that_reaches_exiting_ranks_keeps_the_result(sft, monkeypatch):
+    def wait_and_kill_one(running, *arguments, wait=launcher._Ranks.wait):
+        wait(running, *arguments)
+        running._stop.make(signal.SIGTERM)
+        running._deaths = [(1, -signal.SIGTERM)]
+
+    monkeypatch.setattr(launcher._Ranks, "wait", wait_and_kill_one)
+    trainer = longtune.Trainer(**sft, devices=2, output_dir="out")
+    trainer.step()
+    with pytest.raises(longtune.StoppedError, match="result is in out"):
+        trainer.close()
 
 
 def test_ctrl_c_abandons_the_step_that_is_under_way(sft, monkeypatch):
