@@ -78,7 +78,8 @@ Json Meaning::translate(const Json& value) const {
   if (const auto flag = as_flag(text)) text = *flag ? "true" : "false";
   const bool is_nothing =
       text == "false" || text == "0.0" || text == "none" || text == "{}" || value.empty();
-  const bool asks_for_nothing = spelling->ours.empty() ? is_nothing : is_the_same(value, text, spelling->ours);
+  const bool asks_for_nothing =
+      spelling->ours.empty() ? is_nothing : is_the_same(value, text, spelling->ours);
   if (spelling->kind == Spelling::Kind::lacking && !asks_for_nothing) {
     refuse("--{} is set, but longtune does not support {}. Leave it out.", spelling->name,
            spelling->feature);

@@ -15,7 +15,8 @@ constexpr std::string_view line_start = R"({"step": )";
 bool comes_after(const Json& line, int64_t step, bool is_evaluated) {
   if (!line.contains("advantage") || !line.contains("step") || !line.contains("evaluation"))
     return false;
-  return line["step"] > step || (line["step"] == step && line["evaluation"] == true && !is_evaluated);
+  return line["step"] > step ||
+         (line["step"] == step && line["evaluation"] == true && !is_evaluated);
 }
 
 // The bytes before the first line that must go, if any must.
@@ -23,7 +24,8 @@ std::optional<size_t> bytes_to_keep(const Path& path, int64_t step, bool is_eval
   std::ifstream file{path};
   size_t bytes = 0;
   for (std::string text; std::getline(file, text); bytes += text.size() + 1) {
-    const bool is_cut_short = file.eof() && line_start.starts_with(text.substr(0, line_start.size()));
+    const bool is_cut_short =
+        file.eof() && line_start.starts_with(text.substr(0, line_start.size()));
     if (is_cut_short || comes_after(Json::parse(text, nullptr, false), step, is_evaluated))
       return bytes;
   }

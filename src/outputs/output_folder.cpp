@@ -50,7 +50,8 @@ bool appears(const Path& path) {
 
 bool is_in_the_log(const Path& folder, int64_t step, const std::string& key) {
   bool found = false;
-  each_logged(folder, [&](const Json& line) { found |= line["step"] == step && line.contains(key); });
+  each_logged(folder,
+              [&](const Json& line) { found |= line["step"] == step && line.contains(key); });
   return found;
 }
 
