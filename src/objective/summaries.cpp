@@ -87,7 +87,7 @@ std::vector<int64_t> Summaries::take_changed_samples(const HostCollectives& coll
 // The samples' addends first move together, so that one exchange carries them and nothing else.
 void Summaries::add_over_ranks(std::span<const int64_t> samples,
                                const HostCollectives& collectives) {
-  double* const start = gradients_.data<double>();
+  auto* const start = gradients_.data<double>();
   double* end = start;
   for (const int64_t sample : samples) {
     for (const double addend : values_in(gradients_, places_[sample].rows)) *end++ = addend;
