@@ -2,7 +2,6 @@
 
 import importlib.util
 import runpy
-import sys
 import warnings
 from pathlib import Path
 
@@ -42,8 +41,3 @@ def cuda_release() -> str | None:
     if spec is None or spec.origin is None:
         return None
     return runpy.run_path(str(Path(spec.origin).with_name("version.py"))).get("cuda") or ""
-
-
-def is_module(value: object) -> bool:
-    """Whether it is a torch.nn.Module. This does not import PyTorch."""
-    return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))

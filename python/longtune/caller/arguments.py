@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from longtune import pytorch
 from longtune.caller.callbacks import Callbacks
 from longtune.caller.given import Given
 from longtune.errors import InputError, LongtuneError, MachineError
 from longtune.options import objects, peft_config
 from longtune.options.config_files import read_configs
+from longtune.options.objects import is_torch_module
 from longtune.rewards.failures import described
 from longtune.rewards.finding import checked_function, name_of
 
@@ -63,7 +63,7 @@ def _refuse_trls_objects(options: Mapping[str, Any]) -> None:
             "learning_rate=1e-5."
         )
     for name, value in options.items():
-        if name != "reward_funcs" and pytorch.is_module(value):
+        if name != "reward_funcs" and is_torch_module(value):
             raise InputError(
                 f"{name} is a {type(value).__name__}, but longtune loads the model itself. Give "
                 "its folder or its name on the Hub as model_name_or_path."

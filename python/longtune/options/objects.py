@@ -1,6 +1,7 @@
 """The keywords that take Python objects, and so are not in the engine's option table."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypedDict
 
@@ -61,3 +62,8 @@ BY_COMMAND: Mapping[str, type] = {
     "doctor": Configured,
     "explain": Configured,
 }
+
+
+def is_torch_module(value: object) -> bool:
+    """This does not import PyTorch."""
+    return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))

@@ -12,9 +12,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from longtune import pytorch
 from longtune.errors import InputError
-from longtune.options.objects import RewardFunction
+from longtune.options.objects import RewardFunction, is_torch_module
 from longtune.rewards import built_in
 from longtune.rewards.failures import described
 
@@ -34,7 +33,7 @@ def named_functions(given: Iterable[str | RewardFunction]) -> dict[str, RewardFu
 
 def checked_function(given: str | RewardFunction) -> RewardFunction:
     function: RewardFunction = _find(given) if isinstance(given, str) else given
-    if pytorch.is_module(function):
+    if is_torch_module(function):
         raise InputError(
             f"--reward_funcs has a {type(function).__name__}, and longtune runs no reward models. "
             "Give a function that calls it on the completions, and returns their rewards."
