@@ -19,10 +19,13 @@ using Words = std::span<const std::string>;
 bool is_option(const std::string& word) { return word.starts_with("--"); }
 
 bool names_yaml(const std::string& word) {
-  return word.ends_with(".yaml") || word.ends_with(".yml");
+  const std::string name = lower_case(word);
+  return name.ends_with(".yaml") || name.ends_with(".yml");
 }
 
-bool names_a_config(const std::string& word) { return names_yaml(word) || word.ends_with(".json"); }
+bool names_a_config(const std::string& word) {
+  return names_yaml(word) || lower_case(word).ends_with(".json");
+}
 
 // Another tool's option may be a flag without a value, and the next word a config file.
 bool is_value_of(const Spelling& spelling, const std::string& word) {

@@ -10,14 +10,6 @@
 namespace longtune {
 namespace {
 
-std::string lower_case(std::string_view text) {
-  std::string lower{text};
-  for (char& letter : lower) {
-    if (letter >= 'A' && letter <= 'Z') letter += 'a' - 'A';
-  }
-  return lower;
-}
-
 // Reads one option's value.
 class Reader {
  public:
@@ -221,6 +213,14 @@ class Reader {
 }  // namespace
 
 Json read_value(const Option& option, const Json& value) { return Reader{option, value}.read(); }
+
+std::string lower_case(std::string_view text) {
+  std::string lower{text};
+  for (char& letter : lower) {
+    if (letter >= 'A' && letter <= 'Z') letter += 'a' - 'A';
+  }
+  return lower;
+}
 
 std::string as_typed(const Json& value) {
   return value.is_string() ? value.get<std::string>() : json_text(value);

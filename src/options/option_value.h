@@ -11,6 +11,8 @@ namespace longtune {
 // Converts a value to the option's type. Refuses a value that the option does not accept.
 Json read_value(const Option& option, const Json& value);
 
+std::string lower_case(std::string_view text);
+
 std::string as_typed(const Json& value);
 
 // Null, or the word None.

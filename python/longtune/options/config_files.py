@@ -19,9 +19,9 @@ def read_mapping(path: Path, what: str) -> dict[Any, Any]:
 
     from longtune.options import bounded_yaml
 
+    load = json.loads if path.suffix.lower() == ".json" else bounded_yaml.load
     try:
-        text = path.read_bytes()
-        contents = json.loads(text) if path.suffix == ".json" else bounded_yaml.load(text)
+        contents = load(path.read_bytes())
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise InputError(f"Cannot read {what} {path}: {one_line(error)}") from None
     if not isinstance(contents, dict):

@@ -135,6 +135,13 @@ def test_later_config_files_win_and_the_command_line_over_all(plan, tmp_path, li
     assert (found["length"], found["layout"]["keep"]) == (length, "input")
 
 
+@pytest.mark.parametrize("name", ["JOB.YAML", "job.Yml", "JOB.JSON"])
+def test_a_config_files_ending_may_be_in_capitals(plan, tmp_path, name):
+    indent = "\t" if name.endswith("JSON") else ""  # which YAML would refuse
+    (tmp_path / name).write_text(f'{{\n{indent}"max_length": 11}}')
+    assert plan(name)["length"] == 11
+
+
 def test_a_config_file_may_be_written_as_for_trl(command, job, out, tmp_path):
     (tmp_path / "job.yaml").write_text(
         "learning_rate: 1e-3\n"  # YAML reads this as a string,
