@@ -183,10 +183,11 @@ std::string total_text(const Plan& plan) {
 std::string time_text(const Plan& plan) {
   const RunTime& time = plan.time;
   std::string text =
-      fmt::format("\n  Estimated time for {}: {}{}, or {} {}tokens a second.",
+      fmt::format("\n  Estimated time for {}: {}{}, or {} {}.",
                   plan.task.learns ? "a step" : "a batch", duration_text(time.step_seconds),
                   time.steps > 1 ? " on average" : "", figure_text(time.tokens_per_second),
-                  plan.task.generates ? "new " : "");
+                  plan.task.generates ? "new tokens a second, counting the time to read prompts"
+                                      : "tokens a second");
   if (plan.round)
     text += fmt::format(" Generating takes {} of a step.", duration_text(time.seconds_generating));
   if (plan.unit) text += fmt::format("\n  It runs on this processor's {} unit.", plan.unit->name);
