@@ -53,23 +53,28 @@ def parsed(name: str, value: Any, wanted: str) -> Any:
         raise bad_value(name, value, f"{wanted}, or valid JSON ({error})") from None
 
 
+def without_numpy(value: Any) -> Any:
+    """An array, a tensor or one of their scalars in Python's own types; any other value as is."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def as_bool(value: Any) -> bool | None:
     """Reads true, false, 1 or 0, as JSON or a table writes it. None for any other value."""
     if isinstance(value, str):
         words = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
         return words.get(value.strip().lower()) if len(value) < 10 else None
-    value = value.tolist() if hasattr(value, "tolist") else value
+    value = without_numpy(value)
     return bool(value) if isinstance(value, int | float) and value in (0, 1) else None
 
 
 def is_truth_value(value: Any) -> bool:
     """Whether it is a Boolean or a word, and not a number."""
-    value = value.tolist() if hasattr(value, "tolist") else value
+    value = without_numpy(value)
     return isinstance(value, bool) or (isinstance(value, str) and value.strip().isalpha())
 
 
 def integers(fields: Fields, key: str) -> Ids:
-    values = fields[key].tolist() if hasattr(fields.get(key), "tolist") else fields.get(key)
+    values = without_numpy(fields.get(key))
     if not isinstance(values, list | tuple):
         raise bad_value(repr(key), values, "a list of integers")
     if "mask" in key:

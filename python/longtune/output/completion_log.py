@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from longtune.data.fields import without_numpy
 from longtune.rewards.judge import JudgedRound
 
 FILE_NAME = "completions.jsonl"  # src/outputs/completions_log.cpp cuts it back when a run resumes.
@@ -70,7 +71,7 @@ def _record(judged: JudgedRound, index: int, advantage: float) -> Record:
 
 def _plain(value: Any, depth: int = 32) -> Any:
     """Any value of the user's as one that strict JSON can hold."""
-    value = value.tolist() if hasattr(value, "tolist") else value
+    value = without_numpy(value)
     if isinstance(value, Mapping) and depth:
         return {str(key): _plain(item, depth - 1) for key, item in value.items()}
     if isinstance(value, list | tuple) and depth:
