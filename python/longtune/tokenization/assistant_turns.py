@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from longtune.data.fields import shared_length
+from longtune.data.fields import Fields, shared_length
 from longtune.data.turns import REASONING_KEYS, ROLES, Messages, is_excluded
 from longtune.errors import InputError
 from longtune.tokenization.chat_template import HIDDEN_THOUGHT_END, PROBE, THOUGHT_END, Template
@@ -37,11 +37,8 @@ def assistant_spans(template: Template, messages: Messages, text: str) -> list[S
     if not is_one_each and any(map(is_excluded, answers)):
         raise uncertain("it joins two of them, so that one cannot be left out alone")
     for index, answer in enumerate(answers):
-        content = answer.get("content", "").replace(HIDDEN_THOUGHT_END, THOUGHT_END)
-        said = content.rpartition(THOUGHT_END)[2].strip()
         places = turns[index : index + 1] if is_one_each else turns
-        is_there = any(unmarked_text.find(said, *turn) >= 0 for turn in places)
-        if not is_there and not answer.get("tool_calls"):
+        if not answer.get("tool_calls") and not _stands_in(answer, unmarked_text, places):
             raise uncertain("it rewrites or moves an answer")
     tagged = template.render(
         [m if m["role"] == "assistant" else {**m, "content": PROBE} for m in messages]
@@ -49,6 +46,13 @@ def assistant_spans(template: Template, messages: Messages, text: str) -> list[S
     if any(tagged.find(PROBE, *turn) >= 0 for turn in marks.turns_in(tagged)):
         raise uncertain("one of them runs on into the next message")
     return turns
+
+
+def _stands_in(answer: Fields, text: str, places: list[Span]) -> bool:
+    """Whether what follows the answer's reasoning is in one of these places of the text."""
+    content = answer.get("content", "").replace(HIDDEN_THOUGHT_END, THOUGHT_END)
+    said = content.rpartition(THOUGHT_END)[2].strip()  # a copy, which must not outlive the check
+    return any(text.find(said, *place) >= 0 for place in places)
 
 
 def with_closing_eos(template: Template, spans: list[Span], text: str) -> list[Span]:
